@@ -1,0 +1,1 @@
+"""What the other packages share. It imports the standard library only."""

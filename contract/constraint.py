@@ -1,0 +1,66 @@
+"""What a reply must look like, whichever way the caller spelled it, and how that is enforced."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Backend = Literal["xgrammar", "llguidance", "outlines"]
+
+DEFAULT_WHITESPACE = r"( |\n[ \t]{0,24})?"
+
+
+@dataclass(frozen=True)
+class JsonSchema:
+    text: str
+    """The schema as compact JSON, with its properties in the caller's order."""
+
+
+@dataclass(frozen=True)
+class Regex:
+    pattern: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    options: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GrammarText:
+    source: str
+    """GBNF or Lark."""
+
+
+@dataclass(frozen=True)
+class StructuralTag:
+    """A sequence or choice of parts: free text, literals, schemas and regexes."""
+
+    text: str
+    """The tag as compact JSON, in xgrammar's current form or its `structures` form."""
+
+
+Shape = JsonSchema | Regex | Choice | GrammarText | StructuralTag
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A shape, and the options that apply to every schema inside it."""
+
+    shape: Shape
+    whitespace: str | None = DEFAULT_WHITESPACE
+    """A regex for each gap between JSON tokens. None is one line, with `", "` and `": "`."""
+    disable_additional_properties: bool = True
+    backend: Backend | Literal["auto"] = "auto"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One way to enforce a constraint. Any worker can rebuild the grammar from it."""
+
+    key: str
+    """Where the caches keep the compiled grammar."""
+    constraint: Constraint
+    backend: Backend
+    source: str
+    """What the backend compiles, in its own language."""
+    loosened: tuple[str, ...] = ()
+    """The keywords that only the final check enforces. With any, a stream is held until then."""

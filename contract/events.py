@@ -1,0 +1,78 @@
+"""The one seam: a request goes in and events come out."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from contract.request import Request
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """The model's own log probability of a token: before bias, masks and temperature. Finite."""
+
+    token: int
+    value: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest (token, logprob) pairs at this position, best first."""
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """Always first. A refusal is raised in its place."""
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """A logprob for each prompt token but the first. It comes before any text."""
+
+    logprobs: tuple[Logprob, ...]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """More text for one choice, never empty, with the tokens whose text it completes."""
+
+    choice: int
+    text: str
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last event of one choice."""
+
+    choice: int
+    reason: Literal["stop", "length"]
+    completion_tokens: int
+    """Every token drawn, an end token included."""
+    cached_tokens: int = 0
+    """The prompt tokens that came from the prefix cache."""
+    stop_reason: str | int | None = None
+    closed_early: bool = False
+    """The constraint was finished to fit the budget. `reason` is then "length"."""
+    tokens: tuple[int, ...] = ()
+    """Last tokens that no `Delta` carried, since they showed no text: an end token, a stop."""
+    logprobs: tuple[Logprob, ...] = ()
+
+
+Event = Accepted | PromptScores | Delta | Finished
+
+
+@dataclass(frozen=True)
+class Health:
+    alive: bool
+    ready: bool
+
+
+class TokenSource(Protocol):
+    """Whatever turns requests into text: the engine in this process, or something remote."""
+
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Yield events until every choice has finished, or raise an `EndstopError`.
+
+        Closing the iterator cancels the work.
+        """
+
+    async def health(self) -> Health: ...

@@ -1,0 +1,54 @@
+"""What the worker asks of a grammar, token by token."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from contract.constraint import Plan
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class Guide(Protocol):
+    """Steers one reply. It runs on the step thread, so every call is quick.
+
+    Where the vocabulary drops a leading space, the reply is the tokens' bytes less one leading
+    space, and it is that text which obeys the constraint.
+    """
+
+    @property
+    def complete(self) -> bool:
+        """Whether the text so far is a whole match."""
+
+    @property
+    def closed_early(self) -> bool:
+        """Whether `advance` has overruled a token to stay within the budget."""
+
+    def fill_mask(self, mask: "NDArray[np.int32]") -> None:
+        """Overwrite `mask` with the tokens that may come next.
+
+        End tokens and other special tokens are never set: the worker allows its own stop tokens
+        where the text is complete, and ends a complete reply whose mask is empty.
+        """
+
+    def advance(self, token: int) -> int:
+        """Take a token from the mask. Return it, or the closing token taken in its place."""
+
+
+class Grammar(Protocol):
+    """A compiled plan, shared by every reply that uses it."""
+
+    def guide(self, budget: int | None) -> Guide:
+        """Start a reply that must be complete within `budget` tokens; None never closes it."""
+
+    def completeness(self) -> Callable[[str], bool]:
+        """Make a function that reads a reply piece by piece, apart from any guide.
+
+        It returns whether all the pieces so far are a whole match. A piece may be empty.
+        """
+
+
+class GrammarSource(Protocol):
+    async def load(self, plan: Plan) -> Grammar:
+        """Fetch the plan's grammar by its key, or rebuild it, without blocking the event loop."""

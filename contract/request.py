@@ -1,0 +1,56 @@
+"""A normalised request for one prompt: plain data that can cross a process."""
+
+from dataclasses import dataclass
+
+from contract.constraint import Plan
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Stops:
+    strings: tuple[str, ...] = ()
+    token_ids: frozenset[int] = frozenset()
+    include_in_output: bool = False
+    ignore_eos: bool = False
+    min_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: tuple[int, ...]
+    max_tokens: int
+    """With the prompt, within the context. 0 only reads the prompt."""
+    choices: tuple[int, ...] = (0,)
+    """The indices of the choices to draw: `range(n)`, or those that are being redrawn."""
+    attempt: int = 0
+    """Counts redraws. Random numbers depend on (seed, choice, attempt, position) alone."""
+    sampling: Sampling = Sampling()
+    stops: Stops = Stops()
+    plan: Plan | None = None
+    close: bool = False
+    """Spend the last tokens of the budget on finishing the constraint."""
+    logprobs: int | None = None
+    """How many alternatives to report beside each token; None reports no logprobs."""
+    score_prompt: bool = False
+    """Report logprobs for the prompt too. Needs `logprobs`."""
+    skip_special_tokens: bool = True
+    continues_prompt: bool = False
+    """The reply carries on the prompt's text, so a leading space is part of it."""
+    stream: bool = False
+    """If false, each choice's text comes in one `Delta` at its end."""
+    cache_salt: str = ""

@@ -1,0 +1,1 @@
+"""The program: its command line, settings and wiring."""

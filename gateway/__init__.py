@@ -1,0 +1,1 @@
+"""HTTP in, HTTP out: request shapes, normalising, prompts, checking and replies."""

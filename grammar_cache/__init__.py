@@ -1,0 +1,1 @@
+"""From a constraint to a plan, a compiled grammar and a guide for each reply."""

@@ -1,0 +1,23 @@
+"""How a worker is sized and tuned."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """None leaves a value to the worker, which chooses for the model and the device."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_queue: int = 1024
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    cpu_kernels: Literal["auto", "on", "off"] = "auto"
+    """`auto` uses the tuned kernels on x86 with AVX2, and plain torch elsewhere."""
+    cpu_threads: int | None = None
+    trust_remote_code: bool = False
