@@ -1,0 +1,37 @@
+"""What a gateway serves, its defaults for what a request leaves out, and its limits."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from contract.constraint import DEFAULT_WHITESPACE, Backend
+from contract.request import Sampling
+
+OnLength = Literal["close", "truncate", "close_as_stop"]
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    model_names: tuple[str, ...]
+    """The names that a request may give as `model`. Replies default to the first."""
+    max_model_len: int
+    chat_template: str | None = None
+    """Jinja source, used in place of the tokenizer's own template."""
+
+    sampling: Sampling = Sampling()
+    """From the model's generation config."""
+    default_max_tokens: int = 16384
+    """Without `max_tokens`, a reply may fill the context up to this many tokens."""
+
+    whitespace: str | None = DEFAULT_WHITESPACE
+    """A regex for each gap between JSON tokens. None is `disable_any_whitespace`."""
+    disable_additional_properties: bool = True
+    backend: Backend | Literal["auto"] = "auto"
+    on_length: OnLength = "close"
+    max_redraws: int = 4
+    """How often a choice that fails the final check is drawn again before the 422."""
+
+    max_body_bytes: int = 8 * 1024 * 1024
+    max_n: int = 64
+    max_choices: int = 1024
+    """Bounds the number of prompts times `n`."""
+    max_logprobs: int = 20
