@@ -1,0 +1,76 @@
+"""The final check of a finished document against the caller's own schema."""
+
+import functools
+import json
+import math
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, NoReturn
+
+import regex
+from referencing.exceptions import Unresolvable
+
+from contract.errors import BadRequest
+from grammar_cache.validators import validator_for
+
+
+@dataclass(frozen=True)
+class Violation:
+    keyword: str
+    """The keyword that the document breaks, or "json" if it doesn't parse."""
+    pointer: str
+    """Where in the document, as a JSON pointer."""
+    message: str
+
+
+class _Number(Decimal):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def find_violation(schema: str, document: str) -> Violation | None:
+    """The first way in which one JSON text breaks the schema in another.
+
+    A hostile schema can make this run for ever. `GrammarCache.check` runs it under a time limit.
+    """
+    try:
+        exact, rounded = _parse(document, _Number), _parse(document, _as_double)
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        return Violation("json", "", f"not valid JSON: {error}")
+    # Most programs read numbers as doubles, to which 0.99999999999999999999 is not below 1.
+    return _validate(schema, exact) or (_validate(schema, rounded) if rounded != exact else None)
+
+
+def _validate(schema: str, value: Any) -> Violation | None:
+    try:
+        error = next(_validator(schema).iter_errors(value), None)
+    except Unresolvable as cause:
+        raise BadRequest(f"The $ref {cause.ref!r} points to nothing in the schema.") from None
+    except regex.error as cause:
+        raise BadRequest(f"The schema has an invalid pattern: {cause.msg}.") from None
+    except RecursionError:
+        raise BadRequest("The schema's $refs loop, or the reply is too deep to check.") from None
+    if error is None:
+        return None
+    steps = (str(step).replace("~", "~0").replace("/", "~1") for step in error.absolute_path)
+    pointer = "".join(f"/{step}" for step in steps)
+    return Violation(error.validator or "false", pointer, textwrap.shorten(error.message, 300))
+
+
+@functools.lru_cache(maxsize=64)
+def _validator(schema: str) -> Any:
+    return validator_for(_parse(schema, _Number))
+
+
+def _parse(text: str, number: Callable[[str], Decimal]) -> Any:
+    return json.loads(text, parse_float=number, parse_constant=_refuse_constant)
+
+
+def _as_double(text: str) -> Decimal:
+    return _Number(repr(value) if math.isfinite(value := float(text)) else text)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON value")
