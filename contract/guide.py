@@ -32,8 +32,12 @@ class Guide(Protocol):
         where the text is complete, and ends a complete reply whose mask is empty.
         """
 
-    def advance(self, token: int) -> int:
-        """Take a token from the mask. Return it, or the closing token taken in its place."""
+    def advance(self, token: int) -> int | None:
+        """Take a token from the mask. Return it, or the closing token taken in its place.
+
+        None closes the reply where it is: the text is complete, and the token would have begun
+        something that the budget can't finish.
+        """
 
 
 class Grammar(Protocol):

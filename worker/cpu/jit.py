@@ -1,0 +1,81 @@
+"""How the kernels are compiled and cached, and the pointers that they use."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import DTypeLike, NDArray
+
+F = TypeVar("F", bound=Callable[..., Any])
+Floats = NDArray[np.float32]
+Pointer = Any  # exists only in compiled code; indexing one has no bounds check or wraparound
+
+# Numba notices a change to a cached function's own file, but not to the code that it calls.
+_SOURCE = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()[:12]
+_OPTIONS = {
+    "nogil": True,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    # Sums may be reordered so that they vectorise, but a NaN must still reach the logits.
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+}
+
+
+def kernel(parallel: bool = False) -> Callable[[F], F]:
+    """Compile a function that Python calls. The machine code is kept on disk."""
+
+    def compile_(function: F) -> F:
+        function.__qualname__ += f"_{_SOURCE}"
+        return cast(F, numba.njit(cache=True, parallel=parallel, **_OPTIONS)(function))
+
+    return compile_
+
+
+def routine(function: F) -> F:
+    """Compile a function that only kernels call. It allocates nothing and counts no references."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function))
+
+
+def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Define an operation in LLVM's own terms."""
+    return cast(Callable[..., Any], intrinsic(definition))
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Allocate on a cache line. NumPy asks for huge pages, and touches none until they're used."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@primitive
+def at(_: Any, base: Any, offset: Any) -> Any:
+    """Point `offset` elements past the start of an array, or past another pointer."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = args[0]
+        if isinstance(base, types.Array):
+            start = context.make_array(base)(context, builder, start).data
+        return builder.gep(start, [args[1]])
+
+    return types.CPointer(base.dtype)(base, types.int64), emit
+
+
+@primitive
+def next_ticket(_: Any, counter: Any) -> Any:
+    """Add one to a counter that threads share, and return what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), emit

@@ -1,0 +1,124 @@
+"""A SIMD vector of float32 for Numba, which vectorises only some loops by itself."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.core.config import CPU_FEATURES
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from worker.cpu.jit import primitive
+
+_FEATURES = set((get_host_cpu_features() if CPU_FEATURES is None else CPU_FEATURES).split(","))
+HAS_AVX2 = {"+avx2", "+fma", "+f16c"} <= _FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8
+
+VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_WORDS = ir.VectorType(ir.IntType(32), LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, VECTOR)
+
+
+register_model(_VectorType)(_VectorModel)
+_vector = _VectorType("vector")
+
+
+def _define_operator(operation: Callable[..., Any], instruction: str) -> None:
+    type_callable(operation)(lambda _: lambda a, b: _vector if a == b == _vector else None)
+    lower_builtin(operation, _vector, _vector)(
+        lambda context, builder, signature, args: getattr(builder, instruction)(*args)
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+def _define(emit: Callable[..., Any], result: Any, *arguments: Any) -> Callable[..., Any]:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit(builder, *args)
+
+    typed = result(*arguments), lower
+    return primitive((lambda _, a: typed) if len(arguments) == 1 else (lambda _, a, b: typed))
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any, fastmath: tuple[str, ...] = ()) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
+    return builder.call(function, args, fastmath=fastmath)
+
+
+def _constant(value: float) -> Any:
+    return VECTOR([value] * LANES)
+
+
+def emit_load(builder: Any, pointer: Any, element: Any = VECTOR.element) -> Any:
+    vector = ir.VectorType(element, LANES)
+    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=2)
+
+
+def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(VECTOR(ir.Undefined), value, _WORDS.element(0))
+    return builder.shuffle_vector(first, first, _WORDS([0] * LANES))
+
+
+def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call(builder, "fmuladd", VECTOR, a, b, c)
+
+
+def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_exp(builder: Any, x: Any) -> Any:
+    # Good to about seven digits. Below 2^-60 it is 0, which softmax and SiLU can't tell from the
+    # truth, and which keeps their products clear of slow subnormal numbers.
+    power = builder.fmul(x, _constant(math.log2(math.e)))
+    vanishes = builder.fcmp_ordered("<", power, _constant(-60))
+    power = builder.select(builder.fcmp_ordered(">", power, _constant(60)), _constant(60), power)
+    whole = _call(builder, "rint", VECTOR, power)
+    fraction = builder.fsub(power, whole)
+    series, *terms = (_constant(math.log(2) ** k / math.factorial(k)) for k in range(6, -1, -1))
+    for term in terms:
+        series = emit_multiply_add(builder, series, fraction, term)
+    # Adding 2^23 leaves the biased exponent in the low bits.
+    biased = builder.bitcast(builder.fadd(whole, _constant(2**23 + 127)), _WORDS)
+    scale = builder.bitcast(builder.shl(biased, _WORDS([23] * LANES)), VECTOR)
+    return builder.select(vanishes, _constant(0), builder.fmul(series, scale))
+
+
+def _emit_sum(builder: Any, vector: Any) -> Any:
+    zero = VECTOR.element(0)
+    return _call(builder, "vector.reduce.fadd", VECTOR.element, zero, vector, fastmath=("reassoc",))
+
+
+def _emit_largest(builder: Any, vector: Any) -> Any:
+    return _call(builder, "vector.reduce.fmax", VECTOR.element, vector)
+
+
+_floats = types.CPointer(types.float32)
+load = _define(emit_load, _vector, _floats)
+store = _define(emit_store, types.none, _floats, _vector)
+splat = _define(emit_splat, _vector, types.float32)
+maximum = _define(_emit_maximum, _vector, _vector, _vector)
+exp = _define(_emit_exp, _vector, _vector)
+lane_sum = _define(_emit_sum, types.float32, _vector)
+lane_max = _define(_emit_largest, types.float32, _vector)

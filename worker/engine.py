@@ -1,0 +1,144 @@
+"""The step loop's thread, and the way in and out of it for asyncio."""
+
+import asyncio
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from contract.errors import BadRequest, EndstopError, Overloaded, Unavailable
+from contract.events import Accepted, Event, Finished, Health
+from contract.guide import GrammarSource
+from contract.request import Request
+from worker.stepper import Job, Outcome, Stepper
+
+log = logging.getLogger(__name__)
+
+_Mailbox = asyncio.Queue[Event | EndstopError]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    stepper: Stepper
+    max_model_len: int
+    model_vocabulary: int
+    summary: str
+
+
+class Engine:
+    """The `TokenSource` that runs a model in this process."""
+
+    def __init__(self, load: Callable[[], Loaded], grammars: GrammarSource, max_queue: int) -> None:
+        """Run `load` on the step thread, and wait for it.
+
+        OpenMP keeps a team for each thread that uses it, and stops spinning at its barriers once
+        there are more members than cores. So all tensor work belongs to one thread.
+        """
+        self._grammars = grammars
+        self._max_queue = max_queue
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._listeners: dict[Job, tuple[asyncio.AbstractEventLoop, _Mailbox]] = {}
+        self._refusal: EndstopError | None = None
+        loading: Future[Loaded] = Future()
+        self._thread = threading.Thread(
+            target=self._main, args=(load, loading), name="endstop-steps", daemon=True
+        )
+        self._thread.start()
+        self._loaded = loading.result()
+        self.stepper = self._loaded.stepper
+        self.max_model_len = self._loaded.max_model_len
+        self.summary = self._loaded.summary
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        self._check(request)
+        job = Job(request, await self._grammars.load(request.plan) if request.plan else None)
+        mailbox = _Mailbox()
+        unfinished = len(request.choices)
+        # Listen first: a loop that stops after the check below will still find this request.
+        self._listeners[job] = (asyncio.get_running_loop(), mailbox)
+        try:
+            if self._refusal:
+                raise Unavailable(self._refusal.message)
+            if len(self._listeners) > self.stepper.scheduler.max_sequences + self._max_queue:
+                raise Overloaded(f"The queue of {self._max_queue} requests is full.")
+            self._commands.put(lambda: self.stepper.add(job))
+            yield Accepted()
+            while unfinished:
+                event = await mailbox.get()
+                if isinstance(event, EndstopError):
+                    raise event
+                unfinished -= isinstance(event, Finished)
+                yield event
+        finally:
+            del self._listeners[job]
+            if unfinished and not self._refusal:
+                self._commands.put(lambda: self.stepper.cancel(job))
+
+    async def health(self) -> Health:
+        alive = self._refusal is None
+        return Health(alive=alive, ready=alive)
+
+    def close(self) -> None:
+        """Stop after the current step. Unfinished requests get `Unavailable`."""
+        self._commands.put(None)
+        self._thread.join()
+
+    def _check(self, request: Request) -> None:
+        # The kernels index memory with these, so they are checked here whoever the caller is.
+        prompt, size = request.prompt, self._loaded.model_vocabulary
+        if not prompt:
+            raise BadRequest("The prompt is empty.", "prompt")
+        if len(prompt) + request.max_tokens > self.max_model_len:
+            raise BadRequest(
+                f"{len(prompt)} prompt tokens and {request.max_tokens} more don't fit the "
+                f"context of {self.max_model_len}.",
+                "max_tokens",
+                "context_length_exceeded",
+            )
+        if min(prompt) < 0 or max(prompt) >= size:
+            raise BadRequest(f"The prompt has a token outside the model's {size}.", "prompt")
+
+    def _main(self, load: Callable[[], Loaded], loading: Future[Loaded]) -> None:
+        try:
+            loaded = load()
+        except BaseException as error:
+            loading.set_exception(error)
+            return
+        loading.set_result(loaded)
+        refusal = Unavailable("The worker is shutting down.")
+        try:
+            while self._obey(loaded.stepper):
+                self._deliver(loaded.stepper.step())
+        except BaseException:
+            log.exception("The step loop died")
+            refusal = Unavailable("The worker has stopped after an internal error.")
+        self._refusal = refusal
+        self._deliver([(job, Unavailable(refusal.message)) for job in list(self._listeners)])
+
+    def _obey(self, stepper: Stepper) -> bool:
+        """Run the pending commands, waiting for more while idle. False means stop."""
+        while stepper.idle or not self._commands.empty():
+            command = self._commands.get()
+            if command is None:
+                return False
+            command()
+        return True
+
+    def _deliver(self, outcomes: list[Outcome]) -> None:
+        # One wake-up a step for each event loop, however many streams it serves.
+        mail = defaultdict(list)
+        for job, event in outcomes:
+            if listener := self._listeners.get(job):
+                mail[listener[0]].append((listener[1], event))
+        for loop, items in mail.items():
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(_post, items)
+
+
+def _post(items: list[tuple[_Mailbox, Event | EndstopError]]) -> None:
+    for mailbox, event in items:
+        mailbox.put_nowait(event)

@@ -1,0 +1,196 @@
+"""From a folder of weights to a running engine: choose the device and path, and size the pool."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from contract.errors import StartupError
+from contract.guide import GrammarSource
+from contract.vocabulary import Vocabulary
+from worker.attention import TorchPages
+from worker.batch import Batch, Model, Span
+from worker.engine import Engine, Loaded
+from worker.modules import ATTENTION, ModuleModel
+from worker.options import WorkerOptions
+from worker.pages import PAGE, PagePool, pages_for
+from worker.reply import Reply
+from worker.resources import free_memory, usable_cores
+from worker.sampler import Sampler
+from worker.scheduler import Scheduler
+from worker.stepper import Stepper
+from worker.support import KvShape, check_supported, context_length
+
+log = logging.getLogger(__name__)
+
+_GIB = 2**30
+# Sequences and tokens in a pass. A CPU is compute-bound by 32 tokens, so longer passes gain
+# nothing there and only stall the streams.
+_BATCH = {"cpu": (64, 256), "cuda": (256, 4096)}
+# The prefix cache grows to fill the pool, so a CPU's is kept to what a laptop can spare.
+_CPU_POOL_BYTES = 4 * _GIB
+
+
+def load_engine(
+    folder: Path, vocabulary: Vocabulary, grammars: GrammarSource, options: WorkerOptions
+) -> Engine:
+    def load_or_explain() -> Loaded:
+        try:
+            return load(folder, vocabulary, options)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise StartupError("ran out of memory while loading the model") from error
+
+    return Engine(load_or_explain, grammars, options.max_queue)
+
+
+@torch.inference_mode()
+def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded:
+    # Never remote code: only transformers' own modules call the attention that we register.
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    check_supported(config)
+    max_len = context_length(config, options.max_model_len)
+    device = _choose_device(options)
+    kernels = device.type == "cpu" and _use_kernels(options)
+    threads = options.cpu_threads or usable_cores()
+    torch.set_num_threads(threads)
+    max_sequences = options.max_num_seqs or _BATCH[device.type][0]
+    max_tokens = options.max_num_batched_tokens or max(_BATCH[device.type][1], max_sequences)
+
+    stored = config.dtype or torch.float32
+    dtype = _choose_dtype(options, stored, device, kernels)
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    size = size * dtype.itemsize // stored.itemsize
+    free = free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+    if size > free:
+        raise StartupError(
+            f"too little memory: the weights need {_show(size)} and {_show(free)} is free"
+        )
+    module = _read_weights(folder, config, dtype).to(device)
+    width = module.get_input_embeddings().num_embeddings
+
+    shape = KvShape.of(config)
+    if kernels:
+        from worker.cpu.attention import CpuPages
+
+        page_bytes = CpuPages.page_bytes(shape)
+    else:
+        page_bytes = TorchPages.page_bytes(shape, dtype)
+    one_context = pages_for(max_len) * page_bytes
+    if options.kv_cache_memory_bytes:
+        room = options.kv_cache_memory_bytes
+        if room > free - size:
+            raise StartupError(
+                f"too little memory: --kv-cache-memory-bytes asks for {_show(room)} and "
+                f"{_show(free - size)} is free beside the weights"
+            )
+    elif device.type == "cpu":
+        room = min((free - size) // 2, max(_CPU_POOL_BYTES, one_context))
+    else:
+        room = _gpu_room(module, shape, min(max_tokens, max_len), options)
+    pages = min(room // page_bytes, max_sequences * pages_for(max_len))
+    max_len = _fit_context(max_len, pages, one_context, options)
+
+    if kernels:
+        from worker.cpu.model import kernel_model
+
+        model = kernel_model(module, pages, max_len, max_tokens, threads)
+        path = f"{threads} CPU threads with tuned kernels"
+    else:
+        model = ModuleModel(module, TorchPages(shape, pages, dtype, device), device)
+        path = f"{device.type.upper()} with plain torch"
+    del module
+    _warm_up(model, 1)
+
+    scheduler: Scheduler[Reply] = Scheduler(
+        PagePool(pages),
+        model.kv.copy_page,
+        max_sequences,
+        max_tokens,
+        options.enable_prefix_caching,
+    )
+    unused = [token for token, data in enumerate(vocabulary.tokens) if not data]
+    sampler = Sampler(min(width, len(vocabulary)), unused, device)
+    summary = (
+        f"{str(dtype).removeprefix('torch.')} weights on {path}, a context of {max_len:,} tokens, "
+        f"KV pages for {pages * PAGE:,} (up to {_show(pages * page_bytes)})"
+    )
+    return Loaded(Stepper(model, scheduler, sampler, vocabulary), max_len, width, summary)
+
+
+def _choose_device(options: WorkerOptions) -> torch.device:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError("--device cuda: torch finds no CUDA device")
+    return torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _use_kernels(options: WorkerOptions) -> bool:
+    if options.cpu_kernels != "auto":
+        return options.cpu_kernels == "on"
+    from worker.cpu.vectors import HAS_AVX2  # Numba is imported only where it may be used
+
+    return HAS_AVX2
+
+
+def _choose_dtype(
+    options: WorkerOptions, stored: torch.dtype, device: torch.device, kernels: bool
+) -> torch.dtype:
+    asked: torch.dtype | None = getattr(torch, options.dtype, None)
+    if kernels and asked in (None, torch.float32):
+        return stored  # the kernels compute in float32 whatever the weights are kept in
+    if asked:
+        return asked
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+def _read_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+    try:
+        module, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation=ATTENTION,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (OSError, RuntimeError, SafetensorError) as error:
+        cause = str(error).partition("\n")[0]
+        raise StartupError(f"can't read the model's weights: {cause}") from error
+    # Transformers would fill them with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+    return module.requires_grad_(False)
+
+
+def _warm_up(model: Model, tokens: int) -> None:
+    model.forward(Batch.of([Span([0] * tokens, 0, range(pages_for(tokens)), tokens)]))
+
+
+def _gpu_room(module: Any, shape: KvShape, tokens: int, options: WorkerOptions) -> int:
+    """What is left of our share of the card after the largest pass, which torch keeps reserved."""
+    kv = TorchPages(shape, pages_for(tokens), module.dtype, module.device)
+    _warm_up(ModuleModel(module, kv, module.device), tokens)
+    free, total = torch.cuda.mem_get_info(module.device)
+    return min(free, int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved())
+
+
+def _fit_context(max_len: int, pages: int, needed: int, options: WorkerOptions) -> int:
+    if pages * PAGE >= max_len:
+        return max_len
+    held = max(pages, 0) * PAGE
+    if options.max_model_len or not held:
+        raise StartupError(
+            f"too little memory: a context of {max_len:,} tokens needs {_show(needed)} of KV "
+            f"pages and there is room for {held:,} tokens; lower --max-model-len"
+        )
+    log.warning("The context is cut from %d to %d tokens to fit in memory", max_len, held)
+    return held
+
+
+def _show(size: int) -> str:
+    return f"{size / _GIB:.2f} GiB"

@@ -1,0 +1,74 @@
+"""Who holds which KV page, and which pages hold a known prefix. No tensor is touched here."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+PAGE = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def root_digest(salt: str) -> bytes:
+    # Digests are cryptographic: a collision would show one caller's context to another.
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), person=b"salt").digest()[:16]
+
+
+def next_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Name a full page by its tokens and all that came before them."""
+    return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """Reference-counted pages. A freed page keeps its prefix until its memory is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        # A stack, so that memory already touched is reused before more is made resident.
+        self._blank = list(reversed(range(size)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # unheld, oldest first
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._cached)
+
+    def holders(self, page: int) -> int:
+        return self._holders[page]
+
+    def take(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._cached.popitem(last=False)
+            del self._page_of[self._digest_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._cached.pop(page, None)
+            self._holders[page] += 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last pages first: they are evicted first, and a prefix is useless without its start.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                if page in self._digest_of:
+                    self._cached[page] = None
+                else:
+                    self._blank.append(page)
+
+    def publish(self, page: int, digest: bytes) -> None:
+        if digest not in self._page_of and page not in self._digest_of:
+            self._page_of[digest] = page
+            self._digest_of[page] = digest
+
+    def find(self, digest: bytes) -> int | None:
+        return self._page_of.get(digest)

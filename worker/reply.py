@@ -1,0 +1,126 @@
+"""One choice of one request: what it may say next, and when it ends."""
+
+import secrets
+from collections import Counter
+
+import numpy as np
+
+from contract.events import Event, Finished, Logprob
+from contract.guide import Grammar
+from contract.request import Request
+from contract.vocabulary import Vocabulary
+from worker.reply_text import ReplyText
+from worker.sampler import Row, uniform
+from worker.scheduler import Sequence
+
+
+class Reply(Sequence):
+    def __init__(
+        self, request: Request, choice: int, vocabulary: Vocabulary, grammar: Grammar | None
+    ) -> None:
+        super().__init__(request.prompt, request.cache_salt)
+        self.request = request
+        self.finished = False
+        self._choice = choice
+        self._seed = (
+            secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
+        )
+        self._drawn = 0
+        self._at_end_token = False
+        self._counts: Counter[int] = Counter()
+        self._seen = set(request.prompt) if request.sampling.repetition_penalty != 1 else set()
+
+        stops = request.stops
+        self._end_tokens = stops.token_ids | (frozenset() if stops.ignore_eos else vocabulary.eos)
+        # These may follow a complete match whatever the grammar says, as they add no text to it.
+        self._silent_ends = {
+            token
+            for token in self._end_tokens
+            if not self._shows(token)
+            or (token in vocabulary.special and request.skip_special_tokens)
+        }
+        self._guide = (
+            grammar.guide(request.max_tokens if request.close else None) if grammar else None
+        )
+        self._mask = np.empty(vocabulary.mask_words if grammar else 0, np.int32)
+        may_stop_after = grammar.completeness() if grammar and stops.strings else None
+        self._text = ReplyText(request, vocabulary, may_stop_after)
+
+    def begin(self) -> list[Event]:
+        """End at once if there is nothing to draw."""
+        return self._end_if_spent()
+
+    def row(self) -> Row:
+        request = self.request
+        number = uniform(self._seed, self._choice, request.attempt, self._drawn)
+        row = Row(request.sampling, number, seen=self._seen, counts=self._counts)
+        if self._guide:
+            row.mask = self._mask
+            self._guide.fill_mask(self._mask)
+            if self._may_end():
+                for token in self._silent_ends:
+                    self._mask.view(np.uint32)[token // 32] |= 1 << token % 32
+        elif not self._may_end():
+            row.banned = self._end_tokens
+        return row
+
+    def accept(self, token: int) -> int | None:
+        """Take the sampled token. Return it, a closing token in its place, or None to close."""
+        self._at_end_token = token in self._end_tokens and self._may_end()
+        return self._guide.advance(token) if self._guide and not self._at_end_token else token
+
+    def record(self, token: int | None, logprob: Logprob | None) -> list[Event]:
+        """Add what `accept` returned to the reply, and say what the caller can now be told."""
+        if token is None:
+            return self._end(False)
+        ends = self._at_end_token
+        self.tokens.append(token)
+        self._drawn += 1
+        self._counts[token] += 1
+        self._seen.add(token)
+        self._text.push(token, logprob, self._armed(), shown=not ends or self._shows(token))
+        if ends or self._text.stop_string:
+            return self._end(
+                True, token if ends and token in self.request.stops.token_ids else None
+            )
+        events = self._end_if_spent()
+        if not events and self.request.stream and (delta := self._text.take(self._choice)):
+            events.append(delta)
+        return events
+
+    def _shows(self, end_token: int) -> bool:
+        return self.request.stops.include_in_output and end_token in self.request.stops.token_ids
+
+    def _may_end(self) -> bool:
+        return self._drawn >= self.request.stops.min_tokens and (
+            self._guide is None or self._guide.complete
+        )
+
+    def _armed(self) -> bool:
+        # The stop's own token doesn't count towards min_tokens, as an end token doesn't.
+        return self._drawn > self.request.stops.min_tokens
+
+    def _end_if_spent(self) -> list[Event]:
+        # A grammar that can go no further ends the reply here, without a pass for an end token.
+        if self._guide and self._guide.complete:
+            self._guide.fill_mask(self._mask)
+            if not self._mask.any():
+                return self._end(True)
+        return self._end(False) if self._drawn >= self.request.max_tokens else []
+
+    def _end(self, stopped: bool, stop_token: int | None = None) -> list[Event]:
+        self.finished = True
+        self._text.end(self._armed())
+        delta = self._text.take(self._choice)
+        closed_early = bool(self._guide and self._guide.closed_early)
+        stopped = stopped or self._text.stop_string is not None
+        finished = Finished(
+            self._choice,
+            "stop" if stopped and not closed_early else "length",
+            self._drawn,
+            self.cached_tokens or 0,
+            self._text.stop_string or stop_token,
+            closed_early,
+            *self._text.leftovers(),
+        )
+        return [delta, finished] if delta else [finished]

@@ -1,0 +1,189 @@
+"""One sampler for the batch: bias and penalties, the mask, then temperature and truncation."""
+
+import hashlib
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from contract.events import Logprob
+from contract.request import Sampling
+
+FAILED = -1
+
+_GREEDY_BELOW = 1e-5
+# A row is searched in two levels, blocks and then one block, as torch is quick to reduce a
+# block but slow to scan a vocabulary.
+_BLOCK = 256
+_CANDIDATES = 512  # top_p looks at this many tokens before it sorts them all
+_LOWEST_LOGPROB = -9999.0  # what OpenAI reports for an impossible token
+
+
+def uniform(seed: int, choice: int, attempt: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so batching can't change it."""
+    digest = hashlib.blake2b(f"{seed} {choice} {attempt} {position}".encode(), digest_size=8)
+    return (int.from_bytes(digest.digest()) >> 11) / 2**53
+
+
+@dataclass(slots=True)
+class Row:
+    """What decides one token, besides its logits."""
+
+    sampling: Sampling
+    uniform: float = 0.0
+    mask: NDArray[np.int32] | None = None
+    banned: Collection[int] = ()
+    seen: Collection[int] = ()
+    """The distinct tokens of the prompt and the reply."""
+    counts: Mapping[int, int] = field(default_factory=dict)
+    """How often the reply has used each token."""
+
+
+class Sampler:
+    def __init__(self, width: int, unused: Sequence[int], device: torch.device) -> None:
+        """Only ids below `width` are drawn, and of those none that is `unused`."""
+        self._width = width
+        self._padded = -(-width // _BLOCK) * _BLOCK
+        self._device = device
+        self._unused = self._tensor([token for token in unused if token < width], torch.int64)
+        bits = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
+        self._byte_to_offsets = torch.where(bits == 1, 0.0, -math.inf).to(device)
+
+    def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> list[int]:
+        """Draw a token for each row, or `FAILED` where none is allowed or a logit is NaN."""
+        scores = logits.new_empty(len(rows), self._padded)
+        scores[:, : self._width] = logits[:, : self._width]
+        scores[:, self._width :] = -math.inf
+        self._adjust(scores, rows)
+        self._mask(scores, rows)
+
+        blocks = scores.view(len(rows), -1, _BLOCK)
+        best, block = blocks.amax(2).max(1)
+        tokens = block * _BLOCK + blocks[self._tensor(range(len(rows))), block].argmax(1)
+        if drawn := [i for i, row in enumerate(rows) if row.sampling.temperature >= _GREEDY_BELOW]:
+            index = self._tensor(drawn) if len(drawn) < len(rows) else slice(None)
+            gaps = scores[index].sub_(best[index, None])
+            tokens[index] = self._draw(gaps, [rows[i] for i in drawn])
+        return torch.where(best.isfinite(), tokens, FAILED).tolist()
+
+    def logprobs(
+        self, logits: torch.Tensor, tokens: Sequence[int], alternatives: Sequence[int]
+    ) -> list[Logprob]:
+        table = logits.log_softmax(1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+        values = table.gather(1, self._tensor(tokens)[:, None])[:, 0].tolist()
+        top = table[:, : self._width].topk(min(max(alternatives), self._width))
+        return [
+            Logprob(token, value, tuple(zip(ids[:count], tops[:count], strict=True)))
+            for token, value, count, ids, tops in zip(
+                tokens, values, alternatives, top.indices.tolist(), top.values.tolist(), strict=True
+            )
+        ]
+
+    def _tensor(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return torch.tensor(values, dtype=dtype, device=self._device)
+
+    def _scatter(
+        self, entries: list[tuple[int, Collection[int], Any]]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Flatten (row, tokens, their values) into places in the scores, and a value for each."""
+        places, values = [], []
+        for row, tokens, value in entries:
+            ids = np.fromiter(tokens, np.int64, len(tokens))
+            inside = ids < self._width
+            places.append(row * self._padded + ids[inside])
+            values.append(np.broadcast_to(value, ids.shape)[inside])
+        return (
+            self._tensor(np.concatenate(places)),
+            self._tensor(np.concatenate(values), torch.float32),
+        )
+
+    def _adjust(self, scores: torch.Tensor, rows: Sequence[Row]) -> None:
+        biases: list[tuple[int, Collection[int], Any]] = []
+        factors: list[tuple[int, Collection[int], Any]] = []
+        offsets: list[tuple[int, Collection[int], Any]] = []
+        for index, row in enumerate(rows):
+            sampling = row.sampling
+            if sampling.logit_bias:
+                tokens, values = zip(*sampling.logit_bias, strict=True)
+                biases.append((index, tokens, values))
+            if sampling.repetition_penalty != 1:
+                # Clamped so that no penalty can make a finite score infinite.
+                factors.append((index, row.seen, np.clip(sampling.repetition_penalty, 1e-9, 1e9)))
+            if sampling.presence_penalty or sampling.frequency_penalty:
+                counts = np.fromiter(row.counts.values(), np.float32, len(row.counts))
+                cost = sampling.presence_penalty + sampling.frequency_penalty * counts
+                offsets.append((index, row.counts, -cost))
+            if row.banned:
+                offsets.append((index, row.banned, -math.inf))
+        flat = scores.view(-1)
+        if biases:
+            flat.index_add_(0, *self._scatter(biases))
+        if factors:
+            places, factor = self._scatter(factors)
+            before = flat[places]
+            flat[places] = torch.where(before > 0, before / factor, before * factor)
+        if offsets:
+            flat.index_add_(0, *self._scatter(offsets))
+
+    def _mask(self, scores: torch.Tensor, rows: Sequence[Row]) -> None:
+        if len(self._unused):
+            scores[:, self._unused] = -math.inf
+        if all(row.mask is None for row in rows):
+            return
+        packed = np.full((len(rows), self._padded // 8), 255, np.uint8)
+        for row, target in zip(rows, packed, strict=True):
+            if row.mask is not None:
+                source = row.mask.view(np.uint8)[: len(target)]
+                target[: len(source)] = source
+        indices = torch.from_numpy(packed).to(self._device).view(-1).int()
+        scores += self._byte_to_offsets.index_select(0, indices).view_as(scores)
+
+    def _draw(self, gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+        """`gaps` are the scores less each row's best, which therefore has weight 1."""
+        options = [row.sampling for row in rows]
+        weights = gaps.div_(self._column([s.temperature for s in options])).exp_()
+        if any(s.min_p for s in options):
+            weights *= weights >= self._column([s.min_p for s in options])
+        if cut := [i for i, s in enumerate(options) if 0 < s.top_k < self._width]:
+            ks = [options[i].top_k for i in cut]
+            kept = weights[cut]
+            least = kept.topk(max(ks)).values.gather(1, self._tensor(ks)[:, None] - 1)
+            weights[cut] = kept * (kept >= least)
+        if cut := [i for i, s in enumerate(options) if s.top_p < 1]:
+            kept = weights[cut]
+            least = self._nucleus_floor(kept, self._column([options[i].top_p for i in cut]))
+            weights[cut] = kept * (kept >= least)
+
+        blocks = weights.view(len(rows), -1, _BLOCK)
+        share = self._tensor([row.uniform for row in rows], torch.float64)[:, None]
+        block, share = _invert(blocks.sum(2), share)
+        offset, _ = _invert(blocks[self._tensor(range(len(rows))), block], share)
+        return block * _BLOCK + offset
+
+    def _column(self, values: list[float]) -> torch.Tensor:
+        return self._tensor(values, torch.float32)[:, None]
+
+    def _nucleus_floor(self, weights: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+        """The weight of the least likely token among the fewest that add up to `top_p`."""
+        wanted = weights.view(len(weights), -1, _BLOCK).sum(2).sum(1, keepdim=True) * top_p
+        # Asking whether a few were enough would make a GPU wait, and it sorts quickly anyway.
+        few = min(_CANDIDATES, self._padded) if weights.is_cpu else self._padded
+        top = weights.topk(few).values
+        if few < self._padded and (top.cumsum(1)[:, -1:] < wanted).any():
+            top = torch.from_numpy(-np.sort(-weights.numpy()))  # NumPy's sort is vectorised
+        last = (top.cumsum(1) < wanted).sum(1, keepdim=True).clamp_(max=top.shape[1] - 1)
+        return top.gather(1, last)
+
+
+def _invert(weights: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Find the entry at `share` of each row's total, and how far into that entry it lies."""
+    ends = weights.double().cumsum(1)
+    # Just short of the total, so that rounding never lands on a weightless last entry.
+    point = share.clamp(0, 1 - 1e-12) * ends[:, -1:]
+    index = (ends <= point).sum(1, keepdim=True).clamp_(max=ends.shape[1] - 1)
+    weight = weights.gather(1, index)
+    return index[:, 0], 1 - (ends.gather(1, index) - point) / weight
