@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -56,7 +55,10 @@ def _validate(schema: str, value: Any) -> Violation | None:
         return None
     steps = (str(step).replace("~", "~0").replace("/", "~1") for step in error.absolute_path)
     pointer = "".join(f"/{step}" for step in steps)
-    return Violation(error.validator or "false", pointer, textwrap.shorten(error.message, 300))
+    # A message quotes the value, which may be the whole document.
+    text = error.message
+    message = text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
+    return Violation(error.validator or "false", pointer, message)
 
 
 @functools.lru_cache(maxsize=64)

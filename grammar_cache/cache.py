@@ -1,0 +1,196 @@
+"""From a constraint to its grammar: memory, then Redis, then a compile in a child process."""
+
+import asyncio
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from contract.constraint import Constraint, JsonSchema, Plan
+from contract.errors import BadRequest, Unsatisfied
+from contract.guide import Grammar
+from contract.vocabulary import Vocabulary
+from grammar_cache.cache_options import CacheOptions
+from grammar_cache.checking import Violation
+from grammar_cache.children import Crashed, Nursery, Pool
+from grammar_cache.compiler import Compiler
+from grammar_cache.compiling import Compiling
+from grammar_cache.jobs import WARM_UPS, Jobs
+from grammar_cache.keys import constraint_key
+from grammar_cache.limits import check_size
+from grammar_cache.memory_tier import MemoryTier
+
+if TYPE_CHECKING:
+    from grammar_cache.redis_tier import RedisTier
+
+__all__ = ["CacheOptions", "GrammarCache", "Prepared", "Violation"]
+
+Source = Literal["memory", "redis", "compiled"]
+Wanted = Constraint | Plan
+"""A gateway wants any plan for its constraint, and a worker the one that the gateway chose."""
+
+MAX_CONCURRENT_CHECKS = 4
+ENTRY_OVERHEAD_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    source: Source
+
+
+@dataclass(frozen=True)
+class _Entry:
+    plan: Plan
+    grammar: Grammar
+    source: Source
+
+
+@dataclass
+class _Flight:
+    task: asyncio.Task[_Entry]
+    waiters: int = 0
+
+
+class GrammarCache:
+    """Its child processes start with it, in the background. Use it from one event loop."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        options: CacheOptions = CacheOptions(),  # noqa: B008 (frozen)
+        make_compiler: Callable[[Vocabulary], Compiler] = Compiler,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._options = options
+        self._memory: MemoryTier[_Entry] = MemoryTier(options.grammar_cache_bytes)
+        self._redis = _redis_tier(options)
+        self._flights: dict[Wanted, _Flight] = {}
+        self._nursery = Nursery(functools.partial(Jobs, make_compiler, vocabulary))
+        self._compiling = Compiling(self._nursery, options)
+        # Apart from the compiles and at full priority, since finished replies wait on checks.
+        self._checks = Pool(self._nursery, MAX_CONCURRENT_CHECKS, niceness=0)
+        self._compiler = make_compiler(vocabulary)
+        self._loaders = ThreadPoolExecutor(2, thread_name_prefix="grammar-load")
+
+    async def prepare(self, constraint: Constraint) -> Prepared:
+        """Have the constraint's grammar in memory, or raise `BadRequest` with the cause."""
+        if entry := self._memory.get(constraint):
+            return Prepared(entry.plan, "memory")
+        check_size(constraint, self._options.max_schema_bytes)
+        entry = await self._fetch_once(constraint)
+        return Prepared(entry.plan, entry.source)
+
+    async def load(self, plan: Plan) -> Grammar:
+        with contextlib.suppress(BadRequest):
+            if (entry := self._memory.get(plan.constraint)) and entry.plan.key == plan.key:
+                return entry.grammar
+        return (self._memory.get(plan) or await self._fetch_once(plan)).grammar
+
+    async def check(self, plan: Plan, text: str) -> Violation | None:
+        """Validate a finished reply. Raises `Unsatisfied` if that can't be done in time."""
+        shape, seconds = plan.constraint.shape, self._options.check_timeout
+        if not isinstance(shape, JsonSchema):
+            return None
+        try:
+            async with self._checks.place():
+                found: Violation | None = await self._checks.call(
+                    seconds, "check", shape.text, text
+                )
+                return found
+        except TimeoutError:
+            cause = (
+                f"it took over {seconds:g} s (--check-timeout). Look for a `pattern` that "
+                "backtracks, or a deep nest of `oneOf` or `anyOf`"
+            )
+        except Crashed:
+            cause = "the validator failed on this schema"
+        raise Unsatisfied(f"The reply couldn't be checked: {cause}.", code="check_failed")
+
+    async def explain(self, constraint: Constraint) -> dict[str, Any]:
+        return await self._compiling.explain((await self.prepare(constraint)).plan)
+
+    async def warm_up(self) -> None:
+        """Pay now for what the first constrained request would otherwise wait on."""
+        if self._redis:
+            self._redis.connect()
+        for constraint in WARM_UPS:
+            plan, compiled = await self._compiling.compile(constraint)
+            await self._load(plan, compiled)
+        await self.check(plan, "{}")
+
+    async def aclose(self) -> None:
+        tasks = [flight.task for flight in self._flights.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._compiling.close()
+        self._checks.close()
+        self._nursery.close()
+        self._loaders.shutdown(wait=False, cancel_futures=True)
+        if self._redis:
+            await self._redis.aclose()
+
+    async def _fetch_once(self, wanted: Wanted) -> _Entry:
+        """Callers share one fetch, which is given up only when the last of them has left."""
+        flight = self._flights.get(wanted)
+        if flight is None:
+            flight = self._flights[wanted] = _Flight(asyncio.create_task(self._fetch(wanted)))
+        flight.waiters += 1
+        try:
+            return await asyncio.shield(flight.task)
+        finally:
+            flight.waiters -= 1
+            if not flight.waiters:
+                del self._flights[wanted]
+                flight.task.cancel()
+
+    async def _fetch(self, wanted: Wanted) -> _Entry:
+        constraint = wanted.constraint if isinstance(wanted, Plan) else wanted
+        key = constraint_key(constraint, self._vocabulary)
+        size = ENTRY_OVERHEAD_BYTES + sys.getsizeof(repr(constraint))
+        try:
+            entry = await self._shared(key, constraint, wanted) or await self._compiled(key, wanted)
+        except BadRequest as error:
+            self._memory.refuse(wanted, error, size)
+            raise
+        size += sys.getsizeof(entry.plan.source) + entry.grammar.size_bytes
+        self._memory.put(wanted, entry, size)
+        return entry
+
+    async def _shared(self, key: str, constraint: Constraint, wanted: Wanted) -> _Entry | None:
+        if not self._redis or not (stored := await self._redis.get(key, constraint)):
+            return None
+        plan, compiled = stored
+        if wanted not in (constraint, plan):
+            return None
+        try:
+            if compiled is None:
+                _, compiled = await self._compiling.compile(plan)
+            return _Entry(plan, await self._load(plan, compiled), "redis")
+        except Exception:
+            # Each backend has its own errors for bytes that it can't use.
+            return None
+
+    async def _compiled(self, key: str, wanted: Wanted) -> _Entry:
+        plan, compiled = await self._compiling.compile(wanted)
+        grammar = await self._load(plan, compiled)
+        if self._redis:
+            self._redis.put(key, plan, compiled)
+        return _Entry(plan, grammar, "compiled")
+
+    async def _load(self, plan: Plan, compiled: bytes) -> Any:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._loaders, self._compiler.load, plan, compiled)
+
+
+def _redis_tier(options: CacheOptions) -> "RedisTier | None":
+    if options.redis is None:
+        return None
+    # The client takes a quarter of a second to import, and most servers don't need it.
+    from grammar_cache.redis_tier import RedisTier
+
+    return RedisTier(options.redis, options)

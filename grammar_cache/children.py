@@ -1,0 +1,198 @@
+"""Child processes, for work that can't be interrupted or would hold the GIL for long."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from contract.errors import EndstopError, Unavailable
+from grammar_cache.nursery import LENGTH, frame
+
+RETIRE_SECONDS = 1.0
+"""A child that has worked this long on one call may have grown, so it isn't used again."""
+START_SECONDS = 120.0
+
+
+class Crashed(Exception):
+    """The child died before it answered."""
+
+
+class Child:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._channel.setblocking(False)
+        self._pid: int | None = None
+        self.worn = False
+
+    async def start(self, niceness: int) -> None:
+        self._pid = pid = await self._receive()
+        with contextlib.suppress(ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0) + niceness)
+
+    @property
+    def alive(self) -> bool:
+        try:
+            return self._channel.recv(1, socket.MSG_PEEK) != b""
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        """Run a method of the service. Cancelling the call kills the child."""
+        started = time.monotonic()
+        try:
+            request = frame((method, arguments))
+            await asyncio.get_running_loop().sock_sendall(self._channel, request)
+            result, error = await self._receive()
+        except BaseException as failure:
+            self.kill()
+            if isinstance(failure, ConnectionError):
+                raise Crashed from None
+            raise
+        self.worn |= time.monotonic() - started > RETIRE_SECONDS
+        if isinstance(error, EndstopError):
+            raise error
+        return result
+
+    def kill(self) -> None:
+        # The id of a child that has died may be another process's by now.
+        if self._pid is not None and self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+        self._channel.close()
+
+    async def _receive(self) -> Any:
+        (length,) = LENGTH.unpack(await self._read(LENGTH.size))
+        return pickle.loads(await self._read(length))
+
+    async def _read(self, length: int) -> bytearray:
+        data = bytearray(length)
+        rest = memoryview(data)
+        while rest:
+            count = await asyncio.get_running_loop().sock_recv_into(self._channel, rest)
+            if not count:
+                raise ConnectionResetError
+            rest = rest[count:]
+        return data
+
+
+class Nursery:
+    """Starts `grammar_cache.nursery` at once, and again if it dies."""
+
+    def __init__(self, make_service: Callable[[], object]) -> None:
+        self._make_service = make_service
+        self._closed = False
+        self._start()
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            # A group of its own keeps the terminal's Ctrl-C from it, and dies by one signal.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "grammar_cache.nursery"],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                process_group=0,
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+            )
+        self._stop = weakref.finalize(self, _stop, self._process, self._control)
+        self._control.sendall(frame(self._make_service))
+        # Until it has the whole recipe, its buffered read could swallow a request for a child.
+        self._control.recv(1)
+
+    async def fork(self, niceness: int) -> Child:
+        if self._closed:
+            raise Unavailable("The server is shutting down.")
+        ours, theirs = socket.socketpair()
+        child = Child(ours)
+        try:
+            with theirs:
+                self._request(theirs)
+            async with asyncio.timeout(START_SECONDS):
+                await child.start(niceness)
+        except BaseException as failure:
+            child.kill()
+            if isinstance(failure, OSError):
+                raise Unavailable("The process that compiles grammars didn't start.") from failure
+            raise
+        return child
+
+    def _request(self, channel: socket.socket) -> None:
+        try:
+            socket.send_fds(self._control, [b"\0"], [channel.fileno()])
+        except ConnectionError:
+            self._stop()
+            self._start()
+            socket.send_fds(self._control, [b"\0"], [channel.fileno()])
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+
+def _stop(process: subprocess.Popen[bytes], control: socket.socket) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    control.close()
+
+
+class Pool:
+    """Lends up to `size` children at a time, and keeps one when all are idle."""
+
+    def __init__(self, nursery: Nursery, size: int, niceness: int) -> None:
+        self._nursery = nursery
+        self._niceness = niceness
+        self._places = asyncio.Semaphore(size)
+        self._idle: list[Child] = []
+        self._busy = 0
+
+    @contextlib.asynccontextmanager
+    async def place(self) -> AsyncIterator[None]:
+        """Wait for a turn. `call` is for those who have one."""
+        async with self._places:
+            self._busy += 1
+            try:
+                yield
+            finally:
+                self._busy -= 1
+                self._trim(1 if self._busy == 0 else len(self._idle))
+
+    async def ready(self) -> None:
+        """Have a child at hand, so that the nursery's start counts against no time limit."""
+        self._idle.append(await self._take())
+
+    async def call(self, seconds: float, method: str, *arguments: object) -> Any:
+        """Raises `TimeoutError` or `Crashed`, and by then the child is dead."""
+        child = await self._take()
+        try:
+            async with asyncio.timeout(seconds):
+                return await child.call(method, *arguments)
+        finally:
+            if child.alive and not child.worn:
+                self._idle.append(child)
+            else:
+                child.kill()
+
+    def close(self) -> None:
+        self._trim(0)
+
+    async def _take(self) -> Child:
+        while self._idle:
+            child = self._idle.pop()
+            if child.alive:
+                return child
+            child.kill()
+        return await self._nursery.fork(self._niceness)
+
+    def _trim(self, keep: int) -> None:
+        while len(self._idle) > keep:
+            self._idle.pop().kill()

@@ -1,0 +1,93 @@
+"""Planning and compiling in child processes, under one time limit for each constraint."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Any
+
+from contract.constraint import Constraint, Plan
+from contract.errors import BadRequest
+from grammar_cache.cache_options import MIB, CacheOptions
+from grammar_cache.children import Crashed, Nursery, Pool
+from grammar_cache.limits import noun
+
+NICENESS = 5
+"""The engine comes first, yet a compile on a busy core still gets a quarter of it."""
+
+# A plan that has another behind it gets this share of the time left, and this much room.
+HASTY_SHARE = 0.2
+HASTY_BYTES = 8 * MIB
+MAX_COMPILED_BYTES = 64 * MIB
+
+
+class _Exceeded(BadRequest):
+    """Too slow or too large, which more patience might cure."""
+
+
+class Compiling:
+    def __init__(self, nursery: Nursery, options: CacheOptions) -> None:
+        self._pool = Pool(nursery, options.max_concurrent_compiles, NICENESS)
+        self._options = options
+
+    async def compile(self, wanted: Constraint | Plan) -> tuple[Plan, bytes]:
+        """Compile a plan, or the best of a constraint's plans that proves quick and small."""
+        async with self._turn() as deadline:
+            if isinstance(wanted, Plan):
+                return await self._first_to_compile([wanted], deadline)
+            depth, seconds = self._options.max_schema_depth, self._options.compile_timeout
+            plans = await self._call(wanted, seconds, "plans", wanted, depth)
+            return await self._first_to_compile(plans, deadline)
+
+    async def explain(self, plan: Plan) -> dict[str, Any]:
+        async with self._turn():
+            seconds = self._options.compile_timeout
+            report: dict[str, Any] = await self._call(plan.constraint, seconds, "explain", plan)
+            return report
+
+    def close(self) -> None:
+        self._pool.close()
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[float]:
+        async with self._pool.place():
+            await self._pool.ready()
+            yield time.monotonic() + self._options.compile_timeout
+
+    async def _first_to_compile(self, plans: list[Plan], deadline: float) -> tuple[Plan, bytes]:
+        queue = deque((plan, plan is not plans[-1]) for plan in plans)
+        while True:
+            plan, hasty = queue.popleft()
+            seconds = (deadline - time.monotonic()) * (HASTY_SHARE if hasty else 1)
+            max_bytes = HASTY_BYTES if hasty else MAX_COMPILED_BYTES
+            try:
+                compiled = await self._call(plan.constraint, seconds, "compile", plan, max_bytes)
+                if compiled is not None:
+                    return plan, compiled
+                raise _Exceeded(
+                    f"The {noun(plan.constraint)} is too large: {plan.backend} compiles it to "
+                    f"over {max_bytes // MIB} MiB.",
+                    code="constraint_too_large",
+                )
+            except BadRequest as error:
+                # Should all the others be refused, this one gets the time that is left.
+                if hasty and isinstance(error, _Exceeded):
+                    queue.append((plan, False))
+                if not queue or time.monotonic() >= deadline:
+                    raise
+
+    async def _call(self, about: Constraint, seconds: float, job: str, *arguments: object) -> Any:
+        try:
+            return await self._pool.call(seconds, job, *arguments)
+        except TimeoutError:
+            raise _Exceeded(
+                f"The {noun(about)} is too slow to compile: it took over "
+                f"{self._options.compile_timeout:g} s (--compile-timeout). Large repeat counts "
+                "and many optional properties cost the most.",
+                code="compile_timeout",
+            ) from None
+        except Crashed:
+            raise BadRequest(
+                f"The {noun(about)} can't be compiled: the compiler crashed or ran out of memory.",
+                code="compile_failed",
+            ) from None

@@ -1,0 +1,52 @@
+"""The size and depth limits on a constraint, checked before the costly work."""
+
+import re
+from dataclasses import astuple
+
+from contract.constraint import Choice, Constraint, GrammarText, JsonSchema, Regex, Shape
+from contract.errors import BadRequest
+
+# Each matches what hides brackets, and captures those that open and close a level.
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
+_CLASS = r"\\.|\[(?:[^\]\\]|\\.)*+\]?"
+_JSON_BRACKETS = re.compile(rf"{_STRING}|([\[{{])|([\]}}])", re.DOTALL)
+_REGEX_BRACKETS = re.compile(rf"{_CLASS}|(\()|(\))", re.DOTALL)
+_GRAMMAR_BRACKETS = re.compile(rf"{_STRING}|{_CLASS}|(?:#|//)[^\n]*|(\()|(\))", re.DOTALL)
+
+
+def check_size(constraint: Constraint, limit: int) -> None:
+    texts = (*_texts(constraint.shape), constraint.whitespace or "")
+    size = len("".join(texts).encode(errors="surrogatepass"))
+    if size > limit:
+        raise BadRequest(
+            f"The {noun(constraint)} is too large: {size:,} bytes, and the limit is {limit:,} "
+            "(--max-schema-bytes).",
+            code="constraint_too_large",
+        )
+
+
+def check_depth(constraint: Constraint, limit: int) -> None:
+    """A level is an object or array in JSON, and a group in a regex or grammar."""
+    shape = constraint.shape
+    if isinstance(shape, Choice):
+        return
+    brackets = {Regex: _REGEX_BRACKETS, GrammarText: _GRAMMAR_BRACKETS}
+    depth = 0
+    for match in brackets.get(type(shape), _JSON_BRACKETS).finditer(_texts(shape)[0]):
+        depth += bool(match[1]) - bool(match[2])
+        if depth > limit:
+            raise BadRequest(
+                f"The {noun(constraint)} is too deep: it nests more than {limit} levels "
+                "(--max-schema-depth).",
+                code="constraint_too_deep",
+            )
+
+
+def noun(constraint: Constraint) -> str:
+    """What an error message calls the constraint."""
+    nouns = {JsonSchema: "schema", Regex: "regex", Choice: "choice", GrammarText: "grammar"}
+    return nouns.get(type(constraint.shape), "structural tag")
+
+
+def _texts(shape: Shape) -> tuple[str, ...]:
+    return shape.options if isinstance(shape, Choice) else astuple(shape)

@@ -1,0 +1,112 @@
+"""The process that forks children: `python -m grammar_cache.nursery`.
+
+It pays for the imports and the vocabulary once, so a killed child is replaced in milliseconds.
+Its standard input is a socket to the server: first the recipe for the service that children
+offer, then one descriptor for each child wanted. When the socket closes, as it does however the
+server dies, the nursery kills its process group: itself and every child.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import resource
+import signal
+import socket
+import struct
+import sys
+import traceback
+import types
+from typing import Any, BinaryIO, NoReturn
+
+from contract.errors import EndstopError
+
+LENGTH = struct.Struct("!Q")
+MAX_CHILD_BYTES = 4 * 1024**3
+
+
+def frame(message: object) -> bytes:
+    """Pickle is safe here: both ends are this program, on a socket that nothing else can reach."""
+    body = pickle.dumps(message)
+    return LENGTH.pack(len(body)) + body
+
+
+def _read_frame(stream: BinaryIO) -> bytes:
+    header = stream.read(LENGTH.size)
+    return stream.read(LENGTH.unpack(header)[0]) if header else b""
+
+
+class _StandIn:
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+
+def _import_xgrammar_alone() -> None:
+    """xgrammar imports torch and transformers for helpers that compiling never calls.
+
+    Without them this process is a quarter of the size, and starts in a fifth of the time.
+    """
+    modules: dict[str, Any] = sys.modules
+    modules["torch"] = None
+    importlib.import_module("tvm_ffi")
+
+    def attribute(name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _StandIn
+
+    for name in ("torch", "transformers"):
+        modules[name] = types.ModuleType(name)
+        modules[name].__getattr__ = attribute
+    importlib.import_module("xgrammar")
+
+
+def _serve(service: object, channel: socket.socket) -> NoReturn:
+    """A child's life: answer each (method, arguments) with (result, error) until hung up on."""
+    try:
+        # Some systems don't allow the second limit. The time limit bounds memory there.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_DATA, (MAX_CHILD_BYTES, MAX_CHILD_BYTES))
+        channel.setblocking(True)
+        channel.sendall(frame(os.getpid()))
+        stream = channel.makefile("rb")
+        while request := _read_frame(stream):
+            method, arguments = pickle.loads(request)
+            try:
+                reply = frame((getattr(service, method)(*arguments), None))
+            except EndstopError as error:
+                reply = frame((None, error))
+            channel.sendall(reply)
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc(limit=-20)
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    control = socket.socket(fileno=os.dup(0))
+    with control.makefile("rb") as stream:
+        recipe = _read_frame(stream)
+    control.sendall(b"\0")
+    _import_xgrammar_alone()
+    service = pickle.loads(recipe)()
+    # Walking or validating one level of a schema takes many frames.
+    sys.setrecursionlimit(10_000)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.freeze()
+    with contextlib.suppress(ConnectionError):
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            with socket.socket(fileno=descriptors[0]) as channel:
+                if os.fork() == 0:
+                    control.close()
+                    os.close(0)
+                    _serve(service, channel)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""Plans and compiled grammars shared through Redis. Whatever goes wrong here is a miss."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import fields
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from contract.constraint import Constraint, Plan
+from contract.errors import StartupError
+from grammar_cache.cache_options import CacheOptions
+
+log = logging.getLogger("endstop")
+
+PREFIX = "endstop:grammar:"
+INDEX = "endstop:grammars"
+READ_SECONDS = 0.08
+"""How long a request waits for Redis."""
+COMMAND_SECONDS = 2.0
+"""How long a command may go on behind the request's back, so that slow connections get made."""
+REST_SECONDS = 1.0
+"""How long requests skip Redis after it has failed."""
+_MAX_COMMANDS = 64
+_FORMAT = b"endstop-grammar-1\n"
+
+# The index scores each entry by the bytes written before it, which makes the entries a ring:
+# those that start more than the bound before the new one's end are dropped.
+_STORE = """
+local index, key, value, ttl, bound = KEYS[1], KEYS[2], ARGV[1], ARGV[2], tonumber(ARGV[3])
+local last = redis.call('ZRANGE', index, -1, -1, 'WITHSCORES')
+local start = last[1] and last[2] + (tonumber(redis.pcall('STRLEN', last[1])) or 0) or 0
+redis.call('SET', key, value, 'PX', ttl)
+redis.call('ZADD', index, start, key)
+for _, old in ipairs(redis.call('ZRANGEBYSCORE', index, '-inf', start + #value - bound - 1)) do
+    redis.call('DEL', old)
+    redis.call('ZREM', index, old)
+end
+redis.call('PEXPIRE', index, ttl)
+"""
+
+
+def encode_entry(key: str, plan: Plan, compiled: bytes | None) -> bytes:
+    """A checksum, a line of JSON, then the compiled form. The reader has the constraint."""
+    names = (field.name for field in fields(plan) if field.name != "constraint")
+    head = {"plan": {name: getattr(plan, name) for name in names}, "whole": compiled is not None}
+    body = json.dumps(head).encode() + b"\n" + (compiled or b"")
+    return _seal(key, body) + body
+
+
+def decode_entry(
+    key: str, constraint: Constraint, entry: bytes
+) -> tuple[Plan, bytes | None] | None:
+    start = len(_seal(key, b""))
+    if entry[:start] != _seal(key, body := entry[start:]):
+        return None
+    line, _, compiled = body.partition(b"\n")
+    try:
+        head = json.loads(line)
+        values = {name: _frozen(value) for name, value in head["plan"].items()}
+        return Plan(constraint=constraint, **values), compiled if head["whole"] else None
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def _seal(key: str, body: bytes) -> bytes:
+    # The key covers the vocabulary and the versions, so an entry is no good under another key.
+    return _FORMAT + hashlib.sha256(key.encode() + b"\n" + body).digest()
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+class RedisTier:
+    def __init__(self, url: str, options: CacheOptions) -> None:
+        self._client = _client(url)
+        self._options = options
+        self._max_entry = min(options.redis_max_entry_bytes, options.redis_max_bytes)
+        self._commands: set[asyncio.Task[Any]] = set()
+        self._resting_until = 0.0
+        self._failing = False
+
+    async def get(self, key: str, constraint: Constraint) -> tuple[Plan, bytes | None] | None:
+        if time.monotonic() < self._resting_until:
+            return None
+        read = self._start(lambda: self._client.getrange(PREFIX + key, 0, self._max_entry - 1))
+        if read is None:
+            return None
+        await asyncio.wait([read], timeout=READ_SECONDS)
+        if not read.done():
+            self._resting_until = time.monotonic() + REST_SECONDS
+            return None
+        entry = read.result()
+        return await asyncio.to_thread(decode_entry, key, constraint, entry) if entry else None
+
+    def put(self, key: str, plan: Plan, compiled: bytes) -> None:
+        """Store in the background: the plan, and the compiled form if it is quick to fetch."""
+        self._start(lambda: self._store(key, plan, compiled))
+
+    def connect(self) -> None:
+        """Open a connection in the background, so that a wrong URL shows in the log at once."""
+        self._start(self._client.ping)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*self._commands)
+        await self._client.aclose()
+
+    async def _store(self, key: str, plan: Plan, compiled: bytes) -> None:
+        for form in (compiled, None):
+            entry = await asyncio.to_thread(encode_entry, key, plan, form)
+            if len(entry) <= self._max_entry:
+                ttl = max(1, round(self._options.redis_ttl * 1000))
+                bound = self._options.redis_max_bytes
+                await self._client.eval(_STORE, 2, INDEX, PREFIX + key, entry, ttl, bound)
+                return
+
+    def _start(self, command: Callable[[], Awaitable[Any]]) -> asyncio.Task[Any] | None:
+        if len(self._commands) >= _MAX_COMMANDS:
+            return None
+        task = asyncio.create_task(self._run(command))
+        self._commands.add(task)
+        task.add_done_callback(self._commands.discard)
+        return task
+
+    async def _run(self, command: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            async with asyncio.timeout(COMMAND_SECONDS):
+                result = await command()
+        except Exception as error:
+            if not self._failing:
+                cause = str(error) or "no answer"
+                log.warning("Redis failed (%s). Grammars aren't shared until it is back.", cause)
+            self._failing, self._resting_until = True, time.monotonic() + REST_SECONDS
+            return None
+        if self._failing:
+            log.info("Redis is back.")
+        self._failing, self._resting_until = False, 0.0
+        return result
+
+
+def _client(url: str) -> Any:
+    try:
+        # An unescaped "/" would turn the start of a password into a host, which errors quote.
+        if url.count("@") == urlsplit(url).netloc.count("@"):
+            return Redis.from_url(url, retry=Retry(NoBackoff(), 1))
+    except ValueError:
+        pass
+    raise StartupError(
+        "--redis must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... or "
+        "unix://PATH, with the password percent-encoded."
+    )

@@ -1,0 +1,214 @@
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from contract.constraint import Choice, Constraint, GrammarText, JsonSchema, Regex
+from contract.errors import BadRequest, Unavailable, Unsatisfied
+from grammar_cache.cache import CacheOptions, GrammarCache
+from tests.grammar_cache.scripted import BYTES, ScriptedCompiler, scripted, step_of
+from tests.processes import running, until, wait_until
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+class Bench:
+    def __init__(self, log, stack):
+        self.log, self.stack = log, stack
+        log.touch()
+
+    def cache(self, **options):
+        compiler = functools.partial(ScriptedCompiler, self.log)
+        cache = GrammarCache(BYTES, CacheOptions(**options), compiler)
+        self.stack.push_async_callback(cache.aclose)
+        return cache
+
+    def steps(self):
+        return self.log.read_text().split()[::2]
+
+    def pids(self):
+        return [int(pid) for pid in self.log.read_text().split()[1::2]]
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Bench(tmp_path / "compiles", stack)
+
+
+def schema(value):
+    return Constraint(JsonSchema(json.dumps(value)))
+
+
+async def test_a_grammar_is_compiled_once_and_then_comes_from_memory(bench):
+    cache, constraint = bench.cache(), schema({"type": "array", "items": {"type": "integer"}})
+    first, second = await cache.prepare(constraint), await cache.prepare(constraint)
+    assert (first.source, second.source) == ("compiled", "memory")
+    grammar = await cache.load(first.plan)
+    assert grammar is await cache.load(second.plan)
+    assert grammar.completeness()("[1, 2]")
+    assert not grammar.completeness()("[1, 2")
+    assert (await cache.explain(constraint))["backend"] == first.plan.backend
+
+
+async def test_a_worker_rebuilds_the_very_plan_that_the_gateway_chose(bench):
+    plan = (await bench.cache().prepare(scripted("refuse", "ok"))).plan
+    worker = bench.cache()
+    assert (await worker.load(plan)).completeness()("ok")
+    await worker.load(plan)
+    assert bench.steps() == ["refuse", "ok", "ok"]
+
+
+async def test_concurrent_callers_share_a_compile_that_outlives_the_first_of_them(bench):
+    cache = bench.cache()
+    first, *others = [asyncio.create_task(cache.prepare(scripted("slow"))) for _ in range(8)]
+    await until(bench.steps)
+    first.cancel()
+    assert {prepared.source for prepared in await asyncio.gather(*others)} == {"compiled"}
+    assert bench.steps() == ["slow"]
+
+
+async def test_a_hanging_compile_holds_up_no_other_and_dies_with_its_last_caller(bench):
+    cache = bench.cache(compile_timeout=600)
+    hostile = asyncio.create_task(cache.prepare(scripted("hang")))
+    await until(bench.steps)
+    (pid,) = bench.pids()
+    assert psutil.Process(pid).nice() > psutil.Process().nice()
+    assert (await cache.prepare(scripted("ok"))).source == "compiled"
+    assert await cache.check((await cache.prepare(schema({"type": "null"}))).plan, "null") is None
+    assert not hostile.done()
+    hostile.cancel()
+    await until(lambda: not running(pid))
+
+
+async def test_a_compile_is_killed_at_its_limit_and_the_refusal_is_remembered(bench):
+    cache = bench.cache(compile_timeout=1)
+    for _ in range(2):
+        with pytest.raises(BadRequest, match=r"too slow to compile.* 1 s"):
+            await cache.prepare(scripted("hang"))
+    (pid,) = bench.pids()
+    await until(lambda: not running(pid))
+    assert (await cache.prepare(scripted("ok"))).source == "compiled"
+
+
+async def test_the_wait_for_a_turn_is_outside_the_limit(bench):
+    cache = bench.cache(compile_timeout=1, max_concurrent_compiles=1)
+    hostile, patient = await asyncio.gather(
+        cache.prepare(scripted("hang")), cache.prepare(scripted("ok")), return_exceptions=True
+    )
+    assert (hostile.code, patient.source) == ("compile_timeout", "compiled")
+
+
+async def test_a_plan_that_is_slow_large_refused_or_fatal_gives_way_to_the_next(bench):
+    cache = bench.cache(compile_timeout=4)
+    for fault in ("hang", "large", "refuse", "crash"):
+        assert step_of((await cache.prepare(scripted(fault, "ok"))).plan) == "ok"
+
+
+async def test_a_slow_plan_gets_the_rest_of_the_time_if_no_other_works(bench):
+    prepared = await bench.cache(compile_timeout=4).prepare(scripted("slow", "refuse"))
+    assert step_of(prepared.plan) == "slow"
+    assert bench.steps() == ["slow", "refuse", "slow"]
+
+
+async def test_the_failure_of_the_last_plan_is_named(bench):
+    cache = bench.cache()
+    for fault, cause in [("large", "too large"), ("refuse", "to order"), ("crash", "crashed")]:
+        with pytest.raises(BadRequest, match=cause):
+            await cache.prepare(scripted(fault))
+
+
+async def test_size_and_depth_are_limited_for_every_shape(bench):
+    cache = bench.cache(max_schema_bytes=2000, max_schema_depth=3)
+    for shape, cause in [
+        (Choice(("é" * 600, "ü" * 600)), "choice is too large"),
+        (JsonSchema('{"items":{"items":{"items":{}}}}'), "schema is too deep"),
+        (Regex("((((a))))"), "regex is too deep"),
+        (GrammarText('root ::= (((("a"))))'), "grammar is too deep"),
+    ]:
+        with pytest.raises(BadRequest, match=cause):
+            await cache.prepare(Constraint(shape))
+    for shape in [
+        JsonSchema(r'{"items":{"items":{"const":"\"{{{{[[[["}}}'),
+        Regex(r"(((\([(])))"),
+        GrammarText('# ((((\nroot ::= ((("((" [(])))'),
+    ]:
+        assert (await cache.prepare(Constraint(shape))).source == "compiled"
+
+
+async def test_a_schema_at_the_depth_limit_is_compiled_and_checked(bench):
+    cache, nested = bench.cache(), {"type": "null"}
+    for _ in range(127):
+        nested = {"type": "array", "items": nested}
+    plan = (await cache.prepare(schema(nested))).plan
+    violation = await cache.check(plan, "[" * 127 + "1" + "]" * 127)
+    assert (violation.keyword, violation.pointer) == ("type", "/0" * 127)
+    with pytest.raises(BadRequest, match="too deep"):
+        await cache.prepare(Constraint(JsonSchema('{"items":' * 50_000 + "{}" + "}" * 50_000)))
+
+
+async def test_a_grammar_that_was_dropped_for_room_is_compiled_again(bench):
+    cache = bench.cache(grammar_cache_bytes=1)
+    constraints = [Constraint(Regex(pattern)) for pattern in "aaba"]
+    sources = [(await cache.prepare(constraint)).source for constraint in constraints]
+    assert sources == ["compiled", "memory", "compiled", "compiled"]
+
+
+async def test_a_catastrophic_pattern_is_stopped_and_later_checks_work(bench):
+    cache = bench.cache(check_timeout=0.5)
+    plan = (await cache.prepare(schema({"type": "string", "pattern": "^(a|aa)+$"}))).plan
+    with pytest.raises(Unsatisfied, match="--check-timeout"):
+        await cache.check(plan, json.dumps("a" * 100 + "b"))
+    assert (await cache.check(plan, '"b"')).keyword == "pattern"
+    assert await cache.check((await cache.prepare(scripted("ok"))).plan, "not JSON") is None
+
+
+async def test_the_nursery_is_replaced_if_it_dies_and_closing_ends_every_process(bench):
+    cache = bench.cache()
+    await cache.prepare(scripted("ok"))
+    child = psutil.Process(bench.pids()[0])
+    family = [child.ppid(), child.pid]
+    os.killpg(child.ppid(), signal.SIGKILL)
+    await until(lambda: not any(map(running, family)))
+
+    assert (await cache.prepare(scripted("ok", "ok"))).source == "compiled"
+    child = psutil.Process(bench.pids()[1])
+    family = [child.ppid(), child.pid]
+    await cache.aclose()
+    await until(lambda: not any(map(running, family)))
+    with pytest.raises(Unavailable):
+        await cache.prepare(scripted("slow"))
+
+
+SERVER = """
+import asyncio, functools, sys
+from grammar_cache.cache import CacheOptions, GrammarCache
+from tests.grammar_cache.scripted import BYTES, ScriptedCompiler, scripted
+compiler = functools.partial(ScriptedCompiler, sys.argv[1])
+cache = GrammarCache(BYTES, CacheOptions(compile_timeout=60), compiler)
+asyncio.run(cache.prepare(scripted("hang")))
+"""
+
+
+def test_no_process_outlives_a_server_that_is_killed_in_mid_compile(tmp_path):
+    log = tmp_path / "compiles"
+    with subprocess.Popen([sys.executable, "-c", SERVER, log]) as server:
+        try:
+            wait_until(log.exists)
+            family = psutil.Process(server.pid).children(recursive=True)
+        finally:
+            server.kill()
+    assert len(family) == 2
+    wait_until(lambda: not any(running(member.pid) for member in family))

@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from contract.errors import BadRequest
+from grammar_cache.memory_tier import REFUSAL_SECONDS, MemoryTier
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.none() | st.integers(1, 120))))
+def test_it_holds_the_most_recently_used_entries_that_fit(operations):
+    tier, recent = MemoryTier(100), []
+    for key, size in operations:
+        held = dict(recent).get(key)
+        if size is None:
+            assert tier.get(key) == held
+        else:
+            tier.put(key, size, size)
+        if size or held:
+            recent = [entry for entry in recent if entry[0] != key] + [(key, size or held)]
+        while sum(size for _, size in recent) > 100 and len(recent) > 1:
+            del recent[0]
+        assert tier.size_bytes == sum(size for _, size in recent)
+
+
+def test_a_refusal_is_raised_afresh_for_each_caller_until_it_expires():
+    now = 0
+    tier = MemoryTier(100, clock=lambda: now)
+    tier.refuse("key", BadRequest("No.", code="no"), 10)
+    for _ in range(2):
+        with pytest.raises(BadRequest) as raised:
+            tier.get("key")
+        assert (raised.value.message, raised.value.code, raised.value.param) == ("No.", "no", None)
+        raised.value.param = "this caller's field"
+    now = REFUSAL_SECONDS
+    assert tier.get("key") is None
+    assert tier.size_bytes == 0
