@@ -20,4 +20,3 @@ class WorkerOptions:
     cpu_kernels: Literal["auto", "on", "off"] = "auto"
     """`auto` uses the tuned kernels on x86 with AVX2, and plain torch elsewhere."""
     cpu_threads: int | None = None
-    trust_remote_code: bool = False

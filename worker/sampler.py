@@ -16,6 +16,7 @@ from contract.request import Sampling
 FAILED = -1
 
 _GREEDY_BELOW = 1e-5
+_HUGE = 1e9  # factors are kept within this, so that none can overflow a score
 # A row is searched in two levels, blocks and then one block, as torch is quick to reduce a
 # block but slow to scan a vocabulary.
 _BLOCK = 256
@@ -111,8 +112,8 @@ class Sampler:
                 tokens, values = zip(*sampling.logit_bias, strict=True)
                 biases.append((index, tokens, values))
             if sampling.repetition_penalty != 1:
-                # Clamped so that no penalty can make a finite score infinite.
-                factors.append((index, row.seen, np.clip(sampling.repetition_penalty, 1e-9, 1e9)))
+                penalty = min(max(sampling.repetition_penalty, 1 / _HUGE), _HUGE)
+                factors.append((index, row.seen, penalty))
             if sampling.presence_penalty or sampling.frequency_penalty:
                 counts = np.fromiter(row.counts.values(), np.float32, len(row.counts))
                 cost = sampling.presence_penalty + sampling.frequency_penalty * counts
@@ -145,7 +146,7 @@ class Sampler:
     def _draw(self, gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
         """`gaps` are the scores less each row's best, which therefore has weight 1."""
         options = [row.sampling for row in rows]
-        weights = gaps.div_(self._column([s.temperature for s in options])).exp_()
+        weights = gaps.div_(self._column([min(s.temperature, _HUGE) for s in options])).exp_()
         if any(s.min_p for s in options):
             weights *= weights >= self._column([s.min_p for s in options])
         if cut := [i for i, s in enumerate(options) if 0 < s.top_k < self._width]:

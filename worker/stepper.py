@@ -42,7 +42,7 @@ class Stepper:
         self, model: Model, scheduler: Scheduler[Reply], sampler: Sampler, vocabulary: Vocabulary
     ) -> None:
         self.scheduler = scheduler
-        self._model = model
+        self.model = model
         self._sampler = sampler
         self._vocabulary = vocabulary
         self._jobs: dict[Reply, Job] = {}
@@ -72,7 +72,7 @@ class Stepper:
     def _run(self, work: _Work) -> None:
         spans = [_span(reply, count) for reply, count in work]
         try:
-            logits = self._model.forward(Batch.of(spans))
+            logits = self.model.forward(Batch.of(spans))
         except Exception as error:
             if len(work) == 1:
                 self._fail(self._jobs[work[0][0]], error)

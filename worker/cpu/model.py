@@ -36,7 +36,7 @@ class _PackedLinear(torch.nn.Module):
         return torch.from_numpy(out.reshape(*x.shape[:-1], self._outputs))
 
 
-class _KernelAttention(CpuPages):
+class KernelAttention(CpuPages):
     def __init__(self, shape: KvShape, pages: int, work: Floats) -> None:
         super().__init__(shape, pages)
         self._work = work
@@ -77,4 +77,4 @@ def kernel_model(module: Any, pages: int, max_len: int, max_tokens: int, threads
     for name in list(matrices):
         bias = module.get_submodule(name).bias
         module.set_submodule(name, _PackedLinear(matrices.pop(name), bias, work))
-    return ModuleModel(module.float(), _KernelAttention(shape, pages, work), torch.device("cpu"))
+    return ModuleModel(module.float(), KernelAttention(shape, pages, work), torch.device("cpu"))

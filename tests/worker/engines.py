@@ -1,0 +1,120 @@
+"""Small real models, and a way to run requests through the engine without a thread."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from contract.errors import EndstopError
+from contract.events import Delta, Finished, PromptScores
+from contract.request import Request, Sampling, Stops
+from contract.vocabulary import Vocabulary
+from worker.loading import load
+from worker.options import WorkerOptions
+from worker.stepper import Job
+
+EOS = 256
+BYTES = Vocabulary(
+    (*(bytes([byte]) for byte in range(256)), b"</s>", b"<s>"),
+    frozenset({256, 257}),
+    frozenset({EOS}),
+)
+
+_TINY = {
+    "vocab_size": 275,  # wider than the tokenizer's, and no multiple of a vector
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "pad_token_id": None,
+    "bos_token_id": 257,
+    "eos_token_id": EOS,
+}
+
+
+def tiny_config(model_type, **fields):
+    return AutoConfig.for_model(model_type, **_TINY | fields)
+
+
+def save_random_model(folder, config, dtype=torch.float32):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        # Fresh norms are all 1, biases 0 and attention flat, which would hide mistakes in each.
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.12
+    model.to(dtype).save_pretrained(folder)
+    return Path(folder)
+
+
+@cache
+def hub_model(name):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def stepper_for(folder, vocabulary=BYTES, **options):
+    options = {"device": "cpu", "kv_cache_memory_bytes": 2**26} | options
+    return load(folder, vocabulary, WorkerOptions(**options)).stepper
+
+
+def greedy(prompt, max_tokens=8, **fields):
+    request = Request("test", tuple(prompt), max_tokens, sampling=Sampling(temperature=0))
+    return replace(request, **{"stops": Stops(ignore_eos=True), "logprobs": 3} | fields)
+
+
+@dataclass
+class Choice:
+    deltas: list = field(default_factory=list)
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    end: Finished = None
+
+    @property
+    def text(self):
+        return "".join(self.deltas)
+
+
+@dataclass
+class Result:
+    choices: dict = field(default_factory=lambda: defaultdict(Choice))
+    prompt_scores: tuple = None
+    error: EndstopError = None
+
+    def add(self, event):
+        assert self.error is None
+        if isinstance(event, EndstopError):
+            self.error = event
+        elif isinstance(event, PromptScores):
+            self.prompt_scores = event.logprobs
+        elif isinstance(event, Delta | Finished):
+            choice = self.choices[event.choice]
+            assert choice.end is None
+            choice.tokens += event.tokens
+            choice.logprobs += event.logprobs
+            if isinstance(event, Delta):
+                assert event.text
+                choice.deltas.append(event.text)
+            else:
+                choice.end = event
+
+
+def run(stepper, *requests):
+    """Run requests (or jobs) together to their end, and check that every page came back."""
+    jobs = [each if isinstance(each, Job) else Job(each) for each in requests]
+    results = {job: Result() for job in jobs}
+    for job in jobs:
+        stepper.add(job)
+    for _ in range(10_000):
+        for job, event in stepper.step():
+            results[job].add(event)
+        if stepper.idle:
+            break
+    assert stepper.idle
+    assert stepper.scheduler.pool.free == stepper.scheduler.pool.size
+    return list(results.values())

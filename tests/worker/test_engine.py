@@ -1,0 +1,161 @@
+"""Requests beside each other: seeds, forks, failures, cancelling and the queue."""
+
+import asyncio
+import math
+import threading
+from dataclasses import replace
+
+import pytest
+
+from contract.errors import BadRequest, EndstopError, Overloaded, Unavailable
+from contract.events import Accepted, Finished, Health
+from contract.request import Sampling
+from tests.worker.engines import BYTES, greedy, run, stepper_for
+from worker.loading import load_engine
+from worker.options import WorkerOptions
+from worker.pages import PagePool
+from worker.stepper import Job
+
+SEEDED = Sampling(1.3, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.4, seed=5)
+
+
+def tokens(result):
+    return {index: choice.tokens for index, choice in result.choices.items()}
+
+
+def test_a_seeded_reply_is_the_same_in_any_batch_down_to_its_logprobs(tiny_llama):
+    request = greedy(range(37), 30, sampling=SEEDED, choices=(0, 1, 2, 3))
+    (alone,) = run(stepper_for(tiny_llama, cpu_kernels="on"), request)
+    assert len({tuple(each) for each in tokens(alone).values()}) == 4
+
+    crowded = stepper_for(tiny_llama, cpu_kernels="on", max_num_seqs=3, max_num_batched_tokens=7)
+    crowded.scheduler.pool = PagePool(7)
+    others = [greedy([token] * 9, 20, sampling=Sampling()) for token in range(3)]
+    *_, beside, third = run(crowded, *others, request, replace(request, choices=(2,)))
+    assert crowded.scheduler.preemptions
+    for index, choice in alone.choices.items():
+        assert beside.choices[index].logprobs == choice.logprobs
+    assert tokens(third) == {2: tokens(alone)[2]}
+
+
+def test_a_redraw_and_an_unseeded_request_differ(tiny_llama):
+    seeded = greedy(range(5), 20, sampling=SEEDED)
+    unseeded = replace(seeded, sampling=Sampling())
+    results = run(stepper_for(tiny_llama), seeded, replace(seeded, attempt=1), unseeded, unseeded)
+    assert len({tuple(tokens(result)[0]) for result in results}) == 4
+
+
+def test_choices_share_one_reading_of_the_prompt(tiny_llama, monkeypatch):
+    stepper = stepper_for(tiny_llama, enable_prefix_caching=False)
+    forward, sizes = stepper.model.forward, []
+    monkeypatch.setattr(
+        stepper.model, "forward", lambda batch: sizes.append(len(batch.tokens)) or forward(batch)
+    )
+    run(stepper, greedy(range(50), 3, choices=tuple(range(8))))
+    assert sizes == [50, 8, 8]
+
+
+@pytest.mark.parametrize("fault", ["exception", "nan", "guide"])
+def test_a_request_that_fails_fails_alone(fault, tiny_llama, monkeypatch):
+    stepper = stepper_for(tiny_llama)
+    good = greedy(range(20), choices=(0, 1))
+    (expected,) = run(stepper, good)
+    forward = stepper.model.forward
+
+    def poisoned(batch):
+        if fault == "exception" and 257 in batch.tokens:
+            raise RuntimeError("out of memory")
+        logits = forward(batch)
+        if fault == "nan":
+            logits[batch.tokens[batch.outputs] == 257] = math.nan
+        return logits
+
+    class BrokenGrammar:
+        complete = False
+
+        def guide(self, budget):
+            return self
+
+        def fill_mask(self, mask):
+            raise ValueError("a caller's secret")
+
+    monkeypatch.setattr(stepper.model, "forward", poisoned)
+    bad = Job(greedy([1, 257], choices=(0, 1)), BrokenGrammar() if fault == "guide" else None)
+    before, failed, after = run(stepper, good, bad, good)
+    assert type(failed.error) is EndstopError
+    assert "secret" not in failed.error.message
+    assert tokens(before) == tokens(after) == tokens(expected)
+
+
+@pytest.fixture
+def engine(tiny_llama):
+    options = WorkerOptions(device="cpu", max_num_seqs=2, max_queue=1)
+    engine = load_engine(tiny_llama, BYTES, None, options)
+    yield engine
+    engine.close()
+
+
+def pace(engine):
+    """Let the step loop run a pass only each time that the returned semaphore is released."""
+    passes, forward = threading.Semaphore(0), engine.stepper.model.forward
+    engine.stepper.model.forward = lambda batch: passes.acquire(timeout=1) is None or forward(batch)
+    return passes
+
+
+async def finish(events):
+    return [event async for event in events][-1]
+
+
+def test_closing_the_iterator_frees_its_pages_before_the_next_pass(engine):
+    passes, pool = pace(engine), engine.stepper.scheduler.pool
+
+    async def scenario():
+        letters = Sampling(0, logit_bias=((65, 100),))
+        events = engine.generate(greedy(range(99), 900, sampling=letters, stream=True))
+        assert await anext(events) == Accepted()
+        passes.release()
+        assert (await anext(events)).text == "A"
+        assert pool.free < pool.size
+        await events.aclose()
+        passes.release(2)  # the pass under way, and the next request's
+        await finish(engine.generate(greedy([1], 1)))
+        assert pool.free == pool.size
+
+    asyncio.run(scenario())
+
+
+def test_a_full_queue_refuses_before_accepting_and_then_recovers(engine):
+    passes = pace(engine)
+
+    async def scenario():
+        *admitted, extra = (engine.generate(greedy([1], 4)) for _ in range(4))
+        assert [await anext(events) for events in admitted] == [Accepted()] * 3
+        with pytest.raises(Overloaded):
+            await anext(extra)
+        passes.release(100)
+        for events in (*admitted, engine.generate(greedy([1], 4))):
+            assert isinstance(await finish(events), Finished)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("prompt", "budget"), [([], 1), ([275], 1), ([-1], 1), ([1] * 1000, 25)])
+def test_a_prompt_that_the_model_cannot_take_is_refused(prompt, budget, engine):
+    with pytest.raises(BadRequest):
+        asyncio.run(finish(engine.generate(greedy(prompt, budget))))
+
+
+def test_the_last_position_of_the_context_can_be_used(engine):
+    assert asyncio.run(finish(engine.generate(greedy([1] * 1000, 24)))).completion_tokens == 24
+
+
+def test_a_dead_step_loop_answers_everyone_and_fails_the_health_check(engine):
+    async def scenario():
+        assert await engine.health() == Health(alive=True, ready=True)
+        engine.stepper.scheduler.plan = lambda: 1 / 0
+        for _ in range(2):
+            with pytest.raises(Unavailable):
+                await finish(engine.generate(greedy([1])))
+        assert await engine.health() == Health(alive=False, ready=False)
+
+    asyncio.run(scenario())
