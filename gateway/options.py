@@ -1,6 +1,6 @@
 """What a gateway serves, its defaults for what a request leaves out, and its limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from contract.constraint import DEFAULT_WHITESPACE, Backend
@@ -17,7 +17,7 @@ class GatewayOptions:
     chat_template: str | None = None
     """Jinja source, used in place of the tokenizer's own template."""
 
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     """From the model's generation config."""
     default_max_tokens: int = 16384
     """Without `max_tokens`, a reply may fill the context up to this many tokens."""

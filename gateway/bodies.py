@@ -1,0 +1,223 @@
+"""The request bodies: every field that is honoured, with its type and fixed range."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from gateway.options import OnLength
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+
+def _must_be(forms: str) -> WrapValidator:
+    """Give a union one plain error in place of one for each member."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"Input should be {forms}") from None
+
+    return WrapValidator(validate)
+
+
+def _integral(value: Any) -> Any:
+    """Some languages write every number as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _as_parts(content: Any) -> Any:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        raise ValueError("Input should be a string or a list of text parts")
+    return content
+
+
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_integral)]
+Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_integral)]
+Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_integral)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+# Without fail_fast, a list of a million wrong items would build a million errors.
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+Options = Annotated[Texts, Field(min_length=1)]
+Document = Annotated[dict[str, Any] | bool | str, _must_be("a JSON object, or a string of one")]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+StopStrings = Annotated[
+    StopString | Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)],
+    _must_be(f"a string or up to {MAX_STOPS}, none empty or over {MAX_STOP_LENGTH} characters"),
+]
+Prompts = Annotated[
+    str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)],
+    _must_be("text, token ids, or a list of either"),
+]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("Input should be a JSON object")
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class NamedSchema(Body):
+    schema_: Document = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    schema_: Document | None = Field(None, alias="schema", description="llama.cpp's spelling.")
+    format: dict[str, Any] | None = Field(None, description="Of a structural tag.")
+    structures: list[Any] | None = Field(None, description="Of a structural tag's older form.")
+    triggers: Texts | None = Field(None, description="Of a structural tag's older form.")
+
+
+class StructuredOutputs(Body):
+    """One constraint and its options, or options alone beside another spelling."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_: Document | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Options | None = None
+    grammar: str | None = Field(None, description="GBNF or Lark.")
+    json_object: bool = False
+    structural_tag: Document | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    backend: str | None = Field(None, description="auto, xgrammar, llguidance or outlines.")
+    on_length: OnLength | None = None
+
+
+class ModelBody(Body):
+    model: str | None = None
+
+
+class ConstraintBody(ModelBody):
+    """A constraint in any spelling."""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Document | None = None
+    guided_regex: str | None = None
+    guided_choice: Options | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    guided_decoding_backend: str | None = None
+    structural_tag: Document | None = None
+    json_schema: Document | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    grammar: str | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(ConstraintBody):
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    top_k: Annotated[Integer, Field(ge=-1)] | None = None
+    min_p: Fraction | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
+    seed: Integer | None = None
+    n: Positive = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count = 0
+    stop: StopStrings = []
+    stop_token_ids: TokenIds = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    echo: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: str = Field("", max_length=1024)
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+Parts = Annotated[list[TextPart], Field(fail_fast=True)]
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = []
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> "Message":
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise ValueError(f"A {self.role} message needs content")
+        return self
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content)
+
+
+Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+
+
+class TemplateBody(ModelBody):
+    add_generation_prompt: bool | None = Field(
+        None, description="The default is the opposite of `continue_final_message`."
+    )
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = Field(None, description="Off for messages, on for text.")
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatBody(GenerationBody, TemplateBody):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: Count = 0
+
+
+class CompletionBody(GenerationBody):
+    prompt: Prompts
+    logprobs: Count | None = None
+    add_special_tokens: bool = True
+
+
+class TokenizeBody(TemplateBody):
+    """Either `prompt` or `messages`."""
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: TokenIds

@@ -1,0 +1,216 @@
+"""Every spelling of a constraint and of its options, reduced to one `Constraint`."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from contract.constraint import (
+    DEFAULT_WHITESPACE,
+    Backend,
+    Choice,
+    Constraint,
+    GrammarText,
+    JsonSchema,
+    Regex,
+    Shape,
+    StructuralTag,
+)
+from contract.errors import BadRequest
+from gateway.bodies import ConstraintBody, ResponseFormat
+from gateway.options import GatewayOptions, OnLength
+from gateway.parsing import compact_json, parse_json
+from grammar_cache.options import check_whitespace
+
+T = TypeVar("T")
+
+_ANY_OBJECT = JsonSchema('{"type":"object"}')
+_BACKENDS: dict[str, Backend | Literal["auto"]] = {
+    "auto": "auto",
+    "xgrammar": "xgrammar",
+    "llguidance": "llguidance",
+    "guidance": "llguidance",
+    "outlines": "outlines",
+    "lm-format-enforcer": "auto",
+}
+# A named backend never falls back, so "no-fallback" asks for nothing more.
+_BACKEND_FLAGS = ("disable-any-whitespace", "no-additional-properties", "no-fallback")
+_OPTIONS = "structured_outputs."
+
+
+@dataclass(frozen=True)
+class Spelled:
+    constraint: Constraint
+    on_length: OnLength
+    param: str
+    """The field in which the caller gave the constraint, for errors about it."""
+
+
+def read_constraint(body: ConstraintBody, defaults: GatewayOptions) -> Spelled | None:
+    """Options are checked even where there is no constraint for them to apply to."""
+    options = body.structured_outputs
+    backend, flags = _backend(body)
+    whitespace = _whitespace(body, "disable-any-whitespace" in flags, defaults.whitespace)
+    no_others = _agreed(
+        (_OPTIONS + "disable_additional_properties", options.disable_additional_properties),
+        ("guided_decoding_backend", "no-additional-properties" in flags or None),
+    )
+    shapes = list(_shapes(body))
+    if not shapes:
+        return None
+    (param, shape), *others = shapes
+    for other_param, other in others:
+        if _unordered(other) != _unordered(shape):
+            raise BadRequest(
+                f"{param} and {other_param} are different constraints. Give only one.", other_param
+            )
+    constraint = Constraint(
+        shape,
+        whitespace,
+        no_others[1] if no_others else defaults.disable_additional_properties,
+        backend or defaults.backend,
+    )
+    return Spelled(constraint, options.on_length or defaults.on_length, param)
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Name the caller's own field in a refusal from below, which never saw the spelling."""
+    try:
+        yield
+    except BadRequest as error:
+        # Concurrent callers of one grammar may share the error, so it is left as it is.
+        raise type(error)(error.message, param, error.code) from None
+
+
+def _shapes(body: ConstraintBody) -> Iterator[tuple[str, Shape]]:
+    if body.response_format:
+        for shape in _format_shapes(body.response_format):
+            yield "response_format", shape
+    options = body.structured_outputs
+    spellings: tuple[tuple[str, Any, Callable[[Any, str], Shape]], ...] = (
+        (_OPTIONS + "json", options.json_, _schema),
+        (_OPTIONS + "json_object", options.json_object or None, lambda *_: _ANY_OBJECT),
+        (_OPTIONS + "regex", options.regex, _regex),
+        (_OPTIONS + "choice", options.choice, _choice),
+        (_OPTIONS + "grammar", options.grammar, _grammar),
+        (_OPTIONS + "structural_tag", options.structural_tag, _tag),
+        ("guided_json", body.guided_json, _schema),
+        ("guided_regex", body.guided_regex, _regex),
+        ("guided_choice", body.guided_choice, _choice),
+        ("guided_grammar", body.guided_grammar, _grammar),
+        ("structural_tag", body.structural_tag, _tag),
+        ("json_schema", body.json_schema, _schema),
+        ("regex", body.regex, _regex),
+        ("ebnf", body.ebnf, _grammar),
+        # llama.cpp's clients send an empty grammar to mean none.
+        ("grammar", body.grammar or None, _grammar),
+    )
+    for param, value, read in spellings:
+        if value is not None:
+            yield param, read(value, param)
+
+
+def _format_shapes(given: ResponseFormat) -> list[Shape]:
+    param = "response_format"
+    schemas = (given.json_schema.schema_ if given.json_schema else None, given.schema_)
+    shapes = [_schema(schema, param) for schema in schemas if schema is not None]
+    parts = {"format": given.format, "structures": given.structures, "triggers": given.triggers}
+    tag = {name: part for name, part in parts.items() if part is not None}
+    match given.type:
+        case "text" if not shapes and not tag:
+            return []
+        case "json_object" if not tag:
+            return shapes or [_ANY_OBJECT]
+        case "json_schema" if not shapes:
+            raise BadRequest(f"{param} of type json_schema needs json_schema.schema.", param)
+        case "json_schema" if not tag:
+            return shapes
+        case "structural_tag" if not shapes:
+            return [_tag({"type": given.type, **tag}, param)]
+    raise BadRequest(f"{param} of type {given.type} holds another type's constraint.", param)
+
+
+def _document(value: Any, param: str) -> str:
+    return compact_json(parse_json(value, param) if isinstance(value, str) else value, param)
+
+
+def _schema(value: Any, param: str) -> Shape:
+    return JsonSchema(_document(value, param))
+
+
+def _tag(value: Any, param: str) -> Shape:
+    return StructuralTag(_document(value, param))
+
+
+def _regex(pattern: str, _param: str) -> Shape:
+    return Regex(pattern)
+
+
+def _choice(options: list[str], _param: str) -> Shape:
+    return Choice(tuple(options))
+
+
+def _grammar(source: str, _param: str) -> Shape:
+    return GrammarText(source)
+
+
+def _unordered(shape: Shape) -> object:
+    """Two copies of a schema are the same constraint whatever the order of their keys."""
+    if isinstance(shape, JsonSchema):
+        return json.dumps(parse_json(shape.text), sort_keys=True)
+    return shape
+
+
+def _agreed(*spellings: tuple[str, T | None]) -> tuple[str, T] | None:
+    """The first field that gives an option, with its value. Any others must say the same."""
+    given = [(param, value) for param, value in spellings if value is not None]
+    for param, value in given[1:]:
+        if value != given[0][1]:
+            raise BadRequest(f"{given[0][0]} and {param} disagree. Give only one.", param)
+    return given[0] if given else None
+
+
+def _backend(body: ConstraintBody) -> tuple[Backend | Literal["auto"] | None, list[str]]:
+    """Read `name` or `name:flag,flag`."""
+    names, flags = [], []
+    for param, value in (
+        (_OPTIONS + "backend", body.structured_outputs.backend),
+        ("guided_decoding_backend", body.guided_decoding_backend),
+    ):
+        if value is None:
+            continue
+        name, _, rest = value.partition(":")
+        flags += rest.split(",") if rest else []
+        if name not in _BACKENDS:
+            raise BadRequest(f"{param} must be one of {', '.join(_BACKENDS)}.", param)
+        if not set(flags).issubset(_BACKEND_FLAGS):
+            raise BadRequest(f"The flags of {param} are {', '.join(_BACKEND_FLAGS)}.", param)
+        names.append((param, _BACKENDS[name]))
+    named = _agreed(*names)
+    return named[1] if named else None, flags
+
+
+def _whitespace(body: ConstraintBody, flagged: bool, default: str | None) -> str | None:
+    options = body.structured_outputs
+    pattern = _agreed(
+        (_OPTIONS + "whitespace_pattern", options.whitespace_pattern),
+        ("guided_whitespace_pattern", body.guided_whitespace_pattern),
+    )
+    one_line = _agreed(
+        (_OPTIONS + "disable_any_whitespace", options.disable_any_whitespace),
+        ("guided_decoding_backend", flagged or None),
+    )
+    if pattern:
+        param, regex = pattern
+        if one_line and one_line[1]:
+            raise BadRequest(f"{param} can't be combined with disable_any_whitespace.", param)
+        with blaming(param):
+            check_whitespace(regex)
+        return regex
+    if not one_line:
+        return default
+    if one_line[1]:
+        return None
+    return DEFAULT_WHITESPACE if default is None else default

@@ -1,0 +1,91 @@
+"""Log probabilities in OpenAI's two shapes."""
+
+import codecs
+from collections.abc import Sequence
+
+from contract.events import Logprob
+from contract.vocabulary import Vocabulary
+from gateway.reply_shapes import Alternative, ChatLogprobs, TextLogprobs
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def chat_logprobs(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> ChatLogprobs:
+    def entry(token: int, value: float) -> Alternative:
+        data = _bytes(token, vocabulary)
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "logprob": value, "bytes": list(data)}
+
+    return {
+        "content": [
+            {**entry(each.token, each.value), "top_logprobs": [entry(*pair) for pair in each.top]}
+            for each in logprobs
+        ],
+        "refusal": None,
+    }
+
+
+class TextScorer:
+    """One choice's logprobs in the older shape, whose offsets run on from piece to piece.
+
+    As at OpenAI, offsets count characters from the start of the prompt, echoed or not.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, offset: int, skip_special_tokens: bool) -> None:
+        self._vocabulary = vocabulary
+        self._offset = offset
+        self._hidden = vocabulary.special if skip_special_tokens else frozenset()
+        self._decoder = _Decoder("replace")
+
+    def score(self, logprobs: Sequence[Logprob]) -> TextLogprobs:
+        return {
+            "tokens": [self._name(each.token) for each in logprobs],
+            "token_logprobs": [each.value for each in logprobs],
+            "top_logprobs": [self._top(each) for each in logprobs],
+            "text_offset": [self._advance(each.token) for each in logprobs],
+        }
+
+    @classmethod
+    def score_prompt(
+        cls, vocabulary: Vocabulary, text: str, first: int, rest: Sequence[Logprob]
+    ) -> TextLogprobs:
+        scorer = cls(vocabulary, 0, skip_special_tokens=False)
+        scores = scorer.score([Logprob(first, 0.0), *rest])
+        scores["token_logprobs"][0] = scores["top_logprobs"][0] = None
+        # The tokenizer may have put a BOS or a space before the caller's text.
+        added = max(0, scorer._offset - len(text))
+        scores["text_offset"] = [max(0, offset - added) for offset in scores["text_offset"]]
+        return scores
+
+    def _advance(self, token: int) -> int:
+        start = self._offset
+        if token not in self._hidden:
+            self._offset += len(self._decoder.decode(_bytes(token, self._vocabulary)))
+        return start
+
+    def _top(self, logprob: Logprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, value in (*logprob.top, (logprob.token, logprob.value)):
+            top.setdefault(self._name(token), value)
+        return top
+
+    def _name(self, token: int) -> str:
+        data = _bytes(token, self._vocabulary)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def joined(first: TextLogprobs, second: TextLogprobs) -> TextLogprobs:
+    return {
+        "tokens": first["tokens"] + second["tokens"],
+        "token_logprobs": first["token_logprobs"] + second["token_logprobs"],
+        "top_logprobs": first["top_logprobs"] + second["top_logprobs"],
+        "text_offset": first["text_offset"] + second["text_offset"],
+    }
+
+
+def _bytes(token: int, vocabulary: Vocabulary) -> bytes:
+    """A model may give some probability to padding beyond the tokenizer's ids."""
+    return vocabulary.tokens[token] if token < len(vocabulary) else b""

@@ -1,0 +1,51 @@
+"""The OpenAPI document, made from the types that the routes really parse and send."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import TypeAdapter
+from starlette.routing import compile_path
+
+from gateway.reply_shapes import ErrorReply
+from gateway.routes import Route
+
+
+def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
+    used = (kind for route in routes for kind in (route.body, route.reply, route.chunk) if kind)
+    schemas, definitions = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys((ErrorReply, *used))],
+        ref_template="#/components/schemas/{model}",
+    )
+
+    def content(kind: Any, media_type: str = "application/json") -> dict[str, Any]:
+        return {media_type: {"schema": schemas[kind, "validation"]}}
+
+    paths = {}
+    for route in routes:
+        _, path, parameters = compile_path(route.path)
+        streamed = content(route.chunk, "text/event-stream") if route.chunk else {}
+        operation = {
+            "summary": route.summary,
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in parameters
+            ],
+            "responses": {
+                "200": {"description": "Success", "content": content(route.reply) | streamed},
+                "default": {"description": "An error", "content": content(ErrorReply)},
+            },
+        }
+        if route.body:
+            operation["requestBody"] = {"required": True, "content": content(route.body)}
+        paths[path] = {route.method.lower(): operation}
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Endstop",
+            "version": version("endstop"),
+            "description": "In a request, `null` means a field's default.",
+        },
+        "paths": paths,
+        "components": {"schemas": definitions["$defs"]},
+    }

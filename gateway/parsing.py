@@ -1,0 +1,60 @@
+"""From bytes to a typed body, with errors that name the field."""
+
+import json
+import re
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import ValidationError
+
+from contract.errors import BadRequest
+from gateway.bodies import Body
+from gateway.unsupported import refuse_unsupported
+
+B = TypeVar("B", bound=Body)
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_MAX_PARAM_LENGTH = 200
+
+
+def parse_json(source: str | bytes, param: str | None = None) -> Any:
+    """Read strict JSON. The standard parser keeps integers beyond 64 bits, as schemas need."""
+    subject = param or "The request body"
+    try:
+        text = source if isinstance(source, str) else source.decode()
+        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant)
+        if _SURROGATE_ESCAPE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise BadRequest(f"{subject} holds a lone surrogate, which is not text.", param) from None
+    except RecursionError:
+        raise BadRequest(f"{subject} is nested too deeply.", param) from None
+    except ValueError as error:
+        raise BadRequest(f"{subject} is not valid JSON: {error}.", param) from None
+    return value
+
+
+def compact_json(value: Any, param: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except RecursionError:
+        raise BadRequest(f"{param} is nested too deeply.", param) from None
+    except ValueError:
+        raise BadRequest(f"{param} holds a number that is too large.", param) from None
+
+
+def parse_body(kind: type[B], fields: Any) -> B:
+    if not isinstance(fields, dict):
+        raise BadRequest("The request body must be a JSON object.")
+    refuse_unsupported(fields)
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+        param = "".join(steps)[1:_MAX_PARAM_LENGTH]
+        cause = first["msg"].removeprefix("Value error, ")
+        raise BadRequest(f"{param}: {cause}.", param) from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")

@@ -1,0 +1,235 @@
+"""A request's way from a typed body to a reply. Nothing here knows of HTTP."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+from contract.errors import BadRequest, NotFound
+from contract.events import TokenSource
+from contract.request import Request
+from contract.vocabulary import Vocabulary
+from gateway import normalising
+from gateway.bodies import (
+    ChatBody,
+    CompletionBody,
+    ConstraintBody,
+    DetokenizeBody,
+    GenerationBody,
+    StreamOptions,
+    TokenizeBody,
+)
+from gateway.checking import Checker
+from gateway.choices import ChatWriter, ChoiceWriter, TextWriter
+from gateway.constraints import Spelled, blaming, read_constraint
+from gateway.options import GatewayOptions
+from gateway.prompts import Prompter
+from gateway.replies import Reply
+from gateway.reply_shapes import Detokenized, ModelCard, ModelList, Tokenized
+from grammar_cache.cache import GrammarCache, Prepared
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# OpenAI's default for /v1/completions.
+_TEXT_MAX_TOKENS = 16
+
+
+class Pipeline:
+    def __init__(
+        self,
+        options: GatewayOptions,
+        tokenizer: "PreTrainedTokenizerBase",
+        vocabulary: Vocabulary,
+        source: TokenSource,
+        grammars: GrammarCache,
+    ) -> None:
+        self._options = options
+        self._vocabulary = vocabulary
+        self._source = source
+        self._grammars = grammars
+        self._prompter = Prompter(tokenizer, options.chat_template)
+        self._checker = Checker(source, grammars, vocabulary, options.max_redraws)
+        self._longest_prompt = options.max_model_len * max(map(len, vocabulary.tokens))
+        self._started = int(time.time())
+
+    async def chat(self, body: ChatBody) -> Reply:
+        if body.top_logprobs and not body.logprobs:
+            raise BadRequest("top_logprobs needs logprobs: true.", "top_logprobs")
+        normalising.check_logprobs(body.top_logprobs, "top_logprobs", self._options)
+        common, spelled = self._normalise(body, ChatWriter, prompts=1)
+        common = replace(
+            common,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            continues_prompt=body.continue_final_message,
+        )
+        self._refuse_oversized(body, sum(len(each.text) for each in body.messages), "messages")
+        ids = await self._prompter.encode_chat(body.messages, body)
+        request = self._fit(body, common, ids, "messages", self._options.default_max_tokens)
+        last = body.messages[-1]
+        before = last.text if last.role == "assistant" or body.continue_final_message else ""
+        return await self._reply(body, ChatWriter, spelled, [request], [before])
+
+    async def complete(self, body: CompletionBody) -> Reply:
+        normalising.check_logprobs(body.logprobs, "logprobs", self._options)
+        prompts = _listed(body.prompt)
+        common, spelled = self._normalise(body, TextWriter, len(prompts))
+        common = replace(
+            common,
+            logprobs=body.logprobs,
+            score_prompt=body.echo and body.logprobs is not None,
+            continues_prompt=True,
+        )
+        encoded = await self._encode(body, prompts)
+        default = self._options.default_max_tokens
+        default = default if spelled else min(default, _TEXT_MAX_TOKENS)
+        requests = [self._fit(body, common, ids, "prompt", default) for ids in encoded]
+        texts = [""] * len(prompts)
+        if body.echo or body.logprobs is not None:
+            texts = [
+                given
+                if isinstance(given, str) and len(request.prompt) == len(ids)
+                else await self._prompter.decode(request.prompt)
+                for given, ids, request in zip(prompts, encoded, requests, strict=True)
+            ]
+        return await self._reply(body, TextWriter, spelled, requests, texts)
+
+    async def explain(self, body: ConstraintBody) -> tuple[Prepared, dict[str, Any]]:
+        self._model(body.model)
+        spelled = read_constraint(body, self._options)
+        if spelled is None:
+            raise BadRequest(
+                "There is no constraint to check. Give one as in a completion request, "
+                'such as {"structured_outputs": {"json": SCHEMA}}.',
+                "structured_outputs",
+            )
+        with blaming(spelled.param):
+            prepared = await self._grammars.prepare(spelled.constraint)
+            return prepared, await self._grammars.explain(spelled.constraint)
+
+    async def tokenize(self, body: TokenizeBody) -> Tokenized:
+        self._model(body.model)
+        if body.messages and body.prompt is None:
+            ids = await self._prompter.encode_chat(body.messages, body)
+        elif body.prompt is not None and not body.messages:
+            [ids] = await self._prompter.encode([body.prompt], body.add_special_tokens is not False)
+        else:
+            raise BadRequest("Give either prompt or messages.", "prompt")
+        return {
+            "count": len(ids),
+            "max_model_len": self._options.max_model_len,
+            "tokens": ids,
+            "token_strs": await self._prompter.token_names(ids) if body.return_token_strs else None,
+        }
+
+    async def detokenize(self, body: DetokenizeBody) -> Detokenized:
+        self._model(body.model)
+        normalising.check_token_ids(body.tokens, self._vocabulary, "tokens")
+        return {"prompt": await self._prompter.decode(body.tokens)}
+
+    def models(self) -> ModelList:
+        return {"object": "list", "data": [self.card(name) for name in self._options.model_names]}
+
+    def card(self, name: str) -> ModelCard:
+        return {
+            "id": self._model(name),
+            "object": "model",
+            "created": self._started,
+            "owned_by": "endstop",
+            "max_model_len": self._options.max_model_len,
+        }
+
+    def _model(self, name: str | None) -> str:
+        names = self._options.model_names
+        if name and name not in names:
+            raise NotFound(
+                f"The model {name[:200]!r} does not exist. This server has {', '.join(names)}.",
+                "model",
+                "model_not_found",
+            )
+        return name or names[0]
+
+    def _normalise(
+        self, body: GenerationBody, writer: type[ChoiceWriter], prompts: int
+    ) -> tuple[Request, Spelled | None]:
+        """All that the prompts share. These checks are cheap, so they come first."""
+        self._model(body.model)
+        normalising.check_limits(body, prompts, self._options)
+        common = Request(
+            id=f"{writer.id_prefix}-{secrets.token_hex(16)}",
+            prompt=(),
+            max_tokens=0,
+            choices=tuple(range(body.n)),
+            sampling=normalising.read_sampling(body, self._options.sampling, self._vocabulary),
+            stops=normalising.read_stops(body, self._vocabulary),
+            skip_special_tokens=body.skip_special_tokens,
+            stream=body.stream,
+            cache_salt=body.cache_salt,
+        )
+        return common, read_constraint(body, self._options)
+
+    async def _encode(
+        self, body: CompletionBody, prompts: list[str] | list[list[int]]
+    ) -> list[list[int]]:
+        if isinstance(prompts[0], str):
+            texts = cast(list[str], prompts)
+            self._refuse_oversized(body, max(map(len, texts)), "prompt")
+            return await self._prompter.encode(texts, body.add_special_tokens)
+        encoded = cast(list[list[int]], prompts)
+        for ids in encoded:
+            normalising.check_token_ids(ids, self._vocabulary, "prompt")
+        return encoded
+
+    def _refuse_oversized(self, body: GenerationBody, characters: int, param: str) -> None:
+        """Don't tokenise a text that wouldn't fit even in tokens of the longest kind."""
+        if characters > self._longest_prompt and body.truncate_prompt_tokens is None:
+            excess = f"the prompt has {characters} characters"
+            raise normalising.too_long(excess, self._options.max_model_len, param)
+
+    def _fit(
+        self, body: GenerationBody, common: Request, ids: list[int], param: str, default: int
+    ) -> Request:
+        context = self._options.max_model_len
+        prompt, budget = normalising.fit_context(body, ids, param, context, default)
+        return replace(common, prompt=prompt, max_tokens=budget)
+
+    async def _reply(
+        self,
+        body: GenerationBody,
+        writer: type[ChoiceWriter],
+        spelled: Spelled | None,
+        requests: Sequence[Request],
+        texts: Sequence[str],
+    ) -> Reply:
+        reply_id = requests[0].id
+        generate, prepared = self._source.generate, None
+        if spelled:
+            with blaming(spelled.param):
+                prepared = await self._grammars.prepare(spelled.constraint)
+            plan = prepared.plan
+            generate = partial(self._checker.generate, plan=plan, param=spelled.param)
+            close, flows = spelled.on_length != "truncate", body.stream and not plan.loosened
+            requests = [replace(each, plan=plan, close=close, stream=flows) for each in requests]
+        return Reply(
+            id=reply_id,
+            model=self._model(body.model),
+            requests=[replace(each, id=f"{reply_id}-{at}") for at, each in enumerate(requests)],
+            writers=[
+                [
+                    writer(at * body.n + choice, request, self._vocabulary, text, body.echo)
+                    for choice in request.choices
+                ]
+                for at, (request, text) in enumerate(zip(requests, texts, strict=True))
+            ],
+            generate=generate,
+            grammar=prepared,
+            close_as_stop=spelled is not None and spelled.on_length == "close_as_stop",
+            stream_options=(body.stream_options or StreamOptions()) if body.stream else None,
+        )
+
+
+def _listed(prompt: str | list[str] | list[int] | list[list[int]]) -> list[str] | list[list[int]]:
+    is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    return cast("list[str] | list[list[int]]", [prompt] if is_one else prompt)

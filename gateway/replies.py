@@ -1,0 +1,151 @@
+"""A request that is ready to run, and its events written as a whole reply or as chunks."""
+
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass, field
+
+from contract.events import Delta, Event, Finished, PromptScores
+from contract.request import Request
+from gateway.bodies import StreamOptions
+from gateway.choices import UNFINISHED, ChoiceWriter
+from gateway.merging import Numbered, merge
+from gateway.reply_shapes import Ending, Envelope, Usage
+from grammar_cache.cache import Prepared
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Nothing is generated until `whole` or `stream` is used, and only one of them may be."""
+
+    id: str
+    model: str
+    requests: Sequence[Request]
+    """One for each prompt."""
+    writers: Sequence[Sequence[ChoiceWriter]]
+    """By prompt, then by choice."""
+    generate: Callable[[Request], AsyncGenerator[Event, None]]
+    grammar: Prepared | None
+    close_as_stop: bool
+    stream_options: StreamOptions | None
+    """None unless the caller asked for a stream."""
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def held(self) -> bool:
+        """Whether a stream's text waits for the final check."""
+        return not self.requests[0].stream
+
+    async def whole(self) -> Envelope[Ending]:
+        tally = _Tally(self.requests)
+        deltas: dict[tuple[int, int], list[Delta]] = {}
+        choices: dict[tuple[int, int], Ending] = {}
+        async with self._accepted() as events:
+            async for prompt, event in events:
+                if isinstance(event, Delta):
+                    deltas.setdefault((prompt, event.choice), []).append(event)
+                elif isinstance(event, Finished):
+                    tally.finish(prompt, event)
+                    drawn = deltas.pop((prompt, event.choice), [])
+                    choices[prompt, event.choice] = self.writers[prompt][event.choice].whole(
+                        "".join(delta.text for delta in drawn),
+                        [*(each for delta in drawn for each in delta.logprobs), *event.logprobs],
+                        self._ending(event),
+                    )
+                elif isinstance(event, PromptScores):
+                    for writer in self.writers[prompt]:
+                        writer.scored_prompt(event.logprobs)
+        return {
+            **self._envelope(self.writers[0][0].whole_object),
+            "choices": [choices[place] for place in sorted(choices)],
+            "usage": tally.usage(),
+        }
+
+    @asynccontextmanager
+    async def stream(self) -> AsyncIterator[AsyncIterator[Envelope[Ending]]]:
+        """Enters once every prompt is accepted. Leaving cancels whatever still runs."""
+        async with self._accepted() as events, aclosing(self._chunks(events)) as chunks:
+            yield chunks
+
+    @asynccontextmanager
+    async def _accepted(self) -> AsyncIterator[Numbered]:
+        async with AsyncExitStack() as stack:
+            streams = []
+            for request in self.requests:
+                streams.append(await stack.enter_async_context(aclosing(self.generate(request))))
+                await anext(streams[-1])
+            yield await stack.enter_async_context(aclosing(merge(streams)))
+
+    async def _chunks(self, events: Numbered) -> AsyncGenerator[Envelope[Ending], None]:
+        options = self.stream_options or StreamOptions()
+        tally = _Tally(self.requests)
+        envelope = self._envelope(self.writers[0][0].chunk_object)
+        if options.include_usage:
+            envelope["usage"] = None
+
+        def chunk(choice: Ending) -> Envelope[Ending]:
+            if options.continuous_usage_stats:
+                envelope["usage"] = tally.usage()
+            return {**envelope, "choices": [choice]}
+
+        for writers in self.writers:
+            for writer in writers:
+                for choice in writer.opening():
+                    yield chunk(choice)
+        async for prompt, event in events:
+            writers = self.writers[prompt]
+            if isinstance(event, Delta):
+                if options.continuous_usage_stats:
+                    tally.advance(prompt, event)
+                yield chunk(writers[event.choice].chunk(event.text, event.logprobs, UNFINISHED))
+            elif isinstance(event, Finished):
+                tally.finish(prompt, event)
+                yield chunk(writers[event.choice].chunk("", event.logprobs, self._ending(event)))
+            elif isinstance(event, PromptScores):
+                for writer in writers:
+                    for choice in writer.scored_prompt(event.logprobs):
+                        yield chunk(choice)
+        if options.include_usage:
+            yield {**envelope, "usage": tally.usage()}
+
+    def _envelope(self, kind: str) -> Envelope[Ending]:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+            "choices": [],
+        }
+
+    def _ending(self, end: Finished) -> Ending:
+        return {
+            "finish_reason": "stop" if end.closed_early and self.close_as_stop else end.reason,
+            "stop_reason": end.stop_reason,
+            "closed_early": end.closed_early,
+        }
+
+
+class _Tally:
+    """Counts each prompt once, however many choices or redraws share it."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._prompt_tokens = sum(len(request.prompt) for request in requests)
+        self._drawn: dict[tuple[int, int], int] = {}
+        self._cached: dict[int, int] = {}
+
+    def advance(self, prompt: int, delta: Delta) -> None:
+        place = prompt, delta.choice
+        self._drawn[place] = self._drawn.get(place, 0) + len(delta.tokens)
+
+    def finish(self, prompt: int, end: Finished) -> None:
+        self._drawn[prompt, end.choice] = end.completion_tokens
+        self._cached[prompt] = min(end.cached_tokens, self._cached.get(prompt, end.cached_tokens))
+
+    def usage(self) -> Usage:
+        drawn = sum(self._drawn.values())
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": drawn,
+            "total_tokens": self._prompt_tokens + drawn,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }

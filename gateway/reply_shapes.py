@@ -1,0 +1,137 @@
+"""What the routes send, as plain dictionaries. The OpenAPI document is made from these."""
+
+from typing import Generic, Literal, NotRequired, TypeVar
+
+from typing_extensions import TypedDict  # Pydantic can't read the standard one before 3.12.
+
+C = TypeVar("C")
+
+FinishReason = Literal["stop", "length"]
+
+
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class Envelope(TypedDict, Generic[C]):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[C]
+    usage: NotRequired[Usage | None]
+
+
+class Ending(TypedDict):
+    finish_reason: FinishReason | None
+    stop_reason: NotRequired[str | int | None]
+    closed_early: NotRequired[bool]
+
+
+class Alternative(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChatLogprob]
+    refusal: None
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class ReplyMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
+    refusal: None
+
+
+class MessageDelta(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str
+
+
+class ChatChoice(Ending):
+    index: int
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatChunkChoice(Ending):
+    index: int
+    delta: MessageDelta
+    logprobs: ChatLogprobs | None
+
+
+class TextChoice(Ending):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+
+
+class ChatCompletion(Envelope[ChatChoice]):
+    pass
+
+
+class ChatCompletionChunk(Envelope[ChatChunkChoice]):
+    pass
+
+
+class Completion(Envelope[TextChoice]):
+    pass
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Tokenized(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
+class Status(TypedDict):
+    status: Literal["ok"]
+
+
+class ErrorDetails(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetails

@@ -1,0 +1,121 @@
+"""The routes: what each takes, what it gives, and how it gets from one to the other."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from contract.errors import Unavailable
+from contract.events import TokenSource
+from gateway import bodies, reply_shapes
+from gateway.exchange import Exchange, Handler
+from gateway.parsing import B, parse_body, parse_json
+from gateway.pipeline import Pipeline
+from gateway.replies import Reply
+from grammar_cache.cache import Prepared
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    summary: str
+    handler: Handler
+    reply: Any
+    body: type[bodies.Body] | None = None
+    chunk: Any = None
+    """What each server-sent event holds, if the route can stream."""
+
+    @property
+    def method(self) -> Literal["GET", "POST"]:
+        return "POST" if self.body else "GET"
+
+
+def routes(pipeline: Pipeline, source: TokenSource) -> list[Route]:
+    async def grammars(exchange: Exchange) -> None:
+        prepared, explanation = await pipeline.explain(_body(bodies.ConstraintBody, exchange))
+        _name_grammar(exchange, prepared)
+        # orjson can't write integers beyond 64 bits, and an explanation may quote a schema's.
+        await exchange.send_encoded(json.dumps(explanation).encode())
+
+    async def tokenize(exchange: Exchange) -> None:
+        await exchange.send_json(await pipeline.tokenize(_body(bodies.TokenizeBody, exchange)))
+
+    async def detokenize(exchange: Exchange) -> None:
+        await exchange.send_json(await pipeline.detokenize(_body(bodies.DetokenizeBody, exchange)))
+
+    async def models(exchange: Exchange) -> None:
+        await exchange.send_json(pipeline.models())
+
+    async def model(exchange: Exchange) -> None:
+        await exchange.send_json(pipeline.card(exchange.path_params["model"]))
+
+    async def health(exchange: Exchange) -> None:
+        if not (await source.health()).alive:
+            raise Unavailable("The worker has stopped.")
+        await exchange.send_json({"status": "ok"})
+
+    async def ready(exchange: Exchange) -> None:
+        if not (await source.health()).ready:
+            raise Unavailable("No worker is ready to generate.")
+        await exchange.send_json({"status": "ok"})
+
+    return [
+        Route(
+            "/v1/chat/completions",
+            "Reply to a conversation",
+            partial(_generate, bodies.ChatBody, pipeline.chat),
+            reply_shapes.ChatCompletion,
+            bodies.ChatBody,
+            reply_shapes.ChatCompletionChunk,
+        ),
+        Route(
+            "/v1/completions",
+            "Continue one or more prompts",
+            partial(_generate, bodies.CompletionBody, pipeline.complete),
+            reply_shapes.Completion,
+            bodies.CompletionBody,
+            reply_shapes.Completion,
+        ),
+        Route(
+            "/v1/grammars",
+            "Check and warm a constraint",
+            grammars,
+            dict[str, Any],
+            bodies.ConstraintBody,
+        ),
+        Route("/tokenize", "Text to ids", tokenize, reply_shapes.Tokenized, bodies.TokenizeBody),
+        Route(
+            "/detokenize",
+            "Ids to text",
+            detokenize,
+            reply_shapes.Detokenized,
+            bodies.DetokenizeBody,
+        ),
+        Route("/v1/models", "List the model's names", models, reply_shapes.ModelList),
+        Route("/v1/models/{model:path}", "Describe a model", model, reply_shapes.ModelCard),
+        Route("/health", "Whether the process lives", health, reply_shapes.Status),
+        Route("/ready", "Whether a worker can generate", ready, reply_shapes.Status),
+    ]
+
+
+async def _generate(
+    kind: type[B], prepare: Callable[[B], Awaitable[Reply]], exchange: Exchange
+) -> None:
+    reply = await prepare(_body(kind, exchange))
+    if reply.grammar:
+        _name_grammar(exchange, reply.grammar)
+    if reply.stream_options:
+        async with reply.stream() as chunks:
+            await exchange.send_events(chunks, reply.held)
+    else:
+        await exchange.send_json(await reply.whole())
+
+
+def _body(kind: type[B], exchange: Exchange) -> B:
+    return parse_body(kind, parse_json(exchange.body))
+
+
+def _name_grammar(exchange: Exchange, prepared: Prepared) -> None:
+    exchange.headers["x-endstop-backend"] = prepared.plan.backend
+    exchange.headers["x-endstop-grammar-cache"] = prepared.source
