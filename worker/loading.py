@@ -149,7 +149,7 @@ def _choose_dtype(
 
 def _read_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
+        result: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
             dtype=dtype,
@@ -161,6 +161,7 @@ def _read_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     except (OSError, RuntimeError, SafetensorError) as error:
         cause = str(error).partition("\n")[0]
         raise StartupError(f"can't read the model's weights: {cause}") from error
+    module, report = result
     # Transformers would fill them with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")

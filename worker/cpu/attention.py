@@ -4,7 +4,16 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.cpu.jit import Floats, Pointer, aligned_zeros, at, kernel, next_ticket, routine
+from worker.cpu.jit import (
+    Floats,
+    Pointer,
+    aligned_zeros,
+    at,
+    kernel,
+    next_ticket,
+    routine,
+    variable,
+)
 from worker.cpu.linear import padded
 from worker.cpu.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE, multiply
 from worker.cpu.vectors import LANES, exp, lane_max, lane_sum, load, maximum, splat, store
@@ -106,13 +115,13 @@ def _attend_block(
     while begin < end:
         stop = min(end, (begin // SLAB + 1) * SLAB)
         for position in range(begin, stop, COLUMNS):
-            w = (key_at(position), key_at(position + LANES), np.int64(PAGE))
+            w = (key_at(position), key_at(position + LANES), variable(PAGE))
             if position + COLUMNS < stop:
                 ahead = (key_at(position + COLUMNS), key_at(position + COLUMNS + LANES))
             else:
                 ahead = (value_at(begin), value_at(begin + PAGE))
-            target = (at(scores, position - begin), np.int64(STRIDE))
-            multiply(queries, w, target, rows, size, np.bool_(False), ahead)
+            target = (at(scores, position - begin), variable(STRIDE))
+            multiply(queries, w, target, rows, size, variable(False), ahead)
         count = (stop - begin + LANES - 1) // LANES * LANES
         for row in range(rows):
             seen = origin + (first_row + row) // group + 1 - begin
@@ -125,10 +134,10 @@ def _attend_block(
                 multiply(
                     at(scores, position - begin),
                     (at(page, column), at(page, column + LANES), width),
-                    (at(sums, column), np.int64(STRIDE)),
+                    (at(sums, column), variable(STRIDE)),
                     rows,
                     min(PAGE, stop - position),
-                    np.bool_(True),
+                    variable(True),
                     (at(later, column), at(later, column + LANES)),
                 )
         begin = stop
@@ -210,6 +219,6 @@ def attend(
             (keys, values),
             (scale, window),
             out,
-            at(work, np.int64(thread) * work.shape[1]),
+            at(work, variable(thread) * work.shape[1]),
             at(counter, 0),
         )

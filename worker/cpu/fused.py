@@ -12,7 +12,7 @@ import torch
 
 from worker.batch import Batch
 from worker.cpu.attention import CpuPages, attend, remember
-from worker.cpu.jit import Floats, aligned_zeros, at, kernel, routine
+from worker.cpu.jit import Floats, aligned_zeros, at, kernel, routine, variable
 from worker.cpu.linear import (
     ADD,
     GATE,
@@ -92,7 +92,7 @@ def _run_layers(
 ) -> None:
     hidden, qkv, attended, gated = buffers
     no_norm = (w.mlp_norm[0, :0], 0.0)
-    assign, add, gate = np.int64(SET), np.int64(ADD), np.int64(GATE)  # one specialisation for all
+    assign, add, gate = variable(SET), variable(ADD), variable(GATE)
     for layer in range(len(keys)):
         linear(hidden, (w.attention_norm[layer], w.epsilon), w.qkv[layer], qkv, assign, work)
         _finish_qkv(qkv, batch.positions, w, layer, keys.shape[2], keys.shape[3])

@@ -79,3 +79,10 @@ def next_ticket(_: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
 
     return types.int64(counter), emit
+
+
+@primitive
+def variable(_: Any, value: Any) -> Any:
+    """Make a plain int or bool of a value. Numba compiles a routine anew for each constant."""
+    kind = types.boolean if isinstance(value, types.Boolean) else types.int64
+    return kind(kind), lambda context, builder, signature, args: args[0]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from worker.cpu.jit import Floats, Pointer, aligned_zeros, at, kernel, routine
+from worker.cpu.jit import Floats, Pointer, aligned_zeros, at, kernel, routine, variable
 from worker.cpu.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE, multiply
 from worker.cpu.vectors import LANES, exp, load, splat, store
 
@@ -101,7 +101,7 @@ def _share(
         for panel in range(first, last):
             following = panel + 1 if panel + 1 < last else first
             if mode == GATE:
-                target = (sums, np.int64(COLUMNS))
+                target = (sums, variable(COLUMNS))
             else:
                 target = (at(out, top * out_stride + panel * COLUMNS), out_stride)
             for start in range(0, depth, SLAB):
@@ -131,4 +131,4 @@ def linear(x: Floats, norm: Norm, weights: Packed, out: Floats, mode: int, work:
     """
     gain, epsilon = norm
     for thread in numba.prange(len(work)):
-        _share(x, (gain, epsilon), weights, out, mode, work, np.int64(thread))
+        _share(x, (gain, epsilon), weights, out, mode, work, variable(thread))

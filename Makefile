@@ -1,0 +1,41 @@
+# make run [MODEL=name] [ARGS="--port 9000"] | make install | make test [ARGS="-k stops"] | make lint
+# PYTHON chooses the interpreter, and TORCH=cpu takes torch's much smaller build without CUDA.
+
+SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && exit; done; echo python3)
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+
+.PHONY: run install test lint
+
+run: install
+	@exec $(BIN)/endstop serve $(MODEL) $(ARGS)
+
+install: .venv/client.installed .venv/kernels.compiled
+
+test: install .venv/test.installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/client.installed .venv/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c '$(SUPPORTED)' || { echo "Endstop needs Python 3.11 to 3.13, and $(PYTHON) is" \
+		"$$($(PYTHON) -V 2>&1). Try: make run PYTHON=/path/to/python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
+ifeq ($(TORCH),cpu)
+	$(PIP) torch -i https://download.pytorch.org/whl/cpu
+endif
+	$(PIP) -e ".[$*]"
+	@touch $@
+
+.venv/kernels.compiled: .venv/client.installed $(wildcard worker/cpu/*.py)
+	@echo "Compiling the CPU kernels, once."
+	@$(BIN)/python -m worker.cpu.precompile
+	@touch $@

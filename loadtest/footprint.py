@@ -1,0 +1,63 @@
+"""Start a server, and report how soon it is ready and how much memory its processes hold.
+
+python -m loadtest.footprint http://127.0.0.1:8000 -- endstop serve MODEL
+"""
+
+import argparse
+import subprocess
+import time
+from contextlib import suppress
+from random import Random
+
+import httpx
+import psutil
+
+from loadtest.client import drive
+from loadtest.workloads import extraction
+
+
+def _memory(pid: int) -> str:
+    server = psutil.Process(pid)
+    sizes = [each.memory_full_info() for each in (server, *server.children(recursive=True))]
+    resident = sum(size.rss for size in sizes)
+    # Linux can count a page that forked processes share once, where the sum counts it in each.
+    distinct = sum(getattr(size, "pss", size.rss) for size in sizes)
+    return (
+        f"{resident / 1e6:.0f} MB resident over {len(sizes)} processes "
+        f"({distinct / 1e6:.0f} MB with shared pages counted once)"
+    )
+
+
+def _wait_until_ready(url: str, server: subprocess.Popen[bytes], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    with httpx.Client(base_url=url) as client:
+        while server.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if client.get("v1/models").is_success:
+                    return
+            time.sleep(0.1)
+    raise SystemExit(f"error: the server didn't answer at {url}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.footprint", description=__doc__)
+    parser.add_argument("url", help="where the command will listen, without /v1")
+    parser.add_argument("command", nargs="+")
+    args = parser.parse_args(argv)
+    random = Random(0)
+    started = time.perf_counter()
+    with subprocess.Popen(args.command) as server:
+        try:
+            _wait_until_ready(args.url, server, 600)
+            print(f"Ready in {time.perf_counter() - started:.1f} s")
+            drive(args.url, [extraction(random)], 1)
+            print(f"A first constrained reply by {time.perf_counter() - started:.1f} s")
+            print(f"Then {_memory(server.pid)}")
+            drive(args.url, [extraction(random) for _ in range(32)], 16)
+            print(f"After 32 more, with the KV pages that they used: {_memory(server.pid)}")
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()
