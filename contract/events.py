@@ -1,7 +1,7 @@
 """The one seam: a request goes in and events come out."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from contract.request import Request
@@ -55,6 +55,8 @@ class Finished:
     tokens: tuple[int, ...] = ()
     """Last tokens that no `Delta` carried, since they showed no text: an end token, a stop."""
     logprobs: tuple[Logprob, ...] = ()
+    decode_seconds: float = field(default=0.0, compare=False)
+    """From its first token to its last. The rest of a request's time was the wait for the first."""
 
 
 Event = Accepted | PromptScores | Delta | Finished

@@ -54,3 +54,5 @@ class Request:
     stream: bool = False
     """If false, each choice's text comes in one `Delta` at its end."""
     cache_salt: str = ""
+    group: str = ""
+    """Shared by the prompts of one call, which then share one caller's turn. Empty means `id`."""

@@ -20,3 +20,5 @@ class WorkerOptions:
     cpu_kernels: Literal["auto", "on", "off"] = "auto"
     """`auto` uses the tuned kernels on x86 with AVX2, and plain torch elsewhere."""
     cpu_threads: int | None = None
+    step_timeout: float = 120.0
+    """A step that takes longer is taken to be stuck, and the worker to be dead."""

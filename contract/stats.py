@@ -1,0 +1,35 @@
+"""What a worker tells of itself. Counts run from its start and never go back."""
+
+from dataclasses import dataclass
+
+SECONDS_BUCKETS = (
+    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075),
+    *(0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0),
+)
+
+
+@dataclass(frozen=True)
+class Durations:
+    counts: tuple[int, ...] = (0,) * (len(SECONDS_BUCKETS) + 1)
+    """How many fell in each bucket alone: up to each bound, and last, beyond them all."""
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    running: int = 0
+    """Requests with a sequence in the batch."""
+    waiting: int = 0
+    sequences: int = 0
+    """The size of the batch."""
+    kv_usage: float = 0.0
+    """The share of pages that sequences hold. Pages kept only for their prefix are free."""
+
+    prompt_tokens: int = 0
+    """Those from the prefix cache included."""
+    prefix_hit_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+    inter_token: Durations = Durations()
+    mask: Durations = Durations()
+    """The time spent on grammars in each step that had one."""
