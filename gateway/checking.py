@@ -69,8 +69,8 @@ class Checker:
         if end.reason == "length" and not end.closed_early:
             return True
         text = "".join(delta.text for delta in drawn)
-        if request.stops.include_in_output and end.reason == "stop":
-            text = self._without_stop(text, end.stop_reason)
+        if request.stops.include_in_output and end.stop_reason is not None:
+            text = text.removesuffix(self._stop_text(end.stop_reason))
         with blaming(param):
             violation = await self.grammars.check(plan, text)
         if violation is None:
@@ -85,12 +85,12 @@ class Checker:
             "schema_unsatisfied",
         )
 
-    def _without_stop(self, text: str, stop: str | int | None) -> str:
-        if isinstance(stop, str):
-            return text.removesuffix(stop)
-        for token in self.vocabulary.eos if stop is None else (stop,):
-            text = text.removesuffix(self.vocabulary.tokens[token].decode(errors="replace"))
-        return text
+    def _stop_text(self, stop: str | int) -> str:
+        return (
+            stop
+            if isinstance(stop, str)
+            else self.vocabulary.tokens[stop].decode("utf-8", "replace")
+        )
 
 
 def _loosened(sampling: Sampling, redraws: int) -> Sampling:
