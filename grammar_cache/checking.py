@@ -48,7 +48,7 @@ def _validate(schema: str, value: Any) -> Violation | None:
     except Unresolvable as cause:
         raise BadRequest(f"The $ref {cause.ref!r} points to nothing in the schema.") from None
     except regex.error as cause:
-        raise BadRequest(f"The schema has an invalid pattern: {cause.msg}.") from None
+        raise BadRequest(f"The schema has an invalid pattern: {cause}.") from None
     except RecursionError:
         raise BadRequest("The schema's $refs loop, or the reply is too deep to check.") from None
     if error is None:

@@ -97,7 +97,7 @@ class Nursery:
             # A group of its own keeps the terminal's Ctrl-C from it, and dies by one signal.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "grammar_cache.nursery"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 process_group=0,
                 env=os.environ

@@ -1,0 +1,3 @@
+from endstop.cli import main
+
+main()

@@ -1,0 +1,100 @@
+"""From settings to the parts of a server. Each step blocks, and raises `StartupError`.
+
+A gateway needs `open_model`, `start_grammars` and `gateway_options`, which fetch no weights.
+A worker needs the first two and `start_engine`. The imports that bring in torch wait inside the
+functions, so that a mistake is told at once.
+"""
+
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from contract.errors import BadRequest, StartupError
+from contract.guide import GrammarSource
+from contract.vocabulary import Vocabulary
+from endstop import pretrained
+from endstop.generation_config import GenerationDefaults, read_generation_defaults
+from endstop.hub import Checkpoint, find_checkpoint
+from endstop.settings import ConstraintSettings, ServeSettings
+from gateway.options import GatewayOptions
+from grammar_cache.cache_options import CacheOptions
+from grammar_cache.options import check_whitespace
+from worker.options import WorkerOptions
+from worker.support import check_supported, context_length
+
+if TYPE_CHECKING:
+    from grammar_cache.cache import GrammarCache
+    from worker.engine import Engine
+
+log = logging.getLogger("endstop")
+
+
+@dataclass(frozen=True)
+class Model:
+    """All of a model but its weights."""
+
+    checkpoint: Checkpoint
+    tokenizer: Any
+    vocabulary: Vocabulary
+    chat_template: str | None
+    defaults: GenerationDefaults
+    max_model_len: int
+    """An engine may cut it to fit its memory."""
+
+
+def check_whitespace_setting(settings: ConstraintSettings) -> None:
+    if settings.whitespace_pattern is not None:
+        try:
+            check_whitespace(settings.whitespace_pattern)
+        except BadRequest as error:
+            cause = error.message.removeprefix("whitespace_pattern ")
+            raise StartupError(f"--whitespace-pattern {cause}") from None
+
+
+def open_model(settings: ServeSettings) -> Model:
+    """Makes every check that needs no weights, the cheapest first."""
+    check_whitespace_setting(settings)
+    template = settings.chat_template and pretrained.read_chat_template(settings.chat_template)
+    checkpoint = find_checkpoint(settings.model, settings.revision, settings.trust_remote_code)
+    defaults = read_generation_defaults(settings.generation_config, checkpoint)
+
+    log.info("Reading the config and tokenizer of %s", settings.model)
+    config = pretrained.load_config(checkpoint)
+    check_supported(config)
+    max_model_len = context_length(config, settings.max_model_len)
+    tokenizer = pretrained.load_tokenizer(settings, checkpoint)
+    if template:
+        pretrained.check_chat_template(tokenizer, template)
+    vocabulary = pretrained.load_vocabulary(tokenizer, config, defaults.eos)
+    return Model(checkpoint, tokenizer, vocabulary, template or None, defaults, max_model_len)
+
+
+def start_grammars(settings: ServeSettings, model: Model) -> "GrammarCache":
+    """Call it before `start_engine`, so that its child process starts while the weights load."""
+    from grammar_cache.cache import GrammarCache
+
+    return GrammarCache(model.vocabulary, settings.options(CacheOptions))
+
+
+def start_engine(settings: ServeSettings, model: Model, grammars: GrammarSource) -> "Engine":
+    from worker.loading import load_engine
+
+    model.checkpoint.fetch_weights()
+    log.info("Loading the weights")
+    options = settings.options(WorkerOptions)
+    engine = load_engine(model.checkpoint.folder, model.vocabulary, grammars, options)
+    log.info("%s", engine.summary)
+    return engine
+
+
+def gateway_options(settings: ServeSettings, model: Model, max_model_len: int) -> GatewayOptions:
+    max_tokens = settings.default_max_tokens or model.defaults.max_tokens
+    return settings.options(
+        GatewayOptions,
+        model_names=settings.served_model_name or (settings.model,),
+        max_model_len=max_model_len,
+        chat_template=model.chat_template,
+        sampling=model.defaults.sampling,
+        default_max_tokens=max_tokens or GatewayOptions.default_max_tokens,
+        whitespace=settings.whitespace,
+    )

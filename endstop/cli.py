@@ -1,0 +1,90 @@
+"""The `endstop` command. Heavy imports wait until a command needs them."""
+
+import difflib
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from contract.errors import EndstopError, Unservable
+from endstop.flags import Parser
+from endstop.logs import start_logging
+from endstop.settings import PREFIX, CheckSettings, ServeSettings, variable
+from endstop.unsupported import refuse_unsupported, with_advice
+
+log = logging.getLogger("endstop")
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="endstop",
+        description="An OpenAI-compatible server whose structured output is valid, and ends.",
+    )
+    parser.add_argument("--version", action="version", version=f"endstop {version('endstop')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{serve,check}")
+
+    def add_command(name: str, usage: str, summary: str) -> Parser:
+        return commands.add_parser(
+            name,
+            prog=f"endstop {name}",
+            usage=f"endstop {name} {usage} [flags]",
+            help=summary,
+            description=summary,
+            epilog=f"Every flag is also a variable: --model is {variable('model')}.",
+        )
+
+    serve = add_command("serve", "[MODEL]", "Serve a model over HTTP.")
+    serve.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model.")
+    serve.add_settings(ServeSettings)
+
+    check = add_command("check", "FILE", "Say how each keyword of a schema is enforced.")
+    check.add_argument("file", metavar="FILE", help="A schema or response_format; - is stdin.")
+    check.add_argument("--json", action="store_true", help="Print the report as JSON.")
+    check.add_settings(CheckSettings)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> None:
+    given = build_parser().read(arguments)
+    if given.pop("command") == "serve":
+        _serve(ServeSettings.read(**given))
+    else:
+        from endstop.check import check
+
+        file, as_json = given.pop("file"), given.pop("json", False)
+        print(check(file, CheckSettings.read(**given), as_json))
+
+
+def _serve(settings: ServeSettings) -> None:
+    start_logging(settings.log_format)
+    _warn_of_misspelt_variables()
+    refuse_unsupported(settings)
+    from endstop.serve import serve
+
+    serve(settings)
+
+
+def main() -> None:
+    # The imports make a million objects that all live on. Scanning them costs seconds.
+    gc.disable()
+    # Until a server runs there is nothing to save, and an exception could land in any import.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _frame: os._exit(128 + number))
+    try:
+        run(sys.argv[1:] or ["--help"])
+    except EndstopError as error:
+        message = with_advice(error) if isinstance(error, Unservable) else error.message
+        sys.exit("endstop: " + " ".join(message.splitlines()))
+    except MemoryError:
+        sys.exit("endstop: There is too little memory. Try a smaller model.")
+
+
+def _warn_of_misspelt_variables() -> None:
+    for name in os.environ:
+        setting = name.removeprefix(PREFIX).lower()
+        if name.startswith(PREFIX) and setting not in ServeSettings.model_fields:
+            for near in difflib.get_close_matches(setting, ServeSettings.model_fields, 1, 0.7):
+                log.warning("%s is not a setting. Did you mean %s?", name, variable(near))

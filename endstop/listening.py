@@ -1,0 +1,56 @@
+"""The server's port, and what start-up says about it."""
+
+import errno
+import ipaddress
+import json
+import logging
+import socket
+import time
+
+import psutil
+
+from contract.errors import StartupError
+from endstop.assembly import Model
+from endstop.settings import ServeSettings
+
+log = logging.getLogger("endstop")
+
+
+def listen(settings: ServeSettings) -> socket.socket:
+    """Call it before the model loads, so that a port in use is told at once."""
+    host, port = settings.host, settings.port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} is in use. Choose another with --port.") from None
+        raise StartupError(f"Can't listen on {host}, port {port}: {error}") from None
+    # Connections inherit this. Without it a stream's small chunks wait for each other.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    warn_if_open(listener.getsockname()[0], settings)
+    return listener
+
+
+def warn_if_open(address: str, settings: ServeSettings) -> None:
+    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+        log.warning("Anyone who can reach %s can use this server. Set --api-key.", address)
+
+
+def announce(address: str, port: int, settings: ServeSettings, model: Model) -> None:
+    """Say that the server is ready, with a request to try."""
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
+    question = "Is the sea salty?"
+    route, prompt = "completions", json.dumps({"prompt": question})
+    if model.chat_template or model.tokenizer.chat_template:
+        route = "chat/completions"
+        prompt = json.dumps({"messages": [{"role": "user", "content": question}]})
+    key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
+    example = (
+        f"  curl {url}/{route}{key} -H 'Content-Type: application/json' -d '{{\n"
+        f"    {prompt[1:-1]},\n"
+        """    "structured_outputs": {"choice": ["yes", "no"]}}'"""
+    )
+    seconds = time.time() - psutil.Process().create_time()
+    log.info("Ready at %s after %.1f s. Try:\n\n%s\n", url, seconds, example)

@@ -1,0 +1,52 @@
+"""Reads the constraint in a file: a bare schema, a `response_format` or a whole request."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from contract.constraint import Constraint
+from contract.errors import BadRequest
+from endstop.settings import ConstraintSettings
+from gateway.bodies import ConstraintBody
+from gateway.constraints import read_constraint
+from gateway.options import GatewayOptions
+from gateway.parsing import parse_body, parse_json
+
+_REQUEST_FIELDS = ("response_format", "structured_outputs", "guided_json")
+_FORMAT_TYPES = ("text", "json_object", "json_schema", "structural_tag")
+
+
+def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
+    """The constraint that a server with these settings would take from it. "-" is stdin."""
+    try:
+        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        document = parse_json(data.decode(json.detect_encoding(data)), "The file")
+    except OSError as error:
+        raise BadRequest(f"{error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadRequest(f"Line {line} is not UTF-8. Save the file as UTF-8.") from None
+    defaults = settings.options(
+        GatewayOptions, model_names=(), max_model_len=0, whitespace=settings.whitespace
+    )
+    spelled = read_constraint(parse_body(ConstraintBody, _as_request(document)), defaults)
+    if spelled is None:
+        raise BadRequest("The file holds no constraint.")
+    return spelled.constraint
+
+
+def _as_request(document: Any) -> dict[str, Any]:
+    if not isinstance(document, dict | bool | str):
+        raise BadRequest("The file must hold a JSON object: a schema or a response_format.")
+    if isinstance(document, dict):
+        if any(field in document for field in _REQUEST_FIELDS):
+            return document
+        if document.get("type") in _FORMAT_TYPES:
+            return {"response_format": document}
+        # The inner parts of a response_format would pass as schemas that allow anything.
+        if "type" not in document and "json_schema" in document:
+            return _as_request(document["json_schema"])
+        if "type" not in document and "schema" in document:
+            return {"json_schema": document["schema"]}
+    return {"json_schema": document}

@@ -1,0 +1,272 @@
+"""Every setting, declared once: each field is a keyword, a flag, a variable and its help text."""
+
+import re
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from contract.constraint import DEFAULT_WHITESPACE, Backend
+from contract.errors import StartupError
+from gateway.options import GatewayOptions, OnLength
+from grammar_cache.cache_options import CacheOptions
+from worker.options import WorkerOptions
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PREFIX = "ENDSTOP_"
+
+Options = TypeVar("Options", CacheOptions, GatewayOptions, WorkerOptions)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def _scaled(value: Any) -> Any:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192. 8kB and 8KiB are what they say."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b)?", str(value), re.IGNORECASE)
+    if match is None:
+        return value
+    number, prefix, unit = match.groups()
+    binary = len(unit) == 2 if unit else prefix.isupper()
+    return round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def _split(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _synonyms(names: dict[str, str | None]) -> BeforeValidator:
+    return BeforeValidator(lambda value: names.get(str(value), value))
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+
+
+class Settings(BaseSettings):
+    """A keyword beats a variable. A subclass's first docstring line heads its part of the help."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX,
+        env_ignore_empty=True,
+        enable_decoding=False,
+        use_attribute_docstrings=True,
+        frozen=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def read(cls, **given: Any) -> Self:
+        try:
+            return cls(**given)
+        except ValidationError as invalid:
+            # The value is left out, since it may be a secret.
+            error = invalid.errors()[0]
+            name = str(error["loc"][0])
+            source = flag(name) if name in given else variable(name)
+            raise StartupError(f"{source}: {error['msg']}.") from None
+
+    def options(self, kind: type[Options], **derived: Any) -> Options:
+        """One package's options, from the settings of the same names."""
+        names = {field.name for field in fields(kind)} & type(self).model_fields.keys()
+        return kind(**{name: getattr(self, name) for name in names} | derived)
+
+
+class ModelSettings(Settings):
+    """Model"""
+
+    model: str = DEFAULT_MODEL
+    """A name on the Hugging Face hub, or a folder."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the hub."""
+    tokenizer: str | None = None
+    """A hub name or folder to take the tokenizer from, in place of the model's."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the tokenizer. A model's own code is never run."""
+
+
+class ConstraintSettings(Settings):
+    """Constraint defaults, which a request overrides"""
+
+    whitespace_pattern: str | None = None
+    """A regex for each gap between JSON tokens."""
+    disable_any_whitespace: bool = False
+    """Write JSON on one line, with ", " and ": "."""
+    disable_additional_properties: bool = GatewayOptions.disable_additional_properties
+    """An object that lists `properties` and says nothing of others gets only those it names."""
+    backend: Annotated[
+        Literal["auto", Backend],
+        _synonyms({"guidance": "llguidance", "lm-format-enforcer": "auto"}),
+    ] = GatewayOptions.backend
+    """The library that enforces constraints."""
+
+    @model_validator(mode="after")
+    def _one_whitespace_rule(self) -> Self:
+        if self.disable_any_whitespace and self.whitespace_pattern is not None:
+            raise StartupError("Give --whitespace-pattern or --disable-any-whitespace, not both.")
+        return self
+
+    @property
+    def whitespace(self) -> str | None:
+        if self.disable_any_whitespace:
+            return None
+        return DEFAULT_WHITESPACE if self.whitespace_pattern is None else self.whitespace_pattern
+
+
+class GrammarLimitSettings(Settings):
+    """Limits on a constraint"""
+
+    max_schema_bytes: Count = CacheOptions.max_schema_bytes
+    """The size of a schema, regex, choice or grammar."""
+    max_schema_depth: Count = CacheOptions.max_schema_depth
+    """How deeply it may nest."""
+    compile_timeout: Seconds = CacheOptions.compile_timeout
+    """Seconds to plan and compile it."""
+
+
+class CacheSettings(Settings):
+    """Grammar cache"""
+
+    grammar_cache_bytes: Count = CacheOptions.grammar_cache_bytes
+    """Memory for compiled grammars."""
+    max_concurrent_compiles: Count = CacheOptions.max_concurrent_compiles
+    """Compiles that run at once, each in a process."""
+    redis: str | None = Field(None, repr=False)
+    """The URL of a Redis through which servers share compiled grammars."""
+    redis_ttl: Seconds = CacheOptions.redis_ttl
+    """Seconds until an entry in Redis expires."""
+    redis_max_entry_bytes: Count = CacheOptions.redis_max_entry_bytes
+    """The size of one entry in Redis."""
+    redis_max_bytes: Count = CacheOptions.redis_max_bytes
+    """The size of all entries in Redis. The oldest go first."""
+
+
+class RequestSettings(Settings):
+    """Requests"""
+
+    served_model_name: Names = ()
+    """The names that requests may give as `model`, in place of MODEL."""
+    chat_template: str | None = None
+    """A Jinja file, or the template itself, in place of the tokenizer's."""
+    generation_config: str = "auto"
+    """The source of default sampling: `auto` (the model), `vllm` (neutral values) or a folder."""
+    default_max_tokens: Count | None = None
+    """The most that an omitted `max_tokens` stands for."""
+    on_length: OnLength = GatewayOptions.on_length
+    """What happens by default to JSON that would outrun its budget."""
+    max_redraws: Annotated[int, Field(ge=0)] = GatewayOptions.max_redraws
+    """How often a reply that fails the final check is drawn again."""
+    check_timeout: Seconds = CacheOptions.check_timeout
+    """Seconds for the final check of one reply."""
+    max_body_bytes: Count = GatewayOptions.max_body_bytes
+    """The size of a request's body."""
+    max_n: Count = GatewayOptions.max_n
+    """The largest `n`."""
+    max_choices: Count = GatewayOptions.max_choices
+    """The most prompts times `n` in one request."""
+    max_logprobs: Annotated[int, Field(ge=0)] = GatewayOptions.max_logprobs
+    """The most alternatives reported beside each token."""
+
+
+class WorkerSettings(Settings):
+    """Engine"""
+
+    device: Literal["auto", "cpu", "cuda"] = WorkerOptions.device
+    """`auto` is CUDA where there is one."""
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        _synonyms({"half": "float16", "float": "float32"}),
+    ] = WorkerOptions.dtype
+    """The type of weights and activations."""
+    max_model_len: Annotated[Count | None, _synonyms({"auto": None, "-1": None})] = None
+    """The context, in tokens. By default the model's, or what fits in memory."""
+    max_num_seqs: Count | None = WorkerOptions.max_num_seqs
+    """Sequences in one step."""
+    max_num_batched_tokens: Count | None = WorkerOptions.max_num_batched_tokens
+    """Tokens in one step. Longer prompts are read in chunks."""
+    max_queue: Count = WorkerOptions.max_queue
+    """Requests that may wait. More get a 429."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = (
+        WorkerOptions.gpu_memory_utilization
+    )
+    """The share of a GPU's memory to use."""
+    kv_cache_memory_bytes: Count | None = WorkerOptions.kv_cache_memory_bytes
+    """The size of the KV pool. By default it follows the memory that is free."""
+    enable_prefix_caching: bool = WorkerOptions.enable_prefix_caching
+    """Reuse the KV pages of prompts that start alike."""
+    enforce_eager: bool = False
+    """Run without CUDA graphs."""
+    cpu_kernels: Literal["auto", "on", "off"] = WorkerOptions.cpu_kernels
+    """The tuned CPU kernels. `auto` uses them on x86 with AVX2."""
+    cpu_threads: Count | None = WorkerOptions.cpu_threads
+    """Threads for the model on a CPU."""
+
+
+class ListenerSettings(Settings):
+    """Server"""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 is every interface."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """0 takes any free port."""
+    shutdown_timeout: Annotated[int, Field(ge=0)] = 10
+    """Seconds that running requests get to finish after Ctrl-C or SIGTERM."""
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _skip_service_link(cls, value: Any) -> Any:
+        # Kubernetes sets ENDSTOP_PORT=tcp://... in every pod beside a service named endstop.
+        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+
+class UnsupportedSettings(Settings):
+    """Not supported"""
+
+    enable_auto_tool_choice: bool = False
+    """Warns: requests with tools are refused."""
+    tool_call_parser: str | None = None
+    """Warns: requests with tools are refused."""
+    reasoning_parser: str | None = None
+    """Warns: reasoning is not split from the answer."""
+    api_key: Names = Field((), repr=False)
+    """Refused: the server checks no key."""
+    ray: bool = False
+    """Refused: the server is one process."""
+    ray_address: str | None = None
+    """Refused: the server is one process."""
+    replicas: Count = 1
+    """Refused above 1."""
+    tensor_parallel_size: Count = 1
+    """Refused above 1."""
+    pipeline_parallel_size: Count = 1
+    """Refused above 1."""
+    enable_lora: bool = False
+    """Refused."""
+    lora_modules: Names = ()
+    """Refused."""
+    quantization: str | None = None
+    """Refused."""
+
+
+class CheckSettings(ModelSettings, ConstraintSettings, GrammarLimitSettings):
+    """All that `endstop check` takes."""
+
+
+class ServeSettings(
+    ListenerSettings,
+    ModelSettings,
+    WorkerSettings,
+    RequestSettings,
+    ConstraintSettings,
+    GrammarLimitSettings,
+    CacheSettings,
+    UnsupportedSettings,
+):
+    """All that `endstop serve` takes."""

@@ -1,0 +1,90 @@
+import io
+import json
+
+import pytest
+
+from contract.constraint import Constraint, JsonSchema
+from contract.errors import EndstopError
+from endstop.check import check
+from endstop.cli import run
+from endstop.schema_file import read_schema_file
+from endstop.settings import CheckSettings
+from tests.tokenizers import sentencepiece_like
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"größe": {"type": "integer", "not": {"multipleOf": 7}}},
+    "required": ["größe"],
+}
+CONSTRAINT = Constraint(JsonSchema(json.dumps(SCHEMA, ensure_ascii=False, separators=(",", ":"))))
+NAMED = {"name": "size", "strict": True, "schema": SCHEMA}
+FORMAT = {"type": "json_schema", "json_schema": NAMED}
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "schema.json"
+
+
+@pytest.fixture(scope="module")
+def weightless(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    sentencepiece_like().save_pretrained(folder)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        SCHEMA,
+        json.dumps(SCHEMA),
+        FORMAT,
+        NAMED,
+        {"json_schema": NAMED},
+        {"type": "json_schema", **NAMED},
+        {"model": "any", "messages": [], "response_format": FORMAT},
+    ],
+)
+def test_a_schema_is_found_however_it_is_wrapped(file, document):
+    file.write_text(json.dumps(document))
+    assert read_schema_file(str(file), CheckSettings()) == CONSTRAINT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_from_any_editor_reads_the_same_from_a_path_or_stdin(file, encoding, monkeypatch):
+    text = json.dumps(SCHEMA, indent="\t", ensure_ascii=False) + "\n"
+    file.write_text(text, encoding=encoding, newline="\r\n")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(file.read_bytes())))
+    for name in (str(file), "-"):
+        assert read_schema_file(name, CheckSettings()) == CONSTRAINT
+
+
+def test_the_constraint_options_apply(file):
+    file.write_text(json.dumps(SCHEMA))
+    settings = CheckSettings(
+        disable_any_whitespace=True, disable_additional_properties=False, backend="guidance"
+    )
+    expected = Constraint(CONSTRAINT.shape, None, False, "llguidance")
+    assert read_schema_file(str(file), settings) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "line 1"),
+        (b'{\n"type": "object",\n,}', "line 3"),
+        ('{\n"const": "é"}'.encode("cp1252"), "Line 2 is not UTF-8"),
+        (b"[]", "must hold a JSON object"),
+        (b'{"type": "text"}', "no constraint"),
+        (b'{"type": "json_schema"}', "needs json_schema.schema"),
+        (b'{"properties": {"a": {"type": "text"}}}', "/properties/a"),
+    ],
+)
+def test_an_error_names_the_file_and_the_place(file, weightless, content, cause):
+    if content is not None:
+        file.write_bytes(content)
+    with pytest.raises(EndstopError, match=cause) as raised:
+        check(str(file), CheckSettings(model=weightless), as_json=False)
+    assert raised.value.message.startswith(f"{file}: ")
