@@ -12,7 +12,8 @@ from importlib.metadata import version
 from contract.errors import EndstopError, Unservable
 from endstop.flags import Parser
 from endstop.logs import start_logging
-from endstop.settings import PREFIX, CheckSettings, ServeSettings, variable
+from endstop.setting_kinds import PREFIX, variable
+from endstop.settings import CheckSettings, ServeSettings
 from endstop.unsupported import refuse_unsupported, with_advice
 
 log = logging.getLogger("endstop")

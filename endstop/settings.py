@@ -1,82 +1,17 @@
 """Every setting, declared once: each field is a keyword, a flag, a variable and its help text."""
 
-import re
-from dataclasses import fields
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, field_validator, model_validator
 
 from contract.constraint import DEFAULT_WHITESPACE, Backend
 from contract.errors import StartupError
+from endstop.setting_kinds import Count, Names, Seconds, Settings, synonyms
 from gateway.options import GatewayOptions, OnLength
 from grammar_cache.cache_options import CacheOptions
 from worker.options import WorkerOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PREFIX = "ENDSTOP_"
-
-Options = TypeVar("Options", CacheOptions, GatewayOptions, WorkerOptions)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def variable(name: str) -> str:
-    return PREFIX + name.upper()
-
-
-def _scaled(value: Any) -> Any:
-    """As in vLLM, 8k is 8,000 and 8K is 8,192. 8kB and 8KiB are what they say."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b)?", str(value), re.IGNORECASE)
-    if match is None:
-        return value
-    number, prefix, unit = match.groups()
-    binary = len(unit) == 2 if unit else prefix.isupper()
-    return round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
-
-
-def _split(value: Any) -> Any:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
-def _synonyms(names: dict[str, str | None]) -> BeforeValidator:
-    return BeforeValidator(lambda value: names.get(str(value), value))
-
-
-Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
-
-
-class Settings(BaseSettings):
-    """A keyword beats a variable. A subclass's first docstring line heads its part of the help."""
-
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX,
-        env_ignore_empty=True,
-        enable_decoding=False,
-        use_attribute_docstrings=True,
-        frozen=True,
-        defer_build=True,
-    )
-
-    @classmethod
-    def read(cls, **given: Any) -> Self:
-        try:
-            return cls(**given)
-        except ValidationError as invalid:
-            # The value is left out, since it may be a secret.
-            error = invalid.errors()[0]
-            name = str(error["loc"][0])
-            source = flag(name) if name in given else variable(name)
-            raise StartupError(f"{source}: {error['msg']}.") from None
-
-    def options(self, kind: type[Options], **derived: Any) -> Options:
-        """One package's options, from the settings of the same names."""
-        names = {field.name for field in fields(kind)} & type(self).model_fields.keys()
-        return kind(**{name: getattr(self, name) for name in names} | derived)
 
 
 class ModelSettings(Settings):
@@ -103,7 +38,7 @@ class ConstraintSettings(Settings):
     """An object that lists `properties` and says nothing of others gets only those it names."""
     backend: Annotated[
         Literal["auto", Backend],
-        _synonyms({"guidance": "llguidance", "lm-format-enforcer": "auto"}),
+        synonyms({"guidance": "llguidance", "lm-format-enforcer": "auto"}),
     ] = GatewayOptions.backend
     """The library that enforces constraints."""
 
@@ -182,10 +117,10 @@ class WorkerSettings(Settings):
     """`auto` is CUDA where there is one."""
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        _synonyms({"half": "float16", "float": "float32"}),
+        synonyms({"half": "float16", "float": "float32"}),
     ] = WorkerOptions.dtype
     """The type of weights and activations."""
-    max_model_len: Annotated[Count | None, _synonyms({"auto": None, "-1": None})] = None
+    max_model_len: Annotated[Count | None, synonyms({"auto": None, "-1": None})] = None
     """The context, in tokens. By default the model's, or what fits in memory."""
     max_num_seqs: Count | None = WorkerOptions.max_num_seqs
     """Sequences in one step."""

@@ -3,7 +3,8 @@
 import logging
 
 from contract.errors import StartupError, Unservable
-from endstop.settings import UnsupportedSettings, flag
+from endstop.setting_kinds import flag
+from endstop.settings import UnsupportedSettings
 
 log = logging.getLogger("endstop")
 

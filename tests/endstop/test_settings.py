@@ -8,7 +8,8 @@ import pytest
 from contract.errors import StartupError
 from endstop.cli import build_parser
 from endstop.flags import shown_default
-from endstop.settings import CheckSettings, ServeSettings, flag
+from endstop.setting_kinds import flag
+from endstop.settings import CheckSettings, ServeSettings
 from gateway.options import GatewayOptions
 from grammar_cache.cache_options import CacheOptions
 from worker.options import WorkerOptions

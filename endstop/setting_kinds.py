@@ -1,0 +1,78 @@
+"""What settings are made of: their base class, their names, and the kinds of value they take."""
+
+import re
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from contract.errors import StartupError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+PREFIX = "ENDSTOP_"
+
+Options = TypeVar("Options", bound="DataclassInstance")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def _scaled(value: Any) -> Any:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192. 8kB and 8KiB are what they say."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b)?", str(value), re.IGNORECASE)
+    if match is None:
+        return value
+    number, prefix, unit = match.groups()
+    binary = len(unit) == 2 if unit else prefix.isupper()
+    return round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def _split(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def synonyms(names: dict[str, str | None]) -> BeforeValidator:
+    return BeforeValidator(lambda value: names.get(str(value), value))
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+Keys = Annotated[tuple[Annotated[str, AfterValidator(_header_safe)], ...], BeforeValidator(_split)]
+
+
+class Settings(BaseSettings):
+    """A keyword beats a variable. A subclass's first docstring line heads its part of the help."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX,
+        env_ignore_empty=True,
+        enable_decoding=False,
+        use_attribute_docstrings=True,
+        frozen=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def read(cls, **given: Any) -> Self:
+        try:
+            return cls(**given)
+        except ValidationError as invalid:
+            # The value is left out, since it may be a secret.
+            error = invalid.errors()[0]
+            name = str(error["loc"][0])
+            source = flag(name) if name in given else variable(name)
+            raise StartupError(f"{source}: {error['msg']}.") from None
+
+    def options(self, kind: type[Options], **derived: Any) -> Options:
+        """One package's options, from the settings of the same names."""
+        names = {field.name for field in fields(kind)} & type(self).model_fields.keys()
+        return kind(**{name: getattr(self, name) for name in names} | derived)
