@@ -1,0 +1,127 @@
+"""xgrammar: it works out masks when it compiles, so it is slow to compile and quick to run."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import xgrammar
+
+from contract.vocabulary import Vocabulary
+from grammar_cache.backends.interface import ForeignGrammar, Mask
+from grammar_cache.language import expressions as ex
+from grammar_cache.language.expressions import Expr, Rules
+from grammar_cache.language.notation import Inexpressible, RuleWriter, char_class, state_graph
+
+_LARK_MARK = "// lark\n"
+
+
+class XGrammar:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._spaced = vocabulary.drops_leading_space
+        # No grammar allows an empty token. Given no stop token, xgrammar guesses from their text.
+        tokens = [b"" if i in vocabulary.special else t for i, t in enumerate(vocabulary.tokens)]
+        stop = min(vocabulary.special, default=None)
+        self._tokenizer = xgrammar.TokenizerInfo(tokens, stop_token_ids=stop)
+        self._compiler = xgrammar.GrammarCompiler(
+            self._tokenizer, max_threads=1, cache_enabled=False
+        )
+
+    def write(self, root: Expr, rules: Rules) -> str:
+        lexemes: dict[Expr, str] = {}
+
+        def leaf(expr: Expr) -> str | None:
+            match expr:
+                case ex.Text():
+                    return '"' + "".join(_escape(ord(char)) for char in expr.value) + '"'
+                case ex.Ref():
+                    return f"r{expr.rule}"
+                case ex.Lexeme():
+                    return lexemes.setdefault(expr, f"t{len(lexemes)}") + "-0"
+            return None
+
+        writer = RuleWriter("s", leaf, root, *rules.values())
+        lines = [("root", writer.write(root))]
+        lines += [(f"r{rule}", writer.write(body)) for rule, body in rules.items()]
+        lines += writer.definitions()
+        for expr, name in lexemes.items():
+            lines += _states(name, expr)
+        return "".join(f"{name} ::= {body}\n" for name, body in lines)
+
+    def adopt(self, grammar: ForeignGrammar) -> str:
+        return _LARK_MARK * grammar.is_lark + grammar.text
+
+    def compile(self, source: str) -> bytes:
+        with _refusals():
+            read = (
+                xgrammar.Grammar.from_lark
+                if source.startswith(_LARK_MARK)
+                else xgrammar.Grammar.from_ebnf
+            )
+            grammar = read(source)
+            if self._spaced:
+                grammar = xgrammar.Grammar.concat(
+                    xgrammar.Grammar.from_ebnf('root ::= " "'), grammar
+                )
+            return zlib.compress(
+                self._compiler.compile_grammar(grammar).serialize_json().encode(), 1
+            )
+
+    def load(self, source: str, compiled: bytes) -> "_Loaded":
+        text = zlib.decompress(compiled).decode()
+        return _Loaded(xgrammar.CompiledGrammar.deserialize_json(text, self._tokenizer))
+
+
+def _states(name: str, lexeme: Expr) -> Iterator[tuple[str, str]]:
+    """A rule for each state. With any other shape of rule, a mask in a string takes 50 ms."""
+    graph = state_graph(lexeme)
+    names = {state: f"{name}-{index}" for index, state in enumerate(graph)}
+    for state, moves in graph.items():
+        options = [
+            char_class(ranges, _escape) + (f" {names[after]}" if graph[after] else "")
+            for after, ranges in moves.items()
+        ]
+        if options:
+            yield names[state], " | ".join(options + ['""'] * state.nullable)
+
+
+def _escape(code: int) -> str:
+    if code < 128 and (chr(code).isalnum() or chr(code) in " {}:,._"):
+        return chr(code)
+    return rf"\u{code:04x}" if code < 0x10000 else rf"\U{code:08x}"
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise Inexpressible(re.sub(r"^\[.*?\] \S+:\d+: ", "", str(error)).strip()) from None
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    grammar: xgrammar.CompiledGrammar
+
+    @property
+    def size_bytes(self) -> int:
+        return self.grammar.memory_size_bytes
+
+    def matcher(self) -> "_Matcher":
+        return _Matcher(xgrammar.GrammarMatcher(self.grammar))
+
+
+@dataclass(frozen=True)
+class _Matcher:
+    inner: xgrammar.GrammarMatcher
+
+    @property
+    def complete(self) -> bool:
+        return self.inner.is_completed()
+
+    def fill_mask(self, mask: Mask) -> None:
+        self.inner.fill_next_token_bitmask(mask)
+
+    def accept(self, token: int) -> bool:
+        return self.inner.accept_token(token)

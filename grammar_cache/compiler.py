@@ -1,0 +1,151 @@
+"""From a constraint to plans, from a plan to a compiled form, and from that to a grammar."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+from contract.constraint import Backend, Constraint, GrammarText, Plan, StructuralTag
+from contract.errors import BadRequest
+from contract.vocabulary import Vocabulary
+from grammar_cache.backends.interface import ForeignGrammar, Library
+from grammar_cache.closing import Closings
+from grammar_cache.guides import Grammar, Tokens
+from grammar_cache.keys import plan_key
+from grammar_cache.language import expressions as ex
+from grammar_cache.language.notation import Inexpressible, state_graph
+from grammar_cache.translation import Language, translate
+
+_LIBRARIES = {"xgrammar": "XGrammar", "llguidance": "LLGuidance", "outlines": "Outlines"}
+_GBNF_RULE = re.compile(r"^\s*[\w.-]+\s*::=", re.MULTILINE)
+
+# xgrammar tries the whole vocabulary in each state that takes most letters, and follows each rule
+# that a reply could be in. Past these counts llguidance is much the quicker.
+_MAX_WIDE_STATES = 4
+_MAX_LEXEME_STATES = 200
+_MAX_RULES = 60
+
+
+class Compiler:
+    """Synchronous, and knows nothing of caches or processes."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._libraries: dict[Backend, Library] = {}
+
+    def plans(self, constraint: Constraint) -> list[Plan]:
+        """Best first. `auto` falls back to a later one if one proves slow, large or refused."""
+        plans, refusal = [], None
+        with _refusing():
+            for backend in _backends(constraint):
+                try:
+                    plans.append(self._plan(constraint, backend))
+                except BadRequest as error:
+                    refusal = refusal or error
+        if refusal and not plans:
+            raise refusal
+        return plans
+
+    def compile(self, plan: Plan) -> bytes:
+        """The costly step. The result is portable, and empty for a backend with no such form."""
+        with _refusing(plan.backend):
+            return self._library(plan.backend).compile(plan.source)
+
+    def load(self, plan: Plan, compiled: bytes) -> Grammar:
+        with _refusing(plan.backend):
+            loaded = self._library(plan.backend).load(plan.source, compiled)
+        language = _language(plan.constraint, plan.backend)
+        return Grammar(loaded, self._tokens, language and Closings(language.root, language.rules))
+
+    def explain(self, plan: Plan) -> dict[str, Any]:
+        language = _language(plan.constraint, plan.backend)
+        shortest = Closings(language.root, language.rules).shortest if language else None
+        tokens = None if shortest is None else self._tokens.speller.tokens(shortest)
+        return {
+            "backend": plan.backend,
+            "keywords": [
+                {"pointer": str(origin)[1:], "keyword": origin.keyword, "enforced_by": how}
+                for origin, how in (language.keywords.items() if language else ())
+            ],
+            "shortest_document": None if shortest is None else shortest.decode(),
+            "shortest_tokens": None if tokens is None else len(tokens),
+        }
+
+    def _plan(self, constraint: Constraint, backend: Backend) -> Plan:
+        library, shape = self._library(backend), constraint.shape
+        loosened: tuple[str, ...] = ()
+        with _refusing(backend):
+            if isinstance(shape, GrammarText):
+                source = library.adopt(ForeignGrammar(shape.source, _is_lark(shape)))
+            else:
+                language = translate(constraint, backend == "outlines")
+                source = library.write(language.root, language.rules)
+                loosened = tuple(dict.fromkeys(origin.keyword for origin in language.loosened))
+        return Plan(
+            plan_key(constraint, self._vocabulary, backend), constraint, backend, source, loosened
+        )
+
+    def _library(self, backend: Backend) -> Library:
+        if backend not in self._libraries:
+            module = import_module(f"grammar_cache.backends.{backend}")
+            self._libraries[backend] = getattr(module, _LIBRARIES[backend])(self._vocabulary)
+        return self._libraries[backend]
+
+    @cached_property
+    def _tokens(self) -> Tokens:
+        return Tokens(self._vocabulary)
+
+
+def _language(constraint: Constraint, backend: Backend) -> Language | None:
+    return (
+        None
+        if isinstance(constraint.shape, GrammarText)
+        else translate(constraint, backend == "outlines")
+    )
+
+
+def _is_lark(grammar: GrammarText) -> bool:
+    return not _GBNF_RULE.search(grammar.source)
+
+
+def _backends(constraint: Constraint) -> tuple[Backend, ...]:
+    if constraint.backend != "auto":
+        return (constraint.backend,)
+    # llguidance's lexer is greedy, so it can miss where one part of a tag or of GBNF ends.
+    if isinstance(constraint.shape, GrammarText):
+        return (
+            ("llguidance", "xgrammar") if _is_lark(constraint.shape) else ("xgrammar", "llguidance")
+        )
+    if isinstance(constraint.shape, StructuralTag) or _is_light(translate(constraint, False)):
+        return ("xgrammar", "llguidance")
+    return ("llguidance",)
+
+
+def _is_light(language: Language) -> bool:
+    if len(language.rules) > _MAX_RULES:
+        return False
+    wide = 0
+    for expr in ex.descendants(language.root, *language.rules.values()):
+        if isinstance(expr, ex.Lexeme):
+            try:
+                graph = state_graph(expr, _MAX_LEXEME_STATES)
+            except Inexpressible:
+                return False
+            for moves in graph.values():
+                letters = (ex.overlap(ranges, ((0x61, 0x7A),)) for ranges in moves.values())
+                wide += sum(high - low + 1 for spans in letters for low, high in spans) > 20
+    return wide <= _MAX_WIDE_STATES
+
+
+@contextmanager
+def _refusing(backend: Backend | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Inexpressible as error:
+        raise BadRequest(f"The backend {backend} can't enforce this constraint: {error}") from None
+    except RecursionError:
+        raise BadRequest("The constraint is nested too deeply.") from None
+    except UnicodeError:
+        raise BadRequest("The constraint holds a lone surrogate, which no reply can.") from None

@@ -1,0 +1,1 @@
+"""Our own notation for a set of texts. Every backend is given a translation of it."""

@@ -1,0 +1,158 @@
+"""Writes expressions in the syntaxes that the backends read."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+from grammar_cache.language import expressions as ex
+from grammar_cache.language.automaton import Automaton
+from grammar_cache.language.expressions import EMPTY, NOTHING, Expr, Ranges
+
+MAX_STATES = 2000
+MAX_REGEX = 200_000
+
+
+class Inexpressible(Exception):
+    """One backend can't enforce a grammar, though another might."""
+
+
+def state_graph(expr: Expr, limit: int = MAX_STATES) -> dict[Expr, dict[Expr, Ranges]]:
+    """The deterministic automaton of a regular expression, with no dead ends."""
+    automaton, graph, pending = Automaton(), {}, [expr]
+    while pending:
+        if (state := pending.pop()) not in graph:
+            graph[state] = automaton.moves(state)
+            pending += graph[state]
+        if len(graph) > limit:
+            raise Inexpressible(f"a string or number needs more than {limit} states")
+    sources = defaultdict(list)
+    for state, moves in graph.items():
+        for after in moves:
+            sources[after].append(state)
+    live, pending = set(), [state for state in graph if state.nullable]
+    while pending:
+        if (state := pending.pop()) not in live:
+            live.add(state)
+            pending += sources[state]
+    return {
+        s: {t: r for t, r in moves.items() if t in live} for s, moves in graph.items() if s in live
+    }
+
+
+def without_intersections(expr: Expr) -> Expr:
+    """An equal plain expression, by eliminating the states of its automaton one by one."""
+    if expr.plain:
+        return expr
+    end = Expr()
+    edges = {
+        state: {after: ex.chars(ranges) for after, ranges in moves.items()}
+        | ({end: EMPTY} if state.nullable else {})
+        for state, moves in state_graph(expr).items()
+    }
+    result = NOTHING
+    for state in reversed(list(edges)):
+        onward = edges.pop(state)
+        loop = ex.repeat(onward.pop(state, NOTHING))
+        for others in edges.values():
+            if (inward := others.pop(state, None)) is not None:
+                for after, outward in onward.items():
+                    others[after] = ex.alt(
+                        others.get(after, NOTHING), ex.cat(inward, loop, outward)
+                    )
+        result = ex.cat(loop, onward.get(end, NOTHING))
+    return result
+
+
+def quantifier(expr: ex.Repeat) -> str:
+    short = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get((expr.least, expr.most))
+    return short or f"{{{expr.least},{'' if expr.most is None else expr.most}}}"
+
+
+def char_class(ranges: Ranges, escape: Callable[[int], str]) -> str:
+    spans = (
+        escape(low) if low == high else f"{escape(low)}-{escape(high)}" for low, high in ranges
+    )
+    return f"[{''.join(spans)}]"
+
+
+def rust_escape(code: int) -> str:
+    return chr(code) if code < 128 and chr(code).isalnum() else rf"\x{{{code:x}}}"
+
+
+def to_regex(root: Expr, escape: Callable[[int], str] = rust_escape) -> str:
+    """A regular expression as one pattern."""
+    done: dict[Expr, str] = {}
+
+    def write(expr: Expr) -> str:
+        if expr not in done:
+            done[expr] = spell(expr)
+            if len(done[expr]) > MAX_REGEX:
+                raise Inexpressible("it is too large for one regular expression")
+        return done[expr]
+
+    def spell(expr: Expr) -> str:
+        match expr:
+            case ex.Text():
+                return "".join(escape(ord(char)) for char in expr.value)
+            case ex.Chars():
+                return char_class(expr.ranges, escape)
+            case ex.Lexeme() | ex.Filled():
+                return write(
+                    without_intersections(expr.item) if isinstance(expr, ex.Lexeme) else expr.item
+                )
+            case ex.Cat():
+                return "".join(map(write, ex.links(expr)))
+            case ex.Alt():
+                options = "|".join(write(option) for option in expr.options if option is not EMPTY)
+                return f"({options})" + "?" * (EMPTY in expr.options)
+            case ex.Repeat():
+                return f"({write(expr.item)}){quantifier(expr)}"
+        return write(without_intersections(expr))
+
+    return write(root)
+
+
+class RuleWriter:
+    """Writes expressions as rules in the syntax that GBNF and Lark share.
+
+    A part that is used twice gets a rule of its own, so the text grows as the grammar does.
+    """
+
+    def __init__(self, prefix: str, leaf: Callable[[Expr], str | None], *roots: Expr) -> None:
+        self._prefix = prefix
+        self._leaf = leaf
+        self._uses = Counter(c for expr in ex.descendants(*roots) for c in ex.children(expr))
+        self._names: dict[Expr, str] = {}
+        self._pending: list[Expr] = []
+
+    def name(self, expr: Expr) -> str:
+        if expr not in self._names:
+            self._names[expr] = f"{self._prefix}{len(self._names)}"
+            self._pending.append(expr)
+        return self._names[expr]
+
+    def definitions(self) -> Iterator[tuple[str, str]]:
+        while self._pending:
+            expr = self._pending.pop()
+            yield self._names[expr], self._leaf(expr) or self._spell(expr)
+
+    def write(self, expr: Expr) -> str:
+        if leaf := self._leaf(expr):
+            return leaf
+        if isinstance(expr, ex.Repeat) and expr.most == 1 and self._leaf(expr.item):
+            return self._spell(expr)
+        return self.name(expr) if self._uses[expr] > 1 else self._spell(expr)
+
+    def _spell(self, expr: Expr) -> str:
+        match expr:
+            case ex.Cat():
+                return " ".join(map(self.write, ex.links(expr)))
+            case ex.Alt():
+                options = " | ".join(self.write(o) for o in expr.options if o is not EMPTY)
+                return f"({options})" + "?" * (EMPTY in expr.options)
+            case ex.Repeat():
+                return (self._leaf(expr.item) or f"({self.write(expr.item)})") + quantifier(expr)
+            case ex.And():
+                return "(" + " & ".join(f"({self.write(part)})" for part in expr.parts) + ")"
+            case ex.Not():
+                return f"(/(?s:.*)/ & ~({self.write(expr.item)}))"
+        return self.write(*ex.children(expr))

@@ -1,0 +1,215 @@
+"""A caller's schema as places that can be visited: checked, located, and with references resolved."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from referencing import Registry
+from referencing import jsonschema as drafts
+from referencing.exceptions import Unresolvable
+
+from contract.errors import BadRequest
+from grammar_cache.language import patterns
+from grammar_cache.schema.formats import FORMATS
+
+TYPES = ("null", "boolean", "string", "number", "integer", "array", "object")
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+
+_DRAFTS = {
+    "draft-03": drafts.DRAFT3,
+    "draft-04": drafts.DRAFT4,
+    "draft-06": drafts.DRAFT6,
+    "draft-07": drafts.DRAFT7,
+    "2019-09": drafts.DRAFT201909,
+}
+Test = Callable[[Any], bool]
+
+
+def _is(*kinds: type) -> Test:
+    return lambda value: type(value) in kinds
+
+
+def _list_of(test: Test) -> Test:
+    return lambda value: isinstance(value, list) and all(map(test, value))
+
+
+def _map_of(test: Test) -> Test:
+    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
+
+
+_schema, _number, _names = _is(dict, bool), _is(int, Decimal), _list_of(_is(str))
+_EXPECTED: dict[str, tuple[str, Test]] = {
+    keyword: (noun, test)
+    for keywords, noun, test in (
+        (
+            "type",
+            f"one of {', '.join(TYPES)}, or a list of them",
+            lambda v: v in TYPES or _list_of(TYPES.__contains__)(v),
+        ),
+        ("const", "any value", lambda v: True),
+        ("enum", "a list", _is(list)),
+        ("pattern format $ref $dynamicRef $recursiveRef", "a string", _is(str)),
+        ("minimum maximum", "a number", _number),
+        ("exclusiveMinimum exclusiveMaximum", "a number", _is(int, Decimal, bool)),
+        ("multipleOf", "a number above 0", lambda v: _number(v) and v > 0),
+        (
+            "minLength maxLength minItems maxItems minContains maxContains minProperties maxProperties",
+            "a whole number, 0 or more",
+            lambda v: _number(v) and v >= 0 and v == int(v),
+        ),
+        ("uniqueItems", "true or false", _is(bool)),
+        ("required", "a list of strings", _names),
+        ("items", "a schema or a list of schemas", lambda v: _schema(v) or _list_of(_schema)(v)),
+        (
+            "not if then else contains propertyNames additionalItems additionalProperties "
+            "unevaluatedItems unevaluatedProperties",
+            "a schema",
+            _schema,
+        ),
+        ("allOf anyOf oneOf prefixItems", "a list of schemas", _list_of(_schema)),
+        ("properties patternProperties dependentSchemas", "an object of schemas", _map_of(_schema)),
+        ("dependentRequired", "an object of lists of strings", _map_of(_names)),
+        (
+            "dependencies",
+            "an object of schemas or lists of strings",
+            _map_of(lambda v: _schema(v) or _names(v)),
+        ),
+    )
+    for keyword in keywords.split()
+}
+
+
+@dataclass(frozen=True, order=True)
+class Origin:
+    """A keyword, and the JSON pointer of the schema that holds it."""
+
+    pointer: str
+    keyword: str
+
+    def __str__(self) -> str:
+        return f"#{self.pointer}/{_escaped(self.keyword)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One subschema."""
+
+    keywords: dict[str, Any]
+    """Those that constrain a value."""
+    annotations: tuple[str, ...]
+    pointer: str
+    resolver: Any
+
+    def origin(self, keyword: str) -> Origin:
+        return Origin(self.pointer, keyword)
+
+
+class Document:
+    def __init__(self, text: str) -> None:
+        try:
+            self._root = parse_json(text)
+        except ValueError as error:
+            raise BadRequest(f"The schema isn't valid JSON: {error}.") from None
+        if not _schema(self._root):
+            raise BadRequest("A schema must be a JSON object or a boolean.")
+        declared = str(self._root.get("$schema")) if isinstance(self._root, dict) else ""
+        self._draft = next(
+            (d for name, d in _DRAFTS.items() if name in declared), drafts.DRAFT202012
+        )
+        self._pointers = dict(_pointers(self._root, ""))
+        self.places: dict[int, Place] = {}
+        """Those visited so far."""
+        self._never = Place({"enum": []}, (), "", None)
+
+    def root(self) -> Place:
+        resource = self._draft.create_resource(self._root)
+        return self._place(self._root, lambda: Registry().resolver_with_root(resource))
+
+    def inside(self, parent: Place, schema: Any) -> Place:
+        resource = self._draft.create_resource(schema)
+        return self._place(schema, lambda: parent.resolver.in_subresource(resource))
+
+    def follow(self, place: Place, keyword: str) -> Place:
+        target, where = place.keywords[keyword], place.origin(keyword)
+        try:
+            found = place.resolver.lookup(target)
+        except (Unresolvable, ValueError, TypeError, AttributeError):
+            problem = (
+                "points to nothing in the schema"
+                if target.startswith("#")
+                else "is remote, and is never fetched"
+            )
+            raise BadRequest(f"The reference {target!r} at {where} {problem}.") from None
+        if not _schema(found.contents):
+            raise BadRequest(f"The reference {target!r} at {where} isn't to a schema.")
+        return self._place(found.contents, lambda: found.resolver)
+
+    def _place(self, schema: Any, resolver: Callable[[], Any]) -> Place:
+        if schema is False:
+            return self._never
+        if schema is True:
+            return Place({}, (), "", None)
+        if id(schema) not in self.places:
+            pointer = self._pointers[id(schema)]
+            keywords = {key: value for key, value in schema.items() if self._counts(schema, key)}
+            for keyword, value in keywords.items():
+                _check(Origin(pointer, keyword), value)
+            annotations = tuple(key for key in schema if key not in keywords)
+            try:
+                self.places[id(schema)] = Place(keywords, annotations, pointer, resolver())
+            except (ValueError, TypeError, AttributeError):
+                raise BadRequest(f"The schema's id at #{pointer} must be a URI.") from None
+        return self.places[id(schema)]
+
+    def _counts(self, schema: dict[str, Any], keyword: str) -> bool:
+        if "$ref" in schema and self._draft.name.startswith("draft-0"):
+            return keyword == "$ref"
+        if keyword == "format":
+            return str(schema[keyword]) in FORMATS
+        # Draft 3's `"required": true` lingers in later schemas, where it means nothing.
+        return keyword in _EXPECTED and not (
+            keyword == "required" and type(schema[keyword]) is bool
+        )
+
+
+def _check(origin: Origin, value: Any) -> None:
+    noun, test = _EXPECTED[origin.keyword]
+    if not test(value):
+        raise BadRequest(f"The schema is invalid: {origin} must be {noun}.")
+    for source in {"pattern": [value], "patternProperties": value}.get(origin.keyword, ()):
+        try:
+            patterns.parse(source, anchored=False)
+        except patterns.PatternError as error:
+            raise BadRequest(
+                f"The pattern {source[:100]!r} at {origin} is invalid: {error}."
+            ) from None
+
+
+def parse_json(text: str) -> Any:
+    """With decimals kept exact."""
+    return json.loads(text, parse_float=_decimal, parse_constant=_decimal)
+
+
+def _decimal(text: str) -> Decimal:
+    value = Decimal(text)
+    if not value.is_finite() or abs(value.adjusted()) > 400:
+        raise ValueError(f"the number {text[:40]} is out of range")
+    return value
+
+
+def _escaped(step: str) -> str:
+    return step.replace("~", "~0").replace("/", "~1")
+
+
+def _pointers(value: Any, pointer: str) -> Iterator[tuple[int, str]]:
+    if isinstance(value, dict):
+        yield id(value), pointer
+    for step, inner in (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value if isinstance(value, list) else ())
+    ):
+        if isinstance(inner, dict | list):
+            yield from _pointers(inner, f"{pointer}/{_escaped(str(step))}")

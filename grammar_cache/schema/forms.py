@@ -1,0 +1,292 @@
+"""The typed form of a schema: a union of cases, each of one JSON type, and how two intersect.
+
+The values inside an array or object stay unevaluated, as nodes, which is what allows recursion.
+"""
+
+import json
+import math
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from enum import IntEnum
+from fractions import Fraction
+from typing import Any
+
+from grammar_cache.language import expressions as ex
+from grammar_cache.language.automaton import Automaton
+from grammar_cache.language.expressions import ANY_TEXT, Expr
+from grammar_cache.schema.document import Origin, Place, parse_json
+
+
+@dataclass(frozen=True)
+class Excluding:
+    """The values that `node` doesn't allow."""
+
+    node: "Node"
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Exactly:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Shallow:
+    """Any value with at most `depth` levels of arrays and objects."""
+
+    depth: int
+
+
+Term = Place | Excluding | Exactly | Shallow
+Node = tuple[Term, ...]
+"""The values that every term allows."""
+
+ANYTHING: Node = ()
+NEVER: Node = (Excluding(ANYTHING, Origin("", "not")),)
+
+
+def joined(*nodes: Node) -> Node:
+    return NEVER if NEVER in nodes else tuple(dict.fromkeys(t for node in nodes for t in node))
+
+
+@dataclass(frozen=True)
+class Values:
+    texts: frozenset[str]
+    """Scalars, each in the one spelling that `spelled` gives it."""
+
+
+@dataclass(frozen=True)
+class Count:
+    least: int = 0
+    most: int | None = None
+
+    def __and__(self, other: "Count") -> "Count":
+        limits = [most for most in (self.most, other.most) if most is not None]
+        return Count(max(self.least, other.least), min(limits, default=None))
+
+    def __contains__(self, count: int) -> bool:
+        return self.least <= count and self.reaches(count)
+
+    def __bool__(self) -> bool:
+        return self.reaches(self.least)
+
+    def reaches(self, count: int) -> bool:
+        return self.most is None or count <= self.most
+
+    def outside(self) -> list["Count"]:
+        below = [Count(0, self.least - 1)] if self.least else []
+        return below if self.most is None else [*below, Count(self.most + 1)]
+
+    def after(self, count: int) -> "Count":
+        return Count(max(self.least - count, 0), None if self.most is None else self.most - count)
+
+
+@dataclass(frozen=True)
+class Strings:
+    language: Expr = ANY_TEXT
+    count: Count = Count()
+
+    @property
+    def whole(self) -> Expr:
+        return ex.both(self.language, ex.repeat(ex.ANY_CHAR, self.count.least, self.count.most))
+
+
+Bound = tuple[Fraction, int]
+"""A number and a nudge: a lower bound of (x, 1) or an upper one of (x, -1) leaves x out."""
+
+
+@dataclass(frozen=True)
+class Numbers:
+    low: Bound | None = None
+    high: Bound | None = None
+    step: Fraction | None = None
+    integer: bool = False
+    """Written with no point. `step` is then whole."""
+    fractional: bool = False
+    step_origin: Origin | None = field(default=None, compare=False)
+
+    def __contains__(self, value: Fraction) -> bool:
+        return (
+            (self.low or (value, 0)) <= (value, 0) <= (self.high or (value, 0))
+            and not (self.step and value % self.step)
+            and not (self.fractional and value.denominator == 1)
+        )
+
+
+@dataclass(frozen=True)
+class Contains:
+    node: Node
+    count: Count
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Arrays:
+    prefix: tuple[Node, ...] = ()
+    rest: Node | None = None
+    """None if no keyword speaks of the items after the prefix."""
+    count: Count = Count()
+    unique: Origin | None = None
+    contains: tuple[Contains, ...] = ()
+
+    def item(self, index: int) -> Node:
+        return self.prefix[index] if index < len(self.prefix) else self.rest or ANYTHING
+
+
+@dataclass(frozen=True, eq=False)
+class Clause:
+    """One schema's `properties`, `patternProperties` and `additionalProperties`."""
+
+    properties: dict[str, Node]
+    patterns: tuple[tuple[Expr, Node], ...] = ()
+    other: Node | None = None
+
+    def value(self, name: str | None, matched: frozenset[Expr]) -> Node:
+        nodes = [node for pattern, node in self.patterns if pattern in matched]
+        if name in self.properties:
+            nodes.append(self.properties[name])
+        return joined(*nodes) if nodes else self.other or ANYTHING
+
+
+@dataclass(frozen=True)
+class Objects:
+    clauses: tuple[Clause, ...] = ()
+    required: tuple[str, ...] = ()
+    keys: Node = ANYTHING
+    count: Count = Count()
+    lists_properties: bool = False
+    count_origin: Origin | None = field(default=None, compare=False)
+
+    @property
+    def names(self) -> list[str]:
+        listed = (name for clause in self.clauses for name in clause.properties)
+        return list(dict.fromkeys((*listed, *self.required)))
+
+    @property
+    def patterns(self) -> list[Expr]:
+        return list(dict.fromkeys(p for clause in self.clauses for p, _ in clause.patterns))
+
+    @property
+    def speaks_of_others(self) -> bool:
+        return any(clause.other is not None for clause in self.clauses)
+
+    def value(self, name: str) -> Node:
+        return self.value_matching(
+            frozenset(p for p in self.patterns if Automaton().matches(p, name)), name
+        )
+
+    def value_matching(self, matched: frozenset[Expr], name: str | None = None) -> Node:
+        return joined(*(clause.value(name, matched) for clause in self.clauses))
+
+    def with_others(self, other: Node) -> "Objects":
+        """With a schema for the keys that no name or pattern covers yet."""
+        covered = tuple((pattern, ANYTHING) for pattern in self.patterns)
+        clause = Clause(dict.fromkeys(self.names, ANYTHING), covered, other)
+        return replace(self, clauses=(*self.clauses, clause))
+
+    def with_member(self, name: str, node: Node) -> "Objects":
+        """With the property required to match `node`, or forbidden if that is `NEVER`."""
+        required = self.required if node is NEVER else (*self.required, name)
+        return replace(self, clauses=(*self.clauses, Clause({name: node})), required=required)
+
+
+Form = Values | Strings | Numbers | Arrays | Objects
+
+
+class Intent(IntEnum):
+    """How far the author asked for a case. Of two that meet, the greater wins."""
+
+    NONE = 0
+    STRAY = 1
+    """Allowed only because `type` is missing, as a string is by `{"properties": ...}`."""
+    NAMED = 2
+
+
+@dataclass(frozen=True)
+class Case:
+    form: Form
+    intent: Intent = Intent.NONE
+    excluded: tuple[Excluding, ...] = ()
+    """Taken away last, when the most is known about the form."""
+    loosened: frozenset[Origin] = frozenset()
+
+    def loosening(self, *origins: Origin) -> "Case":
+        return replace(self, loosened=self.loosened.union(origins))
+
+    def meet(self, other: "Case") -> "Case | None":
+        form = meet(self.form, other.form)
+        return form and Case(
+            form,
+            max(self.intent, other.intent),
+            tuple(dict.fromkeys(self.excluded + other.excluded)),
+            self.loosened | other.loosened,
+        )
+
+
+NULL, BOOLEANS = Values(frozenset({"null"})), Values(frozenset({"true", "false"}))
+EVERY_FORM: tuple[Form, ...] = (NULL, BOOLEANS, Strings(), Numbers(), Arrays(), Objects())
+
+
+def spelled(scalar: Any) -> str:
+    if isinstance(scalar, Decimal):
+        return str(int(scalar)) if scalar == int(scalar) else f"{scalar:f}".rstrip("0")
+    return json.dumps(scalar, ensure_ascii=False)
+
+
+def allowed(values: Values, form: Form) -> frozenset[str]:
+    """Those of the values that the form allows."""
+    match form:
+        case Values():
+            return values.texts & form.texts
+        case Strings():
+            automaton, whole = Automaton(), form.whole
+            strings = (text for text in values.texts if text[0] == '"')
+            return frozenset(
+                t for t in strings if whole is ANY_TEXT or automaton.matches(whole, json.loads(t))
+            )
+        case Numbers():
+            numbers = (text for text in values.texts if text[0] in "-0123456789")
+            return frozenset(text for text in numbers if Fraction(parse_json(text)) in form)
+    return frozenset()
+
+
+def meet(a: Form, b: Form) -> Form | None:
+    """The values in both forms; None where it is plain that there are none."""
+    match a, b:
+        case (Values() as values, other) | (other, Values() as values):
+            texts = allowed(values, other)
+            return Values(texts) if texts else None
+        case Strings(), Strings():
+            return Strings(ex.both(a.language, b.language), a.count & b.count)
+        case Numbers(), Numbers():
+            return Numbers(
+                max(filter(None, (a.low, b.low)), default=None),
+                min(filter(None, (a.high, b.high)), default=None),
+                _common_multiple(a.step, b.step) if a.step and b.step else a.step or b.step,
+                a.integer or b.integer,
+                a.fractional or b.fractional,
+                a.step_origin or b.step_origin,
+            )
+        case Arrays(), Arrays():
+            width = max(len(a.prefix), len(b.prefix))
+            return Arrays(
+                tuple(joined(a.item(index), b.item(index)) for index in range(width)),
+                None if a.rest is b.rest is None else joined(a.item(width), b.item(width)),
+                a.count & b.count,
+                a.unique or b.unique,
+                a.contains + b.contains,
+            )
+        case Objects(), Objects():
+            return Objects(
+                tuple(dict.fromkeys(a.clauses + b.clauses)),
+                tuple(dict.fromkeys(a.required + b.required)),
+                joined(a.keys, b.keys),
+                a.count & b.count,
+                a.lists_properties or b.lists_properties,
+                a.count_origin or b.count_origin,
+            )
+    return None
+
+
+def _common_multiple(a: Fraction, b: Fraction) -> Fraction:
+    return Fraction(math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator))

@@ -1,0 +1,156 @@
+"""Reads the keywords of one subschema that describe a value directly, apart from `allOf` and kin."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+from grammar_cache.language import expressions as ex
+from grammar_cache.language import patterns
+from grammar_cache.schema import forms
+from grammar_cache.schema.document import TYPES, Place
+from grammar_cache.schema.formats import FORMATS
+from grammar_cache.schema.forms import Case, Count, Form, Intent, Node
+
+NodeOf = Callable[[Any], Node]
+
+_KEYWORDS_OF = {
+    "string": {"pattern", "format", "minLength", "maxLength"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"},
+    "object": {
+        "properties",
+        "patternProperties",
+        "additionalProperties",
+        "required",
+        "propertyNames",
+        "minProperties",
+        "maxProperties",
+    },
+}
+
+
+def own_cases(place: Place, node_of: NodeOf) -> list[Case]:
+    stated = place.keywords.get("type", TYPES)
+    types = [stated] if isinstance(stated, str) else list(dict.fromkeys(stated))
+    hinted = [
+        name for name, keywords in _KEYWORDS_OF.items() if not keywords.isdisjoint(place.keywords)
+    ]
+    cases = []
+    for name in types:
+        if name == "integer" and "number" in types:
+            continue
+        named = "type" in place.keywords or name in hinted
+        intent = Intent.NAMED if named else Intent.STRAY if hinted else Intent.NONE
+        case = Case(_form(name, place, node_of), intent)
+        sources = {"string": "pattern", "object": "patternProperties"}.get(name, "")
+        found = place.keywords.get(sources, ())
+        if any(
+            patterns.parse(p, anchored=False).loose
+            for p in ([found] if isinstance(found, str) else found)
+        ):
+            case = case.loosening(place.origin(sources))
+        cases.append(case)
+    return cases
+
+
+def literal_cases(values: list[Any]) -> list[Case]:
+    """The cases of an `enum`."""
+    scalars = frozenset(forms.spelled(v) for v in values if not isinstance(v, list | dict))
+    found: list[Form] = [forms.Values(scalars)] if scalars else []
+    for value in values:
+        if isinstance(value, list):
+            items = tuple((forms.Exactly(item),) for item in value)
+            found.append(forms.Arrays(items, forms.NEVER, Count(len(items), len(items))))
+        elif isinstance(value, dict):
+            members: dict[str, Node] = {key: (forms.Exactly(item),) for key, item in value.items()}
+            found.append(forms.Objects((forms.Clause(members, (), forms.NEVER),), tuple(value)))
+    return [Case(form, Intent.NAMED) for form in found]
+
+
+def _form(name: str, place: Place, node_of: NodeOf) -> Form:
+    match name:
+        case "string":
+            return _strings(place.keywords)
+        case "number" | "integer":
+            return _numbers(place, integer=name == "integer")
+        case "array":
+            return _arrays(place, node_of)
+        case "object":
+            return _objects(place, node_of)
+    return forms.NULL if name == "null" else forms.BOOLEANS
+
+
+def _count(keywords: dict[str, Any], noun: str, least: int = 0) -> Count:
+    most = keywords.get(f"max{noun}")
+    return Count(int(keywords.get(f"min{noun}", least)), None if most is None else int(most))
+
+
+def _strings(keywords: dict[str, Any]) -> Form:
+    language = ex.ANY_TEXT
+    if "pattern" in keywords:
+        language = patterns.parse(keywords["pattern"], anchored=False).language
+    if "format" in keywords:
+        language = ex.both(language, patterns.compiled(FORMATS[keywords["format"]]))
+    return forms.Strings(language, _count(keywords, "Length"))
+
+
+def _numbers(place: Place, integer: bool) -> Form:
+    keywords = place.keywords
+
+    def bounds(name: str, nudge: int) -> list[forms.Bound]:
+        exclusive = keywords.get(f"exclusive{name.title()}", False)
+        found = (
+            [(Fraction(keywords[name]), nudge * (exclusive is True))] if name in keywords else []
+        )
+        return found if isinstance(exclusive, bool) else [*found, (Fraction(exclusive), nudge)]
+
+    step = Fraction(keywords["multipleOf"]) if "multipleOf" in keywords else None
+    return forms.Numbers(
+        low=max(bounds("minimum", 1), default=None),
+        high=min(bounds("maximum", -1), default=None),
+        step=Fraction(step.numerator if step else 1) if integer else step,
+        integer=integer,
+        step_origin=place.origin("multipleOf") if step else None,
+    )
+
+
+def _arrays(place: Place, node_of: NodeOf) -> Form:
+    keywords = place.keywords
+    prefix, rest = keywords.get("prefixItems", ()), keywords.get("items")
+    if isinstance(rest, list):
+        prefix, rest = rest, keywords.get("additionalItems")
+    contains = []
+    if "contains" in keywords:
+        count = _count(keywords, "Contains", least=1)
+        contains.append(
+            forms.Contains(node_of(keywords["contains"]), count, place.origin("contains"))
+        )
+    return forms.Arrays(
+        prefix=tuple(map(node_of, prefix)),
+        rest=None if rest is None else node_of(rest),
+        count=_count(keywords, "Items"),
+        unique=place.origin("uniqueItems") if keywords.get("uniqueItems") else None,
+        contains=tuple(contains),
+    )
+
+
+def _objects(place: Place, node_of: NodeOf) -> Form:
+    keywords = place.keywords
+    other = keywords.get("additionalProperties")
+    clause = forms.Clause(
+        {name: node_of(schema) for name, schema in keywords.get("properties", {}).items()},
+        tuple(
+            (patterns.parse(source, anchored=False).language, node_of(schema))
+            for source, schema in keywords.get("patternProperties", {}).items()
+        ),
+        None if other is None else node_of(other),
+    )
+    counted = [name for name in ("minProperties", "maxProperties") if name in keywords]
+    return forms.Objects(
+        clauses=(clause,) if clause.properties or clause.patterns or other is not None else (),
+        required=tuple(dict.fromkeys(keywords.get("required", ()))),
+        keys=node_of(keywords.get("propertyNames", True)),
+        count=_count(keywords, "Properties"),
+        lists_properties="properties" in keywords,
+        count_origin=place.origin(counted[0]) if counted else None,
+    )

@@ -1,0 +1,127 @@
+"""One form without the values of another: what `not`, `else` and `oneOf` come down to."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from grammar_cache.language import expressions as ex
+from grammar_cache.schema import forms
+from grammar_cache.schema.document import Origin
+from grammar_cache.schema.forms import (
+    NEVER,
+    Arrays,
+    Count,
+    Excluding,
+    Form,
+    Node,
+    Numbers,
+    Objects,
+    Strings,
+    Values,
+    joined,
+)
+
+
+@dataclass(frozen=True)
+class Difference:
+    pieces: list[Form]
+    whole: bool = True
+    """If false, some of the difference is in no piece, because no form can describe it."""
+
+
+@dataclass(frozen=True)
+class Subtraction:
+    origin: Origin
+    is_empty: Callable[[Node], bool]
+
+    def __call__(self, a: Form, b: Form) -> Difference:
+        """The pieces may overlap, and some may be empty."""
+        match a, b:
+            case Values(), _:
+                texts = a.texts - forms.allowed(a, b)
+                return Difference([Values(texts)] if texts else [])
+            case Strings(), Values():
+                unwanted = ex.words(map(json.loads, forms.allowed(b, a)))
+                return Difference([replace(a, language=ex.both(a.language, ex.negate(unwanted)))])
+            case Strings(), Strings():
+                mismatched = replace(a, language=ex.both(a.language, ex.negate(b.language)))
+                return Difference(
+                    [mismatched, *(replace(a, count=a.count & c) for c in b.count.outside())]
+                )
+            case Numbers(), Values():
+                holes = sorted(map(Fraction, forms.allowed(b, a)))
+                lows = [a.low, *((hole, 1) for hole in holes)]
+                highs = [*((hole, -1) for hole in holes), a.high]
+                return Difference(
+                    [replace(a, low=x, high=y) for x, y in zip(lows, highs, strict=True)]
+                )
+            case Numbers(), Numbers():
+                return self._numbers(a, b)
+            case Arrays(), Arrays():
+                return self._arrays(a, b)
+            case Objects(), Objects():
+                return self._objects(a, b)
+        return Difference([a])
+
+    def _breaking(self, mine: Node, theirs: Node) -> Node | None:
+        """The values of one node that the other refuses, unless there are none."""
+        if set(theirs) <= set(mine):
+            return None
+        node = joined(mine, (Excluding(theirs, self.origin),))
+        return None if self.is_empty(node) else node
+
+    def _numbers(self, a: Numbers, b: Numbers) -> Difference:
+        outside = []
+        if b.low:
+            outside.append(Numbers(high=(b.low[0], b.low[1] - 1)))
+        if b.high:
+            outside.append(Numbers(low=(b.high[0], b.high[1] + 1)))
+        if b.fractional:
+            outside.append(Numbers(step=Fraction(1)))
+        implied = not b.step or bool(a.step and a.step % b.step == 0)
+        if not implied and b.step and b.step.denominator == 1:
+            outside.append(Numbers(fractional=True))
+        pieces = [piece for other in outside if (piece := forms.meet(a, other))]
+        return Difference(pieces, whole=implied or b.step == 1)
+
+    def _arrays(self, a: Arrays, b: Arrays) -> Difference:
+        pieces: list[Form] = [replace(a, count=a.count & count) for count in b.count.outside()]
+        width = max(len(a.prefix), len(b.prefix))
+        items = tuple(map(a.item, range(width)))
+        for index in range(width):
+            if node := self._breaking(items[index], b.item(index)):
+                prefix = (*items[:index], node, *items[index + 1 :])
+                pieces.append(replace(a, prefix=prefix, count=a.count & Count(index + 1)))
+        for wanted in b.contains:
+            for count in wanted.count.outside():
+                pieces.append(
+                    replace(
+                        a, contains=(*a.contains, forms.Contains(wanted.node, count, self.origin))
+                    )
+                )
+        whole = bool(a.unique or not b.unique)
+        if node := self._breaking(a.item(width), b.item(width)):
+            if width or self.is_empty(joined(a.item(width), b.item(width))):
+                whole = whole and self.is_empty(joined(a.item(width), b.item(width)))
+                pieces.append(replace(a, prefix=(*items, node), count=a.count & Count(width + 1)))
+            else:
+                pieces.append(
+                    replace(a, contains=(*a.contains, forms.Contains(node, Count(1), self.origin)))
+                )
+        return Difference(pieces, whole)
+
+    def _objects(self, a: Objects, b: Objects) -> Difference:
+        pieces: list[Form] = [
+            a.with_member(name, NEVER) for name in b.required if name not in a.required
+        ]
+        for name in dict.fromkeys(a.names + b.names):
+            if node := self._breaking(a.value(name), b.value(name)):
+                pieces.append(a.with_member(name, node))
+        pieces += [
+            replace(a, count=a.count & count, count_origin=self.origin)
+            for count in b.count.outside()
+        ]
+        closed = not a.patterns and a.value_matching(frozenset()) == NEVER
+        restricts_others = b.patterns or b.value_matching(frozenset())
+        return Difference(pieces, whole=not b.keys and (closed or not restricts_others))

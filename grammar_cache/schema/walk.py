@@ -1,0 +1,291 @@
+"""Works out the cases of any node: follows references, and merges, distributes and subtracts."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from contract.errors import BadRequest
+from grammar_cache.language.automaton import Automaton
+from grammar_cache.schema import forms
+from grammar_cache.schema.document import REFERENCES, Document, Origin, Place
+from grammar_cache.schema.forms import (
+    NEVER,
+    Arrays,
+    Case,
+    Excluding,
+    Form,
+    Intent,
+    Node,
+    Numbers,
+    Objects,
+    Strings,
+    Term,
+)
+from grammar_cache.schema.keywords import literal_cases, own_cases
+from grammar_cache.schema.subtraction import Subtraction
+
+MAX_CASES = 128
+"""A keyword that would multiply a value's cases beyond this is loosened."""
+MAX_PIECES = 16
+MAX_SUBTRACTIONS = 20_000
+_LOOKAHEAD = 4
+"""How many levels down a proof of emptiness may go."""
+
+_EVERYTHING = [Case(form) for form in forms.EVERY_FORM]
+
+
+class _Cycle(BadRequest):
+    pass
+
+
+class Walk:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._known: dict[Hashable, list[Case]] = {}
+        self._open: set[Hashable] = set()
+        self._empty: dict[Node, bool] = {}
+        self._depth = 0
+        self._subtractions = 0
+        self._automaton = Automaton()
+
+    def root(self) -> Node:
+        return (self._document.root(),)
+
+    def cases(self, node: Node, narrow: bool = False) -> list[Case]:
+        """With nothing left to exclude. `narrow` keeps to what the author evidently meant."""
+        return self._once((node, narrow), node, lambda: self._resolve(node, narrow))
+
+    def is_empty(self, node: Node) -> bool:
+        """True only if it is proved."""
+        if node not in self._empty and self._depth < _LOOKAHEAD:
+            self._depth += 1
+            try:
+                self._empty[node] = all(self._is_void(case.form) for case in self.cases(node))
+            except _Cycle:
+                return False
+            finally:
+                self._depth -= 1
+        return self._empty.get(node, node == NEVER)
+
+    def _is_void(self, form: Form) -> bool:
+        match form:
+            case Strings():
+                return self._automaton.shortest(form.whole) is None
+            case Numbers():
+                whole = form.step is not None and form.step.denominator == 1
+                return bool(form.low and form.high and form.low > form.high) or (
+                    whole and form.fractional
+                )
+            case Arrays():
+                needed = range(min(form.count.least, len(form.prefix) + 1))
+                return not form.count or any(self.is_empty(form.item(index)) for index in needed)
+            case Objects():
+                return not form.count or any(self.is_empty(form.value(n)) for n in form.required)
+        return False
+
+    def _once(self, key: Hashable, node: Node, work: Callable[[], list[Case]]) -> list[Case]:
+        if key not in self._known:
+            if key in self._open:
+                raise _Cycle(
+                    f"The schema at {pointer_of(node)} refers to itself without describing a value."
+                )
+            self._open.add(key)
+            try:
+                self._known[key] = work()
+            finally:
+                self._open.remove(key)
+        return self._known[key]
+
+    def _resolve(self, node: Node, narrow: bool) -> list[Case]:
+        cases = _EVERYTHING
+        for term in node:
+            where = Origin(term.pointer, "allOf") if isinstance(term, Place) else Origin("", "enum")
+            cases = self._meet(cases, self._term(term), where)
+        if narrow:
+            meant = [case for case in cases if case.intent is not Intent.STRAY] or cases
+            cases = [replace(case, form=_closed(case.form)) for case in meant]
+        resolved = []
+        for case in cases:
+            pieces = [replace(case, excluded=())]
+            for excluding in case.excluded:
+                pieces = self._exclude(pieces, excluding, narrow)
+            resolved += pieces
+        return list(dict.fromkeys(resolved))
+
+    def _exclude(self, cases: list[Case], excluding: Excluding, narrow: bool) -> list[Case]:
+        if not excluding.node:
+            return []
+        for unwanted in self.cases(excluding.node):
+            pieces = [
+                p
+                for case in cases
+                for p in self._subtract(case, unwanted, excluding.origin, narrow)
+            ]
+            if len(pieces) <= MAX_PIECES or narrow:
+                cases = pieces[:MAX_PIECES]
+            else:
+                cases = [case.loosening(excluding.origin) for case in cases]
+        return cases
+
+    def _subtract(self, case: Case, unwanted: Case, origin: Origin, narrow: bool) -> list[Case]:
+        self._subtractions += 1
+        if (shared := forms.meet(case.form, unwanted.form)) is None:
+            return [case]
+        if self._subtractions > MAX_SUBTRACTIONS:
+            return [case.loosening(origin)]
+        if self._is_void(shared):
+            return [case]
+        difference = Subtraction(origin, self.is_empty)(case.form, unwanted.form)
+        pieces = [replace(case, form=form) for form in difference.pieces if not self._is_void(form)]
+        # A part of the difference is still valid, and a model can't miss it as it can a looser one.
+        if (difference.whole and not unwanted.loosened) or (narrow and pieces):
+            return pieces
+        return [case.loosening(origin)]
+
+    def _term(self, term: Term) -> list[Case]:
+        match term:
+            case Excluding():
+                return [Case(form, excluded=(term,)) for form in forms.EVERY_FORM]
+            case forms.Exactly():
+                return literal_cases([term.value])
+            case forms.Shallow(depth=0):
+                return [case for case in _EVERYTHING if not isinstance(case.form, Arrays | Objects)]
+            case forms.Shallow():
+                inner = (forms.Shallow(term.depth - 1),)
+                return [
+                    *self._term(*inner),
+                    Case(Arrays(rest=inner)),
+                    Case(Objects().with_others(inner)),
+                ]
+        return self._once(term, (term,), lambda: self._place(term))
+
+    def _node(self, parent: Place, schema: Any) -> Node:
+        if schema is False:
+            return NEVER
+        place = self._document.inside(parent, schema)
+        return (place,) if place.keywords else ()
+
+    def _place(self, place: Place) -> list[Case]:
+        own = own_cases(place, partial(self._node, place))
+        # Properties keep the order in which the author wrote them, even across `allOf`.
+        order = {keyword: index for index, keyword in enumerate(place.keywords)}
+        factors = sorted(
+            [("properties", own), *self._factors(place)], key=lambda f: order.get(f[0], -1)
+        )
+        cases = _EVERYTHING
+        for keyword, factor in factors:
+            cases = self._meet(cases, factor, place.origin(keyword), essential=factor is own)
+        return [replace(case, form=self._unevaluated(place, case.form)) for case in cases]
+
+    def _factors(self, place: Place) -> Iterator[tuple[str, list[Case]]]:
+        """For each keyword that brings in other schemas, the cases that it allows."""
+        for keyword, value in place.keywords.items():
+            origin = place.origin(keyword)
+            if keyword in REFERENCES:
+                cases = self._term(self._document.follow(place, keyword))
+                # What a dynamic reference means depends on the path that led to it.
+                yield keyword, cases if keyword == "$ref" else [c.loosening(origin) for c in cases]
+            elif keyword in ("enum", "const"):
+                yield keyword, literal_cases(value if keyword == "enum" else [value])
+            elif keyword == "allOf":
+                yield from ((keyword, self._inside(place, schema)) for schema in value)
+            elif keyword == "anyOf":
+                yield keyword, [case for schema in value for case in self._inside(place, schema)]
+            elif keyword == "oneOf":
+                yield keyword, list(self._one_of(place, value))
+            elif keyword == "not":
+                yield keyword, self._term(Excluding(self._node(place, value), origin))
+            elif keyword == "if" and ("then" in place.keywords or "else" in place.keywords):
+                yield keyword, self._conditional(place)
+            elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+                yield from (
+                    (keyword, self._dependent(place, origin, *pair)) for pair in value.items()
+                )
+
+    def _inside(self, parent: Place, schema: Any) -> list[Case]:
+        return self._term(self._document.inside(parent, schema))
+
+    def _one_of(self, place: Place, schemas: list[Any]) -> Iterator[Case]:
+        rivals = [Excluding(self._node(place, schema), place.origin("oneOf")) for schema in schemas]
+        for index, schema in enumerate(schemas):
+            for case in self._inside(place, schema):
+                yield replace(
+                    case, excluded=(*case.excluded, *rivals[:index], *rivals[index + 1 :])
+                )
+
+    def _conditional(self, place: Place) -> list[Case]:
+        keywords, origin = place.keywords, place.origin("if")
+        # A condition tests a value; it doesn't say what the author wants in one.
+        holds = [
+            replace(
+                case,
+                intent=Intent.NONE,
+                form=replace(case.form, lists_properties=False)
+                if isinstance(case.form, Objects)
+                else case.form,
+            )
+            for case in self._inside(place, keywords["if"])
+        ]
+        fails = self._term(Excluding(self._node(place, keywords["if"]), origin))
+        return [
+            *self._meet(holds, self._inside(place, keywords.get("then", True)), origin),
+            *self._meet(fails, self._inside(place, keywords.get("else", True)), origin),
+        ]
+
+    def _dependent(self, place: Place, origin: Origin, name: str, needs: Any) -> list[Case]:
+        if isinstance(needs, list):
+            present = [Case(Objects(required=(name, *needs)))]
+        else:
+            present = self._meet(
+                [Case(Objects(required=(name,)))], self._inside(place, needs), origin
+            )
+        absent = Case(Objects().with_member(name, NEVER))
+        return [
+            *(case for case in _EVERYTHING if not isinstance(case.form, Objects)),
+            absent,
+            *present,
+        ]
+
+    def _unevaluated(self, place: Place, form: Form) -> Form:
+        keywords = place.keywords
+        if (
+            isinstance(form, Objects)
+            and "unevaluatedProperties" in keywords
+            and not form.speaks_of_others
+        ):
+            return form.with_others(self._node(place, keywords["unevaluatedProperties"]))
+        if isinstance(form, Arrays) and "unevaluatedItems" in keywords and form.rest is None:
+            return replace(form, rest=self._node(place, keywords["unevaluatedItems"]))
+        return form
+
+    def _meet(
+        self, left: list[Case], right: list[Case], origin: Origin, essential: bool = False
+    ) -> list[Case]:
+        if left is _EVERYTHING:
+            return right
+        limit = max(MAX_CASES, len(left), len(right))
+        met: dict[Case, None] = {}
+        crowded = len(left) > 4 and len(right) > 1
+        for a in left:
+            for case in filter(None, map(a.meet, right)):
+                if not (crowded and self._is_void(case.form)):
+                    met[case] = None
+            if len(met) > limit and not essential:
+                return [case.loosening(origin) for case in left]
+        return list(met)
+
+
+def _closed(form: Form) -> Form:
+    if (
+        isinstance(form, Objects)
+        and form.lists_properties
+        and not form.speaks_of_others
+        and form.count.least <= len(form.names)
+    ):
+        return form.with_others(NEVER)
+    return form
+
+
+def pointer_of(node: Node) -> str:
+    return "#" + next((term.pointer for term in node if isinstance(term, Place)), "")

@@ -1,0 +1,64 @@
+"""Spells text in as few tokens as a vocabulary allows."""
+
+from dataclasses import dataclass
+
+from contract.vocabulary import Vocabulary
+
+_UNSPELLABLE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A text, with the best spelling of each of its suffixes."""
+
+    text: bytes = b""
+    steps: tuple[tuple[int, int], ...] = ((0, 0),)
+    """For the suffix of each length: its number of tokens, and the length of the first."""
+
+    def __len__(self) -> int:
+        """Huge if the vocabulary can't spell the text."""
+        return self.steps[len(self.text)][0]
+
+    @property
+    def head(self) -> bytes:
+        """The first token's text."""
+        return self.text[: self.steps[len(self.text)][1]]
+
+    @property
+    def tail(self) -> "Spelling":
+        return Spelling(self.text[len(self.head) :], self.steps)
+
+
+class Speller:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        # A later id wins, since byte-fallback tokens come before the ones that models prefer.
+        self.ids = {
+            t: i for i, t in enumerate(vocabulary.tokens) if t and i not in vocabulary.special
+        }
+        self._longest: dict[bytes, int] = {}
+        for text in self.ids:
+            self._longest[text[:2]] = max(len(text), self._longest.get(text[:2], 0))
+
+    def spell(self, text: bytes, like: Spelling | None = None) -> Spelling:
+        """It is quick if `like` has much the same ending."""
+        like = Spelling() if like is None else like
+        differing = int.from_bytes(text) ^ int.from_bytes(like.text)
+        equal_bytes = ((differing & -differing).bit_length() - 1) // 8 if differing else len(text)
+        shared = min(equal_bytes, len(text), len(like.text))
+        steps = list(like.steps[: shared + 1])
+        for size in range(shared + 1, len(text) + 1):
+            start, best = len(text) - size, (_UNSPELLABLE, 1)
+            for length in range(1, min(self._longest.get(text[start : start + 2], 1), size) + 1):
+                if steps[size - length][0] < best[0] and text[start : start + length] in self.ids:
+                    best = (steps[size - length][0] + 1, length)
+            steps.append(best)
+        return Spelling(text, tuple(steps))
+
+    def tokens(self, text: bytes) -> list[int] | None:
+        spelling, found = self.spell(text), []
+        if len(spelling) >= _UNSPELLABLE:
+            return None
+        while spelling.text:
+            found.append(self.ids[spelling.head])
+            spelling = spelling.tail
+        return found

@@ -1,0 +1,193 @@
+"""The language of a structural tag, in xgrammar's current form or its older `structures` form."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from contract.errors import BadRequest
+from grammar_cache.language import expressions as ex
+from grammar_cache.language.expressions import ANY_CHAR, ANY_TEXT, EMPTY, Expr
+
+_FIELDS = {
+    "const_string": "value",
+    "regex": "pattern",
+    "json_schema": "json_schema style",
+    "any_text": "excludes max_chars",
+    "sequence": "elements",
+    "or": "elements",
+    "optional": "content",
+    "star": "content",
+    "plus": "content",
+    "repeat": "content min max",
+    "tag": "begin content end",
+    "tags_with_separator": "tags separator at_least_one stop_after_first",
+    "triggered_tags": "tags triggers at_least_one stop_after_first excludes",
+    "dispatch": "rules loop excludes",
+}
+_REQUIRED = object()
+
+
+class _Part:
+    """One object of the tag, read field by field."""
+
+    def __init__(self, fields: Any, pointer: str) -> None:
+        if not isinstance(fields, dict):
+            raise BadRequest(f"The structural tag needs an object at #{pointer}.")
+        self.fields = fields
+        self.pointer = pointer
+
+    def get(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        value = self.fields.get(name)
+        if value is None and default is not _REQUIRED:
+            return default
+        if not isinstance(value, kind):
+            raise self.error(name, "is missing or of the wrong type")
+        return value
+
+    def strings(self, name: str, default: Any = _REQUIRED) -> list[str]:
+        value = self.get(name, list | str, default)
+        values = [value] if isinstance(value, str) else value
+        if not all(isinstance(item, str) for item in values):
+            raise self.error(name, "must hold strings")
+        return values
+
+    def part(self, name: str) -> "_Part":
+        return _Part(self.fields.get(name), f"{self.pointer}/{name}")
+
+    def parts(self, name: str) -> list["_Part"]:
+        return [_Part(v, f"{self.pointer}/{name}/{i}") for i, v in enumerate(self.get(name, list))]
+
+    def error(self, name: str, problem: str) -> BadRequest:
+        return BadRequest(f"In the structural tag, #{self.pointer}/{name} {problem}.")
+
+
+class TagReader:
+    def __init__(self, schema: Callable[[str], Expr], regex: Callable[[str], Expr]) -> None:
+        self._schema = schema
+        self._regex = regex
+
+    def read(self, text: str) -> Expr:
+        try:
+            root = _Part(json.loads(text), "")
+        except ValueError as error:
+            raise BadRequest(f"The structural tag isn't valid JSON: {error}.") from None
+        if "structures" not in root.fields:
+            return self._format(root.part("format"), [])
+        tags = [
+            (
+                part.get("begin", str),
+                ex.cat(self._json(part, "schema"), ex.words(part.strings("end"))),
+            )
+            for part in root.parts("structures")
+        ]
+        return self._triggered(root, tags, [])
+
+    def _format(self, part: _Part, ends: list[str]) -> Expr:
+        """`ends` close the enclosing tag, so free text must not hold them."""
+        kind = part.get("type", str)
+        if kind not in _FIELDS:
+            raise part.error(
+                "type", f"is {kind!r}, but only these are supported: {', '.join(_FIELDS)}"
+            )
+        for name, value in part.fields.items():
+            if value and name != "type" and name not in _FIELDS[kind].split():
+                raise part.error(name, "isn't supported")
+        match kind:
+            case "const_string":
+                return ex.text(part.get("value", str))
+            case "regex":
+                return self._regex(part.get("pattern", str))
+            case "json_schema":
+                if part.get("style", str, "json") != "json":
+                    raise part.error("style", "must be 'json'")
+                return self._json(part, "json_schema")
+            case "any_text":
+                length = ex.repeat(ANY_CHAR, 0, part.get("max_chars", int, None))
+                return ex.lexeme(ex.both(_without(ends + part.strings("excludes", [])), length))
+            case "sequence" | "or":
+                elements = [self._format(element, ends) for element in part.parts("elements")]
+                return ex.cat(*elements) if kind == "sequence" else ex.alt(*elements)
+            case "tag":
+                begin, rest = self._tag(part)
+                return ex.cat(ex.text(begin), rest)
+            case "tags_with_separator":
+                tag = ex.alt(
+                    *(ex.cat(ex.text(b), rest) for b, rest in map(self._tag, part.parts("tags")))
+                )
+                more = ex.repeat(ex.cat(ex.text(part.get("separator", str)), tag))
+                tags = tag if part.get("stop_after_first", bool, False) else ex.cat(tag, more)
+                return tags if part.get("at_least_one", bool, False) else ex.optional(tags)
+            case "triggered_tags":
+                return self._triggered(part, list(map(self._tag, part.parts("tags"))), ends)
+            case "dispatch":
+                rules = part.get("rules", list)
+                if not all(
+                    isinstance(r, list) and len(r) == 2 and isinstance(r[0], str) and r[0]
+                    for r in rules
+                ):
+                    raise part.error("rules", "must hold pairs of a string and a format")
+                calls = [
+                    (trigger, self._format(_Part(content, f"{part.pointer}/rules/{index}/1"), []))
+                    for index, (trigger, content) in enumerate(rules)
+                ]
+                return _dispatch(
+                    calls, ends + part.strings("excludes", []), part.get("loop", bool, True)
+                )
+        counts = {"optional": (0, 1), "star": (0, -1), "plus": (1, -1)}
+        least, most = counts.get(kind) or (part.get("min", int), part.get("max", int))
+        return ex.repeat(
+            self._format(part.part("content"), ends), max(least, 0), None if most < 0 else most
+        )
+
+    def _json(self, part: _Part, name: str) -> Expr:
+        schema = part.get(name, dict | bool | str)
+        return self._schema(schema if isinstance(schema, str) else json.dumps(schema))
+
+    def _tag(self, part: _Part) -> tuple[str, Expr]:
+        ends = part.strings("end")
+        return part.get("begin", str), ex.cat(
+            self._format(part.part("content"), ends), ex.words(ends)
+        )
+
+    def _triggered(self, part: _Part, tags: list[tuple[str, Expr]], ends: list[str]) -> Expr:
+        triggers = part.strings("triggers")
+        if "" in triggers or not all(begin.startswith(tuple(triggers)) for begin, _ in tags):
+            raise part.error("triggers", "must hold a non-empty prefix of each tag's begin")
+        calls = [
+            (
+                trigger,
+                ex.alt(
+                    *(
+                        ex.cat(ex.text(b[len(trigger) :]), rest)
+                        for b, rest in tags
+                        if b.startswith(trigger)
+                    )
+                ),
+            )
+            for trigger in triggers
+        ]
+        once = part.get("stop_after_first", bool, False)
+        free = _dispatch(calls, ends + part.strings("excludes", []), loop=not once)
+        if not part.get("at_least_one", bool, False):
+            return free
+        first = ex.alt(*(ex.cat(ex.text(begin), rest) for begin, rest in tags))
+        return ex.cat(first, EMPTY if once else free)
+
+
+def _without(phrases: list[str]) -> Expr:
+    return ex.negate(ex.cat(ANY_TEXT, ex.words(filter(None, phrases)), ANY_TEXT))
+
+
+def _dispatch(calls: list[tuple[str, Expr]], excludes: list[str], loop: bool) -> Expr:
+    """Free text in which each trigger is followed by its content."""
+    free = _without([trigger for trigger, _ in calls] + excludes)
+    call = ex.alt(
+        *(
+            ex.cat(
+                ex.lexeme(ex.both(ex.cat(free, ANY_CHAR), ex.cat(ANY_TEXT, ex.text(trigger)))),
+                content,
+            )
+            for trigger, content in calls
+        )
+    )
+    return ex.cat(ex.repeat(call), ex.lexeme(free)) if loop else ex.alt(call, ex.lexeme(free))

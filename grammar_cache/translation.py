@@ -1,0 +1,97 @@
+"""From a constraint to its language, in our own notation."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from contract.constraint import Choice, Constraint, JsonSchema, Regex, StructuralTag
+from contract.errors import BadRequest
+from grammar_cache.language import expressions as ex
+from grammar_cache.language import patterns
+from grammar_cache.language.automaton import Automaton, trimmed
+from grammar_cache.language.builder import RuleBuilder
+from grammar_cache.language.expressions import NOTHING, Expr, Rules
+from grammar_cache.options import whitespace_language
+from grammar_cache.schema.document import Document, Origin
+from grammar_cache.schema.lowering import Lowering, Style
+from grammar_cache.schema.walk import Walk
+from grammar_cache.structural_tags import TagReader
+
+
+@dataclass(frozen=True)
+class Language:
+    root: Expr
+    rules: Rules
+    keywords: dict[Origin, str]
+    """How each keyword is enforced: "grammar", "check" or "annotation"."""
+
+    @property
+    def loosened(self) -> list[Origin]:
+        return [origin for origin, how in self.keywords.items() if how == "check"]
+
+
+# Planning and explaining, or planning and loading, often follow each other.
+@lru_cache(maxsize=2)
+def translate(constraint: Constraint, flat: bool) -> Language:
+    """For any shape but a caller's own grammar. `flat` suits a single regular expression."""
+    gap = None if constraint.whitespace is None else whitespace_language(constraint.whitespace)
+    translation = _Translation(Style(gap, constraint.disable_additional_properties, flat))
+    match constraint.shape:
+        case JsonSchema(text):
+            root = translation.schema(text)
+        case Regex(pattern):
+            root = _regex(pattern)
+        case Choice(options):
+            root = ex.lexeme(ex.words(options))
+        case StructuralTag(text):
+            root = TagReader(translation.exact_schema, _regex).read(text)
+    root, rules = trimmed(root, translation.rules.finish())
+    if root is NOTHING:
+        raise BadRequest("The constraint is unsatisfiable: no text matches it.")
+    return Language(root, rules, translation.keywords)
+
+
+def _regex(source: str) -> Expr:
+    try:
+        pattern = patterns.parse(source, anchored=True)
+    except patterns.PatternError as error:
+        raise BadRequest(f"The regex is invalid: {error}.") from None
+    if pattern.loose:
+        raise BadRequest(f"The regex has {pattern.loose}, which no backend can enforce.")
+    return ex.lexeme(pattern.language)
+
+
+class _Translation:
+    def __init__(self, style: Style) -> None:
+        self.style = style
+        self.rules = RuleBuilder()
+        self.keywords: dict[Origin, str] = {}
+
+    def schema(self, text: str) -> Expr:
+        document = Document(text)
+        walk = Walk(document)
+        # Narrowing must not leave a satisfiable schema with no document.
+        for narrow in dict.fromkeys((self.style.narrow, False)):
+            lowering = Lowering(walk, Style(self.style.gap, narrow, self.style.flat), self.rules)
+            root = lowering.value(walk.root())
+            automaton = Automaton(self.rules.finish())
+            if automaton.shortest(root) is not None:
+                break
+        else:
+            where = lowering.blame(walk.root(), automaton)
+            raise BadRequest(f"The schema is unsatisfiable: no finite value is valid at {where}.")
+        self.keywords = {}
+        for place in document.places.values():
+            self.keywords |= {place.origin(keyword): "grammar" for keyword in place.keywords}
+            self.keywords |= {place.origin(keyword): "annotation" for keyword in place.annotations}
+        self.keywords |= dict.fromkeys(sorted(lowering.loosened), "check")
+        return root
+
+    def exact_schema(self, text: str) -> Expr:
+        root = self.schema(text)
+        keywords, self.keywords = self.keywords, {}
+        for origin, how in keywords.items():
+            if how == "check":
+                raise BadRequest(
+                    f"No grammar enforces {origin}, and a schema in a structural tag has no final check."
+                )
+        return root
