@@ -63,9 +63,14 @@ def _serve(settings: ServeSettings) -> None:
     start_logging(settings.log_format)
     _warn_of_misspelt_variables()
     refuse_unsupported(settings)
-    from endstop.serve import serve
+    if settings.ray or settings.ray_address:
+        from endstop.cluster.launch import serve_on_ray
 
-    serve(settings)
+        serve_on_ray(settings)
+    else:
+        from endstop.serve import serve
+
+        serve(settings)
 
 
 def main() -> None:

@@ -62,6 +62,9 @@ def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
     kind = field.annotation
     if kind is bool:
         return {"help": text, "action": argparse.BooleanOptionalAction}
+    if name == "api_key":
+        # Were it to take several, a MODEL that followed would become a key.
+        return {"help": text, "action": "append", "metavar": "KEY"}
     if get_origin(kind) is tuple:
         return {"help": text, "action": "extend", "nargs": "+", "metavar": "VALUE"}
     if get_origin(kind) is Literal:

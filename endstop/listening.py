@@ -15,6 +15,9 @@ from endstop.settings import ServeSettings
 
 log = logging.getLogger("endstop")
 
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and load balancers keep a connection, so that none is closed under them."""
+
 
 def listen(settings: ServeSettings) -> socket.socket:
     """Call it before the model loads, so that a port in use is told at once."""

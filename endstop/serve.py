@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
+from contract.errors import StartupError
 from contract.events import Event, Health, TokenSource
 from contract.request import Request
 from endstop.assembly import gateway_options, open_model, start_engine, start_grammars
-from endstop.listening import announce, listen
+from endstop.listening import KEEP_ALIVE_SECONDS, announce, listen
+from endstop.setting_kinds import flag
 from endstop.settings import ServeSettings
 
 if TYPE_CHECKING:
@@ -23,13 +25,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("endstop")
 
-KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and load balancers keep a connection, so that none is closed under them."""
 LAST_WORDS_SECONDS = 2
 """How long requests that were cut off get to send their error."""
 
 
 def serve(settings: ServeSettings) -> None:
+    for name in ("replicas", "max_replicas", "gateways"):
+        if (getattr(settings, name) or 1) > 1:
+            raise StartupError(f"{flag(name)} above 1 needs --ray or --ray-address.")
     with listen(settings) as listener:
         server = _Server(settings)
         # Uvicorn puts these handlers back when it has stopped, and raises the signal again.
@@ -70,10 +73,9 @@ class _Server(uvicorn.Server):
         super().__init__(config)
 
     def _app(self) -> "FastAPI":
+        from gateway.app import create_app
         from gateway.ledger import Ledger
         from gateway.metrics import Metrics
-
-        from gateway.app import create_app
 
         metrics, ledger = Metrics(), Ledger(self._settings.metrics_prefix)
 

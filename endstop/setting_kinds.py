@@ -43,6 +43,12 @@ def synonyms(names: dict[str, str | None]) -> BeforeValidator:
     return BeforeValidator(lambda value: names.get(str(value), value))
 
 
+def _header_safe(key: str) -> str:
+    if not re.fullmatch("[!-~]+", key):
+        raise ValueError("A key must be printable ASCII with no space, and not empty")
+    return key
+
+
 Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
@@ -70,7 +76,8 @@ class Settings(BaseSettings):
             error = invalid.errors()[0]
             name = str(error["loc"][0])
             source = flag(name) if name in given else variable(name)
-            raise StartupError(f"{source}: {error['msg']}.") from None
+            cause = error["msg"].removeprefix("Value error, ")
+            raise StartupError(f"{source}: {cause}.") from None
 
     def options(self, kind: type[Options], **derived: Any) -> Options:
         """One package's options, from the settings of the same names."""

@@ -6,7 +6,9 @@ from pydantic import Field, field_validator, model_validator
 
 from contract.constraint import DEFAULT_WHITESPACE, Backend
 from contract.errors import StartupError
-from endstop.setting_kinds import Count, Names, Seconds, Settings, synonyms
+from endstop.cluster_settings import ClusterSettings
+from endstop.logs import LogFormat
+from endstop.setting_kinds import Count, Keys, Names, Seconds, Settings, synonyms
 from gateway.options import GatewayOptions, OnLength
 from grammar_cache.cache_options import CacheOptions
 from worker.options import WorkerOptions
@@ -142,6 +144,8 @@ class WorkerSettings(Settings):
     """The tuned CPU kernels. `auto` uses them on x86 with AVX2."""
     cpu_threads: Count | None = WorkerOptions.cpu_threads
     """Threads for the model on a CPU."""
+    step_timeout: Seconds = WorkerOptions.step_timeout
+    """Seconds after which a step counts as stuck, and /health fails."""
 
 
 class ListenerSettings(Settings):
@@ -151,8 +155,14 @@ class ListenerSettings(Settings):
     """The address to listen on. 0.0.0.0 is every interface."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """0 takes any free port."""
-    shutdown_timeout: Annotated[int, Field(ge=0)] = 10
+    api_key: Keys = Field((), repr=False)
+    """Require this bearer key, except on /health, /ready and /metrics. May repeat."""
+    shutdown_timeout: Annotated[int, Field(ge=0)] = 25
     """Seconds that running requests get to finish after Ctrl-C or SIGTERM."""
+    metrics_prefix: Annotated[str, Field(pattern=r"^([a-zA-Z_:][a-zA-Z0-9_:]*)?$")] = "endstop_"
+    """The start of every metric's name."""
+    log_format: LogFormat = "text"
+    """`json` writes the log as an object a line."""
 
     @field_validator("port", mode="before")
     @classmethod
@@ -170,14 +180,6 @@ class UnsupportedSettings(Settings):
     """Warns: requests with tools are refused."""
     reasoning_parser: str | None = None
     """Warns: reasoning is not split from the answer."""
-    api_key: Names = Field((), repr=False)
-    """Refused: the server checks no key."""
-    ray: bool = False
-    """Refused: the server is one process."""
-    ray_address: str | None = None
-    """Refused: the server is one process."""
-    replicas: Count = 1
-    """Refused above 1."""
     tensor_parallel_size: Count = 1
     """Refused above 1."""
     pipeline_parallel_size: Count = 1
@@ -202,6 +204,7 @@ class ServeSettings(
     ConstraintSettings,
     GrammarLimitSettings,
     CacheSettings,
+    ClusterSettings,
     UnsupportedSettings,
 ):
     """All that `endstop serve` takes."""

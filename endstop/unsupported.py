@@ -2,7 +2,7 @@
 
 import logging
 
-from contract.errors import StartupError, Unservable
+from contract.errors import Unservable
 from endstop.setting_kinds import flag
 from endstop.settings import UnsupportedSettings
 
@@ -14,13 +14,6 @@ _NEED_ANOTHER_ENGINE = {
     "enable_lora": "LoRA",
     "lora_modules": "LoRA",
     "quantization": "quantised weights",
-}
-_ONE_PROCESS = "Endstop runs as one process. Start several, and share grammars with --redis"
-_REFUSED = {
-    "api_key": "Endstop checks no key. Put a proxy that does in front of it",
-    "ray": _ONE_PROCESS,
-    "ray_address": _ONE_PROCESS,
-    "replicas": _ONE_PROCESS,
 }
 _NO_TOOLS = "requests with tools are refused"
 _WARNED = {
@@ -41,6 +34,4 @@ def refuse_unsupported(settings: UnsupportedSettings) -> None:
             continue
         if name in _NEED_ANOTHER_ENGINE:
             raise Unservable(f"{flag(name)}: Endstop doesn't support {_NEED_ANOTHER_ENGINE[name]}")
-        if name in _REFUSED:
-            raise StartupError(f"{flag(name)} is not supported: {_REFUSED[name]}.")
         log.warning("%s is not supported: %s.", flag(name), _WARNED[name])

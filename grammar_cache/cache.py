@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ ENTRY_OVERHEAD_BYTES = 1024
 class Prepared:
     plan: Plan
     source: Source
+    compile_seconds: float | None = None
+    """Only for the caller that began a compile, so that a shared one is counted once."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,10 @@ class GrammarCache:
         if entry := self._memory.get(constraint):
             return Prepared(entry.plan, "memory")
         check_size(constraint, self._options.max_schema_bytes)
+        first, started = constraint not in self._flights, time.monotonic()
         entry = await self._fetch_once(constraint)
-        return Prepared(entry.plan, entry.source)
+        timed = first and entry.source == "compiled"
+        return Prepared(entry.plan, entry.source, time.monotonic() - started if timed else None)
 
     async def load(self, plan: Plan) -> Grammar:
         with contextlib.suppress(BadRequest):

@@ -17,8 +17,8 @@ NICENESS = 5
 
 # A plan that has another behind it gets this share of the time left, and this much room.
 HASTY_SHARE = 0.2
-HASTY_BYTES = 8 * MIB
-MAX_COMPILED_BYTES = 64 * MIB
+HASTY_BYTES = MIB
+MAX_COMPILED_BYTES = 16 * MIB
 
 
 class _Exceeded(BadRequest):

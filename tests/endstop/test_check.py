@@ -88,3 +88,17 @@ def test_an_error_names_the_file_and_the_place(file, weightless, content, cause)
     with pytest.raises(EndstopError, match=cause) as raised:
         check(str(file), CheckSettings(model=weightless), as_json=False)
     assert raised.value.message.startswith(f"{file}: ")
+
+
+def test_the_report_says_how_each_keyword_is_enforced_without_any_weights(file, weightless, capsys):
+    file.write_text(json.dumps({"type": "array", "minItems": 2, "uniqueItems": True}))
+    arguments = ["check", str(file), "--model", weightless, "--backend", "llguidance"]
+    run([*arguments, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    enforced = {row["pointer"]: row["enforced_by"] for row in report["keywords"]}
+    assert (enforced["/minItems"], enforced["/uniqueItems"]) == ("grammar", "check")
+    assert len(json.loads(report["shortest_document"])) == 2
+
+    run(arguments)
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"Backend: llguidance", "/uniqueItems check", report["shortest_document"]} <= set(lines)

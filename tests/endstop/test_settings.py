@@ -61,6 +61,7 @@ def test_a_flag_beats_a_variable_which_beats_the_default(monkeypatch):
 @pytest.mark.parametrize(
     ("line", "name", "value"),
     [
+        ("--api-key one --api-key two a/b", "api_key", ("one", "two")),
         ("--model a/b", "model", "a/b"),
         ("--max-model-len 8k", "max_model_len", 8000),
         ("--max_model_len=8K", "max_model_len", 8192),

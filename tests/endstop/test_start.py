@@ -74,9 +74,9 @@ def test_help_and_version_need_no_heavy_import():
         ("acme/empty", "has no config.json"),
         ("acme/sharded --revision v9", "no revision 'v9'"),
         ("acme/sharded --chat-template missing.jinja", "--chat-template: "),
-        ("acme/sharded --whitespace-pattern x*", "--whitespace-pattern: "),
-        ("acme/sharded --api-key hunter2", "checks no key"),
-        ("acme/sharded --ray", "--ray is not supported"),
+        ("acme/sharded --whitespace-pattern x*", "--whitespace-pattern may match only"),
+        ("acme/sharded --api-key hunter2 --api-key=", "--api-key: A key must"),
+        ("acme/sharded --replicas 2", "--replicas above 1 needs --ray"),
         ("acme/sharded -tp 2", "tensor parallelism. Serve it with vLLM"),
         ("acme/lora", "LoRA adapter, which Endstop doesn't support. Serve it with vLLM"),
         ("acme/awq", "Serve it with vLLM"),
@@ -96,12 +96,16 @@ def test_a_port_in_use_is_found_before_the_hub_is_asked(hub):
     assert not hub.fetched
 
 
-def test_a_key_in_a_variable_is_refused_and_a_misspelt_variable_is_pointed_out(hub):
-    variables = {"ENDSTOP_API_KEY": "hunter2", "ENDSTOP_MAX_MODEL_LENGTH": "8"}
+def test_a_misspelt_variable_is_pointed_out(hub):
+    variables = {
+        "ENDSTOP_API_KEYS": "hunter2",
+        "ENDSTOP_MODEL": "acme/missing",
+        "ENDSTOP_PORT": "0",
+    }
     result = python("-m", "endstop", "serve", env=hub.env | variables)
     assert result.returncode == 1
-    assert "Did you mean ENDSTOP_MAX_MODEL_LEN?" in result.stderr
-    assert "checks no key" in result.stderr
+    assert "Did you mean ENDSTOP_API_KEY?" in result.stderr
+    assert "hunter2" not in result.stderr
 
 
 FETCH = """

@@ -48,4 +48,4 @@ class ScriptedCompiler(Compiler):
             raise BadRequest("Refused to order.", code="scripted")
         if step == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
-        return bytes(65 * 2**20) if step == "large" else super().compile(plan)
+        return bytes(17 * 2**20) if step == "large" else super().compile(plan)

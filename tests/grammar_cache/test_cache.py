@@ -56,6 +56,7 @@ async def test_a_grammar_is_compiled_once_and_then_comes_from_memory(bench):
     cache, constraint = bench.cache(), schema({"type": "array", "items": {"type": "integer"}})
     first, second = await cache.prepare(constraint), await cache.prepare(constraint)
     assert (first.source, second.source) == ("compiled", "memory")
+    assert (first.compile_seconds > 0, second.compile_seconds) == (True, None)
     grammar = await cache.load(first.plan)
     assert grammar is await cache.load(second.plan)
     assert grammar.completeness()("[1, 2]")
@@ -76,7 +77,8 @@ async def test_concurrent_callers_share_a_compile_that_outlives_the_first_of_the
     first, *others = [asyncio.create_task(cache.prepare(scripted("slow"))) for _ in range(8)]
     await until(bench.steps)
     first.cancel()
-    assert {prepared.source for prepared in await asyncio.gather(*others)} == {"compiled"}
+    shared = await asyncio.gather(*others)
+    assert {(each.source, each.compile_seconds) for each in shared} == {("compiled", None)}
     assert bench.steps() == ["slow"]
 
 
