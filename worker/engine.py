@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import threading
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,6 +15,8 @@ from contract.errors import BadRequest, EndstopError, Overloaded, Unavailable
 from contract.events import Accepted, Event, Finished, Health
 from contract.guide import GrammarSource
 from contract.request import Request
+from contract.stats import WorkerStats
+from worker.options import WorkerOptions
 from worker.stepper import Job, Outcome, Stepper
 
 log = logging.getLogger(__name__)
@@ -32,17 +35,22 @@ class Loaded:
 class Engine:
     """The `TokenSource` that runs a model in this process."""
 
-    def __init__(self, load: Callable[[], Loaded], grammars: GrammarSource, max_queue: int) -> None:
+    def __init__(
+        self, load: Callable[[], Loaded], grammars: GrammarSource, options: WorkerOptions
+    ) -> None:
         """Run `load` on the step thread, and wait for it.
 
         OpenMP keeps a team for each thread that uses it, and stops spinning at its barriers once
         there are more members than cores. So all tensor work belongs to one thread.
         """
         self._grammars = grammars
-        self._max_queue = max_queue
+        self._options = options
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._listeners: dict[Job, tuple[asyncio.AbstractEventLoop, _Mailbox]] = {}
-        self._refusal: EndstopError | None = None
+        self._groups: Counter[str] = Counter()
+        self._step_began: float | None = None
+        self._stopped = threading.Event()
+        self._why_stopped = ""
         loading: Future[Loaded] = Future()
         self._thread = threading.Thread(
             target=self._main, args=(load, loading), name="endstop-steps", daemon=True
@@ -52,19 +60,23 @@ class Engine:
         self.stepper = self._loaded.stepper
         self.max_model_len = self._loaded.max_model_len
         self.summary = self._loaded.summary
+        self.capacity = self.stepper.scheduler.max_sequences + options.max_queue
+        """How many requests it holds at once. The prompts of one group count as one."""
+        threading.Thread(target=self._watch, name="endstop-watchdog", daemon=True).start()
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         self._check(request)
         job = Job(request, await self._grammars.load(request.plan) if request.plan else None)
         mailbox = _Mailbox()
-        unfinished = len(request.choices)
+        unfinished, group = len(request.choices), request.group or request.id
         # Listen first: a loop that stops after the check below will still find this request.
         self._listeners[job] = (asyncio.get_running_loop(), mailbox)
+        self._groups[group] += 1
         try:
-            if self._refusal:
-                raise Unavailable(self._refusal.message)
-            if len(self._listeners) > self.stepper.scheduler.max_sequences + self._max_queue:
-                raise Overloaded(f"The queue of {self._max_queue} requests is full.")
+            if self._stopped.is_set():
+                raise Unavailable(self._why_stopped)
+            if len(self._groups) > self.capacity:
+                raise Overloaded(f"The queue of {self._options.max_queue} requests is full.")
             self._commands.put(lambda: self.stepper.add(job))
             yield Accepted()
             while unfinished:
@@ -75,17 +87,38 @@ class Engine:
                 yield event
         finally:
             del self._listeners[job]
-            if unfinished and not self._refusal:
+            self._groups[group] -= 1
+            if not self._groups[group]:
+                del self._groups[group]
+            if unfinished and not self._stopped.is_set():
                 self._commands.put(lambda: self.stepper.cancel(job))
 
     async def health(self) -> Health:
-        alive = self._refusal is None
+        alive = not self._stopped.is_set()
         return Health(alive=alive, ready=alive)
+
+    def stats(self) -> WorkerStats:
+        scheduler, meter = self.stepper.scheduler, self.stepper.meter
+        batch = list(scheduler.running)
+        running = len({sequence.group for sequence in batch})
+        return WorkerStats(
+            running=running,
+            waiting=max(len(self._groups) - running, 0),
+            sequences=len(batch),
+            kv_usage=1 - scheduler.pool.free / scheduler.pool.size,
+            prompt_tokens=meter.prompt_tokens,
+            prefix_hit_tokens=meter.prefix_hit_tokens,
+            generation_tokens=meter.generation_tokens,
+            preemptions=scheduler.preemptions,
+            inter_token=meter.inter_token.read(),
+            mask=meter.mask.read(),
+        )
 
     def close(self) -> None:
         """Stop after the current step. Unfinished requests get `Unavailable`."""
         self._commands.put(None)
-        self._thread.join()
+        self._stopped.wait()
+        self._thread.join(1)  # a stuck one never ends
 
     def _check(self, request: Request) -> None:
         # The kernels index memory with these, so they are checked here whoever the caller is.
@@ -109,15 +142,27 @@ class Engine:
             loading.set_exception(error)
             return
         loading.set_result(loaded)
-        refusal = Unavailable("The worker is shutting down.")
         try:
-            while self._obey(loaded.stepper):
+            while not self._stopped.is_set() and self._obey(loaded.stepper):
+                self._step_began = time.monotonic()
                 self._deliver(loaded.stepper.step())
+                self._step_began = None
+            self._stop("The worker is shutting down.")
         except BaseException:
             log.exception("The step loop died")
-            refusal = Unavailable("The worker has stopped after an internal error.")
-        self._refusal = refusal
-        self._deliver([(job, Unavailable(refusal.message)) for job in list(self._listeners)])
+            self._stop("The worker has stopped after an internal error.")
+
+    def _watch(self) -> None:
+        limit = self._options.step_timeout
+        while not self._stopped.wait(min(limit / 4, 1)):
+            if (began := self._step_began) and time.monotonic() - began > limit:
+                log.error("A step has run for over %g s (--step-timeout)", limit)
+                self._stop("The worker has stopped: a step is stuck.")
+
+    def _stop(self, why: str) -> None:
+        self._why_stopped = self._why_stopped or why
+        self._stopped.set()
+        self._deliver([(job, Unavailable(self._why_stopped)) for job in list(self._listeners)])
 
     def _obey(self, stepper: Stepper) -> bool:
         """Run the pending commands, waiting for more while idle. False means stop."""

@@ -43,7 +43,7 @@ def load_engine(
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError("ran out of memory while loading the model") from error
 
-    return Engine(load_or_explain, grammars, options.max_queue)
+    return Engine(load_or_explain, grammars, options)
 
 
 @torch.inference_mode()

@@ -18,7 +18,7 @@ class Reply(Sequence):
     def __init__(
         self, request: Request, choice: int, vocabulary: Vocabulary, grammar: Grammar | None
     ) -> None:
-        super().__init__(request.prompt, request.cache_salt)
+        super().__init__(request.prompt, request.cache_salt, request.group or request.id)
         self.request = request
         self.finished = False
         self._choice = choice
@@ -27,6 +27,7 @@ class Reply(Sequence):
         )
         self._drawn = 0
         self._at_end_token = False
+        self._first_at = self._last_at = 0.0
         self._counts: Counter[int] = Counter()
         self._seen = set(request.prompt) if request.sampling.repetition_penalty != 1 else set()
 
@@ -68,6 +69,12 @@ class Reply(Sequence):
         """Take the sampled token. Return it, a closing token in its place, or None to close."""
         self._at_end_token = token in self._end_tokens and self._may_end()
         return self._guide.advance(token) if self._guide and not self._at_end_token else token
+
+    def clock(self, now: float) -> float | None:
+        """Note when a token was drawn, and return the time since the one before."""
+        gap = now - self._last_at if self._drawn else None
+        self._first_at, self._last_at = self._first_at or now, now
+        return gap
 
     def record(self, token: int | None, logprob: Logprob | None) -> list[Event]:
         """Add what `accept` returned to the reply, and say what the caller can now be told."""
@@ -122,5 +129,6 @@ class Reply(Sequence):
             self._text.stop_string or stop_token,
             closed_early,
             *self._text.leftovers(),
+            decode_seconds=self._last_at - self._first_at,
         )
         return [delta, finished] if delta else [finished]

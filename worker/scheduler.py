@@ -4,15 +4,20 @@ There is no prefill or decode phase. Each sequence has known tokens and computed
 pass lets the second catch up with the first.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from heapq import nsmallest
 from typing import Generic, TypeVar
 
 from worker.pages import PAGE, PagePool, next_digest, pages_for, root_digest
 
+_LOOKAHEAD = 16  # waiting sequences that are tried in one round of admission
+_PATIENCE = 64  # how many may overtake one that doesn't fit, before all wait for it
+_FAR_LONGER = 4
+
 
 class Sequence:
-    def __init__(self, prompt: Iterable[int], salt: str = "") -> None:
+    def __init__(self, prompt: Iterable[int], salt: str = "", group: str = "") -> None:
         self.tokens = list(prompt)
         self.computed = 0
         """How many tokens have keys and values in `pages`."""
@@ -21,7 +26,14 @@ class Sequence:
         """It needs logits for every token, so the prefix cache is of no use to it."""
         self.cached_tokens: int | None = None
         """How many tokens the prefix cache spared it when it first ran."""
+        self.group = group
+        """Whose it is. Groups share the batch evenly when there isn't room for all."""
+        self.overtaken = 0
         self._digests = [root_digest(salt)]
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
 
     def digest(self, page: int) -> bytes:
         while (known := len(self._digests) - 1) <= page:
@@ -34,7 +46,10 @@ S = TypeVar("S", bound=Sequence)
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. The pool must be able to hold any one sequence."""
+    """First come, first served, except that no long prompt or large group may starve the rest.
+
+    The pool must be able to hold any one sequence.
+    """
 
     def __init__(
         self,
@@ -70,7 +85,8 @@ class Scheduler(Generic[S]):
     def remove(self, sequence: S) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
-            self._release(sequence)
+            self.pool.release(sequence.pages)
+            sequence.pages, sequence.computed = [], 0
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -79,18 +95,11 @@ class Scheduler(Generic[S]):
         preemptions = self.preemptions
         for sequence in self.running:  # which may lose its tail meanwhile
             while sequence.pages and not self._make_room(sequence):
-                self._preempt(self.running.pop())
-        # Every running sequence gets a token, so that a long prompt can't stall the streams.
-        spare = self._max_tokens - len(self.running)
-        work = []
-        for sequence in self.running:
-            more = min(len(sequence.tokens) - sequence.computed - 1, spare)
-            work.append((sequence, 1 + more))
-            spare -= more
-        while spare and preemptions == self.preemptions and (admitted := self._admit()):
-            work.append((admitted, min(len(admitted.tokens) - admitted.computed, spare)))
-            spare -= work[-1][1]
-        return work
+                self._preempt(self.running[-1])
+        if preemptions == self.preemptions:
+            while self.waiting and self._admit_one():
+                pass
+        return self._share_tokens()
 
     def advance(self, sequence: S, count: int) -> None:
         """Record that a pass computed `count` more tokens, and publish the pages that it filled."""
@@ -100,25 +109,78 @@ class Scheduler(Generic[S]):
             for index in range(first, sequence.computed // PAGE):
                 self.pool.publish(sequence.pages[index], sequence.digest(index))
 
-    def _admit(self) -> S | None:
-        if not self.waiting or len(self.running) == self.max_sequences:
-            return None
-        sequence = self.waiting[0]
+    def _share_tokens(self) -> list[tuple[S, int]]:
+        # Every sequence gets a token, so that no prompt can stall the streams.
+        counts = dict.fromkeys(self.running, 1)
+        spare = self._max_tokens - len(counts)
+        prompts = [sequence for sequence in self.running if sequence.pending > 1]
+        # Half of the rest is the oldest prompt's. Then the shortest go first.
+        offers = [(oldest, spare // 2) for oldest in prompts[:1]]
+        offers += [(each, spare) for each in sorted(prompts, key=lambda each: each.pending)]
+        for sequence, offer in offers:
+            more = min(sequence.pending - counts[sequence], offer, spare)
+            counts[sequence] += more
+            spare -= more
+        return list(counts.items())
+
+    def _admit_one(self) -> bool:
+        held = Counter(sequence.group for sequence in self.running)
+        if len(held) == self.max_sequences:
+            return False
+        candidates = nsmallest(_LOOKAHEAD, self.waiting, key=lambda each: held[each.group])
+        for index, candidate in enumerate(candidates):
+            if self._admit(candidate, held):
+                for overtaken in candidates[:index]:
+                    overtaken.overtaken += 1
+                return True
+            if candidate.overtaken >= _PATIENCE:
+                break
+        return False
+
+    def _admit(self, sequence: S, held: Counter[str]) -> bool:
         hits = self._cached_prefix(sequence)
+        # The last token is always computed: its logits are what gets sampled.
+        computed = min(len(hits) * PAGE, len(sequence.tokens) - 1)
+        # While the next pass is full, waiting costs nothing and may bring a shared prefix. But a
+        # far longer prompt is no reason to wait.
+        rivals = _FAR_LONGER * (len(sequence.tokens) - computed)
+        backlog = sum(each.pending if each.pending <= rivals else 1 for each in self.running)
+        if backlog >= self._max_tokens:
+            return False
+        if not self._fits(sequence, hits) and not self._may_evict_for(sequence, held):
+            return False
+        while not self._fits(sequence, hits):
+            [(largest, _)] = held.most_common(1)
+            self._preempt(next(each for each in reversed(self.running) if each.group == largest))
+            held[largest] -= 1
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self.pool.share(hits)
+        sequence.pages, sequence.computed = hits, computed
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = computed
+        return self._make_room(sequence)
+
+    def _may_evict_for(self, sequence: S, held: Counter[str]) -> bool:
+        """Whether it is sure to fit once the larger groups are cut down to its own's size."""
+        allowed, counted = held[sequence.group] + 1, Counter[str]()
+        if max(held.values()) <= allowed:
+            return False
+        pages: set[int] = set()
+        for each in self.running:
+            counted[each.group] += 1
+            if counted[each.group] <= allowed:
+                pages.update(each.pages)
+        staying = sum(min(count, allowed) for count in held.values())
+        needed = pages_for(len(sequence.tokens)) + staying
+        return staying < self.max_sequences and needed <= self.pool.size - len(pages)
+
+    def _fits(self, sequence: S, hits: list[int]) -> bool:
         kept = sum(self.pool.holders(page) > 0 for page in hits)
         # A page to spare for each of the others, or one of them would preempt it at once. That
         # also covers the copy of a last page that is both shared and recomputed.
-        if pages_for(len(sequence.tokens)) - kept + len(self.running) > self.pool.free:
-            return None
-        self.running.append(self.waiting.popleft())
-        self.pool.share(hits)
-        sequence.pages = hits
-        # The last token is always computed: its logits are what gets sampled.
-        sequence.computed = min(len(hits) * PAGE, len(sequence.tokens) - 1)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-        self._make_room(sequence)
-        return sequence
+        needed = pages_for(len(sequence.tokens)) - kept + len(self.running)
+        return len(self.running) < self.max_sequences and needed <= self.pool.free
 
     def _cached_prefix(self, sequence: S) -> list[int]:
         hits = []
@@ -146,9 +208,5 @@ class Scheduler(Generic[S]):
 
     def _preempt(self, sequence: S) -> None:
         self.preemptions += 1
-        self._release(sequence)
+        self.remove(sequence)
         self.waiting.appendleft(sequence)
-
-    def _release(self, sequence: S) -> None:
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0

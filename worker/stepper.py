@@ -1,9 +1,10 @@
 """One step of the engine: schedule, run the model, sample, and say what came of it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter
 
 import torch
 
@@ -13,6 +14,7 @@ from contract.guide import Grammar
 from contract.request import Request
 from contract.vocabulary import Vocabulary
 from worker.batch import Batch, Model, Span
+from worker.meter import Meter
 from worker.reply import Reply
 from worker.sampler import FAILED, Row, Sampler
 from worker.scheduler import Scheduler
@@ -31,6 +33,17 @@ class Job:
     failed: bool = False
 
 
+@dataclass(slots=True)
+class _Draw:
+    job: Job
+    reply: Reply
+    index: int
+    """Of its row in the pass's logits."""
+    row: Row
+    token: int | None = None
+    logprob: Logprob | None = None
+
+
 Outcome = tuple[Job, Event | EndstopError]
 _Work = list[tuple[Reply, int]]
 
@@ -43,6 +56,7 @@ class Stepper:
     ) -> None:
         self.scheduler = scheduler
         self.model = model
+        self.meter = Meter()
         self._sampler = sampler
         self._vocabulary = vocabulary
         self._jobs: dict[Reply, Job] = {}
@@ -112,6 +126,8 @@ class Stepper:
         """The replies that draw from this one's logits: all of its job's, after the prompt."""
         if len(reply.tokens) > len(job.request.prompt):
             return [reply]
+        self.meter.prompt_tokens += len(reply.tokens)
+        self.meter.prefix_hit_tokens += reply.cached_tokens or 0
         for choice in reversed(job.request.choices[1:]):
             self.scheduler.fork(reply, self._start(job, choice))
         for each in job.replies:
@@ -119,38 +135,44 @@ class Stepper:
         return [each for each in job.replies if not each.finished]
 
     def _draw(self, logits: torch.Tensor, drawing: list[tuple[Reply, int]]) -> None:
+        draws = []
         # On a GPU the pass is still running here, so the masks fill while it computes.
-        rows: list[tuple[Job, Reply, int, Row]] = []
-        for reply, index in drawing:
-            if job := self._jobs.get(reply):
-                with self._alone(job):
-                    rows.append((job, reply, index, reply.row()))
-        if not rows:
+        with self.meter.masking():
+            for reply, index in drawing:
+                if job := self._jobs.get(reply):
+                    with self._alone(job):
+                        draws.append(_Draw(job, reply, index, reply.row()))
+        if not draws:
             return
-        indices = [index for _, _, index, _ in rows]
-        if indices != list(range(len(logits))):
-            logits = logits[indices]
-        tokens = self._sampler.sample(logits, [row for *_, row in rows])
+        tokens = self._sampler.sample(_rows_of(logits, draws), [draw.row for draw in draws])
+        with self.meter.masking():
+            for draw, token in zip(draws, tokens, strict=True):
+                with self._alone(draw.job):
+                    if token == FAILED:
+                        raise _why_no_token(draw.row)
+                    draw.token = draw.reply.accept(token)
+        self.meter.end_step(constrained=any(draw.job.grammar for draw in draws))
 
-        taken: dict[int, int | None] = {}
-        wanted: list[tuple[int, int, int]] = []  # a row, its token and how many alternatives
-        for index, ((job, reply, _, row), token) in enumerate(zip(rows, tokens, strict=True)):
-            with self._alone(job):
-                if token == FAILED:
-                    raise _why_no_token(row)
-                taken[index] = kept = reply.accept(token)
-                if kept is not None and job.request.logprobs is not None:
-                    wanted.append((index, kept, job.request.logprobs))
-        logprobs = {}
-        if wanted:
-            places, chosen, alternatives = zip(*wanted, strict=True)
-            scores = self._sampler.logprobs(logits[list(places)], chosen, alternatives)
-            logprobs = dict(zip(places, scores, strict=True))
-        for index, kept in taken.items():
-            job, reply, _, _ = rows[index]
-            if not job.failed:
-                with self._alone(job):
-                    self._report(job, reply, reply.record(kept, logprobs.get(index)))
+        if wanted := [
+            (draw, draw.token, alternatives)
+            for draw in draws
+            if draw.token is not None and (alternatives := draw.job.request.logprobs) is not None
+        ]:
+            scored, chosen, counts = zip(*wanted, strict=True)
+            logprobs = self._sampler.logprobs(_rows_of(logits, scored), chosen, counts)
+            for draw, logprob in zip(scored, logprobs, strict=True):
+                draw.logprob = logprob
+        now = perf_counter()
+        for draw in draws:
+            if not draw.job.failed:
+                self._record(draw, now)
+
+    def _record(self, draw: _Draw, now: float) -> None:
+        self.meter.generation_tokens += draw.token is not None
+        if (gap := draw.reply.clock(now)) is not None:
+            self.meter.inter_token.add(gap)
+        with self._alone(draw.job):
+            self._report(draw.job, draw.reply, draw.reply.record(draw.token, draw.logprob))
 
     def _start(self, job: Job, choice: int) -> Reply:
         reply = Reply(job.request, choice, self._vocabulary, job.grammar)
@@ -195,3 +217,8 @@ def _why_no_token(row: Row) -> EndstopError:
     if row.mask is not None and not row.mask.any():
         return EndstopError("No token of this model can continue the reply within its constraint.")
     return EndstopError("The model gave no finite score to any token that the request allows.")
+
+
+def _rows_of(logits: torch.Tensor, draws: Sequence[_Draw]) -> torch.Tensor:
+    indices = [draw.index for draw in draws]
+    return logits if indices == list(range(len(logits))) else logits[indices]

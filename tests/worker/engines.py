@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 from huggingface_hub import snapshot_download
@@ -64,7 +65,7 @@ def stepper_for(folder, vocabulary=BYTES, **options):
 
 
 def greedy(prompt, max_tokens=8, **fields):
-    request = Request("test", tuple(prompt), max_tokens, sampling=Sampling(temperature=0))
+    request = Request(uuid4().hex, tuple(prompt), max_tokens, sampling=Sampling(temperature=0))
     return replace(request, **{"stops": Stops(ignore_eos=True), "logprobs": 3} | fields)
 
 

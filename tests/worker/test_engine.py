@@ -89,7 +89,7 @@ def test_a_request_that_fails_fails_alone(fault, tiny_llama, monkeypatch):
 
 @pytest.fixture
 def engine(tiny_llama):
-    options = WorkerOptions(device="cpu", max_num_seqs=2, max_queue=1)
+    options = WorkerOptions(device="cpu", max_num_seqs=2, max_queue=1, step_timeout=3)
     engine = load_engine(tiny_llama, BYTES, None, options)
     yield engine
     engine.close()
@@ -149,13 +149,28 @@ def test_the_last_position_of_the_context_can_be_used(engine):
     assert asyncio.run(finish(engine.generate(greedy([1] * 1000, 24)))).completion_tokens == 24
 
 
-def test_a_dead_step_loop_answers_everyone_and_fails_the_health_check(engine):
+@pytest.mark.parametrize("fault", ["dies", "sticks"])
+def test_a_broken_step_loop_answers_everyone_and_fails_the_health_check(fault, engine):
+    unstuck = threading.Event()
+
     async def scenario():
         assert await engine.health() == Health(alive=True, ready=True)
-        engine.stepper.scheduler.plan = lambda: 1 / 0
+        engine.stepper.scheduler.plan = lambda: (
+            1 / 0 if fault == "dies" else unstuck.wait(60) and []
+        )
         for _ in range(2):
             with pytest.raises(Unavailable):
                 await finish(engine.generate(greedy([1])))
         assert await engine.health() == Health(alive=False, ready=False)
 
     asyncio.run(scenario())
+    unstuck.set()
+
+
+def test_stats_count_what_was_done(engine):
+    for _ in range(2):
+        asyncio.run(finish(engine.generate(greedy(range(40), 5, choices=(0, 1)))))
+    stats = engine.stats()
+    assert (stats.prompt_tokens, stats.prefix_hit_tokens, stats.generation_tokens) == (80, 32, 20)
+    assert (sum(stats.inter_token.counts), sum(stats.mask.counts)) == (16, 0)
+    assert (stats.running, stats.waiting, stats.sequences, stats.kv_usage) == (0, 0, 0, 0)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -40,7 +41,7 @@ class Paging(RuleBasedStateMachine):
         salt=st.sampled_from(["", "tenant"]),
     )
     def add(self, runs, salt):
-        sequence = Sequence([token for token, count in runs for _ in range(count)], salt)
+        sequence = Sequence([token for token, count in runs for _ in range(count)], salt, str(runs))
         self.salts[sequence] = salt
         self.scheduler.add(sequence)
 
@@ -71,7 +72,7 @@ class Paging(RuleBasedStateMachine):
                     forks = 0
 
     def draw(self, parent, forks):
-        children = [Sequence(parent.tokens, self.salts[parent]) for _ in range(forks)]
+        children = [Sequence(parent.tokens, self.salts[parent], parent.group) for _ in range(forks)]
         for child in children:
             self.salts[child] = self.salts[parent]
             self.scheduler.fork(parent, child)
@@ -141,3 +142,40 @@ def test_a_prefix_is_reused_only_under_its_own_salt():
         computed += step(scheduler)
         scheduler.remove(sequence)
     assert computed == [32, 32, 1]
+
+
+def test_a_short_prompt_does_not_wait_for_long_ones():
+    scheduler = scheduler_with()
+    for token in (1, 2):
+        scheduler.add(Sequence([token] * 500, group=str(token)))
+    assert step(scheduler) == [32]
+    scheduler.add(Sequence([3] * 10, group="short"))
+    assert step(scheduler) == [22, 10]
+
+
+@pytest.mark.parametrize("pages", [100, 16], ids=["no place", "no pages"])
+def test_a_large_group_gives_way_to_a_small_one(pages):
+    scheduler = scheduler_with(pages)
+    for token in range(40):
+        scheduler.add(Sequence([token], group="large"))
+    for _ in range(20):
+        step(scheduler)
+    assert len(scheduler.running) == 8
+    scheduler.add(small := Sequence([99] * 5, group="small"))
+    for _ in range(3):
+        step(scheduler)
+    assert len(small.tokens) == 8
+
+
+def test_a_prompt_that_needs_the_whole_pool_is_overtaken_only_for_a_while():
+    scheduler = scheduler_with(pages=6, max_tokens=128)
+    scheduler.add(Sequence([1], group="first"))
+    step(scheduler)
+    scheduler.add(large := Sequence([2] * 90, group="large"))
+    for turn in range(100):
+        scheduler.add(Sequence([3], group=str(turn)))
+        step(scheduler)
+        if large.computed:
+            break
+        scheduler.remove(scheduler.running[0])
+    assert 10 < turn < 99

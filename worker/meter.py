@@ -1,0 +1,43 @@
+"""The step thread's running totals, which any thread may read."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from contract.stats import SECONDS_BUCKETS, Durations
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._counts = [0] * (len(SECONDS_BUCKETS) + 1)
+        self._seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._counts[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+        self._seconds += seconds
+
+    def read(self) -> Durations:
+        return Durations(tuple(self._counts), self._seconds)
+
+
+@dataclass
+class Meter:
+    prompt_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    generation_tokens: int = 0
+    inter_token: Tally = field(default_factory=Tally)
+    mask: Tally = field(default_factory=Tally)
+    _mask_seconds: float = 0.0
+
+    @contextmanager
+    def masking(self) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        self._mask_seconds += perf_counter() - started
+
+    def end_step(self, constrained: bool) -> None:
+        if constrained:
+            self.mask.add(self._mask_seconds)
+        self._mask_seconds = 0.0
