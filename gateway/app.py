@@ -1,20 +1,25 @@
 """The web application."""
 
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI, Request, Response
 from starlette import routing
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
-from contract.errors import BadRequest
+from contract.errors import BadRequest, NotFound
 from contract.events import TokenSource
 from contract.vocabulary import Vocabulary
-from gateway.exchange import Endpoint, error_reply, request_id
+from gateway.api_keys import RequireKey
+from gateway.exchange import Exchange
+from gateway.metrics import Metrics
 from gateway.openapi import openapi_document
 from gateway.options import GatewayOptions
 from gateway.pipeline import Pipeline
+from gateway.reception import Endpoint, Reception
 from gateway.routes import routes
 from grammar_cache.cache import GrammarCache
 
@@ -28,19 +33,50 @@ def create_app(
     vocabulary: Vocabulary,
     source: TokenSource,
     grammars: GrammarCache,
+    metrics: Metrics,
+    scrape: Callable[[], Awaitable[bytes]],
 ) -> FastAPI:
-    served = routes(Pipeline(options, tokenizer, vocabulary, source, grammars), source)
-    app = FastAPI(title="Endstop", redoc_url=None, exception_handlers={HTTPException: _no_route})
+    """`metrics` takes this gateway's counts, and `scrape` gives everyone's, for /metrics."""
+    served = routes(Pipeline(options, tokenizer, vocabulary, source, grammars), source, scrape)
+    reception = Reception(options, metrics)
+
+    async def no_route(_request: Request, error: HTTPException) -> Response:
+        return _NoRoute(reception, error)
+
+    app = FastAPI(title="Endstop", redoc_url=None, exception_handlers={HTTPException: no_route})
     for route in served:
-        endpoint = Endpoint(route.handler, options.max_body_bytes)
+        endpoint = Endpoint(
+            reception, route.name, route.handler, limited=bool(route.body), quiet=route.probe
+        )
         app.router.routes.append(routing.Route(route.path, endpoint, methods=[route.method]))
-    app.openapi = cache(partial(openapi_document, served))  # type: ignore[method-assign]
+    if options.api_key:
+        probes = {route.path for route in served if route.probe}
+        app.add_middleware(RequireKey, options.api_key, probes, reception)
+    document = partial(openapi_document, served, keyed=bool(options.api_key))
+    app.openapi = cache(document)  # type: ignore[method-assign]
     return app
 
 
-async def _no_route(request: Request, error: HTTPException) -> JSONResponse:
-    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}."
-    if error.status_code == 404:
-        message += " An OpenAI client's base URL ends in /v1, and /docs lists the routes."
-    headers = {**(error.headers or {}), "x-request-id": request_id(request.scope)}
-    return JSONResponse(error_reply(BadRequest(message)), error.status_code, headers)
+class _WrongMethod(BadRequest):
+    status = 405
+
+
+@dataclass
+class _NoRoute(Response):
+    """The router's own refusals, sent and recorded as any other."""
+
+    reception: Reception
+    refusal: HTTPException
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, path = Exchange(scope, send), scope["path"][:200]
+        error: BadRequest
+        if allowed := (self.refusal.headers or {}).get("Allow"):
+            exchange.headers["allow"] = allowed
+            error = _WrongMethod(f"{path} takes {allowed}, not {scope['method']}.")
+        else:
+            error = NotFound(
+                f"There is no route {path}. An OpenAI client's base URL ends in /v1, "
+                "and /docs lists the routes."
+            )
+        await self.reception.refuse(exchange, error)

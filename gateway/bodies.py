@@ -83,10 +83,14 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
-    schema_: Document | None = Field(None, alias="schema", description="llama.cpp's spelling.")
-    format: dict[str, Any] | None = Field(None, description="Of a structural tag.")
-    structures: list[Any] | None = Field(None, description="Of a structural tag's older form.")
-    triggers: Texts | None = Field(None, description="Of a structural tag's older form.")
+    schema_: Document | None = Field(
+        default=None, alias="schema", description="llama.cpp's spelling."
+    )
+    format: dict[str, Any] | None = Field(default=None, description="Of a structural tag.")
+    structures: list[Any] | None = Field(
+        default=None, description="Of a structural tag's older form."
+    )
+    triggers: Texts | None = Field(default=None, description="Of a structural tag's older form.")
 
 
 class StructuredOutputs(Body):
@@ -94,16 +98,16 @@ class StructuredOutputs(Body):
 
     model_config = ConfigDict(extra="forbid")
 
-    json_: Document | None = Field(None, alias="json")
+    json_: Document | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: Options | None = None
-    grammar: str | None = Field(None, description="GBNF or Lark.")
+    grammar: str | None = Field(default=None, description="GBNF or Lark.")
     json_object: bool = False
     structural_tag: Document | None = None
     whitespace_pattern: str | None = None
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
-    backend: str | None = Field(None, description="auto, xgrammar, llguidance or outlines.")
+    backend: str | None = Field(default=None, description="auto, xgrammar, llguidance or outlines.")
     on_length: OnLength | None = None
 
 
@@ -142,7 +146,9 @@ class GenerationBody(ConstraintBody):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, fail_fast=True
+    )
     seed: Integer | None = None
     n: Positive = 1
     max_tokens: Count | None = None
@@ -158,7 +164,7 @@ class GenerationBody(ConstraintBody):
     stream_options: StreamOptions | None = None
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] = "left"
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: str = Field(default="", max_length=1024)
 
 
 class TextPart(Body):
@@ -192,10 +198,12 @@ Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 
 class TemplateBody(ModelBody):
     add_generation_prompt: bool | None = Field(
-        None, description="The default is the opposite of `continue_final_message`."
+        default=None, description="The default is the opposite of `continue_final_message`."
     )
     continue_final_message: bool = False
-    add_special_tokens: bool | None = Field(None, description="Off for messages, on for text.")
+    add_special_tokens: bool | None = Field(
+        default=None, description="Off for messages, on for text."
+    )
     chat_template_kwargs: dict[str, Any] = {}
 
 

@@ -1,6 +1,5 @@
 """The final check of each finished document, and the redraws of those that fail it."""
 
-from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from contract.events import Delta, Event, Finished, TokenSource
 from contract.request import Request, Sampling
 from contract.vocabulary import Vocabulary
 from gateway.constraints import blaming
+from gateway.tally import Tally
 from grammar_cache.cache import GrammarCache
 
 _REDRAW_TEMPERATURES = (0.7, 1.0, 1.3, 1.6)
@@ -24,13 +24,12 @@ class Checker:
     max_redraws: int
 
     async def generate(
-        self, request: Request, plan: Plan, param: str
+        self, request: Request, plan: Plan, param: str, tally: Tally
     ) -> AsyncGenerator[Event, None]:
         """The source's events, in which a choice finishes only if it is valid or cut off.
 
         A streamed request's text has gone out by then, so it can't be redrawn.
         """
-        spent: Counter[int] = Counter()
         while True:
             deltas: dict[int, list[Delta]] = {choice: [] for choice in request.choices}
             failed = []
@@ -41,19 +40,20 @@ class Checker:
                         if request.stream:
                             yield event
                     elif isinstance(event, Finished):
-                        spent[event.choice] += event.completion_tokens
                         drawn = deltas.pop(event.choice)
                         if not await self._passes(request, plan, param, drawn, event):
+                            tally.discard(event)
                             failed.append(event.choice)
                             continue
                         if not request.stream:
                             for delta in drawn:
                                 yield delta
-                        yield replace(event, completion_tokens=spent[event.choice])
+                        yield event
                     elif not request.attempt:
                         yield event
             if not failed:
                 return
+            tally.redraws += len(failed)
             request = replace(
                 request,
                 choices=tuple(sorted(failed)),

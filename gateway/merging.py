@@ -2,11 +2,31 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from typing import Any
 
 from contract.events import Event
 
 Numbered = AsyncGenerator[tuple[int, Event], None]
 """Events, each with the index of its prompt."""
+
+
+async def wait_until_accepted(streams: Sequence[AsyncIterator[Event]]) -> None:
+    """Take each stream's first event, all at once, since a remote source is slow to give it."""
+    if len(streams) == 1:
+        await anext(streams[0])
+        return
+    firsts = [asyncio.ensure_future(anext(stream)) for stream in streams]
+    try:
+        await asyncio.gather(*firsts)
+    finally:
+        await stop(firsts)
+
+
+async def stop(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    """Cancel those that still run, and wait until all have let go of what they hold."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def merge(streams: Sequence[AsyncIterator[Event]]) -> Numbered:
@@ -36,6 +56,4 @@ async def _interleaved(streams: Sequence[AsyncIterator[Event]]) -> Numbered:
                 yield item
             item.result()
     finally:
-        for reader in readers:
-            reader.cancel()
-        await asyncio.gather(*readers, return_exceptions=True)
+        await stop(readers)

@@ -11,7 +11,7 @@ from gateway.reply_shapes import ErrorReply
 from gateway.routes import Route
 
 
-def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
+def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
     used = (kind for route in routes for kind in (route.body, route.reply, route.chunk) if kind)
     schemas, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys((ErrorReply, *used))],
@@ -23,7 +23,8 @@ def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
 
     paths = {}
     for route in routes:
-        _, path, parameters = compile_path(route.path)
+        *_, parameters = compile_path(route.path)
+        whole = content(route.reply, "text/plain") if route.reply is str else content(route.reply)
         streamed = content(route.chunk, "text/event-stream") if route.chunk else {}
         operation = {
             "summary": route.summary,
@@ -32,13 +33,15 @@ def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
                 for name in parameters
             ],
             "responses": {
-                "200": {"description": "Success", "content": content(route.reply) | streamed},
+                "200": {"description": "Success", "content": whole | streamed},
                 "default": {"description": "An error", "content": content(ErrorReply)},
             },
         }
+        if keyed and not route.probe:
+            operation["security"] = [{"key": []}]
         if route.body:
             operation["requestBody"] = {"required": True, "content": content(route.body)}
-        paths[path] = {route.method.lower(): operation}
+        paths[route.name] = {route.method.lower(): operation}
     return {
         "openapi": "3.1.0",
         "info": {
@@ -47,5 +50,8 @@ def openapi_document(routes: Sequence[Route]) -> dict[str, Any]:
             "description": "In a request, `null` means a field's default.",
         },
         "paths": paths,
-        "components": {"schemas": definitions["$defs"]},
+        "components": {
+            "schemas": definitions["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
     }

@@ -30,6 +30,12 @@ class GatewayOptions:
     max_redraws: int = 4
     """How often a choice that fails the final check is drawn again before the 422."""
 
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    """With any, each route but the probes needs one of them as a bearer key."""
+    max_concurrent_requests: int = 2048
+    """Requests in flight in this gateway. One more is refused before its body is read."""
+    client_timeout: float = 30.0
+    """Seconds for a body to arrive, and for a client that has stopped reading to go on."""
     max_body_bytes: int = 8 * 1024 * 1024
     max_n: int = 64
     max_choices: int = 1024

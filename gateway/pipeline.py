@@ -28,6 +28,7 @@ from gateway.options import GatewayOptions
 from gateway.prompts import Prompter
 from gateway.replies import Reply
 from gateway.reply_shapes import Detokenized, ModelCard, ModelList, Tokenized
+from gateway.tally import Tally
 from grammar_cache.cache import GrammarCache, Prepared
 
 if TYPE_CHECKING:
@@ -173,8 +174,7 @@ class Pipeline:
     async def _encode(
         self, body: CompletionBody, prompts: list[str] | list[list[int]]
     ) -> list[list[int]]:
-        if isinstance(prompts[0], str):
-            texts = cast(list[str], prompts)
+        if texts := [prompt for prompt in prompts if isinstance(prompt, str)]:
             self._refuse_oversized(body, max(map(len, texts)), "prompt")
             return await self._prompter.encode(texts, body.add_special_tokens)
         encoded = cast(list[list[int]], prompts)
@@ -204,18 +204,22 @@ class Pipeline:
         texts: Sequence[str],
     ) -> Reply:
         reply_id = requests[0].id
+        tally = Tally(sum(len(request.prompt) for request in requests))
         generate, prepared = self._source.generate, None
         if spelled:
             with blaming(spelled.param):
                 prepared = await self._grammars.prepare(spelled.constraint)
             plan = prepared.plan
-            generate = partial(self._checker.generate, plan=plan, param=spelled.param)
+            generate = partial(self._checker.generate, plan=plan, param=spelled.param, tally=tally)
             close, flows = spelled.on_length != "truncate", body.stream and not plan.loosened
             requests = [replace(each, plan=plan, close=close, stream=flows) for each in requests]
         return Reply(
             id=reply_id,
             model=self._model(body.model),
-            requests=[replace(each, id=f"{reply_id}-{at}") for at, each in enumerate(requests)],
+            requests=[
+                replace(each, id=f"{reply_id}-{at}", group=reply_id)
+                for at, each in enumerate(requests)
+            ],
             writers=[
                 [
                     writer(at * body.n + choice, request, self._vocabulary, text, body.echo)
@@ -225,6 +229,7 @@ class Pipeline:
             ],
             generate=generate,
             grammar=prepared,
+            tally=tally,
             close_as_stop=spelled is not None and spelled.on_length == "close_as_stop",
             stream_options=(body.stream_options or StreamOptions()) if body.stream else None,
         )

@@ -9,8 +9,9 @@ from contract.events import Delta, Event, Finished, PromptScores
 from contract.request import Request
 from gateway.bodies import StreamOptions
 from gateway.choices import UNFINISHED, ChoiceWriter
-from gateway.merging import Numbered, merge
-from gateway.reply_shapes import Ending, Envelope, Usage
+from gateway.merging import Numbered, merge, wait_until_accepted
+from gateway.reply_shapes import Ending, Envelope
+from gateway.tally import Tally
 from grammar_cache.cache import Prepared
 
 
@@ -26,6 +27,7 @@ class Reply:
     """By prompt, then by choice."""
     generate: Callable[[Request], AsyncGenerator[Event, None]]
     grammar: Prepared | None
+    tally: Tally
     close_as_stop: bool
     stream_options: StreamOptions | None
     """None unless the caller asked for a stream."""
@@ -37,7 +39,7 @@ class Reply:
         return not self.requests[0].stream
 
     async def whole(self) -> Envelope[Ending]:
-        tally = _Tally(self.requests)
+        tally = self.tally
         deltas: dict[tuple[int, int], list[Delta]] = {}
         choices: dict[tuple[int, int], Ending] = {}
         async with self._accepted() as events:
@@ -70,15 +72,15 @@ class Reply:
     @asynccontextmanager
     async def _accepted(self) -> AsyncIterator[Numbered]:
         async with AsyncExitStack() as stack:
-            streams = []
-            for request in self.requests:
-                streams.append(await stack.enter_async_context(aclosing(self.generate(request))))
-                await anext(streams[-1])
+            streams = [self.generate(request) for request in self.requests]
+            for stream in streams:
+                stack.push_async_callback(stream.aclose)
+            await wait_until_accepted(streams)
             yield await stack.enter_async_context(aclosing(merge(streams)))
 
     async def _chunks(self, events: Numbered) -> AsyncGenerator[Envelope[Ending], None]:
         options = self.stream_options or StreamOptions()
-        tally = _Tally(self.requests)
+        tally = self.tally
         envelope = self._envelope(self.writers[0][0].chunk_object)
         if options.include_usage:
             envelope["usage"] = None
@@ -95,8 +97,7 @@ class Reply:
         async for prompt, event in events:
             writers = self.writers[prompt]
             if isinstance(event, Delta):
-                if options.continuous_usage_stats:
-                    tally.advance(prompt, event)
+                tally.stream(prompt, event)
                 yield chunk(writers[event.choice].chunk(event.text, event.logprobs, UNFINISHED))
             elif isinstance(event, Finished):
                 tally.finish(prompt, event)
@@ -122,30 +123,4 @@ class Reply:
             "finish_reason": "stop" if end.closed_early and self.close_as_stop else end.reason,
             "stop_reason": end.stop_reason,
             "closed_early": end.closed_early,
-        }
-
-
-class _Tally:
-    """Counts each prompt once, however many choices or redraws share it."""
-
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self._prompt_tokens = sum(len(request.prompt) for request in requests)
-        self._drawn: dict[tuple[int, int], int] = {}
-        self._cached: dict[int, int] = {}
-
-    def advance(self, prompt: int, delta: Delta) -> None:
-        place = prompt, delta.choice
-        self._drawn[place] = self._drawn.get(place, 0) + len(delta.tokens)
-
-    def finish(self, prompt: int, end: Finished) -> None:
-        self._drawn[prompt, end.choice] = end.completion_tokens
-        self._cached[prompt] = min(end.cached_tokens, self._cached.get(prompt, end.cached_tokens))
-
-    def usage(self) -> Usage:
-        drawn = sum(self._drawn.values())
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": drawn,
-            "total_tokens": self._prompt_tokens + drawn,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
         }

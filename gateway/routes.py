@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.routing import compile_path
+
 from contract.errors import Unavailable
 from contract.events import TokenSource
 from gateway import bodies, reply_shapes
-from gateway.exchange import Exchange, Handler
+from gateway.exchange import Exchange
 from gateway.parsing import B, parse_body, parse_json
 from gateway.pipeline import Pipeline
+from gateway.reception import Handler
 from gateway.replies import Reply
-from grammar_cache.cache import Prepared
 
 
 @dataclass(frozen=True)
@@ -25,18 +28,27 @@ class Route:
     body: type[bodies.Body] | None = None
     chunk: Any = None
     """What each server-sent event holds, if the route can stream."""
+    probe: bool = False
+    """Asked by machines: it needs no key, and is logged only when debugging."""
+
+    @property
+    def name(self) -> str:
+        """The path, without the types of its parameters."""
+        return compile_path(self.path)[1]
 
     @property
     def method(self) -> Literal["GET", "POST"]:
         return "POST" if self.body else "GET"
 
 
-def routes(pipeline: Pipeline, source: TokenSource) -> list[Route]:
+def routes(
+    pipeline: Pipeline, source: TokenSource, scrape: Callable[[], Awaitable[bytes]]
+) -> list[Route]:
     async def grammars(exchange: Exchange) -> None:
-        prepared, explanation = await pipeline.explain(_body(bodies.ConstraintBody, exchange))
-        _name_grammar(exchange, prepared)
+        body = _body(bodies.ConstraintBody, exchange)
+        exchange.grammar, explanation = await pipeline.explain(body)
         # orjson can't write integers beyond 64 bits, and an explanation may quote a schema's.
-        await exchange.send_encoded(json.dumps(explanation).encode())
+        await exchange.send_bytes(json.dumps(explanation).encode())
 
     async def tokenize(exchange: Exchange) -> None:
         await exchange.send_json(await pipeline.tokenize(_body(bodies.TokenizeBody, exchange)))
@@ -48,7 +60,7 @@ def routes(pipeline: Pipeline, source: TokenSource) -> list[Route]:
         await exchange.send_json(pipeline.models())
 
     async def model(exchange: Exchange) -> None:
-        await exchange.send_json(pipeline.card(exchange.path_params["model"]))
+        await exchange.send_json(pipeline.card(exchange.scope["path_params"]["model"]))
 
     async def health(exchange: Exchange) -> None:
         if not (await source.health()).alive:
@@ -59,6 +71,9 @@ def routes(pipeline: Pipeline, source: TokenSource) -> list[Route]:
         if not (await source.health()).ready:
             raise Unavailable("No worker is ready to generate.")
         await exchange.send_json({"status": "ok"})
+
+    async def metrics(exchange: Exchange) -> None:
+        await exchange.send_bytes(await scrape(), CONTENT_TYPE_PLAIN_0_0_4)
 
     return [
         Route(
@@ -94,8 +109,9 @@ def routes(pipeline: Pipeline, source: TokenSource) -> list[Route]:
         ),
         Route("/v1/models", "List the model's names", models, reply_shapes.ModelList),
         Route("/v1/models/{model:path}", "Describe a model", model, reply_shapes.ModelCard),
-        Route("/health", "Whether the process lives", health, reply_shapes.Status),
-        Route("/ready", "Whether a worker can generate", ready, reply_shapes.Status),
+        Route("/health", "Whether the process lives", health, reply_shapes.Status, probe=True),
+        Route("/ready", "Whether a worker can generate", ready, reply_shapes.Status, probe=True),
+        Route("/metrics", "Prometheus metrics", metrics, str, probe=True),
     ]
 
 
@@ -103,8 +119,7 @@ async def _generate(
     kind: type[B], prepare: Callable[[B], Awaitable[Reply]], exchange: Exchange
 ) -> None:
     reply = await prepare(_body(kind, exchange))
-    if reply.grammar:
-        _name_grammar(exchange, reply.grammar)
+    exchange.grammar, exchange.tally = reply.grammar, reply.tally
     if reply.stream_options:
         async with reply.stream() as chunks:
             await exchange.send_events(chunks, reply.held)
@@ -114,8 +129,3 @@ async def _generate(
 
 def _body(kind: type[B], exchange: Exchange) -> B:
     return parse_body(kind, parse_json(exchange.body))
-
-
-def _name_grammar(exchange: Exchange, prepared: Prepared) -> None:
-    exchange.headers["x-endstop-backend"] = prepared.plan.backend
-    exchange.headers["x-endstop-grammar-cache"] = prepared.source

@@ -1,0 +1,48 @@
+"""Bearer keys, checked before anything else is done for a request."""
+
+import hashlib
+import hmac
+from collections.abc import Collection
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from contract.errors import BadRequest
+from gateway.exchange import Exchange, header
+from gateway.reception import Reception
+
+
+class Unauthorized(BadRequest):
+    status = 401
+
+
+class RequireKey:
+    """ASGI middleware, so that a route is closed unless it is named as open."""
+
+    def __init__(
+        self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str], reception: Reception
+    ) -> None:
+        self._app = app
+        self._digests = [_digest(key.encode()) for key in keys]
+        self._open_paths = open_paths
+        self._reception = reception
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or self._admits(scope):
+            await self._app(scope, receive, send)
+            return
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        error = Unauthorized(message, code="invalid_api_key")
+        await self._reception.refuse(Exchange(scope, send), error)
+
+    def _admits(self, scope: Scope) -> bool:
+        if scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths:
+            return True
+        scheme, _, key = header(scope, b"authorization").partition(b" ")
+        given = _digest(key.strip())
+        # Digests are all one length, and each is compared, so the time taken tells nothing.
+        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
+        return scheme.lower() == b"bearer" and matches > 0
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

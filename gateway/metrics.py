@@ -1,0 +1,107 @@
+"""What is measured, and one gateway's own share of it. `ledger` adds the shares up."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from contract.stats import SECONDS_BUCKETS, Durations, WorkerStats
+
+
+@dataclass(frozen=True)
+class Family:
+    kind: Literal["counter", "histogram", "gauge"]
+    help: str
+    labels: tuple[str, ...] = ()
+    known: tuple[str, ...] = ()
+    """Values of the one label that are shown from the start, so that a rate sees their first."""
+
+
+_BY_REPLICA = ("replica",)
+
+# Without the prefix, or a counter's "_total". The names are vLLM's where it has one.
+FAMILIES = {
+    "prompt_tokens": Family("counter", "Prompt tokens, cached ones included."),
+    "generation_tokens": Family("counter", "Tokens drawn."),
+    "prefix_cache_hits": Family("counter", "Prompt tokens that came from the prefix cache."),
+    "num_preemptions": Family("counter", "Sequences that gave up their pages to be recomputed."),
+    "inter_token_latency_seconds": Family("histogram", "The time between a choice's tokens."),
+    "grammar_mask_seconds": Family("histogram", "Time on grammars in each step that had one."),
+    "num_requests_running": Family("gauge", "Requests in a worker's batch.", _BY_REPLICA),
+    "num_requests_waiting": Family("gauge", "Requests in a worker's queue.", _BY_REPLICA),
+    "num_sequences_running": Family("gauge", "The size of a worker's batch.", _BY_REPLICA),
+    "kv_cache_usage_perc": Family("gauge", "The share of KV pages held, 0 to 1.", _BY_REPLICA),
+    "num_requests_in_flight": Family("gauge", "Requests that a gateway holds.", _BY_REPLICA),
+    "http_requests": Family("counter", "Requests that have ended.", ("route", "status")),
+    "request_success": Family(
+        "counter", "Choices that finished.", ("finished_reason",), ("stop", "length")
+    ),
+    "refusals": Family(
+        "counter",
+        "Requests refused.",
+        ("status",),
+        ("400", "401", "404", "405", "408", "413", "422", "429"),
+    ),
+    "time_to_first_token_seconds": Family("histogram", "From arrival to the first token."),
+    "e2e_request_latency_seconds": Family("histogram", "From arrival to a finished reply."),
+    "grammar_cache_requests": Family(
+        "counter", "Where grammars came from.", ("tier",), ("memory", "redis", "compiled")
+    ),
+    "grammar_compile_seconds": Family("histogram", "The time to plan and compile a grammar."),
+    "early_closes": Family("counter", "Choices that were closed to fit their budget."),
+    "redraws": Family("counter", "Choices drawn again after they failed the final check."),
+}
+
+Series = tuple[str, tuple[str, ...], int | None]
+"""A family, its label values, and a histogram's bucket. None is a count, or a histogram's sum."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    totals: dict[Series, float]
+    """Since the reporter started."""
+    gauges: dict[str, float]
+
+
+class Metrics:
+    """Use it from the gateway's event loop only."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0
+        self._totals: defaultdict[Series, float] = defaultdict(float)
+
+    def count(self, family: str, *labels: str, amount: int = 1) -> None:
+        self._totals[family, labels, None] += amount
+
+    def observe(self, family: str, seconds: float) -> None:
+        self._totals[family, (), bisect_left(SECONDS_BUCKETS, seconds)] += 1
+        self._totals[family, (), None] += seconds
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(dict(self._totals), {"num_requests_in_flight": self.in_flight})
+
+
+def worker_snapshot(stats: WorkerStats) -> Snapshot:
+    return Snapshot(
+        {
+            ("prompt_tokens", (), None): stats.prompt_tokens,
+            ("generation_tokens", (), None): stats.generation_tokens,
+            ("prefix_cache_hits", (), None): stats.prefix_hit_tokens,
+            ("num_preemptions", (), None): stats.preemptions,
+            **_histogram("inter_token_latency_seconds", stats.inter_token),
+            **_histogram("grammar_mask_seconds", stats.mask),
+        },
+        {
+            "num_requests_running": stats.running,
+            "num_requests_waiting": stats.waiting,
+            "num_sequences_running": stats.sequences,
+            "kv_cache_usage_perc": stats.kv_usage,
+        },
+    )
+
+
+def _histogram(family: str, durations: Durations) -> dict[Series, float]:
+    buckets: dict[Series, float] = {
+        (family, (), bucket): count for bucket, count in enumerate(durations.counts) if count
+    }
+    return buckets | {(family, (), None): durations.seconds}

@@ -1,0 +1,154 @@
+"""A request's life: let in, read, answered for as long as its client is there, and recorded."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from starlette.types import Receive, Scope, Send
+
+from contract.errors import BadRequest, EndstopError, Overloaded, TooLarge
+from gateway.exchange import Exchange, header
+from gateway.merging import stop
+from gateway.metrics import Metrics
+from gateway.options import GatewayOptions
+from gateway.recording import record
+
+log = logging.getLogger(__name__)
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+TICK_SECONDS = 2.0
+"""How often a held stream gets a comment, and a stalled client is looked for."""
+BODIES_IN_MEMORY = 32
+"""All requests in flight may together hold this many times the largest body."""
+
+
+class TooSlow(BadRequest):
+    status = 408
+
+
+class Reception:
+    def __init__(self, options: GatewayOptions, metrics: Metrics) -> None:
+        self._options = options
+        self._metrics = metrics
+        self._held_bytes = 0
+
+    async def answer(
+        self, exchange: Exchange, receive: Receive, handler: Handler, limited: bool
+    ) -> None:
+        """Only `limited` requests have a body and take a place, so probes pass under any load."""
+        with ExitStack() as held:
+            if limited:
+                try:
+                    self._take_place(held)
+                    if not await self._read(exchange, receive, held):
+                        return
+                except EndstopError as error:
+                    await exchange.send_error(error)
+                    return
+            work = asyncio.create_task(_run(handler, exchange))
+            hang_up = asyncio.create_task(_hang_up(receive))
+            try:
+                with suppress(TimeoutError):
+                    await self._watch(exchange, work, hang_up)
+            finally:
+                await stop((work, hang_up))
+
+    def _take_place(self, held: ExitStack) -> None:
+        limit = self._options.max_concurrent_requests
+        if self._metrics.in_flight >= limit:
+            raise Overloaded(f"The server already has {limit} requests in flight.")
+        self._metrics.in_flight += 1
+        held.callback(self._leave_place)
+
+    def _leave_place(self) -> None:
+        self._metrics.in_flight -= 1
+
+    async def _read(self, exchange: Exchange, receive: Receive, held: ExitStack) -> bool:
+        """Fill in the body. False means that the client left first."""
+        limit, seconds = self._options.max_body_bytes, self._options.client_timeout
+        declared = int(header(exchange.scope, b"content-length") or 0)
+        body, size, more = bytearray(), 0, True
+
+        @held.callback
+        def release() -> None:
+            self._held_bytes -= size
+
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    if max(declared, size) > limit:
+                        raise TooLarge(f"The request body is over the limit of {limit} bytes.")
+                    if self._held_bytes > BODIES_IN_MEMORY * limit:
+                        raise Overloaded("The server already holds too many large requests.")
+                    if not more:
+                        break
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        return False
+                    body += message.get("body", b"")
+                    self._held_bytes += len(body) - size
+                    size, more = len(body), message.get("more_body", False)
+        except TimeoutError:
+            raise TooSlow(f"The request body didn't arrive within {seconds:g} s.") from None
+        exchange.body = bytes(body)
+        return True
+
+    async def _watch(self, exchange: Exchange, *ends: asyncio.Task[None]) -> None:
+        """Wait for the first of `ends`. Raises `TimeoutError` if the client stops reading."""
+        patience = self._options.client_timeout
+        while True:
+            done, _ = await asyncio.wait(
+                ends, timeout=TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            if done:
+                return
+            if exchange.writing_since and time.monotonic() - exchange.writing_since > patience:
+                raise TimeoutError
+            async with asyncio.timeout(patience):
+                await exchange.keep_alive()
+
+    async def refuse(self, exchange: Exchange, error: EndstopError) -> None:
+        """Answer a request that reached no route."""
+        await exchange.send_error(error)
+        self.record(exchange, "other")
+
+    def record(self, exchange: Exchange, route: str, quiet: bool = False) -> None:
+        record(exchange, route, self._metrics, quiet)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """One route, as an ASGI app."""
+
+    reception: Reception
+    route: str
+    handler: Handler
+    limited: bool
+    quiet: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, send)
+        try:
+            await self.reception.answer(exchange, receive, self.handler, self.limited)
+        finally:
+            self.reception.record(exchange, self.route, self.quiet)
+
+
+async def _run(handler: Handler, exchange: Exchange) -> None:
+    try:
+        await handler(exchange)
+    except EndstopError as error:
+        await exchange.send_error(error)
+    except Exception:
+        log.exception("Request %s failed", exchange.id)
+        cause = f"The server failed. Its log has the cause, under {exchange.id}."
+        await exchange.send_error(EndstopError(cause))
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

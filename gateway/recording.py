@@ -1,0 +1,74 @@
+"""What is left of a request when it ends: its counts, and one log line with no caller's text."""
+
+import logging
+import time
+from typing import Any
+
+from gateway.exchange import Exchange
+from gateway.metrics import Metrics
+from gateway.tally import Tally
+
+log = logging.getLogger("gateway.requests")
+
+# nginx's status for a client that left, which none is sent.
+_CLIENT_LEFT = 499
+
+
+def record(exchange: Exchange, route: str, metrics: Metrics, quiet: bool = False) -> None:
+    """`route` is the route's own pattern, and never the path that the caller sent."""
+    seconds = time.monotonic() - exchange.arrived
+    error = exchange.error
+    if error:
+        status, outcome = error.status, "refused" if error.status < 500 else "failed"
+    elif exchange.complete:
+        status, outcome = 200, "ok"
+    else:
+        status, outcome = _CLIENT_LEFT, "stalled" if exchange.writing_since else "cancelled"
+    fields: dict[str, Any] = {
+        "request_id": exchange.id,
+        "route": route,
+        "status": status,
+        "outcome": outcome,
+        "seconds": round(seconds, 4),
+        "request_bytes": len(exchange.body),
+        "response_bytes": exchange.sent_bytes,
+    }
+    metrics.count("http_requests", route, str(status))
+    if outcome == "refused":
+        metrics.count("refusals", str(status))
+    if error and error.code:
+        fields["code"] = error.code
+    if grammar := exchange.grammar:
+        fields |= {"backend": grammar.plan.backend, "grammar_cache": grammar.source}
+        metrics.count("grammar_cache_requests", grammar.source)
+        if grammar.compile_seconds is not None:
+            metrics.observe("grammar_compile_seconds", grammar.compile_seconds)
+    if exchange.tally:
+        fields |= {"stream": exchange.streaming, **_record_draws(exchange, exchange.tally, metrics)}
+        if outcome == "ok":
+            metrics.observe("e2e_request_latency_seconds", seconds)
+    level = logging.DEBUG if quiet else logging.INFO
+    log.log(level, "%s %d", route, status, extra={"fields": fields})
+
+
+def _record_draws(exchange: Exchange, tally: Tally, metrics: Metrics) -> dict[str, Any]:
+    usage = tally.usage()
+    closed_early = sum(end.closed_early for end in tally.finished)
+    fields: dict[str, Any] = {
+        "prompt_tokens": usage["prompt_tokens"],
+        "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
+        "completion_tokens": usage["completion_tokens"],
+        "choices": len(tally.finished),
+        "closed_early": closed_early,
+        "redraws": tally.redraws,
+    }
+    metrics.count("early_closes", amount=closed_early)
+    metrics.count("redraws", amount=tally.redraws)
+    if exchange.error is None:
+        for end in tally.finished:
+            metrics.count("request_success", end.reason)
+    if tally.first_token_at is not None:
+        waited = max(0.0, tally.first_token_at - exchange.arrived)
+        fields["first_token_seconds"] = round(waited, 4)
+        metrics.observe("time_to_first_token_seconds", waited)
+    return fields

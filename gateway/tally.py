@@ -1,0 +1,52 @@
+"""What one call has drawn so far: for its usage, its log line and the metrics."""
+
+import time
+from dataclasses import dataclass, field
+
+from contract.events import Delta, Finished
+from gateway.reply_shapes import Usage
+
+
+@dataclass
+class Tally:
+    prompt_tokens: int
+    """Each prompt counts once, however many choices or redraws share it."""
+    first_token_at: float | None = None
+    """By `time.monotonic`."""
+    finished: list[Finished] = field(default_factory=list)
+    redraws: int = 0
+    _discarded: int = 0
+    _drawn: dict[tuple[int, int], int] = field(default_factory=dict)
+    _cached: dict[int, int] = field(default_factory=dict)
+
+    def stream(self, prompt: int, delta: Delta) -> None:
+        if self.first_token_at is None:
+            self.first_token_at = time.monotonic()
+        place = prompt, delta.choice
+        self._drawn[place] = self._drawn.get(place, 0) + len(delta.tokens)
+
+    def finish(self, prompt: int, end: Finished) -> None:
+        self.finished.append(end)
+        self._drawn[prompt, end.choice] = end.completion_tokens
+        self._cached[prompt] = min(end.cached_tokens, self._cached.get(prompt, end.cached_tokens))
+        self._date(end)
+
+    def discard(self, end: Finished) -> None:
+        """Count a draw that the caller never sees."""
+        self._discarded += end.completion_tokens
+        self._date(end)
+
+    def usage(self) -> Usage:
+        drawn = sum(self._drawn.values()) + self._discarded
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": drawn,
+            "total_tokens": self.prompt_tokens + drawn,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }
+
+    def _date(self, end: Finished) -> None:
+        """Text that came in one piece has its first token dated from its end."""
+        if end.completion_tokens:
+            began = time.monotonic() - end.decode_seconds
+            self.first_token_at = min(began, self.first_token_at or began)
