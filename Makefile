@@ -7,17 +7,19 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: run install test lint
+.PHONY: run install test-setup test lint
 
 run: install
 	@exec $(BIN)/endstop serve $(MODEL) $(ARGS)
 
 install: .venv/client.installed .venv/kernels.compiled
 
-test: install .venv/test.installed
+test-setup: install .venv/test.installed .venv/models.fetched
+
+test: test-setup
 	$(BIN)/pytest $(ARGS)
 
-lint: .venv/client.installed .venv/lint.installed
+lint: .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -38,4 +40,10 @@ endif
 .venv/kernels.compiled: .venv/client.installed $(wildcard worker/cpu/*.py)
 	@echo "Compiling the CPU kernels, once."
 	@$(BIN)/python -m worker.cpu.precompile
+	@touch $@
+
+.venv/models.fetched: .venv/client.installed
+	for model in HuggingFaceTB/SmolLM2-135M-Instruct distilbert/distilgpt2; do \
+		$(BIN)/hf download $$model --exclude '*/*' --include '*.json' --include '*.txt' \
+			--include model.safetensors || exit; done
 	@touch $@

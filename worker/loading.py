@@ -15,7 +15,7 @@ from worker.attention import TorchPages
 from worker.batch import Batch, Model, Span
 from worker.engine import Engine, Loaded
 from worker.modules import ATTENTION, ModuleModel
-from worker.options import WorkerOptions
+from worker.options import DEFAULT_MAX_NUM_BATCHED_TOKENS, DEFAULT_MAX_NUM_SEQS, WorkerOptions
 from worker.pages import PAGE, PagePool, pages_for
 from worker.reply import Reply
 from worker.resources import free_memory, usable_cores
@@ -27,9 +27,6 @@ from worker.support import KvShape, check_supported, context_length
 log = logging.getLogger(__name__)
 
 _GIB = 2**30
-# Sequences and tokens in a pass. A CPU is compute-bound by 32 tokens, so longer passes gain
-# nothing there and only stall the streams.
-_BATCH = {"cpu": (64, 256), "cuda": (256, 4096)}
 # The prefix cache grows to fill the pool, so a CPU's is kept to what a laptop can spare.
 _CPU_POOL_BYTES = 4 * _GIB
 
@@ -56,8 +53,10 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
     kernels = device.type == "cpu" and _use_kernels(options)
     threads = options.cpu_threads or usable_cores()
     torch.set_num_threads(threads)
-    max_sequences = options.max_num_seqs or _BATCH[device.type][0]
-    max_tokens = options.max_num_batched_tokens or max(_BATCH[device.type][1], max_sequences)
+    max_sequences = options.max_num_seqs or DEFAULT_MAX_NUM_SEQS[device.type]
+    max_tokens = options.max_num_batched_tokens or max(
+        DEFAULT_MAX_NUM_BATCHED_TOKENS[device.type], max_sequences
+    )
 
     stored = config.dtype or torch.float32
     dtype = _choose_dtype(options, stored, device, kernels)

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
+# A CPU is compute-bound by 32 tokens, so longer passes gain nothing there and only stall streams.
+DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 256, "cuda": 4096}
+
 
 @dataclass(frozen=True)
 class WorkerOptions:

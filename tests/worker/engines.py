@@ -56,7 +56,11 @@ def save_random_model(folder, config, dtype=torch.float32):
 
 @cache
 def hub_model(name):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    return Path(
+        snapshot_download(
+            name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
+        )
+    )
 
 
 def stepper_for(folder, vocabulary=BYTES, **options):
