@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -20,6 +21,10 @@ from worker.options import WorkerOptions
 from worker.stepper import Job, Outcome, Stepper
 
 log = logging.getLogger(__name__)
+
+# A step gives up the GIL at each tensor operation. Beside a busy thread, such as one that loads a
+# large grammar, it would wait Python's default of 5 ms each time to get it back.
+_SWITCH_SECONDS = 0.0005
 
 _Mailbox = asyncio.Queue[Event | EndstopError]
 
@@ -43,6 +48,7 @@ class Engine:
         OpenMP keeps a team for each thread that uses it, and stops spinning at its barriers once
         there are more members than cores. So all tensor work belongs to one thread.
         """
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self._grammars = grammars
         self._options = options
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
