@@ -39,6 +39,8 @@ def serve(settings: ServeSettings) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         server.run([listener])
+    # Native libraries report what is still frozen at exit as leaks.
+    gc.unfreeze()
 
 
 @dataclass

@@ -102,6 +102,10 @@ class RequestSettings(Settings):
     """How often a reply that fails the final check is drawn again."""
     check_timeout: Seconds = CacheOptions.check_timeout
     """Seconds for the final check of one reply."""
+    max_concurrent_requests: Count = GatewayOptions.max_concurrent_requests
+    """Requests in flight in one gateway. More get a 429."""
+    client_timeout: Seconds = GatewayOptions.client_timeout
+    """Seconds for a body to arrive, and for a client that has stopped reading to go on."""
     max_body_bytes: Count = GatewayOptions.max_body_bytes
     """The size of a request's body."""
     max_n: Count = GatewayOptions.max_n

@@ -47,9 +47,9 @@ def environment(extra=None):
 
 
 @contextlib.contextmanager
-def launch(*args, env=None):
+def launch(*args, env=None, program=("-m", "endstop")):
     """Start `endstop serve ARGS` on a free loopback port, without waiting for it."""
-    command = [sys.executable, "-m", "endstop", "serve", *map(str, args), "--port", "0"]
+    command = [sys.executable, *program, "serve", *map(str, args), "--port", "0"]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             command, env=environment(env), stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -65,9 +65,9 @@ def launch(*args, env=None):
 
 
 @contextlib.contextmanager
-def serve(*args, env=None):
+def serve(*args, **options):
     """Run `endstop serve ARGS`, which name the model too, and wait until it is ready."""
-    with launch(*args, env=env) as server:
+    with launch(*args, **options) as server:
         assert server.url
         yield server
 

@@ -1,0 +1,183 @@
+"""A real one-process server under clients that leave, stall or crowd it, and under signals."""
+
+import json
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import psutil
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from tests.processes import running, wait_until
+from tests.servers import serve
+from tests.tokenizers import sentencepiece_like
+
+CONTEXT = 131_072
+ENDLESS = {"prompt": "Once", "max_tokens": CONTEXT - 100, "ignore_eos": True}
+SHORT = {"prompt": "Once", "max_tokens": 5, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Random weights, so small that only the server's own work takes time."""
+    folder, tokenizer = tmp_path_factory.mktemp("tiny"), sentencepiece_like()
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=CONTEXT,
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def crowded(model):
+    flags = "--max-num-seqs 4 --max-queue 2 --client-timeout 2 --cpu-threads 1 --shutdown-timeout 0"
+    with serve(model, *flags.split()) as server:
+        yield server
+
+
+@pytest.fixture
+def server(crowded):
+    yield crowded
+    wait_until(lambda: is_idle(crowded))
+    assert "Traceback" not in crowded.output()
+
+
+def metric(server, name):
+    text = httpx.get(f"{server.url}/metrics", timeout=60).text
+    return sum(map(float, re.findall(rf"^endstop_{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
+
+
+def is_idle(server):
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    return not any(metric(server, name) for name in (*gauges, "num_requests_in_flight"))
+
+
+def status(server, route):
+    return httpx.get(server.url + route, timeout=60).status_code
+
+
+def complete(server, body, headers=None):
+    return httpx.post(f"{server.url}/v1/completions", json=body, headers=headers, timeout=120)
+
+
+def stream(server, body):
+    url = f"{server.url}/v1/completions"
+    return httpx.stream("POST", url, json=body | {"stream": True}, timeout=120)
+
+
+@contextmanager
+def unread(server, body):
+    """Send a request and read nothing. Leaving the block hangs up."""
+    content = json.dumps(body).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n"
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", httpx.URL(server.url).port))
+        connection.sendall(head.encode() + content)
+        yield
+
+
+def last_events(reply):
+    *_, error, done = reply.read().decode().strip().split("\n\n")
+    return json.loads(error.removeprefix("data: "))["error"]["message"], done
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_client_that_leaves_stops_its_work_and_frees_its_pages(server, streamed):
+    with unread(server, ENDLESS | {"stream": streamed, "n": 2}):
+        wait_until(lambda: metric(server, "kv_cache_usage_perc"))
+    wait_until(lambda: is_idle(server))
+    before = metric(server, "generation_tokens_total")
+    assert complete(server, SHORT).status_code == 200
+    wait_until(lambda: is_idle(server))
+    assert metric(server, "generation_tokens_total") == before + SHORT["max_tokens"]
+
+
+def test_a_client_that_stops_reading_is_dropped_while_others_are_served(server):
+    with unread(server, ENDLESS | {"stream": True, "n": 3, "logprobs": 20}):
+        wait_until(lambda: metric(server, "num_requests_running"))
+        assert complete(server, SHORT).status_code == 200
+        wait_until(lambda: is_idle(server))
+
+
+def test_a_full_queue_answers_429_and_capacity_returns(server):
+    with ExitStack() as clients:
+        for _ in range(6):
+            clients.enter_context(unread(server, ENDLESS))
+        gauges = ("num_requests_running", "num_requests_waiting")
+        wait_until(lambda: sum(metric(server, name) for name in gauges) == 6)
+        refused = complete(server, SHORT)
+        assert (refused.status_code, int(refused.headers["retry-after"]) > 0) == (429, True)
+        assert status(server, "/health") == 200
+    wait_until(lambda: is_idle(server))
+    assert complete(server, SHORT).status_code == 200
+
+
+def test_every_request_of_a_burst_gets_a_reply_or_a_429(server):
+    before = metric(server, "request_success_total")
+    with ThreadPoolExecutor(30) as pool:
+        replies = pool.map(lambda _: complete(server, SHORT | {"max_tokens": 50}), range(60))
+        statuses = [reply.status_code for reply in replies]
+    assert statuses.count(200) + statuses.count(429) == 60
+    wait_until(lambda: metric(server, "request_success_total") == before + statuses.count(200))
+
+
+@pytest.mark.parametrize("hog", [ENDLESS | {"n": 64}, SHORT | {"prompt": [5] * (CONTEXT - 100)}])
+def test_a_large_n_or_a_long_prompt_does_not_starve_a_short_request(server, hog):
+    with unread(server, hog):
+        wait_until(lambda: metric(server, "num_requests_running"))
+        assert complete(server, SHORT).status_code == 200
+        assert metric(server, "num_requests_in_flight") == 1
+
+
+def test_sigterm_fails_ready_and_ends_with_an_error_what_outlasts_the_grace(model):
+    with serve(model, "--shutdown-timeout", "4", "--cpu-threads", "1") as server:
+        family = psutil.Process(server.pid).children(recursive=True)
+        with stream(server, ENDLESS) as endless:
+            server.process.terminate()
+            wait_until(lambda: status(server, "/ready") == 503)
+            assert status(server, "/health") == 200
+            assert last_events(endless) == ("The worker is shutting down.", "data: [DONE]")
+        assert server.process.wait(60) == 0
+        assert server.output().splitlines()[-1].startswith("/v1/completions")
+        wait_until(lambda: not any(running(member.pid) for member in family))
+
+
+STICKING = """
+import threading
+from worker.stepper import Stepper
+Stepper.step = lambda self: threading.Event().wait()
+from endstop.cli import main
+main()
+"""
+
+
+def test_a_stuck_step_fails_health_and_the_json_log_holds_no_key_or_prompt(model):
+    flags = "--step-timeout 1 --log-format json --api-key hunter2 --metrics-prefix acme_"
+    with serve(model, *flags.split(), program=("-c", STICKING)) as server:
+        assert status(server, "/health") == 200
+        assert "acme_generation_tokens_total" in httpx.get(f"{server.url}/metrics").text
+        assert complete(server, SHORT).status_code == 401
+        body = SHORT | {"prompt": "my private prompt"}
+        stuck = complete(server, body, {"Authorization": "Bearer hunter2"})
+        assert (stuck.status_code, status(server, "/health")) == (503, 503)
+
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        lines = [json.loads(line) for line in server.output().splitlines()]
+        (line,) = [
+            each for each in lines if each.get("request_id") == stuck.headers["x-request-id"]
+        ]
+        assert line["status"] == 503
+        assert not re.search("hunter2|private", server.output())

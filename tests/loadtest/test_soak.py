@@ -1,0 +1,27 @@
+import json
+
+import pytest
+
+from loadtest.soak import judge
+
+BODY = {"stream": True, "response_format": {"json_schema": {"schema": {"type": "array"}}}}
+
+
+def chunk(content, **ending):
+    return json.dumps({"choices": [{"index": 0, "delta": {"content": content}, **ending}]})
+
+
+@pytest.mark.parametrize(
+    ("events", "outcome"),
+    [
+        ([chunk("["), chunk("]", finish_reason="stop"), "[DONE]"], "ok"),
+        ([chunk("[", finish_reason="length"), "[DONE]"], "ok"),
+        ([chunk("[", finish_reason="length", closed_early=True), "[DONE]"], "invalid document"),
+        ([chunk("{}", finish_reason="stop"), "[DONE]"], "invalid document"),
+        ([chunk("[]"), "[DONE]"], "choice missing"),
+        ([chunk("["), '{"error": {}}', "[DONE]"], "error in a stream"),
+        ([chunk("[]", finish_reason="stop")], "stream cut short"),
+    ],
+)
+def test_each_way_that_a_stream_can_go_wrong_is_counted(events, outcome):
+    assert judge(BODY, "".join(f"data: {event}\n\n" for event in events)) == outcome
