@@ -19,6 +19,9 @@ class Position(NamedTuple):
     """The first bytes of a character."""
 
 
+LOST = Position(NOTHING)
+
+
 class Closings:
     """The shortest ending of a grammar from any position. It works on bytes, not tokens."""
 
@@ -35,7 +38,7 @@ class Closings:
             text, used = codecs.utf_8_decode(data)
             return Position(self._automaton.read(position.state, text), data[used:])
         except (UnicodeDecodeError, RecursionError):
-            return Position(NOTHING)
+            return LOST
 
     def ending(self, position: Position) -> bytes | None:
         state, partial = position
@@ -73,36 +76,31 @@ class Closer:
         self._closings = closings
         self._speller = speller
         self._left = budget
-        self._position = closings.start
         self._ending: bytes | None = shortest.text
         self._spelling = shortest
 
-    def admit(self, text: bytes) -> bool:
-        """Take a token's text, unless the reply could then not be finished."""
-        position = self._closings.after(self._position, text)
+    def spend(self, position: Position) -> bytes | None:
+        """Spend a token on reaching `position`, if the reply can be finished from there.
+
+        If not, spend it on the known closing, and give that token's text: empty if all is said.
+        """
+        self._left -= 1
         ending = self._closings.ending(position)
-        if self._ending is not None and not self._fits(ending):
-            return False
-        self._position, self._left = position, self._left - 1
-        self._ending = (
-            ending
-            if self._ending is not None or (ending is not None and self._fits(ending))
-            else None
-        )
-        return True
+        if ending is not None and self._fits(ending):
+            self._ending = ending
+        elif self._ending is None or (
+            ending is None and self._left > 2 * len(self._ending) + _MARGIN
+        ):
+            self._ending = None
+        else:
+            spelling = self._spell(self._ending)
+            self._ending = spelling.tail.text
+            return spelling.head
+        return None
 
-    def overrule(self) -> bytes:
-        """Take the next token of the known closing, and give its text: empty if it is all said."""
-        spelling = self._spell(self._ending or b"")
-        self._position = self._closings.after(self._position, spelling.head)
-        self._ending, self._left = spelling.tail.text, self._left - 1
-        return spelling.head
-
-    def _fits(self, ending: bytes | None) -> bool:
-        if ending is None:
-            return self._left > 2 * len(self._ending or b"") + _MARGIN
+    def _fits(self, ending: bytes) -> bool:
         # No token is shorter than a byte, so far from the end there is nothing to count.
-        return len(ending) < self._left or len(self._spell(ending)) < self._left
+        return len(ending) <= self._left or len(self._spell(ending)) <= self._left
 
     def _spell(self, ending: bytes) -> Spelling:
         self._spelling = self._speller.spell(ending, self._spelling)

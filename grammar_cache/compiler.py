@@ -19,7 +19,8 @@ from grammar_cache.language.notation import Inexpressible, state_graph
 from grammar_cache.translation import Language, translate
 
 _LIBRARIES = {"xgrammar": "XGrammar", "llguidance": "LLGuidance", "outlines": "Outlines"}
-_GBNF_RULE = re.compile(r"^\s*[\w.-]+\s*::=", re.MULTILINE)
+_LARK_RULE = re.compile(r"^[ \t]*[?!]?([a-z_][\w-]*)[^\n:]{0,80}:", re.MULTILINE)
+_GBNF_RULE = re.compile(r"^[ \t]*[\w.-]+\s*::=", re.MULTILINE)
 
 # xgrammar tries the whole vocabulary in each state that takes most letters, and follows each rule
 # that a reply could be in. Past these counts llguidance is much the quicker.
@@ -78,7 +79,7 @@ class Compiler:
         loosened: tuple[str, ...] = ()
         with _refusing(backend):
             if isinstance(shape, GrammarText):
-                source = library.adopt(ForeignGrammar(shape.source, _is_lark(shape)))
+                source = library.adopt(_foreign(shape))
             else:
                 language = translate(constraint, backend == "outlines")
                 source = library.write(language.root, language.rules)
@@ -104,6 +105,14 @@ def _language(constraint: Constraint, backend: Backend) -> Language | None:
         if isinstance(constraint.shape, GrammarText)
         else translate(constraint, backend == "outlines")
     )
+
+
+def _foreign(grammar: GrammarText) -> ForeignGrammar:
+    source = grammar.source
+    rules = _LARK_RULE.findall(source) if _is_lark(grammar) else []
+    if rules and "start" not in rules:
+        source += f"\nstart: {rules[0]}\n"  # As in vLLM, the first rule is then the start.
+    return ForeignGrammar(source, _is_lark(grammar))
 
 
 def _is_lark(grammar: GrammarText) -> bool:

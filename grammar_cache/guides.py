@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from contract.errors import EndstopError
+from contract.errors import BadRequest, EndstopError
 from contract.vocabulary import Vocabulary
 from grammar_cache.backends.interface import Loaded, Mask, Matcher
-from grammar_cache.closing import Closer, Closings
+from grammar_cache.closing import LOST, Closer, Closings, Position
 from grammar_cache.spelling import Speller
+
+_KEPT_MASKS = 192
 
 
 class Tokens:
@@ -29,36 +31,38 @@ class Tokens:
 
 
 class Grammar:
-    """A `contract.guide.Grammar`. `closings` is None for a grammar that we can't close."""
+    """A `contract.guide.Grammar`. `closings` is None for a caller's own grammar."""
 
     def __init__(self, loaded: Loaded, tokens: Tokens, closings: Closings | None) -> None:
-        self.size_bytes = loaded.size_bytes
         self.tokens = tokens
+        self.closings = closings
+        self.masks: dict[Position, Mask] = {}
+        """Replies to one schema pass through the same few positions. The oldest goes first."""
+        self.size_bytes = loaded.size_bytes + _KEPT_MASKS * tokens.ordinary.nbytes
         self._loaded = loaded
-        self._closings = closings
         shortest = closings.shortest if closings else None
-        if shortest and tokens.vocabulary.drops_leading_space and shortest.startswith(b" "):
-            shortest = None  # As a first token, the closing would lose its space.
         self._shortest = None if shortest is None else tokens.speller.spell(shortest)
-        self.first_mask = np.zeros_like(tokens.ordinary)
-        self._started().fill_mask(self.first_mask)
-        if tokens.vocabulary.drops_leading_space:
-            spaced = np.zeros_like(self.first_mask)
-            loaded.matcher().fill_mask(spaced)
-            self.first_mask = self.first_mask & tokens.unspaced | spaced
-        self.first_mask &= tokens.ordinary
+        self.first_mask = self._first_mask()
         self.matches_empty = self._started().complete
+        if not (self.matches_empty or self.first_mask.any()):
+            raise BadRequest("The constraint is unsatisfiable: no token can start a match.")
 
     def guide(self, budget: int | None) -> "Guide":
         closer = None
-        if (
-            budget is not None
-            and self._closings
-            and self._shortest is not None
-            and len(self._shortest) <= budget
-        ):
-            closer = Closer(self._closings, self.tokens.speller, self._shortest, budget)
+        if budget is not None and self.closings and self._shortest is not None:
+            # A space that is dropped can't be the closing's own.
+            extra = self.tokens.vocabulary.drops_leading_space and self._shortest.text[:1] == b" "
+            if len(self._shortest) <= budget and not extra:
+                closer = Closer(self.closings, self.tokens.speller, self._shortest, budget)
         return Guide(self, self._loaded.matcher(), closer)
+
+    def _first_mask(self) -> Mask:
+        mask, spaced = np.zeros_like(self.tokens.ordinary), np.zeros_like(self.tokens.ordinary)
+        self._started().fill_mask(mask)
+        if self.tokens.vocabulary.drops_leading_space:
+            self._loaded.matcher().fill_mask(spaced)
+            mask = mask & self.tokens.unspaced | spaced
+        return mask & self.tokens.ordinary
 
     def completeness(self) -> Callable[[str], bool]:
         matcher, alive = self._started(), True
@@ -89,6 +93,7 @@ class Guide:
         self._tokens = grammar.tokens
         self._matcher = matcher
         self._closer = closer
+        self._position = grammar.closings.start if grammar.closings else LOST
         self._fresh = True
 
     @property
@@ -96,24 +101,35 @@ class Guide:
         return self._grammar.matches_empty if self._fresh else self._matcher.complete
 
     def fill_mask(self, mask: Mask) -> None:
-        if self._fresh:
-            mask[:] = self._grammar.first_mask
-        else:
-            self._matcher.fill_mask(mask)
-            mask &= self._tokens.ordinary
+        masks = self._grammar.masks
+        known = self._grammar.first_mask if self._fresh else masks.get(self._position)
+        if known is not None:
+            mask[:] = known
+            return
+        self._matcher.fill_mask(mask)
+        mask &= self._tokens.ordinary
+        if self._position.state is not LOST.state:
+            if len(masks) >= _KEPT_MASKS:
+                del masks[next(iter(masks))]
+            masks[self._position] = mask.copy()
 
     def advance(self, token: int) -> int | None:
         vocabulary, ids = self._tokens.vocabulary, self._tokens.speller.ids
         dropping = self._fresh and vocabulary.drops_leading_space
         text = vocabulary.tokens[token]
-        if self._closer and not self._closer.admit(text.removeprefix(b" ") if dropping else text):
+        position = self._after(text.removeprefix(b" ") if dropping else text)
+        if self._closer and (closing := self._closer.spend(position)) is not None:
             self.closed_early = True
-            if not (text := self._closer.overrule()):
+            if not closing:
                 return None
-            token = ids[text]
+            text, token, position = closing, ids[closing], self._after(closing)
         if dropping and not text.startswith(b" "):
             self._matcher.accept(ids[b" "])
-        self._fresh = False
         if not self._matcher.accept(token):
             raise EndstopError(f"The grammar refused the token {text!r}.")
+        self._position, self._fresh = position, False
         return token
+
+    def _after(self, text: bytes) -> Position:
+        closings = self._grammar.closings
+        return closings.after(self._position, text) if closings else LOST

@@ -29,7 +29,7 @@ class XGrammar:
         )
 
     def write(self, root: Expr, rules: Rules) -> str:
-        lexemes: dict[Expr, str] = {}
+        lexemes: dict[ex.Lexeme, str] = {}
 
         def leaf(expr: Expr) -> str | None:
             match expr:
@@ -46,7 +46,14 @@ class XGrammar:
         lines += [(f"r{rule}", writer.write(body)) for rule, body in rules.items()]
         lines += writer.definitions()
         for expr, name in lexemes.items():
-            lines += _states(name, expr)
+            if expr.before is ex.EMPTY:
+                lines += _states(name, expr)
+            else:
+                # Without a lookahead, each token that runs past the lexeme is tried at every mask.
+                lines += (
+                    (rule, f"({body}) (={name}-next-0)") for rule, body in _states(name, expr)
+                )
+                lines += _states(f"{name}-next", expr.before)
         return "".join(f"{name} ::= {body}\n" for name, body in lines)
 
     def adopt(self, grammar: ForeignGrammar) -> str:

@@ -6,7 +6,6 @@ Build them with the functions here, which keep them simplified.
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any, TypeVar
@@ -80,6 +79,8 @@ class Lexeme(Expr):
     """A regular, non-empty unit that a backend's lexer must read whole, such as a JSON string."""
 
     item: Expr
+    before: Expr
+    """A hint: whatever follows it starts with a match of this."""
 
 
 @dataclass(eq=False)
@@ -223,13 +224,13 @@ def ref(rule: int) -> Expr:
     return _make(Ref, (rule,), (), False)
 
 
-def lexeme(item: Expr) -> Expr:
+def lexeme(item: Expr, before: Expr = EMPTY) -> Expr:
     """Mark a regular expression as one unit."""
     if item is NOTHING or isinstance(item, Text | Lexeme):
         return item
     if item.nullable:
-        return optional(lexeme(_non_empty(item)))
-    return _make(Lexeme, (item,), (item,), False)
+        return optional(lexeme(_non_empty(item), before))
+    return _make(Lexeme, (item, before), (item,), False)
 
 
 def _non_empty(expr: Expr) -> Expr:
@@ -300,13 +301,13 @@ def rewriter(rule: Callable[[Expr], Expr | None]) -> Callable[[Expr], Expr]:
             case Alt():
                 return alt(*map(rewrite, expr.options))
             case And():
-                return reduce(both, map(rewrite, expr.parts))
+                return both(*map(rewrite, expr.parts))
             case Repeat():
                 return repeat(rewrite(expr.item), expr.least, expr.most)
             case Not():
                 return negate(rewrite(expr.item))
             case Lexeme():
-                return lexeme(rewrite(expr.item))
+                return lexeme(rewrite(expr.item), expr.before)
             case Filled():
                 return filled(rewrite(expr.item), expr.filler)
         return expr

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import IntEnum
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 from grammar_cache.language import expressions as ex
@@ -159,10 +160,13 @@ class Objects:
 
     @property
     def names(self) -> list[str]:
-        listed = (name for clause in self.clauses for name in clause.properties)
-        return list(dict.fromkeys((*listed, *self.required)))
+        return list(dict.fromkeys((*self.listed, *self.required)))
 
     @property
+    def listed(self) -> list[str]:
+        return [name for clause in self.clauses for name in clause.properties]
+
+    @cached_property
     def patterns(self) -> list[Expr]:
         return list(dict.fromkeys(p for clause in self.clauses for p, _ in clause.patterns))
 
@@ -178,10 +182,10 @@ class Objects:
     def value_matching(self, matched: frozenset[Expr], name: str | None = None) -> Node:
         return joined(*(clause.value(name, matched) for clause in self.clauses))
 
-    def with_others(self, other: Node) -> "Objects":
-        """With a schema for the keys that no name or pattern covers yet."""
+    def with_others(self, other: Node, names: list[str]) -> "Objects":
+        """With a schema for the keys that are none of `names` and match no pattern."""
         covered = tuple((pattern, ANYTHING) for pattern in self.patterns)
-        clause = Clause(dict.fromkeys(self.names, ANYTHING), covered, other)
+        clause = Clause(dict.fromkeys(names, ANYTHING), covered, other)
         return replace(self, clauses=(*self.clauses, clause))
 
     def with_member(self, name: str, node: Node) -> "Objects":

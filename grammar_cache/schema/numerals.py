@@ -12,7 +12,8 @@ from grammar_cache.language.patterns import compiled
 from grammar_cache.schema.forms import Bound, Numbers
 
 DIGITS = 20
-_MAX_STATES = 4000
+_DOUBLE_DIGITS = 15
+_MAX_STATES = 6000
 _DIGIT = compiled(r"\d")
 _PLAIN = rf"(0|[1-9]\d{{0,{DIGITS - 1}}})"
 _FRACTION = rf"(\.\d{{1,{DIGITS}}})?"
@@ -70,12 +71,15 @@ def _unsigned(form: Numbers, low: Fraction | None, high: Fraction | None, zero: 
             _places(high) if high is not None and high - low < Fraction(1, 10**DIGITS) else 0,
         )
     scale = 10**places
-    width = max(DIGITS, len(str(int(low + (form.step or 0)))))
+    modulus = int(form.step * scale) if form.step else 1
+    # A longer multiple might not be one after a reader rounds it to a double.
+    usual = DIGITS if form.integer or modulus == 1 else _DOUBLE_DIGITS - places
+    width = max(usual, len(str(int(low + (form.step or 0)))))
     ceiling = 10**width * scale - 1
     first = max(math.ceil(low * scale), 0 if zero else 1)
     last = ceiling if high is None else min(math.floor(high * scale), ceiling)
     padding = 0 if form.integer else max(DIGITS - places, 0)
-    digits = _Digits(places, padding, int(form.step * scale) if form.step else 1)
+    digits = _Digits(places, padding, modulus)
 
     options = [ex.cat(ex.text("0"), digits.after_point(first, min(last, scale - 1), 0))]
     free = []

@@ -32,6 +32,7 @@ MAX_SUBTRACTIONS = 20_000
 _LOOKAHEAD = 4
 """How many levels down a proof of emptiness may go."""
 
+_ORDERING = {"properties", "allOf", "anyOf", *REFERENCES}
 _EVERYTHING = [Case(form) for form in forms.EVERY_FORM]
 
 
@@ -156,7 +157,7 @@ class Walk:
                 return [
                     *self._term(*inner),
                     Case(Arrays(rest=inner)),
-                    Case(Objects().with_others(inner)),
+                    Case(Objects().with_others(inner, [])),
                 ]
         return self._once(term, (term,), lambda: self._place(term))
 
@@ -169,9 +170,10 @@ class Walk:
     def _place(self, place: Place) -> list[Case]:
         own = own_cases(place, partial(self._node, place))
         # Properties keep the order in which the author wrote them, even across `allOf`.
-        order = {keyword: index for index, keyword in enumerate(place.keywords)}
+        # A `oneOf` or a condition only picks among them, so it comes last.
+        order = {key: (key not in _ORDERING, index) for index, key in enumerate(place.keywords)}
         factors = sorted(
-            [("properties", own), *self._factors(place)], key=lambda f: order.get(f[0], -1)
+            [("properties", own), *self._factors(place)], key=lambda f: order.get(f[0], (False, -1))
         )
         cases = _EVERYTHING
         for keyword, factor in factors:
@@ -254,7 +256,9 @@ class Walk:
             and "unevaluatedProperties" in keywords
             and not form.speaks_of_others
         ):
-            return form.with_others(self._node(place, keywords["unevaluatedProperties"]))
+            return form.with_others(
+                self._node(place, keywords["unevaluatedProperties"]), form.listed
+            )
         if isinstance(form, Arrays) and "unevaluatedItems" in keywords and form.rest is None:
             return replace(form, rest=self._node(place, keywords["unevaluatedItems"]))
         return form
@@ -283,7 +287,7 @@ def _closed(form: Form) -> Form:
         and not form.speaks_of_others
         and form.count.least <= len(form.names)
     ):
-        return form.with_others(NEVER)
+        return form.with_others(NEVER, form.names)
     return form
 
 

@@ -1,0 +1,96 @@
+"""Comma-separated lists, the inside of every array and object."""
+
+from collections.abc import Callable, Hashable, Iterable
+from itertools import islice
+from string import ascii_lowercase, digits
+from typing import TypeVar
+
+from grammar_cache.language import expressions as ex
+from grammar_cache.language.automaton import LONGEST, Automaton
+from grammar_cache.language.builder import RuleBuilder
+from grammar_cache.language.expressions import EMPTY, NOTHING, Expr
+from grammar_cache.language.patterns import compiled
+from grammar_cache.schema.document import parse_json
+from grammar_cache.schema.forms import Count
+
+MAX_STATES = 600
+"""A keyword that needs more states than this to count or remember elements is loosened."""
+
+_TOKEN_START = compiled(r'[-\d"{}\[\],:]|true|false|null')
+_State = TypeVar("_State", bound=Hashable)
+
+
+class Lists:
+    def __init__(self, gap: Expr | None, rules: RuleBuilder) -> None:
+        self._rules = rules
+        self.gap = EMPTY if gap is None else ex.lexeme(gap, before=_TOKEN_START)
+        space = ex.text(" ") if gap is None else self.gap
+        self.comma = ex.cat(ex.text(","), space)
+        self.colon = ex.cat(self.gap, ex.text(":"), space)
+
+    def series(self, element: Expr, count: Count) -> Expr:
+        """One or more of an element."""
+        rest = count.after(1)
+        return (
+            ex.cat(element, ex.repeat(ex.cat(self.comma, element), rest.least, rest.most))
+            if rest
+            else NOTHING
+        )
+
+    def distinct_series(self, scalar: Expr, rest: Expr, count: Count) -> Expr:
+        """A series of `scalar rest`, in which a closing gives each needed scalar its own value."""
+        fillers = (
+            list(islice(_samples(scalar), min(count.least - 1, MAX_STATES)))
+            if count.least > 1 and scalar.regular
+            else []
+        )
+        leading = (ex.cat(ex.filled(scalar, filler), rest, self.comma) for filler in fillers)
+        return ex.cat(*leading, self.series(ex.cat(scalar, rest), count.after(len(fillers))))
+
+    def machine(
+        self,
+        start: _State,
+        moves: Callable[[_State], Iterable[tuple[Expr, _State | None]]],
+        may_end: Callable[[_State], bool],
+    ) -> Expr:
+        """A move writes an element, or skips if that is `EMPTY`. A move to None ends the list."""
+
+        def next_element(state: _State) -> Expr:
+            return self._rules.rule(
+                (moves, state), lambda: ex.alt(*(take(*move) for move in moves(state)))
+            )
+
+        def take(element: Expr, state: _State | None) -> Expr:
+            if state is None:
+                return element
+            if element is EMPTY:
+                return next_element(state)
+            return ex.cat(element, onward(state, self.comma))
+
+        def onward(state: _State, separator: Expr) -> Expr:
+            more = ex.cat(separator, next_element(state))
+            return ex.optional(more) if may_end(state) else more
+
+        return onward(start, EMPTY)
+
+
+def _samples(scalar: Expr) -> Iterable[str]:
+    """Short texts of a scalar whose values differ from each other and from the shortest one's."""
+    automaton = Automaton()
+    shortest = automaton.shortest(scalar)
+    if shortest is None or len(shortest) >= LONGEST:
+        return
+    texts, values = [shortest], {parse_json(shortest)}
+    for known in texts:
+        for start in (
+            known[:end] + char for end in range(len(known) + 1) for char in digits + ascii_lowercase
+        ):
+            rest = automaton.shortest(automaton.read(scalar, start))
+            if (
+                rest is not None
+                and len(rest) < LONGEST
+                and (value := parse_json(start + rest)) not in values
+            ):
+                values.add(value)
+                texts.append(start + rest)
+                yield start + rest
