@@ -1,0 +1,47 @@
+"""The gateway and the workers as Ray Serve deployments. Importing this needs no Ray."""
+
+import logging
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from contract.errors import StartupError
+from endstop.settings import ServeSettings
+from endstop.unsupported import refuse_unsupported
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+__all__ = ["build_app"]
+
+log = logging.getLogger("endstop")
+
+
+def build_app(args: Mapping[str, Any]) -> "Application":
+    """The application builder for `serve run`, `serve deploy` and a RayService.
+
+    `args` are the settings of `endstop serve`, and beat ENDSTOP_* variables. No model is read here.
+    """
+    require_ray()
+    given = {name.replace("-", "_"): value for name, value in args.items()}
+    if unknown := sorted(given.keys() - ServeSettings.model_fields.keys()):
+        raise StartupError(f"{unknown[0]} is not a setting (see `endstop serve --help`).")
+    settings = ServeSettings.read(**given | {"ray": True})
+    refuse_unsupported(settings)
+    if given.get("api_key") or urlsplit(given.get("redis") or "").password:
+        log.warning(
+            "Ray shows an application's args in its logs and its dashboard. "
+            "Give secrets as ENDSTOP_API_KEY and ENDSTOP_REDIS instead."
+        )
+
+    from endstop.cluster.application import application
+    from endstop.cluster.claims import claim_on_cluster
+
+    return application(settings, claim_on_cluster(settings))
+
+
+def require_ray() -> None:
+    # Ray without its `serve` extra lacks the second.
+    if not (find_spec("ray") and find_spec("opencensus")):
+        raise StartupError("Ray Serve is not installed. Run: pip install 'endstop[ray]'")

@@ -1,0 +1,83 @@
+"""The three deployments, and how Serve sizes, watches and stops each."""
+
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from endstop.cluster.claims import Claim
+from endstop.cluster.gateway_replica import Gateway
+from endstop.cluster.ledger_replica import LedgerHost
+from endstop.cluster.local_ray import QUICK_PATH
+from endstop.cluster.router import WorkerRouter
+from endstop.cluster.worker_replica import Worker
+from endstop.settings import ServeSettings
+from worker.options import DEFAULT_MAX_NUM_SEQS
+
+HEALTH_CHECK_SECONDS = 2
+"""Three failures in a row replace a replica."""
+SPARE_PLACES = 4096
+"""Beyond a replica's own limit, so that Serve lets through what the replica will refuse."""
+
+
+def application(
+    settings: ServeSettings, claim: Claim, worker: type[Worker] = Worker
+) -> serve.Application:
+    sequences = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS[claim.device]
+    threads = claim.cores if claim.device == "cpu" else settings.cpu_threads
+    settings = settings.model_copy(update={"device": claim.device, "cpu_threads": threads})
+
+    def deployment(cls: Any, name: str, cores: int = 0, gpus: int = 0, **options: Any) -> Any:
+        return serve.deployment(
+            cls,
+            name=name,
+            ray_actor_options={
+                "num_cpus": cores,
+                "num_gpus": gpus,
+                "runtime_env": {"env_vars": QUICK_PATH},
+            },
+            graceful_shutdown_timeout_s=settings.shutdown_timeout + 1,
+            graceful_shutdown_wait_loop_s=0.5,
+            logging_config={"log_level": "WARNING", "enable_access_log": False},
+            **options,
+        )
+
+    ledger = deployment(LedgerHost, "Ledger", max_ongoing_requests=SPARE_PLACES).bind(settings)
+    workers = deployment(
+        worker,
+        "Worker",
+        claim.cores,
+        gpus=int(claim.device == "cuda"),
+        # Serve counts each prompt of a request. The engine counts them as one.
+        max_ongoing_requests=(sequences + settings.max_queue) * settings.max_choices + SPARE_PLACES,
+        # Serve copies the module named here into every gateway. Naming this one, which only
+        # imports the class, leaves the gateway with one WorkerRouter and not two.
+        request_router_config=RequestRouterConfig(
+            request_router_class=f"{__name__}:{WorkerRouter.__name__}"
+        ),
+        health_check_period_s=HEALTH_CHECK_SECONDS,
+        **_scaling(settings, sequences),
+    ).bind(settings, ledger)
+    gateways: serve.Application = deployment(
+        serve.ingress()(Gateway),
+        "Gateway",
+        num_replicas=settings.gateways,
+        max_ongoing_requests=settings.max_concurrent_requests + SPARE_PLACES,
+        # A proxy queues only while it has no gateway, or the gateways can't refuse fast enough.
+        max_queued_requests=SPARE_PLACES,
+        backpressure_config={"status_code": 429, "retry_after_s": 1},
+        health_check_period_s=HEALTH_CHECK_SECONDS,
+    ).bind(settings, workers, ledger)
+    return gateways
+
+
+def _scaling(settings: ServeSettings, sequences: int) -> dict[str, Any]:
+    if settings.most_replicas == settings.replicas:
+        return {"num_replicas": settings.replicas}
+    return {
+        "autoscaling_config": {
+            "min_replicas": settings.replicas,
+            "max_replicas": settings.most_replicas,
+            "target_ongoing_requests": settings.target_ongoing_requests or max(sequences // 2, 1),
+        }
+    }

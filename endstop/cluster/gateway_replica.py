@@ -1,0 +1,79 @@
+"""A gateway: the web application, behind Serve's proxy. It has a tokenizer and no weights."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from endstop.assembly import gateway_options, open_model, start_grammars
+from endstop.cluster.ledger_replica import Reporter
+from endstop.cluster.remote_workers import RemoteWorkers
+from endstop.cluster.replica import start_replica
+from endstop.serve import LAST_WORDS_SECONDS
+from endstop.settings import ServeSettings
+from gateway.metrics import Metrics
+
+
+class Gateway:
+    async def __init__(  # type: ignore[misc]
+        self, settings: ServeSettings, workers: Any, ledger: Any
+    ) -> None:
+        from gateway.app import create_app
+
+        name = start_replica(settings)
+        model = await asyncio.to_thread(open_model, settings)
+        grammars = start_grammars(settings, model)
+        await grammars.warm_up()
+        self._workers = await RemoteWorkers.connect(workers)
+        self._running: set[object] = set()
+        metrics = Metrics()
+        self._reporter = Reporter(ledger.report_gateway, name, metrics.snapshot)
+        self._app = create_app(
+            gateway_options(settings, model, self._workers.max_model_len),
+            model.tokenizer,
+            model.vocabulary,
+            self._workers,
+            grammars,
+            metrics,
+            partial(self._reporter.call, ledger.scrape),
+        )
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http":
+                return await self._app(scope, receive, send)
+            self._running.add(call := object())
+            try:
+                await self._app(scope, receive, partial(_send_without_id, send))
+            finally:
+                self._running.remove(call)
+
+        return app
+
+    async def drain(self, grace: float) -> None:
+        """Say that we aren't ready, and return when the running requests are over.
+
+        Latecomers are served while the others finish. At the end of the grace, all get an error.
+        """
+        deadline = asyncio.get_running_loop().time() + grace
+        self._workers.end_by(deadline)
+        await self._wait_for_running(deadline)
+        self._workers.refusing = True
+        await self._wait_for_running(deadline + LAST_WORDS_SECONDS)
+
+    async def __del__(self) -> None:
+        if reporter := getattr(self, "_reporter", None):
+            await reporter.aclose()
+
+    async def _wait_for_running(self, deadline: float) -> None:
+        calls, clock = set(self._running), asyncio.get_running_loop().time
+        while calls & self._running and clock() < deadline:
+            await asyncio.sleep(0.05)
+
+
+async def _send_without_id(send: Send, message: Message) -> None:
+    """The proxy gives each request an x-request-id, which we use, and adds it to the reply."""
+    if message["type"] == "http.response.start":
+        message["headers"] = [each for each in message["headers"] if each[0] != b"x-request-id"]
+    await send(message)

@@ -1,0 +1,216 @@
+"""`endstop serve --ray`: deploy the application, print its logs, and take it down on a signal."""
+
+import asyncio
+import gc
+import logging
+import os
+import re
+import signal
+import socket
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from contract.errors import StartupError
+from endstop.assembly import Model, open_model
+from endstop.cluster import require_ray
+from endstop.cluster.claims import Claim, claim_on_cluster, claim_on_this_machine
+from endstop.cluster.local_ray import (
+    PLAIN_LOGS,
+    QUICK_PATH,
+    init,
+    local_ray,
+    local_ray_lives,
+    set_defaults,
+)
+from endstop.hub import first_line
+from endstop.listening import KEEP_ALIVE_SECONDS, announce, listen, warn_if_open
+from endstop.serve import LAST_WORDS_SECONDS
+from endstop.settings import ServeSettings
+
+log = logging.getLogger("endstop")
+
+APP_NAME = "endstop"
+CONNECT_SECONDS = 5
+SLOW_START_SECONDS = 60
+
+_Build = Callable[[ServeSettings, Claim], Any]
+
+
+def _application(settings: ServeSettings, claim: Claim) -> Any:
+    from endstop.cluster.application import application
+
+    return application(settings, claim)
+
+
+def serve_on_ray(settings: ServeSettings) -> None:
+    require_ray()
+    if settings.ray_address:
+        if not settings.port:
+            raise StartupError("--port can't be 0 with --ray-address: every node uses the port.")
+        _check_reachable(settings.ray_address)
+        model = open_model(settings)
+        stop = _Stop()
+        with _joined(settings.ray_address):
+            app = _application(settings, claim_on_cluster(settings))
+            _run(app, settings, model, stop, lambda: True)
+    else:
+        serve_locally(settings, _application)
+
+
+def serve_locally(settings: ServeSettings, build: _Build) -> None:
+    with listen(settings) as listener:
+        model = open_model(settings)
+        claim = claim_on_this_machine(settings)
+        model.checkpoint.fetch_weights()
+        host, port = listener.getsockname()[:2]
+    # All that the replicas need is now on this machine.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    found = {"host": host, "port": port, "revision": model.checkpoint.commit}
+    settings = settings.model_copy(update=found)
+    log.info("Starting Ray")
+    stop = _Stop()
+    with local_ray(claim.cores * settings.most_replicas):
+        _run(build(settings, claim), settings, model, stop, local_ray_lives)
+
+
+class _Stop:
+    """Signals are only counted: an exception in the midst of Ray's start would strand a process."""
+
+    def __init__(self) -> None:
+        self.signals = 0
+        self.listen()
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._count)
+
+    def _count(self, *_: object) -> None:
+        self.signals += 1
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would retry for minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        if not parts.port or parts.path:
+            raise ValueError("it must be HOST:PORT or `auto`")
+        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--ray-address: can't reach Ray at {address}: {error}") from None
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    set_defaults(PLAIN_LOGS)
+    import ray
+    from ray import serve
+
+    try:
+        init(address, runtime_env={"env_vars": QUICK_PATH | PLAIN_LOGS})
+    except Exception as error:
+        raise StartupError(f"--ray-address: can't join {address}: {first_line(error)}") from None
+    try:
+        if serve.status().applications.get(APP_NAME):
+            raise StartupError(f"The cluster already has a Serve application named {APP_NAME}.")
+        try:
+            yield
+        finally:
+            if serve.status().applications.get(APP_NAME):
+                serve.delete(APP_NAME)
+    finally:
+        ray.shutdown()
+
+
+def _run(
+    app: Any, settings: ServeSettings, model: Model, stop: _Stop, ray_lives: Callable[[], bool]
+) -> None:
+    from ray import serve
+    from ray.serve.context import _get_global_client
+
+    stop.listen()  # Ray has put its own handler of SIGTERM before ours
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="ray")
+    gc.freeze()
+    gc.enable()
+    http = {"host": settings.host, "port": settings.port}
+    try:
+        serve.start(
+            "EveryNode",
+            http | {"keep_alive_timeout_s": KEEP_ALIVE_SECONDS},
+            logging_config={"log_level": "WARNING", "enable_access_log": False},
+        )
+        [gateways] = serve.run_many(
+            [serve.RunTarget(app, APP_NAME)], wait_for_applications_running=False
+        )
+    except Exception as error:
+        raise StartupError(f"Ray Serve didn't start: {_cause(str(error))}") from None
+    if not _wait_until_running(stop):
+        return
+    client: Any = _get_global_client()
+    client.wait_for_proxies_serving()
+    # Where Serve was running before us, its proxies keep their address.
+    proxy = client.http_config
+    address, port = str(socket.getaddrinfo(proxy.host, proxy.port)[0][4][0]), proxy.port
+    if settings.ray_address:
+        warn_if_open(address, settings)
+    announce(address, port, settings, model)
+
+    while not stop.signals:
+        if not ray_lives():
+            raise StartupError("Ray has stopped. Its logs are in /tmp/ray/session_latest/logs.")
+        time.sleep(0.25)
+    _drain(gateways, settings.shutdown_timeout, stop)
+
+
+def _wait_until_running(stop: _Stop) -> bool:
+    """A replica that fails would fail again, so the first failure ends the start."""
+    from ray import serve
+
+    slow = time.monotonic() + SLOW_START_SECONDS
+    while not stop.signals:
+        status = serve.status().applications[APP_NAME]
+        if status.status == "RUNNING":
+            return True
+        messages = [each.message for each in status.deployments.values()]
+        if failures := [message for message in messages if "failed to start" in message]:
+            raise StartupError(_cause(failures[0]))
+        if status.status == "DEPLOY_FAILED":
+            raise StartupError(_cause(status.message))
+        if time.monotonic() > slow:
+            slow += SLOW_START_SECONDS
+            log.info("Still starting. %s", " ".join(messages))
+        time.sleep(0.5)
+    return False
+
+
+def _cause(report: str) -> str:
+    """The last line of a traceback, less the name of an error of ours."""
+    return re.sub(r"^contract\.errors\.\w+: ", "", report.strip().rpartition("\n")[2])
+
+
+def _drain(gateways: Any, grace: int, stop: _Stop) -> None:
+    """A second signal ends the wait."""
+    from ray.serve.exceptions import RayServeException
+
+    async def drain() -> None:
+        draining = asyncio.create_task(
+            gateways.broadcast("drain", grace).results_async(
+                timeout_s=grace + LAST_WORDS_SECONDS + 1, return_exceptions=True
+            )
+        )
+        while stop.signals == 1 and not draining.done():
+            await asyncio.sleep(0.05)
+        if draining.done():
+            with suppress(TimeoutError, RayServeException):  # no gateway answers
+                draining.result()
+        # The last replies are still in the proxy, and the last log lines in Ray's files.
+        await asyncio.sleep(0.5)
+
+    log.info("Stopping. Running requests get up to %d s.", grace)
+    asyncio.run(drain())

@@ -1,0 +1,79 @@
+"""The one `Ledger` of a cluster, and the way that gateways and workers report to it."""
+
+import asyncio
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+from grpc import RpcError
+from ray import serve
+from ray.exceptions import RayError
+from ray.experimental import internal_kv
+from ray.serve.exceptions import RayServeException
+
+from contract.errors import Unavailable
+from contract.stats import WorkerStats
+from endstop.cluster.replica import start_replica
+from endstop.settings import ServeSettings
+from gateway.ledger import Ledger
+from gateway.metrics import Snapshot
+
+REPORT_SECONDS = 1.0
+ANSWER_SECONDS = 3.0
+
+
+class LedgerHost:
+    """What a scrape has shown is kept in Ray's own store, for this replica's successor."""
+
+    def __init__(self, settings: ServeSettings) -> None:
+        start_replica(settings)
+        app = serve.get_replica_context().app_name
+        self._key = f"endstop/{version('endstop')}/{app}/{settings.metrics_prefix}"
+        kept = internal_kv._internal_kv_get(self._key)
+        self._ledger: Ledger = pickle.loads(kept) if kept else Ledger(settings.metrics_prefix)
+
+    async def report_gateway(self, name: str, snapshot: Snapshot) -> None:
+        self._ledger.report_gateway(name, snapshot)
+
+    async def report_worker(self, name: str, stats: WorkerStats) -> None:
+        self._ledger.report_worker(name, stats)
+
+    async def scrape(self, name: str, snapshot: Snapshot) -> bytes:
+        self._ledger.report_gateway(name, snapshot)
+        internal_kv._internal_kv_put(self._key, pickle.dumps(self._ledger))
+        return self._ledger.render()
+
+
+class Reporter:
+    """Reports hold totals, so one that fails is made good by the next."""
+
+    def __init__(self, method: Any, name: str, read: Callable[[], object]) -> None:
+        self._method = method
+        self._name = name
+        self._read = read
+        self._task = asyncio.create_task(self._keep_reporting())
+
+    async def call(self, method: Any) -> Any:
+        """Give a fresh report to one of the ledger's methods."""
+        answer = method.remote(self._name, self._read())
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return await answer
+        except (TimeoutError, RayError, RayServeException, RpcError):
+            answer.cancel()
+            raise Unavailable("The metrics' ledger is being replaced.") from None
+
+    async def aclose(self) -> None:
+        self._task.cancel()
+        await self._report()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await self._report()
+            await asyncio.sleep(REPORT_SECONDS)
+
+    async def _report(self) -> None:
+        with suppress(Unavailable):
+            await self.call(self._method)

@@ -1,0 +1,120 @@
+"""A Ray of this machine alone: it listens on loopback, calls nobody, and leaves no process."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+
+QUICK_PATH = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+}
+"""For replicas and the proxy, on any cluster: no hops between threads, and no object store."""
+
+PLAIN_LOGS = {
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+}
+"""The command prints our replicas' lines as they were written. Serve's own stay in its files."""
+
+_CONFINED = {
+    # Despite its name, this makes Ray take 127.0.0.1 on Linux too, and not probe for an address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+}
+# An idle Ray polls for things that matter only between machines, on the cores that run the model.
+_QUIET = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+}
+_OBJECT_STORE_BYTES = 2**28
+_VITAL = ("gcs_server", "raylet")
+
+
+def set_defaults(variables: dict[str, str]) -> None:
+    """Ray reads its variables as it is imported."""
+    os.environ.update(variables | dict(os.environ))
+
+
+@contextmanager
+def local_ray(cores: int) -> Iterator[str]:
+    """Gives Ray's address. Ray must not have been imported yet."""
+    os.environ.update(_CONFINED)
+    # With no token, Ray would make one in the user's home.
+    set_defaults(QUICK_PATH | PLAIN_LOGS | _QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+    import ray
+    from ray._private import node, utils
+
+    before = set(psutil.Process().children(recursive=True))
+    try:
+        with (
+            # Even with no dashboard and no usage statistics, Ray starts this server, which asks
+            # three clouds' metadata services where it is. There is no setting for that.
+            patch.object(node.Node, "start_api_server"),
+            # The autoscaler of nodes.
+            patch.object(node.Node, "start_monitor"),
+            # The node's agent then opens no port and gathers no statistics.
+            patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
+        ):
+            context = init(
+                "local",
+                num_cpus=cores,
+                # Where Ray finds a TPU, it asks the metadata service about it.
+                resources={"TPU": 0},
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+            )
+        yield context.address_info["gcs_address"]
+    finally:
+        started = set(psutil.Process().children(recursive=True)) - before
+        ray.shutdown()
+        for process in started:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(started, timeout=5)
+
+
+def init(address: str, **options: Any) -> Any:
+    """`ray.init`, but for its chatter and its handler of SIGTERM."""
+    import ray
+    from ray._private import utils
+
+    with patch.object(utils, "set_sigterm_handler"):
+        return ray.init(address, logging_level=logging.ERROR, **options)
+
+
+def confine_replica() -> None:
+    """Serve opens a port in each replica on every interface, even where Ray is on loopback.
+
+    It does so once the replica's constructor has returned, so call this from there.
+    """
+    import ray
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+def local_ray_lives() -> bool:
+    import ray
+
+    node: Any = ray._private.worker._global_node
+    return all(node.all_processes[name][0].process.poll() is None for name in _VITAL)

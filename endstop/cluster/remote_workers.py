@@ -1,0 +1,120 @@
+"""The `TokenSource` that a gateway has under Ray: all the workers, through one handle."""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Self
+
+from grpc import RpcError
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.request_router import ReplicaID
+
+from contract.errors import EndstopError, Overloaded, Unavailable
+from contract.events import Accepted, Event, Health
+from contract.request import Request
+from endstop.cluster.parcels import Parcel
+from endstop.cluster.router import Route, WorkerRouter
+
+ATTEMPTS = 3
+"""Few, since the request itself may be what brings workers down."""
+WAIT_SECONDS = 60.0
+"""For a worker to take a request, which may be the replacement of the only one."""
+
+
+class RemoteWorkers:
+    def __init__(self, handle: Any, max_model_len: int) -> None:
+        self._generate = handle.options(method_name="generate", stream=True)
+        self._router = WorkerRouter.in_this_process
+        self._deadline: float | None = None
+        self._waits: set[asyncio.Timeout] = set()
+        self.max_model_len = max_model_len
+        self.refusing = False
+
+    @classmethod
+    async def connect(cls, handle: Any) -> Self:
+        """Waits for the first worker, which knows what context fits in its memory."""
+        # The router shares its tables with this object, so they must share a thread.
+        handle._init(_run_router_in_separate_loop=False)
+        return cls(handle, await handle.max_model_len.remote())
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Tries another worker for as long as the caller has had nothing but `Accepted`."""
+        if self.refusing and not request.attempt:
+            raise _ShuttingDown
+        tried: list[ReplicaID] = []
+        accepted = begun = False
+        while True:
+            with self._router.route(request, tried) as route:
+                try:
+                    async with aclosing(self._events(request, route)) as events:
+                        async for event in events:
+                            if not isinstance(event, Accepted):
+                                begun = True
+                            elif accepted:
+                                continue
+                            accepted = True
+                            yield event
+                    return
+                except (Overloaded, Unavailable) as error:
+                    if route.worker is None or isinstance(error, _ShuttingDown):
+                        raise
+                    tried.append(route.worker)
+                    if isinstance(error, Unavailable):
+                        self._router.on_replica_actor_unavailable(route.worker)
+                    elif set(self._router.usable()) <= set(tried):
+                        raise
+                    if begun or len(tried) == ATTEMPTS:
+                        raise
+
+    async def health(self) -> Health:
+        # Serve replaces the workers. Restarting a gateway would mend nothing.
+        return Health(alive=True, ready=self._deadline is None and bool(self._router.usable()))
+
+    def end_by(self, deadline: float) -> None:
+        """Stop being ready now, and fail whatever still runs at that time of the loop's clock."""
+        self._deadline = deadline
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(deadline)
+
+    async def _events(self, request: Request, route: Route) -> AsyncGenerator[Event, None]:
+        # In the HTTP request's context, the calls for its prompts would all get the same id,
+        # and Serve's router finds a waiting call by its id.
+        reply = contextvars.Context().run(self._generate.remote, request)
+        patience: float | None = asyncio.get_running_loop().time() + WAIT_SECONDS
+        try:
+            while parcel := await self._next(reply, patience):
+                patience = None
+                for event in parcel:
+                    if isinstance(event, EndstopError):
+                        raise event
+                    yield event
+        except BaseException:
+            reply.cancel()
+            # That misses a call which a worker has taken and this task hasn't yet heard of.
+            if route.call:
+                route.call.cancel()
+            raise
+
+    async def _next(self, reply: Any, patience: float | None) -> Parcel:
+        """Empty at the end."""
+        try:
+            async with asyncio.timeout_at(self._deadline or patience) as wait:
+                self._waits.add(wait)
+                try:
+                    return await anext(reply, [])
+                finally:
+                    self._waits.remove(wait)
+        except (TimeoutError, DeploymentUnavailableError):
+            if self._deadline:
+                raise _ShuttingDown from None
+            raise Unavailable("No worker is ready to generate.") from None
+        except (RayActorError, RpcError):
+            raise Unavailable("The worker was lost.") from None
+
+
+class _ShuttingDown(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("The server is shutting down.")

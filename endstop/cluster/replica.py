@@ -1,0 +1,18 @@
+"""What every replica does as it starts."""
+
+import sys
+from contextlib import redirect_stderr
+
+from ray import serve
+
+from endstop.cluster.local_ray import confine_replica
+from endstop.logs import start_logging
+from endstop.settings import ServeSettings
+
+
+def start_replica(settings: ServeSettings) -> str:
+    """Gives its name, which no other replica has had."""
+    confine_replica()
+    with redirect_stderr(sys.__stderr__):  # Serve may have put its own log in the way
+        start_logging(settings.log_format)
+    return str(serve.get_replica_context().replica_id.unique_id)

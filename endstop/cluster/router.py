@@ -1,0 +1,122 @@
+"""Ray Serve's router for the workers. A gateway has one, which runs on its event loop."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from contract.request import Request
+from endstop.cluster.affinity import Affinity, Footprint
+
+log = logging.getLogger("endstop")
+
+SHUN_SECONDS = 10.0
+"""Longer than Serve's health checks take to withdraw a failed worker."""
+HEARSAY_SECONDS = 5.0
+"""How long a worker's word on other gateways' requests is believed."""
+
+
+@dataclass
+class Route:
+    """Where one attempt at a request went."""
+
+    footprint: Footprint
+    tried: Collection[ReplicaID]
+    worker: ReplicaID | None = None
+    call: Any = None
+    """Serve's own record of the call, once the worker has it."""
+
+
+class WorkerRouter(RequestRouter):
+    in_this_process: ClassVar["WorkerRouter"]
+    """Serve makes the router, and a handle offers no way to it."""
+
+    def initialize_state(self, **_: Any) -> None:
+        self._affinity: Affinity[ReplicaID] = Affinity()
+        self._routes: dict[int, Route] = {}
+        # Counted as they are chosen. Serve counts later, so a burst would all go one way.
+        self._ours: Counter[ReplicaID] = Counter()
+        self._others: dict[ReplicaID, tuple[int, float]] = {}
+        self._shunned_until: dict[ReplicaID, float] = {}
+        WorkerRouter.in_this_process = self
+
+    def usable(self) -> list[ReplicaID]:
+        if not self._shunned_until:
+            return list(self.curr_replicas)
+        now = time.monotonic()
+        return [each for each in self.curr_replicas if self._shunned_until.get(each, 0) < now]
+
+    @contextmanager
+    def route(self, request: Request, tried: Collection[ReplicaID]) -> Iterator[Route]:
+        """Send `request` inside this. It goes to a worker not yet `tried`, if there is one."""
+        route = self._routes[id(request)] = Route(Footprint.of(request), tried)
+        try:
+            yield route
+        finally:
+            self._assign(self._routes.pop(id(request)), None)
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        assert pending_request is not None
+        # Without this, Serve would ask again at once and never let the event loop turn.
+        pending_request.routing_context.should_backoff = True
+        route = self._route_of(pending_request)
+        if route is None:
+            return [candidate_replicas]
+        self._assign(route, None)
+        usable, now = self.usable(), time.monotonic()
+        if not (workers := [each for each in usable if each not in route.tried] or usable):
+            return []
+        chosen = self._affinity.choose(
+            route.footprint, {each: self._load(each, now) for each in workers}
+        )
+        self._assign(route, chosen)
+        return [[self.curr_replicas[chosen]]]
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
+    ) -> None:
+        if route := self._route_of(pending_request):
+            route.call = result
+
+    def on_new_queue_len_info(self, replica_id: ReplicaID, num_ongoing_requests: int) -> None:
+        super().on_new_queue_len_info(replica_id, num_ongoing_requests)
+        others = max(num_ongoing_requests - self._ours[replica_id], 0)
+        self._others[replica_id] = (others, time.monotonic() + HEARSAY_SECONDS)
+
+    def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
+        super().on_replica_actor_unavailable(replica_id)
+        if replica_id in self.usable():
+            log.warning("Worker %s has failed. Requests go to the others.", replica_id.unique_id)
+            self._shunned_until[replica_id] = time.monotonic() + SHUN_SECONDS
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        super().update_replicas(replicas)
+        self._affinity.keep_only(self.curr_replicas)
+        for table in (self._others, self._shunned_until):
+            for gone in table.keys() - self.curr_replicas.keys():
+                del table[gone]
+
+    def _route_of(self, pending: PendingRequest) -> Route | None:
+        return self._routes.get(id(pending.args[0])) if pending.args else None
+
+    def _load(self, worker: ReplicaID, now: float) -> int:
+        others, until = self._others.get(worker, (0, 0))
+        return self._ours[worker] + (others if now < until else 0)
+
+    def _assign(self, route: Route, worker: ReplicaID | None) -> None:
+        if route.worker:
+            self._ours[route.worker] -= 1
+            if not self._ours[route.worker]:
+                del self._ours[route.worker]
+        if worker:
+            self._ours[worker] += 1
+        route.worker = worker

@@ -1,0 +1,55 @@
+"""A worker: the engine, behind a handle."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Protocol
+
+from contract.errors import Unavailable
+from contract.events import TokenSource
+from contract.request import Request
+from contract.stats import WorkerStats
+from endstop.assembly import open_model, start_engine, start_grammars
+from endstop.cluster.ledger_replica import Reporter
+from endstop.cluster.parcels import Parcel, pack
+from endstop.cluster.replica import start_replica
+from endstop.settings import ServeSettings
+
+
+class Engine(TokenSource, Protocol):
+    max_model_len: int
+
+    def stats(self) -> WorkerStats: ...
+
+
+class Worker:
+    async def __init__(self, settings: ServeSettings, ledger: Any) -> None:  # type: ignore[misc]
+        self.name = start_replica(settings)
+        self._interval = settings.stream_interval
+        self._engine = await self.load(settings)
+        self._reporter = Reporter(ledger.report_worker, self.name, self._engine.stats)
+
+    async def load(self, settings: ServeSettings) -> Engine:
+        model = await asyncio.to_thread(open_model, settings)
+        grammars = start_grammars(settings, model)
+        engine = await asyncio.to_thread(start_engine, settings, model, grammars)
+        await grammars.warm_up()
+        return engine
+
+    async def max_model_len(self) -> int:
+        return self._engine.max_model_len
+
+    async def generate(self, request: Request) -> AsyncGenerator[Parcel, None]:
+        interval = self._interval if request.stream else None
+        async with aclosing(pack(self._engine.generate(request), interval)) as parcels:
+            async for parcel in parcels:
+                yield parcel
+
+    async def check_health(self) -> None:
+        if not (await self._engine.health()).alive:
+            raise Unavailable("The step loop has died or is stuck.")
+
+    async def __del__(self) -> None:
+        """Serve calls this when the last request is over, and then ends the process."""
+        if reporter := getattr(self, "_reporter", None):
+            await reporter.aclose()
