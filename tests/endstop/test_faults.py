@@ -105,7 +105,9 @@ def test_a_client_that_leaves_stops_its_work_and_frees_its_pages(server, streame
 
 
 def test_a_client_that_stops_reading_is_dropped_while_others_are_served(server):
-    with unread(server, ENDLESS | {"stream": True, "n": 3, "logprobs": 20}):
+    # The echo is megabytes, which fills the sockets' buffers at once.
+    fat = {"prompt": [300] * 2000, "echo": True, "logprobs": 20, "n": 16, "max_tokens": 100_000}
+    with unread(server, ENDLESS | fat | {"stream": True}):
         wait_until(lambda: metric(server, "num_requests_running"))
         assert complete(server, SHORT).status_code == 200
         wait_until(lambda: is_idle(server))
