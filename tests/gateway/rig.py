@@ -10,6 +10,8 @@ import jsonschema
 from contract.constraint import JsonSchema, Plan
 from contract.events import Accepted, Delta, Finished, Health, Logprob, PromptScores
 from gateway.app import create_app
+from gateway.ledger import Ledger
+from gateway.metrics import Metrics
 from gateway.options import GatewayOptions
 from grammar_cache.cache import Prepared, Violation
 from grammar_cache.token_bytes import read_vocabulary
@@ -42,7 +44,7 @@ class ScriptedSource:
         self.requests = []
         self.running = 0
         self.refusal = lambda request: None
-        self.gate = None
+        self.doorway = self.gate = None
         self.state = Health(alive=True, ready=True)
 
     async def generate(self, request):
@@ -51,6 +53,8 @@ class ScriptedSource:
             raise refusal
         self.running += 1
         try:
+            if self.doorway:
+                await self.doorway.wait()
             yield Accepted()
             if self.gate:
                 await self.gate.wait()
@@ -88,7 +92,7 @@ class ScriptedGrammars:
         if self.refusal:
             raise self.refusal
         loosened = ("not",) if '"not"' in repr(constraint.shape) else ()
-        return Prepared(Plan("key", constraint, "xgrammar", "", loosened), "compiled")
+        return Prepared(Plan("key", constraint, "xgrammar", "", loosened), "compiled", 0.25)
 
     async def check(self, plan, text):
         if not isinstance(plan.constraint.shape, JsonSchema):
@@ -109,9 +113,20 @@ class Rig:
         self.grammars = ScriptedGrammars()
         defaults = {"model_names": ("tiny", "org/alias"), "chat_template": TEMPLATE}
         options = GatewayOptions(max_model_len=CONTEXT, **defaults | options)
+        self.metrics, self.ledger = Metrics(), Ledger("endstop_")
         self.app = create_app(
-            options, sentencepiece_like(), vocabulary(), self.source, self.grammars
+            options,
+            sentencepiece_like(),
+            vocabulary(),
+            self.source,
+            self.grammars,
+            self.metrics,
+            self._scrape,
         )
+
+    async def _scrape(self):
+        self.ledger.report_gateway("rig", self.metrics.snapshot())
+        return self.ledger.render()
 
     def send(self, method, path, **arguments):
         async def call():
@@ -134,3 +149,39 @@ class Rig:
         """What the worker was last asked for, by a call that must have succeeded."""
         assert response.status_code == 200, response.text
         return self.source.requests[-1]
+
+
+class Call:
+    """A request made straight on ASGI, by a client that can dawdle or leave.
+
+    With `fields` None the body never comes. After `reads` messages it stops reading.
+    """
+
+    def __init__(self, rig, fields, method="POST", path=TEXT, reads=None):
+        self.received = bytearray()
+        self._messages, self._reads = [], reads
+        self._incoming = asyncio.Queue()
+        if fields is not None:
+            self._incoming.put_nowait({"type": "http.request", "body": json.dumps(fields).encode()})
+        scope = {"type": "http", "method": method, "path": path, "headers": [], "query_string": b""}
+        self._task = asyncio.create_task(rig.app(scope, self._incoming.get, self._receive))
+
+    async def status(self):
+        await asyncio.wait_for(self._task, 30)
+        return self._messages[0]["status"] if self._messages else None
+
+    async def leave(self):
+        self._incoming.put_nowait({"type": "http.disconnect"})
+        await self.status()
+
+    async def _receive(self, message):
+        if len(self._messages) == self._reads:
+            await asyncio.Future()
+        self._messages.append(message)
+        self.received += message.get("body", b"")
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)

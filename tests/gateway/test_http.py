@@ -1,5 +1,4 @@
 import asyncio
-import json
 
 import jsonschema
 import pytest
@@ -7,7 +6,7 @@ from fastapi.openapi.models import OpenAPI
 
 from contract.errors import EndstopError, Overloaded, Unavailable
 from contract.events import Health
-from tests.gateway.rig import CHAT, CONTEXT, HELLO, TEXT, Rig
+from tests.gateway.rig import CHAT, CONTEXT, HELLO, TEXT, Call, Rig, until
 from tests.gateway.wire import events, refusal
 
 either_way = pytest.mark.parametrize("stream", [False, True])
@@ -112,19 +111,9 @@ def test_a_bug_is_logged_and_not_shown(caplog):
 async def hang_up(rig, fields, when):
     """Post to a source that stays silent, and leave once `when(bytes received)` holds."""
     rig.source.gate = asyncio.Event()
-    incoming, received = asyncio.Queue(), bytearray()
-    incoming.put_nowait({"type": "http.request", "body": json.dumps(fields).encode()})
-
-    async def send(message):
-        received.extend(message.get("body", b""))
-
-    scope = {"type": "http", "method": "POST", "path": TEXT, "headers": [], "query_string": b""}
-    async with asyncio.timeout(30):
-        call = asyncio.create_task(rig.app(scope, incoming.get, send))
-        while not when(received):
-            await asyncio.sleep(0.001)
-        incoming.put_nowait({"type": "http.disconnect"})
-        await call
+    call = Call(rig, fields)
+    await until(lambda: when(call.received))
+    await call.leave()
     return rig.source.running, asyncio.all_tasks() - {asyncio.current_task()}
 
 
@@ -139,7 +128,7 @@ def test_a_client_that_leaves_cancels_its_work_and_leaves_no_task(stream, prompt
 
 
 def test_a_held_stream_is_kept_alive(monkeypatch):
-    monkeypatch.setattr("gateway.exchange.KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr("gateway.reception.TICK_SECONDS", 0.001)
     fields = {"prompt": "a", "stream": True, "guided_json": {"not": {}}}
     left = asyncio.run(hang_up(Rig(), fields, lambda sent: sent.count(b": keep-alive\n\n") > 3))
     assert left == (0, set())

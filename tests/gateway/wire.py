@@ -2,6 +2,8 @@
 
 import json
 
+from prometheus_client.parser import text_string_to_metric_families
+
 
 def refusal(response, status=400):
     """The error of a response that must have failed, in OpenAI's shape."""
@@ -40,3 +42,13 @@ def collected(response):
             if choice["finish_reason"]:
                 so_far |= {k: choice[k] for k in ("finish_reason", "stop_reason", "closed_early")}
     return [choices[index] for index in range(len(choices))]
+
+
+def samples(exposition):
+    """Prometheus's text as {"name{label value,...}": value}."""
+    return {
+        sample.name
+        + (f"{{{','.join(sample.labels.values())}}}" if sample.labels else ""): sample.value
+        for family in text_string_to_metric_families(exposition)
+        for sample in family.samples
+    }

@@ -1,0 +1,165 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from tests.api.caller import BACKENDS, record, strict_json, user
+from tests.gateway.wire import collected, events, refusal
+
+either_way = pytest.mark.parametrize("stream", [False, True])
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+ESSAY = record(
+    essay={"type": "string"},
+    marks={"type": "array", "items": {"type": "integer"}, "minItems": 2},
+)
+
+
+@each_backend
+def test_a_named_backend_enforces_a_schema_and_is_then_cached(caller, backend):
+    schema = record(città={"enum": ["Roma", "東京"]}, rank={"type": "integer"})
+    first, second = (
+        caller.chat("Name a city.", guided_json=schema, guided_decoding_backend=backend)
+        for _ in range(2)
+    )
+    jsonschema.validate(strict_json(collected(first)[0]["text"]), schema)
+    assert collected(second) == collected(first)
+    assert first.headers["x-endstop-backend"] == backend
+    tiers = [response.headers["x-endstop-grammar-cache"] for response in (first, second)]
+    assert tiers == ["compiled", "memory"]
+
+
+@each_backend
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"regex": r"[A-C]{2}-\d{3}"}, r"[A-C]{2}-\d{3}"),
+        ({"choice": ["a.b", "(c)"]}, r"a\.b|\(c\)"),
+    ],
+)
+def test_each_backend_enforces_a_regex_and_a_choice(caller, backend, options, pattern):
+    choice = caller.choice("Say hello.", structured_outputs=options | {"backend": backend})
+    assert re.fullmatch(pattern, choice["text"])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ebnf": 'root ::= "go " ("up" | "down")'},
+        {"guided_grammar": 'start: "go " way\nway: "up" | "down"'},
+        {
+            "response_format": {
+                "type": "structural_tag",
+                "format": {
+                    "type": "sequence",
+                    "elements": [
+                        {"type": "const_string", "value": "go "},
+                        {"type": "regex", "pattern": "up|down"},
+                    ],
+                },
+            }
+        },
+    ],
+    ids=["gbnf", "lark", "tag"],
+)
+def test_grammars_and_structural_tags_are_enforced(caller, fields):
+    assert caller.choice("Say hello.", **fields)["text"] in ("go up", "go down")
+
+
+def test_json_object_gives_an_object(caller):
+    choice = caller.choice("Say hello.", response_format={"type": "json_object"}, max_tokens=20)
+    assert isinstance(strict_json(choice["text"]), dict)
+
+
+@each_backend
+@either_way
+def test_json_that_outruns_its_budget_is_closed_within_it(caller, backend, stream):
+    response = caller.chat(
+        "Write an essay.",
+        structured_outputs={"json": ESSAY, "backend": backend},
+        logit_bias=caller.favouring(" and"),
+        max_tokens=20,
+        stream=stream,
+        stream_options={"include_usage": True} if stream else None,
+    )
+    [choice] = collected(response)
+    jsonschema.validate(strict_json(choice["text"]), ESSAY)
+    assert (choice["finish_reason"], choice["closed_early"]) == ("length", True)
+    last = events(response)[-1] if stream else response.json()
+    assert last["usage"]["completion_tokens"] <= 20
+
+
+@pytest.mark.parametrize(("on_length", "budget"), [("truncate", 20), ("close_as_stop", 3)])
+def test_json_that_is_not_closed_is_marked_as_cut_off(caller, on_length, budget):
+    choice = caller.choice(
+        "Write an essay.",
+        structured_outputs={"json": ESSAY, "on_length": on_length},
+        logit_bias=caller.favouring(" and"),
+        max_tokens=budget,
+    )
+    assert (choice["finish_reason"], choice["closed_early"]) == ("length", False)
+
+
+def words(pattern, count):
+    word = {"type": "string", "pattern": pattern}
+    return {"type": "array", "items": word, "minItems": count, "maxItems": count}
+
+
+def test_a_greedy_reply_that_fails_the_check_is_redrawn_repeatably(caller):
+    pair = words("^[a-z]$", 2)
+    distinct = pair | {"uniqueItems": True}
+    prompt = 'Repeat this: ["a", "a"]'
+    first, whole = (caller.chat(prompt, guided_json=schema) for schema in (pair, distinct))
+    [choice] = collected(whole)
+    assert strict_json(collected(first)[0]["text"]) == ["a", "a"]
+    jsonschema.validate(strict_json(choice["text"]), distinct)
+    drawn = [response.json()["usage"]["completion_tokens"] for response in (first, whole)]
+    assert drawn[1] >= drawn[0] + 5
+    assert caller.choice(prompt, guided_json=distinct, stream=True) == choice
+
+
+def test_a_schema_that_no_draw_satisfies_is_a_422_that_names_the_keyword(caller):
+    distinct = words("^[a-z]$", 2) | {"uniqueItems": True}
+    stubborn = {"guided_json": distinct, "logit_bias": caller.favouring("q")}
+    assert "uniqueItems" in refusal(caller.chat("Go.", **stubborn), 422)["message"]
+    _role, last = events(caller.chat("Go.", **stubborn, stream=True))
+    assert "uniqueItems" in last["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"$ref": "https://example.invalid/schema.json"}, "$ref"),
+        ({"$ref": "#"}, "itself"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "unsatisfiable"),
+        ({"description": "a" * 2**20}, "bytes"),
+        ('{"items":' * 300 + "{}" + "}" * 300, "deep"),
+    ],
+    ids=["remote", "cyclic", "unsatisfiable", "large", "deep"],
+)
+def test_a_schema_that_cannot_be_served_is_a_400_with_the_cause(caller, schema, cause):
+    error = refusal(caller.chat("Go.", guided_json=schema))
+    assert cause in error["message"]
+    assert error["param"] == "guided_json"
+
+
+def test_a_slow_grammar_is_refused_while_another_stream_flows(client, model, caller):
+    slow = {"regex": r"(a|b)*a(a|b){24}(\w+\s?){1,50}", "backend": "outlines"}
+    with ThreadPoolExecutor(1) as pool:
+        refused = pool.submit(caller.chat, "Go.", structured_outputs=slow)
+        stream = client.chat.completions.create(
+            model=model, messages=user("Count."), max_tokens=5, temperature=0, stream=True
+        )
+        assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "length"
+        assert not refused.done()
+        assert "compile" in refusal(refused.result())["message"]
+
+
+def test_the_grammars_route_explains_a_schema_and_warms_it(http, caller):
+    schema = json.dumps(record(warmed={"type": "boolean"}))
+    explained = http.post("/v1/grammars", json={"json_schema": schema})
+    response = caller.chat("Go.", guided_json=schema, max_tokens=1)
+    assert explained.json()["backend"] == response.headers["x-endstop-backend"]
+    assert response.headers["x-endstop-grammar-cache"] == "memory"

@@ -1,0 +1,39 @@
+"""Model-written requests, shaped after public bug reports on other servers."""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from tests.api.caller import strict_json
+from tests.gateway.wire import collected, refusal
+
+FILE = Path(__file__).parents[3] / "shared" / "cases" / "requests.json"
+if not FILE.exists():
+    pytest.skip("../shared/cases/requests.json is absent", allow_module_level=True)
+
+CASES = [
+    case
+    for case in json.loads(FILE.read_bytes())
+    if not {"tools", "use_beam_search"} & case["body"].keys()
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_a_reported_case_gives_its_expected_result(http, case):
+    body, expect = case["body"], case["expect"]
+    response = http.post(case["path"], json=body)
+    if expect == "400":
+        assert refusal(response)["param"]
+    elif expect == "valid_or_400" and response.status_code in (400, 422):
+        assert refusal(response, response.status_code)["param"]
+    else:
+        choices = collected(response)
+        assert len(choices) == body.get("n", 1)
+        for choice in choices:
+            if "response_format" in body:
+                schema = body["response_format"]["json_schema"]["schema"]
+                jsonschema.validate(strict_json(choice["text"]), schema)
+            else:
+                assert choice["text"] in body["structured_outputs"]["choice"]
