@@ -47,6 +47,9 @@ def translate(constraint: Constraint, flat: bool) -> Language:
     root, rules = trimmed(root, translation.rules.finish())
     if root is NOTHING:
         raise BadRequest("The constraint is unsatisfiable: no text matches it.")
+    for expr in ex.descendants(root, *rules.values()):
+        if isinstance(expr, ex.Text):
+            expr.value.encode()  # A lone surrogate raises.
     return Language(root, rules, translation.keywords)
 
 
@@ -92,6 +95,6 @@ class _Translation:
         for origin, how in keywords.items():
             if how == "check":
                 raise BadRequest(
-                    f"No grammar enforces {origin}, and a schema in a structural tag has no final check."
+                    f"No grammar enforces {origin}, and a structural tag has no final check."
                 )
         return root

@@ -71,7 +71,7 @@ def wandering(vocabulary: Vocabulary) -> Callable[[random.Random], Chooser]:
 
 
 def stubborn(vocabulary: Vocabulary) -> Callable[[random.Random], Chooser]:
-    """Fixed logits that favour one kind of token, as a model in a loop or under `logit_bias` does."""
+    """Fixed logits that favour one kind of token, like a model in a loop or under `logit_bias`."""
     kinds = [
         np.array([any(byte in favoured for byte in text) for text in vocabulary.tokens])
         for favoured in (b" \n\t", b"0123456789", b'[{,"', b"\\\xe0\xf0")

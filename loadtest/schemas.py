@@ -1,4 +1,4 @@
-"""How well a file of schemas is enforced, with no server or model: `python -m loadtest.schemas FILE`.
+"""How well a file of schemas is enforced, with no server or model.
 
 Each line is `{"id": ..., "schema": ..., "tests": [{"valid": true, "data": ...}]}`.
 """

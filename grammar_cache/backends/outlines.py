@@ -9,24 +9,31 @@ from contract.vocabulary import Vocabulary
 from grammar_cache.backends.interface import ForeignGrammar, Mask
 from grammar_cache.language import expressions as ex
 from grammar_cache.language.expressions import Expr, Rules
-from grammar_cache.language.notation import Inexpressible, to_regex
+from grammar_cache.language.notation import Inexpressible, to_regex, without_intersections
+
+
+# The library drops a token that goes one byte past a whole match, such as the point of "1.5". So
+# no match is whole before an end mark, which no token can spell once each NUL is doubled.
+_END_MARK = b"\0\1"
+_NUL = ((0, 0),)
 
 
 class Outlines:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._spaced = vocabulary.drops_leading_space
-        ids = defaultdict(list)
+        self._end = min(vocabulary.special)
+        ids = defaultdict(list, {_END_MARK: [self._end]})
         for token, text in enumerate(vocabulary.tokens):
             if text and token not in vocabulary.special:
-                ids[text].append(token)
-        self._vocabulary = outlines_core.Vocabulary(min(vocabulary.special), dict(ids))
+                ids[text.replace(b"\0", b"\0\0")].append(token)
+        self._vocabulary = outlines_core.Vocabulary(len(vocabulary), dict(ids))
 
     def write(self, root: Expr, rules: Rules) -> str:
         entered = set()
 
         def inline(expr: Expr) -> Expr | None:
             if not isinstance(expr, ex.Ref):
-                return expr if expr.regular else None
+                return _doubling_nul(expr)
             if expr in entered:
                 raise Inexpressible("it is recursive")
             entered.add(expr)
@@ -40,32 +47,49 @@ class Outlines:
 
     def compile(self, source: str) -> bytes:
         try:
-            index = outlines_core.Index(f"{' ' * self._spaced}(?:{source})", self._vocabulary)
+            index = outlines_core.Index(
+                f"{' ' * self._spaced}(?:{source})\\x00\\x01", self._vocabulary
+            )
         except ValueError as error:
             raise Inexpressible(str(error)[:200]) from None
         # The argument of `from_binary`: the library's own encoding of the table, not a pickle.
         return bytes(index.__reduce__()[1][0])
 
     def load(self, source: str, compiled: bytes) -> "_Loaded":
-        return _Loaded(outlines_core.Index.from_binary(compiled), size_bytes=4 * len(compiled))
+        return _Loaded(
+            outlines_core.Index.from_binary(compiled), self._end, size_bytes=4 * len(compiled)
+        )
+
+
+def _doubling_nul(expr: Expr) -> Expr | None:
+    match expr:
+        case ex.Text():
+            return ex.text(expr.value.replace("\0", "\0\0"))
+        case ex.Chars() if ex.overlap(expr.ranges, _NUL):
+            return ex.alt(ex.text("\0\0"), ex.chars(ex.overlap(expr.ranges, ex.inverted(_NUL))))
+        case ex.Lexeme() if not expr.plain:
+            return ex.rewriter(_doubling_nul)(without_intersections(expr.item))
+    return None
 
 
 @dataclass(frozen=True)
 class _Loaded:
     index: outlines_core.Index
+    end: int
     size_bytes: int
 
     def matcher(self) -> "_Matcher":
-        return _Matcher(outlines_core.Guide(self.index, 0))
+        return _Matcher(outlines_core.Guide(self.index, 0), self.end)
 
 
 @dataclass(frozen=True)
 class _Matcher:
     inner: outlines_core.Guide
+    end: int
 
     @property
     def complete(self) -> bool:
-        return bool(self.inner.is_finished())
+        return bool(self.inner.accepts_tokens([self.end]))
 
     def fill_mask(self, mask: Mask) -> None:
         self.inner.write_mask_into(mask.ctypes.data, mask.size, mask.itemsize)

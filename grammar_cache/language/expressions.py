@@ -7,7 +7,7 @@ Build them with the functions here, which keep them simplified.
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-from os.path import commonprefix
+
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -257,7 +257,8 @@ def words(values: Iterable[str]) -> Expr:
     ordered = sorted(set(values))
     if len(ordered) < 2:
         return text(ordered[0]) if ordered else NOTHING
-    shared = commonprefix(ordered)
+    pairs = enumerate(zip(ordered[0], ordered[-1], strict=False))
+    shared = ordered[0][: next((index for index, (a, b) in pairs if a != b), None)]
     rests = groupby((value[len(shared) :] for value in ordered), key=lambda rest: rest[:1])
     return cat(text(shared), alt(*(words(group) for _, group in rests)))
 

@@ -74,12 +74,12 @@ def char_class(ranges: Ranges, escape: Callable[[int], str]) -> str:
     return f"[{''.join(spans)}]"
 
 
-def rust_escape(code: int) -> str:
+def _rust_escape(code: int) -> str:
     return chr(code) if code < 128 and chr(code).isalnum() else rf"\x{{{code:x}}}"
 
 
-def to_regex(root: Expr, escape: Callable[[int], str] = rust_escape) -> str:
-    """A regular expression as one pattern."""
+def to_regex(root: Expr) -> str:
+    """A plain expression as one pattern."""
     done: dict[Expr, str] = {}
 
     def write(expr: Expr) -> str:
@@ -92,13 +92,11 @@ def to_regex(root: Expr, escape: Callable[[int], str] = rust_escape) -> str:
     def spell(expr: Expr) -> str:
         match expr:
             case ex.Text():
-                return "".join(escape(ord(char)) for char in expr.value)
+                return "".join(_rust_escape(ord(char)) for char in expr.value)
             case ex.Chars():
-                return char_class(expr.ranges, escape)
+                return char_class(expr.ranges, _rust_escape)
             case ex.Lexeme() | ex.Filled():
-                return write(
-                    without_intersections(expr.item) if isinstance(expr, ex.Lexeme) else expr.item
-                )
+                return write(expr.item)
             case ex.Cat():
                 return "".join(map(write, ex.links(expr)))
             case ex.Alt():
@@ -106,7 +104,7 @@ def to_regex(root: Expr, escape: Callable[[int], str] = rust_escape) -> str:
                 return f"({options})" + "?" * (EMPTY in expr.options)
             case ex.Repeat():
                 return f"({write(expr.item)}){quantifier(expr)}"
-        return write(without_intersections(expr))
+        raise Inexpressible("a regular expression has no intersection")
 
     return write(root)
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import regex
 
@@ -39,6 +40,17 @@ class _Assertion(Expr):
     ahead: Expr | None
     negative: bool = False
 
+    @property
+    def is_end(self) -> bool:
+        return self.negative and self.ahead is ANY_CHAR
+
+
+class _Rest(NamedTuple):
+    """What the rest of a text must match, if it is the whole text and if it is not."""
+
+    at_start: Expr
+    later: Expr
+
 
 @lru_cache(maxsize=512)
 def parse(source: str, anchored: bool) -> Pattern:
@@ -49,9 +61,8 @@ def parse(source: str, anchored: bool) -> Pattern:
         if parser.position < len(source):
             raise parser.error("unbalanced )")
         after = EMPTY if anchored else ANY_TEXT
-        language = parser.resolve(body, after, at_start=True)
+        language, later = parser.resolve(body, _Rest(after, after))
         if not anchored:
-            later = parser.resolve(body, after, at_start=False)
             skipping = ex.cat(ANY_TEXT, later)
             language = skipping if later is language else ex.alt(language, skipping)
     except RecursionError:
@@ -177,37 +188,37 @@ class _Parser:
         self.loose = construct
         return stand_in
 
-    def resolve(self, expr: Expr, after: Expr, at_start: bool) -> Expr:
+    def resolve(self, expr: Expr, after: _Rest) -> _Rest:
         """`expr` followed by `after`, with its assertions turned into intersections."""
         match expr:
             case _ if expr.regular:
-                return ex.cat(expr, after)
+                later = ex.cat(expr, after.later)
+                skippable = expr.nullable and after.at_start is not after.later
+                return _Rest(ex.alt(later, after.at_start) if skippable else later, later)
             case _Assertion(ahead=None):
-                return after if at_start else NOTHING
+                return _Rest(after.at_start, NOTHING)
             case _Assertion(ahead=Expr() as ahead):
-                if ahead is ANY_CHAR and expr.negative:
-                    return ex.both(EMPTY, after)
-                seen = self.resolve(ahead, ANY_TEXT, at_start)
-                return ex.both(ex.negate(seen) if expr.negative else seen, after)
+                if expr.is_end:
+                    return _Rest(*(ex.both(EMPTY, rest) for rest in after))
+                seen = self.resolve(ahead, _Rest(ANY_TEXT, ANY_TEXT))
+                return _Rest(*map(ex.both, map(ex.negate, seen) if expr.negative else seen, after))
             case ex.Alt():
-                return ex.alt(*(self.resolve(option, after, at_start) for option in expr.options))
+                return _Rest(
+                    *map(ex.alt, *(self.resolve(option, after) for option in expr.options))
+                )
             case ex.Repeat():
                 earlier = ex.rewriter(self.inside_loop)(expr.item) if expr.most != 1 else EMPTY
                 loop = ex.repeat(earlier, max(expr.least - 1, 0), expr.most and expr.most - 1)
-                last = self.resolve(expr.item, after, at_start)
-                return ex.alt(ex.cat(loop, last), NOTHING if expr.least else after)
-        parts = ex.links(expr)
-        leading = next(
-            (i for i, p in enumerate(parts) if not isinstance(p, _Assertion)), len(parts)
-        )
-        for index, part in reversed(list(enumerate(parts))):
-            after = self.resolve(part, after, at_start and index <= leading)
+                some = self.resolve(loop, self.resolve(expr.item, after))
+                return some if expr.least else _Rest(*map(ex.alt, some, after))
+        for part in reversed(ex.links(expr)):
+            after = self.resolve(part, after)
         return after
 
     def inside_loop(self, expr: Expr) -> Expr | None:
         if not isinstance(expr, _Assertion):
             return None
-        if expr.ahead is ANY_CHAR and expr.negative:
+        if expr.is_end:
             return NOTHING
         return self.loosened("an assertion inside a repetition", EMPTY)
 

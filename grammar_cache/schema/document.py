@@ -1,4 +1,4 @@
-"""A caller's schema as places that can be visited: checked, located, and with references resolved."""
+"""A caller's schema as places to visit: checked, located, and with references resolved."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -55,7 +55,8 @@ _EXPECTED: dict[str, tuple[str, Test]] = {
         ("exclusiveMinimum exclusiveMaximum", "a number", _is(int, Decimal, bool)),
         ("multipleOf", "a number above 0", lambda v: _number(v) and v > 0),
         (
-            "minLength maxLength minItems maxItems minContains maxContains minProperties maxProperties",
+            "minLength maxLength minItems maxItems minContains maxContains "
+            "minProperties maxProperties",
             "a whole number, 0 or more",
             lambda v: _number(v) and v >= 0 and v == int(v),
         ),

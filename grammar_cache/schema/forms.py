@@ -160,7 +160,10 @@ class Objects:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys((*self.listed, *self.required)))
+        """In the author's order: that of one list if it has them all, else of each in turn."""
+        names = list(dict.fromkeys((*self.listed, *self.required)))
+        whole = (list(c.properties) for c in self.clauses if len(c.properties) == len(names))
+        return next(whole, names)
 
     @property
     def listed(self) -> list[str]:

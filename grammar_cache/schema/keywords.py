@@ -1,4 +1,4 @@
-"""Reads the keywords of one subschema that describe a value directly, apart from `allOf` and kin."""
+"""Reads the keywords of one subschema that describe a value directly, unlike `allOf`."""
 
 from collections.abc import Callable
 from fractions import Fraction

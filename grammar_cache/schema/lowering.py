@@ -1,6 +1,7 @@
 """Writes the grammar of a schema's documents, from its cases."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -8,7 +9,7 @@ from grammar_cache.language import expressions as ex
 from grammar_cache.language.automaton import Automaton
 from grammar_cache.language.builder import RuleBuilder
 from grammar_cache.language.expressions import NOTHING, Expr
-from grammar_cache.language.notation import Inexpressible
+from grammar_cache.language.notation import Inexpressible, without_intersections
 from grammar_cache.schema.arrays import items
 from grammar_cache.schema.document import Origin
 from grammar_cache.schema.forms import (
@@ -82,6 +83,10 @@ class Lowering:
         if isinstance(form, Values):
             return ex.words(form.texts)
         if isinstance(form, Strings):
+            if isinstance(form.whole, ex.And) and len(form.whole.parts) > 2:
+                # llguidance runs out of fuel in the middle of a reply on several lookaheads.
+                with suppress(Inexpressible):
+                    form = Strings(without_intersections(form.whole))
             return NOTHING if self._automaton.shortest(form.whole) is None else quoted(form)
         try:
             return numerals(form)

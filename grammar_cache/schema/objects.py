@@ -70,7 +70,7 @@ class Members:
     def _ordered(self, count: Count, others_anywhere: bool) -> Expr:
         horizon, last_required = max(count.least, count.most or 0), max(self._required, default=-1)
 
-        # A state is the next name's index, the number of members so far, and whether it just skipped.
+        # A state is the next name's index, the members so far, and whether it just skipped a name.
         def moves(
             state: tuple[int, int, bool],
         ) -> Iterator[tuple[Expr, tuple[int, int, bool] | None]]:
@@ -126,7 +126,7 @@ class Members:
         return ex.alt(*found)
 
     def _other_kinds(self, keys: Expr) -> list[tuple[Expr, Expr]]:
-        """The keys that aren't named, split by the patterns they match, each with what follows it."""
+        """Unnamed keys, split by the patterns they match, each with what follows it."""
         kinds = {frozenset[Expr](): keys}
         for pattern in self._form.patterns:
             split = {m | {pattern}: ex.both(k, pattern) for m, k in kinds.items()}

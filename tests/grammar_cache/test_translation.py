@@ -1,0 +1,301 @@
+"""A schema's language, read directly, against `jsonschema` and `re`."""
+
+import json
+import re
+from decimal import Decimal
+from itertools import permutations, product
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
+from pydantic import BaseModel, Field
+
+from contract.constraint import Constraint, JsonSchema, Regex, StructuralTag
+from contract.errors import BadRequest
+from grammar_cache.checking import find_violation
+from grammar_cache.language import patterns
+from grammar_cache.language.automaton import Automaton
+from grammar_cache.options import check_whitespace
+from grammar_cache.translation import translate
+from tests.grammar_cache.grammars import record, small
+from tests.grammar_cache.random_schemas import schemas, values
+
+SUITE = Path(__file__).parents[3] / "shared/schemas/test-suite-2020-12.jsonl"
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+
+
+class Reader:
+    def __init__(self, schema, narrow=False):
+        constraint = Constraint(
+            JsonSchema(json.dumps(schema)), disable_additional_properties=narrow
+        )
+        self.language = translate(constraint, False)
+        self._automaton = Automaton(self.language.rules)
+
+    def reads(self, text):
+        return self._automaton.matches(self.language.root, text)
+
+    def allows(self, value):
+        return self.reads(json.dumps(value, ensure_ascii=False))
+
+
+def orderings(value):
+    if isinstance(value, list):
+        yield from map(list, product(*map(orderings, value)))
+    elif isinstance(value, dict):
+        for keys in permutations(value):
+            for items in product(*(orderings(value[key]) for key in keys)):
+                yield dict(zip(keys, items, strict=True))
+    else:
+        yield value
+
+
+@settings(max_examples=200)
+@given(schemas, st.lists(values, min_size=15, max_size=15))
+def test_a_grammar_allows_the_valid_values_and_unless_loosened_no_others(schema, candidates):
+    is_valid = Draft202012Validator(schema).is_valid
+    try:
+        reader = Reader(schema)
+    except BadRequest:
+        assert not any(map(is_valid, candidates))
+        return
+    for value in candidates:
+        allowed = any(map(reader.allows, orderings(value)))
+        assert allowed == is_valid(value) or (allowed and reader.language.loosened), value
+
+
+@pytest.mark.skipif(not SUITE.exists(), reason="../shared is absent")
+def test_no_invalid_instance_of_the_test_suite_passes():
+    for group in map(json.loads, SUITE.read_text().splitlines()):
+        try:
+            reader = Reader(group["schema"])
+        except BadRequest:
+            assert not any(test["valid"] for test in group["tests"]), group["id"]
+            continue
+        for test in group["tests"]:
+            if not test["valid"] and reader.allows(test["data"]):
+                assert reader.language.loosened, group["id"]
+                assert find_violation(json.dumps(group["schema"]), json.dumps(test["data"]))
+
+
+decimals = st.decimals(-300, 300, places=2)
+
+
+@given(
+    decimals, decimals, st.sampled_from([None, 0.05, 1.5, 3, 60]), st.booleans(), st.lists(decimals)
+)
+def test_numbers_obey_their_bounds_and_step(low, high, step, exclusive, others):
+    low, high = sorted((low, high))
+    schema = {"exclusiveMinimum" if exclusive else "minimum": float(low), "maximum": float(high)}
+    reader = Reader(schema | ({"multipleOf": step} if step else {}))
+    unit = Decimal(str(step or 0.01))
+    for base in (low, high, *others, *(other // unit * unit for other in others)):
+        for value in (base + Decimal(nudge) for nudge in ("0", "0.001", "-0.01")):
+            valid = (
+                (low < value if exclusive else low <= value)
+                and value <= high
+                and not (step and value % unit)
+            )
+            assert reader.reads(f"{value + 0:f}") == valid, value
+
+
+def test_a_bound_holds_after_rounding_to_a_double():
+    reader = Reader({"type": "number", "exclusiveMaximum": 1})
+    assert reader.reads("0." + "9" * 15)
+    assert not reader.reads("0." + "9" * 20)
+
+
+def test_a_schema_that_needs_more_digits_gets_them():
+    assert Reader({"type": "integer", "minimum": 10**30}).allows(10**30)
+    assert not Reader({"type": "integer", "maximum": 10**30}).allows(10**29)
+    assert Reader({"type": "number", "minimum": 1e-30, "maximum": 2e-30}).reads(
+        "0." + "0" * 29 + "1"
+    )
+
+
+_atoms = st.sampled_from(["a", "b", ".", r"\d", r"[^a]", r"[\w-]", r"\W", "^", "$", ""])
+regexes = st.recursive(
+    _atoms,
+    lambda inner: st.builds(
+        str.format,
+        st.sampled_from(
+            ["{}{}", "({}|{})", "({})*{}", "(?:{}){{1,2}}{}", "({})?{}", "(?={}){}", "(?!{}){}"]
+        ),
+        inner,
+        inner,
+    ),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=200)
+@given(regexes, st.lists(st.text("ab1-é", max_size=4), min_size=10, max_size=10))
+def test_a_pattern_matches_what_re_finds(source, texts):
+    pattern = patterns.parse(source, anchored=False)
+    for text in texts:
+        found = Automaton().matches(pattern.language, text)
+        assert found == bool(re.search(source, text, re.ASCII)) or (found and pattern.loose), text
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (record(a=INTEGER), [{"a": 1}], [{"a": 1, "b": 2}]),
+        (
+            {"allOf": [record(a=INTEGER), record(b=INTEGER)]},
+            [{"a": 1, "b": 2}],
+            [{"a": 1, "b": 2, "c": 3}],
+        ),
+        (
+            {"properties": {"a": INTEGER}, "required": ["z"]},
+            [{"z": []}],
+            ["text", {"z": 1, "y": 1}],
+        ),
+        ({"type": "object", "properties": {}, "minProperties": 1}, [{"x": 1}], [{}]),
+        (
+            record(a=INTEGER) | {"not": record(a=INTEGER) | {"maxProperties": 1}},
+            [{"a": 1, "b": 1}],
+            [{"a": 1}],
+        ),
+        (record(a=INTEGER) | {"additionalProperties": True}, [{"a": 1, "b": 2}], []),
+        ({"anyOf": [{}, {"type": "null"}]}, [None, "text"], []),
+        (record(z=INTEGER, a=INTEGER), [{"z": 1, "a": 1}], [{"a": 1, "z": 1}]),
+        (
+            {"allOf": [{"if": record(a=INTEGER), "then": {}}]} | record(z=INTEGER, a=INTEGER),
+            [{"z": 1, "a": 1}],
+            [],
+        ),
+        ({"items": {"enum": ["a", "b"]}, "uniqueItems": True}, [["b", "a"]], [["a", "a"]]),
+        ({"type": "string", "enum": ["a", "bb", 1], "minLength": 2}, ["bb"], ["a", 1]),
+        (
+            {
+                "properties": {"a": INTEGER, "b": INTEGER},
+                "oneOf": [{"required": ["a"]}, {"required": ["b"]}],
+            },
+            [{"a": 1}, {"b": 1}],
+            [{}, {"a": 1, "b": 1}],
+        ),
+        (
+            {
+                "$schema": "http://json-schema.org/draft-04/schema#",
+                "items": [{"minimum": 1, "exclusiveMinimum": True}],
+                "additionalItems": False,
+            },
+            [[2]],
+            [[1], [2, 2]],
+        ),
+        (
+            {"$defs": {"n": {"$anchor": "n", "type": "integer"}}, "$ref": "#n", "maximum": 3},
+            [3],
+            [4],
+        ),
+        ({"type": "string", "format": "colour", "x-unit": 3}, ["anything"], [1]),
+        (
+            {"format": "date"},
+            ["2024-02-29", "2000-02-29"],
+            ["2023-02-29", "1900-02-29", "2024-04-31"],
+        ),
+        ({"type": "object", "propertyNames": {"enum": ["a"]}}, [{"a": 1}], [{"b": 1}]),
+    ],
+)
+def test_by_default_a_reply_keeps_to_what_the_schema_names(schema, valid, invalid):
+    reader = Reader(schema, narrow=True)
+    assert [value for value in valid if not reader.allows(value)] == []
+    assert [value for value in invalid if reader.allows(value)] == []
+
+
+class Leaf(BaseModel):
+    kind: Literal["leaf"]
+    weight: float | None = Field(None, gt=0)
+
+
+class Branch(BaseModel):
+    kind: Literal["branch"]
+    span: tuple[int, str]
+    parts: "list[Branch | Leaf]"
+    tip: "Branch | Leaf" = Field(discriminator="kind")
+
+
+def test_pydantics_recursive_unions_are_exact():
+    leaf = Leaf(kind="leaf", weight=1e-5)
+    inner = Branch(kind="branch", span=(1, "é"), parts=[], tip=leaf)
+    reader = Reader(Branch.model_json_schema(), narrow=True)
+    assert reader.reads(
+        Branch(kind="branch", span=(2, ""), parts=[inner, leaf], tip=inner).model_dump_json()
+    )
+    assert not reader.language.loosened
+
+
+def test_the_report_says_how_each_keyword_is_enforced():
+    plan = small().plan(record(**{"a/b": {"type": "array", "uniqueItems": True, "title": "T"}}))
+    report = small().compiler.explain(plan)
+    assert plan.loosened == ("uniqueItems",)
+    assert report["shortest_document"] == '{"a/b":[]}'
+    assert {
+        k["pointer"]: k["enforced_by"] for k in report["keywords"] if "a~1b" in k["pointer"]
+    } == {
+        "/properties/a~1b/type": "grammar",
+        "/properties/a~1b/uniqueItems": "check",
+        "/properties/a~1b/title": "annotation",
+    }
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (
+            record(a=record(b={"type": "integer", "minimum": 2, "maximum": 1})),
+            "unsatisfiable.*#/properties/a/properties/b",
+        ),
+        (record(next={"$ref": "#"}), "unsatisfiable"),
+        ({"type": "string", "pattern": "^a{5}$", "maxLength": 4}, "unsatisfiable"),
+        (False, "unsatisfiable"),
+        ({"$ref": "#"}, "refers to itself"),
+        ({"not": {"$ref": "#"}}, "refers to itself"),
+        (
+            {"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}, "items": {"$ref": "#/$defs/a"}},
+            r"#/\$defs/a refers",
+        ),
+        ({"items": {"$ref": "#/$defs/Parcel"}}, r"Parcel.*#/items/\$ref points to nothing"),
+        ({"$ref": "https://example.invalid/a.json"}, "remote"),
+        ({"$ref": "#/title", "title": "a"}, "isn't to a schema"),
+        ({"items": {"pattern": "^([A-F]{2}$"}}, "#/items/pattern is invalid: missing"),
+        ({"patternProperties": {"[z-a]": {}}}, "range out of order"),
+        (record(a={"type": "text"}), "#/properties/a/type must be"),
+        ({"minLength": -1}, "#/minLength must be"),
+        ({"properties": {"a": "string"}}, "#/properties must be"),
+        ({"const": "\ud800"}, "surrogate"),
+        ([], "must be a JSON object"),
+        (JsonSchema('{"maximum": 1e999999}'), "out of range"),
+        (Regex("a{2,1}"), "regex is invalid"),
+        (Regex(r"(a)\1"), "backreference"),
+        (StructuralTag('{"format": {"type": "token", "token": 1}}'), "#/format/type"),
+        (
+            StructuralTag('{"format": {"type": "any_text", "max_tokens": 3}}'),
+            "max_tokens isn't supported",
+        ),
+        (
+            StructuralTag(
+                '{"format": {"type": "json_schema", "json_schema": {"uniqueItems": true}}}'
+            ),
+            "uniqueItems",
+        ),
+    ],
+)
+def test_a_constraint_that_cannot_be_met_is_refused_with_its_cause(schema, cause):
+    with pytest.raises(BadRequest, match=cause):
+        small().grammar(schema)
+
+
+@pytest.mark.parametrize("pattern", ["x", r"\s*", " |,", "[^a]", "(", r"( )\1", "[]"])
+def test_a_whitespace_pattern_may_match_only_whitespace(pattern):
+    with pytest.raises(BadRequest, match="whitespace_pattern"):
+        check_whitespace(pattern)
+
+
+def test_auto_avoids_xgrammar_where_it_would_be_slow():
+    assert small().plan(record(a=STRING)).backend == "xgrammar"
+    assert small().plan(record(a=STRING | {"maxLength": 200})).backend == "llguidance"
