@@ -1,14 +1,14 @@
 """Which worker should take a request: the one with its prefix and grammar, unless it is busier."""
 
 import random
-from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from hashlib import blake2b
+from typing import Self
+
 
 from contract.request import Request
-
-Worker = TypeVar("Worker", bound=Hashable)
 
 TOKENS_PER_REQUEST = 256
 """Reading this many prompt tokens again is taken to cost as much as sharing with one request."""
@@ -19,7 +19,7 @@ MARKS_PER_WORKER = 4096
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a request leaves in a worker's caches."""
+    """What a request leaves in a worker's caches. Its marks are the same in every process."""
 
     prefixes: tuple[tuple[int, int], ...]
     """(tokens, mark), shortest first. Each is half as long again, so a long prompt has few."""
@@ -27,50 +27,66 @@ class Footprint:
 
     @classmethod
     def of(cls, request: Request) -> Self:
-        prefixes, mark, start, end = [], hash(request.cache_salt), 0, 16
+        prefixes, mark, start, end = [], _number(request.cache_salt), 0, 16
         while end <= len(request.prompt):
             mark = hash((mark, request.prompt[start:end]))
             prefixes.append((end, mark))
             start, end = end, end + max(16, end // 32 * 16)
-        return cls(tuple(prefixes), hash(request.plan.key) if request.plan else None)
+        return cls(tuple(prefixes), _number(request.plan.key) if request.plan else None)
 
 
-class Affinity(Generic[Worker]):
+class Affinity:
     """What one gateway has sent to each worker lately, which is its guess at what they cache."""
 
     def __init__(self) -> None:
-        self._marks: defaultdict[Worker, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        self._marks: dict[str, OrderedDict[int, None]] = {}
 
-    def choose(self, footprint: Footprint, loads: Mapping[Worker, int]) -> Worker:
-        """`loads` has the candidates, each with its requests in flight."""
+    def choose(self, footprint: Footprint, loads: Mapping[str, int]) -> str:
+        """`loads` has the candidates' names, each with its requests in flight."""
+        saved = self._tokens_saved(footprint, loads)
+        most = max(saved.values())
         # However much a worker holds, it can't draw a crowd while others idle.
-        most_excused = 4 + min(loads.values()) / 4
-
-        def cost(worker: Worker) -> float:
-            excused = self._tokens_saved(footprint, worker) / TOKENS_PER_REQUEST
-            return loads[worker] - min(excused, most_excused)
-
-        costs = {worker: cost(worker) for worker in loads}
+        leeway = 4 + min(loads.values()) / 4
+        costs = {
+            worker: load + min((most - saved[worker]) / TOKENS_PER_REQUEST, leeway)
+            for worker, load in loads.items()
+        }
         least = min(costs.values())
         # At random, or every gateway would pick the same one.
-        chosen = random.choice([worker for worker in costs if costs[worker] == least])
+        chosen = random.choice([worker for worker, cost in costs.items() if cost == least])
         self._remember(footprint, chosen)
         return chosen
 
-    def keep_only(self, workers: Collection[Worker]) -> None:
+    def keep_only(self, workers: Collection[str]) -> None:
         for gone in self._marks.keys() - workers:
             del self._marks[gone]
 
-    def _tokens_saved(self, footprint: Footprint, worker: Worker) -> int:
-        marks, saved = self._marks[worker], 0
-        for tokens, mark in footprint.prefixes:
-            if mark not in marks:
-                break
-            saved = tokens
-        return saved + GRAMMAR_TOKENS * (footprint.grammar in marks)
+    def _tokens_saved(self, footprint: Footprint, workers: Collection[str]) -> dict[str, int]:
+        prefixes = footprint.prefixes
+        depths = {worker: self._depth(footprint, worker) for worker in workers}
+        lengths = [0, *(tokens for tokens, _ in prefixes)]
+        saved = {worker: lengths[depth] for worker, depth in depths.items()}
+        if (known := max(depths.values())) < len(prefixes):
+            # Another gateway may have met the rest. From its first mark, each picks the same home.
+            mark = prefixes[known][1]
+            deepest = [worker for worker, depth in depths.items() if depth == known]
+            home = max(deepest, key=lambda worker: _number(f"{worker} {mark}"))
+            saved[home] += (lengths[-1] - lengths[known]) // 2
+        for worker in workers:
+            if footprint.grammar in self._marks.get(worker, ()):
+                saved[worker] += GRAMMAR_TOKENS
+        return saved
 
-    def _remember(self, footprint: Footprint, worker: Worker) -> None:
-        marks = self._marks[worker]
+    def _depth(self, footprint: Footprint, worker: str) -> int:
+        """How many of the prefixes it has."""
+        marks = self._marks.get(worker, ())
+        for depth, (_, mark) in enumerate(footprint.prefixes):
+            if mark not in marks:
+                return depth
+        return len(footprint.prefixes)
+
+    def _remember(self, footprint: Footprint, worker: str) -> None:
+        marks = self._marks.setdefault(worker, OrderedDict())
         # Longest first, so that a prompt is forgotten from its end.
         for mark in (*(mark for _, mark in reversed(footprint.prefixes)), footprint.grammar):
             if mark is not None:
@@ -78,3 +94,8 @@ class Affinity(Generic[Worker]):
                 marks.move_to_end(mark)
         while len(marks) > MARKS_PER_WORKER:
             marks.popitem(last=False)
+
+
+def _number(text: str) -> int:
+    """Python's own hash of a string differs between processes, and that of a number doesn't."""
+    return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=7).digest())

@@ -36,6 +36,7 @@ def application(
                 "num_gpus": gpus,
                 "runtime_env": {"env_vars": QUICK_PATH},
             },
+            health_check_period_s=HEALTH_CHECK_SECONDS,
             graceful_shutdown_timeout_s=settings.shutdown_timeout + 1,
             graceful_shutdown_wait_loop_s=0.5,
             logging_config={"log_level": "WARNING", "enable_access_log": False},
@@ -55,7 +56,6 @@ def application(
         request_router_config=RequestRouterConfig(
             request_router_class=f"{__name__}:{WorkerRouter.__name__}"
         ),
-        health_check_period_s=HEALTH_CHECK_SECONDS,
         **_scaling(settings, sequences),
     ).bind(settings, ledger)
     gateways: serve.Application = deployment(
@@ -66,7 +66,6 @@ def application(
         # A proxy queues only while it has no gateway, or the gateways can't refuse fast enough.
         max_queued_requests=SPARE_PLACES,
         backpressure_config={"status_code": 429, "retry_after_s": 1},
-        health_check_period_s=HEALTH_CHECK_SECONDS,
     ).bind(settings, workers, ledger)
     return gateways
 

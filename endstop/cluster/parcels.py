@@ -4,7 +4,7 @@ Every item that crosses Ray costs about a millisecond of CPU, which is more than
 """
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 
 from contract.errors import EndstopError
@@ -15,10 +15,19 @@ Parcel = list[Event | EndstopError]
 
 ACCEPTANCE_SECONDS = 1.0
 """How long `Accepted` waits to travel with some text."""
+STREAMS_AT_FULL_RATE = 48
+
+
+def stretched(interval: float, streams: int) -> float:
+    """With more streams, each waits longer, so that a worker's parcels a second are bounded.
+
+    A full GPU's would otherwise take more than the one core that its event loop can have.
+    """
+    return interval * max(1, streams / STREAMS_AT_FULL_RATE)
 
 
 async def pack(
-    events: AsyncGenerator[Event, None], interval: float | None
+    events: AsyncGenerator[Event, None], interval: Callable[[], float] | None
 ) -> AsyncGenerator[Parcel, None]:
     """The first text goes at once, then what has gathered, once an interval, and the end at once.
 
@@ -50,7 +59,7 @@ async def pack(
             if gathered:
                 yield _take(gathered)
             if had_news and interval:
-                await _wait(over, interval)
+                await _wait(over, interval())
             await news.wait()
         await gathering
         if gathered:

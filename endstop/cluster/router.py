@@ -37,7 +37,7 @@ class WorkerRouter(RequestRouter):
     """Serve makes the router, and a handle offers no way to it."""
 
     def initialize_state(self, **_: Any) -> None:
-        self._affinity: Affinity[ReplicaID] = Affinity()
+        self._affinity = Affinity()
         self._routes: dict[int, Route] = {}
         # Counted as they are chosen. Serve counts later, so a burst would all go one way.
         self._ours: Counter[ReplicaID] = Counter()
@@ -75,9 +75,9 @@ class WorkerRouter(RequestRouter):
         usable, now = self.usable(), time.monotonic()
         if not (workers := [each for each in usable if each not in route.tried] or usable):
             return []
-        chosen = self._affinity.choose(
-            route.footprint, {each: self._load(each, now) for each in workers}
-        )
+        loads = {each.unique_id: self._load(each, now) for each in workers}
+        name = self._affinity.choose(route.footprint, loads)
+        chosen = next(each for each in workers if each.unique_id == name)
         self._assign(route, chosen)
         return [[self.curr_replicas[chosen]]]
 
@@ -100,7 +100,7 @@ class WorkerRouter(RequestRouter):
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
-        self._affinity.keep_only(self.curr_replicas)
+        self._affinity.keep_only([each.unique_id for each in self.curr_replicas])
         for table in (self._others, self._shunned_until):
             for gone in table.keys() - self.curr_replicas.keys():
                 del table[gone]

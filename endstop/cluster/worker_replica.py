@@ -11,7 +11,7 @@ from contract.request import Request
 from contract.stats import WorkerStats
 from endstop.assembly import open_model, start_engine, start_grammars
 from endstop.cluster.ledger_replica import Reporter
-from endstop.cluster.parcels import Parcel, pack
+from endstop.cluster.parcels import Parcel, pack, stretched
 from endstop.cluster.replica import start_replica
 from endstop.settings import ServeSettings
 
@@ -26,6 +26,7 @@ class Worker:
     async def __init__(self, settings: ServeSettings, ledger: Any) -> None:  # type: ignore[misc]
         self.name = start_replica(settings)
         self._interval = settings.stream_interval
+        self._streams = 0
         self._engine = await self.load(settings)
         self._reporter = Reporter(ledger.report_worker, self.name, self._engine.stats)
 
@@ -40,10 +41,17 @@ class Worker:
         return self._engine.max_model_len
 
     async def generate(self, request: Request) -> AsyncGenerator[Parcel, None]:
-        interval = self._interval if request.stream else None
-        async with aclosing(pack(self._engine.generate(request), interval)) as parcels:
-            async for parcel in parcels:
-                yield parcel
+        def interval() -> float:
+            return stretched(self._interval, self._streams)
+
+        parcels = pack(self._engine.generate(request), interval if request.stream else None)
+        self._streams += request.stream
+        try:
+            async with aclosing(parcels):
+                async for parcel in parcels:
+                    yield parcel
+        finally:
+            self._streams -= request.stream
 
     async def check_health(self) -> None:
         if not (await self._engine.health()).alive:

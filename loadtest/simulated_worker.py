@@ -1,0 +1,76 @@
+"""The real gateway on a local Ray, over a SIMULATED worker that runs no model.
+
+Each stream gets 100 tokens a second, whatever the load. It takes the flags of `endstop serve`:
+
+python -m loadtest.simulated_worker serve --port 8001
+"""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from contract.events import Accepted, Delta, Event, Finished, Health
+from contract.request import Request
+from contract.stats import WorkerStats
+from endstop.cli import build_parser
+from endstop.cluster.claims import Claim
+from endstop.cluster.launch import serve_locally
+from endstop.logs import start_logging
+from endstop.settings import ServeSettings
+
+TOKENS_PER_SECOND = 100
+
+
+class SimulatedEngine:
+    max_model_len = 8192
+
+    def __init__(self) -> None:
+        self._step = asyncio.Event()
+        self._steps = 0
+        self._stepping = asyncio.create_task(self._keep_stepping())
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        yield Accepted()
+        first = self._steps
+        for token in range(request.max_tokens):
+            while self._steps <= first + token:
+                await self._step.wait()
+            for choice in request.choices:
+                yield Delta(choice, " word", (0,))
+        for choice in request.choices:
+            yield Finished(choice, "length", request.max_tokens)
+
+    async def health(self) -> Health:
+        return Health(alive=True, ready=True)
+
+    def stats(self) -> WorkerStats:
+        return WorkerStats()
+
+    async def _keep_stepping(self) -> None:
+        """By the clock, as a GPU would: a busy event loop finds several steps done."""
+        clock = asyncio.get_running_loop().time
+        while True:
+            self._steps = int(clock() * TOKENS_PER_SECOND)
+            self._step.set()
+            self._step.clear()
+            await asyncio.sleep(1 / TOKENS_PER_SECOND)
+
+
+def _application(settings: ServeSettings, claim: Claim) -> Any:
+    from endstop.cluster.application import application
+    from endstop.cluster.worker_replica import Worker
+
+    class SimulatedWorker(Worker):
+        async def load(self, settings: ServeSettings) -> SimulatedEngine:
+            return SimulatedEngine()
+
+    return application(settings, claim, SimulatedWorker)
+
+
+if __name__ == "__main__":
+    given = build_parser().read(sys.argv[1:])
+    del given["command"]
+    settings = ServeSettings.read(**given)
+    start_logging(settings.log_format)
+    serve_locally(settings, _application)

@@ -1,0 +1,48 @@
+"""Python runs this in every process of a cluster that has this folder on PYTHONPATH.
+
+It refuses and records any call beyond loopback. In a worker, it paces the steps, and obeys an
+order in a file named after the process.
+"""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+FOLDER = Path(os.environ["SABOTEUR"])
+STEP_SECONDS = 0.01
+
+
+def refuse_outward_calls(event, args):
+    if event == "socket.getaddrinfo":
+        host = args[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+    else:
+        return
+    if host not in ("127.0.0.1", "::1", "localhost"):
+        with (FOLDER / "outward").open("a") as record:
+            print(host, sys.orig_argv[:3], file=record)
+        raise OSError(f"{host} is beyond loopback")
+
+
+def tamper_with_steps():
+    while not (stepper := getattr(sys.modules.get("worker.stepper"), "Stepper", None)):
+        time.sleep(0.5)
+    step, order = stepper.step, FOLDER / str(os.getpid())
+
+    def obedient_step(self):
+        if order.exists():
+            if order.read_text() == "stick":
+                threading.Event().wait()
+            raise RuntimeError("sabotage")
+        time.sleep(STEP_SECONDS)
+        return step(self)
+
+    stepper.step = obedient_step
+
+
+sys.addaudithook(refuse_outward_calls)
+if any("default_worker" in word for word in sys.orig_argv):
+    threading.Thread(target=tamper_with_steps, daemon=True).start()

@@ -1,0 +1,123 @@
+import asyncio
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from contract.errors import BadRequest, Unavailable
+from contract.events import Accepted, Delta, Finished, Logprob
+from endstop.cluster import parcels
+from endstop.cluster.parcels import pack, stretched
+
+PAUSE = "pause"
+NEVER = 3600
+
+
+async def playing(script):
+    for step in script:
+        if isinstance(step, Exception):
+            raise step
+        if step == PAUSE:
+            for _ in range(20):
+                await asyncio.sleep(0)
+        else:
+            yield step
+
+
+def every(seconds):
+    return None if seconds is None else lambda: seconds
+
+
+def packed(script, interval):
+    async def collect():
+        return [parcel async for parcel in pack(playing(script), every(interval))]
+
+    return asyncio.run(collect())
+
+
+def delta(text, choice=0):
+    codes = tuple(map(ord, text))
+    return Delta(choice, text, codes, tuple(Logprob(code, -1.0) for code in codes))
+
+
+END = Finished(0, "stop", 3)
+SCRIPT = [Accepted(), PAUSE, delta("a"), PAUSE, delta("b"), PAUSE, delta("c"), END]
+
+
+def test_a_whole_reply_is_one_parcel():
+    assert packed(SCRIPT, None) == [[Accepted(), delta("abc"), END]]
+
+
+def test_a_stream_sends_its_first_text_and_its_end_at_once_and_gathers_between():
+    assert packed(SCRIPT, NEVER) == [[Accepted(), delta("a")], [delta("bc"), END]]
+
+
+def test_with_an_interval_of_zero_nothing_waits():
+    assert packed(SCRIPT, 0) == [[Accepted(), delta("a")], [delta("b")], [delta("c"), END]]
+
+
+def test_a_crowd_of_streams_stretches_the_interval_and_so_bounds_the_parcels():
+    assert [stretched(0.05, streams) for streams in (1, 48)] == [0.05, 0.05]
+    assert [round(streams / stretched(0.05, streams)) for streams in (96, 5000)] == [960, 960]
+
+
+def test_a_slow_start_is_accepted_alone_and_its_first_text_still_goes_at_once(monkeypatch):
+    monkeypatch.setattr(parcels, "ACCEPTANCE_SECONDS", 0)
+    assert packed(SCRIPT, NEVER) == [[Accepted()], [delta("a")], [delta("bc"), END]]
+    assert packed(SCRIPT, None) == [[Accepted()], [delta("abc"), END]]
+
+
+def test_an_error_crosses_as_itself():
+    [[error]] = pickle.loads(pickle.dumps(packed([BadRequest("Too long.", "prompt", "long")], 0)))
+    assert (type(error), error.message) == (BadRequest, "Too long.")
+    assert (error.param, error.code) == ("prompt", "long")
+
+
+def test_a_failure_drops_unsent_text_so_that_the_request_can_be_tried_again():
+    failure = Unavailable("Stopped.")
+    assert packed([Accepted(), delta("a"), END, failure], None) == [[Accepted(), failure]]
+
+
+def test_a_bug_is_not_taken_for_the_end():
+    with pytest.raises(KeyError):
+        packed([Accepted(), KeyError()], None)
+
+
+@pytest.mark.parametrize("interval", [None, NEVER])
+def test_closing_it_closes_the_events(interval, monkeypatch):
+    monkeypatch.setattr(parcels, "ACCEPTANCE_SECONDS", 0.01)
+
+    async def run():
+        closed = asyncio.Event()
+
+        async def endless():
+            try:
+                yield Accepted()
+                yield delta("a")
+                await asyncio.sleep(NEVER)
+            finally:
+                closed.set()
+
+        stream = pack(endless(), every(interval))
+        await anext(stream)
+        await stream.aclose()
+        return await asyncio.wait_for(closed.wait(), 30)
+
+    assert asyncio.run(run())
+
+
+@given(
+    st.lists(st.just(PAUSE) | st.builds(delta, st.text("ab", min_size=1), st.integers(0, 2))),
+    st.sampled_from([None, 0, NEVER]),
+)
+def test_each_choice_keeps_its_text_tokens_and_logprobs_in_order(steps, interval):
+    script = [Accepted(), *steps, *(Finished(choice, "stop", 0) for choice in range(3))]
+    crossed = [event for parcel in packed(script, interval) for event in parcel]
+    assert crossed[0] == Accepted()
+    for choice in range(3):
+        *deltas, end = (event for event in crossed[1:] if event.choice == choice)
+        assert end == Finished(choice, "stop", 0)
+        assert all(each == delta(each.text, choice) for each in deltas)
+        sent = [step.text for step in steps if step != PAUSE and step.choice == choice]
+        assert "".join(each.text for each in deltas) == "".join(sent)
