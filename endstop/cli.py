@@ -56,7 +56,9 @@ def run(arguments: Sequence[str]) -> None:
         from endstop.check import check
 
         file, as_json = given.pop("file"), given.pop("json", False)
-        print(check(file, CheckSettings.read(**given), as_json))
+        report = check(file, CheckSettings.read(**given), as_json)
+        # UTF-8 whatever the locale, which may lack the schema's letters.
+        sys.stdout.buffer.write(f"{report}\n".encode())
 
 
 def _serve(settings: ServeSettings) -> None:
