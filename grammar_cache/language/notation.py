@@ -9,6 +9,8 @@ from grammar_cache.language.expressions import EMPTY, NOTHING, Expr, Ranges
 
 MAX_STATES = 2000
 MAX_REGEX = 200_000
+_SMALL = 40
+_MAX_NESTING = 10  # llguidance refuses deep parentheses.
 
 
 class Inexpressible(Exception):
@@ -60,6 +62,24 @@ def without_intersections(expr: Expr) -> Expr:
                     )
         result = ex.cat(loop, onward.get(end, NOTHING))
     return result
+
+
+def with_fewer_intersections(expr: ex.And) -> Expr:
+    """An equal expression, with as many of its parts merged as a small automaton can hold."""
+
+    def size(part: Expr) -> int:
+        try:
+            return len(state_graph(part, _SMALL))
+        except Inexpressible:
+            return _SMALL
+
+    merged, apart = ex.ANY_TEXT, []
+    for part in sorted(expr.parts, key=size):
+        if size(ex.both(merged, part)) < _SMALL:
+            merged = ex.both(merged, part)
+        else:
+            apart.append(part)
+    return ex.both(without_intersections(merged), *apart)
 
 
 def quantifier(expr: ex.Repeat) -> str:
@@ -121,6 +141,7 @@ class RuleWriter:
         self._uses = Counter(c for expr in ex.descendants(*roots) for c in ex.children(expr))
         self._names: dict[Expr, str] = {}
         self._pending: list[Expr] = []
+        self._depth = 0
 
     def name(self, expr: Expr) -> str:
         if expr not in self._names:
@@ -138,7 +159,12 @@ class RuleWriter:
             return leaf
         if isinstance(expr, ex.Repeat) and expr.most == 1 and self._leaf(expr.item):
             return self._spell(expr)
-        return self.name(expr) if self._uses[expr] > 1 else self._spell(expr)
+        if self._uses[expr] > 1 or self._depth >= _MAX_NESTING:
+            return self.name(expr)
+        self._depth += 1
+        spelled = self._spell(expr)
+        self._depth -= 1
+        return spelled
 
     def _spell(self, expr: Expr) -> str:
         match expr:

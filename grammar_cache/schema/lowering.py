@@ -1,7 +1,7 @@
 """Writes the grammar of a schema's documents, from its cases."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -9,9 +9,9 @@ from grammar_cache.language import expressions as ex
 from grammar_cache.language.automaton import Automaton
 from grammar_cache.language.builder import RuleBuilder
 from grammar_cache.language.expressions import NOTHING, Expr
-from grammar_cache.language.notation import Inexpressible, without_intersections
+from grammar_cache.language.notation import Inexpressible, with_fewer_intersections
 from grammar_cache.schema.arrays import items
-from grammar_cache.schema.document import Origin
+from grammar_cache.schema.document import Origin, Place
 from grammar_cache.schema.forms import (
     Arrays,
     Form,
@@ -70,23 +70,25 @@ class Lowering:
         return [case.form for case in cases]
 
     def blame(self, node: Node, automaton: Automaton) -> str:
-        """The pointer of the innermost needed value that nothing satisfies."""
+        """The pointer and keywords of the innermost needed value that nothing satisfies."""
         seen = set()
         while node not in seen:
             seen.add(node)
             needed = (child for form in self.forms(node) for child in _needed(form))
             dead = (child for child in needed if automaton.shortest(self.value(child)) is None)
             node = next((child for child in dead if pointer_of(child) != "#"), node)
-        return pointer_of(node)
+        keywords = dict.fromkeys(
+            k for term in node if isinstance(term, Place) for k in term.keywords
+        )
+        return f"{pointer_of(node)} ({', '.join(keywords)})"
 
     def _scalar(self, form: Values | Strings | Numbers) -> Expr:
         if isinstance(form, Values):
             return ex.words(form.texts)
         if isinstance(form, Strings):
             if isinstance(form.whole, ex.And) and len(form.whole.parts) > 2:
-                # llguidance runs out of fuel in the middle of a reply on several lookaheads.
-                with suppress(Inexpressible):
-                    form = Strings(without_intersections(form.whole))
+                # On several lookaheads, llguidance runs out of fuel in the middle of a reply.
+                form = Strings(with_fewer_intersections(form.whole))
             return NOTHING if self._automaton.shortest(form.whole) is None else quoted(form)
         try:
             return numerals(form)

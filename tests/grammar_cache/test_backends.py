@@ -86,6 +86,11 @@ CASES = {
         ],
         ["{}"],
     ),
+    "a deep trie": (
+        Choice(tuple("a" * n + "\0" for n in range(60))),
+        ["a" * 59 + "\0"],
+        ["a" * 60],
+    ),
     "any object": ({"type": "object"}, ['{"a": [1, "x"], "b": {"c": null}}'], ["[]", '{"a"}']),
     "regex": (
         Regex(r"(yes|no)-\d+( ?\.)?"),

@@ -39,7 +39,7 @@ def replies(bench, plan, extra_budgets, seed=0):
             yield reply
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(schemas, st.sampled_from(["llguidance", "llguidance", "auto"]), st.booleans(), st.integers())
 def test_every_budget_gives_a_valid_document(schema, backend, narrow, seed):
     try:

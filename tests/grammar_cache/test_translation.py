@@ -248,7 +248,7 @@ def test_the_report_says_how_each_keyword_is_enforced():
     [
         (
             record(a=record(b={"type": "integer", "minimum": 2, "maximum": 1})),
-            "unsatisfiable.*#/properties/a/properties/b",
+            "unsatisfiable.*#/properties/a/properties/b .type, minimum, maximum",
         ),
         (record(next={"$ref": "#"}), "unsatisfiable"),
         ({"type": "string", "pattern": "^a{5}$", "maxLength": 4}, "unsatisfiable"),
