@@ -58,7 +58,8 @@ class Compiler:
         with _refusing(plan.backend):
             loaded = self._library(plan.backend).load(plan.source, compiled)
         language = _language(plan.constraint, plan.backend)
-        return Grammar(loaded, self._tokens, language and Closings(language.root, language.rules))
+        closings = Closings(language.root, language.rules) if language else None
+        return Grammar(loaded, self._tokens, closings)
 
     def explain(self, plan: Plan) -> dict[str, Any]:
         language = _language(plan.constraint, plan.backend)

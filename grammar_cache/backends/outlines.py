@@ -11,7 +11,6 @@ from grammar_cache.language import expressions as ex
 from grammar_cache.language.expressions import Expr, Rules
 from grammar_cache.language.notation import Inexpressible, to_regex, without_intersections
 
-
 # The library drops a token that goes one byte past a whole match, such as the point of "1.5". So
 # no match is whole before an end mark, which no token can spell once each NUL is doubled.
 _END_MARK = b"\0\1"

@@ -4,10 +4,9 @@ Expressions are interned: equal ones are one object, so they are cheap to compar
 Build them with the functions here, which keep them simplified.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -94,7 +93,7 @@ class Filled(Expr):
 Rules = dict[int, Expr]
 
 _E = TypeVar("_E", bound=Expr)
-_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
 def _make(kind: type[_E], fields: tuple[Any, ...], inside: Iterable[Expr], nullable: bool) -> _E:

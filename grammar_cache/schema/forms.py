@@ -221,8 +221,9 @@ class Case:
         return replace(self, loosened=self.loosened.union(origins))
 
     def meet(self, other: "Case") -> "Case | None":
-        form = meet(self.form, other.form)
-        return form and Case(
+        if (form := meet(self.form, other.form)) is None:
+            return None
+        return Case(
             form,
             max(self.intent, other.intent),
             tuple(dict.fromkeys(self.excluded + other.excluded)),

@@ -1,7 +1,6 @@
 """Writes the grammar of a schema's documents, from its cases."""
 
 from collections.abc import Iterator
-
 from dataclasses import dataclass, replace
 from fractions import Fraction
 

@@ -137,7 +137,7 @@ class _Digits:
             return ex.cat(
                 ex.repeat(_DIGIT, whole, whole), self.after_point(0, 10**self.places - 1, 0)
             )
-        leading = defaultdict(str)
+        leading: dict[Expr, str] = defaultdict(str)
         for digit in range(low // unit, high // unit + 1):
             taken = digit * unit
             rest = (

@@ -76,7 +76,8 @@ def test_a_real_vocabulary_closes():
         },
         {
             "format": "email",
-            "pattern": r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$",
+            "pattern": r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+            r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$",
         },
         {"format": "uri", "pattern": "^https://", "minLength": 20, "maxLength": 2083},
         {"pattern": r"^(\w+\s?){1,50}$"},
