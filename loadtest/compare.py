@@ -6,6 +6,7 @@ python -m loadtest.compare endstop=http://127.0.0.1:8000 vllm=http://127.0.0.1:8
 import argparse
 import secrets
 import sys
+import time
 from collections.abc import Iterator
 from itertools import product
 from random import Random
@@ -13,6 +14,8 @@ from statistics import median
 
 from loadtest.client import Run, drive, is_valid_document
 from loadtest.workloads import WORKLOADS, Body
+
+_SETTLE_SECONDS = 2  # a server may spin on the cores for a while after its last reply
 
 
 def _server(text: str) -> tuple[str, str]:
@@ -66,16 +69,16 @@ def main(argv: list[str] | None = None) -> None:
     print("| --- " * 7 + "|")
     for workload, clients in product(args.workloads, args.clients):
         make = WORKLOADS[workload]
-        warm_up = [make(random) | {"max_tokens": 8} for _ in range(12)]
+        warm_up = [make(random) | {"max_tokens": 2} for _ in range(8)]
         rounds = [
             [make(random) for _ in range(clients * args.requests)] for _ in range(args.rounds)
         ]
         results: dict[str, list[Run]] = {name: [] for name in servers}
-        for url in servers.values():
-            drive(url, warm_up, len(warm_up))
         for index, bodies in enumerate(rounds):
             # The servers take turns to go first, as a machine's speed drifts.
             for name in list(servers)[:: -1 if index % 2 else 1]:
+                time.sleep(_SETTLE_SECONDS)
+                drive(servers[name], warm_up, len(warm_up))
                 run = drive(servers[name], bodies, clients, stream=not args.whole)
                 results[name].append(run)
                 progress = f"{workload} x{clients}, round {index + 1}, {name}"

@@ -58,10 +58,8 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         DEFAULT_MAX_NUM_BATCHED_TOKENS[device.type], max_sequences
     )
 
-    stored = config.dtype or torch.float32
-    dtype = _choose_dtype(options, stored, device, kernels)
-    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    size = size * dtype.itemsize // stored.itemsize
+    dtype = _choose_dtype(options, config.dtype or torch.float32, device, kernels)
+    size = _weight_bytes(config, dtype, kernels)
     free = free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
     if size > free:
         raise StartupError(
@@ -144,6 +142,16 @@ def _choose_dtype(
     if device.type == "cpu":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+def _weight_bytes(config: Any, dtype: torch.dtype, kernels: bool) -> int:
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    # The kernels pack matrices. What they leave to torch, such as stacks of experts, is float32.
+    return sum(
+        weight.numel() * (4 if kernels and weight.ndim != 2 else dtype.itemsize)
+        for weight in outline.parameters()
+    )
 
 
 def _read_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
