@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from contract.constraint import Constraint, JsonSchema, Plan
 from contract.errors import BadRequest, Unsatisfied
-from contract.guide import Grammar
 from contract.vocabulary import Vocabulary
 from grammar_cache.cache_options import CacheOptions
 from grammar_cache.checking import Violation
 from grammar_cache.children import Crashed, Nursery, Pool
 from grammar_cache.compiler import Compiler
 from grammar_cache.compiling import Compiling
+from grammar_cache.guides import Grammar
 from grammar_cache.jobs import WARM_UPS, Jobs
 from grammar_cache.keys import constraint_key
 from grammar_cache.limits import check_size
@@ -187,7 +187,7 @@ class GrammarCache:
             self._redis.put(key, plan, compiled)
         return _Entry(plan, grammar, "compiled")
 
-    async def _load(self, plan: Plan, compiled: bytes) -> Any:
+    async def _load(self, plan: Plan, compiled: bytes) -> Grammar:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._loaders, self._compiler.load, plan, compiled)
 

@@ -70,7 +70,7 @@ def _extended(stock: Any) -> Any:
         evolved = stock_evolve(self, **changes)
         if type(evolved) is extended:
             return evolved
-        return _extended(type(evolved))(evolved.schema, _resolver=evolved._resolver)
+        return _extended(evolved.__class__)(evolved.schema, _resolver=evolved._resolver)
 
     extended.evolve = evolve
     return extended
