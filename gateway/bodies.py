@@ -12,11 +12,15 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
+from typing_extensions import TypedDict
 
 from gateway.options import OnLength
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+# Validation runs on the event loop, so these end it early for a body made of tiny items.
+MAX_MESSAGES = 10_000
+MAX_PROMPTS = 65_536
 
 
 def _must_be(forms: str) -> WrapValidator:
@@ -59,9 +63,10 @@ StopStrings = Annotated[
     StopString | Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)],
     _must_be(f"a string or up to {MAX_STOPS}, none empty or over {MAX_STOP_LENGTH} characters"),
 ]
+_FEW_PROMPTS = Field(max_length=MAX_PROMPTS, fail_fast=True)
 Prompts = Annotated[
-    str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)],
-    _must_be("text, token ids, or a list of either"),
+    str | TokenIds | Annotated[Texts, _FEW_PROMPTS] | Annotated[list[TokenIds], _FEW_PROMPTS],
+    _must_be(f"text, token ids, or a list of up to {MAX_PROMPTS} of either"),
 ]
 
 
@@ -167,7 +172,7 @@ class GenerationBody(ConstraintBody):
     cache_salt: str = Field(default="", max_length=1024)
 
 
-class TextPart(Body):
+class TextPart(TypedDict):
     type: Literal["text"]
     text: str
 
@@ -190,10 +195,10 @@ class Message(Body):
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content)
+        return "\n".join(part["text"] for part in self.content)
 
 
-Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 class TemplateBody(ModelBody):

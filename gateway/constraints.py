@@ -36,6 +36,7 @@ _BACKENDS: dict[str, Backend | Literal["auto"]] = {
 }
 # A named backend never falls back, so "no-fallback" asks for nothing more.
 _BACKEND_FLAGS = ("disable-any-whitespace", "no-additional-properties", "no-fallback")
+_WRAPPER_KEYS = {"name", "description", "schema", "strict"}
 _OPTIONS = "structured_outputs."
 
 
@@ -132,16 +133,20 @@ def _format_shapes(given: ResponseFormat) -> list[Shape]:
     raise BadRequest(f"{param} of type {given.type} holds another type's constraint.", param)
 
 
-def _document(value: Any, param: str) -> str:
-    return compact_json(parse_json(value, param) if isinstance(value, str) else value, param)
+def _document(value: Any, param: str) -> Any:
+    return parse_json(value, param) if isinstance(value, str) else value
 
 
 def _schema(value: Any, param: str) -> Shape:
-    return JsonSchema(_document(value, param))
+    schema = _document(value, param)
+    # Read as a schema, OpenAI's wrapper around one has no keywords and would allow anything.
+    if isinstance(schema, dict) and "schema" in schema and schema.keys() <= _WRAPPER_KEYS:
+        schema = schema["schema"]
+    return JsonSchema(compact_json(schema, param))
 
 
 def _tag(value: Any, param: str) -> Shape:
-    return StructuralTag(_document(value, param))
+    return StructuralTag(compact_json(_document(value, param), param))
 
 
 def _regex(pattern: str, _param: str) -> Shape:

@@ -1,5 +1,6 @@
 """A request's way from a typed body to a reply. Nothing here knows of HTTP."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Sequence
@@ -83,18 +84,20 @@ class Pipeline:
             score_prompt=body.echo and body.logprobs is not None,
             continues_prompt=True,
         )
-        encoded = await self._encode(body, prompts)
         default = self._options.default_max_tokens
         default = default if spelled else min(default, _TEXT_MAX_TOKENS)
-        requests = [self._fit(body, common, ids, "prompt", default) for ids in encoded]
-        texts = [""] * len(prompts)
-        if body.echo or body.logprobs is not None:
-            texts = [
-                given
-                if isinstance(given, str) and len(request.prompt) == len(ids)
-                else await self._prompter.decode(request.prompt)
-                for given, ids, request in zip(prompts, encoded, requests, strict=True)
-            ]
+        requests: list[Request] = []
+        texts = []
+        for prompt in prompts:
+            if requests:
+                await asyncio.sleep(0)  # Many short prompts would add up to a stall.
+            ids = await self._encode(body, prompt)
+            requests.append(request := self._fit(body, common, ids, "prompt", default))
+            if isinstance(prompt, str) and len(request.prompt) == len(ids):
+                texts.append(prompt)
+            else:
+                needed = body.echo or body.logprobs is not None
+                texts.append(await self._prompter.decode(request.prompt) if needed else "")
         return await self._reply(body, TextWriter, spelled, requests, texts)
 
     async def explain(self, body: ConstraintBody) -> tuple[Prepared, dict[str, Any]]:
@@ -115,7 +118,7 @@ class Pipeline:
         if body.messages and body.prompt is None:
             ids = await self._prompter.encode_chat(body.messages, body)
         elif body.prompt is not None and not body.messages:
-            [ids] = await self._prompter.encode([body.prompt], body.add_special_tokens is not False)
+            ids = await self._prompter.encode(body.prompt, body.add_special_tokens is not False)
         else:
             raise BadRequest("Give either prompt or messages.", "prompt")
         return {
@@ -171,16 +174,12 @@ class Pipeline:
         )
         return common, read_constraint(body, self._options)
 
-    async def _encode(
-        self, body: CompletionBody, prompts: list[str] | list[list[int]]
-    ) -> list[list[int]]:
-        if texts := [prompt for prompt in prompts if isinstance(prompt, str)]:
-            self._refuse_oversized(body, max(map(len, texts)), "prompt")
-            return await self._prompter.encode(texts, body.add_special_tokens)
-        encoded = cast(list[list[int]], prompts)
-        for ids in encoded:
-            normalising.check_token_ids(ids, self._vocabulary, "prompt")
-        return encoded
+    async def _encode(self, body: CompletionBody, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            self._refuse_oversized(body, len(prompt), "prompt")
+            return await self._prompter.encode(prompt, body.add_special_tokens)
+        normalising.check_token_ids(prompt, self._vocabulary, "prompt")
+        return prompt
 
     def _refuse_oversized(self, body: GenerationBody, characters: int, param: str) -> None:
         """Don't tokenise a text that wouldn't fit even in tokens of the longest kind."""
@@ -235,6 +234,6 @@ class Pipeline:
         )
 
 
-def _listed(prompt: str | list[str] | list[int] | list[list[int]]) -> list[str] | list[list[int]]:
+def _listed(prompt: str | list[str] | list[int] | list[list[int]]) -> Sequence[str | list[int]]:
     is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-    return cast("list[str] | list[list[int]]", [prompt] if is_one else prompt)
+    return cast(Sequence[str | list[int]], [prompt] if is_one else prompt)

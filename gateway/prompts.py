@@ -20,8 +20,6 @@ T = TypeVar("T")
 # second, tokenising takes so much memory that such texts must take turns.
 _INLINE_SIZE = 2_000
 _HUGE_SIZE = 500_000
-# What one more call to the tokenizer costs, in characters.
-_CALL_SIZE = 30
 
 
 class Prompter:
@@ -38,15 +36,13 @@ class Prompter:
             *("self", "messages", "conversations"),
         }
 
-    async def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
-        """Raw prompts, in which a special token's text is that token."""
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A raw prompt, in which a special token's text is that token."""
         encode = self._tokenizer.encode
-        return await self._run(
-            sum(len(text) + _CALL_SIZE for text in texts),
-            lambda: [
-                encode(text, add_special_tokens=add_special_tokens, verbose=False) for text in texts
-            ],
+        ids: list[int] = await self._run(
+            len(text), lambda: encode(text, add_special_tokens=add_special_tokens, verbose=False)
         )
+        return ids
 
     async def encode_chat(self, messages: Sequence[Message], body: TemplateBody) -> list[int]:
         """A conversation, in which only the template can write a control token."""

@@ -43,8 +43,6 @@ def record(exchange: Exchange, route: str, metrics: Metrics, quiet: bool = False
         metrics.count("grammar_cache_requests", grammar.source)
         if grammar.compile_seconds is not None:
             metrics.observe("grammar_compile_seconds", grammar.compile_seconds)
-        if grammar.compile_seconds is not None:
-            metrics.observe("grammar_compile_seconds", grammar.compile_seconds)
     if exchange.tally:
         fields |= {"stream": exchange.streaming, **_record_draws(exchange, exchange.tally, metrics)}
         if outcome == "ok":

@@ -62,6 +62,8 @@ def constraint(fields, **defaults):
         ({"guided_grammar": GBNF}, GrammarText(GBNF)),
         ({"structural_tag": json.dumps(TAG)}, tag(TAG)),
         ({"json_schema": SCHEMA}, COMPACT),
+        ({"json_schema": {"name": "answer", "strict": True, "schema": SCHEMA}}, COMPACT),
+        ({"json_schema": {"schema": {}, "const": {}}}, JsonSchema('{"schema":{},"const":{}}')),
         ({"regex": "a+"}, Regex("a+")),
         ({"ebnf": GBNF}, GrammarText(GBNF)),
         ({"grammar": GBNF}, GrammarText(GBNF)),

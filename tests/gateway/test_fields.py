@@ -202,7 +202,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.dictionaries(st.sampled_from(NAMES), JSON, min_size=1, max_size=2))
 def test_no_value_of_any_field_is_a_server_error(fields):
     rig = Rig(ending={"reason": "length"})

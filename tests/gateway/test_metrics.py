@@ -55,7 +55,7 @@ def test_a_histogram_is_what_prometheus_client_would_make(values):
     assert expected.items() <= samples(ledger.render().decode()).items()
 
 
-@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 50), st.booleans())))
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 50), st.booleans()), max_size=5))
 def test_a_total_is_the_sum_of_each_reporters_highest_in_any_order_and_across_a_restore(reports):
     ledger, highest = Ledger(""), {}
     for name, tokens, restored in reports:

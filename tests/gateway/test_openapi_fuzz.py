@@ -2,29 +2,38 @@
 
 import pytest
 import schemathesis
-from hypothesis import settings
+from hypothesis import given, settings
+from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import (
     content_type_conformance,
     response_schema_conformance,
 )
 
-from tests.gateway.rig import Rig
+from tests.gateway.rig import CHAT, TEXT, Rig
+
+CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 
 
 @pytest.fixture(scope="module")
 def document():
     # Every reply counts as cut off, since the script can't satisfy a generated schema.
-    rig = Rig(ending={"reason": "length"}, model_names=("", "0"))
-    return schemathesis.openapi.from_asgi("/openapi.json", rig.app)
+    return schemathesis.openapi.from_asgi("/openapi.json", Rig(ending={"reason": "length"}).app)
 
 
-operations = schemathesis.pytest.from_fixture("document")
+@pytest.mark.parametrize("mode", GenerationMode)
+@pytest.mark.parametrize("path", [CHAT, TEXT, "/v1/grammars", "/tokenize", "/detokenize"])
+def test_no_request_is_a_server_error_and_replies_are_as_documented(document, path, mode):
+    @settings(max_examples=20)
+    @given(document[path]["POST"].as_strategy(generation_mode=mode))
+    def call(case):
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)  # A random name would make nearly every reply a 404.
+        case.call_and_validate(checks=CHECKS)
+
+    call()
 
 
-@operations.parametrize()
-@settings(max_examples=15)
-def test_no_request_is_a_server_error_and_replies_are_as_documented(case):
-    case.call_and_validate(
-        checks=[not_a_server_error, content_type_conformance, response_schema_conformance]
-    )
+@pytest.mark.parametrize("path", ["/v1/models", "/health", "/ready", "/metrics"])
+def test_routes_with_no_input_are_as_documented(document, path):
+    assert document[path]["GET"].Case().call_and_validate(checks=CHECKS).status_code == 200

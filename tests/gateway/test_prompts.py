@@ -130,6 +130,7 @@ def test_a_missing_or_failing_template_is_a_clear_400(template, cause):
         (None, "messages"),
         ([], "messages"),
         (["Hello"], "messages[0]"),
+        (HELLO * 10_001, "messages"),
         ([{"role": "user"}], "messages[0]"),
         ([{"role": "user", "content": 1}], "messages[0].content"),
         ([{"role": "tool", "content": "1"}], "messages[0].role"),
@@ -153,10 +154,15 @@ def test_a_text_that_cannot_fit_is_refused_without_tokenising():
     assert len(rig.request(rig.complete(prompt=text, truncate_prompt_tokens=9)).prompt) == 9
 
 
+def test_prompts_after_one_that_is_too_long_are_not_read():
+    error = refusal(Rig().complete(prompt=[[5] * 300, [-1]]))
+    assert error["code"] == "context_length_exceeded"
+
+
 def test_a_large_text_is_tokenised_off_the_event_loop(monkeypatch):
     tokenizer, _, prompter = model("pieces")
     monkeypatch.setattr(type(tokenizer), "encode", lambda *_, **__: threading.get_ident())
-    assert asyncio.run(prompter.encode(["a" * 10_000], True)) != [threading.get_ident()]
+    assert asyncio.run(prompter.encode("a" * 10_000, True)) != threading.get_ident()
 
 
 def test_tokenize_gives_what_the_worker_would_get_and_detokenize_undoes_it():
