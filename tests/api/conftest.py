@@ -5,12 +5,18 @@ import openai
 import pytest
 
 from tests.api.caller import Caller
+from tests.cluster.clusters import serve_on_ray
+from tests.conftest import SMOL
 from tests.servers import smol_server
 
 
-@pytest.fixture(scope="session")
-def server():
-    return smol_server()
+@pytest.fixture(scope="session", params=["one-process", "ray"])
+def server(request):
+    if request.param == "ray":
+        with serve_on_ray(SMOL) as server:
+            yield server
+    else:
+        yield smol_server()
 
 
 @pytest.fixture(scope="session")

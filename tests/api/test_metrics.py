@@ -1,65 +1,24 @@
-import json
-import re
-import shutil
 import subprocess
 import time
 
-import httpx
-import pytest
-
 from tests.gateway.wire import samples
-
-needs_prometheus = pytest.mark.skipif(
-    not (shutil.which("prometheus") and shutil.which("promtool")),
-    reason="Prometheus is not installed (Debian's package is `prometheus`)",
-)
-
-
-def eventually(find):
-    deadline = time.monotonic() + 60
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
-
-
-@pytest.fixture
-def prometheus(base_url, tmp_path):
-    """Ask a real Prometheus, which scrapes the server, for one number."""
-    job = {"job_name": "endstop", "static_configs": [{"targets": [base_url.split("//")[1]]}]}
-    config, log = tmp_path / "prometheus.yml", tmp_path / "log"
-    config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
-    command = [
-        "prometheus",
-        f"--config.file={config}",
-        f"--storage.tsdb.path={tmp_path / 'data'}",
-        "--web.listen-address=127.0.0.1:0",
-    ]
-    with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
-        try:
-            eventually(lambda: "ready to receive" in log.read_text())
-            address = re.search(r'"Listening on" address=(\S+)', log.read_text())[1]
-
-            def ask(query):
-                reply = httpx.get(f"http://{address}/api/v1/query", params={"query": query})
-                return next((float(each["value"][1]) for each in reply.json()["data"]["result"]), 0)
-
-            yield ask
-        finally:
-            process.kill()
+from tests.processes import wait_until
+from tests.prometheus_server import needs_prometheus, prometheus
 
 
 @needs_prometheus
-def test_prometheus_sees_the_tokens_that_replies_report(prometheus, caller):
-    eventually(lambda: prometheus("up"))
+def test_prometheus_sees_the_tokens_that_replies_report(base_url, tmp_path, caller):
     names = ("generation_tokens_total", "prompt_tokens_total", "e2e_request_latency_seconds_count")
-    before = [prometheus(f"endstop_{name}") for name in names]
-    usage = caller.chat("Name a river.", max_tokens=5, n=2).json()["usage"]
-    added = (usage["completion_tokens"], usage["prompt_tokens"], 1)
-    expected = [old + new for old, new in zip(before, added, strict=True)]
-    eventually(lambda: [prometheus(f"endstop_{name}") for name in names] == expected)
-    assert prometheus("histogram_quantile(0.5, endstop_time_to_first_token_seconds_bucket)") > 0
-    assert prometheus("sum(resets(endstop_generation_tokens_total[1m]))") == 0
+    time.sleep(2)  # Replicas in a cluster report once a second, so earlier work may be uncounted.
+    with prometheus(base_url, tmp_path) as ask:
+        wait_until(lambda: ask("up"))
+        before = [ask(f"endstop_{name}") for name in names]
+        usage = caller.chat("Name a river.", max_tokens=5, n=2).json()["usage"]
+        added = (usage["completion_tokens"], usage["prompt_tokens"], 1)
+        expected = [old + new for old, new in zip(before, added, strict=True)]
+        wait_until(lambda: [ask(f"endstop_{name}") for name in names] == expected)
+        assert ask("histogram_quantile(0.5, endstop_time_to_first_token_seconds_bucket)") > 0
+        assert ask("sum(resets(endstop_generation_tokens_total[1m]))") == 0
 
 
 @needs_prometheus
@@ -79,5 +38,5 @@ def test_a_client_that_leaves_gives_its_pages_back(http):
 
     endless = {"prompt": "1, 2,", "max_tokens": 8000, "ignore_eos": True, "stream": True}
     with http.stream("POST", "/v1/completions", json=endless):
-        assert eventually(busy)
-    assert eventually(lambda: not busy())
+        wait_until(busy)
+    wait_until(lambda: not busy())
