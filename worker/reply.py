@@ -33,13 +33,6 @@ class Reply(Sequence):
 
         stops = request.stops
         self._end_tokens = stops.token_ids | (frozenset() if stops.ignore_eos else vocabulary.eos)
-        # These may follow a complete match whatever the grammar says, as they add no text to it.
-        self._silent_ends = {
-            token
-            for token in self._end_tokens
-            if not self._shows(token)
-            or (token in vocabulary.special and request.skip_special_tokens)
-        }
         self._guide = (
             grammar.guide(request.max_tokens if request.close else None) if grammar else None
         )
@@ -59,7 +52,8 @@ class Reply(Sequence):
             row.mask = self._mask
             self._guide.fill_mask(self._mask)
             if self._may_end():
-                for token in self._silent_ends:
+                # A stop follows the match and is no part of it, so the grammar has no say.
+                for token in self._end_tokens:
                     self._mask.view(np.uint32)[token // 32] |= 1 << token % 32
         elif not self._may_end():
             row.banned = self._end_tokens
@@ -119,8 +113,12 @@ class Reply(Sequence):
         self.finished = True
         self._text.end(self._armed())
         delta = self._text.take(self._choice)
-        closed_early = bool(self._guide and self._guide.closed_early)
         stopped = stopped or self._text.stop_string is not None
+        # A match that could have gone on, such as a number, is closed by the budget's end alone.
+        closed_early = self._guide is not None and (
+            self._guide.closed_early
+            or (self.request.close and not stopped and self._guide.complete)
+        )
         finished = Finished(
             self._choice,
             "stop" if stopped and not closed_early else "length",

@@ -180,6 +180,21 @@ def test_an_end_token_is_allowed_only_where_the_match_is_complete():
     assert allowed == [False, False, True, False]
 
 
+@pytest.mark.parametrize(("token", "text"), [(EOS, "ab</s>"), (44, "ab,")])
+def test_a_stop_token_that_is_shown_can_end_an_open_match(token, text):
+    stops = Stops(token_ids=frozenset({token}), include_in_output=True)
+    reply = play(
+        [*b"ab", token, *b"ab"], shape=Regex("(ab)+"), stops=stops, skip_special_tokens=False
+    )
+    assert summary(reply) == (text, "stop", token)
+
+
+@pytest.mark.parametrize("close", [False, True])
+def test_an_open_match_that_the_budget_ends_counts_as_closed(close):
+    reply = play(b"123", shape=Regex("[0-9]+"), close=close)
+    assert (reply.text, reply.end.reason, reply.end.closed_early) == ("123", "length", close)
+
+
 @pytest.mark.parametrize("text", ["", "yes"])
 def test_a_grammar_that_can_go_no_further_ends_the_reply_whatever_was_asked(text):
     reply = play(b"yes!", shape=Choice((text,)), stops=Stops(ignore_eos=True, min_tokens=4))
