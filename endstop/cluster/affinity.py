@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Self
 
-
 from contract.request import Request
 
 TOKENS_PER_REQUEST = 256

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from endstop.cluster.claims import Claim
 from endstop.cluster.gateway_replica import Gateway
@@ -53,9 +52,7 @@ def application(
         max_ongoing_requests=(sequences + settings.max_queue) * settings.max_choices + SPARE_PLACES,
         # Serve copies the module named here into every gateway. Naming this one, which only
         # imports the class, leaves the gateway with one WorkerRouter and not two.
-        request_router_config=RequestRouterConfig(
-            request_router_class=f"{__name__}:{WorkerRouter.__name__}"
-        ),
+        request_router_config={"request_router_class": f"{__name__}:{WorkerRouter.__name__}"},
         **_scaling(settings, sequences),
     ).bind(settings, ledger)
     gateways: serve.Application = deployment(

@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -109,8 +110,8 @@ def confine_replica() -> None:
     It does so once the replica's constructor has returned, so call this from there.
     """
     import ray
-    from ray.serve._private import replica
 
+    replica: Any = import_module("ray.serve._private.replica")
     if ray.util.get_node_ip_address() == "127.0.0.1":
         add_port = replica.add_port_to_grpc_server
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
