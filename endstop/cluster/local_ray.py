@@ -23,6 +23,8 @@ PLAIN_LOGS = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    # Serve's controller warns of its own use of Ray.
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
 """The command prints our replicas' lines as they were written. Serve's own stay in its files."""
 

@@ -13,7 +13,8 @@ from tests.servers import smol_server
 @pytest.fixture(scope="session", params=["one-process", "ray"])
 def server(request):
     if request.param == "ray":
-        with serve_on_ray(SMOL) as server:
+        # With no interval a stream's chunks are those of one process, unless it falls behind.
+        with serve_on_ray(SMOL, "--stream-interval", 0) as server:
             yield server
     else:
         yield smol_server()

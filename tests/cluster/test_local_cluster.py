@@ -115,16 +115,17 @@ def test_a_stream_says_what_the_whole_reply_says_in_fewer_chunks_than_tokens(cli
 def test_a_prompt_goes_back_to_the_worker_that_has_it_through_either_gateway(client):
     random = Random(0)
     before = client.total("prompt_tokens_total")
-    for _ in range(8):
-        prompt = [random.randrange(3, 400) for _ in range(600)]
+    for _ in range(6):
+        # Long enough to outweigh what a gateway last heard of the other's requests.
+        prompt = [random.randrange(3, 400) for _ in range(2400)]
         cached = []
         for turn in range(3):
             usage = client.complete({"prompt": prompt + [5] * turn, "max_tokens": 1}).json()[
                 "usage"
             ]
-            cached.append(usage["prompt_tokens_details"]["cached_tokens"] >= 592)
+            cached.append(usage["prompt_tokens_details"]["cached_tokens"] >= 2384)
         assert cached == [False, True, True]
-    eventually(lambda: client.total("prompt_tokens_total") == before + 8 * (600 + 601 + 602))
+    eventually(lambda: client.total("prompt_tokens_total") == before + 6 * (2400 + 2401 + 2402))
 
 
 @needs_prometheus
