@@ -36,6 +36,8 @@ class StructuralTag:
 
     text: str
     """The tag as compact JSON, in xgrammar's current form or its `structures` form."""
+    checked: bool = False
+    """Its maker finds and checks the documents in a reply, so their schemas may be loosened."""
 
 
 Shape = JsonSchema | Regex | Choice | GrammarText | StructuralTag

@@ -37,6 +37,8 @@ class Delta:
     text: str
     tokens: tuple[int, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
+    reasoning: bool = False
+    """The text is reasoning, all of which comes before the answer."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Finished:
     tokens: tuple[int, ...] = ()
     """Last tokens that no `Delta` carried, since they showed no text: an end token, a stop."""
     logprobs: tuple[Logprob, ...] = ()
+    reasoning_tokens: int = 0
+    """Those of `completion_tokens` that came before the answer."""
+    last: bool = False
+    """No other choice follows. A beam search may find fewer than were asked for."""
     decode_seconds: float = field(default=0.0, compare=False)
     """From its first token to its last. The rest of a request's time was the wait for the first."""
 

@@ -1,7 +1,7 @@
 """What the worker asks of a grammar, token by token."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
 from contract.constraint import Plan
 
@@ -28,8 +28,9 @@ class Guide(Protocol):
     def fill_mask(self, mask: "NDArray[np.int32]") -> None:
         """Overwrite `mask` with the tokens that may come next.
 
-        End tokens and other special tokens are never set: the worker allows its own stop tokens
-        where the text is complete, and ends a complete reply whose mask is empty.
+        A special token is set only where a structural tag spells it, and an end token never: the
+        worker allows those where the text is complete, and ends a complete reply whose mask is
+        empty.
         """
 
     def advance(self, token: int) -> int | None:
@@ -39,9 +40,16 @@ class Guide(Protocol):
         something that the budget can't finish.
         """
 
+    def fork(self) -> Self:
+        """A guide at the same place, which goes on apart."""
+
 
 class Grammar(Protocol):
     """A compiled plan, shared by every reply that uses it."""
+
+    @property
+    def shortest_tokens(self) -> int:
+        """The length of a shortest known match, or 0 if none is known."""
 
     def guide(self, budget: int | None) -> Guide:
         """Start a reply that must be complete within `budget` tokens; None never closes it."""
@@ -50,6 +58,7 @@ class Grammar(Protocol):
         """Make a function that reads a reply piece by piece, apart from any guide.
 
         It returns whether all the pieces so far are a whole match. A piece may be empty.
+        A `copy.copy` of it goes on apart.
         """
 
 

@@ -30,6 +30,21 @@ class Stops:
 
 
 @dataclass(frozen=True)
+class Thinking:
+    """Reasoning that may come before the answer, free of the constraint and the stops."""
+
+    opening: tuple[int, ...]
+    """The tokens with which the model may begin it. Empty if the prompt has begun it."""
+    end: str
+    """The text that ends it."""
+    closing: tuple[int, ...]
+    """That text in tokens, for when it has to be ended."""
+    gap: tuple[int, ...]
+    """What the model expects between the end and the answer."""
+    budget: int | None = None
+
+
+@dataclass(frozen=True)
 class Request:
     id: str
     prompt: tuple[int, ...]
@@ -40,7 +55,10 @@ class Request:
     attempt: int = 0
     """Counts redraws. Random numbers depend on (seed, choice, attempt, position) alone."""
     sampling: Sampling = Sampling()
+    length_penalty: float | None = None
+    """If set, the choices come from a beam search of their number, which never streams."""
     stops: Stops = Stops()
+    thinking: Thinking | None = None
     plan: Plan | None = None
     close: bool = False
     """Spend the last tokens of the budget on finishing the constraint."""
@@ -52,7 +70,7 @@ class Request:
     continues_prompt: bool = False
     """The reply carries on the prompt's text, so a leading space is part of it."""
     stream: bool = False
-    """If false, each choice's text comes in one `Delta` at its end."""
+    """If false, each choice's reasoning and its answer come in one `Delta` each."""
     cache_salt: str = ""
     group: str = ""
     """Shared by the prompts of one call, which then share one caller's turn. Empty means `id`."""

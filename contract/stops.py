@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from copy import copy
+from typing import Self
 
 
 class StopMatcher:
@@ -54,6 +56,12 @@ class StopMatcher:
     def flush(self) -> str:
         """Return the held text, at the end of a reply."""
         return self._release(len(self._held))
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._unread, twin._marks = self._unread.copy(), self._marks.copy()
+        twin._may_stop_after = copy(self._may_stop_after)
+        return twin
 
     def _may_begin(self) -> bool:
         if self._may_stop_after is None:

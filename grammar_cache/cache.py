@@ -95,15 +95,13 @@ class GrammarCache:
                 return entry.grammar
         return (self._memory.get(plan) or await self._fetch_once(plan)).grammar
 
-    async def check(self, plan: Plan, text: str) -> Violation | None:
-        """Validate a finished reply. Raises `Unsatisfied` if that can't be done in time."""
-        shape, seconds = plan.constraint.shape, self._options.check_timeout
-        if not isinstance(shape, JsonSchema):
-            return None
+    async def check(self, schema: JsonSchema, text: str) -> Violation | None:
+        """Validate a finished document. Raises `Unsatisfied` if that can't be done in time."""
+        seconds = self._options.check_timeout
         try:
             async with self._checks.place():
                 found: Violation | None = await self._checks.call(
-                    seconds, "check", shape.text, text
+                    seconds, "check", schema.text, text
                 )
                 return found
         except TimeoutError:
@@ -125,7 +123,7 @@ class GrammarCache:
         for constraint in WARM_UPS:
             plan, compiled = await self._compiling.compile(constraint)
             await self._load(plan, compiled)
-        await self.check(plan, "{}")
+        await self.check(JsonSchema("{}"), "{}")
 
     async def aclose(self) -> None:
         tasks = [flight.task for flight in self._flights.values()]

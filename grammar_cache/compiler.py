@@ -7,7 +7,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from contract.constraint import Backend, Constraint, GrammarText, Plan, StructuralTag
+from contract.constraint import Backend, Constraint, GrammarText, Plan, Shape, StructuralTag
 from contract.errors import BadRequest
 from contract.vocabulary import Vocabulary
 from grammar_cache.backends.interface import ForeignGrammar, Library
@@ -59,7 +59,7 @@ class Compiler:
             loaded = self._library(plan.backend).load(plan.source, compiled)
         language = _language(plan.constraint, plan.backend)
         closings = Closings(language.root, language.rules) if language else None
-        return Grammar(loaded, self._tokens, closings)
+        return Grammar(loaded, self._tokens, closings, self._markers(plan.constraint.shape))
 
     def explain(self, plan: Plan) -> dict[str, Any]:
         language = _language(plan.constraint, plan.backend)
@@ -88,6 +88,14 @@ class Compiler:
         return Plan(
             plan_key(constraint, self._vocabulary, backend), constraint, backend, source, loosened
         )
+
+    def _markers(self, shape: Shape) -> list[int]:
+        """The special tokens that a structural tag names, such as Mistral's [TOOL_CALLS]."""
+        if not isinstance(shape, StructuralTag):
+            return []
+        vocabulary, text = self._vocabulary, shape.text.encode()
+        named = (t for t in vocabulary.special - vocabulary.eos if vocabulary.tokens[t] in text)
+        return [token for token in named if vocabulary.tokens[token]]
 
     def _library(self, backend: Backend) -> Library:
         if backend not in self._libraries:

@@ -1,6 +1,9 @@
 """A backend's matcher with what every backend lacks: closing, and the rules of the vocabulary."""
 
 from collections.abc import Callable, Iterable
+from copy import copy
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -33,7 +36,11 @@ class Tokens:
 class Grammar:
     """A `contract.guide.Grammar`. `closings` is None for a caller's own grammar."""
 
-    def __init__(self, loaded: Loaded, tokens: Tokens, closings: Closings | None) -> None:
+    def __init__(
+        self, loaded: Loaded, tokens: Tokens, closings: Closings | None, markers: Iterable[int] = ()
+    ) -> None:
+        """`markers` are the special tokens whose text the grammar spells out."""
+        self._markers = tuple(markers)
         self.tokens = tokens
         self.closings = closings
         self.masks: dict[Position, Mask] = {}
@@ -42,6 +49,7 @@ class Grammar:
         self._loaded = loaded
         shortest = closings.shortest if closings else None
         self._shortest = None if shortest is None else tokens.speller.spell(shortest)
+        self.shortest_tokens = 0 if self._shortest is None else len(self._shortest)
         self.first_mask = self._first_mask()
         self.matches_empty = self._started().complete
         if not (self.matches_empty or self.first_mask.any()):
@@ -62,19 +70,24 @@ class Grammar:
         if self.tokens.vocabulary.drops_leading_space:
             self._loaded.matcher().fill_mask(spaced)
             mask = mask & self.tokens.unspaced | spaced
-        return mask & self.tokens.ordinary
+        self.admit_special(mask, self.closings.start if self.closings else LOST)
+        return mask
+
+    def admit_special(self, mask: Mask, position: Position) -> None:
+        """Of the special tokens, keep just the markers that mean something here.
+
+        One that is read like any other text of its length, as in a JSON string, doesn't.
+        """
+        mask &= self.tokens.ordinary
+        for token in self._markers:
+            assert self.closings
+            text = self.tokens.vocabulary.tokens[token]
+            after = self.closings.after(position, text)
+            if after != LOST and after != self.closings.after(position, b"x" * len(text)):
+                mask.view(np.uint32)[token // 32] |= 1 << token % 32
 
     def completeness(self) -> Callable[[str], bool]:
-        matcher, alive = self._started(), True
-
-        def read(piece: str) -> bool:
-            nonlocal alive
-            if alive:
-                spelled = self.tokens.speller.tokens(piece.encode())
-                alive = spelled is not None and all(map(matcher.accept, spelled))
-            return alive and matcher.complete
-
-        return read
+        return _Completeness(self.tokens.speller, self._started())
 
     def _started(self) -> Matcher:
         """A matcher at the start of the text, past any space that decoding will drop."""
@@ -82,6 +95,25 @@ class Grammar:
         if self.tokens.vocabulary.drops_leading_space:
             matcher.accept(self.tokens.speller.ids[b" "])
         return matcher
+
+
+@dataclass
+class _Completeness:
+    speller: Speller
+    matcher: Matcher | None
+
+    def __call__(self, piece: str) -> bool:
+        if self.matcher and not _read(self.matcher, self.speller, piece.encode()):
+            self.matcher = None
+        return self.matcher is not None and self.matcher.complete
+
+    def __copy__(self) -> "_Completeness":
+        return _Completeness(self.speller, self.matcher and self.matcher.fork())
+
+
+def _read(matcher: Matcher, speller: Speller, text: bytes) -> bool:
+    spelled = speller.tokens(text)
+    return spelled is not None and all(map(matcher.accept, spelled))
 
 
 class Guide:
@@ -107,7 +139,7 @@ class Guide:
             mask[:] = known
             return
         self._matcher.fill_mask(mask)
-        mask &= self._tokens.ordinary
+        self._grammar.admit_special(mask, self._position)
         if self._position.state is not LOST.state:
             if len(masks) >= _KEPT_MASKS:
                 del masks[next(iter(masks))]
@@ -125,10 +157,19 @@ class Guide:
             text, token, position = closing, ids[closing], self._after(closing)
         if dropping and not text.startswith(b" "):
             self._matcher.accept(ids[b" "])
-        if not self._matcher.accept(token):
+        if not (
+            _read(self._matcher, self._tokens.speller, text)
+            if token in vocabulary.special
+            else self._matcher.accept(token)
+        ):
             raise EndstopError(f"The grammar refused the token {text!r}.")
         self._position, self._fresh = position, False
         return token
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._matcher, twin._closer = self._matcher.fork(), copy(self._closer)
+        return twin
 
     def _after(self, text: bytes) -> Position:
         closings = self._grammar.closings

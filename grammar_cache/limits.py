@@ -3,7 +3,15 @@
 import re
 from dataclasses import astuple
 
-from contract.constraint import Choice, Constraint, GrammarText, JsonSchema, Regex, Shape
+from contract.constraint import (
+    Choice,
+    Constraint,
+    GrammarText,
+    JsonSchema,
+    Regex,
+    Shape,
+    StructuralTag,
+)
 from contract.errors import BadRequest
 
 # Each matches what hides brackets, and captures those that open and close a level.
@@ -44,9 +52,11 @@ def check_depth(constraint: Constraint, limit: int) -> None:
 
 def noun(constraint: Constraint) -> str:
     """What an error message calls the constraint."""
+    if isinstance(constraint.shape, StructuralTag) and constraint.shape.checked:
+        return "set of tools"
     nouns = {JsonSchema: "schema", Regex: "regex", Choice: "choice", GrammarText: "grammar"}
     return nouns.get(type(constraint.shape), "structural tag")
 
 
 def _texts(shape: Shape) -> tuple[str, ...]:
-    return shape.options if isinstance(shape, Choice) else astuple(shape)
+    return shape.options if isinstance(shape, Choice) else astuple(shape)[:1]

@@ -12,7 +12,7 @@ from grammar_cache.language.expressions import ANY_CHAR, ANY_TEXT, EMPTY, Expr
 _FIELDS = {
     "const_string": "value",
     "regex": "pattern",
-    "json_schema": "json_schema style",
+    "json_schema": "json_schema style title",
     "any_text": "excludes max_chars",
     "sequence": "elements",
     "or": "elements",
@@ -142,7 +142,11 @@ class TagReader:
 
     def _json(self, part: _Part, name: str) -> Expr:
         schema = part.get(name, dict | bool | str)
-        return self._schema(schema if isinstance(schema, str) else json.dumps(schema))
+        try:
+            return self._schema(schema if isinstance(schema, str) else json.dumps(schema))
+        except BadRequest as error:
+            where = part.get("title", str, f"#{part.pointer}/{name}")
+            raise BadRequest(f"In {where}: {error.message}") from None
 
     def _tag(self, part: _Part) -> tuple[str, Expr]:
         ends = part.strings("end")

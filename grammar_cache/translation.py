@@ -1,7 +1,7 @@
 """From a constraint to its language, in our own notation."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from contract.constraint import Choice, Constraint, JsonSchema, Regex, StructuralTag
 from contract.errors import BadRequest
@@ -42,8 +42,8 @@ def translate(constraint: Constraint, flat: bool) -> Language:
             root = _regex(pattern)
         case Choice(options):
             root = ex.lexeme(ex.words(options))
-        case StructuralTag(text):
-            root = TagReader(translation.exact_schema, _regex).read(text)
+        case StructuralTag(text, checked):
+            root = TagReader(partial(translation.part, checked), _regex).read(text)
     root, rules = trimmed(root, translation.rules.finish())
     if root is NOTHING:
         raise BadRequest("The constraint is unsatisfiable: no text matches it.")
@@ -89,12 +89,14 @@ class _Translation:
         self.keywords |= dict.fromkeys(sorted(lowering.loosened), "check")
         return root
 
-    def exact_schema(self, text: str) -> Expr:
+    def part(self, checked: bool, text: str) -> Expr:
+        """One of a tag's schemas. Only loosened keywords are kept, as pointers would clash."""
+        before = self.keywords
         root = self.schema(text)
-        keywords, self.keywords = self.keywords, {}
-        for origin, how in keywords.items():
-            if how == "check":
-                raise BadRequest(
-                    f"No grammar enforces {origin}, and a structural tag has no final check."
-                )
+        loosened = {origin: how for origin, how in self.keywords.items() if how == "check"}
+        if loosened and not checked:
+            raise BadRequest(
+                f"No grammar enforces {min(loosened)}, and a structural tag has no final check."
+            )
+        self.keywords = before | loosened
         return root

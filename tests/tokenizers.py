@@ -1,5 +1,6 @@
 """Small real tokenizers, built offline."""
 
+import copy
 import json
 from functools import cache
 
@@ -46,3 +47,13 @@ def sentencepiece_like():
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
     )
+
+
+@cache
+def with_markers():
+    """With the markers of calls and reasoning, special or not as their own families have them."""
+    tokenizer = copy.deepcopy(sentencepiece_like())
+    special = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "[THINK]", "[/THINK]"]
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    return tokenizer

@@ -89,7 +89,8 @@ class Engine:
                 event = await mailbox.get()
                 if isinstance(event, EndstopError):
                     raise event
-                unfinished -= isinstance(event, Finished)
+                if isinstance(event, Finished):
+                    unfinished = 0 if event.last else unfinished - 1
                 yield event
         finally:
             del self._listeners[job]

@@ -2,16 +2,19 @@
 
 import secrets
 from collections import Counter
+from copy import copy
+from typing import Self
 
 import numpy as np
 
 from contract.events import Event, Finished, Logprob
-from contract.guide import Grammar
+from contract.guide import Grammar, Guide
 from contract.request import Request
 from contract.vocabulary import Vocabulary
 from worker.reply_text import ReplyText
 from worker.sampler import Row, uniform
 from worker.scheduler import Sequence
+from worker.thought import Thought
 
 
 class Reply(Sequence):
@@ -25,7 +28,7 @@ class Reply(Sequence):
         self._seed = (
             secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
         )
-        self._drawn = 0
+        self.drawn = 0
         self._at_end_token = False
         self._first_at = self._last_at = 0.0
         self._counts: Counter[int] = Counter()
@@ -33,12 +36,30 @@ class Reply(Sequence):
 
         stops = request.stops
         self._end_tokens = stops.token_ids | (frozenset() if stops.ignore_eos else vocabulary.eos)
-        self._guide = (
-            grammar.guide(request.max_tokens if request.close else None) if grammar else None
-        )
+        self._hidden = vocabulary.special if request.skip_special_tokens else frozenset()
+        self._grammar = grammar
+        self._guide = self._new_guide()
         self._mask = np.empty(vocabulary.mask_words if grammar else 0, np.int32)
         may_stop_after = grammar.completeness() if grammar and stops.strings else None
         self._text = ReplyText(request, vocabulary, may_stop_after)
+
+        shortest = grammar.shortest_tokens if grammar else 0
+        self._thought = request.thinking and Thought.within(
+            request.thinking, request.max_tokens, shortest
+        )
+        """Until the answer begins."""
+        self._at_marker = False
+        self._reasoning_tokens = 0
+        if self._thought and self._thought.begun:
+            self._begin_reasoning(self._thought)
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin._counts, twin._seen = self._counts.copy(), self._seen.copy()
+        twin._guide = self._guide and self._guide.fork()
+        twin._mask = np.empty_like(self._mask)
+        twin._text, twin._thought = self._text.fork(), copy(self._thought)
+        return twin
 
     def begin(self) -> list[Event]:
         """End at once if there is nothing to draw."""
@@ -46,27 +67,35 @@ class Reply(Sequence):
 
     def row(self) -> Row:
         request = self.request
-        number = uniform(self._seed, self._choice, request.attempt, self._drawn)
+        number = uniform(self._seed, self._choice, request.attempt, self.drawn)
         row = Row(request.sampling, number, seen=self._seen, counts=self._counts)
         if self._guide:
             row.mask = self._mask
             self._guide.fill_mask(self._mask)
-            if self._may_end():
-                # A stop follows the match and is no part of it, so the grammar has no say.
-                for token in self._end_tokens:
-                    self._mask.view(np.uint32)[token // 32] |= 1 << token % 32
+            # Reasoning comes before the match and a stop after it, so the grammar has no say.
+            opening = self._thought.thinking.opening[:1] if self._thought else ()
+            for token in (*opening, *(self._end_tokens if self._may_end() else ())):
+                self._mask.view(np.uint32)[token // 32] |= 1 << token % 32
         elif not self._may_end():
             row.banned = self._end_tokens
         return row
 
     def accept(self, token: int) -> int | None:
         """Take the sampled token. Return it, a closing token in its place, or None to close."""
+        if thought := self._thought:
+            if not thought.begun and token == thought.thinking.opening[0]:
+                self._begin_reasoning(thought)
+            elif not thought.begun:
+                self._thought = None
+        if self._thought:
+            token, self._at_marker = self._thought.steer(token, token in self._end_tokens)
+            return token
         self._at_end_token = token in self._end_tokens and self._may_end()
         return self._guide.advance(token) if self._guide and not self._at_end_token else token
 
     def clock(self, now: float) -> float | None:
         """Note when a token was drawn, and return the time since the one before."""
-        gap = now - self._last_at if self._drawn else None
+        gap = now - self._last_at if self.drawn else None
         self._first_at, self._last_at = self._first_at or now, now
         return gap
 
@@ -76,30 +105,54 @@ class Reply(Sequence):
             return self._end(False)
         ends = self._at_end_token
         self.tokens.append(token)
-        self._drawn += 1
+        self.drawn += 1
         self._counts[token] += 1
         self._seen.add(token)
-        self._text.push(token, logprob, self._armed(), shown=not ends or self._shows(token))
-        if ends or self._text.stop_string:
-            return self._end(
-                True, token if ends and token in self.request.stops.token_ids else None
-            )
-        events = self._end_if_spent()
-        if not events and self.request.stream and (delta := self._text.take(self._choice)):
+        if self._thought:
+            events = self._reason(self._thought, token, logprob)
+        else:
+            events = []
+            self._text.push(token, logprob, self._armed(), shown=not ends or self._shows(token))
+            if ends or self._text.stop_string:
+                return self._end(
+                    True, token if ends and token in self.request.stops.token_ids else None
+                )
+        events += self._end_if_spent()
+        if not self.finished and self.request.stream and (delta := self._text.take(self._choice)):
             events.append(delta)
         return events
 
+    def _new_guide(self) -> Guide | None:
+        budget = self.request.max_tokens - self.drawn if self.request.close else None
+        return self._grammar.guide(budget) if self._grammar else None
+
+    def _begin_reasoning(self, thought: Thought) -> None:
+        self._guide = None
+        self._text.begin(thought.thinking.end)
+
+    def _reason(self, thought: Thought, token: int, logprob: Logprob | None) -> list[Event]:
+        self._reasoning_tokens += 1
+        self._text.push(token, logprob, armed=True, shown=not self._at_marker)
+        if self._text.stop_string:
+            thought.note_closed()
+        if not thought.over:
+            return []
+        self._thought, self._guide = None, self._new_guide()
+        delta = self._text.end_reasoning(self._choice)
+        return [delta] if delta else []
+
     def _shows(self, end_token: int) -> bool:
-        return self.request.stops.include_in_output and end_token in self.request.stops.token_ids
+        stops = self.request.stops
+        return stops.include_in_output and end_token in stops.token_ids - self._hidden
 
     def _may_end(self) -> bool:
-        return self._drawn >= self.request.stops.min_tokens and (
+        return self.drawn >= self.request.stops.min_tokens and (
             self._guide is None or self._guide.complete
         )
 
     def _armed(self) -> bool:
         # The stop's own token doesn't count towards min_tokens, as an end token doesn't.
-        return self._drawn > self.request.stops.min_tokens
+        return self.drawn > self.request.stops.min_tokens
 
     def _end_if_spent(self) -> list[Event]:
         # A grammar that can go no further ends the reply here, without a pass for an end token.
@@ -107,13 +160,14 @@ class Reply(Sequence):
             self._guide.fill_mask(self._mask)
             if not self._mask.any():
                 return self._end(True)
-        return self._end(False) if self._drawn >= self.request.max_tokens else []
+        return self._end(False) if self.drawn >= self.request.max_tokens else []
 
     def _end(self, stopped: bool, stop_token: int | None = None) -> list[Event]:
         self.finished = True
         self._text.end(self._armed())
         delta = self._text.take(self._choice)
-        stopped = stopped or self._text.stop_string is not None
+        stop_string = None if self._thought else self._text.stop_string
+        stopped = stopped or stop_string is not None
         # A match that could have gone on, such as a number, is closed by the budget's end alone.
         closed_early = self._guide is not None and (
             self._guide.closed_early
@@ -122,11 +176,12 @@ class Reply(Sequence):
         finished = Finished(
             self._choice,
             "stop" if stopped and not closed_early else "length",
-            self._drawn,
+            self.drawn,
             self.cached_tokens or 0,
-            self._text.stop_string or stop_token,
+            stop_string or stop_token,
             closed_early,
             *self._text.leftovers(),
+            reasoning_tokens=self._reasoning_tokens,
             decode_seconds=self._last_at - self._first_at,
         )
         return [delta, finished] if delta else [finished]

@@ -3,6 +3,8 @@
 import codecs
 from collections import deque
 from collections.abc import Callable
+from copy import copy
+from typing import Self
 
 from contract.events import Delta, Logprob
 from contract.request import Request
@@ -21,12 +23,9 @@ class ReplyText:
     ) -> None:
         self._request = request
         self._vocabulary = vocabulary
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        stops = request.stops
-        self._stops = StopMatcher(stops.strings, stops.include_in_output, may_stop_after)
-        self._drop_space = vocabulary.drops_leading_space and (
-            request.plan is not None or not request.continues_prompt
-        )
+        self._may_stop_after = may_stop_after
+        self._partial = b""  # of a character
+        self.begin(None)
         self._decoded = 0  # characters
         self._sent = 0
         self._ready: list[str] = []
@@ -35,27 +34,58 @@ class ReplyText:
 
     @property
     def stop_string(self) -> str | None:
+        """In reasoning, that is its end."""
         return self._stops.match
+
+    def begin(self, thought_end: str | None) -> None:
+        """Start reasoning that runs to this text, or with None, the answer."""
+        request, stops = self._request, self._request.stops
+        self._reasoning = thought_end is not None
+        self._strings = stops.strings if thought_end is None else (thought_end,)
+        self._stops = (
+            StopMatcher(self._strings)
+            if self._reasoning
+            else StopMatcher(self._strings, stops.include_in_output, copy(self._may_stop_after))
+        )
+        constrained = request.plan is not None and not self._reasoning
+        self._drop_space = self._vocabulary.drops_leading_space and (
+            constrained or not request.continues_prompt
+        )
+        # A special token that a grammar allowed is part of its match.
+        self._skips_special = self._reasoning or (request.skip_special_tokens and not constrained)
+
+    def end_reasoning(self, choice: int) -> Delta | None:
+        self.end(armed=True)
+        delta = self.take(choice)
+        self._partial, self._sent = b"", self._decoded
+        self.begin(None)
+        return delta
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._stops = self._stops.fork()
+        twin._ready, twin._unsent = self._ready.copy(), self._unsent.copy()
+        return twin
 
     def push(self, token: int, logprob: Logprob | None, armed: bool, shown: bool = True) -> None:
         """Add a token. A stop string that it completes counts only if `armed`."""
         data = self._vocabulary.tokens[token]
         text = ""
         special = token in self._vocabulary.special
-        if special and (self._request.skip_special_tokens or not shown):
+        if special and (self._skips_special or not shown):
             # Unless a stop names it, a hidden token must not split a stop in the visible text.
             name = data.decode(errors="replace")
-            if any(name in stop for stop in self._request.stops.strings):
+            if any(name in stop for stop in self._strings):
                 self._ready.append(self._stops.feed(name, armed=armed, shown=False))
         elif shown:
-            text = self._feed(self._decoder.decode(data), armed)
-        waits = not text or bool(self._decoder.getstate()[0])  # for the rest of a character
+            text = self._feed(self._decode(data), armed)
+        waits = not text or bool(self._partial)  # for the rest of a character
         self._unsent.append((self._decoded + waits, token, logprob))
 
     def end(self, armed: bool) -> None:
         """Let go of what is held. A character that was cut short becomes U+FFFD."""
         if self.stop_string is None:
-            self._feed(self._decoder.decode(b"", final=True), armed)
+            self._feed(self._decode(b"", final=True), armed)
             self._ready.append(self._stops.flush())
 
     def take(self, choice: int) -> Delta | None:
@@ -64,11 +94,17 @@ class ReplyText:
         if not text:
             return None
         self._sent += len(text)
-        return Delta(choice, text, *self._pop_tokens(self._sent))
+        return Delta(choice, text, *self._pop_tokens(self._sent), self._reasoning)
 
     def leftovers(self) -> tuple[tuple[int, ...], tuple[Logprob, ...]]:
         """After the last `take`: the tokens whose text was hidden or cut by a stop."""
         return self._pop_tokens(self._decoded + 1)
+
+    def _decode(self, data: bytes, final: bool = False) -> str:
+        data = self._partial + data
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._partial = data[used:]
+        return text
 
     def _feed(self, text: str, armed: bool) -> str:
         if text and self._drop_space:

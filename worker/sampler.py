@@ -44,6 +44,25 @@ class Row:
     """How often the reply has used each token."""
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """One row's tokens as a beam search sees them."""
+
+    best: list[tuple[int, float]]
+    """Allowed tokens with their scores, best first."""
+    scores: torch.Tensor
+    """Log probabilities with the bias and penalties applied."""
+    logits: torch.Tensor
+    sampler: "Sampler"
+
+    def score(self, token: int) -> float:
+        known = next((score for each, score in self.best if each == token), None)
+        return max(float(self.scores[token]), _LOWEST_LOGPROB) if known is None else known
+
+    def logprob(self, token: int, alternatives: int) -> Logprob:
+        return self.sampler.logprobs(self.logits[None], [token], [alternatives])[0]
+
+
 class Sampler:
     def __init__(self, width: int, unused: Sequence[int], device: torch.device) -> None:
         """Only ids below `width` are drawn, and of those none that is `unused`."""
@@ -56,12 +75,7 @@ class Sampler:
 
     def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> list[int]:
         """Draw a token for each row, or `FAILED` where none is allowed or a logit is NaN."""
-        scores = logits.new_empty(len(rows), self._padded)
-        scores[:, : self._width] = logits[:, : self._width]
-        scores[:, self._width :] = -math.inf
-        self._adjust(scores, rows)
-        self._mask(scores, rows)
-
+        scores = self._scores(logits, rows)
         blocks = scores.view(len(rows), -1, _BLOCK)
         best, block = blocks.amax(2).max(1)
         tokens = block * _BLOCK + blocks[self._tensor(range(len(rows))), block].argmax(1)
@@ -70,6 +84,21 @@ class Sampler:
             gaps = scores[index].sub_(best[index, None])
             tokens[index] = self._draw(gaps, [rows[i] for i in drawn])
         return torch.where(best.isfinite(), tokens, FAILED).tolist()
+
+    def rank(
+        self, logits: torch.Tensor, rows: Sequence[Row], counts: Sequence[int]
+    ) -> list[Ranking]:
+        """Nothing is drawn, so temperature and truncation play no part."""
+        table = logits.log_softmax(1)
+        scores = self._scores(table, rows)
+        top = scores.topk(min(max(counts), self._width))
+        bests = (
+            [pair for pair in zip(ids[:count], values, strict=False) if math.isfinite(pair[1])]
+            for count, ids, values in zip(
+                counts, top.indices.tolist(), top.values.tolist(), strict=True
+            )
+        )
+        return [Ranking(*row, self) for row in zip(bests, scores, table, strict=True)]
 
     def logprobs(
         self, logits: torch.Tensor, tokens: Sequence[int], alternatives: Sequence[int]
@@ -83,6 +112,14 @@ class Sampler:
                 tokens, values, alternatives, top.indices.tolist(), top.values.tolist(), strict=True
             )
         ]
+
+    def _scores(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+        scores = logits.new_empty(len(rows), self._padded)
+        scores[:, : self._width] = logits[:, : self._width]
+        scores[:, self._width :] = -math.inf
+        self._adjust(scores, rows)
+        self._mask(scores, rows)
+        return scores
 
     def _tensor(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)

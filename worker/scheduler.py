@@ -6,8 +6,9 @@ pass lets the second catch up with the first.
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from copy import copy
 from heapq import nsmallest
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from worker.pages import PAGE, PagePool, next_digest, pages_for, root_digest
 
@@ -34,6 +35,13 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    def fork(self) -> Self:
+        """A sequence of the same tokens, which holds no pages yet."""
+        twin = copy(self)
+        twin.tokens, twin._digests = self.tokens.copy(), self._digests.copy()
+        twin.pages, twin.computed = [], 0
+        return twin
 
     def digest(self, page: int) -> bytes:
         while (known := len(self._digests) - 1) <= page:
@@ -82,6 +90,18 @@ class Scheduler(Generic[S]):
         self.pool.share(child.pages)
         self.running.insert(self.running.index(parent) + 1, child)
 
+    def hand_over(self, parent: S, heirs: list[S]) -> None:
+        """Put sequences that carry on `parent`'s tokens in its place."""
+        if not heirs or parent not in self.running:
+            self.remove(parent)
+            self.waiting.extendleft(heirs)
+            return
+        first, *others = heirs
+        first.pages, first.computed, parent.pages = parent.pages, parent.computed, []
+        self.running[self.running.index(parent)] = first
+        for heir in others:
+            self.fork(first, heir)
+
     def remove(self, sequence: S) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
@@ -111,7 +131,8 @@ class Scheduler(Generic[S]):
 
     def _share_tokens(self) -> list[tuple[S, int]]:
         # Every sequence gets a token, so that no prompt can stall the streams.
-        counts = dict.fromkeys(self.running, 1)
+        # A beam that waits for its siblings has none to compute.
+        counts = {sequence: 1 for sequence in self.running if sequence.pending}
         spare = self._max_tokens - len(counts)
         prompts = [sequence for sequence in self.running if sequence.pending > 1]
         # Half of the rest is the oldest prompt's. Then the shortest go first.

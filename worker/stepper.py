@@ -18,6 +18,7 @@ from worker.meter import Meter
 from worker.reply import Reply
 from worker.sampler import FAILED, Row, Sampler
 from worker.scheduler import Scheduler
+from worker.search import CANDIDATES_PER_BEAM, Search
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Stepper:
         self._sampler = sampler
         self._vocabulary = vocabulary
         self._jobs: dict[Reply, Job] = {}
+        self._searches: dict[Job, Search] = {}
         self._outcomes: list[Outcome] = []
 
     @property
@@ -73,6 +75,7 @@ class Stepper:
             self.scheduler.add(first)
 
     def cancel(self, job: Job) -> None:
+        self._searches.pop(job, None)
         for reply in job.replies:
             self._retire(reply)
 
@@ -80,6 +83,9 @@ class Stepper:
     def step(self) -> list[Outcome]:
         if work := self.scheduler.plan():
             self._run(work)
+        for job, search in list(self._searches.items()):
+            with self._alone(job):
+                self._settle(job, search)
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
@@ -128,6 +134,9 @@ class Stepper:
             return [reply]
         self.meter.prompt_tokens += len(reply.tokens)
         self.meter.prefix_hit_tokens += reply.cached_tokens or 0
+        if job.request.length_penalty is not None:
+            self._searches[job] = Search(reply, self._vocabulary)
+            return self._searches[job].replies
         for choice in reversed(job.request.choices[1:]):
             self.scheduler.fork(reply, self._start(job, choice))
         for each in job.replies:
@@ -142,8 +151,42 @@ class Stepper:
                 if job := self._jobs.get(reply):
                     with self._alone(job):
                         draws.append(_Draw(job, reply, index, reply.row()))
-        if not draws:
+        if beams := [draw for draw in draws if draw.job in self._searches]:
+            self._rank(logits, beams)
+        if sampled := [draw for draw in draws if draw.job.request.length_penalty is None]:
+            self._sample(logits, sampled)
+        if draws:
+            self.meter.end_step(constrained=any(draw.job.grammar for draw in draws))
+
+    def _rank(self, logits: torch.Tensor, draws: list[_Draw]) -> None:
+        counts = [CANDIDATES_PER_BEAM * len(draw.job.request.choices) for draw in draws]
+        rankings = self._sampler.rank(_rows_of(logits, draws), [d.row for d in draws], counts)
+        for draw, ranking in zip(draws, rankings, strict=True):
+            self._searches[draw.job].offer(draw.reply, ranking)
+
+    def _settle(self, job: Job, search: Search) -> None:
+        """Move a search on once all its beams are ranked, which a preemption can delay."""
+        ranked = [reply for reply in search.replies if search.is_ranked(reply)]
+        if len(ranked) < len(search.replies):
+            # Those that wait must not hold the places or pages that a sibling is waiting for.
+            if not all(reply.pages or reply in ranked for reply in search.replies):
+                for reply in ranked:
+                    self.scheduler.remove(reply)
             return
+        heirs = search.advance(perf_counter())
+        self.meter.generation_tokens += len(heirs)
+        if not search.replies:
+            self._outcomes += [(job, event) for event in search.results()]
+            self.cancel(job)
+            return
+        # The childless first, as their places are needed.
+        for parent in sorted(heirs, key=lambda parent: len(heirs[parent])):
+            self.scheduler.hand_over(parent, heirs[parent])
+            del self._jobs[parent]
+        job.replies = search.replies
+        self._jobs |= dict.fromkeys(job.replies, job)
+
+    def _sample(self, logits: torch.Tensor, draws: list[_Draw]) -> None:
         tokens = self._sampler.sample(_rows_of(logits, draws), [draw.row for draw in draws])
         with self.meter.masking():
             for draw, token in zip(draws, tokens, strict=True):
@@ -151,7 +194,6 @@ class Stepper:
                     if token == FAILED:
                         raise _why_no_token(draw.row)
                     draw.token = draw.reply.accept(token)
-        self.meter.end_step(constrained=any(draw.job.grammar for draw in draws))
 
         if wanted := [
             (draw, draw.token, alternatives)

@@ -75,22 +75,23 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 
 def _take(gathered: Parcel) -> Parcel:
-    """Empty the list. Each choice's deltas become one, in the place of the first."""
+    """Empty the list. Each choice's deltas of one kind become one, in the place of the first."""
     parcel: Parcel = []
-    runs: dict[int, tuple[int, list[Delta]]] = {}
+    runs: dict[tuple[int, bool], tuple[int, list[Delta]]] = {}
     for event in gathered:
         if isinstance(event, Delta):
-            place, run = runs.setdefault(event.choice, (len(parcel), []))
+            place, run = runs.setdefault((event.choice, event.reasoning), (len(parcel), []))
             run.append(event)
             if place < len(parcel):
                 continue
         parcel.append(event)
     gathered.clear()
-    for choice, (place, run) in runs.items():
+    for (choice, reasoning), (place, run) in runs.items():
         parcel[place] = Delta(
             choice,
             "".join([delta.text for delta in run]),
             tuple([token for delta in run for token in delta.tokens]),
             tuple([logprob for delta in run for logprob in delta.logprobs]),
+            reasoning,
         )
     return parcel

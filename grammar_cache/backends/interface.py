@@ -23,6 +23,8 @@ class Matcher(Protocol):
     def accept(self, token: int) -> bool:
         """Take the token, or return False and stay in place."""
 
+    def fork(self) -> "Matcher": ...
+
 
 class Loaded(Protocol):
     @property

@@ -114,3 +114,6 @@ class _Matcher:
     def accept(self, token: int) -> bool:
         # Unlike `consume_token`, this leaves the matcher usable after a refusal.
         return self.inner.try_consume_tokens([token]) == 1
+
+    def fork(self) -> "_Matcher":
+        return _Matcher(self.inner.deep_copy())

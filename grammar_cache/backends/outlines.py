@@ -1,7 +1,7 @@
 """outlines-core: a table of tokens for each state of one regular expression, so no recursion."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import outlines_core
 
@@ -78,17 +78,18 @@ class _Loaded:
     size_bytes: int
 
     def matcher(self) -> "_Matcher":
-        return _Matcher(outlines_core.Guide(self.index, 0), self.end)
+        return _Matcher(self, outlines_core.Guide(self.index, 0))
 
 
 @dataclass(frozen=True)
 class _Matcher:
+    loaded: _Loaded
     inner: outlines_core.Guide
-    end: int
+    taken: list[int] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
-        return bool(self.inner.accepts_tokens([self.end]))
+        return bool(self.inner.accepts_tokens([self.loaded.end]))
 
     def fill_mask(self, mask: Mask) -> None:
         self.inner.write_mask_into(mask.ctypes.data, mask.size, mask.itemsize)
@@ -97,4 +98,12 @@ class _Matcher:
         allowed = bool(self.inner.accepts_tokens([token]))
         if allowed:
             self.inner.advance(token, return_tokens=False)
+            self.taken.append(token)
         return allowed
+
+    def fork(self) -> "_Matcher":
+        # The library copies a guide only together with its whole table.
+        twin = self.loaded.matcher()
+        for token in self.taken:
+            twin.accept(token)
+        return twin

@@ -132,3 +132,6 @@ class _Matcher:
 
     def accept(self, token: int) -> bool:
         return self.inner.accept_token(token)
+
+    def fork(self) -> "_Matcher":
+        return _Matcher(self.inner.fork())

@@ -89,7 +89,7 @@ async def test_a_hanging_compile_holds_up_no_other_and_dies_with_its_last_caller
     (pid,) = bench.pids()
     assert psutil.Process(pid).nice() > psutil.Process().nice()
     assert (await cache.prepare(scripted("ok"))).source == "compiled"
-    assert await cache.check((await cache.prepare(schema({"type": "null"}))).plan, "null") is None
+    assert await cache.check(schema({"type": "null"}).shape, "null") is None
     assert not hostile.done()
     hostile.cancel()
     await until(lambda: not running(pid))
@@ -155,7 +155,7 @@ async def test_a_schema_at_the_depth_limit_is_compiled_and_checked(bench):
     for _ in range(127):
         nested = {"type": "array", "items": nested}
     plan = (await cache.prepare(schema(nested))).plan
-    violation = await cache.check(plan, "[" * 127 + "1" + "]" * 127)
+    violation = await cache.check(plan.constraint.shape, "[" * 127 + "1" + "]" * 127)
     assert (violation.keyword, violation.pointer) == ("type", "/0" * 127)
     with pytest.raises(BadRequest, match="too deep"):
         await cache.prepare(Constraint(JsonSchema('{"items":' * 50_000 + "{}" + "}" * 50_000)))
@@ -170,11 +170,10 @@ async def test_a_grammar_that_was_dropped_for_room_is_compiled_again(bench):
 
 async def test_a_catastrophic_pattern_is_stopped_and_later_checks_work(bench):
     cache = bench.cache(check_timeout=0.5)
-    plan = (await cache.prepare(schema({"type": "string", "pattern": "^(a|aa)+$"}))).plan
+    shape = schema({"type": "string", "pattern": "^(a|aa)+$"}).shape
     with pytest.raises(Unsatisfied, match="--check-timeout"):
-        await cache.check(plan, json.dumps("a" * 100 + "b"))
-    assert (await cache.check(plan, '"b"')).keyword == "pattern"
-    assert await cache.check((await cache.prepare(scripted("ok"))).plan, "not JSON") is None
+        await cache.check(shape, json.dumps("a" * 100 + "b"))
+    assert (await cache.check(shape, '"b"')).keyword == "pattern"
 
 
 async def test_the_nursery_is_replaced_if_it_dies_and_closing_ends_every_process(bench):

@@ -1,0 +1,218 @@
+"""Beam search in the real engine, against transformers' own."""
+
+import json
+import re
+from dataclasses import replace
+from random import Random
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from contract.constraint import Choice, Constraint, JsonSchema, Regex
+from contract.request import Sampling, Stops, Thinking
+from grammar_cache.compiler import Compiler
+from grammar_cache.token_bytes import read_vocabulary
+from tests.conftest import SMOL
+from tests.grammar_cache.grammars import BACKENDS, record
+from tests.worker.engines import BYTES, EOS, Result, greedy, hub_model, run, stepper_for
+from worker.stepper import Job
+
+# Two layers of two heads, keys and values, in float32. Heads are padded to 32 or less.
+PAGE_BYTES = 16 * 2 * 2 * 32 * 2 * 4
+PROMPT = b"A prompt of more than one page."
+
+
+def search(prompt, width=3, max_tokens=10, **fields):
+    return greedy(
+        prompt,
+        max_tokens,
+        **{"choices": tuple(range(width)), "length_penalty": 1.0, "stops": Stops()} | fields,
+    )
+
+
+def beams(result):
+    assert result.error is None
+    choices = list(result.choices.values())
+    assert list(result.choices) == list(range(len(choices)))
+    assert [choice.end.last for choice in choices] == [False] * (len(choices) - 1) + [True]
+    return choices
+
+
+def texts(result):
+    return [choice.text for choice in beams(result)]
+
+
+def constrained(request, shape, **options):
+    compiler = Compiler(BYTES)
+    plan = compiler.plans(Constraint(shape, **options))[0]
+    return Job(replace(request, plan=plan), compiler.load(plan, compiler.compile(plan)))
+
+
+def transformers_beams(model, prompt, width, eos, **options):
+    found = model.generate(
+        torch.tensor([list(prompt)]),
+        do_sample=False,
+        num_beams=width,
+        num_return_sequences=width,
+        eos_token_id=eos,
+        pad_token_id=eos,
+        **options,
+    )
+    rows = found[:, len(prompt) :].tolist()
+    return [row[: row.index(eos) + 1] if eos in row else row for row in rows]
+
+
+@pytest.fixture(scope="module")
+def stepper(tiny_llama):
+    return stepper_for(tiny_llama)
+
+
+@pytest.fixture(scope="module")
+def smol():
+    tokenizer = AutoTokenizer.from_pretrained(hub_model(SMOL))
+    vocabulary = read_vocabulary(tokenizer, frozenset({tokenizer.eos_token_id}))
+    return tokenizer, stepper_for(hub_model(SMOL), vocabulary)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_beams_are_those_of_transformers(tiny_llama, stepper, seed):
+    random = Random(seed)
+    prompt, width = random.choices(range(128), k=20), random.randint(2, 5)
+    penalty, least = random.choice([0.0, 0.7, 1.0, 2.0]), random.choice([0, 4])
+    # The end token is made likely, and tokens that aren't text on their own are left out.
+    bias = {EOS: random.uniform(1, 4)} | dict.fromkeys([*range(128, 256), *range(257, 275)], -100.0)
+    expected = transformers_beams(
+        AutoModelForCausalLM.from_pretrained(tiny_llama),
+        prompt,
+        width,
+        EOS,
+        max_new_tokens=12,
+        min_new_tokens=least,
+        length_penalty=penalty,
+        sequence_bias=[[[token], value] for token, value in bias.items()],
+    )
+    request = search(
+        prompt,
+        width,
+        12,
+        length_penalty=penalty,
+        stops=Stops(min_tokens=least),
+        sampling=Sampling(logit_bias=tuple(bias.items())),
+    )
+    assert [choice.tokens for choice in beams(*run(stepper, request))] == expected
+
+
+def test_a_real_model_s_beams_are_those_of_transformers_with_no_end_token_shown(smol):
+    tokenizer, stepper = smol
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    model = AutoModelForCausalLM.from_pretrained(hub_model(SMOL), dtype=torch.float32)
+    expected = transformers_beams(model, prompt, 3, tokenizer.eos_token_id, max_new_tokens=10)
+    found = beams(*run(stepper, search(prompt)))
+    assert [choice.tokens for choice in found] == expected
+    assert "stop" in {choice.end.reason for choice in found}
+    assert [choice.text for choice in found] == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_a_beam_s_logprobs_are_those_of_its_own_text(stepper):
+    for choice in beams(*run(stepper, search(PROMPT))):
+        [scored] = run(stepper, greedy([*PROMPT, *choice.tokens], 0, score_prompt=True))
+        expected = [each.value for each in scored.prompt_scores[len(PROMPT) - 1 :]]
+        assert [each.value for each in choice.logprobs] == pytest.approx(expected, abs=1e-4)
+
+
+def test_each_beam_has_its_own_stops(stepper):
+    letters = Sampling(logit_bias=tuple((byte, 20.0) for byte in b"abc"))
+    request = search(PROMPT, 6, 12, sampling=letters, stops=Stops(("ab", "cc", "ba")))
+    found = beams(*run(stepper, request))
+    assert any(choice.end.stop_reason for choice in found)
+    for choice in found:
+        drawn = bytes(choice.tokens).decode()
+        first = re.search("ab|cc|ba", drawn)
+        assert choice.text == (drawn[: first.start()] if first else drawn)
+        assert choice.end.stop_reason == (first and first[0])
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_the_end_token_ends_a_beam_unless_it_is_ignored(stepper, ignore_eos):
+    eager = Sampling(logit_bias=((EOS, 50.0),))
+    request = search(PROMPT, sampling=eager, stops=Stops(ignore_eos=ignore_eos))
+    best = beams(*run(stepper, request))[0]
+    assert (best.text, best.end.completion_tokens) == ("", 10 if ignore_eos else 1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("budget", [16, 21, 40])
+def test_every_beam_is_valid_and_differs_within_any_budget(stepper, backend, budget):
+    schema = record(a={"type": "string"}, b={"type": "integer"})
+    request = search(PROMPT, 4, budget, close=True, stops=Stops(("}",)))
+    job = constrained(request, JsonSchema(json.dumps(schema)), backend=backend)
+    found = beams(*run(stepper, job))
+    assert len({choice.text for choice in found}) == len(found) == 4
+    for choice in found:
+        jsonschema.validate(json.loads(choice.text), schema)
+        assert choice.end.completion_tokens <= budget
+
+
+@pytest.mark.parametrize("options", [("yes", "no"), ("",)])
+def test_a_narrow_constraint_gives_fewer_choices(stepper, options):
+    job = constrained(search(PROMPT, 5), Choice(options))
+    assert sorted(texts(*run(stepper, job))) == sorted(options)
+
+
+def test_beams_reason_before_their_constraint(stepper):
+    thinking = Thinking((), "</t>", tuple(b"</t>"), (10,), budget=3)
+    job = constrained(search(PROMPT, 3, 20, thinking=thinking), Regex("[0-9]{2}"))
+    for choice in beams(*run(stepper, job)):
+        assert re.fullmatch("[0-9]{2}", choice.deltas[-1])
+        assert choice.end.reasoning_tokens == 8
+
+
+@pytest.mark.parametrize(
+    "tight",
+    [
+        {"kv_cache_memory_bytes": 5 * PAGE_BYTES, "max_model_len": 64},
+        {"max_num_seqs": 2},
+        {"max_num_batched_tokens": 5, "enable_prefix_caching": False},
+    ],
+    ids=["pages", "places", "tokens"],
+)
+def test_a_search_is_the_same_in_a_crowd_that_preempts_it(tiny_llama, stepper, tight):
+    def requests():
+        return search(PROMPT, 4, 24), greedy(b"Another.", 30), search(b"A third.", 3, 24)
+
+    crowded = run(stepper_for(tiny_llama, **tight), *requests())
+    for request, together in zip(requests(), crowded, strict=True):
+        [alone] = run(stepper, request)
+        assert [each.tokens for each in together.choices.values()] == [
+            each.tokens for each in alone.choices.values()
+        ]
+
+
+@pytest.mark.parametrize("pages", [5, 500])
+def test_cancelling_at_any_step_leaks_nothing(tiny_llama, pages):
+    stepper = stepper_for(tiny_llama, kv_cache_memory_bytes=pages * PAGE_BYTES, max_model_len=64)
+    scheduler = stepper.scheduler
+    for steps in range(25):
+        stepper.add(job := Job(search(PROMPT, 4, 30, stops=Stops(ignore_eos=True))))
+        assert not [event for _ in range(steps) for event in stepper.step()]
+        stepper.cancel(job)
+        assert stepper.idle
+        assert (scheduler.running, len(scheduler.waiting)) == ([], 0)
+        assert scheduler.pool.free == scheduler.pool.size
+
+
+def test_beams_share_their_pages_and_a_pass_with_other_requests(stepper):
+    jobs = [Job(search(PROMPT * 10, 4, 6, stops=Stops(ignore_eos=True))), Job(greedy(b"Other", 6))]
+    results, pool, steps = {job: Result() for job in jobs}, stepper.scheduler.pool, 0
+    for job in jobs:
+        stepper.add(job)
+    while not stepper.idle:
+        steps += 1
+        for job, event in stepper.step():
+            results[job].add(event)
+        assert pool.size - pool.free <= len(PROMPT) * 10 // 16 + 4 + 2
+    assert steps <= 8
+    assert len(beams(results[jobs[0]])) == 4
