@@ -10,6 +10,8 @@ from endstop.cluster_settings import ClusterSettings
 from endstop.logs import LogFormat
 from endstop.setting_kinds import Count, Keys, Names, Seconds, Settings, synonyms
 from gateway.options import GatewayOptions, OnLength
+from gateway.reasoning import Style
+from gateway.tools.syntax import Family
 from grammar_cache.cache_options import CacheOptions
 from worker.options import WorkerOptions
 
@@ -92,6 +94,15 @@ class RequestSettings(Settings):
     """The names that requests may give as `model`, in place of MODEL."""
     chat_template: str | None = None
     """A Jinja file, or the template itself, in place of the tokenizer's."""
+    enable_auto_tool_choice: bool = True
+    """Let the model choose between text and a call. Without it, `tool_choice: auto` is a 400."""
+    tool_call_parser: Annotated[Literal["auto", Family], synonyms({"qwen25": "hermes"})] = "auto"
+    """The syntax of tool calls. `auto` reads it from the chat template."""
+    reasoning_parser: Annotated[
+        Literal["auto", "none", Style],
+        synonyms(dict.fromkeys(("deepseek_r1", "qwen3", "glm45", "olmo3"), "think")),
+    ] = "auto"
+    """How reasoning is marked. `auto` reads it from the chat template."""
     generation_config: str = "auto"
     """The source of default sampling: `auto` (the model), `vllm` (neutral values) or a folder."""
     default_max_tokens: Count | None = None
@@ -178,12 +189,6 @@ class ListenerSettings(Settings):
 class UnsupportedSettings(Settings):
     """Not supported"""
 
-    enable_auto_tool_choice: bool = False
-    """Warns: requests with tools are refused."""
-    tool_call_parser: str | None = None
-    """Warns: requests with tools are refused."""
-    reasoning_parser: str | None = None
-    """Warns: reasoning is not split from the answer."""
     tensor_parallel_size: Count = 1
     """Refused above 1."""
     pipeline_parallel_size: Count = 1

@@ -21,9 +21,10 @@ MAX_STOP_LENGTH = 1024
 # Validation runs on the event loop, so these end it early for a body made of tiny items.
 MAX_MESSAGES = 10_000
 MAX_PROMPTS = 65_536
+MAX_TOOLS = 128
 
 
-def _must_be(forms: str) -> WrapValidator:
+def must_be(forms: str) -> WrapValidator:
     """Give a union one plain error in place of one for each member."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -57,16 +58,16 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 Options = Annotated[Texts, Field(min_length=1)]
-Document = Annotated[dict[str, Any] | bool | str, _must_be("a JSON object, or a string of one")]
+Document = Annotated[dict[str, Any] | bool | str, must_be("a JSON object, or a string of one")]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopStrings = Annotated[
     StopString | Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)],
-    _must_be(f"a string or up to {MAX_STOPS}, none empty or over {MAX_STOP_LENGTH} characters"),
+    must_be(f"a string or up to {MAX_STOPS}, none empty or over {MAX_STOP_LENGTH} characters"),
 ]
 _FEW_PROMPTS = Field(max_length=MAX_PROMPTS, fail_fast=True)
 Prompts = Annotated[
     str | TokenIds | Annotated[Texts, _FEW_PROMPTS] | Annotated[list[TokenIds], _FEW_PROMPTS],
-    _must_be(f"text, token ids, or a list of up to {MAX_PROMPTS} of either"),
+    must_be(f"text, token ids, or a list of up to {MAX_PROMPTS} of either"),
 ]
 
 
@@ -156,6 +157,8 @@ class GenerationBody(ConstraintBody):
     )
     seed: Integer | None = None
     n: Positive = 1
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1.0
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     min_tokens: Count = 0
@@ -180,17 +183,82 @@ class TextPart(TypedDict):
 Parts = Annotated[list[TextPart], Field(fail_fast=True)]
 
 
+# It is written into the model's syntax as it is, so it can hold nothing that JSON would escape.
+ToolName = Annotated[
+    str,
+    Field(pattern=r"^[\w.:/-]+$", max_length=128),
+    must_be("up to 128 letters, digits and _.:/-"),
+]
+
+
+class FunctionName(Body):
+    name: ToolName
+
+
+class Function(FunctionName):
+    description: str = ""
+    parameters: dict[str, Any] = {}
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedChoice(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedChoice], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ToolsBody(Body):
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | NamedChoice | AllowedToolsChoice,
+        must_be('"none", "auto", "required", a named function or allowed_tools'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        """A model that is told of tools may write a call, which nothing would then read."""
+        return [] if self.tool_choice == "none" else self.tools
+
+
+class CalledFunction(FunctionName):
+    arguments: str = ""
+
+
+class PastCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = []
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: Annotated[list[PastCall], Field(max_length=1024, fail_fast=True)] = []
+    tool_call_id: str = ""
 
     @model_validator(mode="after")
     def _has_content(self) -> "Message":
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise ValueError(f"A {self.role} message needs content")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("Only an assistant message can have tool_calls")
         return self
 
     @property
@@ -212,7 +280,13 @@ class TemplateBody(ModelBody):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class ChatBody(GenerationBody, TemplateBody):
+class ReplyBody(GenerationBody, TemplateBody):
+    """What a chat request shares with one to /v1/responses."""
+
+    thinking_token_budget: Annotated[Integer, Field(ge=-1)] = -1
+
+
+class ChatBody(ReplyBody, ToolsBody):
     messages: Messages
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -224,7 +298,11 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
 
-class TokenizeBody(TemplateBody):
+class GrammarBody(ConstraintBody, ToolsBody):
+    """A constraint in any spelling, tools included."""
+
+
+class TokenizeBody(TemplateBody, ToolsBody):
     """Either `prompt` or `messages`."""
 
     prompt: str | None = None

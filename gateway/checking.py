@@ -1,37 +1,42 @@
 """The final check of each finished document, and the redraws of those that fail it."""
 
-from collections.abc import AsyncGenerator
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from contract.constraint import Plan
+from contract.constraint import JsonSchema, Shape
 from contract.errors import Unsatisfied
 from contract.events import Delta, Event, Finished, TokenSource
 from contract.request import Request, Sampling
 from contract.vocabulary import Vocabulary
-from gateway.constraints import blaming
+from gateway.constraints import Spelled, blaming
 from gateway.tally import Tally
+from gateway.tools.parser import CallParser
 from grammar_cache.cache import GrammarCache
 
 _REDRAW_TEMPERATURES = (0.7, 1.0, 1.3, 1.6)
+_WIDEST_RETRY = 32
 
 
 @dataclass(frozen=True)
 class Checker:
+    """For one call. Of its source's events, a choice finishes only if it is valid or cut off."""
+
     source: TokenSource
     grammars: GrammarCache
     vocabulary: Vocabulary
     max_redraws: int
+    spelled: Spelled
+    tally: Tally
 
-    async def generate(
-        self, request: Request, plan: Plan, param: str, tally: Tally
-    ) -> AsyncGenerator[Event, None]:
-        """The source's events, in which a choice finishes only if it is valid or cut off.
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        return self._draws(request) if request.length_penalty is None else self._beams(request)
 
-        A streamed request's text has gone out by then, so it can't be redrawn.
-        """
+    async def _draws(self, request: Request) -> AsyncGenerator[Event, None]:
+        """A streamed request's text has gone out before its check, so it can't be redrawn."""
         while True:
-            deltas: dict[int, list[Delta]] = {choice: [] for choice in request.choices}
+            deltas: dict[int, list[Delta]] = defaultdict(list)
             failed = []
             async with aclosing(self.source.generate(request)) as events:
                 async for event in events:
@@ -40,9 +45,11 @@ class Checker:
                         if request.stream:
                             yield event
                     elif isinstance(event, Finished):
-                        drawn = deltas.pop(event.choice)
-                        if not await self._passes(request, plan, param, drawn, event):
-                            tally.discard(event)
+                        drawn = deltas.pop(event.choice, [])
+                        if fault := await self._fault(request, drawn, event):
+                            if request.stream or request.attempt == self.max_redraws:
+                                raise self._failure(request, fault)
+                            self.tally.discard(event)
                             failed.append(event.choice)
                             continue
                         if not request.stream:
@@ -53,37 +60,70 @@ class Checker:
                         yield event
             if not failed:
                 return
-            tally.redraws += len(failed)
             request = replace(
-                request,
-                choices=tuple(sorted(failed)),
-                attempt=request.attempt + 1,
+                self._again(request, tuple(sorted(failed)), len(failed)),
                 sampling=_loosened(request.sampling, request.attempt),
-                score_prompt=False,
             )
 
-    async def _passes(
-        self, request: Request, plan: Plan, param: str, drawn: list[Delta], end: Finished
-    ) -> bool:
-        """False asks for a redraw. Where there can be none, a failure is raised."""
-        if end.reason == "length" and not end.closed_early:
-            return True
-        text = "".join(delta.text for delta in drawn)
+    async def _beams(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Invalid beams are left out. If that leaves none, a wider search may find others."""
+        wanted, kept = len(request.choices), 0
+        while True:
+            deltas: dict[int, list[Delta]] = defaultdict(list)
+            async with aclosing(self.source.generate(request)) as events:
+                async for event in events:
+                    if isinstance(event, Delta):
+                        deltas[event.choice].append(event)
+                    elif isinstance(event, Finished):
+                        drawn = deltas[event.choice]
+                        if kept == wanted or (fault := await self._fault(request, drawn, event)):
+                            self.tally.discard(event)
+                            continue
+                        for delta in drawn:
+                            yield replace(delta, choice=kept)
+                        yield replace(event, choice=kept)
+                        kept += 1
+                    elif not request.attempt:
+                        yield event
+            if kept:
+                return
+            width = min(2 * len(request.choices), _WIDEST_RETRY)
+            if request.attempt == self.max_redraws or width <= len(request.choices):
+                raise self._failure(request, fault)
+            request = self._again(request, tuple(range(width)), 1)
+
+    def _again(self, request: Request, choices: tuple[int, ...], redraws: int) -> Request:
+        self.tally.redraws += redraws
+        return replace(request, choices=choices, attempt=request.attempt + 1, score_prompt=False)
+
+    def _failure(self, request: Request, fault: str) -> Unsatisfied:
+        draws = f"None of {request.attempt + 1} draws" if request.attempt else "No reply"
+        return Unsatisfied(f"{draws} satisfied {fault}", self.spelled.param, "schema_unsatisfied")
+
+    async def _fault(self, request: Request, drawn: list[Delta], end: Finished) -> str:
+        """What the choice fails to satisfy, or nothing."""
+        text = "".join(delta.text for delta in drawn if not delta.reasoning)
         if request.stops.include_in_output and end.stop_reason is not None:
             text = text.removesuffix(self._stop_text(end.stop_reason))
-        with blaming(param):
-            violation = await self.grammars.check(plan, text)
-        if violation is None:
-            return True
-        if not request.stream and request.attempt < self.max_redraws:
-            return False
-        draws = f"None of {request.attempt + 1} draws" if request.attempt else "No reply"
-        raise Unsatisfied(
-            f"{draws} satisfied the schema's `{violation.keyword}` at "
-            f"{violation.pointer or 'the root'}: {violation.message}",
-            param,
-            "schema_unsatisfied",
-        )
+        cut_off = end.reason == "length" and not end.closed_early
+        for whose, schema, document in self._documents(text, cut_off):
+            with blaming(self.spelled.param):
+                if found := await self.grammars.check(schema, document):
+                    where = found.pointer or "the root"
+                    return f"{whose} `{found.keyword}` at {where}: {found.message}"
+        return ""
+
+    def _documents(self, text: str, cut_off: bool) -> Iterator[tuple[str, JsonSchema, str]]:
+        answer: Shape | None = self.spelled.constraint.shape
+        if tools := self.spelled.tools:
+            parser = CallParser(tools)
+            parser.feed(text)
+            answer = None if parser.calls else tools.answer
+            for call in parser.calls:
+                if call.whole or not cut_off:
+                    yield f"{call.name}'s", tools.schema(call.name), call.arguments
+        if isinstance(answer, JsonSchema) and not cut_off:
+            yield "the schema's", answer, text
 
     def _stop_text(self, stop: str | int) -> str:
         return (

@@ -1,21 +1,13 @@
-"""How one choice is written, whole or in chunks, for chat and for plain completions."""
+"""How one choice is written, whole or in chunks, and the writer for plain completions."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Protocol
 
-from contract.events import Logprob
+from contract.events import Delta, Logprob
 from contract.request import Request
 from contract.vocabulary import Vocabulary
-from gateway.logprobs import TextScorer, chat_logprobs, joined
-from gateway.reply_shapes import (
-    ChatChoice,
-    ChatChunkChoice,
-    ChatLogprobs,
-    Ending,
-    MessageDelta,
-    TextChoice,
-    TextLogprobs,
-)
+from gateway.logprobs import TextScorer, joined
+from gateway.reply_shapes import Ending, TextChoice, TextLogprobs
 
 UNFINISHED: Ending = {"finish_reason": None}
 
@@ -25,58 +17,19 @@ class ChoiceWriter(Protocol):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self, index: int, request: Request, vocabulary: Vocabulary, before: str, echo: bool
-    ) -> None:
-        """`before` is the text that the reply carries on, which `echo` repeats."""
-
     def opening(self) -> list[Ending]:
         """The chunks that need nothing from the model."""
 
     def scored_prompt(self, scores: Sequence[Logprob]) -> list[Ending]:
         """Take the prompt's logprobs, and give the chunks that waited for them."""
 
-    def chunk(self, text: str, logprobs: Sequence[Logprob], ending: Ending) -> Ending: ...
+    def chunks(self, delta: Delta) -> list[Ending]: ...
 
-    def whole(self, text: str, logprobs: Sequence[Logprob], ending: Ending) -> Ending: ...
+    def last_chunks(self, logprobs: Sequence[Logprob], ending: Ending) -> list[Ending]:
+        """Raises `Unsatisfied` if what was streamed must not be taken for a finished choice."""
 
-
-class ChatWriter:
-    id_prefix: ClassVar[str] = "chatcmpl"
-    whole_object: ClassVar[str] = "chat.completion"
-    chunk_object: ClassVar[str] = "chat.completion.chunk"
-
-    def __init__(
-        self, index: int, request: Request, vocabulary: Vocabulary, before: str, echo: bool
-    ) -> None:
-        self._index = index
-        self._vocabulary = vocabulary
-        self._scored = request.logprobs is not None
-        self._echo = before if echo else ""
-
-    def opening(self) -> list[Ending]:
-        role = self.chunk("", (), UNFINISHED)
-        role["delta"] = {"role": "assistant", "content": ""}
-        return [role, self.chunk(self._echo, (), UNFINISHED)] if self._echo else [role]
-
-    def scored_prompt(self, scores: Sequence[Logprob]) -> list[Ending]:
-        return []
-
-    def chunk(self, text: str, logprobs: Sequence[Logprob], ending: Ending) -> ChatChunkChoice:
-        delta: MessageDelta = {"content": text} if text else {}
-        scores = self._scores(logprobs) if logprobs else None
-        return {"index": self._index, "delta": delta, "logprobs": scores, **ending}
-
-    def whole(self, text: str, logprobs: Sequence[Logprob], ending: Ending) -> ChatChoice:
-        return {
-            "index": self._index,
-            "message": {"role": "assistant", "content": self._echo + text, "refusal": None},
-            "logprobs": self._scores(logprobs),
-            **ending,
-        }
-
-    def _scores(self, logprobs: Sequence[Logprob]) -> ChatLogprobs | None:
-        return chat_logprobs(logprobs, self._vocabulary) if self._scored else None
+    def whole(self, deltas: Sequence[Delta], logprobs: Sequence[Logprob], ending: Ending) -> Ending:
+        """`logprobs` are all of the choice's."""
 
 
 class TextWriter:
@@ -87,6 +40,7 @@ class TextWriter:
     def __init__(
         self, index: int, request: Request, vocabulary: Vocabulary, before: str, echo: bool
     ) -> None:
+        """`before` is the text that the reply carries on, which `echo` repeats."""
         self._index = index
         self._request = request
         self._vocabulary = vocabulary
@@ -106,14 +60,23 @@ class TextWriter:
         self._echo_scores = TextScorer.score_prompt(self._vocabulary, self._echo, first, scores)
         return [self._choice(self._echo, self._echo_scores, UNFINISHED)]
 
-    def chunk(self, text: str, logprobs: Sequence[Logprob], ending: Ending) -> TextChoice:
-        return self._choice(text, self._scorer.score(logprobs) if self._scorer else None, ending)
+    def chunks(self, delta: Delta) -> list[Ending]:
+        return [self._scored(delta.text, delta.logprobs, UNFINISHED)]
 
-    def whole(self, text: str, logprobs: Sequence[Logprob], ending: Ending) -> TextChoice:
-        choice = self.chunk(self._echo + text, logprobs, ending)
+    def last_chunks(self, logprobs: Sequence[Logprob], ending: Ending) -> list[Ending]:
+        return [self._scored("", logprobs, ending)]
+
+    def whole(
+        self, deltas: Sequence[Delta], logprobs: Sequence[Logprob], ending: Ending
+    ) -> TextChoice:
+        text = "".join(delta.text for delta in deltas)
+        choice = self._scored(self._echo + text, logprobs, ending)
         if self._echo_scores and choice["logprobs"]:
             choice["logprobs"] = joined(self._echo_scores, choice["logprobs"])
         return choice
+
+    def _scored(self, text: str, logprobs: Sequence[Logprob], ending: Ending) -> TextChoice:
+        return self._choice(text, self._scorer.score(logprobs) if self._scorer else None, ending)
 
     def _choice(self, text: str, scores: TextLogprobs | None, ending: Ending) -> TextChoice:
         return {"index": self._index, "text": text, "logprobs": scores, **ending}

@@ -21,6 +21,7 @@ from contract.errors import BadRequest
 from gateway.bodies import ConstraintBody, ResponseFormat
 from gateway.options import GatewayOptions, OnLength
 from gateway.parsing import compact_json, parse_json
+from gateway.tools.toolset import Toolset
 from grammar_cache.options import check_whitespace
 
 T = TypeVar("T")
@@ -46,9 +47,12 @@ class Spelled:
     on_length: OnLength
     param: str
     """The field in which the caller gave the constraint, for errors about it."""
+    tools: Toolset | None = None
 
 
-def read_constraint(body: ConstraintBody, defaults: GatewayOptions) -> Spelled | None:
+def read_constraint(
+    body: ConstraintBody, defaults: GatewayOptions, tools: Toolset | None = None
+) -> Spelled | None:
     """Options are checked even where there is no constraint for them to apply to."""
     options = body.structured_outputs
     backend, flags = _backend(body)
@@ -57,22 +61,21 @@ def read_constraint(body: ConstraintBody, defaults: GatewayOptions) -> Spelled |
         (_OPTIONS + "disable_additional_properties", options.disable_additional_properties),
         ("guided_decoding_backend", "no-additional-properties" in flags or None),
     )
-    shapes = list(_shapes(body))
-    if not shapes:
+    answer, on_length = _one_shape(body), defaults.on_length
+    if tools:
+        tools = tools.beside(answer[1], answer[0]) if answer else tools
+        # A client would run a call with fillers for arguments, and never notice.
+        answer, on_length = ("tools", tools.tag()), "truncate"
+    if not answer:
         return None
-    (param, shape), *others = shapes
-    for other_param, other in others:
-        if _unordered(other) != _unordered(shape):
-            raise BadRequest(
-                f"{param} and {other_param} are different constraints. Give only one.", other_param
-            )
+    param, shape = answer
     constraint = Constraint(
         shape,
         whitespace,
         no_others[1] if no_others else defaults.disable_additional_properties,
         backend or defaults.backend,
     )
-    return Spelled(constraint, options.on_length or defaults.on_length, param)
+    return Spelled(constraint, options.on_length or on_length, param, tools)
 
 
 @contextmanager
@@ -83,6 +86,16 @@ def blaming(param: str) -> Iterator[None]:
     except BadRequest as error:
         # Concurrent callers of one grammar may share the error, so it is left as it is.
         raise type(error)(error.message, param, error.code) from None
+
+
+def _one_shape(body: ConstraintBody) -> tuple[str, Shape] | None:
+    shapes = list(_shapes(body))
+    for param, other in shapes[1:]:
+        if _unordered(other) != _unordered(shapes[0][1]):
+            raise BadRequest(
+                f"{shapes[0][0]} and {param} are different constraints. Give only one.", param
+            )
+    return shapes[0] if shapes else None
 
 
 def _shapes(body: ConstraintBody) -> Iterator[tuple[str, Shape]]:

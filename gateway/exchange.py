@@ -1,9 +1,11 @@
 """One HTTP request and its response, straight on ASGI, since a stream pays for every layer."""
 
+import json
 import re
 import secrets
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 import orjson
 from starlette.types import Scope, Send
@@ -45,9 +47,10 @@ class Exchange:
         """Set during a write, which waits only when the client isn't reading."""
         self._send = send
         self._held = False
+        self._named_events: int | None = None
 
     async def send_json(self, value: object, status: int = 200) -> None:
-        await self.send_bytes(orjson.dumps(value), status=status)
+        await self.send_bytes(_dumps(value), status=status)
 
     async def send_bytes(
         self, body: bytes, media_type: str = "application/json", status: int = 200
@@ -58,12 +61,18 @@ class Exchange:
             await self._write(body[start:end], more=end < len(body))
 
     async def send_events(self, events: AsyncIterator[object], held: bool) -> None:
-        await self._start(200, _STREAM_HEADERS)
-        self.streaming, self._held = True, held
-        await self.keep_alive()
+        await self._start_stream(held)
         async for event in events:
             await self._write(_event(event), more=True)
         await self._write(_DONE, more=False)
+
+    async def send_named_events(self, events: AsyncIterator[dict[str, Any]], held: bool) -> None:
+        """As /v1/responses streams: each is named by its type and numbered, with no [DONE]."""
+        self._named_events = 0
+        await self._start_stream(held)
+        async for event in events:
+            await self._write(self._named(event), more=True)
+        await self._write(b"", more=False)
 
     async def send_error(self, error: EndstopError) -> None:
         self.error = error
@@ -75,7 +84,11 @@ class Exchange:
                 "code": error.code,
             }
         }
-        if self.streaming:
+        if self.streaming and self._named_events is not None:
+            # The flat fields are OpenAI's event. Its SDK raises only for the nested ones.
+            event = {**reply["error"], **reply, "type": "error"}
+            await self._write(self._named(event) + _DONE, more=False)
+        elif self.streaming:
             await self._write(_event(reply) + _DONE, more=False)
         else:
             self.headers |= _ERROR_HEADERS.get(error.status, {})
@@ -85,6 +98,16 @@ class Exchange:
         """Put a comment in a held stream, so that no proxy gives up on it."""
         if self._held and not self.complete and self.writing_since is None:
             await self._write(_KEEP_ALIVE, more=True)
+
+    def _named(self, event: dict[str, Any]) -> bytes:
+        number = self._named_events or 0
+        self._named_events = number + 1
+        return b"event: %b\n" % event["type"].encode() + _event(event | {"sequence_number": number})
+
+    async def _start_stream(self, held: bool) -> None:
+        await self._start(200, _STREAM_HEADERS)
+        self.streaming, self._held = True, held
+        await self.keep_alive()
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         if self.grammar:
@@ -108,4 +131,12 @@ def header(scope: Scope, wanted: bytes) -> bytes:
 
 
 def _event(value: object) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(value)
+    return b"data: %b\n\n" % _dumps(value)
+
+
+def _dumps(value: object) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        # A reply may quote a schema, with integers beyond the 64 bits that orjson can write.
+        return json.dumps(value).encode()

@@ -60,6 +60,8 @@ def check_limits(body: GenerationBody, prompts: int, options: GatewayOptions) ->
             "choices in one request.",
             "prompt",
         )
+    if body.length_penalty != 1 and not body.use_beam_search:
+        raise BadRequest("length_penalty needs use_beam_search: true.", "length_penalty")
     if body.stream_options and not body.stream:
         raise BadRequest("stream_options needs stream: true.", "stream_options")
     if body.truncate_prompt_tokens == 0:

@@ -21,11 +21,17 @@ def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
     def content(kind: Any, media_type: str = "application/json") -> dict[str, Any]:
         return {media_type: {"schema": schemas[kind, "validation"]}}
 
+    def event(kind: Any) -> dict[str, Any]:
+        either = {"anyOf": [schemas[each, "validation"] for each in (kind, ErrorReply)]}
+        encoded = {"contentMediaType": "application/json", "contentSchema": either}
+        data = {"type": "string", "anyOf": [{"const": "[DONE]"}, encoded]}
+        return {"type": "object", "properties": {"data": data}, "required": ["data"]}
+
     paths = {}
     for route in routes:
         *_, parameters = compile_path(route.path)
         whole = content(route.reply, "text/plain") if route.reply is str else content(route.reply)
-        streamed = content(route.chunk, "text/event-stream") if route.chunk else {}
+        streamed = {"text/event-stream": {"schema": event(route.chunk)}} if route.chunk else {}
         operation = {
             "summary": route.summary,
             "parameters": [

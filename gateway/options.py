@@ -5,6 +5,8 @@ from typing import Literal
 
 from contract.constraint import DEFAULT_WHITESPACE, Backend
 from contract.request import Sampling
+from gateway.reasoning import Style
+from gateway.tools.syntax import Family
 
 OnLength = Literal["close", "truncate", "close_as_stop"]
 
@@ -16,6 +18,9 @@ class GatewayOptions:
     max_model_len: int
     chat_template: str | None = None
     """Jinja source, used in place of the tokenizer's own template."""
+    enable_auto_tool_choice: bool = True
+    tool_call_parser: Family | Literal["auto"] = "auto"
+    reasoning_parser: Style | Literal["auto", "none"] = "auto"
 
     sampling: Sampling = field(default_factory=Sampling)
     """From the model's generation config."""

@@ -45,7 +45,7 @@ def compact_json(value: Any, param: str) -> str:
 def parse_body(kind: type[B], fields: Any) -> B:
     if not isinstance(fields, dict):
         raise BadRequest("The request body must be a JSON object.")
-    refuse_unsupported(fields)
+    refuse_unsupported(fields, kind.model_fields)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -10,26 +10,29 @@ from typing import TYPE_CHECKING, Any, cast
 
 from contract.errors import BadRequest, NotFound
 from contract.events import TokenSource
-from contract.request import Request
+from contract.request import Request, Thinking
 from contract.vocabulary import Vocabulary
 from gateway import normalising
 from gateway.bodies import (
     ChatBody,
     CompletionBody,
-    ConstraintBody,
     DetokenizeBody,
     GenerationBody,
+    GrammarBody,
     StreamOptions,
     TokenizeBody,
 )
+from gateway.chat_writer import ChatWriter
 from gateway.checking import Checker
-from gateway.choices import ChatWriter, ChoiceWriter, TextWriter
+from gateway.choices import ChoiceWriter, TextWriter
 from gateway.constraints import Spelled, blaming, read_constraint
 from gateway.options import GatewayOptions
 from gateway.prompts import Prompter
+from gateway.reasoning import Reasoning, style_of
 from gateway.replies import Reply
 from gateway.reply_shapes import Detokenized, ModelCard, ModelList, Tokenized
 from gateway.tally import Tally
+from gateway.tools.toolset import read_tools
 from grammar_cache.cache import GrammarCache, Prepared
 
 if TYPE_CHECKING:
@@ -52,8 +55,15 @@ class Pipeline:
         self._vocabulary = vocabulary
         self._source = source
         self._grammars = grammars
-        self._prompter = Prompter(tokenizer, options.chat_template)
-        self._checker = Checker(source, grammars, vocabulary, options.max_redraws)
+        family, chosen = options.tool_call_parser, options.reasoning_parser
+        self._prompter = Prompter(
+            tokenizer, options.chat_template, None if family == "auto" else family
+        )
+        self._reasoning = None
+        style = style_of(self._prompter.template_text) if chosen == "auto" else chosen
+        if style and style != "none":
+            encode = partial(tokenizer.encode, add_special_tokens=False)
+            self._reasoning = Reasoning(style, encode, vocabulary)
         self._longest_prompt = options.max_model_len * max(map(len, vocabulary.tokens))
         self._started = int(time.time())
 
@@ -61,23 +71,29 @@ class Pipeline:
         if body.top_logprobs and not body.logprobs:
             raise BadRequest("top_logprobs needs logprobs: true.", "top_logprobs")
         normalising.check_logprobs(body.top_logprobs, "top_logprobs", self._options)
-        common, spelled = self._normalise(body, ChatWriter, prompts=1)
+        common = self._normalise(body, ChatWriter, prompts=1)
+        spelled = self._constraint(body)
         common = replace(
             common,
             logprobs=body.top_logprobs if body.logprobs else None,
             continues_prompt=body.continue_final_message,
         )
         self._refuse_oversized(body, sum(len(each.text) for each in body.messages), "messages")
-        ids = await self._prompter.encode_chat(body.messages, body)
+        ids = await self._prompter.encode_chat(body.messages, body, body.shown_tools)
         request = self._fit(body, common, ids, "messages", self._options.default_max_tokens)
+        request = replace(request, thinking=self._thinking(body, request.prompt))
         last = body.messages[-1]
-        before = last.text if last.role == "assistant" or body.continue_final_message else ""
-        return await self._reply(body, ChatWriter, spelled, [request], [before])
+        carries_on = last.role == "assistant" or body.continue_final_message
+        echo = last.text if body.echo and carries_on else ""
+        tools = spelled.tools if spelled else None
+        writers = [ChatWriter(at, request, self._vocabulary, echo, tools) for at in request.choices]
+        return await self._reply(body, spelled, [request], [writers])
 
     async def complete(self, body: CompletionBody) -> Reply:
         normalising.check_logprobs(body.logprobs, "logprobs", self._options)
         prompts = _listed(body.prompt)
-        common, spelled = self._normalise(body, TextWriter, len(prompts))
+        common = self._normalise(body, TextWriter, len(prompts))
+        spelled = read_constraint(body, self._options)
         common = replace(
             common,
             logprobs=body.logprobs,
@@ -87,22 +103,26 @@ class Pipeline:
         default = self._options.default_max_tokens
         default = default if spelled else min(default, _TEXT_MAX_TOKENS)
         requests: list[Request] = []
-        texts = []
+        writers: list[list[TextWriter]] = []
         for prompt in prompts:
             if requests:
                 await asyncio.sleep(0)  # Many short prompts would add up to a stall.
             ids = await self._encode(body, prompt)
             requests.append(request := self._fit(body, common, ids, "prompt", default))
             if isinstance(prompt, str) and len(request.prompt) == len(ids):
-                texts.append(prompt)
+                text = prompt
             else:
                 needed = body.echo or body.logprobs is not None
-                texts.append(await self._prompter.decode(request.prompt) if needed else "")
-        return await self._reply(body, TextWriter, spelled, requests, texts)
+                text = await self._prompter.decode(request.prompt) if needed else ""
+            indices = range(len(writers) * body.n, len(requests) * body.n)
+            writers.append(
+                [TextWriter(at, request, self._vocabulary, text, body.echo) for at in indices]
+            )
+        return await self._reply(body, spelled, requests, writers)
 
-    async def explain(self, body: ConstraintBody) -> tuple[Prepared, dict[str, Any]]:
+    async def explain(self, body: GrammarBody) -> tuple[Prepared, dict[str, Any]]:
         self._model(body.model)
-        spelled = read_constraint(body, self._options)
+        spelled = self._constraint(body)
         if spelled is None:
             raise BadRequest(
                 "There is no constraint to check. Give one as in a completion request, "
@@ -116,7 +136,7 @@ class Pipeline:
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         self._model(body.model)
         if body.messages and body.prompt is None:
-            ids = await self._prompter.encode_chat(body.messages, body)
+            ids = await self._prompter.encode_chat(body.messages, body, body.shown_tools)
         elif body.prompt is not None and not body.messages:
             ids = await self._prompter.encode(body.prompt, body.add_special_tokens is not False)
         else:
@@ -155,13 +175,11 @@ class Pipeline:
             )
         return name or names[0]
 
-    def _normalise(
-        self, body: GenerationBody, writer: type[ChoiceWriter], prompts: int
-    ) -> tuple[Request, Spelled | None]:
+    def _normalise(self, body: GenerationBody, writer: type[ChoiceWriter], prompts: int) -> Request:
         """All that the prompts share. These checks are cheap, so they come first."""
         self._model(body.model)
         normalising.check_limits(body, prompts, self._options)
-        common = Request(
+        return Request(
             id=f"{writer.id_prefix}-{secrets.token_hex(16)}",
             prompt=(),
             max_tokens=0,
@@ -169,10 +187,32 @@ class Pipeline:
             sampling=normalising.read_sampling(body, self._options.sampling, self._vocabulary),
             stops=normalising.read_stops(body, self._vocabulary),
             skip_special_tokens=body.skip_special_tokens,
-            stream=body.stream,
+            length_penalty=body.length_penalty if body.use_beam_search else None,
+            stream=body.stream and not body.use_beam_search,
             cache_salt=body.cache_salt,
         )
-        return common, read_constraint(body, self._options)
+
+    def _constraint(self, body: ChatBody | GrammarBody) -> Spelled | None:
+        tools = read_tools(body, self._prompter.syntax)
+        if tools and not (tools.required or self._options.enable_auto_tool_choice):
+            raise BadRequest(
+                'tool_choice "auto" is off on this server (--enable-auto-tool-choice).',
+                "tool_choice",
+            )
+        return read_constraint(body, self._options, tools)
+
+    def _thinking(self, body: ChatBody, prompt: tuple[int, ...]) -> Thinking | None:
+        budget = None if body.thinking_token_budget < 0 else body.thinking_token_budget
+        if self._reasoning:
+            continued = body.messages[-1].text if body.continue_final_message else None
+            return self._reasoning.after(prompt, continued, budget)
+        if budget is not None:
+            raise BadRequest(
+                "thinking_token_budget needs a reasoning model. If this is one, start the server "
+                "with --reasoning-parser.",
+                "thinking_token_budget",
+            )
+        return None
 
     async def _encode(self, body: CompletionBody, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
@@ -197,10 +237,9 @@ class Pipeline:
     async def _reply(
         self,
         body: GenerationBody,
-        writer: type[ChoiceWriter],
         spelled: Spelled | None,
         requests: Sequence[Request],
-        texts: Sequence[str],
+        writers: Sequence[Sequence[ChoiceWriter]],
     ) -> Reply:
         reply_id = requests[0].id
         tally = Tally(sum(len(request.prompt) for request in requests))
@@ -208,9 +247,11 @@ class Pipeline:
         if spelled:
             with blaming(spelled.param):
                 prepared = await self._grammars.prepare(spelled.constraint)
-            plan = prepared.plan
-            generate = partial(self._checker.generate, plan=plan, param=spelled.param, tally=tally)
-            close, flows = spelled.on_length != "truncate", body.stream and not plan.loosened
+            plan, redraws = prepared.plan, self._options.max_redraws
+            generate = Checker(
+                self._source, self._grammars, self._vocabulary, redraws, spelled, tally
+            ).generate
+            close, flows = spelled.on_length != "truncate", requests[0].stream and not plan.loosened
             requests = [replace(each, plan=plan, close=close, stream=flows) for each in requests]
         return Reply(
             id=reply_id,
@@ -219,13 +260,7 @@ class Pipeline:
                 replace(each, id=f"{reply_id}-{at}", group=reply_id)
                 for at, each in enumerate(requests)
             ],
-            writers=[
-                [
-                    writer(at * body.n + choice, request, self._vocabulary, text, body.echo)
-                    for choice in request.choices
-                ]
-                for at, (request, text) in enumerate(zip(requests, texts, strict=True))
-            ],
+            writers=writers,
             generate=generate,
             grammar=prepared,
             tally=tally,

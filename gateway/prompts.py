@@ -3,13 +3,15 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from contract.errors import BadRequest
-from gateway.bodies import Message, TemplateBody
+from gateway.bodies import Function, Message, TemplateBody, Tool
+from gateway.conversation import Turn, described_turns, native_turns, tool_definitions
 from gateway.parsing import compact_json
+from gateway.tools.syntax import Family, family_of, syntax_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -21,11 +23,33 @@ T = TypeVar("T")
 _INLINE_SIZE = 2_000
 _HUGE_SIZE = 500_000
 
+# For finding out what a template does with tools and system messages.
+_MARK = "endstop_probe"
+_USER = {"role": "user", "content": "Hello"}
+_PROBE = Tool(
+    function=Function(
+        name=_MARK, description="None.", parameters={"type": "object", "properties": {}}
+    )
+).model_dump()
+
 
 class Prompter:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", chat_template: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        chat_template: str | None,
+        family: Family | None = None,
+    ) -> None:
+        """`family` overrides the syntax of tool calls that the template suggests."""
         self._tokenizer = tokenizer
         self._template = chat_template
+        self.template_text: str = ""
+        if chat_template or tokenizer.chat_template:
+            self.template_text = tokenizer.get_chat_template(chat_template, [_PROBE])
+        family = family or family_of(self.template_text)
+        self.syntax = syntax_of(family or "hermes", self.template_text)
+        self._shows_tools = family is not None and self._shows([_USER], [_PROBE])
+        self._has_system_role = self._shows([{"role": "system", "content": _MARK}, _USER], None)
         self._huge_texts = ThreadPoolExecutor(1, "tokenize")
         added = (re.escape(token) for token in tokenizer.get_added_vocab() if token.strip())
         self._added_token = re.compile("|".join(added) or "(?!)")
@@ -44,9 +68,11 @@ class Prompter:
         )
         return ids
 
-    async def encode_chat(self, messages: Sequence[Message], body: TemplateBody) -> list[int]:
+    async def encode_chat(
+        self, messages: Sequence[Message], body: TemplateBody, tools: Sequence[Tool] = ()
+    ) -> list[int]:
         """A conversation, in which only the template can write a control token."""
-        if not (self._template or self._tokenizer.chat_template):
+        if not self.template_text:
             raise BadRequest(
                 "This model has no chat template. Start the server with --chat-template, "
                 "or use /v1/completions.",
@@ -61,9 +87,17 @@ class Prompter:
             raise BadRequest(
                 f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs"
             )
-        conversation = [_template_message(message) for message in messages]
-        given = compact_json([conversation, body.chat_template_kwargs], "chat_template_kwargs")
-        ids = await self._run(len(given), lambda: self._render(conversation, body, given))
+        if self._shows_tools:
+            turns, shown = native_turns(messages, self.syntax), tool_definitions(tools)
+        else:
+            turns, shown = described_turns(messages, tools, self.syntax, self._has_system_role), []
+        parts = {
+            "messages": turns,
+            "tools": shown,
+            "chat_template_kwargs": body.chat_template_kwargs,
+        }
+        given = "".join(compact_json(part, param) for param, part in parts.items())
+        ids = await self._run(len(given), lambda: self._render(parts, body, given))
         return self._bos + ids if body.add_special_tokens and ids[:1] != self._bos else ids
 
     async def decode(self, ids: Sequence[int]) -> str:
@@ -77,18 +111,30 @@ class Prompter:
         names = await self._run(len(ids), lambda: self._tokenizer.convert_ids_to_tokens(ids))
         return cast(list[str], names)
 
-    def _render(
-        self, conversation: list[dict[str, str]], body: TemplateBody, given: str
-    ) -> list[int]:
+    def _shows(self, turns: list[Turn], tools: list[Any] | None) -> bool:
+        try:
+            return _MARK in self._tokenizer.apply_chat_template(
+                turns, tools, chat_template=self._template, tokenize=False
+            )
+        except Exception:  # There is no template, or it refuses.
+            return False
+
+    def _render(self, parts: dict[str, Any], body: TemplateBody, given: str) -> list[int]:
+        if has_control_text := bool(self._added_token.search(given)):
+            # Transformers keeps a control token's text as text in values, but not in keys.
+            for param, part in parts.items():
+                if found := self._added_token.search("\0".join(_keys(part))):
+                    raise BadRequest(f"A key in {param} holds the token {found[0]}.", param)
         starts_turn = body.add_generation_prompt is not False and not body.continue_final_message
         try:
             ids = self._tokenizer.apply_chat_template(
-                conversation,
+                parts["messages"],
+                parts["tools"] or None,
                 chat_template=self._template,
                 add_generation_prompt=starts_turn,
                 continue_final_message=body.continue_final_message,
                 # Only where needed: it is slower, and drops the characters that it uses as marks.
-                sanitize_control_tokens=bool(self._added_token.search(given)),
+                sanitize_control_tokens=has_control_text,
                 return_dict=False,
                 tokenizer_kwargs={"verbose": False},
                 **body.chat_template_kwargs,
@@ -104,11 +150,11 @@ class Prompter:
         return await asyncio.get_running_loop().run_in_executor(executor, work)
 
 
-def _template_message(message: Message) -> dict[str, Any]:
-    fields = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": message.text,
-        "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-    }
-    return {name: value for name, value in fields.items() if value is not None}
+def _keys(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            yield from value
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value

@@ -4,11 +4,13 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 
+from contract.errors import Unsatisfied
 from contract.events import Delta, Event, Finished, PromptScores
 from contract.request import Request
 from gateway.bodies import StreamOptions
-from gateway.choices import UNFINISHED, ChoiceWriter
+from gateway.choices import ChoiceWriter
 from gateway.merging import Numbered, merge, wait_until_accepted
 from gateway.reply_shapes import Ending, Envelope
 from gateway.tally import Tally
@@ -35,7 +37,7 @@ class Reply:
 
     @property
     def held(self) -> bool:
-        """Whether a stream's text waits for the final check."""
+        """Whether a stream's text waits for the final check, or for a search to end."""
         return not self.requests[0].stream
 
     async def whole(self) -> Envelope[Ending]:
@@ -50,7 +52,7 @@ class Reply:
                     tally.finish(prompt, event)
                     drawn = deltas.pop((prompt, event.choice), [])
                     choices[prompt, event.choice] = self.writers[prompt][event.choice].whole(
-                        "".join(delta.text for delta in drawn),
+                        drawn,
                         [*(each for delta in drawn for each in delta.logprobs), *event.logprobs],
                         self._ending(event),
                     )
@@ -90,22 +92,35 @@ class Reply:
                 envelope["usage"] = tally.usage()
             return {**envelope, "choices": [choice]}
 
-        for writers in self.writers:
-            for writer in writers:
-                for choice in writer.opening():
-                    yield chunk(choice)
+        # A search may find fewer choices than were asked for, so there each opens as it comes.
+        searching = self.requests[0].length_penalty is not None
+        prefaces: dict[ChoiceWriter, list[Ending]] = {}
+        for writer in chain(*self.writers):
+            prefaces[writer] = writer.opening()
+            for choice in () if searching else prefaces.pop(writer):
+                yield chunk(choice)
+        failure = None
         async for prompt, event in events:
-            writers = self.writers[prompt]
+            writers, choices = self.writers[prompt], []
             if isinstance(event, Delta):
                 tally.stream(prompt, event)
-                yield chunk(writers[event.choice].chunk(event.text, event.logprobs, UNFINISHED))
+                writer = writers[event.choice]
+                choices = prefaces.pop(writer, []) + writer.chunks(event)
             elif isinstance(event, Finished):
                 tally.finish(prompt, event)
-                yield chunk(writers[event.choice].chunk("", event.logprobs, self._ending(event)))
+                writer = writers[event.choice]
+                choices = prefaces.pop(writer, [])
+                try:
+                    choices += writer.last_chunks(event.logprobs, self._ending(event))
+                except Unsatisfied as error:
+                    failure = error  # The other choices may finish first.
             elif isinstance(event, PromptScores):
                 for writer in writers:
-                    for choice in writer.scored_prompt(event.logprobs):
-                        yield chunk(choice)
+                    prefaces.get(writer, choices).extend(writer.scored_prompt(event.logprobs))
+            for choice in choices:
+                yield chunk(choice)
+        if failure:
+            raise failure
         if options.include_usage:
             yield {**envelope, "usage": tally.usage()}
 

@@ -6,11 +6,15 @@ from typing_extensions import TypedDict  # Pydantic can't read the standard one 
 
 C = TypeVar("C")
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class PromptDetails(TypedDict):
     cached_tokens: int
+
+
+class CompletionDetails(TypedDict):
+    reasoning_tokens: int
 
 
 class Usage(TypedDict):
@@ -18,6 +22,7 @@ class Usage(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 class Envelope(TypedDict, Generic[C]):
@@ -57,15 +62,44 @@ class TextLogprobs(TypedDict):
     text_offset: list[int]
 
 
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class FunctionDelta(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class CallDelta(TypedDict):
+    index: int
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionDelta
+
+
 class ReplyMessage(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
     refusal: None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
 
 
 class MessageDelta(TypedDict, total=False):
     role: Literal["assistant"]
     content: str
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[CallDelta]
 
 
 class ChatChoice(Ending):

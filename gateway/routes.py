@@ -1,7 +1,7 @@
 """The routes: what each takes, what it gives, and how it gets from one to the other."""
 
-import json
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -17,6 +17,9 @@ from gateway.parsing import B, parse_body, parse_json
 from gateway.pipeline import Pipeline
 from gateway.reception import Handler
 from gateway.replies import Reply
+from gateway.responses.bodies import ResponsesBody
+from gateway.responses.replies import Response
+from gateway.responses.requests import as_chat, in_its_own_terms, stateless
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,24 @@ def routes(
     pipeline: Pipeline, source: TokenSource, scrape: Callable[[], Awaitable[bytes]]
 ) -> list[Route]:
     async def grammars(exchange: Exchange) -> None:
-        body = _body(bodies.ConstraintBody, exchange)
+        body = _body(bodies.GrammarBody, exchange)
         exchange.grammar, explanation = await pipeline.explain(body)
-        # orjson can't write integers beyond 64 bits, and an explanation may quote a schema's.
-        await exchange.send_bytes(json.dumps(explanation).encode())
+        await exchange.send_json(explanation)
+
+    async def respond(exchange: Exchange) -> None:
+        body = _body(ResponsesBody, exchange)
+        with in_its_own_terms():
+            reply = await pipeline.chat(as_chat(body))
+            exchange.grammar, exchange.tally = reply.grammar, reply.tally
+            response = Response(body, reply)
+            if body.stream:
+                async with reply.stream() as chunks, aclosing(response.events(chunks)) as events:
+                    await exchange.send_named_events(events, reply.held)
+            else:
+                await exchange.send_json(await response.whole())
+
+    async def stored_response(_exchange: Exchange) -> None:
+        raise stateless("Fetching a response", None)
 
     async def tokenize(exchange: Exchange) -> None:
         await exchange.send_json(await pipeline.tokenize(_body(bodies.TokenizeBody, exchange)))
@@ -93,11 +110,22 @@ def routes(
             reply_shapes.Completion,
         ),
         Route(
+            "/v1/responses",
+            "Reply to a conversation, in the shape of OpenAI's Responses API",
+            respond,
+            dict[str, Any],
+            ResponsesBody,
+            dict[str, Any],
+        ),
+        Route(
+            "/v1/responses/{id:path}", "Refused: none is stored", stored_response, dict[str, Any]
+        ),
+        Route(
             "/v1/grammars",
             "Check and warm a constraint",
             grammars,
             dict[str, Any],
-            bodies.ConstraintBody,
+            bodies.GrammarBody,
         ),
         Route("/tokenize", "Text to ids", tokenize, reply_shapes.Tokenized, bodies.TokenizeBody),
         Route(

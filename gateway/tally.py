@@ -16,6 +16,7 @@ class Tally:
     finished: list[Finished] = field(default_factory=list)
     redraws: int = 0
     _discarded: int = 0
+    _reasoning: int = 0
     _drawn: dict[tuple[int, int], int] = field(default_factory=dict)
     _cached: dict[int, int] = field(default_factory=dict)
 
@@ -27,6 +28,7 @@ class Tally:
 
     def finish(self, prompt: int, end: Finished) -> None:
         self.finished.append(end)
+        self._reasoning += end.reasoning_tokens
         self._drawn[prompt, end.choice] = end.completion_tokens
         self._cached[prompt] = min(end.cached_tokens, self._cached.get(prompt, end.cached_tokens))
         self._date(end)
@@ -34,6 +36,7 @@ class Tally:
     def discard(self, end: Finished) -> None:
         """Count a draw that the caller never sees."""
         self._discarded += end.completion_tokens
+        self._reasoning += end.reasoning_tokens
         self._date(end)
 
     def usage(self) -> Usage:
@@ -43,6 +46,7 @@ class Tally:
             "completion_tokens": drawn,
             "total_tokens": self.prompt_tokens + drawn,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning},
         }
 
     def _date(self, end: Finished) -> None:

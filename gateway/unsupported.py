@@ -1,7 +1,7 @@
 """Other servers' fields that would change a reply here if they were honoured, and aren't."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from contract.errors import BadRequest
@@ -22,8 +22,6 @@ _REQUEST_FIELDS: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     # vLLM
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "logits_processors": ([],),
@@ -53,14 +51,14 @@ _REQUEST_FIELDS: dict[str, tuple[object, ...]] = {
     "grammar_triggers": ([],),
 }
 _MESSAGE_FIELDS: dict[str, tuple[object, ...]] = {
-    "tool_calls": ([],),
     "function_call": (),
     "audio": (),
 }
 
 
-def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    _refuse(fields, _REQUEST_FIELDS, "")
+def refuse_unsupported(fields: Mapping[str, Any], honoured: Container[str]) -> None:
+    """`honoured` are the route's own fields. Tools, for one, are refused only on the others."""
+    _refuse({name: fields[name] for name in fields if name not in honoured}, _REQUEST_FIELDS, "")
     if isinstance(messages := fields.get("messages"), list):
         for index, message in enumerate(messages):
             if isinstance(message, dict):
@@ -72,7 +70,7 @@ def _refuse(fields: Mapping[str, Any], table: Mapping[str, tuple[object, ...]], 
         if name in table and value is not None and value not in table[name]:
             harmless = json.dumps(next(iter(table[name]), None))
             raise BadRequest(
-                f"{path}{name} is not supported. Leave it out, or set it to {harmless}.",
+                f"{path}{name} is not supported here. Leave it out, or set it to {harmless}.",
                 path + name,
                 "unsupported_parameter",
             )

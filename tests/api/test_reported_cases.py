@@ -13,11 +13,7 @@ FILE = Path(__file__).parents[3] / "shared" / "cases" / "requests.json"
 if not FILE.exists():
     pytest.skip("../shared/cases/requests.json is absent", allow_module_level=True)
 
-CASES = [
-    case
-    for case in json.loads(FILE.read_bytes())
-    if not {"tools", "use_beam_search"} & case["body"].keys()
-]
+CASES = json.loads(FILE.read_bytes())
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
@@ -28,6 +24,14 @@ def test_a_reported_case_gives_its_expected_result(http, case):
         assert refusal(response)["param"]
     elif expect == "valid_or_400" and response.status_code in (400, 422):
         assert refusal(response, response.status_code)["param"]
+    elif expect == "tool_call":
+        [choice] = collected(response)
+        [(name, arguments)] = choice["calls"]
+        schemas = {
+            tool["function"]["name"]: tool["function"]["parameters"] for tool in body["tools"]
+        }
+        jsonschema.validate(strict_json(arguments), schemas[name])
+        assert choice["finish_reason"] == "tool_calls"
     else:
         choices = collected(response)
         assert len(choices) == body.get("n", 1)

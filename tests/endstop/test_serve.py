@@ -81,7 +81,6 @@ def test_flags_reach_the_server_and_sigterm_lets_a_stream_finish(tmp_path):
     flags += " --shutdown-timeout 100"
     files = ["--chat-template", template, "--generation-config", tmp_path]
     with serve(SMOL, *flags.split(), *files) as server:
-        assert "Warning: --tool-call-parser is not supported" in server.output()
         models = httpx.get(f"{server.url}/v1/models").json()["data"]
         assert [model["id"] for model in models] == ["one", "two"]
         tokens = post(server, "/tokenize", messages=QUESTION).json()["tokens"]

@@ -7,7 +7,7 @@ from functools import cache
 import httpx
 import jsonschema
 
-from contract.constraint import JsonSchema, Plan
+from contract.constraint import Plan
 from contract.events import Accepted, Delta, Finished, Health, Logprob, PromptScores
 from gateway.app import create_app
 from gateway.ledger import Ledger
@@ -37,7 +37,10 @@ def byte_tokens(text):
 
 
 class ScriptedSource:
-    """Draws `say(request, choice)` a character at a time. An exception in its place is raised."""
+    """Draws `say(request, choice)` a character at a time. An exception in its place is raised.
+
+    What comes before a "</think>" is reasoning.
+    """
 
     def __init__(self, say, ending):
         self.say, self.ending = say, ending
@@ -64,6 +67,9 @@ class ScriptedSource:
                 text = self.say(request, choice) if request.max_tokens else ""
                 if isinstance(text, Exception):
                     raise text
+                thought, _, text = text.rpartition("</think>")
+                if thought:
+                    yield Delta(choice, thought, reasoning=True)
                 for piece in text if request.stream or not text else [text]:
                     tokens = byte_tokens(piece)
                     yield Delta(choice, piece, tokens, self._scores(request, tokens))
@@ -94,30 +100,30 @@ class ScriptedGrammars:
         loosened = ("not",) if '"not"' in repr(constraint.shape) else ()
         return Prepared(Plan("key", constraint, "xgrammar", "", loosened), "compiled", 0.25)
 
-    async def check(self, plan, text):
-        if not isinstance(plan.constraint.shape, JsonSchema):
-            return None
+    async def check(self, schema, text):
         try:
-            jsonschema.validate(json.loads(text), json.loads(plan.constraint.shape.text))
+            jsonschema.validate(json.loads(text), json.loads(schema.text))
+        except ValueError as error:
+            return Violation("json", "", str(error))
         except jsonschema.ValidationError as error:
             return Violation(error.validator, "", error.message)
         return None
 
     async def explain(self, constraint):
-        return {"schema": json.loads(constraint.shape.text)}
+        return {"schema": json.loads(getattr(constraint.shape, "text", "null"))}
 
 
 class Rig:
-    def __init__(self, say="{}", ending=None, **options):
+    def __init__(self, say="{}", ending=None, tokenizer=None, **options):
         self.source = ScriptedSource(say if callable(say) else lambda *_: say, ending or {})
         self.grammars = ScriptedGrammars()
         defaults = {"model_names": ("tiny", "org/alias"), "chat_template": TEMPLATE}
-        options = GatewayOptions(max_model_len=CONTEXT, **defaults | options)
+        options = GatewayOptions(**{"max_model_len": CONTEXT} | defaults | options)
         self.metrics, self.ledger = Metrics(), Ledger("endstop_")
         self.app = create_app(
             options,
-            sentencepiece_like(),
-            vocabulary(),
+            tokenizer or sentencepiece_like(),
+            read_vocabulary(tokenizer, frozenset({EOS})) if tokenizer else vocabulary(),
             self.source,
             self.grammars,
             self.metrics,

@@ -89,3 +89,19 @@ def test_an_echoed_prompt_is_no_part_of_the_document_and_is_scored_once():
     rig = Rig(lambda request, _: "2" if request.attempt else "1")
     response = rig.complete(guided_json=NOT_ONE, echo=True, logprobs=0, stream=True)
     assert collected(response)[0]["text"] == "Hello2"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_invalid_beams_are_left_out_and_a_wider_search_looks_for_more(stream):
+    def found(say):
+        rig = Rig(lambda _, choice: str(say(choice)))
+        schema = {"not": {"const": 0}}
+        response = rig.chat(guided_json=schema, use_beam_search=True, n=3, stream=stream)
+        return response, [len(request.choices) for request in rig.source.requests]
+
+    response, widths = found(lambda choice: choice)
+    assert ([choice["text"] for choice in collected(response)], widths) == (["1", "2"], [3])
+    response, widths = found(lambda choice: choice * (choice > 6))
+    assert [choice["text"] for choice in collected(response)] == ["7", "8", "9"]
+    assert widths == [3, 6, 12]
+    assert "schema_unsatisfied" in found(lambda _: 0)[0].text

@@ -160,7 +160,9 @@ def test_the_openapi_document_describes_real_requests_and_replies(path, fields):
     assert fits(rig.post(path).json(), operation["responses"]["default"])
     response, success = rig.post(path, **fields), operation["responses"]["200"]
     if fields.get("stream"):
-        assert all(fits(chunk, success, "text/event-stream") for chunk in events(response))
+        data = success["content"]["text/event-stream"]["schema"]["properties"]["data"]
+        inside = {"content": {"application/json": {"schema": data["anyOf"][1]["contentSchema"]}}}
+        assert all(fits(chunk, inside) for chunk in events(response))
     else:
         assert fits(response.json(), success)
     assert not fits({}, success)

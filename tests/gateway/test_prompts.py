@@ -133,8 +133,8 @@ def test_a_missing_or_failing_template_is_a_clear_400(template, cause):
         (HELLO * 10_001, "messages"),
         ([{"role": "user"}], "messages[0]"),
         ([{"role": "user", "content": 1}], "messages[0].content"),
-        ([{"role": "tool", "content": "1"}], "messages[0].role"),
-        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls"),
+        ([{"role": "function", "content": "1"}], "messages[0].role"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
     ],
 )

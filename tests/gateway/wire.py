@@ -25,11 +25,18 @@ def events(response):
 
 def text_of(choice):
     """The text of a choice of either route, whole or in a chunk."""
-    return choice.get("text") or choice.get("message", choice.get("delta", {})).get("content", "")
+    return choice.get("text") or message_of(choice).get("content") or ""
+
+
+def message_of(choice):
+    return choice.get("message", choice.get("delta", {}))
 
 
 def collected(response):
-    """Each choice of a whole or streamed reply, as its text and the fields that end it."""
+    """Each choice of a whole or streamed reply, as its text and the fields that end it.
+
+    With any, it has "reasoning" too, and "calls" as [name, arguments].
+    """
     streamed = response.headers["content-type"].startswith("text/event-stream")
     assert response.status_code == 200, response.text
     choices = {}
@@ -39,6 +46,16 @@ def collected(response):
             so_far = choices.setdefault(choice["index"], {"text": ""})
             assert "finish_reason" not in so_far, "a chunk came after the finish"
             so_far["text"] += text_of(choice)
+            message = message_of(choice)
+            if "reasoning" in message:
+                assert message["reasoning"] == message["reasoning_content"]
+                so_far["reasoning"] = so_far.get("reasoning", "") + message["reasoning"]
+            for call in message.get("tool_calls", ()):
+                calls = so_far.setdefault("calls", [])
+                if "id" in call:
+                    assert (call["type"], call.get("index", len(calls))) == ("function", len(calls))
+                    calls.append([call["function"]["name"], ""])
+                calls[call.get("index", -1)][1] += call["function"]["arguments"]
             if choice["finish_reason"]:
                 so_far |= {k: choice[k] for k in ("finish_reason", "stop_reason", "closed_early")}
     return [choices[index] for index in range(len(choices))]

@@ -1,0 +1,49 @@
+"""How a model marks its reasoning, and whether a prompt has opened or closed the block."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from contract.request import Thinking
+from contract.vocabulary import Vocabulary
+
+Style = Literal["think", "mistral"]
+
+# The opening, the end, and what lies between the end and the answer.
+_MARKERS: dict[Style, tuple[str, str, str]] = {
+    "think": ("<think>", "</think>", "\n\n"),
+    "mistral": ("[THINK]", "[/THINK]", ""),
+}
+_TAIL_TOKENS = 16
+
+
+def style_of(template: str) -> Style | None:
+    return next((style for style, marks in _MARKERS.items() if marks[1] in template), None)
+
+
+class Reasoning:
+    def __init__(
+        self, style: Style, encode: Callable[[str], list[int]], vocabulary: Vocabulary
+    ) -> None:
+        def tokens(text: str) -> tuple[int, ...]:
+            ids = encode(text)
+            # SentencePiece puts a space before whatever it is given.
+            return tuple(ids[bool(ids) and vocabulary.tokens[ids[0]] == b" " :])
+
+        self._opening, self._end, gap = _MARKERS[style]
+        self._vocabulary = vocabulary
+        self._unopened = Thinking(tokens(self._opening), self._end, tokens(self._end), tokens(gap))
+
+    def after(
+        self, prompt: Sequence[int], continued: str | None, budget: int | None
+    ) -> Thinking | None:
+        """None if the reasoning is over. `continued` is a message that the reply carries on."""
+        if continued:
+            opened = continued.rfind(self._opening) > continued.rfind(self._end)
+            closed = not opened
+        else:
+            pieces = (self._vocabulary.tokens[token] for token in prompt[-_TAIL_TOKENS:])
+            tail = b"".join(pieces).decode(errors="ignore").rstrip()
+            opened, closed = tail.endswith(self._opening), tail.endswith(self._end)
+        thinking = replace(self._unopened, budget=budget)
+        return None if closed else replace(thinking, opening=()) if opened else thinking

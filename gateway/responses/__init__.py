@@ -1,0 +1,1 @@
+"""/v1/responses, as a translation to and from a chat completion."""

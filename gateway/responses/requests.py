@@ -1,0 +1,140 @@
+"""From a request to /v1/responses to the chat request that means the same."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from contract.errors import BadRequest
+from gateway.bodies import ChatBody, ReplyBody
+from gateway.parsing import parse_body
+from gateway.responses.bodies import AllowedTools, Item, NamedTool, Part, ResponsesBody
+
+_STATEFUL = ("store", "background", "previous_response_id", "conversation", "prompt")
+_NEEDED = {
+    "message": ("role", "content"),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+}
+_RENAMED = {
+    r"messages(\[\d+\][\w.]*)?": "input",
+    "max_completion_tokens|max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    r"(?<=\])\.function": "",
+}
+
+
+def stateless(subject: str, param: str | None) -> BadRequest:
+    return BadRequest(
+        f"{subject} needs stored state, and this server stores nothing. "
+        "Send the whole conversation in input.",
+        param,
+        "stored_state_unsupported",
+    )
+
+
+@contextmanager
+def in_its_own_terms() -> Iterator[None]:
+    """Make a refusal name the fields that the caller sent."""
+    try:
+        yield
+    except BadRequest as error:
+        message, param = error.message, error.param or ""
+        for theirs, ours in _RENAMED.items():
+            param = re.sub(theirs, ours, param)
+        if error.param:
+            message = message.replace(error.param, param)
+        raise type(error)(message, param or None, error.code) from None
+
+
+def as_chat(body: ResponsesBody) -> ChatBody:
+    _refuse_what_chat_cannot_do(body)
+    shared = ReplyBody.model_fields.keys() & body.model_fields_set
+    fields = body.model_dump(include=shared, by_alias=True, exclude_unset=True)
+    # This API has no way to mark a document as closed early, so a filler would pass unnoticed.
+    options = fields.setdefault("structured_outputs", {})
+    options.setdefault("on_length", "truncate")
+    wanted = body.text.format
+    if wanted.type != "text":
+        if body.response_format:
+            raise BadRequest("Give the format in text.format alone.", "text.format")
+        schema = None if wanted.schema_ is None else {"schema": wanted.schema_}
+        fields["response_format"] = {"type": wanted.type, "json_schema": schema}
+    if body.max_output_tokens:
+        fields["max_completion_tokens"] = body.max_output_tokens
+    functions = (tool.model_dump(exclude={"type", "strict"}) for tool in body.tools)
+    fields |= {
+        "messages": _messages(body),
+        "tools": [{"type": "function", "function": function} for function in functions],
+        "tool_choice": _tool_choice(body.tool_choice),
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "logprobs": "message.output_text.logprobs" in body.include or bool(body.top_logprobs),
+        "top_logprobs": body.top_logprobs,
+        "stream_options": None,
+    }
+    return parse_body(ChatBody, fields)
+
+
+def _refuse_what_chat_cannot_do(body: ResponsesBody) -> None:
+    for name in _STATEFUL:
+        if getattr(body, name):
+            raise stateless(name, name)
+    for name, value in body.reasoning.items():
+        if value is not None:
+            raise BadRequest(
+                "reasoning takes no options here. Use thinking_token_budget.",
+                f"reasoning.{name[:50]}",
+                "unsupported_parameter",
+            )
+    if body.n > 1:
+        raise BadRequest("A response has one choice, so n must be 1.", "n")
+
+
+def _tool_choice(choice: str | NamedTool | AllowedTools) -> Any:
+    if isinstance(choice, NamedTool):
+        return {"type": "function", "function": {"name": choice.name}}
+    if isinstance(choice, AllowedTools):
+        allowed = {"mode": choice.mode, "tools": [_tool_choice(tool) for tool in choice.tools]}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return choice
+
+
+def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
+    """The reasoning, text and calls of one turn are separate items, and one message."""
+    messages: list[dict[str, Any]] = []
+    if body.instructions:
+        messages.append({"role": "system", "content": body.instructions})
+
+    def turn_without(*fields: str) -> dict[str, Any]:
+        if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & fields:
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for index, item in enumerate(body.input):
+        _check_item(item, f"input[{index}]")
+        if item.type == "reasoning":
+            turn_without("content", "tool_calls")["reasoning"] = _text(item.content)
+        elif item.type == "function_call":
+            function = {"name": item.name, "arguments": item.arguments}
+            call = {"id": item.call_id, "function": function}
+            turn_without().setdefault("tool_calls", []).append(call)
+        elif item.type == "function_call_output":
+            output = _text(item.output)
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
+        elif item.role == "assistant":
+            turn_without("content")["content"] = _text(item.content)
+        else:
+            messages.append({"role": item.role, "content": _text(item.content)})
+    return messages
+
+
+def _check_item(item: Item, param: str) -> None:
+    if item.type == "item_reference" or item.model_fields_set == {"id"}:
+        raise stateless(f"The reference at {param}", param)
+    for name in _NEEDED.get(item.type, ()):
+        if getattr(item, name) is None:
+            raise BadRequest(f"{param} is a {item.type}, so it needs {name}.", f"{param}.{name}")
+
+
+def _text(parts: list[Part] | None) -> str:
+    return "\n".join(part.text for part in parts or ())

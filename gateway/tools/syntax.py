@@ -1,0 +1,75 @@
+"""How each family of models writes a call, and which family a chat template is of."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Family = Literal["hermes", "llama3_json", "mistral"]
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """Calls are: an opening, NAME, `middle`, ARGUMENTS, any more after `separator`, `closing`."""
+
+    triggers: tuple[str, ...]
+    """In free text, these commit the model to a call. Each opening starts with one."""
+    openings: tuple[str, ...]
+    middle: str
+    separator: str | None
+    """None if the family's template can't hold two calls in one turn."""
+    closing: str
+    short_ids: bool = False
+    """Its template refuses a call's id unless that is nine letters or digits."""
+
+    def write(self, calls: list[tuple[str, str]]) -> str:
+        """From names and arguments."""
+        separator = self.separator or f"{self.closing}\n{self.openings[0]}"
+        inside = separator.join(name + self.middle + arguments for name, arguments in calls)
+        return self.openings[0] + inside + self.closing
+
+
+HERMES = Syntax(
+    triggers=("<tool_call>",),
+    openings=('<tool_call>\n{"name": "',),
+    middle='", "arguments": ',
+    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
+    closing="}\n</tool_call>",
+)
+LLAMA = Syntax(
+    triggers=('{"name": ', "<|python_tag|>"),
+    openings=('{"name": "', '<|python_tag|>{"name": "'),
+    middle='", "parameters": ',
+    separator=None,
+    closing="}",
+)
+MISTRAL_LIST = Syntax(
+    triggers=("[TOOL_CALLS]",),
+    openings=('[TOOL_CALLS] [{"name": "', '[TOOL_CALLS][{"name": "'),
+    middle='", "arguments": ',
+    separator='}, {"name": "',
+    closing="}]",
+    short_ids=True,
+)
+MISTRAL_ARGS = Syntax(
+    triggers=("[TOOL_CALLS]",),
+    openings=("[TOOL_CALLS]",),
+    middle="[ARGS]",
+    separator="[TOOL_CALLS]",
+    closing="",
+    short_ids=True,
+)
+
+
+def family_of(template: str) -> Family | None:
+    if "[TOOL_CALLS]" in template:
+        return "mistral"
+    # Some families put XML, not JSON, between the same tags.
+    if "<tool_call>" in template and not ("<function=" in template or "<arg_key>" in template):
+        return "hermes"
+    if "ipython" in template and "<|start_header_id|>" in template:
+        return "llama3_json"
+    return None
+
+
+def syntax_of(family: Family, template: str) -> Syntax:
+    mistral = MISTRAL_ARGS if "[ARGS]" in template else MISTRAL_LIST
+    return {"hermes": HERMES, "llama3_json": LLAMA, "mistral": mistral}[family]

@@ -1,0 +1,126 @@
+"""The calls that a request allows, and the structural tag that enforces them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from contract.constraint import Choice, JsonSchema, Regex, Shape, StructuralTag
+from contract.errors import BadRequest
+from gateway.bodies import AllowedToolsChoice, NamedChoice, ToolsBody
+from gateway.parsing import compact_json
+from gateway.tools.syntax import Syntax
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+_Format = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Toolset:
+    syntax: Syntax
+    schemas: dict[str, dict[str, Any]]
+    """Of the arguments, by the tool's name."""
+    required: bool
+    several: bool
+    answer: Shape | None = None
+    """What a reply that makes no call must be. With None, text is free until a call opens."""
+
+    def schema(self, name: str) -> JsonSchema:
+        return JsonSchema(compact_json(self.schemas[name], "tools"))
+
+    def beside(self, answer: Shape, param: str) -> Self:
+        if self.required:
+            return self
+        if not isinstance(answer, JsonSchema | Regex | Choice):
+            raise BadRequest(
+                f"Beside tools, {param} must be a schema, a regex or a choice. "
+                'With tool_choice "none" it can be any constraint.',
+                param,
+            )
+        return replace(self, answer=answer)
+
+    def tag(self) -> StructuralTag:
+        syntax = self.syntax
+        tags = [
+            {
+                "type": "tag",
+                "begin": name + syntax.middle,
+                "content": _json(schema, f"the parameters of {name}"),
+                "end": "",
+            }
+            for name, schema in self.schemas.items()
+        ]
+        series = {
+            "type": "tags_with_separator",
+            "tags": tags,
+            "separator": syntax.separator or "",
+            "at_least_one": True,
+            "stop_after_first": not self.several,
+        }
+        calls = [_any_of(*map(_text, syntax.openings)), series, _text(syntax.closing)]
+        free = {"type": "any_text", "excludes": syntax.triggers}
+        if self.required:
+            reply = _sequence(*calls)
+        elif self.answer:
+            reply = _any_of(_format(self.answer), _sequence(*calls))
+        else:
+            reply = _any_of(free, _sequence(free, *calls))
+        whole = {"type": "structural_tag", "format": reply}
+        return StructuralTag(compact_json(whole, "tools"), checked=True)
+
+
+def read_tools(body: ToolsBody, syntax: Syntax) -> Toolset | None:
+    """None if the reply can make no call."""
+    schemas: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(body.tools):
+        name, param = tool.function.name, f"tools[{index}].function"
+        if name in schemas:
+            raise BadRequest(f"Two tools are named {name}.", f"{param}.name")
+        schemas[name] = _arguments(tool.function.parameters, f"{param}.parameters")
+
+    choice, several = body.tool_choice, body.parallel_tool_calls and syntax.separator is not None
+    if isinstance(choice, NamedChoice):
+        mode, names, several = "required", [choice.function.name], False
+    elif isinstance(choice, AllowedToolsChoice):
+        allowed = choice.allowed_tools
+        mode, names = allowed.mode, [each.function.name for each in allowed.tools]
+    else:
+        mode, names = choice, list(schemas)
+    if unknown := [name for name in names if name not in schemas]:
+        raise BadRequest(f"tool_choice names {unknown[0]}, which is not in tools.", "tool_choice")
+    if mode == "required" and not names:
+        raise BadRequest("tool_choice requires a call, but there are no tools.", "tool_choice")
+    if mode == "none" or not names:
+        return None
+    return Toolset(syntax, {name: schemas[name] for name in names}, mode == "required", several)
+
+
+def _arguments(parameters: dict[str, Any], param: str) -> dict[str, Any]:
+    kinds = parameters.get("type", "object")
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        raise BadRequest(f"{param} must describe an object.", param)
+    return parameters | {"type": "object"} if parameters else _NO_ARGUMENTS
+
+
+def _format(answer: Shape) -> _Format:
+    if isinstance(answer, Choice):
+        return _any_of(*map(_text, answer.options))
+    if isinstance(answer, Regex):
+        return {"type": "regex", "pattern": answer.pattern}
+    assert isinstance(answer, JsonSchema)
+    return _json(answer.text, "the answer's schema")
+
+
+def _json(schema: dict[str, Any] | str, title: str) -> _Format:
+    return {"type": "json_schema", "json_schema": schema, "title": title}
+
+
+def _text(value: str) -> _Format:
+    return {"type": "const_string", "value": value}
+
+
+def _sequence(*elements: _Format) -> _Format:
+    return {"type": "sequence", "elements": elements}
+
+
+def _any_of(*elements: _Format) -> _Format:
+    return {"type": "or", "elements": elements}
