@@ -1,1 +1,20 @@
-"""The program: its command line, settings and wiring."""
+"""Structured output that is valid, and ends: the `endstop` command, and `LLM` for use in Python."""
+
+from typing import TYPE_CHECKING, Any
+
+from contract.errors import EndstopError
+
+if TYPE_CHECKING:
+    from endstop.llm import LLM
+
+__all__ = ["LLM", "EndstopError"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # The command imports this package too, and should not wait for the gateway's imports.
+        if name == "LLM":
+            from endstop.llm import LLM
+
+            return LLM
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

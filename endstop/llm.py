@@ -1,0 +1,199 @@
+"""The Python API: the gateway's requests and the engine, with no server."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any, Literal, Self, TypeVar, cast, overload
+
+from pydantic import BaseModel
+from tqdm.auto import tqdm
+
+from contract.errors import BadRequest, EndstopError, StartupError, Unavailable
+from endstop.assembly import gateway_options, open_model, start_engine, start_grammars
+from endstop.cluster_settings import ClusterSettings
+from endstop.settings import ListenerSettings, ServeSettings
+from endstop.unsupported import refuse_unsupported
+from gateway.bodies import ChatBody, CompletionBody
+from gateway.parsing import B, parse_body, parse_json
+from gateway.pipeline import Pipeline
+from gateway.replies import Reply
+
+T = TypeVar("T")
+
+Result = dict[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int]
+
+PROGRESS_AFTER_SECONDS = 2
+_SERVER_SETTINGS = ListenerSettings.model_fields.keys() | ClusterSettings.model_fields.keys()
+
+
+class LLM:
+    """A loaded model. Close it, or use it in a `with` block. Threads may share it.
+
+    `settings` are the flags of `endstop serve`, with underscores.
+    """
+
+    def __init__(self, model: str | PathLike[str] | None = None, **settings: Any) -> None:
+        for name in settings:
+            if name in _SERVER_SETTINGS or name not in ServeSettings.model_fields:
+                raise StartupError(f"{name} is not a setting of LLM.")
+        given = ServeSettings.read(**settings | ({"model": fspath(model)} if model else {}))
+        refuse_unsupported(given)
+        opened = open_model(given)
+
+        # A loop of its own lets it be called from a notebook, or from any thread.
+        self._loop = asyncio.new_event_loop()
+        self._closed = False
+        thread = threading.Thread(target=self._loop.run_forever, name="endstop-llm", daemon=True)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._loop.close)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+            grammars = start_grammars(given, opened)
+            stack.callback(lambda: self._wait(grammars.aclose()))
+            engine = start_engine(given, opened, grammars)
+            stack.callback(lambda: self._wait(_let_others_end()))
+            stack.callback(engine.close)
+            options = gateway_options(given, opened, engine.max_model_len)
+            self._pipeline = Pipeline(
+                options, opened.tokenizer, opened.vocabulary, engine, grammars
+            )
+            # Enough to keep the batch full, and never so many that the queue refuses one.
+            self._at_once = min(2 * engine.stepper.scheduler.max_sequences, engine.capacity)
+            self._places = asyncio.Semaphore(self._at_once)
+            self._resources = stack.pop_all()
+
+    @overload
+    def chat(
+        self, messages: Conversation, *, return_exceptions: Literal[False] = ..., **fields: Any
+    ) -> Result: ...
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Conversation],
+        *,
+        return_exceptions: Literal[False] = ...,
+        **fields: Any,
+    ) -> list[Result]: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Conversation], *, return_exceptions: bool, **fields: Any
+    ) -> list[Result | EndstopError]: ...
+    def chat(self, messages: Any, *, return_exceptions: bool = False, **fields: Any) -> Any:
+        """Reply to a conversation, or to each of a list, as /v1/chat/completions would."""
+        many = _is_list(messages) and all(map(_is_list, messages[:1]))
+        requests = [{"messages": each} for each in (messages if many else [messages])]
+        results = self._run(ChatBody, Pipeline.chat, requests, fields, return_exceptions)
+        return results if many else results[0]
+
+    @overload
+    def complete(
+        self, prompt: Prompt, *, return_exceptions: Literal[False] = ..., **fields: Any
+    ) -> Result: ...
+    @overload
+    def complete(
+        self, prompt: Sequence[Prompt], *, return_exceptions: Literal[False] = ..., **fields: Any
+    ) -> list[Result]: ...
+    @overload
+    def complete(
+        self, prompt: Sequence[Prompt], *, return_exceptions: bool, **fields: Any
+    ) -> list[Result | EndstopError]: ...
+    def complete(self, prompt: Any, *, return_exceptions: bool = False, **fields: Any) -> Any:
+        """Continue text or token ids, or each of a list of them, as /v1/completions would."""
+        many = _is_list(prompt) and not (prompt and isinstance(prompt[0], int))
+        requests = [{"prompt": each} for each in (prompt if many else [prompt])]
+        results = self._run(CompletionBody, Pipeline.complete, requests, fields, return_exceptions)
+        return results if many else results[0]
+
+    def close(self) -> None:
+        """Stop the engine and free its memory. Requests that other threads are running fail."""
+        if not self._closed:
+            self._closed = True
+            self._resources.close()
+            del self._pipeline
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        kind: type[B],
+        prepare: Callable[[Pipeline, B], Awaitable[Reply]],
+        requests: list[dict[str, Any]],
+        fields: dict[str, Any],
+        return_exceptions: bool,
+    ) -> list[Result | EndstopError]:
+        if self._closed:
+            raise Unavailable("This LLM is closed.")
+        if fields.get("stream"):
+            raise BadRequest("LLM returns whole replies. Streams need the server.", "stream")
+        fields = fields | {"response_format": _response_format(fields.get("response_format"))}
+        pipeline, results = self._pipeline, dict[int, Result | EndstopError]()
+
+        async def work(turns: Iterator[tuple[int, dict[str, Any]]], bar: "tqdm[Any]") -> None:
+            for index, request in turns:
+                try:
+                    async with self._places:
+                        reply = await prepare(pipeline, parse_body(kind, _plain(fields | request)))
+                        results[index] = cast(Result, await reply.whole())
+                except EndstopError as error:
+                    if not return_exceptions:
+                        raise
+                    results[index] = error
+                bar.update()
+
+        async def run_all(bar: "tqdm[Any]") -> None:
+            turns = enumerate(requests)
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for _ in range(min(self._at_once, len(requests))):
+                        group.create_task(work(turns, bar))
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+
+        with tqdm(
+            total=len(requests),
+            unit="reply",
+            delay=PROGRESS_AFTER_SECONDS,
+            disable=len(requests) < 2,
+        ) as bar:
+            self._wait(run_all(bar))
+        return [results[index] for index in range(len(requests))]
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+
+async def _let_others_end() -> None:
+    """With the engine stopped, each soon fails. Their threads would otherwise wait for ever."""
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _response_format(given: Any) -> Any:
+    if isinstance(given, type) and issubclass(given, BaseModel):
+        return {"type": "json_schema", "json_schema": {"schema": given.model_json_schema()}}
+    return given
+
+
+def _plain(fields: dict[str, Any]) -> Any:
+    """What a server would have read, so that tuples and integer keys mean the same here."""
+    try:
+        return parse_json(json.dumps(fields))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadRequest(f"The request can't be written as JSON: {error}.") from None
