@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 # OpenAI's default for /v1/completions.
 _TEXT_MAX_TOKENS = 16
+# These take any document that validates, whatever the finish reason, so fillers would go unnoticed.
+_CLIENTS_BLIND_TO_LENGTH = (b"pydantic-ai/",)
 
 
 class Pipeline:
@@ -67,12 +69,12 @@ class Pipeline:
         self._longest_prompt = options.max_model_len * max(map(len, vocabulary.tokens))
         self._started = int(time.time())
 
-    async def chat(self, body: ChatBody) -> Reply:
+    async def chat(self, body: ChatBody, user_agent: bytes = b"") -> Reply:
         if body.top_logprobs and not body.logprobs:
             raise BadRequest("top_logprobs needs logprobs: true.", "top_logprobs")
         normalising.check_logprobs(body.top_logprobs, "top_logprobs", self._options)
         common = self._normalise(body, ChatWriter, prompts=1)
-        spelled = self._constraint(body)
+        spelled = self._constraint(body, user_agent)
         common = replace(
             common,
             logprobs=body.top_logprobs if body.logprobs else None,
@@ -192,14 +194,17 @@ class Pipeline:
             cache_salt=body.cache_salt,
         )
 
-    def _constraint(self, body: ChatBody | GrammarBody) -> Spelled | None:
+    def _constraint(self, body: ChatBody | GrammarBody, user_agent: bytes = b"") -> Spelled | None:
         tools = read_tools(body, self._prompter.syntax)
         if tools and not (tools.required or self._options.enable_auto_tool_choice):
             raise BadRequest(
                 'tool_choice "auto" is off on this server (--enable-auto-tool-choice).',
                 "tool_choice",
             )
-        return read_constraint(body, self._options, tools)
+        defaults = self._options
+        if defaults.on_length == "close" and user_agent.startswith(_CLIENTS_BLIND_TO_LENGTH):
+            defaults = replace(defaults, on_length="truncate")
+        return read_constraint(body, defaults, tools)
 
     def _thinking(self, body: ChatBody, prompt: tuple[int, ...]) -> Thinking | None:
         budget = None if body.thinking_token_budget < 0 else body.thinking_token_budget

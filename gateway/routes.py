@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -12,7 +11,7 @@ from starlette.routing import compile_path
 from contract.errors import Unavailable
 from contract.events import TokenSource
 from gateway import bodies, reply_shapes
-from gateway.exchange import Exchange
+from gateway.exchange import Exchange, header
 from gateway.parsing import B, parse_body, parse_json
 from gateway.pipeline import Pipeline
 from gateway.reception import Handler
@@ -47,6 +46,13 @@ class Route:
 def routes(
     pipeline: Pipeline, source: TokenSource, scrape: Callable[[], Awaitable[bytes]]
 ) -> list[Route]:
+    async def chat(exchange: Exchange) -> None:
+        body = _body(bodies.ChatBody, exchange)
+        await _send(await pipeline.chat(body, header(exchange.scope, b"user-agent")), exchange)
+
+    async def complete(exchange: Exchange) -> None:
+        await _send(await pipeline.complete(_body(bodies.CompletionBody, exchange)), exchange)
+
     async def grammars(exchange: Exchange) -> None:
         body = _body(bodies.GrammarBody, exchange)
         exchange.grammar, explanation = await pipeline.explain(body)
@@ -96,7 +102,7 @@ def routes(
         Route(
             "/v1/chat/completions",
             "Reply to a conversation",
-            partial(_generate, bodies.ChatBody, pipeline.chat),
+            chat,
             reply_shapes.ChatCompletion,
             bodies.ChatBody,
             reply_shapes.ChatCompletionChunk,
@@ -104,7 +110,7 @@ def routes(
         Route(
             "/v1/completions",
             "Continue one or more prompts",
-            partial(_generate, bodies.CompletionBody, pipeline.complete),
+            complete,
             reply_shapes.Completion,
             bodies.CompletionBody,
             reply_shapes.Completion,
@@ -143,10 +149,7 @@ def routes(
     ]
 
 
-async def _generate(
-    kind: type[B], prepare: Callable[[B], Awaitable[Reply]], exchange: Exchange
-) -> None:
-    reply = await prepare(_body(kind, exchange))
+async def _send(reply: Reply, exchange: Exchange) -> None:
     exchange.grammar, exchange.tally = reply.grammar, reply.tally
     if reply.stream_options:
         async with reply.stream() as chunks:

@@ -79,6 +79,11 @@ def test_a_failure_drops_unsent_text_so_that_the_request_can_be_tried_again():
     assert packed([Accepted(), delta("a"), END, failure], None) == [[Accepted(), failure]]
 
 
+def test_reasoning_is_not_merged_with_the_answer():
+    thoughts = [Delta(0, text, reasoning=True) for text in ("a", "b", "ab")]
+    assert packed([*thoughts[:2], delta("c")], None) == [[thoughts[2], delta("c")]]
+
+
 def test_a_bug_is_not_taken_for_the_end():
     with pytest.raises(KeyError):
         packed([Accepted(), KeyError()], None)
