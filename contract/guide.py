@@ -9,6 +9,28 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+JSON_LAYOUT = b'{}[]:," \t\r\n'
+
+
+class Place(Protocol):
+    """A point in a grammar, for guessing what comes next. Nothing here decides a token."""
+
+    name: int
+    """Equal for points that have the same grammar still to come."""
+    outline: bytes
+    """Equal for points that are alike, in any grammar: such as the end of a key."""
+    in_string: bool
+
+    @property
+    def forced_token(self) -> int | None:
+        """A likely first token of the text that must come next, if any must."""
+
+    def after(self, text: bytes) -> "Place | None":
+        """None if the text can't come next."""
+
+    def is_layout(self, text: bytes) -> bool:
+        """Whether the text, coming next, is only punctuation, whitespace and the grammar's own."""
+
 
 class Guide(Protocol):
     """Steers one reply. It runs on the step thread, so every call is quick.
@@ -24,6 +46,10 @@ class Guide(Protocol):
     @property
     def closed_early(self) -> bool:
         """Whether `advance` has overruled a token to stay within the budget."""
+
+    @property
+    def place(self) -> Place | None:
+        """None in a caller's own grammar, which only its backend can read."""
 
     def fill_mask(self, mask: "NDArray[np.int32]") -> None:
         """Overwrite `mask` with the tokens that may come next.

@@ -29,6 +29,8 @@ class WorkerStats:
     """Those from the prefix cache included."""
     prefix_hit_tokens: int = 0
     generation_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     preemptions: int = 0
     inter_token: Durations = Durations()
     mask: Durations = Durations()

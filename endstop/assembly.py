@@ -77,11 +77,12 @@ def start_grammars(settings: ServeSettings, model: Model) -> "GrammarCache":
 
 
 def start_engine(settings: ServeSettings, model: Model, grammars: GrammarSource) -> "Engine":
-    from worker.loading import load_engine
+    from worker.loading import choose_path, load_engine
 
+    options = settings.options(WorkerOptions)
+    choose_path(options)
     model.checkpoint.fetch_weights()
     log.info("Loading the weights")
-    options = settings.options(WorkerOptions)
     engine = load_engine(model.checkpoint.folder, model.vocabulary, grammars, options)
     log.info("%s", engine.summary)
     return engine

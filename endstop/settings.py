@@ -153,7 +153,11 @@ class WorkerSettings(Settings):
     """The size of the KV pool. By default it follows the memory that is free."""
     enable_prefix_caching: bool = WorkerOptions.enable_prefix_caching
     """Reuse the KV pages of prompts that start alike."""
-    enforce_eager: bool = False
+    drafts: bool = WorkerOptions.drafts
+    """Guess runs of tokens and verify each run in one pass. Replies are the same without."""
+    quantization: str | None = WorkerOptions.quantization
+    """`int8` rounds the weights to 8 bits, on the CPU kernels. Any other is refused."""
+    enforce_eager: bool = WorkerOptions.enforce_eager
     """Run without CUDA graphs."""
     cpu_kernels: Literal["auto", "on", "off"] = WorkerOptions.cpu_kernels
     """The tuned CPU kernels. `auto` uses them on x86 with AVX2."""
@@ -196,8 +200,6 @@ class UnsupportedSettings(Settings):
     enable_lora: bool = False
     """Refused."""
     lora_modules: Names = ()
-    """Refused."""
-    quantization: str | None = None
     """Refused."""
 
 

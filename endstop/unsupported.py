@@ -2,14 +2,13 @@
 
 from contract.errors import Unservable
 from endstop.setting_kinds import flag
-from endstop.settings import UnsupportedSettings
+from endstop.settings import ServeSettings, UnsupportedSettings
 
 _NEED_ANOTHER_ENGINE = {
     "tensor_parallel_size": "tensor parallelism",
     "pipeline_parallel_size": "pipeline parallelism",
     "enable_lora": "LoRA",
     "lora_modules": "LoRA",
-    "quantization": "quantised weights",
 }
 
 
@@ -18,7 +17,9 @@ def with_advice(error: Unservable) -> str:
     return f"{error.message.rstrip('.')}. Serve it with vLLM instead."
 
 
-def refuse_unsupported(settings: UnsupportedSettings) -> None:
+def refuse_unsupported(settings: ServeSettings) -> None:
+    if settings.quantization not in (None, "int8"):
+        raise Unservable("--quantization: Endstop supports only int8")
     for name, feature in _NEED_ANOTHER_ENGINE.items():
         if getattr(settings, name) != UnsupportedSettings.model_fields[name].default:
             raise Unservable(f"{flag(name)}: Endstop doesn't support {feature}")

@@ -56,6 +56,23 @@ class Closings:
             return None
         return None if text is None or len(text) >= LONGEST else text.encode()
 
+    def is_spelled_out(self, position: Position) -> bool:
+        return self._automaton.is_spelled_out(position.state)
+
+    def forced(self, position: Position, most: int) -> bytes:
+        """The text that must come next, up to `most` characters."""
+        state, text = position.state, ""
+        while len(text) < most and not (position.partial or state.nullable):
+            try:
+                moves = self._automaton.moves(state)
+            except RecursionError:
+                break
+            spans = [span for ranges in moves.values() for span in ranges]
+            if len(spans) != 1 or spans[0][0] != spans[0][1]:
+                break
+            [state], text = moves, text + chr(spans[0][0])
+        return text.encode()
+
 
 def _characters_starting(partial: bytes) -> ex.Ranges:
     size = 2 if partial[0] < 0xE0 else 3 if partial[0] < 0xF0 else 4

@@ -11,6 +11,7 @@ from contract.errors import BadRequest, EndstopError
 from contract.vocabulary import Vocabulary
 from grammar_cache.backends.interface import Loaded, Mask, Matcher
 from grammar_cache.closing import LOST, Closer, Closings, Position
+from grammar_cache.places import PLACES_BYTES, Place, Places
 from grammar_cache.spelling import Speller
 
 _KEPT_MASKS = 192
@@ -43,9 +44,10 @@ class Grammar:
         self._markers = tuple(markers)
         self.tokens = tokens
         self.closings = closings
+        self.places = closings and Places(closings, tokens.speller)
         self.masks: dict[Position, Mask] = {}
         """Replies to one schema pass through the same few positions. The oldest goes first."""
-        self.size_bytes = loaded.size_bytes + _KEPT_MASKS * tokens.ordinary.nbytes
+        self.size_bytes = loaded.size_bytes + _KEPT_MASKS * tokens.ordinary.nbytes + PLACES_BYTES
         self._loaded = loaded
         shortest = closings.shortest if closings else None
         self._shortest = None if shortest is None else tokens.speller.spell(shortest)
@@ -131,6 +133,11 @@ class Guide:
     @property
     def complete(self) -> bool:
         return self._grammar.matches_empty if self._fresh else self._matcher.complete
+
+    @property
+    def place(self) -> Place | None:
+        places = self._grammar.places
+        return places.at(self._position) if places else None
 
     def fill_mask(self, mask: Mask) -> None:
         masks = self._grammar.masks

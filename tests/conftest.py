@@ -1,4 +1,10 @@
+import os
+
+import torch
 from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is imported.
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
 
 settings.register_profile(
     "seeded",

@@ -60,6 +60,11 @@ class Batch(NamedTuple):
         )
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from unpinned memory would make the host wait for all that the device has to do."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 class KvStore(Protocol):
     def copy_page(self, source: int, target: int) -> None: ...
 

@@ -116,6 +116,8 @@ class Engine:
             prompt_tokens=meter.prompt_tokens,
             prefix_hit_tokens=meter.prefix_hit_tokens,
             generation_tokens=meter.generation_tokens,
+            draft_tokens=meter.draft_tokens,
+            accepted_draft_tokens=meter.accepted_draft_tokens,
             preemptions=scheduler.preemptions,
             inter_token=meter.inter_token.read(),
             mask=meter.mask.read(),

@@ -1,6 +1,8 @@
 """From a folder of weights to a running engine: choose the device and path, and size the pool."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,14 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from contract.errors import StartupError
+from contract.errors import StartupError, Unservable
 from contract.guide import GrammarSource
 from contract.vocabulary import Vocabulary
 from worker.attention import TorchPages
 from worker.batch import Batch, Model, Span
+from worker.drafts.costs import measure_passes
+from worker.drafts.drafter import Drafter
+from worker.drafts.guessing import Guesser
 from worker.engine import Engine, Loaded
 from worker.modules import ATTENTION, ModuleModel
 from worker.options import DEFAULT_MAX_NUM_BATCHED_TOKENS, DEFAULT_MAX_NUM_SEQS, WorkerOptions
@@ -25,6 +30,8 @@ from worker.stepper import Stepper
 from worker.support import KvShape, check_supported, context_length
 
 log = logging.getLogger(__name__)
+
+Reader = Callable[[Any, torch.dtype], Any]
 
 _GIB = 2**30
 # The prefix cache grows to fill the pool, so a CPU's is kept to what a laptop can spare.
@@ -44,13 +51,15 @@ def load_engine(
 
 
 @torch.inference_mode()
-def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded:
+def load(
+    folder: Path, vocabulary: Vocabulary, options: WorkerOptions, read_weights: Reader | None = None
+) -> Loaded:
+    """`read_weights` makes the module from its config and type, in place of the folder's files."""
     # Never remote code: only transformers' own modules call the attention that we register.
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     check_supported(config)
     max_len = context_length(config, options.max_model_len)
-    device = _choose_device(options)
-    kernels = device.type == "cpu" and _use_kernels(options)
+    device, kernels = choose_path(options)
     threads = options.cpu_threads or usable_cores()
     torch.set_num_threads(threads)
     max_sequences = options.max_num_seqs or DEFAULT_MAX_NUM_SEQS[device.type]
@@ -65,7 +74,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         raise StartupError(
             f"too little memory: the weights need {_show(size)} and {_show(free)} is free"
         )
-    module = _read_weights(folder, config, dtype).to(device)
+    module = (read_weights or partial(_read_weights, folder))(config, dtype).to(device)
     width = module.get_input_embeddings().num_embeddings
 
     shape = KvShape.of(config)
@@ -75,6 +84,11 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         page_bytes = CpuPages.page_bytes(shape)
     else:
         page_bytes = TorchPages.page_bytes(shape, dtype)
+    triton = None
+    if device.type == "cuda":
+        from worker.cuda.model import TritonWeights
+
+        triton = TritonWeights(module, max_len, max_tokens, max_sequences)
     one_context = pages_for(max_len) * page_bytes
     if options.kv_cache_memory_bytes:
         room = options.kv_cache_memory_bytes
@@ -83,21 +97,27 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
                 f"too little memory: --kv-cache-memory-bytes asks for {_show(room)} and "
                 f"{_show(free - size)} is free beside the weights"
             )
-    elif device.type == "cpu":
-        room = min((free - size) // 2, max(_CPU_POOL_BYTES, one_context))
+    elif triton:
+        longest = min(max_tokens, max_len)
+        room = _gpu_room(triton.model(pages_for(longest), graphs=None), longest, options)
     else:
-        room = _gpu_room(module, shape, min(max_tokens, max_len), options)
+        room = min((free - size) // 2, max(_CPU_POOL_BYTES, one_context))
     pages = min(room // page_bytes, max_sequences * pages_for(max_len))
     max_len = _fit_context(max_len, pages, one_context, options)
 
     if kernels:
         from worker.cpu.model import kernel_model
 
-        model = kernel_model(module, pages, max_len, max_tokens, threads)
+        model = kernel_model(
+            module, pages, max_len, max_tokens, threads, options.quantization == "int8"
+        )
         path = f"{threads} CPU threads with tuned kernels"
+    elif triton:
+        model = triton.model(pages, graphs=not options.enforce_eager)
+        path = f"CUDA with Triton kernels and {len(getattr(model, 'graphs', ()))} graphs"
     else:
         model = ModuleModel(module, TorchPages(shape, pages, dtype, device), device)
-        path = f"{device.type.upper()} with plain torch"
+        path = "the CPU with plain torch"
     del module
     _warm_up(model, 1)
 
@@ -110,22 +130,32 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
     )
     unused = [token for token, data in enumerate(vocabulary.tokens) if not data]
     sampler = Sampler(min(width, len(vocabulary)), unused, device)
+    kind = options.quantization or str(dtype).removeprefix("torch.")
     summary = (
-        f"{str(dtype).removeprefix('torch.')} weights on {path}, a context of {max_len:,} tokens, "
+        f"{kind} weights on {path}, a context of {max_len:,} tokens, "
         f"KV pages for {pages * PAGE:,} (up to {_show(pages * page_bytes)})"
     )
-    return Loaded(Stepper(model, scheduler, sampler, vocabulary), max_len, width, summary)
+    drafter = None
+    if options.drafts:
+        costs = measure_passes(model, max_tokens, max_len)
+        drafter = Drafter(Guesser(vocabulary), costs)
+    return Loaded(Stepper(model, scheduler, sampler, vocabulary, drafter), max_len, width, summary)
 
 
-def _choose_device(options: WorkerOptions) -> torch.device:
+def choose_path(options: WorkerOptions) -> tuple[torch.device, bool]:
+    """The device, and whether to use the CPU kernels. It needs no weights."""
     if options.device == "cuda" and not torch.cuda.is_available():
         raise StartupError("--device cuda: torch finds no CUDA device")
-    return torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+    cuda = options.device != "cpu" and torch.cuda.is_available()
+    kernels = (
+        not cuda and options.cpu_kernels != "off" and (options.cpu_kernels == "on" or _has_avx2())
+    )
+    if options.quantization and not (kernels and _has_avx2()):
+        raise Unservable("--quantization int8 runs only on the CPU kernels, on x86 with AVX2")
+    return torch.device("cuda" if cuda else "cpu"), kernels
 
 
-def _use_kernels(options: WorkerOptions) -> bool:
-    if options.cpu_kernels != "auto":
-        return options.cpu_kernels == "on"
+def _has_avx2() -> bool:
     from worker.cpu.vectors import HAS_AVX2  # Numba is imported only where it may be used
 
     return HAS_AVX2
@@ -175,15 +205,16 @@ def _read_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     return module.requires_grad_(False)
 
 
-def _warm_up(model: Model, tokens: int) -> None:
-    model.forward(Batch.of([Span([0] * tokens, 0, range(pages_for(tokens)), tokens)]))
+def _warm_up(model: Model, tokens: int) -> torch.Tensor:
+    return model.forward(Batch.of([Span([0] * tokens, 0, range(pages_for(tokens)), tokens)]))
 
 
-def _gpu_room(module: Any, shape: KvShape, tokens: int, options: WorkerOptions) -> int:
+def _gpu_room(trial: Model, tokens: int, options: WorkerOptions) -> int:
     """What is left of our share of the card after the largest pass, which torch keeps reserved."""
-    kv = TorchPages(shape, pages_for(tokens), module.dtype, module.device)
-    _warm_up(ModuleModel(module, kv, module.device), tokens)
-    free, total = torch.cuda.mem_get_info(module.device)
+    torch.cuda.empty_cache()
+    # Scoring a prompt takes the most: logits for every token, and their logprobs.
+    _warm_up(trial, tokens).log_softmax(1)
+    free, total = torch.cuda.mem_get_info()
     return min(free, int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved())
 
 
@@ -201,4 +232,4 @@ def _fit_context(max_len: int, pages: int, needed: int, options: WorkerOptions) 
 
 
 def _show(size: int) -> str:
-    return f"{size / _GIB:.2f} GiB"
+    return f"{size / _GIB:.2f} GiB" if size >= _GIB else f"{size / 2**20:.1f} MiB"

@@ -14,8 +14,8 @@ class Tally:
         self._counts = [0] * (len(SECONDS_BUCKETS) + 1)
         self._seconds = 0.0
 
-    def add(self, seconds: float) -> None:
-        self._counts[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+    def add(self, seconds: float, among: int = 1) -> None:
+        self._counts[bisect_left(SECONDS_BUCKETS, seconds / among)] += among
         self._seconds += seconds
 
     def read(self) -> Durations:
@@ -27,6 +27,8 @@ class Meter:
     prompt_tokens: int = 0
     prefix_hit_tokens: int = 0
     generation_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     inter_token: Tally = field(default_factory=Tally)
     mask: Tally = field(default_factory=Tally)
     _mask_seconds: float = 0.0

@@ -6,7 +6,7 @@ import torch
 from transformers import AttentionInterface
 
 from worker.attention import Attend
-from worker.batch import Batch, KvStore
+from worker.batch import Batch, KvStore, upload
 from worker.support import NO_WINDOW
 
 ATTENTION = "endstop"
@@ -45,7 +45,7 @@ class ModuleModel:
 
     def forward(self, batch: Batch) -> torch.Tensor:
         tokens, positions, outputs = (
-            torch.from_numpy(array).to(self._device)
+            upload(torch.from_numpy(array), self._device)
             for array in (batch.tokens, batch.positions, batch.outputs)
         )
         logits: torch.Tensor = self._module(

@@ -21,6 +21,10 @@ class WorkerOptions:
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
+    drafts: bool = True
+    enforce_eager: bool = False
+    quantization: str | None = None
+    """`int8` is the only kind."""
     cpu_kernels: Literal["auto", "on", "off"] = "auto"
     """`auto` uses the tuned kernels on x86 with AVX2, and plain torch elsewhere."""
     cpu_threads: int | None = None

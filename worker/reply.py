@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from contract.events import Event, Finished, Logprob
-from contract.guide import Grammar, Guide
+from contract.guide import Grammar, Guide, Place
 from contract.request import Request
 from contract.vocabulary import Vocabulary
 from worker.reply_text import ReplyText
@@ -65,6 +65,26 @@ class Reply(Sequence):
         """End at once if there is nothing to draw."""
         return self._end_if_spent()
 
+    @property
+    def place(self) -> Place | None:
+        return self._guide.place if self._guide else None
+
+    def rows(self, draft: list[int]) -> list[Row]:
+        """The next row, and one after each token of the draft, for as far as it can be right.
+
+        A twin walks the draft, so a miss leaves nothing here to undo.
+        """
+        rows = [self.row()]
+        twin = self.fork() if draft else self
+        for token in draft:
+            if not rows[-1].allows(token) or twin.accept(token) != token:
+                break
+            twin.record(token, None)
+            if twin.finished:
+                break
+            rows.append(twin.row().detached())
+        return rows
+
     def row(self) -> Row:
         request = self.request
         number = uniform(self._seed, self._choice, request.attempt, self.drawn)
@@ -100,7 +120,7 @@ class Reply(Sequence):
         return gap
 
     def record(self, token: int | None, logprob: Logprob | None) -> list[Event]:
-        """Add what `accept` returned to the reply, and say what the caller can now be told."""
+        """Add what `accept` returned. Events come only where the reply or its thought ends."""
         if token is None:
             return self._end(False)
         ends = self._at_end_token
@@ -117,10 +137,12 @@ class Reply(Sequence):
                 return self._end(
                     True, token if ends and token in self.request.stops.token_ids else None
                 )
-        events += self._end_if_spent()
-        if not self.finished and self.request.stream and (delta := self._text.take(self._choice)):
-            events.append(delta)
-        return events
+        return events + self._end_if_spent()
+
+    def news(self) -> list[Event]:
+        """For a stream, the text that can be sent now."""
+        delta = self._text.take(self._choice) if self.request.stream else None
+        return [delta] if delta else []
 
     def _new_guide(self) -> Guide | None:
         budget = self.request.max_tokens - self.drawn if self.request.close else None

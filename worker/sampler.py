@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from contract.events import Logprob
 from contract.request import Sampling
+from worker.batch import upload
 
 FAILED = -1
 
@@ -42,6 +43,23 @@ class Row:
     """The distinct tokens of the prompt and the reply."""
     counts: Mapping[int, int] = field(default_factory=dict)
     """How often the reply has used each token."""
+
+    def allows(self, token: int) -> bool:
+        if self.mask is None:
+            return token not in self.banned
+        return bool(int(self.mask[token // 32]) >> token % 32 & 1)
+
+    def detached(self) -> "Row":
+        """A copy that its reply's later tokens don't change."""
+        sampling = self.sampling
+        return replace(
+            self,
+            mask=None if self.mask is None else self.mask.copy(),
+            seen=set(self.seen) if sampling.repetition_penalty != 1 else (),
+            counts=dict(self.counts)
+            if sampling.presence_penalty or sampling.frequency_penalty
+            else {},
+        )
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,9 @@ class Sampler:
             tokens[index] = self._draw(gaps, [rows[i] for i in drawn])
         return torch.where(best.isfinite(), tokens, FAILED).tolist()
 
+    def pick(self, logits: torch.Tensor, indices: list[int]) -> torch.Tensor:
+        return logits if indices == list(range(len(logits))) else logits[self._tensor(indices)]
+
     def rank(
         self, logits: torch.Tensor, rows: Sequence[Row], counts: Sequence[int]
     ) -> list[Ranking]:
@@ -122,7 +143,7 @@ class Sampler:
         return scores
 
     def _tensor(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return torch.tensor(values, dtype=dtype, device=self._device)
+        return upload(torch.as_tensor(values, dtype=dtype), self._device)
 
     def _scatter(
         self, entries: list[tuple[int, Collection[int], Any]]
@@ -169,7 +190,7 @@ class Sampler:
 
     def _mask(self, scores: torch.Tensor, rows: Sequence[Row]) -> None:
         if len(self._unused):
-            scores[:, self._unused] = -math.inf
+            scores.index_fill_(1, self._unused, -math.inf)
         if all(row.mask is None for row in rows):
             return
         packed = np.full((len(rows), self._padded // 8), 255, np.uint8)
@@ -177,7 +198,7 @@ class Sampler:
             if row.mask is not None:
                 source = row.mask.view(np.uint8)[: len(target)]
                 target[: len(source)] = source
-        indices = torch.from_numpy(packed).to(self._device).view(-1).int()
+        indices = upload(torch.from_numpy(packed), self._device).view(-1).int()
         scores += self._byte_to_offsets.index_select(0, indices).view_as(scores)
 
     def _draw(self, gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
@@ -188,13 +209,13 @@ class Sampler:
             weights *= weights >= self._column([s.min_p for s in options])
         if cut := [i for i, s in enumerate(options) if 0 < s.top_k < self._width]:
             ks = [options[i].top_k for i in cut]
-            kept = weights[cut]
+            kept = weights[index := self._tensor(cut)]
             least = kept.topk(max(ks)).values.gather(1, self._tensor(ks)[:, None] - 1)
-            weights[cut] = kept * (kept >= least)
+            weights[index] = kept * (kept >= least)
         if cut := [i for i, s in enumerate(options) if s.top_p < 1]:
-            kept = weights[cut]
+            kept = weights[index := self._tensor(cut)]
             least = self._nucleus_floor(kept, self._column([options[i].top_p for i in cut]))
-            weights[cut] = kept * (kept >= least)
+            weights[index] = kept * (kept >= least)
 
         blocks = weights.view(len(rows), -1, _BLOCK)
         share = self._tensor([row.uniform for row in rows], torch.float64)[:, None]

@@ -121,6 +121,14 @@ class Scheduler(Generic[S]):
                 pass
         return self._share_tokens()
 
+    def reserve(self, sequence: S, extra: int) -> bool:
+        """After `plan`, find pages for a draft of `extra` tokens, if some are to spare."""
+        if len(sequence.pages) < pages_for(len(sequence.tokens) + extra):
+            if self.pool.free <= len(self.running):
+                return False
+            sequence.pages.append(self.pool.take())
+        return True
+
     def advance(self, sequence: S, count: int) -> None:
         """Record that a pass computed `count` more tokens, and publish the pages that it filled."""
         first = sequence.computed // PAGE
@@ -217,7 +225,7 @@ class Scheduler(Generic[S]):
         """Give it pages of its own for every token that is yet to be computed, if there are any."""
         pages, current = sequence.pages, sequence.computed // PAGE
         shared = current < len(pages) and self.pool.holders(pages[current]) > 1
-        missing = pages_for(len(sequence.tokens)) - len(pages)
+        missing = max(pages_for(len(sequence.tokens)) - len(pages), 0)
         if missing + shared > self.pool.free:
             return False
         if shared:

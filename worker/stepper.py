@@ -1,9 +1,11 @@
 """One step of the engine: schedule, run the model, sample, and say what came of it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
+from operator import eq
 from time import perf_counter
 
 import torch
@@ -14,6 +16,7 @@ from contract.guide import Grammar
 from contract.request import Request
 from contract.vocabulary import Vocabulary
 from worker.batch import Batch, Model, Span
+from worker.drafts.drafter import Drafter
 from worker.meter import Meter
 from worker.reply import Reply
 from worker.sampler import FAILED, Row, Sampler
@@ -39,10 +42,11 @@ class _Draw:
     job: Job
     reply: Reply
     index: int
-    """Of its row in the pass's logits."""
-    row: Row
-    token: int | None = None
-    logprob: Logprob | None = None
+    """Of its first row in the pass's logits."""
+    draft: list[int]
+    rows: list[Row]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
 
 
 Outcome = tuple[Job, Event | EndstopError]
@@ -53,11 +57,18 @@ class Stepper:
     """Not thread-safe. Whatever goes wrong for one request fails that request alone."""
 
     def __init__(
-        self, model: Model, scheduler: Scheduler[Reply], sampler: Sampler, vocabulary: Vocabulary
+        self,
+        model: Model,
+        scheduler: Scheduler[Reply],
+        sampler: Sampler,
+        vocabulary: Vocabulary,
+        drafter: Drafter | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.model = model
         self.meter = Meter()
+        self.drafter = drafter
+        self._drafts: dict[Reply, list[int]] = {}
         self._sampler = sampler
         self._vocabulary = vocabulary
         self._jobs: dict[Reply, Job] = {}
@@ -82,6 +93,7 @@ class Stepper:
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
         if work := self.scheduler.plan():
+            self._propose(work)
             self._run(work)
         for job, search in list(self._searches.items()):
             with self._alone(job):
@@ -89,8 +101,20 @@ class Stepper:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
+    def _propose(self, work: _Work) -> None:
+        self._drafts = {}
+        if self.drafter:
+            replies = [
+                reply
+                for reply, _ in work
+                if reply.drawn and reply.pending == 1 and reply.request.length_penalty is None
+            ]
+            tokens = sum(count for _, count in work)
+            self._drafts = self.drafter.propose(replies, tokens, self.scheduler.reserve)
+            self.meter.draft_tokens += sum(map(len, self._drafts.values()))
+
     def _run(self, work: _Work) -> None:
-        spans = [_span(reply, count) for reply, count in work]
+        spans = [_span(reply, count, self._drafts.get(reply, [])) for reply, count in work]
         try:
             logits = self.model.forward(Batch.of(spans))
         except Exception as error:
@@ -114,7 +138,8 @@ class Stepper:
                     if reply.scores_prompt:
                         self._score_prompt(job, reply, span, logits[end - span.outputs : end])
                     if reply.computed == len(reply.tokens):
-                        drawing += [(each, end - 1) for each in self._ready(job, reply)]
+                        index = end - 1 - len(self._drafts.get(reply, ()))
+                        drawing += [(each, index) for each in self._ready(job, reply)]
         self._draw(logits, drawing)
 
     def _score_prompt(self, job: Job, reply: Reply, span: Span, logits: torch.Tensor) -> None:
@@ -150,7 +175,8 @@ class Stepper:
             for reply, index in drawing:
                 if job := self._jobs.get(reply):
                     with self._alone(job):
-                        draws.append(_Draw(job, reply, index, reply.row()))
+                        draft = self._drafts.get(reply, [])
+                        draws.append(_Draw(job, reply, index, draft, reply.rows(draft)))
         if beams := [draw for draw in draws if draw.job in self._searches]:
             self._rank(logits, beams)
         if sampled := [draw for draw in draws if draw.job.request.length_penalty is None]:
@@ -160,7 +186,8 @@ class Stepper:
 
     def _rank(self, logits: torch.Tensor, draws: list[_Draw]) -> None:
         counts = [CANDIDATES_PER_BEAM * len(draw.job.request.choices) for draw in draws]
-        rankings = self._sampler.rank(_rows_of(logits, draws), [d.row for d in draws], counts)
+        logits = self._sampler.pick(logits, [draw.index for draw in draws])
+        rankings = self._sampler.rank(logits, [draw.rows[0] for draw in draws], counts)
         for draw, ranking in zip(draws, rankings, strict=True):
             self._searches[draw.job].offer(draw.reply, ranking)
 
@@ -187,34 +214,61 @@ class Stepper:
         self._jobs |= dict.fromkeys(job.replies, job)
 
     def _sample(self, logits: torch.Tensor, draws: list[_Draw]) -> None:
-        tokens = self._sampler.sample(_rows_of(logits, draws), [draw.row for draw in draws])
-        with self.meter.masking():
-            for draw, token in zip(draws, tokens, strict=True):
-                with self._alone(draw.job):
-                    if token == FAILED:
-                        raise _why_no_token(draw.row)
-                    draw.token = draw.reply.accept(token)
-
-        if wanted := [
-            (draw, draw.token, alternatives)
+        """Every position is sampled as if it were the only one. A draft is kept while it agrees."""
+        indices = [draw.index + offset for draw in draws for offset in range(len(draw.rows))]
+        rows = [row for draw in draws for row in draw.rows]
+        tokens = iter(self._sampler.sample(self._sampler.pick(logits, indices), rows))
+        for draw in draws:
+            sampled = list(islice(tokens, len(draw.rows)))
+            agreed = sum(takewhile(bool, map(eq, sampled, draw.draft)))
+            draw.tokens = sampled[: agreed + 1]
+        wanted = [
+            (draw, offset, token)
             for draw in draws
-            if draw.token is not None and (alternatives := draw.job.request.logprobs) is not None
-        ]:
-            scored, chosen, counts = zip(*wanted, strict=True)
-            logprobs = self._sampler.logprobs(_rows_of(logits, scored), chosen, counts)
-            for draw, logprob in zip(scored, logprobs, strict=True):
-                draw.logprob = logprob
+            if draw.job.request.logprobs is not None
+            for offset, token in enumerate(draw.tokens)
+            if token != FAILED
+        ]
+        for (draw, _, _), logprob in zip(wanted, self._logprobs(logits, wanted), strict=True):
+            draw.logprobs.append(logprob)
         now = perf_counter()
         for draw in draws:
             if not draw.job.failed:
-                self._record(draw, now)
+                with self._alone(draw.job):
+                    self._record(logits, draw, now)
 
-    def _record(self, draw: _Draw, now: float) -> None:
-        self.meter.generation_tokens += draw.token is not None
-        if (gap := draw.reply.clock(now)) is not None:
-            self.meter.inter_token.add(gap)
-        with self._alone(draw.job):
-            self._report(draw.job, draw.reply, draw.reply.record(draw.token, draw.logprob))
+    def _logprobs(self, logits: torch.Tensor, of: list[tuple[_Draw, int, int]]) -> list[Logprob]:
+        """Of tokens at offsets in draws."""
+        if not of:
+            return []
+        picked = self._sampler.pick(logits, [draw.index + offset for draw, offset, _ in of])
+        counts = [draw.job.request.logprobs or 0 for draw, _, _ in of]
+        return self._sampler.logprobs(picked, [token for _, _, token in of], counts)
+
+    def _record(self, logits: torch.Tensor, draw: _Draw, now: float) -> None:
+        reply, events = draw.reply, list[Event]()
+        gap, before = reply.clock(now), len(reply.tokens)
+        for offset, sampled in enumerate(draw.tokens):
+            if offset:  # The token before was the draft's, so the pass has computed it.
+                self.scheduler.advance(reply, 1)
+            if sampled == FAILED:
+                raise _why_no_token(draw.rows[offset])
+            with self.meter.masking():
+                token = reply.accept(sampled)
+            logprob = draw.logprobs[offset] if draw.logprobs else None
+            if logprob and token is not None and token != sampled:
+                [logprob] = self._logprobs(logits, [(draw, offset, token)])
+            events += reply.record(token, logprob)
+            if token != sampled or reply.finished:
+                break
+        if drawn := reply.tokens[before:]:
+            self.meter.generation_tokens += len(drawn)
+            self.meter.accepted_draft_tokens += sum(map(eq, drawn, draw.draft))
+            if gap is not None:
+                self.meter.inter_token.add(gap, among=len(drawn))
+            if self.drafter:
+                self.drafter.learn(reply, drawn)
+        self._report(draw.job, reply, events + reply.news())
 
     def _start(self, job: Job, choice: int) -> Reply:
         reply = Reply(job.request, choice, self._vocabulary, job.grammar)
@@ -230,6 +284,8 @@ class Stepper:
     def _retire(self, reply: Reply) -> None:
         if self._jobs.pop(reply, None):
             self.scheduler.remove(reply)
+            if self.drafter:
+                self.drafter.guesser.forget(reply)
 
     @contextmanager
     def _alone(self, job: Job) -> Iterator[None]:
@@ -249,18 +305,14 @@ class Stepper:
         self._outcomes.append((job, error))
 
 
-def _span(reply: Reply, count: int) -> Span:
+def _span(reply: Reply, count: int, draft: list[int]) -> Span:
     end = reply.computed + count
     outputs = count if reply.scores_prompt else int(end == len(reply.tokens))
-    return Span(reply.tokens[reply.computed : end], reply.computed, reply.pages, outputs)
+    tokens = reply.tokens[reply.computed : end] + draft
+    return Span(tokens, reply.computed, reply.pages, outputs + len(draft))
 
 
 def _why_no_token(row: Row) -> EndstopError:
     if row.mask is not None and not row.mask.any():
         return EndstopError("No token of this model can continue the reply within its constraint.")
     return EndstopError("The model gave no finite score to any token that the request allows.")
-
-
-def _rows_of(logits: torch.Tensor, draws: Sequence[_Draw]) -> torch.Tensor:
-    indices = [draw.index for draw in draws]
-    return logits if indices == list(range(len(logits))) else logits[indices]

@@ -48,6 +48,14 @@ class Automaton:
             after = self._steps[state, char] = ex.alt(*found)
         return after
 
+    def is_spelled_out(self, state: Expr) -> bool:
+        """Whether the next character must be from a literal text, and not from any class."""
+        return all(
+            isinstance(head, ex.Text)
+            or (isinstance(head, ex.Alt | ex.Ref) and self.is_spelled_out(head))
+            for head, _ in self._heads(state)
+        )
+
     def _heads(self, state: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Each part that can read the next character, with what follows it."""
         stack = [state]

@@ -149,6 +149,19 @@ def test_sixteen_bit_weights_lose_nothing_on_the_kernels(name, tmp_path):
     check_agreement(folder, BYTES, random_prompts(5, 40), 10, {"cpu_kernels": "on"})
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_int8_scores_a_text_almost_as_the_full_weights_do(name, tmp_path):
+    folder, request = (
+        save_random_model(tmp_path, TINY[name]()),
+        greedy(range(60), score_prompt=True),
+    )
+    full, rounded = (
+        torch.tensor([each.value for each in run(stepper, request)[0].prompt_scores])
+        for stepper in (stepper_for(folder), stepper_for(folder, quantization="int8"))
+    )
+    assert 1e-4 < (full - rounded).abs().mean() < 0.03
+
+
 @pytest.mark.parametrize("options", PATHS)
 @pytest.mark.parametrize("name", [SMOL, "distilbert/distilgpt2"])
 def test_real_models_agree_with_transformers(name, options):

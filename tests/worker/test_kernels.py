@@ -57,6 +57,39 @@ def test_linear_matches_torch(dtype, rows, inputs, outputs, threads, mode, norme
     assert torch.equal(apply(1), apply(rows)[:1])
 
 
+@settings(max_examples=40)
+@example(50, 550, 70, 3, GATE)
+@given(
+    st.integers(1, 60),
+    st.integers(1, 600),
+    st.integers(1, 130),
+    st.integers(1, 3),
+    st.sampled_from([SET, GATE]),
+)
+def test_int8_matches_torch_on_the_rounded_weights(rows, pairs, outputs, threads, mode):
+    torch.manual_seed(rows)
+    x = torch.randn(rows, 2 * pairs)
+    weight, up = torch.randn(2, outputs, 2 * pairs) / pairs**0.5
+    x[0], weight[0] = 1, 0.01  # the largest sum that there can be
+
+    def product(matrix):
+        slabs = [(slab, slab.abs().amax(1, keepdim=True) / 127) for slab in matrix.split(512, 1)]
+        return x @ torch.cat([(slab / scale).round() * scale for slab, scale in slabs], 1).T
+
+    def apply():
+        out = torch.zeros(rows, padded(outputs))
+        packed = pack(interleave(weight, up) if mode == GATE else weight, int8=True)
+        linear(x.numpy(), NO_NORM, packed, out.numpy(), mode, workspace(threads, 2 * pairs))
+        return out[:, :outputs]
+
+    expected = product(weight)
+    if mode == GATE:
+        expected = torch.nn.functional.silu(expected) * product(up)
+    torch.testing.assert_close(apply(), expected, atol=2e-3, rtol=1e-3)
+    x[-1, -1] = torch.nan
+    assert apply()[-1].isnan().all()
+
+
 @settings(max_examples=60)
 @example([(1100, 70), (511, 2)], 2, 3, 64, 530)
 @given(
@@ -95,7 +128,7 @@ def test_attention_matches_torch(sequences, kv_heads, group, size, window):
 @pytest.mark.skipif(LANES != 16, reason="the tests above already ran with 8 lanes")
 def test_the_kernels_are_right_without_avx512():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    selection = "attention_matches or (linear_matches and bfloat16)"
+    selection = "attention_matches or int8 or (linear_matches and bfloat16)"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", selection]
     result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout
+    assert "3 passed" in result.stdout, result.stdout

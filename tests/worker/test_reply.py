@@ -24,11 +24,6 @@ from worker.reply import Reply
 BOS = 257
 
 
-def allows(row, token):
-    in_mask = row.mask is None or int(row.mask[token // 32]) >> token % 32 & 1
-    return bool(in_mask) and token not in row.banned
-
-
 def start(vocabulary=BYTES, shape=None, max_tokens=99, **fields):
     plan = grammar = None
     if shape:
@@ -43,8 +38,8 @@ def play(script, vocabulary=BYTES, shape=None, **fields):
     events = reply.begin()
     for token in script:
         if not reply.finished:
-            assert allows(reply.row(), token)
-            events += reply.record(reply.accept(token), Logprob(token, -1.0))
+            assert reply.row().allows(token)
+            events += reply.record(reply.accept(token), Logprob(token, -1.0)) + reply.news()
     for event in events:
         result.add(event)
     choice = result.choices[0]
@@ -117,7 +112,7 @@ def test_a_constrained_reply_never_gains_the_space_that_a_tokenizer_puts_first()
 
 def test_logprobs_travel_with_the_text_that_was_held():
     reply = start(stops=Stops(("abc",)), stream=True)
-    events = [reply.record(reply.accept(token), None) for token in "xabé".encode()]
+    events = [reply.record(reply.accept(token), None) + reply.news() for token in "xabé".encode()]
     assert [[(delta.text, bytes(delta.tokens)) for delta in step] for step in events] == [
         [("x", b"x")],
         [],
@@ -157,10 +152,10 @@ def test_special_tokens_are_shown_on_request_but_the_end_token_is_not():
 
 def test_end_tokens_are_banned_until_min_tokens():
     reply = start(stops=Stops(token_ids=frozenset({44}), min_tokens=1))
-    assert not allows(reply.row(), EOS)
-    assert not allows(reply.row(), 44)
+    assert not reply.row().allows(EOS)
+    assert not reply.row().allows(44)
     reply.record(reply.accept(97), None)
-    assert allows(reply.row(), EOS)
+    assert reply.row().allows(EOS)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +170,7 @@ def test_a_stop_counts_only_after_a_complete_match(stops, reason):
 def test_an_end_token_is_allowed_only_where_the_match_is_complete():
     reply, allowed = start(shape=Regex("(ab)+")), []
     for token in b"abab":
-        allowed.append(allows(reply.row(), EOS))
+        allowed.append(reply.row().allows(EOS))
         reply.record(reply.accept(token), None)
     assert allowed == [False, False, True, False]
 

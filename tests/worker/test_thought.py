@@ -11,7 +11,7 @@ from contract.events import Delta, Logprob
 from contract.request import Stops, Thinking
 from contract.vocabulary import Vocabulary
 from tests.worker.engines import BYTES, EOS
-from tests.worker.test_reply import allows, start
+from tests.worker.test_reply import start
 
 OPEN, CLOSE = 258, 259
 OBJECT = JsonSchema('{"properties":{"a":{"type":"string"}},"required":["a"]}')
@@ -40,8 +40,8 @@ def think(style, wishes, opened=False, budget=None, **fields):
     events = reply.begin()
     while not reply.finished:
         row, wish = reply.row(), next(script, ord("z"))
-        token = reply.accept(next(t for t in (wish, *range(258)) if allows(row, t)))
-        events += reply.record(token, Logprob(token, -1.0))
+        token = reply.accept(next(t for t in (wish, *range(258)) if row.allows(t)))
+        events += reply.record(token, Logprob(token, -1.0)) + reply.news()
     *deltas, end = events
     assert all(isinstance(delta, Delta) and delta.text for delta in deltas)
     assert [token for event in events for token in event.tokens] == reply.tokens[1:]

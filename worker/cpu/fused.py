@@ -1,10 +1,8 @@
 """The whole forward pass in one compiled call, for models whose layers have Llama's shape.
 
-Transformers' modules still load and define the model. This reads their weights and rotations,
-and spares a step a thousand small torch calls, each of which would also contend for the GIL.
+It spares a step a thousand small torch calls, each of which would also contend for the GIL.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,37 +21,25 @@ from worker.cpu.linear import (
     linear,
     pack,
     padded,
-    room_for,
 )
-from worker.support import NO_WINDOW
-
-_ARCHITECTURES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
-
-
-def can_fuse(config: Any) -> bool:
-    return (
-        config.model_type in _ARCHITECTURES
-        and config.hidden_act == "silu"
-        and not getattr(config, "attention_bias", False)
-        and not getattr(config, "mlp_bias", False)
-    )
+from worker.llama_shape import read_layer, read_rotations
 
 
 class Layers(NamedTuple):
-    """Each array's first axis is the layer. What a model lacks has a second axis of length 0."""
+    """The fields of `llama_shape.Layer`, with the layer as a first axis, and what layers share."""
 
     attention_norm: Floats
     qkv: Packed
     qkv_bias: Floats
-    qk_norm: Floats  # the queries' gains, then the keys'
+    qk_norm: Floats
     output: Packed
     mlp_norm: Floats
     gate_up: Packed
     down: Packed
-    windows: Any
-    rotations: Floats  # [positions, 2, rotated pairs]: cosines and sines, the same in every layer
+    scale: Any
+    window: Any
+    rotations: Floats
     heads: int
-    scale: float
     epsilon: float
 
 
@@ -105,8 +91,8 @@ def _run_layers(
             batch.tables,
             keys[layer],
             values[layer],
-            w.scale,
-            w.windows[layer],
+            w.scale[layer],
+            w.window[layer],
             attended,
             work,
         )
@@ -115,53 +101,22 @@ def _run_layers(
         linear(gated, no_norm, w.down[layer], hidden, add, work)
 
 
-def _qkv(attention: Any) -> list[Any]:
-    if hasattr(attention, "qkv_proj"):
-        return [attention.qkv_proj]
-    return [attention.q_proj, attention.k_proj, attention.v_proj]
-
-
-def _gate_up(mlp: Any) -> torch.Tensor:
-    if hasattr(mlp, "gate_up_proj"):
-        return interleave(*mlp.gate_up_proj.weight.chunk(2))
-    return interleave(mlp.gate_proj.weight, mlp.up_proj.weight)
-
-
-def _read_layers(decoder: Any, max_len: int) -> Layers:
-    config, layers = decoder.config, decoder.layers
-
-    def matrices(weight_of: Callable[[Any], torch.Tensor]) -> Packed:
-        room = room_for(weight_of(layers[0]), len(layers))
-        for layer, into in zip(layers, room, strict=True):
-            pack(weight_of(layer), into)
-        return room
-
-    def vectors(parts_of: Callable[[Any], list[torch.Tensor]]) -> Floats:
-        rows = [torch.cat([torch.empty(0), *parts_of(layer)]) for layer in layers]
-        return torch.stack(rows).float().numpy()
-
-    def qk_norms(attention: Any) -> list[Any]:
-        return [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
-
-    def window(attention: Any) -> int:
-        if config.model_type == "llama":  # whose modules ignore a window in the config
-            return NO_WINDOW
-        return getattr(attention, "sliding_window", config.sliding_window) or NO_WINDOW
-
-    cos, sin = decoder.rotary_emb(torch.empty(0), torch.arange(max_len)[None])
+def _read_layers(decoder: Any, max_len: int, int8: bool) -> Layers:
+    config, stacks = decoder.config, dict[str, Any]()
+    for index, module in enumerate(decoder.layers):
+        layer = read_layer(module, config)
+        layer = layer._replace(gate_up=interleave(*layer.gate_up.chunk(2)))
+        for name, value in layer._asdict().items():
+            if isinstance(value, torch.Tensor):
+                value = pack(value, int8) if value.ndim == 2 else value.float().numpy()
+            array = np.asarray(value)
+            if not index:
+                stacks[name] = aligned_zeros((len(decoder.layers), *array.shape), array.dtype)
+            stacks[name][index] = array
     return Layers(
-        attention_norm=vectors(lambda x: [x.input_layernorm.weight]),
-        qkv=matrices(lambda x: torch.cat([part.weight for part in _qkv(x.self_attn)])),
-        qkv_bias=vectors(lambda x: [p.bias for p in _qkv(x.self_attn) if p.bias is not None]),
-        qk_norm=vectors(lambda x: [norm.weight for norm in qk_norms(x.self_attn)]),
-        output=matrices(lambda x: x.self_attn.o_proj.weight),
-        mlp_norm=vectors(lambda x: [x.post_attention_layernorm.weight]),
-        gate_up=matrices(lambda x: _gate_up(x.mlp)),
-        down=matrices(lambda x: x.mlp.down_proj.weight),
-        windows=np.array([window(layer.self_attn) for layer in layers], np.int64),
-        rotations=torch.stack([part[0].chunk(2, -1)[0] for part in (cos, sin)], 1).numpy(),
+        **stacks,
+        rotations=read_rotations(decoder, max_len).numpy(),
         heads=config.num_attention_heads,
-        scale=float(layers[0].self_attn.scaling),
         epsilon=float(config.rms_norm_eps),
     )
 
@@ -170,15 +125,15 @@ class FusedModel:
     """Holds nothing of `module`, whose memory can then be freed."""
 
     def __init__(
-        self, module: Any, kv: CpuPages, work: Floats, max_len: int, max_tokens: int
+        self, module: Any, kv: CpuPages, work: Floats, max_len: int, max_tokens: int, int8: bool
     ) -> None:
         decoder, config = module.model, module.config
         self.kv = kv
         self._work = work
-        self._layers = _read_layers(decoder, max_len)
+        self._layers = _read_layers(decoder, max_len, int8)
         self._embeddings = decoder.embed_tokens.weight.clone()
         self._norm = (decoder.norm.weight.float().clone().numpy(), self._layers.epsilon)
-        self._head = pack(module.lm_head.weight)
+        self._head = pack(module.lm_head.weight, int8)
         self._vocabulary = len(module.lm_head.weight)
         kv_heads, size = kv.keys.shape[2:4]
         widths = (

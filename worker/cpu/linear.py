@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from worker.cpu.int8 import SCALE_ROWS, SLAB_ROWS, is_int8, pack_int8, round_inputs
 from worker.cpu.jit import Floats, Pointer, aligned_zeros, at, kernel, routine, variable
 from worker.cpu.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE, multiply
 from worker.cpu.vectors import LANES, exp, load, splat, store
@@ -38,14 +39,12 @@ def _pad_rows(weight: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(weight, (0, 0, 0, missing)) if missing else weight
 
 
-def room_for(weight: torch.Tensor, *leading: int) -> Packed:
-    dtype, width = _STORAGE[weight.dtype]
-    return aligned_zeros((*leading, padded(len(weight)) // COLUMNS, weight.shape[1], width), dtype)
-
-
-def pack(weight: torch.Tensor, into: Packed | None = None) -> Packed:
+def pack(weight: torch.Tensor, int8: bool = False) -> Packed:
     """Rearrange an [outputs, inputs] matrix, with zeros to fill the last panel."""
-    packed = room_for(weight) if into is None else into
+    if int8 and weight.shape[1] % 2 == 0:
+        return pack_int8(_pad_rows(weight.detach()))
+    dtype, width = _STORAGE[weight.dtype]
+    packed = aligned_zeros((padded(len(weight)) // COLUMNS, weight.shape[1], width), dtype)
     halves = _pad_rows(weight.detach()).reshape(len(packed), 2, LANES, -1)
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
     source = halves.permute(order)
@@ -68,7 +67,7 @@ def inverse_rms(x: Pointer, count: int, epsilon: float) -> np.float32:
 
 
 @routine
-def _stage(row: Pointer, depth: int, norm: Norm, slabs: Pointer) -> None:
+def _stage(row: Pointer, depth: int, norm: Norm, slabs: Pointer, int8: bool) -> None:
     gain, epsilon = norm
     scale = inverse_rms(row, depth, epsilon) if len(gain) else np.float32(1)
     for start in range(0, depth, SLAB):
@@ -81,13 +80,19 @@ def _stage(row: Pointer, depth: int, norm: Norm, slabs: Pointer) -> None:
         else:
             for index in range(count):
                 target[index] = source[index]
+        if int8:
+            round_inputs(target, count)
 
 
 @routine
 def _share(
     x: Floats, norm: Norm, weights: Packed, out: Floats, mode: int, work: Floats, thread: int
 ) -> None:
-    panels, depth, width = weights.shape
+    panels, height, width = weights.shape
+    int8 = is_int8(weights)
+    slab_rows, scale_rows = (SLAB_ROWS, SCALE_ROWS) if int8 else (SLAB, 0)
+    parts = (height + slab_rows - 1) // slab_rows
+    depth = 2 * (height - parts * scale_rows) if int8 else height
     first, last = panels * thread // len(work), panels * (thread + 1) // len(work)
     out_stride = out.shape[1]
     sums = at(work, thread * work.shape[1])
@@ -97,22 +102,23 @@ def _share(
         top = len(x) * block // blocks
         rows = len(x) * (block + 1) // blocks - top
         for row in range(rows):
-            _stage(at(x, (top + row) * x.shape[1]), depth, norm, at(slabs, row * STRIDE))
+            _stage(at(x, (top + row) * x.shape[1]), depth, norm, at(slabs, row * STRIDE), int8)
         for panel in range(first, last):
             following = panel + 1 if panel + 1 < last else first
             if mode == GATE:
                 target = (sums, variable(COLUMNS))
             else:
                 target = (at(out, top * out_stride + panel * COLUMNS), out_stride)
-            for start in range(0, depth, SLAB):
-                w = at(weights, (panel * depth + start) * width)
-                ahead = at(weights, (following * depth + start) * width)
+            for part in range(parts):
+                start = part * slab_rows
+                w = at(weights, (panel * height + start) * width)
+                ahead = at(weights, (following * height + start) * width)
                 multiply(
-                    at(slabs, start // SLAB * SLAB_FLOATS),
+                    at(slabs, part * SLAB_FLOATS),
                     (w, at(w, LANES), width),
                     target,
                     rows,
-                    min(SLAB, depth - start),
+                    min(slab_rows, height - start) - scale_rows,
                     mode == ADD or start > 0,
                     (ahead, at(ahead, LANES)),
                 )

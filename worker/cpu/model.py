@@ -10,19 +10,22 @@ from transformers.pytorch_utils import Conv1D
 from worker.attention import Attend
 from worker.batch import Batch, Model
 from worker.cpu.attention import CpuPages, attend, remember
-from worker.cpu.fused import FusedModel, can_fuse
+from worker.cpu.fused import FusedModel
 from worker.cpu.jit import Floats
 from worker.cpu.linear import NO_NORM, SET, linear, pack, padded
 from worker.cpu.tile import workspace
+from worker.llama_shape import can_fuse
 from worker.modules import ModuleModel
 from worker.support import KvShape
 
 
 class _PackedLinear(torch.nn.Module):
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, work: Floats) -> None:
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, work: Floats, int8: bool
+    ) -> None:
         super().__init__()
         self._outputs = len(weight)
-        self._weights = pack(weight)
+        self._weights = pack(weight, int8)
         self._bias = None if bias is None else bias.float().numpy()
         self._work = work
 
@@ -61,7 +64,9 @@ class KernelAttention(CpuPages):
         return run
 
 
-def kernel_model(module: Any, pages: int, max_len: int, max_tokens: int, threads: int) -> Model:
+def kernel_model(
+    module: Any, pages: int, max_len: int, max_tokens: int, threads: int, int8: bool = False
+) -> Model:
     """Call it on the thread that will run the passes."""
     threads = min(threads, numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
@@ -73,8 +78,8 @@ def kernel_model(module: Any, pages: int, max_len: int, max_tokens: int, threads
     }
     work = workspace(threads, max(weight.shape[1] for weight in matrices.values()))
     if can_fuse(module.config):
-        return FusedModel(module, CpuPages(shape, pages), work, max_len, max_tokens)
+        return FusedModel(module, CpuPages(shape, pages), work, max_len, max_tokens, int8)
     for name in list(matrices):
         bias = module.get_submodule(name).bias
-        module.set_submodule(name, _PackedLinear(matrices.pop(name), bias, work))
+        module.set_submodule(name, _PackedLinear(matrices.pop(name), bias, work, int8))
     return ModuleModel(module.float(), KernelAttention(shape, pages, work), torch.device("cpu"))

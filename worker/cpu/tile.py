@@ -11,7 +11,15 @@ from numba import types
 from numba.core import cgutils
 
 from worker.cpu.jit import Floats, Pointer, aligned_zeros, at, primitive, routine
-from worker.cpu.vectors import LANES, VECTOR, emit_load, emit_multiply_add, emit_splat, emit_store
+from worker.cpu.vectors import (
+    LANES,
+    VECTOR,
+    emit_load,
+    emit_multiply_add,
+    emit_pair_products,
+    emit_splat,
+    emit_store,
+)
 
 COLUMNS = 2 * LANES
 # The sums of a tile must fit in the vector registers: 32 with AVX-512, and 16 with AVX2.
@@ -26,6 +34,7 @@ STRIDE = SLAB + 16
 SLAB_FLOATS = BLOCK * STRIDE
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTES, _SHORTS = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16))
 
 
 def workspace(threads: int, inputs: int) -> Floats:
@@ -40,6 +49,9 @@ def _load_columns(builder: Any, dtype: Any, left: Any, right: Any) -> list[Any]:
         low = builder.shl(words, words.type([16] * LANES))
         high = builder.and_(words, words.type([-0x10000] * LANES))
         return [builder.bitcast(low, VECTOR), builder.bitcast(high, VECTOR)]
+    if dtype == types.int16:  # two int8
+        pairs = (emit_load(builder, pointer, _SHORTS.element) for pointer in (left, right))
+        return [builder.sext(builder.bitcast(each, _BYTES), _SHORTS) for each in pairs]
     if dtype == types.uint16:  # float16
         return [builder.fpext(emit_load(builder, p, ir.HalfType()), VECTOR) for p in (left, right)]
     return [emit_load(builder, p) for p in (left, right)]
@@ -52,12 +64,28 @@ def _prefetch(builder: Any, pointer: Any, offset: Any) -> None:
     builder.call(prefetch, [address, _I32(0), _I32(2), _I32(1)])  # read, into L2, data
 
 
+def _emit_scaling(builder: Any, sums: list[list[Any]], x: Any, scales: Any) -> list[list[Any]]:
+    """From integer sums to floats, by the scales that `int8` lays after the inputs and weights."""
+    columns = [emit_load(builder, builder.gep(scales, [_I64(at)])) for at in (0, 2 * LANES)]
+    scaled = []
+    for row, row_sums in enumerate(sums):
+        factor = emit_splat(builder, builder.load(builder.gep(x, [_I64(row * STRIDE + SLAB)])))
+        floats = (
+            builder.fmul(builder.sitofp(builder.load(total), VECTOR), builder.fmul(factor, column))
+            for total, column in zip(row_sums, columns, strict=True)
+        )
+        scaled.append([cgutils.alloca_once_value(builder, each) for each in floats])
+    return scaled
+
+
 def _emit_tile(builder: Any, dtype: Any, rows: int, args: Any) -> None:
     x, w, out, depth, add, fetch = args
     left, right, stride = cgutils.unpack_tuple(builder, w)
     target, out_stride = cgutils.unpack_tuple(builder, out)
     *ahead, pace = cgutils.unpack_tuple(builder, fetch)
-    zero = VECTOR([0.0] * LANES)
+    whole = dtype == types.int16
+    zero = ir.VectorType(_I32, LANES)([0] * LANES) if whole else VECTOR([0.0] * LANES)
+    accumulate = emit_pair_products if whole else emit_multiply_add
     sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in range(rows)]
 
     with cgutils.for_range(builder, depth) as loop:
@@ -71,8 +99,11 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, args: Any) -> None:
         column = builder.gep(x, [loop.index])
         for row, row_sums in enumerate(sums):
             factor = emit_splat(builder, builder.load(builder.gep(column, [_I64(row * STRIDE)])))
+            factor = builder.bitcast(factor, halves[0].type)
             for half, total in zip(halves, row_sums, strict=True):
-                builder.store(emit_multiply_add(builder, factor, half, builder.load(total)), total)
+                builder.store(accumulate(builder, factor, half, builder.load(total)), total)
+    if whole:
+        sums = _emit_scaling(builder, sums, x, builder.gep(left, [builder.mul(depth, stride)]))
 
     places = [
         (total, builder.gep(target, [builder.add(builder.mul(out_stride, _I64(row)), _I64(lane))]))

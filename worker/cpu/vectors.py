@@ -16,7 +16,7 @@ from worker.cpu.jit import primitive
 
 _FEATURES = set((get_host_cpu_features() if CPU_FEATURES is None else CPU_FEATURES).split(","))
 HAS_AVX2 = {"+avx2", "+fma", "+f16c"} <= _FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8
+LANES = 16 if "+avx512bw" in _FEATURES else 8
 
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
@@ -84,6 +84,25 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _call(builder, "fmuladd", VECTOR, a, b, c)
 
 
+def _emit_store_rounded(builder: Any, pointer: Any, vector: Any) -> None:
+    words = builder.fptosi(_call(builder, "rint", VECTOR, vector), _WORDS)
+    shorts = builder.trunc(words, ir.VectorType(ir.IntType(16), LANES))
+    builder.store(shorts, builder.bitcast(pointer, shorts.type.as_pointer()), align=2)
+
+
+def emit_pair_products(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    """Multiply two vectors of 16-bit integers, and add each pair of products to a 32-bit sum."""
+
+    def x86(name: str, *args: Any) -> Any:
+        kind = ir.FunctionType(_WORDS, [arg.type for arg in args])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}")
+        return builder.call(function, args)
+
+    if "+avx512vnni" in _FEATURES:
+        return x86("avx512.vpdpwssd.512", sums, *(builder.bitcast(v, _WORDS) for v in (a, b)))
+    return builder.add(sums, x86("avx512.pmaddw.d.512" if LANES == 16 else "avx2.pmadd.wd", a, b))
+
+
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
@@ -117,6 +136,7 @@ def _emit_largest(builder: Any, vector: Any) -> Any:
 _floats = types.CPointer(types.float32)
 load = _define(emit_load, _vector, _floats)
 store = _define(emit_store, types.none, _floats, _vector)
+store_rounded = _define(_emit_store_rounded, types.none, _floats, _vector)
 splat = _define(emit_splat, _vector, types.float32)
 maximum = _define(_emit_maximum, _vector, _vector, _vector)
 exp = _define(_emit_exp, _vector, _vector)

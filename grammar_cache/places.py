@@ -1,0 +1,73 @@
+"""What a grammar says of the text that comes next, for those who would guess it."""
+
+import re
+from functools import cached_property, lru_cache
+
+from contract.guide import JSON_LAYOUT
+from grammar_cache.closing import LOST, Closings, Position
+from grammar_cache.spelling import Speller
+
+_KEPT_PLACES = 512
+PLACES_BYTES = _KEPT_PLACES * 512
+_FORCED_CHARACTERS = 24  # about the longest token
+_ESCAPE = re.compile(rb"\\.")
+_WORDS = re.compile(rb'[^{}\[\]:,"]+')
+_REST_OF_KEY = re.compile(rb'[^"]*"\s*:')
+
+
+class Places:
+    def __init__(self, closings: Closings, speller: Speller) -> None:
+        self.closings = closings
+        self.speller = speller
+        self.at = lru_cache(_KEPT_PLACES)(self._make)
+
+    def _make(self, position: Position) -> "Place | None":
+        ending = None if position.state is LOST.state else self.closings.ending(position)
+        return None if ending is None else Place(self, position, ending)
+
+
+class Place:
+    """A `contract.guide.Place`. The shortest way to finish a document shows where in it this is."""
+
+    def __init__(self, places: Places, position: Position, ending: bytes) -> None:
+        self._places = places
+        self._position = position
+        ending = _ESCAPE.sub(b"", ending)
+        self.name = hash(position)
+        self.outline = _WORDS.sub(b"a", ending[:256])[:3]
+        self.in_string = ending.count(b'"') % 2 == 1
+        self._in_key = self.in_string and bool(_REST_OF_KEY.match(ending))
+        self._in_document = b"}" in ending or b"]" in ending
+        self._may_end_value = self.in_string and not self._in_key and ending[:1] == b'"'
+
+    def after(self, text: bytes) -> "Place | None":
+        return self._places.at(self._places.closings.after(self._position, text))
+
+    @cached_property
+    def forced_token(self) -> int | None:
+        speller = self._places.speller
+        return speller.ids.get(speller.spell(self._forced).head)
+
+    def is_layout(self, text: bytes) -> bool:
+        place: Place | None = self
+        for byte in text:
+            char = bytes([byte])
+            if place is None or (after := place.after(char)) is None:
+                return False
+            if not (
+                place._forced.startswith(char)
+                or (char == b'"' and place.in_string != after.in_string)
+                or (place._in_document and not place.in_string and byte in JSON_LAYOUT)
+                # A choice among the schema's own keys, which no invented key is.
+                or (place._in_key and self._places.closings.is_spelled_out(place._position))
+            ):
+                return False
+            place = after
+        return True
+
+    @cached_property
+    def _forced(self) -> bytes:
+        # Most places are inside a free string, and finding that nothing is forced is slow there.
+        if self._may_end_value:
+            return b""
+        return self._places.closings.forced(self._position, _FORCED_CHARACTERS)

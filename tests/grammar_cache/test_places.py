@@ -1,0 +1,56 @@
+import pytest
+
+from contract.constraint import Regex
+from tests.grammar_cache.grammars import record, smol
+
+SCHEMA = {
+    "properties": {
+        "title": {"type": "string"},
+        "total": {"type": "number"},
+        "mood": {"enum": ["happy", "sad"]},
+        "extra": {"additionalProperties": {"type": "string"}, "type": "object"},
+        "codes": {"propertyNames": {"pattern": "^[A-Z]{2}$"}, "type": "object"},
+    }
+}
+
+
+def place_after(shape, text):
+    return smol().grammar(shape).guide(None).place.after(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("before", "text", "is_layout"),
+    [
+        ("", "{\n", True),
+        ('{"', "title", True),
+        ('{"title', '":', True),
+        ('{"title":', ' "', True),
+        ('{"title": "', "title", False),
+        ('{"title": "a', ",", False),
+        ('{"title": "a', " ", False),
+        ('{"title": "a\\', '"', False),
+        ('{"title": "a', '.",', False),
+        ('{"title": "a', '",', True),
+        ('{"total": ', "7", False),
+        ('{"total": 7', ",", True),
+        ('{"mood": "', "happy", False),
+        ('{"extra": {"', "secret", False),
+        ('{"extra": {"a', ":", False),
+        ('{"codes": {"', "PT", False),
+    ],
+)
+def test_layout_is_punctuation_and_the_schemas_own_keys(before, text, is_layout):
+    assert place_after(SCHEMA, before).is_layout(text.encode()) == is_layout
+
+
+def test_a_regex_has_no_layout_but_the_text_that_it_forces():
+    place = place_after(Regex("Dear [a-z ,]{3,}"), "")
+    assert place.is_layout(b"Dear ")
+    assert not place.after(b"Dear ").is_layout(b" ")
+
+
+def test_forced_text_gives_a_token_and_a_choice_gives_none():
+    schema = record(customer={"type": "string"})
+    assert [place_after(schema, '{"').forced_token] == smol().encode("customer")
+    assert place_after(schema, '{"customer": "').forced_token is None
+    assert place_after(schema, '{"x') is None

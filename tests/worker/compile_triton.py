@@ -1,0 +1,45 @@
+"""Compile each launch of a few passes to machine code, with no GPU, and print its shared memory."""
+
+import torch
+import triton
+from transformers import AutoModelForCausalLM
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from tests.worker.engines import tiny_config
+from worker.batch import Batch, Span
+from worker.cuda.model import TritonWeights
+from worker.pages import pages_for
+
+
+def compile_only(kernel, *args, grid, warmup, **named):
+    options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
+    given = dict(zip(kernel.arg_names, args, strict=False)) | named
+    constants = {
+        each.name: given[each.name]
+        for each in kernel.params
+        if each.is_constexpr or given[each.name] is None
+    }
+    types = {n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names}
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, kind in enumerate(types.values())
+        if kind.startswith("*")
+    }
+    source = ASTSource(kernel, types, constants, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), options)
+    assert compiled.asm["cubin"]
+    print(kernel.__name__, constants, compiled.metadata.shared)
+
+
+JITFunction.run = compile_only
+with torch.inference_mode():
+    for kind, head_size, sizes in (("qwen3", 128, (1, 600)), ("gemma3_text", 256, (600,))):
+        config = tiny_config(kind, head_dim=head_size, num_hidden_layers=1)
+        module = AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, attn_implementation="endstop"
+        )
+        model = TritonWeights(module, 1024, 1024, 1).model(64, graphs=None)
+        for size in sizes:
+            model.forward(Batch.of([Span([0] * size, 0, range(pages_for(size)), 1)]))

@@ -1,0 +1,211 @@
+"""Drafts change how many passes a reply takes, and nothing else."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from contract.constraint import Constraint, GrammarText, JsonSchema, Regex
+from contract.request import Sampling, Stops, Thinking
+from gateway.tools.syntax import HERMES
+from gateway.tools.toolset import Toolset
+from grammar_cache.compiler import Compiler
+from tests.conftest import SMOL
+from tests.grammar_cache.grammars import record, smol
+from tests.worker.engines import BYTES, greedy, hub_model, run, stepper_for
+from worker.drafts import drafter, habits
+from worker.drafts.costs import fill_in
+from worker.drafts.drafter import Drafter
+from worker.drafts.guessing import Guess, Guesser
+from worker.pages import PagePool
+from worker.stepper import Job
+
+PERSON = record(name={"type": "string", "maxLength": 6}, tags={"items": {"enum": ["a", "bc"]}})
+SHAPES = {
+    "free": None,
+    "schema": JsonSchema(json.dumps(PERSON)),
+    "regex": Regex("(yes|no), [a-c]{2,9}!*"),
+    "gbnf": GrammarText('root ::= ("ab" [0-9])+'),
+    "tools": Toolset(HERMES, {"f": PERSON, "g": record()}, required=True, several=True).tag(),
+}
+ALL_SPARE = [1000.0] * 65
+"""The costs of a device on which every token after the first is free."""
+
+
+@cache
+def grammar_of(name, backend):
+    if SHAPES[name] is None:
+        return None
+    compiler = Compiler(BYTES)
+    plan = compiler.plans(Constraint(SHAPES[name], backend=backend))[0]
+    return compiler.load(plan, compiler.compile(plan))
+
+
+class Prophet(Guesser):
+    """Knows each reply, and gets a share of its guesses wrong."""
+
+    def __init__(self, replies, wrong):
+        super().__init__(BYTES)
+        self.replies, self.wrong, self.random = replies, wrong, Random(0)
+
+    def guesses(self, reply):
+        for token in [*self.replies[reply.request.id, reply._choice][reply.drawn :], 97, 98, 99]:
+            token = self.random.randrange(258) if self.random.random() < self.wrong else token
+            yield Guess(token, 1.0, (), None, {})
+        yield Guess(None, 0.0, (), None, {})
+
+
+@pytest.fixture(scope="module")
+def stepper(tiny_llama):
+    # On the kernels a logit is the same in any batch, so not even a tie can differ.
+    return stepper_for(tiny_llama, cpu_kernels="on", max_num_batched_tokens=64)
+
+
+@st.composite
+def requests(draw):
+    letters = st.sampled_from(b'abc", \n')
+    sampling = Sampling(
+        temperature=draw(st.sampled_from([0, 1])),
+        top_p=draw(st.sampled_from([1, 0.8])),
+        frequency_penalty=draw(st.sampled_from([0, 0.7])),
+        repetition_penalty=draw(st.sampled_from([1, 1.4])),
+        logit_bias=tuple((letter, 2.5) for letter in b'abc"'),
+        seed=draw(st.integers(0, 99)),
+    )
+    stops = Stops(
+        tuple(draw(st.lists(st.text("abc!", min_size=2, max_size=3), max_size=2))),
+        frozenset(draw(st.lists(letters, max_size=1))),
+        min_tokens=draw(st.sampled_from([0, 7])),
+    )
+    request = greedy(
+        draw(st.lists(letters, min_size=1, max_size=30)),
+        draw(st.integers(8, 90)),
+        sampling=sampling,
+        stops=stops,
+        choices=tuple(range(draw(st.integers(1, 3)))),
+        close=draw(st.booleans()),
+        stream=draw(st.booleans()),
+        thinking=draw(st.sampled_from([None, Thinking((), "ca", tuple(b"ca"), (10,), 6)])),
+    )
+    backend = draw(st.sampled_from(["xgrammar", "llguidance"]))
+    return request, grammar_of(draw(st.sampled_from(list(SHAPES))), backend)
+
+
+def outcomes(stepper, work, pages, drafts):
+    stepper.drafter, stepper.scheduler.pool = drafts, PagePool(pages)
+    results = run(stepper, *(Job(*each) for each in work))
+    assert not any(result.error for result in results)
+    return {
+        (request.id, index): (c.tokens, c.text, c.logprobs, replace(c.end, cached_tokens=0))
+        for (request, _), result in zip(work, results, strict=True)
+        for index, c in result.choices.items()
+    }
+
+
+@settings(max_examples=80)
+@given(st.lists(requests(), min_size=1, max_size=3), st.sampled_from([8, 12, 99]))
+def test_replies_are_the_same_with_any_drafts_or_none(stepper, work, pages):
+    plain = outcomes(stepper, work, 99, None)
+    replies = {key: tokens for key, (tokens, *_) in plain.items()}
+    for guesser in (Prophet(replies, 0), Prophet(replies, 0.2), Guesser(BYTES)):
+        assert outcomes(stepper, work, pages, Drafter(guesser, ALL_SPARE)) == plain
+
+
+def test_right_drafts_save_passes_survive_preemption_and_leave_a_true_prefix_cache(stepper):
+    work = [(greedy([letter] * 20, 70), None) for letter in b"abc"]
+    plain = outcomes(stepper, work, 99, None)
+    prophet = Prophet({key: tokens for key, (tokens, *_) in plain.items()}, 0.1)
+    accepted, preemptions = stepper.meter.accepted_draft_tokens, stepper.scheduler.preemptions
+    assert outcomes(stepper, work, 10, Drafter(prophet, ALL_SPARE)) == plain
+    assert stepper.meter.accepted_draft_tokens > accepted + 100
+    assert stepper.scheduler.preemptions > preemptions
+
+    [(tokens, _, logprobs, _)] = outcomes(stepper, work[:1], 99, stepper.drafter).values()
+    stepper.drafter = None
+    [result] = run(stepper, greedy([*work[0][0].prompt, *tokens[:50]], 20))
+    assert (result.choices[0].end.cached_tokens, result.choices[0].logprobs) == (64, logprobs[50:])
+
+
+@pytest.mark.parametrize(("sequences", "longest"), [(1, 7), (6, 2), (16, 0)])
+def test_drafts_take_only_the_compute_that_is_spare(stepper, sequences, longest):
+    class Unsure(Guesser):
+        def guesses(self, reply):
+            yield Guess(0, 0.1, (), None, {})
+            while True:
+                yield Guess(0, 1.0, (), None, {})
+
+    # Eight tokens cost what one does, and each further one costs an eighth of that.
+    stepper.drafter = Drafter(Unsure(BYTES), fill_in([1, 8], [100.0, 100.0], 64))
+    before = stepper.meter.draft_tokens
+    stepper.add(job := Job(greedy([1], 30, choices=tuple(range(sequences)))))
+    stepper.step(), stepper.step()
+    stepper.cancel(job)
+    assert stepper.meter.draft_tokens - before == longest
+
+
+def test_guessing_that_never_pays_gets_a_small_share_of_the_time(stepper, monkeypatch):
+    now = [0.0]
+
+    class Slow(Guesser):
+        def guesses(self, reply):
+            now[0] += 0.5
+            yield Guess(None, 0.0, (), None, {})
+
+    monkeypatch.setattr(drafter, "perf_counter", lambda: now[0])
+    stepper.drafter = Drafter(Slow(BYTES), [1.0] * 65)
+    run(stepper, greedy([1], 600, choices=(0, 1), logprobs=None))
+    assert 0 < now[0] / 600 < 0.03
+
+
+def test_what_is_remembered_is_bounded(monkeypatch):
+    monkeypatch.setattr(habits, "MOST_SITUATIONS", 10)
+    memory = habits.Habits()
+    for number in range(500):
+        memory.note([number, -1], number)
+    assert len(memory.counts) == 10
+    assert len(memory.counts[-1]) < 10
+
+
+FACTS = record(name={"type": "string"}, age={"type": "integer"}, city={"type": "string"})
+
+
+@pytest.fixture(scope="module")
+def ask():
+    bench = smol()
+    stepper = stepper_for(hub_model(SMOL), bench.vocabulary, max_num_batched_tokens=64)
+    stepper.drafter = Drafter(Guesser(bench.vocabulary), ALL_SPARE)
+    grammar = bench.grammar(FACTS)
+
+    def ask(text, salt):
+        """The reply, and the share of its tokens that needed no pass of their own."""
+        messages = [{"role": "user", "content": f"As JSON: {text}"}]
+        prompt = bench.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+        before = stepper.meter.accepted_draft_tokens
+        request = greedy(prompt, 60, stops=Stops(), cache_salt=salt)
+        choice = run(stepper, Job(request, grammar))[0].choices[0]
+        return choice.text, (stepper.meter.accepted_draft_tokens - before) / len(choice.tokens)
+
+    ask.memory = stepper.drafter.guesser.habits.counts
+    return ask
+
+
+def test_earlier_replies_help_later_ones_of_the_same_salt_alone(ask):
+    text = "Amara Okafor, 36, lives in Lisbon."
+    reply, cold = ask(text, "one")
+    ask("Bjorn Lindqvist, 71, lives in Tallinn.", "one")
+    assert ask("Chiyo Tanabe, 25, lives in Osaka.", "one")[1] > max(cold, 0.6)
+    assert ask(text, "two") == (reply, cold)
+
+
+def test_no_value_is_remembered(ask):
+    ask('Dmitri "Dima" Volkov, 44, lives in Quito, Ecuador.', "one")
+    kept = {outcome for counts in ask.memory.values() for outcome in counts if outcome >= 0}
+    texts = [smol().vocabulary.tokens[token].decode() for token in kept]
+    assert texts
+    assert all(text.strip('{}:," \n') in "name age city" for text in texts)

@@ -1,0 +1,1 @@
+"""The tuned path for NVIDIA GPUs: Triton kernels, replayed as CUDA graphs."""

@@ -1,0 +1,50 @@
+"""Finds a reply's last words in what came before, since it may be copying them."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+from contract.vocabulary import Vocabulary
+
+LONGEST_MATCH = 4
+
+
+class Copy(NamedTuple):
+    token: int
+    matched: int
+    """How many of the last tokens were found."""
+
+
+class Transcript:
+    """It searches bytes, because a value in quotes is tokenised without the prompt's space."""
+
+    def __init__(
+        self, prompt: Sequence[int], vocabulary: Vocabulary, ids: Mapping[bytes, int]
+    ) -> None:
+        self._pieces = vocabulary.tokens
+        self._ids = ids
+        self._text = bytearray()
+        self._ends: list[int] = []  # of each token
+        self.catch_up(prompt)
+        self._prompt_end = len(self._text)
+
+    def catch_up(self, tokens: Sequence[int]) -> None:
+        new = [self._pieces[token] for token in tokens[len(self._ends) :]]
+        self._ends += islice(accumulate(map(len, new), initial=len(self._text)), 1, None)
+        self._text += b"".join(new)
+
+    def continuation(self, last: Sequence[int]) -> Copy | None:
+        """What followed the longest match, in the prompt for choice."""
+        text, needle, end, matched = self._text, b"", 0, 0
+        for token in reversed(last[-LONGEST_MATCH:]):
+            needle = self._pieces[token] + needle
+            if (start := text.rfind(needle, 0, self._prompt_end - 1)) < 0 and (
+                start := text.rfind(needle, self._prompt_end, len(text) - 1)
+            ) < 0:
+                break
+            end, matched = start + len(needle), matched + 1
+        piece = bytes(text[end : self._ends[bisect_right(self._ends, end)]]) if matched else b""
+        while piece and piece not in self._ids:
+            piece = piece[:-1]
+        return Copy(self._ids[piece], matched) if piece else None

@@ -1,0 +1,43 @@
+"""What a pass costs on this device, by the tokens in it. That decides how long drafts may be."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+
+from worker.batch import Batch, Model, Span
+from worker.pages import pages_for
+
+_HOST_SECONDS = 60e-6  # for one token's mask, sample and record
+_TRIALS = 3
+_SLOW_SECONDS = 0.25  # a pass this long is timed well enough by one trial
+
+
+def measure_passes(model: Model, max_tokens: int, max_len: int) -> list[float]:
+    """Seconds for each number of tokens, from 0 to `max_tokens`. Call it before any page is used.
+
+    Passes are timed at growing sizes until they are bound by arithmetic, and no longer by reading
+    the weights. From there on, each token costs the same.
+    """
+    sizes, seconds = [1], [_time(model, 1)]
+    while (size := 2 * sizes[-1]) <= min(max_tokens, max_len) and seconds[-1] < 2 * seconds[0]:
+        sizes.append(size)
+        seconds.append(max(_time(model, size), seconds[-1]))
+    return fill_in(sizes, seconds, max_tokens)
+
+
+def fill_in(sizes: Sequence[int], seconds: Sequence[float], max_tokens: int) -> list[float]:
+    counts = np.arange(max_tokens + 1)
+    passes = np.interp(counts, sizes, seconds) * np.maximum(counts / sizes[-1], 1)
+    table: list[float] = (passes + counts * _HOST_SECONDS).tolist()
+    return table
+
+
+def _time(model: Model, tokens: int) -> float:
+    batch = Batch.of([Span([0] * tokens, 0, range(pages_for(tokens)), tokens)])
+    trials: list[float] = []
+    while len(trials) < _TRIALS and sum(trials) < _SLOW_SECONDS:
+        started = perf_counter()
+        model.forward(batch)[0, 0].item()  # which waits for a device
+        trials.append(perf_counter() - started)
+    return min(trials)

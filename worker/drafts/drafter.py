@@ -1,0 +1,93 @@
+"""Which guesses are worth a place in the next pass."""
+
+import heapq
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from worker.drafts.guessing import Guess, Guesser
+from worker.reply import Reply
+
+log = logging.getLogger(__name__)
+
+LONGEST_DRAFT = 24
+_WASTED_SHARE = 0.015
+"""Of the passes' time, guessing may take this much more than it has saved."""
+_MOST_CREDIT = 4  # in passes, so that one workload's savings can't be spent on another
+
+
+@dataclass
+class _Run:
+    reply: Reply
+    source: Iterator[Guess]
+    guesses: list[Guess] = field(default_factory=list)
+    """The last is never in the pass, but is learned from too."""
+    draft: list[int] = field(default_factory=list)
+    odds: float = 1.0
+    """That every guess so far is right."""
+
+
+class Drafter:
+    def __init__(self, guesser: Guesser, costs: Sequence[float]) -> None:
+        """`costs` are the seconds of a pass, by its tokens, up to the most that it may have."""
+        self.guesser = guesser
+        self._costs = costs
+        self._runs: dict[Reply, _Run] = {}
+        self._credit = _MOST_CREDIT * costs[1]
+        self._token_seconds = 0.0
+        self._turn = 0
+
+    def propose(
+        self, replies: Sequence[Reply], tokens: int, reserve: Callable[[Reply, int], bool]
+    ) -> dict[Reply, list[int]]:
+        """Fill a pass of `tokens` with the likeliest guesses, for as long as that saves time.
+
+        `reserve` finds pages for a draft of some length.
+        """
+        costs, started, self._runs = self._costs, perf_counter(), {}
+        if not replies:
+            return {}
+        self._token_seconds = costs[len(replies)] / len(replies)
+        self._credit = min(
+            self._credit + _WASTED_SHARE * costs[tokens], _MOST_CREDIT * costs[tokens]
+        )
+        queue: list[tuple[float, int, _Run]] = []
+        # When the credit is short, the replies take turns.
+        while len(self._runs) < len(replies) and perf_counter() - started < self._credit:
+            self._turn = (self._turn + 1) % len(replies)
+            reply = replies[self._turn]
+            run = self._runs[reply] = _Run(reply, self.guesser.guesses(reply))
+            self._guess_on(run, len(self._runs), queue)
+        size = tokens
+        while queue and size + 1 < len(costs):
+            _, order, run = heapq.heappop(queue)
+            if run.odds * self._token_seconds <= costs[size + 1] - costs[size]:
+                break
+            token = run.guesses[-1].token
+            if token is not None and reserve(run.reply, len(run.draft) + 1):
+                run.draft.append(token)
+                size += 1
+                self._guess_on(run, order, queue)
+        self._credit -= perf_counter() - started + costs[size] - costs[tokens]
+        return {reply: run.draft for reply, run in self._runs.items() if run.draft}
+
+    def learn(self, reply: Reply, drawn: Sequence[int]) -> None:
+        """Hear the tokens that a reply got from the pass: all but the last were its draft's."""
+        if run := self._runs.pop(reply, None):
+            started = perf_counter()
+            for guess, token in zip(run.guesses, drawn, strict=False):
+                self.guesser.learn(guess, token)
+            self._credit += (len(drawn) - 1) * self._token_seconds - (perf_counter() - started)
+
+    def _guess_on(self, run: _Run, order: int, queue: list[tuple[float, int, _Run]]) -> None:
+        try:
+            guess = next(run.source)
+        except Exception as error:
+            log.debug("No guess for %r: %r", run.reply.request.id, error)
+            return
+        run.guesses.append(guess)
+        run.odds *= guess.odds
+        left = run.reply.request.max_tokens - run.reply.drawn
+        if run.odds and len(run.draft) < min(LONGEST_DRAFT, left - 1):
+            heapq.heappush(queue, (-run.odds, order, run))

@@ -1,0 +1,91 @@
+"""One guess at a reply's next token: from its grammar, from earlier replies, or from its prompt."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from contract.guide import JSON_LAYOUT, Place
+from contract.vocabulary import Vocabulary
+from worker.drafts.copying import LONGEST_MATCH, Copy, Transcript
+from worker.drafts.habits import COPIED, FORCED, OTHER, Habits
+from worker.reply import Reply
+
+# The odds in a situation that has never been seen.
+_FORCED_ODDS = 0.7
+_ODDS_FOR_EACH_MATCHED = 0.1
+
+
+class Guess(NamedTuple):
+    token: int | None
+    odds: float
+    situations: tuple[int, ...]
+    place: Place | None
+    sources: dict[int, int]
+    """The token that `FORCED` and `COPIED` stand for here."""
+
+
+class Guesser:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.habits = Habits()
+        self._vocabulary = vocabulary
+        self._pieces = vocabulary.tokens
+        self._ids = {piece: token for token, piece in enumerate(vocabulary.tokens)}
+        self._transcripts: dict[Reply, Transcript] = {}
+
+    def guesses(self, reply: Reply) -> Iterator[Guess]:
+        """Each assumes that those before it were right."""
+        last, place = reply.tokens[-LONGEST_MATCH:], reply.place
+        while True:
+            yield (guess := self._guess(reply, last, place))
+            if guess.token is None:
+                return
+            last.append(guess.token)
+            place = place and place.after(self._pieces[guess.token])
+
+    def learn(self, guess: Guess, token: int) -> None:
+        outcome = next((name for name, each in guess.sources.items() if each == token), OTHER)
+        if outcome == OTHER and guess.place and guess.place.is_layout(self._pieces[token]):
+            outcome = token
+        self.habits.note(guess.situations, outcome)
+
+    def forget(self, reply: Reply) -> None:
+        self._transcripts.pop(reply, None)
+
+    def _guess(self, reply: Reply, last: list[int], place: Place | None) -> Guess:
+        sources, prior = {}, {}
+        if place and place.forced_token is not None:
+            sources[FORCED], prior[FORCED] = place.forced_token, _FORCED_ODDS
+        piece = self._pieces[last[-1]]
+        after_layout = (
+            place and not piece.strip(JSON_LAYOUT) and (not place.in_string or piece[-1:] == b'"')
+        )
+        clue: object = piece if after_layout else None
+        if not after_layout and (copy := self._copy(reply, last, place)):
+            sources[COPIED], prior[COPIED] = copy.token, _ODDS_FOR_EACH_MATCHED * copy.matched
+            clue = (copy.matched, _kind_of_start(self._pieces[copy.token]))
+
+        request = reply.request
+        shared = (request.cache_salt, request.sampling.temperature == 0, clue, FORCED in sources)
+        situations: tuple[int, ...] = (hash((shared, place and place.outline)),)
+        if place:
+            situations += (hash((shared, place.name)),)
+        odds = self.habits.odds(situations, prior)
+        for outcome in sorted(odds, key=odds.__getitem__, reverse=True):
+            token = sources.get(outcome, outcome)
+            if token >= 0 and (outcome < 0 or (place and place.after(self._pieces[token]))):
+                return Guess(token, odds[outcome], situations, place, sources)
+        return Guess(None, 0, situations, place, sources)
+
+    def _copy(self, reply: Reply, last: list[int], place: Place | None) -> Copy | None:
+        if reply not in self._transcripts:
+            self._transcripts[reply] = Transcript(reply.request.prompt, self._vocabulary, self._ids)
+        transcript = self._transcripts[reply]
+        transcript.catch_up(reply.tokens)
+        copy = transcript.continuation(last)
+        return copy if copy and (not place or place.after(self._pieces[copy.token])) else None
+
+
+def _kind_of_start(piece: bytes) -> int:
+    """A copied value seldom ends inside a word or before a capital, and often at a full stop."""
+    if piece[:1] == b" ":
+        return 1 if piece[1:2].isupper() else 2
+    return 0 if piece[:1].isalnum() or not piece.isascii() else 3
