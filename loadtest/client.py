@@ -1,24 +1,31 @@
-"""Send chat requests to an OpenAI-compatible server, and time and validate the replies."""
+"""Send chat requests to an OpenAI-compatible server, and time the replies."""
 
 import asyncio
 import json
 import os
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+from time import perf_counter
+from typing import Any
 
 import httpx
-import jsonschema
 
 from loadtest.workloads import Body
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reply:
-    text: str
-    tokens: int
-    first_text_seconds: float
-    finish_reason: str | None
+    text: str = ""
+    """Or a tool call's arguments."""
+    tokens: int = 0
+    arrivals: list[float] = field(default_factory=list)
+    """Seconds from the request to each chunk that had text."""
+    empty_chunks: int = 0
+    finish_reason: str | None = None
+    closed_early: bool = False
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,67 +39,98 @@ class Run:
         return sum(reply.tokens for reply in self.replies) / self.seconds
 
 
-class ServerError(Exception):
-    pass
+def connection(url: str) -> dict[str, Any]:
+    """The arguments of an httpx client, with OPENAI_API_KEY if that is set."""
+    key = os.environ.get("OPENAI_API_KEY")
+    return {
+        "base_url": url.rstrip("/").removesuffix("/v1"),
+        "headers": {"Authorization": f"Bearer {key}"} if key else {},
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None),
+        "timeout": 600,
+    }
 
 
-def is_valid_document(body: Body, reply: Reply) -> bool:
-    """Whether the model itself finished a document that obeys the request's schema."""
-    try:
-        schema = body["response_format"]["json_schema"]["schema"]
-        jsonschema.validate(json.loads(reply.text), schema)
-    except (json.JSONDecodeError, jsonschema.ValidationError):
-        return False
-    return reply.finish_reason == "stop"
+def _read(reply: Reply, message: dict[str, Any], seconds: float) -> None:
+    if "error" in message:
+        reply.error = json.dumps(message["error"])
+        return
+    reply.tokens = (message.get("usage") or {}).get("completion_tokens", reply.tokens)
+    for choice in message["choices"][:1]:
+        part = choice.get("delta") or choice.get("message") or {}
+        calls = [call.get("function") or {} for call in part.get("tool_calls") or ()]
+        text = "".join(call.get("arguments") or "" for call in calls) or part.get("content") or ""
+        thought = part.get("reasoning") or part.get("reasoning_content")
+        if text or thought or calls:
+            reply.text += text
+            reply.arrivals.append(seconds)
+        elif not (part.get("role") or choice.get("finish_reason")):
+            reply.empty_chunks += 1
+        reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
+        reply.closed_early |= bool(choice.get("closed_early"))
 
 
 async def _ask(client: httpx.AsyncClient, body: Body, stream: bool) -> Reply:
+    reply, started = Reply(), perf_counter()
     if stream:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
-    started = time.perf_counter()
-    text, tokens, first, reason = "", 0, None, None
-    async with client.stream("POST", "v1/chat/completions", json=body) as response:
-        if response.is_error:
-            await response.aread()
-            raise ServerError(f"{response.url} answered {response.status_code}: {response.text}")
-        async for line in response.aiter_lines():
-            if stream and not line.startswith("data: {"):
-                continue
-            message = json.loads(line.removeprefix("data: "))
-            if "error" in message:
-                raise ServerError(f"{response.url} failed in a stream: {message['error']}")
-            tokens = (message.get("usage") or {}).get("completion_tokens", tokens)
-            for choice in message["choices"]:
-                text += choice["delta" if stream else "message"].get("content") or ""
-                reason = choice.get("finish_reason") or reason
-            if text and first is None:
-                first = time.perf_counter()
-    return Reply(text, tokens, (first or time.perf_counter()) - started, reason)
+    try:
+        async with client.stream("POST", "v1/chat/completions", json=body) as response:
+            if response.is_error:
+                reply.error = f"{response.status_code} {(await response.aread()).decode()}"
+            elif stream:
+                async for line in response.aiter_lines():
+                    if line.startswith("data:") and "{" in line:
+                        _read(reply, json.loads(line[5:]), perf_counter() - started)
+            else:
+                _read(reply, json.loads(await response.aread()), perf_counter() - started)
+    except (httpx.HTTPError, ValueError, KeyError) as error:
+        reply.error = repr(error)
+    return reply
 
 
-async def _drive(url: str, bodies: Sequence[Body], clients: int, stream: bool) -> Run:
-    key = os.environ.get("OPENAI_API_KEY")
-    async with httpx.AsyncClient(
-        base_url=url.rstrip("/").removesuffix("/v1"),
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        limits=httpx.Limits(max_connections=clients, max_keepalive_connections=clients),
-        timeout=300,
-    ) as client:
+async def _measure(
+    url: str,
+    bodies: Sequence[Body],
+    clients: int,
+    rate: float | None,
+    stream: bool,
+    progress: Callable[[], object],
+) -> Run:
+    async with httpx.AsyncClient(**connection(url)) as client:
         model = (await client.get("v1/models")).raise_for_status().json()["data"][0]["id"]
-        turns = asyncio.Semaphore(clients)
+        turns, random = asyncio.Semaphore(clients), Random(0)
+        delays = accumulate(random.expovariate(rate) if rate else 0 for _ in bodies)
 
-        async def ask(body: Body) -> Reply:
+        async def ask(body: Body, delay: float) -> Reply:
+            await asyncio.sleep(delay)
             async with turns:
-                return await _ask(client, body | {"model": model}, stream)
+                reply = await _ask(client, body | {"model": model}, stream)
+            progress()
+            return reply
 
-        started = time.perf_counter()
-        replies = await asyncio.gather(*map(ask, bodies))
-        return Run(replies, time.perf_counter() - started)
+        started = perf_counter()
+        replies = await asyncio.gather(*map(ask, bodies, delays))
+        return Run(replies, perf_counter() - started)
+
+
+def measure(
+    url: str,
+    bodies: Sequence[Body],
+    clients: int,
+    rate: float | None = None,
+    stream: bool = True,
+    progress: Callable[[], object] = lambda: None,
+) -> Run:
+    """Send every request, up to `clients` at a time. With a `rate` they arrive as in Poisson's."""
+    try:
+        return asyncio.run(_measure(url, bodies, clients, rate, stream, progress))
+    except (httpx.HTTPError, ValueError, LookupError) as error:
+        raise SystemExit(f"error: can't list the models of {url}: {error!r}") from error
 
 
 def drive(url: str, bodies: Sequence[Body], clients: int, stream: bool = True) -> Run:
-    """Send every request, `clients` at a time. A failure ends the measurement."""
-    try:
-        return asyncio.run(_drive(url, bodies, clients, stream))
-    except (ServerError, httpx.HTTPError) as error:
-        raise SystemExit(f"error: {url}: {error or type(error).__name__}") from error
+    """Measure, where any failure would spoil the figure."""
+    run = measure(url, bodies, clients, stream=stream)
+    if error := next((reply.error for reply in run.replies if reply.error), None):
+        raise SystemExit(f"error: {url}: {error}")
+    return run

@@ -24,7 +24,7 @@ import psutil
 
 from loadtest.client import drive
 from loadtest.simulated_worker import TOKENS_PER_SECOND
-from loadtest.workloads import WORKLOADS
+from loadtest.workloads import USUAL, WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMANDS = {
@@ -175,7 +175,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("figures", nargs="+", choices=FIGURES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="of the texts")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=USUAL)
     kinds = ["whole", "streamed"]
     parser.add_argument("--replies", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--clients", type=int, default=16)

@@ -11,7 +11,6 @@ a small --kv-cache-memory-bytes and --grammar-cache-bytes.
 import argparse
 import asyncio
 import json
-import os
 import re
 import time
 from collections import Counter
@@ -23,6 +22,7 @@ import httpx
 import jsonschema
 import psutil
 
+from loadtest.client import connection
 from loadtest.grammar_latency import made_up_schemas
 from loadtest.workloads import Body, extraction, free_text
 
@@ -130,13 +130,7 @@ def _resident(pid: int) -> int:
 
 
 async def soak(url: str, seconds: float, clients: int, pid: int | None) -> bool:
-    key = os.environ.get("OPENAI_API_KEY")
-    async with httpx.AsyncClient(
-        base_url=url.rstrip("/").removesuffix("/v1"),
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        limits=httpx.Limits(max_connections=None),
-        timeout=600,
-    ) as client:
+    async with httpx.AsyncClient(**connection(url)) as client:
         run = Soak(client, time.monotonic() + seconds)
         workers = (run.work(Random()) for _ in range(clients))
         await asyncio.gather(run.watch(pid, seconds / 10), *workers)

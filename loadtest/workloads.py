@@ -4,86 +4,58 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
+from loadtest.texts import CASES, CITIES, JOBS, Case, name, person
+
 Body = dict[str, Any]
 
-_FIRST = ("Amara", "Bjorn", "Chiyo", "Dmitri", "Esme", "Farid", "Greta", "Hugo", "Ines", "Jonah")
-_LAST = ("Okafor", "Lindqvist", "Tanabe", "Volkov", "Marsh", "Haddad", "Keller", "Duarte", "Quinn")
-_CITIES = ("Lisbon", "Nairobi", "Osaka", "Denver", "Tallinn", "Perth", "Quito", "Leeds", "Pune")
-_JOBS = ("nurse", "welder", "pilot", "baker", "teacher", "architect", "librarian", "surveyor")
-_GOODS = ("lamp", "kettle", "backpack", "monitor", "ladder", "blanket", "printer", "bicycle")
 _TOPICS = ("a storm", "a lost key", "an old map", "a long winter", "a broken clock", "a stray dog")
 
 
-def _name(random: Random) -> str:
-    return f"{random.choice(_FIRST)} {random.choice(_LAST)}"
-
-
-def _object(**properties: Any) -> Body:
-    """A property is a schema, or just the name of its type."""
+def asking_for(case: Case) -> Body:
+    task = f"Extract {', '.join(case.schema['properties'])} from the user's text. Reply in JSON."
     return {
-        "type": "object",
-        "properties": {k: {"type": v} if isinstance(v, str) else v for k, v in properties.items()},
-        "required": list(properties),
-        "additionalProperties": False,
-    }
-
-
-def _person(random: Random) -> tuple[str, Body]:
-    text = (
-        f"{_name(random)} turned {random.randint(19, 80)} last week. After {random.randint(2, 15)} "
-        f"years abroad they now live in {random.choice(_CITIES)}, and work there as a "
-        f"{random.choice(_JOBS)}. They are {random.choice(('married', 'not married'))}."
-    )
-    return text, _object(
-        name="string", age="integer", city="string", job="string", married="boolean"
-    )
-
-
-def _order(random: Random) -> tuple[str, Body]:
-    goods = " and ".join(f"{random.randint(2, 9)} {item}s" for item in random.sample(_GOODS, 2))
-    text = (
-        f"Order {random.randint(1000, 99999)}: {_name(random)} bought {goods}, to be sent to "
-        f"{random.choice(_CITIES)}. The total was {random.randint(2000, 90000) / 100} dollars."
-    )
-    items = {"type": "array", "items": _object(product="string", quantity="integer"), "maxItems": 3}
-    return text, _object(order_id="integer", customer="string", items=items, total="number")
-
-
-def _ticket(random: Random) -> tuple[str, Body]:
-    text = (
-        f"From {_name(random)}: the {random.choice(_GOODS)} that I ordered {random.randint(2, 40)} "
-        f"days ago {random.choice(('arrived broken', 'never came', 'was charged twice'))}. "
-        f"{random.choice(('I want my money back today.', 'Please send another when you can.'))}"
-    )
-    return text, _object(
-        sender="string",
-        product="string",
-        category={"enum": ["damage", "delivery", "billing"]},
-        days_waited="integer",
-        wants_refund="boolean",
-    )
-
-
-def extraction(random: Random) -> Body:
-    """A short text into one of three schemas, greedily."""
-    text, schema = random.choice((_person, _order, _ticket))(random)
-    task = f"Extract {', '.join(schema['properties'])} from the user's text. Reply in JSON."
-    return {
-        "messages": [{"role": "system", "content": task}, {"role": "user", "content": text}],
+        "messages": [{"role": "system", "content": task}, {"role": "user", "content": case.text}],
         "response_format": {
             "type": "json_schema",
-            "json_schema": {"name": "facts", "schema": schema},
+            "json_schema": {"name": "facts", "schema": case.schema},
         },
         "temperature": 0,
         "max_tokens": 160,
     }
 
 
+def extraction(random: Random) -> Body:
+    """A short text into one of five schemas, greedily."""
+    return asking_for(random.choice(CASES)(random))
+
+
+def new_schema(random: Random) -> Body:
+    """The same, with the properties shuffled and one renamed, so that no grammar is reused."""
+    case = random.choice(CASES)(random)
+    (key, value), *others = random.sample(list(case.schema["properties"].items()), 4)
+    properties = dict([(f"{key}_{random.randrange(10**4)}", value), *others])
+    schema = case.schema | {"properties": properties, "required": list(properties)}
+    return asking_for(case._replace(schema=schema))
+
+
+def tool_calls(random: Random) -> Body:
+    """The same texts, as a call of a named tool."""
+    body = extraction(random)
+    function = {
+        "name": "record",
+        "parameters": body.pop("response_format")["json_schema"]["schema"],
+    }
+    return body | {
+        "tools": [{"type": "function", "function": function}],
+        "tool_choice": {"type": "function", "function": {"name": "record"}},
+    }
+
+
 def free_text(random: Random) -> Body:
     """A story of exactly 96 tokens, sampled at temperature 1."""
     prompt = (
-        f"{_name(random)} is a {random.choice(_JOBS)} of {random.randint(19, 80)} in "
-        f"{random.choice(_CITIES)}. Write a story about them and {random.choice(_TOPICS)}."
+        f"{name(random)} is a {random.choice(JOBS)} of {random.randint(19, 80)} in "
+        f"{random.choice(CITIES)}. Write a story about them and {random.choice(_TOPICS)}."
     )
     return {
         "messages": [{"role": "user", "content": prompt}],
@@ -93,4 +65,24 @@ def free_text(random: Random) -> Body:
     }
 
 
-WORKLOADS: dict[str, Callable[[Random], Body]] = {"free-text": free_text, "extraction": extraction}
+def long_prompt(random: Random) -> Body:
+    """Extraction from the end of about 1,000 tokens."""
+    case = person(random)
+    before = " ".join(random.choice(CASES[1:])(random).text for _ in range(24))
+    return asking_for(case._replace(text=f"{before}\n\n{case.text}"))
+
+
+def long_stop(random: Random) -> Body:
+    """Free text under a stop string of 1,000 characters, which never comes."""
+    return free_text(random) | {"stop": ["<end of the story> " * 50 + "#" * 50]}
+
+
+WORKLOADS: dict[str, Callable[[Random], Body]] = {
+    "extraction": extraction,
+    "free-text": free_text,
+    "new-schema": new_schema,
+    "tool-calls": tool_calls,
+    "long-prompt": long_prompt,
+    "long-stop": long_stop,
+}
+USUAL = ["extraction", "free-text"]

@@ -129,7 +129,12 @@ def load(
         options.enable_prefix_caching,
     )
     unused = [token for token, data in enumerate(vocabulary.tokens) if not data]
-    sampler = Sampler(min(width, len(vocabulary)), unused, device)
+    if kernels:
+        from worker.cpu.sampler import KernelSampler
+
+        sampler: Sampler = KernelSampler(min(width, len(vocabulary)), unused)
+    else:
+        sampler = Sampler(min(width, len(vocabulary)), unused, device)
     kind = options.quantization or str(dtype).removeprefix("torch.")
     summary = (
         f"{kind} weights on {path}, a context of {max_len:,} tokens, "

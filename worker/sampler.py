@@ -16,11 +16,11 @@ from worker.batch import upload
 
 FAILED = -1
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 _HUGE = 1e9  # factors are kept within this, so that none can overflow a score
 # A row is searched in two levels, blocks and then one block, as torch is quick to reduce a
 # block but slow to scan a vocabulary.
-_BLOCK = 256
+BLOCK = 256
 _CANDIDATES = 512  # top_p looks at this many tokens before it sorts them all
 _LOWEST_LOGPROB = -9999.0  # what OpenAI reports for an impossible token
 
@@ -85,7 +85,7 @@ class Sampler:
     def __init__(self, width: int, unused: Sequence[int], device: torch.device) -> None:
         """Only ids below `width` are drawn, and of those none that is `unused`."""
         self._width = width
-        self._padded = -(-width // _BLOCK) * _BLOCK
+        self._padded = -(-width // BLOCK) * BLOCK
         self._device = device
         self._unused = self._tensor([token for token in unused if token < width], torch.int64)
         bits = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
@@ -94,10 +94,10 @@ class Sampler:
     def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> list[int]:
         """Draw a token for each row, or `FAILED` where none is allowed or a logit is NaN."""
         scores = self._scores(logits, rows)
-        blocks = scores.view(len(rows), -1, _BLOCK)
+        blocks = scores.view(len(rows), -1, BLOCK)
         best, block = blocks.amax(2).max(1)
-        tokens = block * _BLOCK + blocks[self._tensor(range(len(rows))), block].argmax(1)
-        if drawn := [i for i, row in enumerate(rows) if row.sampling.temperature >= _GREEDY_BELOW]:
+        tokens = block * BLOCK + blocks[self._tensor(range(len(rows))), block].argmax(1)
+        if drawn := [i for i, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]:
             index = self._tensor(drawn) if len(drawn) < len(rows) else slice(None)
             gaps = scores[index].sub_(best[index, None])
             tokens[index] = self._draw(gaps, [rows[i] for i in drawn])
@@ -217,18 +217,18 @@ class Sampler:
             least = self._nucleus_floor(kept, self._column([options[i].top_p for i in cut]))
             weights[index] = kept * (kept >= least)
 
-        blocks = weights.view(len(rows), -1, _BLOCK)
+        blocks = weights.view(len(rows), -1, BLOCK)
         share = self._tensor([row.uniform for row in rows], torch.float64)[:, None]
         block, share = _invert(blocks.sum(2), share)
         offset, _ = _invert(blocks[self._tensor(range(len(rows))), block], share)
-        return block * _BLOCK + offset
+        return block * BLOCK + offset
 
     def _column(self, values: list[float]) -> torch.Tensor:
         return self._tensor(values, torch.float32)[:, None]
 
     def _nucleus_floor(self, weights: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
         """The weight of the least likely token among the fewest that add up to `top_p`."""
-        wanted = weights.view(len(weights), -1, _BLOCK).sum(2).sum(1, keepdim=True) * top_p
+        wanted = weights.view(len(weights), -1, BLOCK).sum(2).sum(1, keepdim=True) * top_p
         # Asking whether a few were enough would make a GPU wait, and it sorts quickly anyway.
         few = min(_CANDIDATES, self._padded) if weights.is_cpu else self._padded
         top = weights.topk(few).values

@@ -1,39 +1,83 @@
+import json
 import re
 from random import Random
 
 import pytest
 
-from loadtest import compare
-from loadtest.client import Reply, drive, is_valid_document
-from loadtest.workloads import extraction, free_text
+from loadtest import __main__ as tool
+from loadtest import gpu, quality
+from loadtest.client import Reply, Run, _read, drive
+from loadtest.scoring import judge, score
+from loadtest.workloads import WORKLOADS, extraction, free_text
 from tests.servers import smol_server
 
+OBJECT = {"response_format": {"json_schema": {"schema": {"type": "object"}}}}
+QUICK = ["--requests", "2", "--rounds", "1", "--seed", "0", "--pause", "0"]
 
-def test_streamed_and_whole_requests_are_counted_alike():
-    bodies = [extraction(Random(0)), free_text(Random(0)) | {"max_tokens": 5, "seed": 1}]
-    streamed, whole = (drive(smol_server().url, bodies, 2, stream) for stream in (True, False))
+
+def test_every_workload_is_served_and_counted_alike_streamed_and_whole():
+    bodies = [make(Random(0)) | {"seed": 1} for make in WORKLOADS.values()]
+    streamed, whole = (drive(smol_server().url, bodies, 6, stream) for stream in (True, False))
     assert [(r.text, r.tokens) for r in streamed.replies] == [
         (r.text, r.tokens) for r in whole.replies
     ]
-    assert is_valid_document(bodies[0], streamed.replies[0])
-    assert streamed.replies[1].tokens == 5
+    assert set(map(judge, bodies, streamed.replies)) == {"valid"}
 
 
-@pytest.mark.parametrize(("text", "reason"), [("{", "stop"), ("[]", "stop"), ("{}", "length")])
-def test_a_broken_wrong_or_closed_document_is_not_counted_as_valid(text, reason):
-    body = {"response_format": {"json_schema": {"schema": {"type": "object"}}}}
-    assert not is_valid_document(body, Reply(text, 1, 0.1, reason))
+@pytest.mark.parametrize(
+    ("body", "reply", "verdict"),
+    [
+        (OBJECT, Reply("{", finish_reason="stop"), "invalid"),
+        (OBJECT, Reply("[]", finish_reason="stop"), "invalid"),
+        (OBJECT, Reply("{}", finish_reason="length", closed_early=True), "closed early"),
+        (OBJECT, Reply("{}"), "failed"),
+        ({"stop": ["b"]}, Reply("abc", finish_reason="length"), "invalid"),
+    ],
+)
+def test_a_broken_wrong_or_closed_reply_is_not_counted_as_valid(body, reply, verdict):
+    assert judge(body, reply) == verdict
+    assert score("", "", "", [[OBJECT | body]], [Run([reply], 1)]).headline == 0
 
 
-def test_a_comparison_has_a_row_for_each_server_and_a_ratio_to_the_last(capsys):
-    url = smol_server().url
-    size = ["--clients", "1", "--requests", "1", "--rounds", "1", "--seed", "0"]
-    compare.main([f"a={url}", f"b={url}/v1", "--workloads", "extraction", *size])
+def test_empty_chunks_and_the_gaps_between_others_are_counted():
+    reply = Reply()
+    deltas = [{"role": "assistant"}, {"content": "a"}, {"content": ""}, {}, {"content": "b"}]
+    for seconds, delta in enumerate(deltas):
+        _read(reply, {"choices": [{"delta": delta}]}, seconds)
+    figures = score("", "", "", [[{}]], [Run([reply], 1)])
+    assert figures.empty_chunks == 2
+    assert (figures.first_token_ms[0], figures.between_tokens_ms[0]) == (1000, 3000)
+
+
+def test_a_comparison_gives_a_table_json_and_a_chart(capsys, tmp_path):
+    url, files = smol_server().url, [tmp_path / "out.json", tmp_path / "out.svg"]
+    options = ["--rates", "50", "--json", str(files[0]), "--chart", str(files[1])]
+    tool.main([f"a={url}", f"b={url}/v1", "--workloads", "extraction", *options, *QUICK])
     *_, first, last = capsys.readouterr().out.splitlines()
-    assert re.match(r"\| extraction \| 1 \| a \| [\d.]+ \| [\d.]+ \(.*\(1 of 1\)", first)
-    assert re.match(r"\| extraction \| 1 \| b \| [\d.]+ \|  \|", last)
+    assert re.match(r"\| extraction \| 50 a second \| a \| .* documents/s \| [\d.]+ \(", first)
+    assert re.match(r".*\| b \| [\d.]+ valid documents/s \|  \|", last)
+    assert [each["verdicts"] for each in json.loads(files[0].read_text())["results"]] == [
+        {"valid": 2}
+    ] * 2
+    assert "extraction: valid documents/s" in files[1].read_text()
 
 
-def test_a_failed_request_ends_the_measurement_with_its_cause():
+def test_a_failed_request_ends_a_measurement_with_its_cause():
     with pytest.raises(SystemExit, match="temperature"):
-        drive(smol_server().url, [free_text(Random(0)) | {"temperature": -1}], 1)
+        drive(
+            smol_server().url,
+            [extraction(Random(0)), free_text(Random(0)) | {"temperature": -1}],
+            2,
+        )
+
+
+def test_quality_is_that_of_a_small_model_that_works():
+    assert 5 < quality.perplexity(smol_server().url, 1) < 50
+    assert 0.3 < quality.accuracy(smol_server().url, 4) <= 1
+
+
+def test_the_gpu_benchmark_runs_on_a_tiny_shape_on_the_cpu(capsys):
+    shape = gpu.LLAMA_8B | {"vocab_size": 999, "hidden_size": 64, "intermediate_size": 64}
+    gpu.benchmark(shape | {"num_hidden_layers": 1}, [1, 3], 20, "cpu")
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [(row[0], len(row)) for row in rows] == [("| 1", 6), ("| 3", 6)]

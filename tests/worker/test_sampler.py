@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from transformers import (
 )
 
 from contract.request import Sampling
+from worker.cpu.sampler import KernelSampler
 from worker.sampler import FAILED, Row, Sampler, uniform
 
 WIDTH = 1500
@@ -135,3 +137,21 @@ def test_logprobs_are_finite():
     logits[0, 4] = 0
     (entry,) = SAMPLER.logprobs(logits, [5], [2])
     assert (entry.value, [value for _, value in entry.top]) == (-9999, [0, -9999])
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(rows(), st.booleans()), min_size=1, max_size=5), st.integers(0, 9))
+def test_the_cpu_kernel_draws_what_torch_does(drawn, seed):
+    batch = [
+        replace(row, sampling=Sampling(row.sampling.temperature)) if plain else row
+        for row, plain in drawn
+    ]
+    logits = torch.randn(len(batch), WIDTH + 40, generator=torch.Generator().manual_seed(seed)) * 3
+    logits[:, 3] = 50  # which is unused
+    logits[0, 9] = (0, torch.nan, torch.inf, -torch.inf)[seed % 4]
+    if batch[0].mask is not None:
+        batch[0].mask[0] |= 1 << 9
+    # Rounding can move a draw only at an edge, and the extremes are edges.
+    batch = [replace(row, uniform=0.001 + row.uniform * 0.99) for row in batch]
+    ours, theirs = KernelSampler(WIDTH, [3]), Sampler(WIDTH, [3], torch.device("cpu"))
+    assert ours.sample(logits[:, :-7], batch) == theirs.sample(logits, batch)

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from worker.batch import Batch, Span
 from worker.cpu.model import kernel_model
+from worker.cpu.sampler import KernelSampler
 from worker.cpu.vectors import HAS_AVX2
 
 
@@ -19,6 +20,7 @@ def main() -> None:
     module = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
     model = kernel_model(module, pages=1, max_len=16, max_tokens=1, threads=1)
     model.forward(Batch.of([Span([0], 0, [0], 1)]))
+    KernelSampler(8, ())
 
 
 if __name__ == "__main__" and HAS_AVX2:

@@ -12,6 +12,7 @@ from worker.reply import Reply
 log = logging.getLogger(__name__)
 
 LONGEST_DRAFT = 24
+_LEAST_ODDS = 0.08  # No token is quite free, whatever a noisy measurement says.
 _WASTED_SHARE = 0.015
 """Of the passes' time, guessing may take this much more than it has saved."""
 _MOST_CREDIT = 4  # in passes, so that one workload's savings can't be spent on another
@@ -89,5 +90,5 @@ class Drafter:
         run.guesses.append(guess)
         run.odds *= guess.odds
         left = run.reply.request.max_tokens - run.reply.drawn
-        if run.odds and len(run.draft) < min(LONGEST_DRAFT, left - 1):
+        if run.odds >= _LEAST_ODDS and len(run.draft) < min(LONGEST_DRAFT, left - 1):
             heapq.heappush(queue, (-run.odds, order, run))

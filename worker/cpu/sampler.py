@@ -1,0 +1,136 @@
+"""A kernel for the commonest draws: a mask and a temperature, and nothing else.
+
+Torch's thirty small operations on cold caches would take a tenth of a small model's step.
+"""
+
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from worker.cpu.jit import Floats, Pointer, aligned_zeros, at, kernel, routine
+from worker.cpu.vectors import LANES, exp, lane_max, lane_sum, load, maximum, splat, store
+from worker.sampler import BLOCK, FAILED, GREEDY_BELOW, Row, Sampler
+
+
+@routine
+def _mask(logits: Pointer, width: int, mask: Pointer, scores: Pointer) -> bool:
+    """False if there is a NaN."""
+    nans = 0
+    for start in range(0, width, 32):
+        bits, source, target = mask[start // 32], at(logits, start), at(scores, start)
+        for bit in range(min(32, width - start)):
+            nans += source[bit] != source[bit]
+            target[bit] = source[bit] if bits >> bit & 1 else -np.inf
+    return nans == 0
+
+
+@routine
+def _find(weights: Pointer, count: int, share: float) -> tuple[int, float]:
+    """The entry at `share` of the total, and how far into that entry it lies."""
+    total = 0.0
+    for index in range(count):
+        total += weights[index]
+    point, last = share * total, 0
+    for index in range(count):
+        if weights[index] > 0:
+            if point < weights[index]:
+                return index, point / weights[index]
+            point, last = point - weights[index], index
+    return last, 1.0
+
+
+@routine
+def _draw(scores: Pointer, size: int, temperature: float, share: float, work: Pointer) -> int:
+    highest = splat(-np.inf)
+    for index in range(0, size, LANES):
+        highest = maximum(load(at(scores, index)), highest)
+    best = lane_max(highest)
+    if not np.isfinite(best):
+        return FAILED
+    if temperature < GREEDY_BELOW:
+        for index in range(size):
+            if scores[index] == best:
+                return index
+    weights, totals = work, at(work, size)
+    for start in range(0, size, BLOCK):
+        total = splat(0.0)
+        for index in range(start, start + BLOCK, LANES):
+            weight = exp((load(at(scores, index)) - splat(best)) * splat(1 / temperature))
+            store(at(weights, index), weight)
+            total = total + weight
+        totals[start // BLOCK] = lane_sum(total)
+    block, share = _find(totals, size // BLOCK, share)
+    return block * BLOCK + _find(at(weights, block * BLOCK), BLOCK, share)[0]
+
+
+@kernel(parallel=True)
+def _sample(
+    logits: Floats,
+    width: int,
+    masks: NDArray[np.uint32],
+    options: NDArray[np.float64],
+    tokens: NDArray[np.int64],
+    work: Floats,
+) -> None:
+    size = masks.shape[1] * 32
+    for thread in numba.prange(len(work)):
+        scores = at(work, np.int64(thread) * work.shape[1])
+        for index in range(width, size):
+            scores[index] = -np.inf
+        for row in range(np.int64(thread), len(tokens), len(work)):
+            source = at(logits, row * (logits.strides[0] // 4))
+            tokens[row] = FAILED
+            if _mask(source, width, at(masks, row * masks.shape[1]), scores):
+                tokens[row] = _draw(
+                    scores, size, options[row, 0], options[row, 1], at(scores, size)
+                )
+
+
+_SIGNATURE = "void(f4[:, :], i8, u4[:, ::1], f8[:, ::1], i8[::1], f4[:, ::1])"
+
+
+class KernelSampler(Sampler):
+    """A row's own options choose its path, so that its batch can't change its token."""
+
+    def __init__(self, width: int, unused: Sequence[int]) -> None:
+        super().__init__(width, unused, torch.device("cpu"))
+        usable = np.arange(self._padded) < width
+        usable[self._unused.numpy()] = False
+        self._usable = np.packbits(usable, bitorder="little").view(np.uint32)
+        self._work = aligned_zeros((numba.get_num_threads(), 3 * self._padded), np.float32)
+        # One form for any layout of the logits, compiled before a request has to wait for it.
+        self._kernel = _sample.compile(_SIGNATURE)  # type: ignore[attr-defined]
+
+    def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> list[int]:
+        tokens = [FAILED] * len(rows)
+        for is_plain, sample in ((True, self._sample_plain), (False, super().sample)):
+            if chosen := [index for index, row in enumerate(rows) if _is_plain(row) == is_plain]:
+                drawn = sample(self.pick(logits, chosen), [rows[index] for index in chosen])
+                for index, token in zip(chosen, drawn, strict=True):
+                    tokens[index] = token
+        return tokens
+
+    def _sample_plain(self, logits: torch.Tensor, rows: Sequence[Row]) -> list[int]:
+        masks = np.tile(self._usable, (len(rows), 1))
+        for row, mask in zip(rows, masks, strict=True):
+            if row.mask is not None:
+                given = row.mask.view(np.uint32)[: len(mask)]
+                mask[: len(given)] &= given
+            for token in row.banned:
+                if token < self._width:
+                    mask[token // 32] &= 0xFFFFFFFF ^ 1 << token % 32
+        options = np.array([(row.sampling.temperature, row.uniform) for row in rows], np.float64)
+        tokens = np.empty(len(rows), np.int64)
+        self._kernel(logits.numpy(), self._width, masks, options, tokens, self._work)
+        drawn: list[int] = tokens.tolist()
+        return drawn
+
+
+def _is_plain(row: Row) -> bool:
+    s = row.sampling
+    truncates = s.temperature >= GREEDY_BELOW and (s.top_p < 1 or s.top_k or s.min_p)
+    adjusts = s.logit_bias or s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
+    return not (truncates or adjusts)
