@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Backend = Literal["xgrammar", "llguidance", "outlines"]
+Enforcer = Backend | Literal["upstream"]
 
 DEFAULT_WHITESPACE = r"( |\n[ \t]{0,24})?"
 
@@ -61,7 +62,7 @@ class Plan:
     key: str
     """Where the caches keep the compiled grammar."""
     constraint: Constraint
-    backend: Backend
+    backend: Enforcer
     source: str
     """What the backend compiles, in its own language."""
     loosened: tuple[str, ...] = ()

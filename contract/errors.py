@@ -44,6 +44,14 @@ class Unavailable(EndstopError):
     status = 503
 
 
+class BadGateway(EndstopError):
+    status = 502
+
+
+class TimedOut(EndstopError):
+    status = 504
+
+
 class StartupError(EndstopError):
     """The server can't start. The command line prints the message as one line."""
 

@@ -6,14 +6,20 @@ from typing import Literal, Protocol
 
 from contract.request import Request
 
+LOWEST_LOGPROB = -9999.0
+"""What OpenAI reports for an impossible token."""
+UNKNOWN_TOKEN = -1
+"""An upstream tells how many tokens it has drawn, but not which."""
+
 
 @dataclass(frozen=True)
 class Logprob:
     """The model's own log probability of a token: before bias, masks and temperature. Finite."""
 
-    token: int
+    token: int | bytes
+    """An id, or from an upstream, the text."""
     value: float
-    top: tuple[tuple[int, float], ...] = ()
+    top: tuple[tuple[int | bytes, float], ...] = ()
     """The likeliest (token, logprob) pairs at this position, best first."""
 
 
@@ -59,6 +65,8 @@ class Finished:
     logprobs: tuple[Logprob, ...] = ()
     reasoning_tokens: int = 0
     """Those of `completion_tokens` that came before the answer."""
+    prompt_tokens: int = 0
+    """From an upstream, where only it can count them."""
     last: bool = False
     """No other choice follows. A beam search may find fewer than were asked for."""
     decode_seconds: float = field(default=0.0, compare=False)

@@ -1,6 +1,8 @@
 """A normalised request for one prompt: plain data that can cross a process."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from contract.constraint import Plan
 
@@ -50,6 +52,8 @@ class Request:
     prompt: tuple[int, ...]
     max_tokens: int
     """With the prompt, within the context. 0 only reads the prompt."""
+    forward: Mapping[str, Any] | None = None
+    """For an upstream, in place of `prompt`: the messages or text, and its other fields."""
     choices: tuple[int, ...] = (0,)
     """The indices of the choices to draw: `range(n)`, or those that are being redrawn."""
     attempt: int = 0

@@ -1,6 +1,6 @@
 """From settings to the parts of a server. Each step blocks, and raises `StartupError`.
 
-A gateway needs `open_model`, `start_grammars` and `gateway_options`, which fetch no weights.
+A gateway needs `open_model`, `start_grammars` and `make_pipeline`, which fetch no weights.
 A worker needs the first two and `start_engine`. The imports that bring in torch wait inside the
 functions, so that a mistake is told at once.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from contract.errors import BadRequest, StartupError
+from contract.events import TokenSource
 from contract.guide import GrammarSource
 from contract.vocabulary import Vocabulary
 from endstop import pretrained
@@ -23,6 +24,7 @@ from worker.options import WorkerOptions
 from worker.support import check_supported, context_length
 
 if TYPE_CHECKING:
+    from gateway.token_pipeline import TokenPipeline
     from grammar_cache.cache import GrammarCache
     from worker.engine import Engine
 
@@ -40,6 +42,10 @@ class Model:
     defaults: GenerationDefaults
     max_model_len: int
     """An engine may cut it to fit its memory."""
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self.chat_template or self.tokenizer.chat_template)
 
 
 def check_whitespace_setting(settings: ConstraintSettings) -> None:
@@ -88,9 +94,17 @@ def start_engine(settings: ServeSettings, model: Model, grammars: GrammarSource)
     return engine
 
 
-def gateway_options(settings: ServeSettings, model: Model, max_model_len: int) -> GatewayOptions:
+def make_pipeline(
+    settings: ServeSettings,
+    model: Model,
+    max_model_len: int,
+    source: TokenSource,
+    grammars: "GrammarCache",
+) -> "TokenPipeline":
+    from gateway.token_pipeline import TokenPipeline
+
     max_tokens = settings.default_max_tokens or model.defaults.max_tokens
-    return settings.options(
+    options = settings.options(
         GatewayOptions,
         model_names=settings.served_model_name or (settings.model,),
         max_model_len=max_model_len,
@@ -99,3 +113,4 @@ def gateway_options(settings: ServeSettings, model: Model, max_model_len: int) -
         default_max_tokens=max_tokens or GatewayOptions.default_max_tokens,
         whitespace=settings.whitespace,
     )
+    return TokenPipeline(options, model.tokenizer, model.vocabulary, source, grammars)

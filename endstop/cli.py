@@ -13,7 +13,7 @@ from contract.errors import EndstopError, Unservable
 from endstop.flags import Parser
 from endstop.logs import start_logging
 from endstop.setting_kinds import PREFIX, variable
-from endstop.settings import CheckSettings, ServeSettings
+from endstop.settings import CheckSettings, ServeSettings, SidecarSettings
 from endstop.unsupported import refuse_unsupported, with_advice
 
 log = logging.getLogger("endstop")
@@ -25,7 +25,7 @@ def build_parser() -> Parser:
         description="An OpenAI-compatible server whose structured output is valid, and ends.",
     )
     parser.add_argument("--version", action="version", version=f"endstop {version('endstop')}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{serve,check}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{serve,sidecar,check}")
 
     def add_command(name: str, usage: str, summary: str) -> Parser:
         return commands.add_parser(
@@ -34,12 +34,17 @@ def build_parser() -> Parser:
             usage=f"endstop {name} {usage} [flags]",
             help=summary,
             description=summary,
-            epilog=f"Every flag is also a variable: --model is {variable('model')}.",
+            epilog=f"Every flag is also a variable: --backend is {variable('backend')}.",
         )
 
     serve = add_command("serve", "[MODEL]", "Serve a model over HTTP.")
     serve.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model.")
     serve.add_settings(ServeSettings)
+
+    sidecar = add_command(
+        "sidecar", "--upstream URL", "Serve in front of vLLM, SGLang or llama.cpp."
+    )
+    sidecar.add_settings(SidecarSettings)
 
     check = add_command("check", "FILE", "Say how each keyword of a schema is enforced.")
     check.add_argument("file", metavar="FILE", help="A schema or response_format; - is stdin.")
@@ -50,8 +55,11 @@ def build_parser() -> Parser:
 
 def run(arguments: Sequence[str]) -> None:
     given = build_parser().read(arguments)
-    if given.pop("command") == "serve":
+    command = given.pop("command")
+    if command == "serve":
         _serve(ServeSettings.read(**given))
+    elif command == "sidecar":
+        _sidecar(SidecarSettings.read(**given))
     else:
         from endstop.check import check
 
@@ -75,6 +83,15 @@ def _serve(settings: ServeSettings) -> None:
         serve(settings)
 
 
+def _sidecar(settings: SidecarSettings) -> None:
+    start_logging(settings.log_format)
+    _warn_of_misspelt_variables()
+
+    from endstop.sidecar import sidecar
+
+    sidecar(settings)
+
+
 def main() -> None:
     # The imports make a million objects that all live on. Scanning them costs seconds.
     gc.disable()
@@ -91,8 +108,9 @@ def main() -> None:
 
 
 def _warn_of_misspelt_variables() -> None:
+    known = ServeSettings.model_fields | SidecarSettings.model_fields
     for name in os.environ:
         setting = name.removeprefix(PREFIX).lower()
-        if name.startswith(PREFIX) and setting not in ServeSettings.model_fields:
-            for near in difflib.get_close_matches(setting, ServeSettings.model_fields, 1, 0.7):
+        if name.startswith(PREFIX) and setting not in known:
+            for near in difflib.get_close_matches(setting, known, 1, 0.7):
                 log.warning("%s is not a setting. Did you mean %s?", name, variable(near))

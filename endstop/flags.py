@@ -15,7 +15,7 @@ _SHORT = {
     "pipeline_parallel_size": ["-pp"],
     "quantization": ["-q"],
 }
-_METAVARS = {"bytes": "SIZE", "timeout": "SECONDS", "ttl": "SECONDS", "redis": "URL"}
+_METAVARS = {"bytes": "SIZE", "timeout": "SECONDS", "ttl": "SECONDS", "redis": "URL", "key": "KEY"}
 
 
 class Parser(argparse.ArgumentParser):

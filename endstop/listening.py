@@ -10,16 +10,17 @@ import time
 import psutil
 
 from contract.errors import StartupError
-from endstop.assembly import Model
-from endstop.settings import ServeSettings
+from endstop.settings import ListenerSettings
 
 log = logging.getLogger("endstop")
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and load balancers keep a connection, so that none is closed under them."""
+LAST_WORDS_SECONDS = 2
+"""How long requests that were cut off get to send their error."""
 
 
-def listen(settings: ServeSettings) -> socket.socket:
+def listen(settings: ListenerSettings) -> socket.socket:
     """Call it before the model loads, so that a port in use is told at once."""
     host, port = settings.host, settings.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -35,18 +36,18 @@ def listen(settings: ServeSettings) -> socket.socket:
     return listener
 
 
-def warn_if_open(address: str, settings: ServeSettings) -> None:
+def warn_if_open(address: str, settings: ListenerSettings) -> None:
     if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
         log.warning("Anyone who can reach %s can use this server. Set --api-key.", address)
 
 
-def announce(address: str, port: int, settings: ServeSettings, model: Model) -> None:
+def announce(address: str, port: int, settings: ListenerSettings, can_chat: bool) -> None:
     """Say that the server is ready, with a request to try."""
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
     question = "Is the sea salty?"
     route, prompt = "completions", json.dumps({"prompt": question})
-    if model.chat_template or model.tokenizer.chat_template:
+    if can_chat:
         route = "chat/completions"
         prompt = json.dumps({"messages": [{"role": "user", "content": question}]})
     key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""

@@ -12,14 +12,14 @@ from pydantic import BaseModel
 from tqdm.auto import tqdm
 
 from contract.errors import BadRequest, EndstopError, StartupError, Unavailable
-from endstop.assembly import gateway_options, open_model, start_engine, start_grammars
+from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
 from endstop.cluster_settings import ClusterSettings
 from endstop.settings import ListenerSettings, ServeSettings
 from endstop.unsupported import refuse_unsupported
 from gateway.bodies import ChatBody, CompletionBody
 from gateway.parsing import B, parse_body, parse_json
-from gateway.pipeline import Pipeline
 from gateway.replies import Reply
+from gateway.token_pipeline import TokenPipeline
 
 T = TypeVar("T")
 
@@ -59,10 +59,7 @@ class LLM:
             engine = start_engine(given, opened, grammars)
             stack.callback(lambda: self._wait(_let_others_end()))
             stack.callback(engine.close)
-            options = gateway_options(given, opened, engine.max_model_len)
-            self._pipeline = Pipeline(
-                options, opened.tokenizer, opened.vocabulary, engine, grammars
-            )
+            self._pipeline = make_pipeline(given, opened, engine.max_model_len, engine, grammars)
             # Enough to keep the batch full, and never so many that the queue refuses one.
             self._at_once = min(2 * engine.stepper.scheduler.max_sequences, engine.capacity)
             self._places = asyncio.Semaphore(self._at_once)
@@ -88,7 +85,7 @@ class LLM:
         """Reply to a conversation, or to each of a list, as /v1/chat/completions would."""
         many = _is_list(messages) and all(map(_is_list, messages[:1]))
         requests = [{"messages": each} for each in (messages if many else [messages])]
-        results = self._run(ChatBody, Pipeline.chat, requests, fields, return_exceptions)
+        results = self._run(ChatBody, TokenPipeline.chat, requests, fields, return_exceptions)
         return results if many else results[0]
 
     @overload
@@ -107,7 +104,9 @@ class LLM:
         """Continue text or token ids, or each of a list of them, as /v1/completions would."""
         many = _is_list(prompt) and not (prompt and isinstance(prompt[0], int))
         requests = [{"prompt": each} for each in (prompt if many else [prompt])]
-        results = self._run(CompletionBody, Pipeline.complete, requests, fields, return_exceptions)
+        results = self._run(
+            CompletionBody, TokenPipeline.complete, requests, fields, return_exceptions
+        )
         return results if many else results[0]
 
     def close(self) -> None:
@@ -126,7 +125,7 @@ class LLM:
     def _run(
         self,
         kind: type[B],
-        prepare: Callable[[Pipeline, B], Awaitable[Reply]],
+        prepare: Callable[[TokenPipeline, B], Awaitable[Reply]],
         requests: list[dict[str, Any]],
         fields: dict[str, Any],
         return_exceptions: bool,

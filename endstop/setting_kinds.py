@@ -52,7 +52,8 @@ def _header_safe(key: str) -> str:
 Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
-Keys = Annotated[tuple[Annotated[str, AfterValidator(_header_safe)], ...], BeforeValidator(_split)]
+Key = Annotated[str, AfterValidator(_header_safe)]
+Keys = Annotated[tuple[Key, ...], BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):

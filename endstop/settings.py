@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, HttpUrl, field_validator, model_validator
 
 from contract.constraint import DEFAULT_WHITESPACE, Backend
 from contract.errors import StartupError
 from endstop.cluster_settings import ClusterSettings
 from endstop.logs import LogFormat
-from endstop.setting_kinds import Count, Keys, Names, Seconds, Settings, synonyms
+from endstop.setting_kinds import Count, Key, Keys, Names, Seconds, Settings, synonyms
 from gateway.options import GatewayOptions, OnLength
 from gateway.reasoning import Style
 from gateway.tools.syntax import Family
@@ -87,17 +87,13 @@ class CacheSettings(Settings):
     """The size of all entries in Redis. The oldest go first."""
 
 
-class RequestSettings(Settings):
-    """Requests"""
+class PromptSettings(Settings):
+    """Names and prompts"""
 
     served_model_name: Names = ()
     """The names that requests may give as `model`, in place of MODEL."""
     chat_template: str | None = None
     """A Jinja file, or the template itself, in place of the tokenizer's."""
-    enable_auto_tool_choice: bool = True
-    """Let the model choose between text and a call. Without it, `tool_choice: auto` is a 400."""
-    tool_call_parser: Annotated[Literal["auto", Family], synonyms({"qwen25": "hermes"})] = "auto"
-    """The syntax of tool calls. `auto` reads it from the chat template."""
     reasoning_parser: Annotated[
         Literal["auto", "none", Style],
         synonyms(dict.fromkeys(("deepseek_r1", "qwen3", "glm45", "olmo3"), "think")),
@@ -105,6 +101,15 @@ class RequestSettings(Settings):
     """How reasoning is marked. `auto` reads it from the chat template."""
     generation_config: str = "auto"
     """The source of default sampling: `auto` (the model), `vllm` (neutral values) or a folder."""
+
+
+class RequestSettings(Settings):
+    """Requests"""
+
+    enable_auto_tool_choice: bool = True
+    """Let the model choose between text and a call. Without it, `tool_choice: auto` is a 400."""
+    tool_call_parser: Annotated[Literal["auto", Family], synonyms({"qwen25": "hermes"})] = "auto"
+    """The syntax of tool calls. `auto` reads it from the chat template."""
     default_max_tokens: Count | None = None
     """The most that an omitted `max_tokens` stands for."""
     on_length: OnLength = GatewayOptions.on_length
@@ -203,6 +208,26 @@ class UnsupportedSettings(Settings):
     """Refused."""
 
 
+class UpstreamSettings(Settings):
+    """Upstreams"""
+
+    upstream: Names = Field((), repr=False)
+    """The URL of a vLLM, SGLang, llama.cpp or Endstop server. May repeat."""
+    upstream_api_key: Key | None = Field(None, repr=False)
+    """The bearer key that upstreams get. A caller's key never goes to them."""
+    upstream_kind: Literal["vllm", "sglang", "llamacpp", "endstop"] | None = None
+    """vllm, sglang, llamacpp or endstop, where `owned_by` in /v1/models doesn't say."""
+    upstream_timeout: Seconds = 120
+    """Seconds for an upstream's first token, and for each after it."""
+
+    @field_validator("upstream")
+    @classmethod
+    def _are_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        if not urls:
+            raise StartupError("Give the server to stand in front of: --upstream http://HOST:PORT")
+        return tuple(dict.fromkeys(str(HttpUrl(url)) for url in urls))
+
+
 class CheckSettings(ModelSettings, ConstraintSettings, GrammarLimitSettings):
     """All that `endstop check` takes."""
 
@@ -211,6 +236,7 @@ class ServeSettings(
     ListenerSettings,
     ModelSettings,
     WorkerSettings,
+    PromptSettings,
     RequestSettings,
     ConstraintSettings,
     GrammarLimitSettings,
@@ -219,3 +245,14 @@ class ServeSettings(
     UnsupportedSettings,
 ):
     """All that `endstop serve` takes."""
+
+
+class SidecarSettings(
+    UpstreamSettings,
+    ListenerSettings,
+    RequestSettings,
+    ConstraintSettings,
+    GrammarLimitSettings,
+    CacheSettings,
+):
+    """All that `endstop sidecar` takes."""

@@ -14,7 +14,10 @@ _NEED_ANOTHER_ENGINE = {
 
 def with_advice(error: Unservable) -> str:
     """The line for a model or flag that the worker can't run."""
-    return f"{error.message.rstrip('.')}. Serve it with vLLM instead."
+    advice = (
+        "Serve it with vLLM, and run: endstop sidecar --upstream http://127.0.0.1:8000 --port 8001"
+    )
+    return f"{error.message.rstrip('.')}. {advice}"
 
 
 def refuse_unsupported(settings: ServeSettings) -> None:

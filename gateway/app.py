@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 from starlette import routing
@@ -11,33 +10,24 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from contract.errors import BadRequest, NotFound
-from contract.events import TokenSource
-from contract.vocabulary import Vocabulary
+from contract.events import Health
 from gateway.api_keys import RequireKey
 from gateway.exchange import Exchange
 from gateway.metrics import Metrics
 from gateway.openapi import openapi_document
-from gateway.options import GatewayOptions
 from gateway.pipeline import Pipeline
 from gateway.reception import Endpoint, Reception
 from gateway.routes import routes
-from grammar_cache.cache import GrammarCache
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 def create_app(
-    options: GatewayOptions,
-    tokenizer: "PreTrainedTokenizerBase",
-    vocabulary: Vocabulary,
-    source: TokenSource,
-    grammars: GrammarCache,
+    pipeline: Pipeline,
+    health: Callable[[], Awaitable[Health]],
     metrics: Metrics,
     scrape: Callable[[], Awaitable[bytes]],
 ) -> FastAPI:
     """`metrics` takes this gateway's counts, and `scrape` gives everyone's, for /metrics."""
-    served = routes(Pipeline(options, tokenizer, vocabulary, source, grammars), source, scrape)
+    served, options = routes(pipeline, health, scrape), pipeline.options
     reception = Reception(options, metrics)
 
     async def no_route(_request: Request, error: HTTPException) -> Response:

@@ -41,7 +41,7 @@ def _integral(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     if not isinstance(content, list):
@@ -246,7 +246,7 @@ class PastCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = []
+    content: Annotated[Parts, BeforeValidator(as_parts, json_schema_input_type=str | Parts)] = []
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -263,7 +263,12 @@ class Message(Body):
 
     @property
     def text(self) -> str:
-        return "\n".join(part["text"] for part in self.content)
+        return "\n".join(part["text"] for part in self.content if part["type"] == "text")
+
+    @property
+    def shown(self) -> Any:
+        """Its text, or where a sidecar has let in other kinds of part, the parts."""
+        return self.text if all(part["type"] == "text" for part in self.content) else self.content
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]

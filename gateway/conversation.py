@@ -84,7 +84,7 @@ def _description(tools: Sequence[Tool], syntax: Syntax) -> str:
 def _turn(message: Message) -> Turn:
     fields = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": message.text,
+        "content": message.shown,
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
     }

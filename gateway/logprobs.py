@@ -11,7 +11,7 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def chat_logprobs(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> ChatLogprobs:
-    def entry(token: int, value: float) -> Alternative:
+    def entry(token: int | bytes, value: float) -> Alternative:
         data = _bytes(token, vocabulary)
         text = data.decode(errors="backslashreplace")
         return {"token": text, "logprob": value, "bytes": list(data)}
@@ -57,7 +57,7 @@ class TextScorer:
         scores["text_offset"] = [max(0, offset - added) for offset in scores["text_offset"]]
         return scores
 
-    def _advance(self, token: int) -> int:
+    def _advance(self, token: int | bytes) -> int:
         start = self._offset
         if token not in self._hidden:
             self._offset += len(self._decoder.decode(_bytes(token, self._vocabulary)))
@@ -69,7 +69,7 @@ class TextScorer:
             top.setdefault(self._name(token), value)
         return top
 
-    def _name(self, token: int) -> str:
+    def _name(self, token: int | bytes) -> str:
         data = _bytes(token, self._vocabulary)
         try:
             return data.decode()
@@ -86,6 +86,8 @@ def joined(first: TextLogprobs, second: TextLogprobs) -> TextLogprobs:
     }
 
 
-def _bytes(token: int, vocabulary: Vocabulary) -> bytes:
+def _bytes(token: int | bytes, vocabulary: Vocabulary) -> bytes:
     """A model may give some probability to padding beyond the tokenizer's ids."""
+    if isinstance(token, bytes):
+        return token
     return vocabulary.tokens[token] if token < len(vocabulary) else b""

@@ -34,6 +34,7 @@ FAMILIES = {
     "num_sequences_running": Family("gauge", "The size of a worker's batch.", _BY_REPLICA),
     "kv_cache_usage_perc": Family("gauge", "The share of KV pages held, 0 to 1.", _BY_REPLICA),
     "num_requests_in_flight": Family("gauge", "Requests that a gateway holds.", _BY_REPLICA),
+    "upstream_up": Family("gauge", "Whether a sidecar uses this upstream.", _BY_REPLICA),
     "http_requests": Family("counter", "Requests that have ended.", ("route", "status")),
     "request_success": Family(
         "counter", "Choices that finished.", ("finished_reason",), ("stop", "length")

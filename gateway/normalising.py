@@ -6,7 +6,7 @@ from dataclasses import replace
 from contract.errors import BadRequest
 from contract.request import Sampling, Stops
 from contract.vocabulary import Vocabulary
-from gateway.bodies import GenerationBody
+from gateway.bodies import ChatBody, GenerationBody
 from gateway.options import GatewayOptions
 
 _SAMPLING_FIELDS = (
@@ -35,8 +35,7 @@ def read_sampling(body: GenerationBody, defaults: Sampling, vocabulary: Vocabula
     return sampling
 
 
-def read_stops(body: GenerationBody, vocabulary: Vocabulary) -> Stops:
-    check_token_ids(body.stop_token_ids, vocabulary, "stop_token_ids")
+def read_stops(body: GenerationBody) -> Stops:
     return Stops(
         strings=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
         token_ids=frozenset(body.stop_token_ids),
@@ -74,6 +73,13 @@ def check_limits(body: GenerationBody, prompts: int, options: GatewayOptions) ->
 def check_logprobs(alternatives: int | None, param: str, options: GatewayOptions) -> None:
     if alternatives and alternatives > options.max_logprobs:
         raise BadRequest(f"{param} may be at most {options.max_logprobs}.", param)
+
+
+def read_top_logprobs(body: ChatBody, options: GatewayOptions) -> int | None:
+    if body.top_logprobs and not body.logprobs:
+        raise BadRequest("top_logprobs needs logprobs: true.", "top_logprobs")
+    check_logprobs(body.top_logprobs, "top_logprobs", options)
+    return body.top_logprobs if body.logprobs else None
 
 
 def fit_context(

@@ -1,18 +1,14 @@
-"""A request's way from a typed body to a reply. Nothing here knows of HTTP."""
+"""A request's way from a typed body to a reply, wherever the model is. It knows no HTTP."""
 
-import asyncio
-import secrets
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, ClassVar, cast
 
-from contract.errors import BadRequest, NotFound
+from contract.errors import BadRequest
 from contract.events import TokenSource
-from contract.request import Request, Thinking
+from contract.request import Request
 from contract.vocabulary import Vocabulary
-from gateway import normalising
 from gateway.bodies import (
     ChatBody,
     CompletionBody,
@@ -24,103 +20,61 @@ from gateway.bodies import (
 )
 from gateway.chat_writer import ChatWriter
 from gateway.checking import Checker
-from gateway.choices import ChoiceWriter, TextWriter
+from gateway.choices import ChoiceWriter
 from gateway.constraints import Spelled, blaming, read_constraint
 from gateway.options import GatewayOptions
-from gateway.prompts import Prompter
-from gateway.reasoning import Reasoning, style_of
 from gateway.replies import Reply
 from gateway.reply_shapes import Detokenized, ModelCard, ModelList, Tokenized
 from gateway.tally import Tally
+from gateway.tools.syntax import Syntax
 from gateway.tools.toolset import read_tools
 from grammar_cache.cache import GrammarCache, Prepared
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 # OpenAI's default for /v1/completions.
-_TEXT_MAX_TOKENS = 16
+TEXT_MAX_TOKENS = 16
 # These take any document that validates, whatever the finish reason, so fillers would go unnoticed.
 _CLIENTS_BLIND_TO_LENGTH = (b"pydantic-ai/",)
 
 
-class Pipeline:
+class Pipeline(ABC):
+    chat_body: ClassVar[type[ChatBody]] = ChatBody
+    completion_body: ClassVar[type[CompletionBody]] = CompletionBody
+
     def __init__(
         self,
         options: GatewayOptions,
-        tokenizer: "PreTrainedTokenizerBase",
         vocabulary: Vocabulary,
         source: TokenSource,
         grammars: GrammarCache,
+        syntax: Syntax,
     ) -> None:
-        self._options = options
+        self.options = options
+        self.source = source
+        self.grammars = grammars
         self._vocabulary = vocabulary
-        self._source = source
-        self._grammars = grammars
-        family, chosen = options.tool_call_parser, options.reasoning_parser
-        self._prompter = Prompter(
-            tokenizer, options.chat_template, None if family == "auto" else family
-        )
-        self._reasoning = None
-        style = style_of(self._prompter.template_text) if chosen == "auto" else chosen
-        if style and style != "none":
-            encode = partial(tokenizer.encode, add_special_tokens=False)
-            self._reasoning = Reasoning(style, encode, vocabulary)
-        self._longest_prompt = options.max_model_len * max(map(len, vocabulary.tokens))
-        self._started = int(time.time())
+        self._syntax = syntax
 
-    async def chat(self, body: ChatBody, user_agent: bytes = b"") -> Reply:
-        if body.top_logprobs and not body.logprobs:
-            raise BadRequest("top_logprobs needs logprobs: true.", "top_logprobs")
-        normalising.check_logprobs(body.top_logprobs, "top_logprobs", self._options)
-        common = self._normalise(body, ChatWriter, prompts=1)
-        spelled = self._constraint(body, user_agent)
-        common = replace(
-            common,
-            logprobs=body.top_logprobs if body.logprobs else None,
-            continues_prompt=body.continue_final_message,
-        )
-        self._refuse_oversized(body, sum(len(each.text) for each in body.messages), "messages")
-        ids = await self._prompter.encode_chat(body.messages, body, body.shown_tools)
-        request = self._fit(body, common, ids, "messages", self._options.default_max_tokens)
-        request = replace(request, thinking=self._thinking(body, request.prompt))
-        last = body.messages[-1]
-        carries_on = last.role == "assistant" or body.continue_final_message
-        echo = last.text if body.echo and carries_on else ""
-        tools = spelled.tools if spelled else None
-        writers = [ChatWriter(at, request, self._vocabulary, echo, tools) for at in request.choices]
-        return await self._reply(body, spelled, [request], [writers])
+    @abstractmethod
+    async def chat(self, body: ChatBody, user_agent: bytes = b"") -> Reply: ...
 
-    async def complete(self, body: CompletionBody) -> Reply:
-        normalising.check_logprobs(body.logprobs, "logprobs", self._options)
-        prompts = _listed(body.prompt)
-        common = self._normalise(body, TextWriter, len(prompts))
-        spelled = read_constraint(body, self._options)
-        common = replace(
-            common,
-            logprobs=body.logprobs,
-            score_prompt=body.echo and body.logprobs is not None,
-            continues_prompt=True,
-        )
-        default = self._options.default_max_tokens
-        default = default if spelled else min(default, _TEXT_MAX_TOKENS)
-        requests: list[Request] = []
-        writers: list[list[TextWriter]] = []
-        for prompt in prompts:
-            if requests:
-                await asyncio.sleep(0)  # Many short prompts would add up to a stall.
-            ids = await self._encode(body, prompt)
-            requests.append(request := self._fit(body, common, ids, "prompt", default))
-            if isinstance(prompt, str) and len(request.prompt) == len(ids):
-                text = prompt
-            else:
-                needed = body.echo or body.logprobs is not None
-                text = await self._prompter.decode(request.prompt) if needed else ""
-            indices = range(len(writers) * body.n, len(requests) * body.n)
-            writers.append(
-                [TextWriter(at, request, self._vocabulary, text, body.echo) for at in indices]
-            )
-        return await self._reply(body, spelled, requests, writers)
+    @abstractmethod
+    async def complete(self, body: CompletionBody) -> Reply: ...
+
+    @abstractmethod
+    async def tokenize(self, body: TokenizeBody) -> Tokenized: ...
+
+    @abstractmethod
+    async def detokenize(self, body: DetokenizeBody) -> Detokenized: ...
+
+    @abstractmethod
+    def models(self) -> ModelList: ...
+
+    @abstractmethod
+    def card(self, name: str) -> ModelCard: ...
+
+    @abstractmethod
+    def _model(self, name: str | None) -> str:
+        """The name that a reply gives. Raises `NotFound` for one that isn't served."""
 
     async def explain(self, body: GrammarBody) -> tuple[Prepared, dict[str, Any]]:
         self._model(body.model)
@@ -132,112 +86,28 @@ class Pipeline:
                 "structured_outputs",
             )
         with blaming(spelled.param):
-            prepared = await self._grammars.prepare(spelled.constraint)
-            return prepared, await self._grammars.explain(spelled.constraint)
-
-    async def tokenize(self, body: TokenizeBody) -> Tokenized:
-        self._model(body.model)
-        if body.messages and body.prompt is None:
-            ids = await self._prompter.encode_chat(body.messages, body, body.shown_tools)
-        elif body.prompt is not None and not body.messages:
-            ids = await self._prompter.encode(body.prompt, body.add_special_tokens is not False)
-        else:
-            raise BadRequest("Give either prompt or messages.", "prompt")
-        return {
-            "count": len(ids),
-            "max_model_len": self._options.max_model_len,
-            "tokens": ids,
-            "token_strs": await self._prompter.token_names(ids) if body.return_token_strs else None,
-        }
-
-    async def detokenize(self, body: DetokenizeBody) -> Detokenized:
-        self._model(body.model)
-        normalising.check_token_ids(body.tokens, self._vocabulary, "tokens")
-        return {"prompt": await self._prompter.decode(body.tokens)}
-
-    def models(self) -> ModelList:
-        return {"object": "list", "data": [self.card(name) for name in self._options.model_names]}
-
-    def card(self, name: str) -> ModelCard:
-        return {
-            "id": self._model(name),
-            "object": "model",
-            "created": self._started,
-            "owned_by": "endstop",
-            "max_model_len": self._options.max_model_len,
-        }
-
-    def _model(self, name: str | None) -> str:
-        names = self._options.model_names
-        if name and name not in names:
-            raise NotFound(
-                f"The model {name[:200]!r} does not exist. This server has {', '.join(names)}.",
-                "model",
-                "model_not_found",
-            )
-        return name or names[0]
-
-    def _normalise(self, body: GenerationBody, writer: type[ChoiceWriter], prompts: int) -> Request:
-        """All that the prompts share. These checks are cheap, so they come first."""
-        self._model(body.model)
-        normalising.check_limits(body, prompts, self._options)
-        return Request(
-            id=f"{writer.id_prefix}-{secrets.token_hex(16)}",
-            prompt=(),
-            max_tokens=0,
-            choices=tuple(range(body.n)),
-            sampling=normalising.read_sampling(body, self._options.sampling, self._vocabulary),
-            stops=normalising.read_stops(body, self._vocabulary),
-            skip_special_tokens=body.skip_special_tokens,
-            length_penalty=body.length_penalty if body.use_beam_search else None,
-            stream=body.stream and not body.use_beam_search,
-            cache_salt=body.cache_salt,
-        )
+            prepared = await self.grammars.prepare(spelled.constraint)
+            return prepared, await self.grammars.explain(spelled.constraint)
 
     def _constraint(self, body: ChatBody | GrammarBody, user_agent: bytes = b"") -> Spelled | None:
-        tools = read_tools(body, self._prompter.syntax)
-        if tools and not (tools.required or self._options.enable_auto_tool_choice):
+        tools = read_tools(body, self._syntax)
+        if tools and not (tools.required or self.options.enable_auto_tool_choice):
             raise BadRequest(
                 'tool_choice "auto" is off on this server (--enable-auto-tool-choice).',
                 "tool_choice",
             )
-        defaults = self._options
+        defaults = self.options
         if defaults.on_length == "close" and user_agent.startswith(_CLIENTS_BLIND_TO_LENGTH):
             defaults = replace(defaults, on_length="truncate")
         return read_constraint(body, defaults, tools)
 
-    def _thinking(self, body: ChatBody, prompt: tuple[int, ...]) -> Thinking | None:
-        budget = None if body.thinking_token_budget < 0 else body.thinking_token_budget
-        if self._reasoning:
-            continued = body.messages[-1].text if body.continue_final_message else None
-            return self._reasoning.after(prompt, continued, budget)
-        if budget is not None:
-            raise BadRequest(
-                "thinking_token_budget needs a reasoning model. If this is one, start the server "
-                "with --reasoning-parser.",
-                "thinking_token_budget",
-            )
-        return None
-
-    async def _encode(self, body: CompletionBody, prompt: str | list[int]) -> list[int]:
-        if isinstance(prompt, str):
-            self._refuse_oversized(body, len(prompt), "prompt")
-            return await self._prompter.encode(prompt, body.add_special_tokens)
-        normalising.check_token_ids(prompt, self._vocabulary, "prompt")
-        return prompt
-
-    def _refuse_oversized(self, body: GenerationBody, characters: int, param: str) -> None:
-        """Don't tokenise a text that wouldn't fit even in tokens of the longest kind."""
-        if characters > self._longest_prompt and body.truncate_prompt_tokens is None:
-            excess = f"the prompt has {characters} characters"
-            raise normalising.too_long(excess, self._options.max_model_len, param)
-
-    def _fit(
-        self, body: GenerationBody, common: Request, ids: list[int], param: str, default: int
-    ) -> Request:
-        context = self._options.max_model_len
-        prompt, budget = normalising.fit_context(body, ids, param, context, default)
-        return replace(common, prompt=prompt, max_tokens=budget)
+    async def _chat_reply(self, body: ChatBody, spelled: Spelled | None, request: Request) -> Reply:
+        last = body.messages[-1]
+        carries_on = last.role == "assistant" or body.continue_final_message
+        echo = last.text if body.echo and carries_on else ""
+        tools = spelled.tools if spelled else None
+        writers = [ChatWriter(at, request, self._vocabulary, echo, tools) for at in request.choices]
+        return await self._reply(body, spelled, [request], [writers])
 
     async def _reply(
         self,
@@ -248,13 +118,13 @@ class Pipeline:
     ) -> Reply:
         reply_id = requests[0].id
         tally = Tally(sum(len(request.prompt) for request in requests))
-        generate, prepared = self._source.generate, None
+        generate, prepared = self.source.generate, None
         if spelled:
             with blaming(spelled.param):
-                prepared = await self._grammars.prepare(spelled.constraint)
-            plan, redraws = prepared.plan, self._options.max_redraws
+                prepared = await self.grammars.prepare(spelled.constraint)
+            plan, redraws = prepared.plan, self.options.max_redraws
             generate = Checker(
-                self._source, self._grammars, self._vocabulary, redraws, spelled, tally
+                self.source, self.grammars, self._vocabulary, redraws, spelled, tally
             ).generate
             close, flows = spelled.on_length != "truncate", requests[0].stream and not plan.loosened
             requests = [replace(each, plan=plan, close=close, stream=flows) for each in requests]
@@ -274,6 +144,6 @@ class Pipeline:
         )
 
 
-def _listed(prompt: str | list[str] | list[int] | list[list[int]]) -> Sequence[str | list[int]]:
+def listed(prompt: str | list[str] | list[int] | list[list[int]]) -> Sequence[str | list[int]]:
     is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     return cast(Sequence[str | list[int]], [prompt] if is_one else prompt)

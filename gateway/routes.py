@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.routing import compile_path
 
 from contract.errors import Unavailable
-from contract.events import TokenSource
+from contract.events import Health
 from gateway import bodies, reply_shapes
 from gateway.exchange import Exchange, header
 from gateway.parsing import B, parse_body, parse_json
@@ -44,14 +44,16 @@ class Route:
 
 
 def routes(
-    pipeline: Pipeline, source: TokenSource, scrape: Callable[[], Awaitable[bytes]]
+    pipeline: Pipeline,
+    state: Callable[[], Awaitable[Health]],
+    scrape: Callable[[], Awaitable[bytes]],
 ) -> list[Route]:
     async def chat(exchange: Exchange) -> None:
-        body = _body(bodies.ChatBody, exchange)
+        body = _body(pipeline.chat_body, exchange)
         await _send(await pipeline.chat(body, header(exchange.scope, b"user-agent")), exchange)
 
     async def complete(exchange: Exchange) -> None:
-        await _send(await pipeline.complete(_body(bodies.CompletionBody, exchange)), exchange)
+        await _send(await pipeline.complete(_body(pipeline.completion_body, exchange)), exchange)
 
     async def grammars(exchange: Exchange) -> None:
         body = _body(bodies.GrammarBody, exchange)
@@ -61,7 +63,7 @@ def routes(
     async def respond(exchange: Exchange) -> None:
         body = _body(ResponsesBody, exchange)
         with in_its_own_terms():
-            reply = await pipeline.chat(as_chat(body))
+            reply = await pipeline.chat(as_chat(body, pipeline.chat_body))
             exchange.grammar, exchange.tally = reply.grammar, reply.tally
             response = Response(body, reply)
             if body.stream:
@@ -86,12 +88,12 @@ def routes(
         await exchange.send_json(pipeline.card(exchange.scope["path_params"]["model"]))
 
     async def health(exchange: Exchange) -> None:
-        if not (await source.health()).alive:
+        if not (await state()).alive:
             raise Unavailable("The worker has stopped.")
         await exchange.send_json({"status": "ok"})
 
     async def ready(exchange: Exchange) -> None:
-        if not (await source.health()).ready:
+        if not (await state()).ready:
             raise Unavailable("No worker is ready to generate.")
         await exchange.send_json({"status": "ok"})
 
@@ -104,7 +106,7 @@ def routes(
             "Reply to a conversation",
             chat,
             reply_shapes.ChatCompletion,
-            bodies.ChatBody,
+            pipeline.chat_body,
             reply_shapes.ChatCompletionChunk,
         ),
         Route(
@@ -112,7 +114,7 @@ def routes(
             "Continue one or more prompts",
             complete,
             reply_shapes.Completion,
-            bodies.CompletionBody,
+            pipeline.completion_body,
             reply_shapes.Completion,
         ),
         Route(

@@ -19,6 +19,7 @@ class Tally:
     _reasoning: int = 0
     _drawn: dict[tuple[int, int], int] = field(default_factory=dict)
     _cached: dict[int, int] = field(default_factory=dict)
+    _counted_upstream: dict[int, int] = field(default_factory=dict)
 
     def stream(self, prompt: int, delta: Delta) -> None:
         if self.first_token_at is None:
@@ -28,6 +29,7 @@ class Tally:
 
     def finish(self, prompt: int, end: Finished) -> None:
         self.finished.append(end)
+        self._counted_upstream[prompt] = end.prompt_tokens
         self._reasoning += end.reasoning_tokens
         self._drawn[prompt, end.choice] = end.completion_tokens
         self._cached[prompt] = min(end.cached_tokens, self._cached.get(prompt, end.cached_tokens))
@@ -41,10 +43,11 @@ class Tally:
 
     def usage(self) -> Usage:
         drawn = sum(self._drawn.values()) + self._discarded
+        read = self.prompt_tokens + sum(self._counted_upstream.values())
         return {
-            "prompt_tokens": self.prompt_tokens,
+            "prompt_tokens": read,
             "completion_tokens": drawn,
-            "total_tokens": self.prompt_tokens + drawn,
+            "total_tokens": read + drawn,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning},
         }

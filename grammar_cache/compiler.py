@@ -7,7 +7,15 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from contract.constraint import Backend, Constraint, GrammarText, Plan, Shape, StructuralTag
+from contract.constraint import (
+    Backend,
+    Constraint,
+    Enforcer,
+    GrammarText,
+    Plan,
+    Shape,
+    StructuralTag,
+)
 from contract.errors import BadRequest
 from contract.vocabulary import Vocabulary
 from grammar_cache.backends.interface import ForeignGrammar, Library
@@ -34,12 +42,12 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._libraries: dict[Backend, Library] = {}
+        self._libraries: dict[Enforcer, Library] = {}
 
     def plans(self, constraint: Constraint) -> list[Plan]:
         """Best first. `auto` falls back to a later one if one proves slow, large or refused."""
         plans, refusal = [], None
-        with _refusing():
+        with refusing():
             for backend in _backends(constraint):
                 try:
                     plans.append(self._plan(constraint, backend))
@@ -51,11 +59,11 @@ class Compiler:
 
     def compile(self, plan: Plan) -> bytes:
         """The costly step. The result is portable, and empty for a backend with no such form."""
-        with _refusing(plan.backend):
+        with refusing(plan.backend):
             return self._library(plan.backend).compile(plan.source)
 
     def load(self, plan: Plan, compiled: bytes) -> Grammar:
-        with _refusing(plan.backend):
+        with refusing(plan.backend):
             loaded = self._library(plan.backend).load(plan.source, compiled)
         language = _language(plan.constraint, plan.backend)
         closings = Closings(language.root, language.rules) if language else None
@@ -78,7 +86,7 @@ class Compiler:
     def _plan(self, constraint: Constraint, backend: Backend) -> Plan:
         library, shape = self._library(backend), constraint.shape
         loosened: tuple[str, ...] = ()
-        with _refusing(backend):
+        with refusing(backend):
             if isinstance(shape, GrammarText):
                 source = library.adopt(_foreign(shape))
             else:
@@ -97,7 +105,7 @@ class Compiler:
         named = (t for t in vocabulary.special - vocabulary.eos if vocabulary.tokens[t] in text)
         return [token for token in named if vocabulary.tokens[token]]
 
-    def _library(self, backend: Backend) -> Library:
+    def _library(self, backend: Enforcer) -> Library:
         if backend not in self._libraries:
             module = import_module(f"grammar_cache.backends.{backend}")
             self._libraries[backend] = getattr(module, _LIBRARIES[backend])(self._vocabulary)
@@ -108,7 +116,7 @@ class Compiler:
         return Tokens(self._vocabulary)
 
 
-def _language(constraint: Constraint, backend: Backend) -> Language | None:
+def _language(constraint: Constraint, backend: Enforcer) -> Language | None:
     return (
         None
         if isinstance(constraint.shape, GrammarText)
@@ -118,13 +126,13 @@ def _language(constraint: Constraint, backend: Backend) -> Language | None:
 
 def _foreign(grammar: GrammarText) -> ForeignGrammar:
     source = grammar.source
-    rules = _LARK_RULE.findall(source) if _is_lark(grammar) else []
+    rules = _LARK_RULE.findall(source) if is_lark(grammar) else []
     if rules and "start" not in rules:
         source += f"\nstart: {rules[0]}\n"  # As in vLLM, the first rule is then the start.
-    return ForeignGrammar(source, _is_lark(grammar))
+    return ForeignGrammar(source, is_lark(grammar))
 
 
-def _is_lark(grammar: GrammarText) -> bool:
+def is_lark(grammar: GrammarText) -> bool:
     return not _GBNF_RULE.search(grammar.source)
 
 
@@ -134,7 +142,7 @@ def _backends(constraint: Constraint) -> tuple[Backend, ...]:
     # llguidance's lexer is greedy, so it can miss where one part of a tag or of GBNF ends.
     if isinstance(constraint.shape, GrammarText):
         return (
-            ("llguidance", "xgrammar") if _is_lark(constraint.shape) else ("xgrammar", "llguidance")
+            ("llguidance", "xgrammar") if is_lark(constraint.shape) else ("xgrammar", "llguidance")
         )
     if isinstance(constraint.shape, StructuralTag) or _is_light(translate(constraint, False)):
         return ("xgrammar", "llguidance")
@@ -158,7 +166,7 @@ def _is_light(language: Language) -> bool:
 
 
 @contextmanager
-def _refusing(backend: Backend | None = None) -> Iterator[None]:
+def refusing(backend: Enforcer | None = None) -> Iterator[None]:
     try:
         yield
     except Inexpressible as error:

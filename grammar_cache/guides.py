@@ -1,6 +1,6 @@
 """A backend's matcher with what every backend lacks: closing, and the rules of the vocabulary."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
 from typing import Self
@@ -88,8 +88,8 @@ class Grammar:
             if after != LOST and after != self.closings.after(position, b"x" * len(text)):
                 mask.view(np.uint32)[token // 32] |= 1 << token % 32
 
-    def completeness(self) -> Callable[[str], bool]:
-        return _Completeness(self.tokens.speller, self._started())
+    def completeness(self) -> "Reader":
+        return Reader(self.tokens, self._started())
 
     def _started(self) -> Matcher:
         """A matcher at the start of the text, past any space that decoding will drop."""
@@ -100,17 +100,32 @@ class Grammar:
 
 
 @dataclass
-class _Completeness:
-    speller: Speller
+class Reader:
+    """Reads a text piece by piece. Calling it says whether all so far is a whole match."""
+
+    tokens: Tokens
     matcher: Matcher | None
 
     def __call__(self, piece: str) -> bool:
-        if self.matcher and not _read(self.matcher, self.speller, piece.encode()):
+        if self.matcher and not _read(self.matcher, self.tokens.speller, piece.encode()):
             self.matcher = None
         return self.matcher is not None and self.matcher.complete
 
-    def __copy__(self) -> "_Completeness":
-        return _Completeness(self.speller, self.matcher and self.matcher.fork())
+    def __copy__(self) -> "Reader":
+        return Reader(self.tokens, self.matcher and self.matcher.fork())
+
+    @property
+    def lost(self) -> bool:
+        return self.matcher is None
+
+    @property
+    def exhausted(self) -> bool:
+        """The text is a whole match, which nothing could carry on."""
+        if self.matcher is None or not self.matcher.complete:
+            return False
+        mask = np.zeros_like(self.tokens.ordinary)
+        self.matcher.fill_mask(mask)
+        return not (mask & self.tokens.ordinary).any()
 
 
 def _read(matcher: Matcher, speller: Speller, text: bytes) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 from functools import cache
 from importlib.metadata import version
 
-from contract.constraint import Backend, Constraint
+from contract.constraint import Constraint, Enforcer
 from contract.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
@@ -21,5 +21,5 @@ def constraint_key(constraint: Constraint, vocabulary: Vocabulary) -> str:
     return hashlib.sha256(repr(fields).encode()).hexdigest()
 
 
-def plan_key(constraint: Constraint, vocabulary: Vocabulary, backend: Backend) -> str:
+def plan_key(constraint: Constraint, vocabulary: Vocabulary, backend: Enforcer) -> str:
     return f"{constraint_key(constraint, vocabulary)}-{backend}"

@@ -1,11 +1,17 @@
 """Waiting on things that other processes do."""
 
 import asyncio
+import socket
 import time
 
 import psutil
 
 PATIENCE_SECONDS = 30
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def running(pid):

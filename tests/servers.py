@@ -47,9 +47,9 @@ def environment(extra=None):
 
 
 @contextlib.contextmanager
-def launch(*args, env=None, program=("-m", "endstop")):
+def launch(*args, env=None, program=("-m", "endstop"), command="serve"):
     """Start `endstop serve ARGS` on a free loopback port, without waiting for it."""
-    command = [sys.executable, *program, "serve", *map(str, args), "--port", "0"]
+    command = [sys.executable, *program, command, *map(str, args), "--port", "0"]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             command, env=environment(env), stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from contract.events import Logprob
+from contract.events import LOWEST_LOGPROB, Logprob
 from contract.request import Sampling
 from worker.batch import upload
 
@@ -22,7 +22,6 @@ _HUGE = 1e9  # factors are kept within this, so that none can overflow a score
 # block but slow to scan a vocabulary.
 BLOCK = 256
 _CANDIDATES = 512  # top_p looks at this many tokens before it sorts them all
-_LOWEST_LOGPROB = -9999.0  # what OpenAI reports for an impossible token
 
 
 def uniform(seed: int, choice: int, attempt: int, position: int) -> float:
@@ -75,7 +74,7 @@ class Ranking:
 
     def score(self, token: int) -> float:
         known = next((score for each, score in self.best if each == token), None)
-        return max(float(self.scores[token]), _LOWEST_LOGPROB) if known is None else known
+        return max(float(self.scores[token]), LOWEST_LOGPROB) if known is None else known
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
         return self.sampler.logprobs(self.logits[None], [token], [alternatives])[0]
@@ -124,7 +123,7 @@ class Sampler:
     def logprobs(
         self, logits: torch.Tensor, tokens: Sequence[int], alternatives: Sequence[int]
     ) -> list[Logprob]:
-        table = logits.log_softmax(1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+        table = logits.log_softmax(1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
         values = table.gather(1, self._tensor(tokens)[:, None])[:, 0].tolist()
         top = table[:, : self._width].topk(min(max(alternatives), self._width))
         return [

@@ -6,11 +6,11 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from endstop.assembly import gateway_options, open_model, start_grammars
+from endstop.assembly import make_pipeline, open_model, start_grammars
 from endstop.cluster.ledger_replica import Reporter
 from endstop.cluster.remote_workers import RemoteWorkers
 from endstop.cluster.replica import start_replica
-from endstop.serve import LAST_WORDS_SECONDS
+from endstop.listening import LAST_WORDS_SECONDS
 from endstop.settings import ServeSettings
 from gateway.metrics import Metrics
 
@@ -30,11 +30,8 @@ class Gateway:
         metrics = Metrics()
         self._reporter = Reporter(ledger.report_gateway, name, metrics.snapshot)
         self._app = create_app(
-            gateway_options(settings, model, self._workers.max_model_len),
-            model.tokenizer,
-            model.vocabulary,
-            self._workers,
-            grammars,
+            make_pipeline(settings, model, self._workers.max_model_len, self._workers, grammars),
+            self._workers.health,
             metrics,
             partial(self._reporter.call, ledger.scrape),
         )

@@ -27,8 +27,7 @@ from endstop.cluster.local_ray import (
     set_defaults,
 )
 from endstop.hub import first_line
-from endstop.listening import KEEP_ALIVE_SECONDS, announce, listen, warn_if_open
-from endstop.serve import LAST_WORDS_SECONDS
+from endstop.listening import KEEP_ALIVE_SECONDS, LAST_WORDS_SECONDS, announce, listen, warn_if_open
 from endstop.settings import ServeSettings
 
 log = logging.getLogger("endstop")
@@ -159,7 +158,7 @@ def _run(
     address, port = str(socket.getaddrinfo(proxy.host, proxy.port)[0][4][0]), proxy.port
     if settings.ray_address:
         warn_if_open(address, settings)
-    announce(address, port, settings, model)
+    announce(address, port, settings, model.can_chat)
 
     while not stop.signals:
         if not ray_lives():

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from gateway.bodies import (
     MAX_MESSAGES,
@@ -23,8 +23,17 @@ def _text_as(listed: Any) -> BeforeValidator:
 
 
 class Part(Body):
-    type: Literal["input_text", "output_text", "reasoning_text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "input_image"]
+    text: str = ""
+    image_url: str = ""
+    detail: str = "auto"
+
+    @model_validator(mode="after")
+    def _has_content(self) -> "Part":
+        needed = "image_url" if self.type == "input_image" else "text"
+        if needed not in self.model_fields_set:
+            raise ValueError(f"A part of type {self.type} needs {needed}")
+        return self
 
 
 Parts = Annotated[

@@ -47,7 +47,7 @@ def in_its_own_terms() -> Iterator[None]:
         raise type(error)(message, param or None, error.code) from None
 
 
-def as_chat(body: ResponsesBody) -> ChatBody:
+def as_chat(body: ResponsesBody, kind: type[ChatBody]) -> ChatBody:
     _refuse_what_chat_cannot_do(body)
     shared = ReplyBody.model_fields.keys() & body.model_fields_set
     fields = body.model_dump(include=shared, by_alias=True, exclude_unset=True)
@@ -72,7 +72,7 @@ def as_chat(body: ResponsesBody) -> ChatBody:
         "top_logprobs": body.top_logprobs,
         "stream_options": None,
     }
-    return parse_body(ChatBody, fields)
+    return parse_body(kind, fields)
 
 
 def _refuse_what_chat_cannot_do(body: ResponsesBody) -> None:
@@ -124,7 +124,7 @@ def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
         elif item.role == "assistant":
             turn_without("content")["content"] = _text(item.content)
         else:
-            messages.append({"role": item.role, "content": _text(item.content)})
+            messages.append({"role": item.role, "content": _parts(item.content)})
     return messages
 
 
@@ -136,5 +136,17 @@ def _check_item(item: Item, param: str) -> None:
             raise BadRequest(f"{param} is a {item.type}, so it needs {name}.", f"{param}.{name}")
 
 
+def _parts(parts: list[Part] | None) -> list[dict[str, Any]]:
+    """Images too, which only a sidecar takes."""
+    return [
+        {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
+        if part.type == "input_image"
+        else {"type": "text", "text": part.text}
+        for part in parts or ()
+    ]
+
+
 def _text(parts: list[Part] | None) -> str:
+    if any(part.type == "input_image" for part in parts or ()):
+        raise BadRequest("Only a user's message can have an image.", "input")
     return "\n".join(part.text for part in parts or ())

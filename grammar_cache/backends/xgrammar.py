@@ -12,7 +12,8 @@ from contract.vocabulary import Vocabulary
 from grammar_cache.backends.interface import ForeignGrammar, Mask
 from grammar_cache.language import expressions as ex
 from grammar_cache.language.expressions import Expr, Rules
-from grammar_cache.language.notation import Inexpressible, RuleWriter, char_class, state_graph
+from grammar_cache.language.gbnf import joined, literal, state_rules
+from grammar_cache.language.notation import Inexpressible, RuleWriter, state_graph
 
 _LARK_MARK = "// lark\n"
 
@@ -34,7 +35,7 @@ class XGrammar:
         def leaf(expr: Expr) -> str | None:
             match expr:
                 case ex.Text():
-                    return '"' + "".join(_escape(ord(char)) for char in expr.value) + '"'
+                    return literal(expr.value)
                 case ex.Ref():
                     return f"r{expr.rule}"
                 case ex.Lexeme():
@@ -47,14 +48,15 @@ class XGrammar:
         lines += writer.definitions()
         for expr, name in lexemes.items():
             if expr.before is ex.EMPTY:
-                lines += _states(name, expr)
+                lines += state_rules(name, state_graph(expr))
             else:
                 # Without a lookahead, each token that runs past the lexeme is tried at every mask.
                 lines += (
-                    (rule, f"({body}) (={name}-next-0)") for rule, body in _states(name, expr)
+                    (rule, f"({body}) (={name}-next-0)")
+                    for rule, body in state_rules(name, state_graph(expr))
                 )
-                lines += _states(f"{name}-next", expr.before)
-        return "".join(f"{name} ::= {body}\n" for name, body in lines)
+                lines += state_rules(f"{name}-next", state_graph(expr.before))
+        return joined(lines)
 
     def adopt(self, grammar: ForeignGrammar) -> str:
         return _LARK_MARK * grammar.is_lark + grammar.text
@@ -78,25 +80,6 @@ class XGrammar:
     def load(self, source: str, compiled: bytes) -> "_Loaded":
         text = zlib.decompress(compiled).decode()
         return _Loaded(xgrammar.CompiledGrammar.deserialize_json(text, self._tokenizer))
-
-
-def _states(name: str, lexeme: Expr) -> Iterator[tuple[str, str]]:
-    """A rule for each state. With any other shape of rule, a mask in a string takes 50 ms."""
-    graph = state_graph(lexeme)
-    names = {state: f"{name}-{index}" for index, state in enumerate(graph)}
-    for state, moves in graph.items():
-        options = [
-            char_class(ranges, _escape) + (f" {names[after]}" if graph[after] else "")
-            for after, ranges in moves.items()
-        ]
-        if options:
-            yield names[state], " | ".join(options + ['""'] * state.nullable)
-
-
-def _escape(code: int) -> str:
-    if code < 128 and (chr(code).isalnum() or chr(code) in " {}:,._"):
-        return chr(code)
-    return rf"\u{code:04x}" if code < 0x10000 else rf"\U{code:08x}"
 
 
 @contextmanager

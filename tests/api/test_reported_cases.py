@@ -10,14 +10,15 @@ from tests.api.caller import strict_json
 from tests.gateway.wire import collected, refusal
 
 FILE = Path(__file__).parents[3] / "shared" / "cases" / "requests.json"
-if not FILE.exists():
-    pytest.skip("../shared/cases/requests.json is absent", allow_module_level=True)
-
-CASES = json.loads(FILE.read_bytes())
+CASES = json.loads(FILE.read_bytes()) if FILE.exists() else []
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_a_reported_case_gives_its_expected_result(http, case):
+    check_case(http, case)
+
+
+def check_case(http, case):
     body, expect = case["body"], case["expect"]
     response = http.post(case["path"], json=body)
     if expect == "400":

@@ -1,7 +1,6 @@
 """Deploying to a Ray that is already there: with --ray-address, and with Ray's own command."""
 
 import json
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,7 @@ from tests.cluster.clusters import (
     require_ray,
     sabotaged,
 )
-from tests.processes import wait_until
+from tests.processes import free_port, wait_until
 from tests.servers import Server, environment
 
 
@@ -49,14 +48,12 @@ def ray(tmp_path_factory):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "0.5",
     }
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     command = [sys.executable, "-m", "tests.cluster.bare_ray"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=env, **pipes) as process:
         address = process.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
-        yield Ray(process, address, env, port)
+        yield Ray(process, address, env, free_port())
     assert not (folder / "outward").exists()
 
 

@@ -9,7 +9,7 @@ from contract.errors import StartupError
 from endstop.cli import build_parser
 from endstop.flags import shown_default
 from endstop.setting_kinds import flag
-from endstop.settings import CheckSettings, ServeSettings
+from endstop.settings import CheckSettings, ServeSettings, SidecarSettings
 from gateway.options import GatewayOptions
 from grammar_cache.cache_options import CacheOptions
 from worker.options import WorkerOptions
@@ -40,7 +40,9 @@ def test_every_option_of_every_package_is_a_setting_with_the_same_default():
 def test_the_docs_list_every_setting_with_its_default_and_no_other():
     rows = re.findall(r"^\| `(--[\w-]+)[^|]*\| *([^|]*?) *\|", DOCS.read_text(), re.MULTILINE)
     documented = {name: default.strip("`") for name, default in rows}
-    declared = ServeSettings.model_fields | CheckSettings.model_fields
+    declared = (
+        ServeSettings.model_fields | CheckSettings.model_fields | SidecarSettings.model_fields
+    )
     assert documented == {flag(name): shown_default(name, declared[name]) for name in declared}
     assert all(field.description for field in declared.values())
 

@@ -13,6 +13,7 @@ from gateway.app import create_app
 from gateway.ledger import Ledger
 from gateway.metrics import Metrics
 from gateway.options import GatewayOptions
+from gateway.token_pipeline import TokenPipeline
 from grammar_cache.cache import Prepared, Violation
 from grammar_cache.token_bytes import read_vocabulary
 from tests.tokenizers import sentencepiece_like
@@ -120,15 +121,14 @@ class Rig:
         defaults = {"model_names": ("tiny", "org/alias"), "chat_template": TEMPLATE}
         options = GatewayOptions(**{"max_model_len": CONTEXT} | defaults | options)
         self.metrics, self.ledger = Metrics(), Ledger("endstop_")
-        self.app = create_app(
+        pipeline = TokenPipeline(
             options,
             tokenizer or sentencepiece_like(),
             read_vocabulary(tokenizer, frozenset({EOS})) if tokenizer else vocabulary(),
             self.source,
             self.grammars,
-            self.metrics,
-            self._scrape,
         )
+        self.app = create_app(pipeline, self.source.health, self.metrics, self._scrape)
 
     async def _scrape(self):
         self.ledger.report_gateway("rig", self.metrics.snapshot())

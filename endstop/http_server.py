@@ -1,0 +1,107 @@
+"""The gateway on uvicorn in this process: how it starts, and how it stops."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import time
+from typing import Protocol
+
+import uvicorn
+
+from contract.events import Health
+from endstop.listening import KEEP_ALIVE_SECONDS, LAST_WORDS_SECONDS, announce
+from endstop.settings import ListenerSettings
+from gateway.app import create_app
+from gateway.ledger import Ledger
+from gateway.metrics import Metrics
+from gateway.pipeline import Pipeline
+
+log = logging.getLogger("endstop")
+
+
+class Service(Protocol):
+    """What stands behind the gateway."""
+
+    pipeline: Pipeline
+    metrics: Metrics
+    can_chat: bool
+
+    async def start(self) -> None: ...
+
+    def report(self, ledger: Ledger) -> None: ...
+
+    async def cut_off(self) -> None:
+        """End the unfinished requests with an error, which beats a dropped connection."""
+
+
+def run(service: Service, settings: ListenerSettings, listener: socket.socket) -> None:
+    server = _Server(service, settings)
+    # Uvicorn puts these handlers back when it has stopped, and raises the signal again.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    try:
+        server.run([listener])
+    finally:
+        # Native libraries report what is still frozen at exit as leaks.
+        gc.unfreeze()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, settings: ListenerSettings) -> None:
+        self._service = service
+        self._settings = settings
+        self._draining = False
+        self._ledger = Ledger(settings.metrics_prefix)
+        config = uvicorn.Config(
+            create_app(service.pipeline, self._health, service.metrics, self._scrape),
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+
+    async def _health(self) -> Health:
+        health = await self._service.pipeline.source.health()
+        return Health(health.alive, health.ready and not self._draining)
+
+    async def _scrape(self) -> bytes:
+        self._ledger.report_gateway("local", self._service.metrics.snapshot())
+        self._service.report(self._ledger)
+        return self._ledger.render()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets is not None
+        await self._service.start()
+        # What survives this lives for good. Scanning it again would stall every stream.
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+        await super().startup(sockets)
+        address, port = sockets[0].getsockname()[:2]
+        announce(address, port, self._settings, self._service.can_chat)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The port stays open while the running requests finish, so that /ready can say no."""
+        self._draining = True
+        grace, running = self._settings.shutdown_timeout, set(self.server_state.tasks)
+        log.info("Stopping. Running requests (%d) get up to %d s.", len(running), grace)
+        deadline = time.monotonic() + grace
+        cut_off = asyncio.create_task(self._cut_off_after(grace))
+        while running & self.server_state.tasks and not (cut_off.done() or self.force_exit):
+            await asyncio.sleep(0.05)
+        if self.force_exit:
+            await self._service.cut_off()
+        # Uvicorn closes the port, and waits for the requests that came in the meantime.
+        left = max(0, round(deadline - time.monotonic()))
+        self.config.timeout_graceful_shutdown = left + LAST_WORDS_SECONDS
+        await super().shutdown(sockets)
+        cut_off.cancel()
+        await self._service.cut_off()
+        await self._service.pipeline.grammars.aclose()
+
+    async def _cut_off_after(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        await self._service.cut_off()

@@ -1,0 +1,63 @@
+"""`endstop sidecar`: the gateway in front of other servers. It loads no model and no tokenizer."""
+
+import asyncio
+
+from contract.errors import StartupError
+from endstop.assembly import check_whitespace_setting
+from endstop.http_server import run
+from endstop.listening import listen
+from endstop.settings import SidecarSettings
+from gateway.ledger import Ledger
+from gateway.metrics import Metrics, Snapshot
+from gateway.options import GatewayOptions
+from gateway.pipeline import Pipeline
+from gateway.upstream.fleet import Fleet, Unfit
+from gateway.upstream.pipeline import SidecarPipeline
+from gateway.upstream.source import UpstreamSource
+from grammar_cache.cache import CacheOptions, GrammarCache
+from grammar_cache.texts import BYTES, TextCompiler
+
+
+def sidecar(settings: SidecarSettings) -> None:
+    check_whitespace_setting(settings)
+    with listen(settings) as listener:
+        run(_Service(settings), settings, listener)
+
+
+class _Service:
+    can_chat = True
+
+    def __init__(self, settings: SidecarSettings) -> None:
+        self.metrics = Metrics()
+        self._fleet = fleet = Fleet(
+            settings.upstream,
+            settings.upstream_api_key,
+            settings.upstream_kind,
+            settings.upstream_timeout,
+        )
+        grammars = GrammarCache(BYTES, settings.options(CacheOptions), TextCompiler)
+        self._source = UpstreamSource(fleet, grammars, self.metrics)
+        options = settings.options(
+            GatewayOptions,
+            model_names=(),
+            max_model_len=0,
+            default_max_tokens=settings.default_max_tokens or GatewayOptions.default_max_tokens,
+            whitespace=settings.whitespace,
+        )
+        self.pipeline: Pipeline = SidecarPipeline(options, self._source, grammars, fleet)
+
+    async def start(self) -> None:
+        await asyncio.gather(self.pipeline.grammars.warm_up(), self._fleet.start())
+        for upstream in self._fleet.upstreams:
+            if isinstance(upstream.fault, Unfit):
+                await self.cut_off()
+                await self.pipeline.grammars.aclose()
+                raise StartupError(f"Upstream {upstream.name}: {upstream.fault.message}")
+
+    def report(self, ledger: Ledger) -> None:
+        for each in self._fleet.upstreams:
+            gauges = {"num_requests_running": each.busy, "upstream_up": bool(each.dialect)}
+            ledger.report_gateway(each.name, Snapshot({}, dict(gauges)))
+
+    async def cut_off(self) -> None:
+        await self._source.aclose()

@@ -1,0 +1,102 @@
+"""A sidecar's request bodies, which also carry what only the upstream understands."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from contract.errors import BadRequest
+from gateway.bodies import (
+    MAX_MESSAGES,
+    Body,
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+    Message,
+    as_parts,
+)
+
+# These are sent as they came, unless they have their default value.
+_FORWARDED = frozenset(
+    {
+        *("model", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+        *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+        *("min_tokens", "ignore_eos", "stop_token_ids", "skip_special_tokens", "cache_salt"),
+        *("truncate_prompt_tokens", "truncation_side", "add_special_tokens"),
+        *("add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
+        *("thinking_token_budget", "logprobs", "top_logprobs", "use_beam_search", "length_penalty"),
+    }
+)
+# These would give an upstream an address to call, or change the reply behind our back.
+_NEVER_FORWARDED = frozenset(
+    {
+        *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
+        *("n_predict", "n_cmpl", "response_fields", "stream_reasoning"),
+    }
+)
+
+
+class _Extensions(Body):
+    """Those that our own engine refuses. Fields that we have never heard of go upstream too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    logits_processors: Any = None
+    repetition_detection: Any = None
+    watermarking: Any = None
+    vllm_xargs: Any = None
+    reasoning_effort: Any = None
+    verbosity: Any = None
+    include_reasoning: Any = None
+    chat_template: Any = None
+    documents: Any = None
+    suffix: Any = None
+
+
+_Parts = Annotated[list[dict[str, Any]], Field(fail_fast=True), BeforeValidator(as_parts)]
+
+
+class RichMessage(Message):
+    content: _Parts = Field(default=[])  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _parts_are_whole(self) -> "RichMessage":
+        for part in self.content:
+            if part.get("type") == "text" and not isinstance(part.get("text"), str):
+                raise ValueError("A text part needs text")
+            if part.get("type") != "text" and self.role != "user":
+                raise ValueError("Only a user message can have parts that aren't text")
+        return self
+
+
+class SidecarChatBody(ChatBody, _Extensions):
+    model_config = ConfigDict(extra="allow")
+
+    messages: Annotated[  # type: ignore[assignment]
+        list[RichMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    ]
+
+
+class SidecarCompletionBody(CompletionBody, _Extensions):
+    model_config = ConfigDict(extra="allow")
+
+
+def forwarded(body: GenerationBody) -> dict[str, Any]:
+    """All that goes upstream unchanged. Stops, constraints and the prompt are not among it."""
+    unknown = body.model_extra or {}
+    # The other route's own fields mean nothing on this one.
+    ours = ChatBody.model_fields.keys() | CompletionBody.model_fields.keys()
+    if refused := sorted(unknown.keys() & _NEVER_FORWARDED):
+        raise BadRequest(
+            f"{refused[0]} can't be sent through a sidecar.", refused[0], "unsupported_parameter"
+        )
+    named = body.model_dump(include={*_FORWARDED, *_Extensions.model_fields}, exclude_defaults=True)
+    fields = {k: v for k, v in unknown.items() if k not in ours} | {
+        k: v for k, v in named.items() if k not in unknown
+    }
+    if body.top_k == 0:
+        fields["top_k"] = -1
+    if body.stop_token_ids and body.include_stop_str_in_output:
+        fields["include_stop_str_in_output"] = True
+    return fields

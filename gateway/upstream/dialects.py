@@ -1,0 +1,83 @@
+"""What each kind of server calls things, and what it would silently ignore."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from contract.constraint import GrammarText, Plan
+from contract.errors import BadRequest
+from grammar_cache.compiler import is_lark
+
+_ONLY_VLLM = (
+    "add_generation_prompt",
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "thinking_token_budget",
+    "use_beam_search",
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    grammar_field: str | None = None
+    """None is `structured_outputs.grammar`, which takes Lark too."""
+    lacks: tuple[str, ...] = ()
+    renames: Mapping[str, str] = field(default_factory=dict)
+    always: Mapping[str, Any] = field(default_factory=dict)
+    rest_of_context: int | None = None
+    """The `max_tokens` that asks /v1/completions for all the room there is."""
+    tokenizes: bool = True
+    """It has our /tokenize and /detokenize."""
+
+    def body(self, fields: Mapping[str, Any], plan: Plan | None) -> dict[str, Any]:
+        if lacking := [name for name in self.lacks if name in fields]:
+            raise self.cannot(f"has no {lacking[0]}", lacking[0])
+        body = {self.renames.get(name, name): value for name, value in fields.items()}
+        if "prompt" in body:
+            body.setdefault("max_tokens", self.rest_of_context)
+        if plan:
+            shape = plan.constraint.shape
+            if isinstance(shape, GrammarText) and is_lark(shape) and self.grammar_field:
+                raise self.cannot("reads GBNF and not Lark", "grammar")
+            body |= self.grammar(shape.source if isinstance(shape, GrammarText) else plan.source)
+        # Each chunk says how many tokens there have been, since we may leave before the last.
+        counts = {"include_usage": True, "continuous_usage_stats": True}
+        return body | {"stream": True, "stream_options": counts, **self.always}
+
+    def grammar(self, text: str) -> dict[str, Any]:
+        if self.grammar_field:
+            return {self.grammar_field: text}
+        return {"structured_outputs": {"grammar": text}}
+
+    def cannot(self, reason: str, param: str | None) -> BadRequest:
+        return BadRequest(f"The upstream, {self.name}, {reason}.", param, "unsupported_parameter")
+
+
+DIALECTS: dict[str, Dialect] = {
+    "vllm": Dialect("vLLM"),
+    "endstop": Dialect("Endstop"),
+    "sglang": Dialect(
+        "SGLang",
+        "ebnf",
+        lacks=_ONLY_VLLM,
+        renames={"include_stop_str_in_output": "no_stop_trim"},
+        rest_of_context=2048,  # It has no such value.
+        tokenizes=False,
+    ),
+    "llamacpp": Dialect(
+        "llama.cpp",
+        "grammar",
+        lacks=(
+            *_ONLY_VLLM,
+            *("continue_final_message", "min_tokens", "stop_token_ids"),
+            *("skip_special_tokens", "cache_salt"),
+        ),
+        renames={"repetition_penalty": "repeat_penalty"},
+        always={"timings_per_token": True},
+        rest_of_context=-1,
+        tokenizes=False,
+    ),
+}
+"""By `owned_by` in /v1/models."""

@@ -1,0 +1,165 @@
+"""One choice on its way from an upstream: its stops, its grammar, and its closing."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from time import perf_counter
+
+from contract.errors import BadGateway
+from contract.events import UNKNOWN_TOKEN, Delta, Event, Finished, Logprob
+from contract.request import Request
+from contract.stops import StopMatcher
+from gateway.upstream.wire import Piece, Usage
+from grammar_cache.closing import LOST
+from grammar_cache.guides import Grammar
+
+_TOKEN = re.compile(rb'[A-Za-z]{1,4}|[{}\[\]:,"]{1,2}|.', re.DOTALL)
+
+
+def estimate_tokens(text: bytes) -> int:
+    """For a closing, with no tokenizer. It errs on the high side."""
+    return len(_TOKEN.findall(text))
+
+
+def _by_token(piece: Piece, before: Usage, drawn: int) -> Iterator[Piece]:
+    """Shares a piece's text out evenly among its tokens, so that those which fit can be kept."""
+    count, size = drawn - before.completion, len(piece.text)
+    for index in range(count):
+        yield replace(
+            piece,
+            usage=replace(before, completion=before.completion + index + 1),
+            text=piece.text[size * index // count : size * (index + 1) // count],
+            logprobs=piece.logprobs[index : index + 1],
+            finish=piece.finish if index == count - 1 else None,
+        )
+
+
+class Relay:
+    def __init__(self, request: Request, choice: int, grammar: Grammar | None) -> None:
+        self.drawn = 0
+        self.ended = False
+        self.wants_more = True
+        """False once we have ended the reply ourselves, and the upstream should be left."""
+        self._request = request
+        self._choice = choice
+        self._usage = Usage(0, 0, 0)
+        self._stopped = self._closed = False
+        self._stop_token: int | None = None
+        self._began = self._last = 0.0
+        self._reasoning_tokens = self._read = self._sent = 0
+        self._unsent: deque[tuple[int, int, tuple[Logprob, ...]]] = deque()
+        """Characters read so far, and the tokens and logprobs that go once they are sent."""
+
+        stops = request.stops
+        self._reader = grammar.completeness() if grammar else None
+        may_stop_after = grammar.completeness() if grammar and stops.strings else None
+        self._stops = StopMatcher(stops.strings, stops.include_in_output, may_stop_after)
+        self._closings = closings = grammar.closings if grammar else None
+        self._position = closings.start if closings else LOST
+        shortest = closings.shortest if closings and request.close else None
+        self._closes = shortest is not None and estimate_tokens(shortest) <= request.max_tokens
+        self._ending = shortest if self._closes else None
+        """A closing from here, which fits the budget."""
+
+    def take(self, piece: Piece) -> list[Event]:
+        request, events = self._request, list[Event]()
+        self._usage = piece.usage or self._usage
+        has_text = bool(piece.text or piece.reasoning)
+        drawn = piece.usage.completion if piece.usage else self.drawn + has_text
+        if self.ended:  # Its end token is counted in a last event.
+            self.drawn = max(drawn, self.drawn)
+            return events
+        if not self._stays_closable(piece.text, drawn):
+            if drawn - self.drawn < 2 or piece.reasoning:
+                return self._close()
+            parts = _by_token(piece, replace(self._usage, completion=self.drawn), drawn)
+            return [event for part in parts if not self.ended for event in self.take(part)]
+        if not has_text and not piece.finish and not piece.logprobs:
+            return events
+        tokens, self.drawn = max(drawn - self.drawn, 0), max(drawn, self.drawn)
+        self._last = perf_counter()
+        self._began = self._began or self._last
+        if piece.reasoning:
+            self._reasoning_tokens += tokens
+            counted = (UNKNOWN_TOKEN,) * tokens
+            events.append(Delta(self._choice, piece.reasoning, counted, piece.logprobs, True))
+        self._read += len(piece.text)
+        if not piece.reasoning:
+            self._unsent.append((self._read, tokens, piece.logprobs))
+        text = self._stops.feed(piece.text, armed=drawn > request.stops.min_tokens)
+        if self._stops.match:
+            self.ended, self.wants_more = True, False
+            return events + self._send(text)
+        self._follow(piece)
+        return events + self._send(text) + self._end_if_over(piece)
+
+    def finished(self, last: bool) -> Finished:
+        stopped = self._stopped or self._stops.match is not None
+        return Finished(
+            self._choice,
+            "stop" if stopped and not self._closed else "length",
+            self.drawn,
+            self._usage.cached,
+            self._stops.match or self._stop_token,
+            self._closed,
+            logprobs=tuple(each for _, _, logprobs in self._unsent for each in logprobs),
+            reasoning_tokens=self._reasoning_tokens,
+            prompt_tokens=self._usage.prompt,
+            last=last,
+            decode_seconds=self._last - self._began,
+        )
+
+    def _stays_closable(self, text: str, drawn: int) -> bool:
+        """Move on by the text, unless no closing would then fit."""
+        if not self._closings:
+            return True
+        position = self._closings.after(self._position, text.encode())
+        if self._closes:
+            ending, left = self._closings.ending(position), self._request.max_tokens - drawn
+            fits = ending is not None and (len(ending) <= left or estimate_tokens(ending) <= left)
+            if not fits and ending is not None and self._ending is not None:
+                return False
+            self._ending = ending if fits else None
+        self._position = position
+        return True
+
+    def _follow(self, piece: Piece) -> None:
+        """Some servers drop a grammar that they can't parse, and say nothing."""
+        if self._reader and self._request.plan:
+            complete = self._reader(piece.text)
+            broken = self._reader.lost or (piece.finish == "stop" and not complete)
+            if broken and not self._request.plan.loosened:
+                raise BadGateway("The upstream didn't keep to the grammar.", code="grammar_ignored")
+
+    def _end_if_over(self, piece: Piece) -> list[Event]:
+        request, stops = self._request, self._request.stops
+        spent = piece.finish == "length" or self.drawn > request.max_tokens
+        # An upstream that may not end would be left with no token to draw.
+        stuck = stops.ignore_eos or self.drawn < stops.min_tokens
+        at_end = bool((spent or stuck) and self._reader and self._reader.exhausted)
+        if not (at_end or spent or piece.finish):
+            return []
+        if spent and not at_end and self._ending is not None:
+            return self._close()
+        self.ended, self.wants_more, self._stopped = True, bool(piece.finish), at_end or not spent
+        if isinstance(piece.stop_reason, int) and piece.stop_reason in stops.token_ids:
+            self._stop_token = piece.stop_reason
+        return self._send(self._stops.flush())
+
+    def _close(self) -> list[Event]:
+        ending = self._ending or b""
+        self.ended, self.wants_more, self._closed = True, False, True
+        self.drawn += estimate_tokens(ending)
+        return self._send(self._stops.flush() + ending.decode())
+
+    def _send(self, text: str) -> list[Event]:
+        if not text:
+            return []
+        self._sent += len(text)
+        count, scores = 0, list[Logprob]()
+        while self._unsent and self._unsent[0][0] <= self._sent:
+            _, tokens, logprobs = self._unsent.popleft()
+            count += tokens
+            scores += logprobs
+        return [Delta(self._choice, text, (UNKNOWN_TOKEN,) * count, tuple(scores))]

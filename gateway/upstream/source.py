@@ -1,0 +1,153 @@
+"""The `TokenSource` of a sidecar."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from contract.errors import BadGateway, BadRequest, EndstopError, Unavailable
+from contract.events import Accepted, Event, Health
+from contract.request import Request
+from gateway.merging import merge
+from gateway.metrics import Metrics
+from gateway.upstream import wire
+from gateway.upstream.fleet import Fleet, Upstream
+from gateway.upstream.relay import Relay
+from grammar_cache.cache import GrammarCache
+from grammar_cache.guides import Grammar
+
+
+class UpstreamSource:
+    def __init__(self, fleet: Fleet, grammars: GrammarCache, metrics: Metrics) -> None:
+        self._fleet = fleet
+        self._grammars = grammars
+        self._metrics = metrics
+        self._closed = False
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Each choice is a request of its own, so that each can be left at its own stop."""
+        grammar = await self._grammars.load(request.plan) if request.plan else None
+        groups = (
+            [(c,) for c in request.choices] if request.length_penalty is None else [request.choices]
+        )
+        async with AsyncExitStack() as stack:
+            streams = [
+                await stack.enter_async_context(aclosing(self._anywhere(request, group, grammar)))
+                for group in groups
+            ]
+            accepted = False
+            async for _, event in await stack.enter_async_context(aclosing(merge(streams))):
+                if not (accepted and isinstance(event, Accepted)):
+                    yield event
+                accepted = True
+
+    async def health(self) -> Health:
+        return Health(alive=True, ready=bool(self._fleet.well))
+
+    async def aclose(self) -> None:
+        """Requests that are still running end with an error."""
+        self._closed = True
+        await self._fleet.aclose()
+        await asyncio.sleep(0)
+
+    async def _anywhere(
+        self, request: Request, choices: tuple[int, ...], grammar: Grammar | None
+    ) -> AsyncGenerator[Event, None]:
+        """Tries another upstream for as long as the caller has had nothing but `Accepted`."""
+        assert request.forward
+        tried: list[Upstream] = []
+        failure: EndstopError = Unavailable("The server is shutting down.")
+        while not self._closed and (
+            upstream := self._fleet.choose(request.forward.get("model"), tried)
+        ):
+            tried.append(upstream)
+            held, begun = list[Event](), False
+            upstream.busy += 1
+            try:
+                async with aclosing(self._from(upstream, request, choices, grammar)) as events:
+                    async for event in events:
+                        if isinstance(event, Accepted) or request.stream:
+                            begun |= not isinstance(event, Accepted)
+                            yield event
+                        else:
+                            held.append(event)
+            except EndstopError as error:
+                if self._closed:
+                    raise Unavailable("The server is shutting down.") from None
+                if isinstance(error, Unavailable):
+                    self._fleet.lose(upstream, error)
+                if begun or isinstance(error, BadRequest):
+                    raise
+                failure = error
+                continue
+            finally:
+                upstream.busy -= 1
+            for event in held:
+                yield event
+            return
+        raise failure
+
+    async def _from(
+        self,
+        upstream: Upstream,
+        request: Request,
+        choices: tuple[int, ...],
+        grammar: Grammar | None,
+    ) -> AsyncGenerator[Event, None]:
+        assert upstream.dialect
+        fields = {"model": upstream.models[0]["id"]} | _fields(request, choices[0])
+        path = "v1/completions" if "prompt" in fields else "v1/chat/completions"
+        body = upstream.dialect.body(fields, request.plan)
+        relays: dict[int, Relay] = {}
+        usage, last = None, 0.0
+        try:
+            async with aclosing(
+                wire.pieces(upstream.client, path, body, self._fleet.timeout)
+            ) as pieces:
+                async for piece in pieces:
+                    usage, index = piece.usage or usage, piece.index or 0
+                    if len(choices) > 1:  # A search's usage is that of all its beams.
+                        piece = replace(piece, usage=None)
+                    if not relays:
+                        yield Accepted()
+                    if not 0 <= index < len(choices):
+                        raise BadGateway("The upstream sent a choice that wasn't asked for.")
+                    if index not in relays:
+                        relays[index] = Relay(request, choices[index], grammar)
+                    relay, before, now = relays[index], relays[index].drawn, perf_counter()
+                    events = relay.take(piece)
+                    if tokens := relay.drawn - before:
+                        if before:
+                            self._metrics.observe(
+                                "inter_token_latency_seconds", (now - last) / tokens
+                            )
+                        last = now
+                    for event in events:
+                        yield event
+                    if not relay.wants_more:
+                        break
+        finally:
+            if usage:
+                self._metrics.count("generation_tokens", amount=usage.completion)
+                self._metrics.count("prompt_tokens", amount=usage.prompt)
+                self._metrics.count("prefix_cache_hits", amount=usage.cached)
+        if not relays or not all(relay.ended for relay in relays.values()):
+            raise BadGateway("The upstream broke off its reply.")
+        for count, index in enumerate(sorted(relays), 1):
+            end = relays[index].finished(last=len(choices) > 1 and count == len(relays))
+            if usage and len(choices) > 1:
+                share = (usage.completion + count - 1) // len(relays)
+                end = replace(end, completion_tokens=share, prompt_tokens=usage.prompt)
+            yield end
+
+
+def _fields(request: Request, choice: int) -> dict[str, Any]:
+    fields, sampling = dict(request.forward or {}), request.sampling
+    if request.attempt:
+        fields |= {"temperature": sampling.temperature, "top_k": -1, "top_p": 1.0, "min_p": 0.0}
+    if sampling.seed is not None and (choice or request.attempt):
+        fields["seed"] = zlib.crc32(f"{sampling.seed} {choice} {request.attempt}".encode()) // 2
+    return fields

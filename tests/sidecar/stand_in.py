@@ -1,0 +1,95 @@
+"""A scripted upstream that speaks as SGLang's source says it does, and can fail in any way."""
+
+import contextlib
+import json
+import re
+import select
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+
+from tests.api.caller import Caller
+from tests.processes import wait_until
+from tests.servers import serve
+
+WAIT = object()
+"""In a script: say nothing more, until the sidecar hangs up."""
+
+
+def chunk(text=None, finish=None, tokens=None, **delta):
+    choice = {"index": 0, "delta": {"content": text, **delta}, "finish_reason": finish}
+    usage = tokens and {"prompt_tokens": 7, "completion_tokens": tokens}
+    return f"data: {json.dumps({'choices': [choice | {'matched_stop': None}], 'usage': usage})}\n\n"
+
+
+def saying(*texts, finish="stop"):
+    chunks = [chunk(text, tokens=count) for count, text in enumerate(texts, 1)]
+    last = [chunk(finish=finish), "data: [DONE]\n\n"] if finish else [WAIT]
+    return [chunk("", role="assistant"), *chunks, *last]
+
+
+class StandIn(ThreadingHTTPServer):
+    """`script` is a list of events, a (status, type, body), or a function of the request to one."""
+
+    def __init__(self, owned_by="sglang", enforces=True, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.owned_by, self.enforces = owned_by, enforces
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.play(saying("Hi"))
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def play(self, script):
+        self.script, self.bodies, self.headers, self.left = script, [], [], 0
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        cards = [{"id": name, "owned_by": self.server.owned_by} for name in ("base", "adapter")]
+        self.reply((200, "application/json", json.dumps({"data": cards})))
+
+    def do_POST(self):
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if test := re.fullmatch(r'root ::= "(\d{6})"', body.get("ebnf", "")):
+            self.reply(saying(test[1] if server.enforces else "Hello"))
+            return
+        server.bodies.append(body)
+        server.headers.append(self.headers)
+        self.reply(server.script(body) if callable(server.script) else server.script)
+
+    def reply(self, script):
+        status, kind, parts = 200, "text/event-stream", script
+        if isinstance(script, tuple):
+            status, kind, *parts = script
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.send_header("location", "/elsewhere")
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            for part in parts:
+                if part is not WAIT:
+                    self.wfile.write(part.encode())
+                    continue
+                while not select.select([self.connection], [], [], 0.1)[0]:
+                    self.wfile.write(b": still here\n\n")
+        self.server.left += parts[-1] is WAIT
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def sidecar(*urls, flags=(), ready=True):
+    with (
+        serve("--upstream", *urls, *flags, command="sidecar") as server,
+        httpx.Client(base_url=server.url, timeout=120) as http,
+    ):
+        if ready:
+            wait_until(lambda: http.get("/ready").is_success)
+        http.server = server
+        yield Caller(http)

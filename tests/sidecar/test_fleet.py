@@ -1,0 +1,87 @@
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.api.caller import user
+from tests.gateway.wire import events, refusal, samples
+from tests.processes import free_port, wait_until
+from tests.sidecar.stand_in import StandIn, chunk, saying, sidecar
+
+STREAM = {"messages": user("Hi"), "stream": True}
+
+
+def test_requests_go_to_the_least_busy_and_are_retried_elsewhere_until_text_is_sent():
+    with StandIn() as one, StandIn() as two, sidecar(one.url, two.url) as caller:
+        one.play(saying("a", finish=None))
+        with ExitStack() as stack:
+            while not one.bodies:
+                stack.enter_context(caller.http.stream("POST", "/v1/chat/completions", json=STREAM))
+            assert [caller.choice("Hi")["text"] for _ in range(4)] == ["Hi"] * 4
+            assert len(one.bodies) == 1
+        wait_until(lambda: one.left)
+
+        for fault in ((500, "text/html", "<html>"), (429, "text/html", ""), [chunk("Hel")]):
+            one.play(fault)
+            assert [caller.choice("Hi")["text"] for _ in range(4)] == ["Hi"] * 4
+            assert one.bodies
+        ends = [events(caller.chat("Hi", stream=True))[-1] for _ in range(4)]
+        assert 0 < sum("error" in end for end in ends) < 4
+
+
+def test_it_starts_before_its_upstream_and_follows_it_up_and_down():
+    port = free_port()
+    with sidecar(f"http://127.0.0.1:{port}", ready=False) as caller:
+
+        def state():
+            up = samples(caller.http.get("/metrics").text)[
+                f"endstop_upstream_up{{127.0.0.1:{port}}}"
+            ]
+            return caller.http.get("/health").status_code, caller.http.get("/ready").status_code, up
+
+        assert state() == (200, 503, 0)
+        assert refusal(caller.chat("Hi"), 503)
+        with StandIn(port=port):
+            wait_until(lambda: state() == (200, 200, 1))
+            assert caller.choice("Hi")["text"] == "Hi"
+        assert refusal(caller.chat("Hi"), 503)
+        assert state() == (200, 503, 0)
+        with StandIn(port=port, enforces=False):
+            wait_until(lambda: "ignores a grammar" in caller.http.server.output())
+            assert state() == (200, 503, 0)
+
+
+def test_at_the_end_of_the_grace_a_stream_gets_an_error():
+    with StandIn() as upstream, sidecar(upstream.url, flags=("--shutdown-timeout", 0)) as caller:
+        upstream.play(saying("a", finish=None))
+        with caller.http.stream("POST", "/v1/chat/completions", json=STREAM) as reply:
+            caller.http.server.process.terminate()
+            reply.read()
+        assert "shutting down" in events(reply)[-1]["error"]["message"]
+        assert caller.http.server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize(
+    ("traits", "flags", "cause"),
+    [
+        ({"enforces": False}, "--upstream {}", "ignores a grammar"),
+        ({"owned_by": "someone"}, "--upstream {}", "--upstream-kind"),
+        ({}, "--upstream {} --upstream-kind vllm", "ignores a grammar in the dialect of vLLM"),
+        ({}, "--upstream localhost:8000", "--upstream: "),
+        ({}, "", "--upstream http://HOST:PORT"),
+    ],
+)
+def test_an_upstream_that_cannot_be_used_is_told_in_a_line(traits, flags, cause):
+    with StandIn(**traits) as upstream:
+        command = [sys.executable, "-m", "endstop", "sidecar", "--port", "0"]
+        command += flags.format(upstream.url).split()
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert cause in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+
+
+def test_it_loads_neither_torch_nor_a_tokenizer():
+    code = "import sys, endstop.sidecar; print({'torch', 'transformers'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,121 @@
+"""The promises in front of real servers. TEST_VLLM_URL adds a vLLM that serves the same model."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+
+import jsonschema
+import pytest
+
+from tests.api.caller import record, strict_json
+from tests.api.test_reported_cases import CASES, check_case
+from tests.gateway.wire import collected, events, refusal, text_of
+from tests.servers import smol_server
+from tests.sidecar.llama_cpp import llama_server
+from tests.sidecar.stand_in import sidecar
+
+PERSON = record(name={"type": "string"}, age={"type": "integer"})
+TEXT = "As JSON: Ada is 36."
+NEWLINE, A, ONE = "198", "81", "33"
+
+
+@pytest.fixture(scope="module", params=["endstop", "llamacpp", "vllm"])
+def kind(request):
+    if request.param == "llamacpp" and not shutil.which("llama-server"):
+        pytest.skip("needs llama-server, from conda-forge's llama.cpp")
+    if request.param == "vllm" and "TEST_VLLM_URL" not in os.environ:
+        pytest.skip("needs TEST_VLLM_URL")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def caller(kind):
+    with contextlib.ExitStack() as stack:
+        if kind == "llamacpp":
+            url = stack.enter_context(llama_server())
+        else:
+            url = smol_server().url if kind == "endstop" else os.environ["TEST_VLLM_URL"]
+        yield stack.enter_context(sidecar(url))
+
+
+@pytest.mark.parametrize(
+    ("options", "layout"),
+    [
+        ({}, r'\{\n\s*"name"'),
+        ({"disable_any_whitespace": True}, r'\{"name": "[^"]*", "age": \d+\}$'),
+        ({"whitespace_pattern": ""}, r'\{"name":"[^"]*","age":\d+\}$'),
+    ],
+)
+def test_whitespace_is_bounded_and_chosen_for_each_request(caller, options, layout):
+    constraint = {"structured_outputs": {"json": PERSON} | options}
+    reply = caller.chat(TEXT, logit_bias={NEWLINE: 100}, **constraint)
+    [choice] = collected(reply)
+    jsonschema.validate(strict_json(choice["text"]), PERSON)
+    assert re.match(layout, choice["text"])
+    assert (choice["finish_reason"], reply.headers["x-endstop-backend"]) == ("stop", "upstream")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_document_is_closed_within_its_budget(caller, stream):
+    fields = {"guided_json": PERSON, "logit_bias": {A: 100}, "max_tokens": 24}
+    fields |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply = caller.chat(TEXT, **fields)
+    [choice] = collected(reply)
+    assert strict_json(choice["text"])["name"].startswith("aaa")
+    assert (choice["finish_reason"], choice["closed_early"]) == ("length", True)
+    usage = (events(reply)[-1] if stream else reply.json())["usage"]
+    assert 20 <= usage["completion_tokens"] <= 24 < usage["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"regex": r"[à-é]{2}\d{3}"}, r"[à-é]{2}\d{3}"),
+        ({"guided_choice": ['a"\n', "😀"]}, 'a"\n|😀'),
+        ({"ebnf": 'root ::= "x" [0-9]'}, r"x\d"),
+        ({"json_schema": {"type": "integer"}, "logit_bias": {ONE: 100}}, "1{20}"),
+        ({"json_schema": {"type": "string", "maxLength": 300}, "max_tokens": 9}, '".*"'),
+        ({"json_schema": {"type": "string", "maxLength": 9000}, "max_tokens": 9}, '".*"'),
+    ],
+)
+def test_each_shape_is_enforced(caller, fields, pattern):
+    assert re.fullmatch(pattern, caller.choice(TEXT, **fields)["text"])
+
+
+def test_stops_are_exact_and_a_long_one_holds_nothing_back(caller):
+    body = {"prompt": "1, 2, 3, 4,", "temperature": 0, "stop": ["z" * 1000, "6, 7", "8"]}
+    reply = caller.http.post("/v1/completions", json=body | {"stream": True, "logprobs": 1})
+    [choice] = collected(reply)
+    assert (choice["text"], choice["stop_reason"]) == (" 5, ", "6, 7")
+    *chunks, _ = (each["choices"][0] for each in events(reply))
+    assert all(map(text_of, chunks))
+    assert chunks[0]["logprobs"]["tokens"][0] == " "
+    assert strict_json(caller.choice(TEXT, guided_json=PERSON, stop=['"', ","])["text"])
+
+
+def test_a_call_and_a_response(caller):
+    parameters = record(age={"type": "integer"})
+    tool = {"type": "function", "name": "f", "parameters": parameters}
+    body = {"input": TEXT, "temperature": 0, "tools": [tool], "tool_choice": tool}
+    [call] = caller.http.post("/v1/responses", json=body).json()["output"]
+    jsonschema.validate(json.loads(call["arguments"]), parameters)
+
+
+def test_the_upstreams_own_refusal_reaches_the_caller(caller):
+    assert "context" in refusal(caller.chat("word " * 9000))["message"]
+
+
+def test_beams_are_passed_on_where_there_are_any_but_never_with_stops(caller, kind):
+    beams = {"use_beam_search": True, "n": 2, "max_tokens": 3}
+    assert refusal(caller.chat("Hi", **beams, stop="a"))["param"] == "use_beam_search"
+    if kind == "llamacpp":
+        assert "llama.cpp" in refusal(caller.chat("Hi", **beams))["message"]
+    else:
+        assert len({choice["text"] for choice in collected(caller.chat("Hi", **beams))}) == 2
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_a_reported_case(caller, case):
+    check_case(caller.http, case | ({"expect": "400"} if "use_beam_search" in case["body"] else {}))

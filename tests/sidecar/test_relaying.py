@@ -1,0 +1,173 @@
+"""What goes to an upstream and what is made of its replies, on a real sidecar process."""
+
+import json
+
+import pytest
+
+from tests.api.caller import record, user
+from tests.gateway.wire import collected, events, refusal, samples
+from tests.processes import wait_until
+from tests.sidecar.stand_in import WAIT, StandIn, chunk, saying, sidecar
+
+JSON, HTML = "application/json", "text/html"
+
+
+@pytest.fixture(scope="module")
+def pair():
+    flags = ("--upstream-timeout", 1.5, "--upstream-api-key", "theirs", "--api-key", "ours")
+    with StandIn() as upstream, sidecar(upstream.url + "/v1/", flags=flags) as caller:
+        caller.http.headers["authorization"] = "Bearer ours"
+        yield upstream, caller
+
+
+@pytest.fixture
+def caller(pair):
+    wait_until(lambda: pair[1].http.get("/ready").is_success)
+    return pair[1]
+
+
+@pytest.fixture
+def upstream(pair):
+    pair[0].play(saying("Hi"))
+    return pair[0]
+
+
+def test_the_upstreams_own_business_passes_through_and_ours_does_not(caller, upstream):
+    parts = [
+        {"type": "text", "text": "What?"},
+        {"type": "image_url", "image_url": {"url": "data:,"}},
+    ]
+    theirs = {"messages": user(parts), "model": "base:lora", "top_k": 5, "custom_params": {"a": 1}}
+    upstream.play(saying("yes"))
+    reply = caller.chat(
+        "", **theirs, stop="x", guided_choice=["yes"], upstream="http://127.0.0.1:1"
+    )
+    assert (reply.json()["model"], reply.json()["usage"]["prompt_tokens"]) == ("base:lora", 7)
+    [body], [headers] = upstream.bodies, upstream.headers
+    assert body.items() >= (theirs | {"stream": True, "ebnf": 'root ::= "yes"\n'}).items()
+    assert not body.keys() & {"stop", "guided_choice", "structured_outputs"}
+    assert headers["authorization"] == "Bearer theirs"
+    assert "ours" not in str(headers) + caller.http.server.output()
+    assert "theirs" not in caller.http.server.output()
+
+
+def test_an_image_in_a_response_request_passes_through(caller, upstream):
+    image = {"type": "input_image", "image_url": "data:,"}
+    assert caller.http.post("/v1/responses", json={"input": user([image])}).is_success
+    assert upstream.bodies[0]["messages"][0]["content"][0]["image_url"]["url"] == "data:,"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"use_beam_search": True},
+        {"truncate_prompt_tokens": 5},
+        {"grammar": 'start: "a"'},
+        {"stop_token_ids": [5], "regex": "a"},
+        {"bootstrap_host": "127.0.0.1"},
+        {"kv_transfer_params": {"remote_host": "127.0.0.1"}},
+        {"stop_regex": "a"},
+        {"n_predict": 5},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_cannot_be_kept_is_refused_and_never_sent(caller, upstream, fields):
+    assert refusal(caller.chat("Hi", **fields))["param"] == next(iter(fields))
+    assert upstream.bodies == []
+
+
+def test_the_upstream_is_left_at_a_stop_or_when_the_client_leaves(caller, upstream):
+    upstream.play(saying("one ", "tw", "o three", finish=None))
+    choice = caller.choice("Hi", stop="two", include_stop_str_in_output=True)
+    assert (choice["text"], choice["stop_reason"]) == ("one two", "two")
+    wait_until(lambda: upstream.left == 1)
+    body = {"messages": user("Hi"), "stream": True, "n": 2}
+    with caller.http.stream("POST", "/v1/chat/completions", json=body) as reply:
+        wait_until(lambda: len(upstream.bodies) == 3)
+        next(reply.iter_lines())
+    wait_until(lambda: upstream.left == 3)
+
+
+def test_reasoning_is_passed_on_free_of_the_constraint_and_the_stops(caller, upstream):
+    upstream.play([chunk(reasoning_content="so, no"), chunk("yes"), chunk(finish="stop")])
+    choice = caller.choice("Hi", guided_choice=["yes"], stop="no")
+    assert (choice["reasoning"], choice["text"]) == ("so, no", "yes")
+
+
+def test_an_invalid_document_is_redrawn_with_another_seed_and_a_warmer_temperature(
+    caller, upstream
+):
+    upstream.play(lambda body: saying("[1,2]" if body["temperature"] else "[1,1]"))
+    schema = {"items": {"type": "integer"}, "uniqueItems": True}
+    assert caller.choice("Hi", guided_json=schema, seed=1, stream=True)["text"] == "[1,2]"
+    assert upstream.bodies[0]["seed"] == 1 != upstream.bodies[1]["seed"]
+    upstream.play(saying("[1,1]"))
+    assert "uniqueItems" in refusal(caller.chat("Hi", guided_json=schema), 422)["message"]
+
+
+def test_a_document_that_meets_the_contexts_end_is_closed(caller, upstream):
+    upstream.play(saying('{"a": "x', "y", finish="length"))
+    choice = caller.choice("Hi", guided_json=record(a={"type": "string"}, b={}), max_tokens=None)
+    assert (json.loads(choice["text"])["a"], choice["closed_early"]) == ("xy", True)
+
+
+@pytest.mark.parametrize("texts", [["no"], ["ye"]])
+@pytest.mark.parametrize("fields", [{"regex": "yes"}, {"ebnf": 'root ::= "yes"'}])
+def test_a_reply_that_ignores_the_grammar_is_never_a_success(caller, upstream, texts, fields):
+    upstream.play(saying(*texts))
+    assert refusal(caller.chat("Hi", **fields), 502)["code"] == "grammar_ignored"
+
+
+FAULTS = {
+    "html": ((200, HTML, "<html>"), 502),
+    "html error": ((500, HTML, "<html>"), 502),
+    "html 404": ((404, HTML, "<html>"), 502),
+    "redirect": ((307, HTML, ""), 502),
+    "wrong key": ((401, JSON, '{"error": "Unauthorized"}'), 502),
+    "unavailable": ((503, JSON, "{}"), 503),
+    "bad request": ((400, JSON, '{"object": "error", "message": "Too long"}'), 400),
+    "unknown model": ((404, JSON, '{"error": {"message": "No such model"}}'), 404),
+    "overloaded": ((429, HTML, "<html>"), 429),
+    "nothing": (["data: [DONE]\n\n"], 502),
+    "only comments": ([WAIT], 504),
+    "broken JSON": (["data: {oh\n\n"], 502),
+    "wrong shape": (['data: {"choices": [{"delta": {"content": 5}}]}\n\n'], 502),
+    "no shape": (["data: [1]\n\n"], 502),
+    "error event": (['data: {"error": {"message": "Out of memory", "code": 500}}\n\n'], 502),
+    "abort": ([chunk(finish="abort")], 502),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_before_any_text_has_a_status(caller, upstream, name):
+    script, status = FAULTS[name]
+    upstream.play(script)
+    reply = caller.chat("Hi", stream=True)
+    assert upstream.url[7:] not in refusal(reply, status)["message"]
+    assert ("retry-after" in reply.headers) == (status == 429)
+
+
+@pytest.mark.parametrize("rest", [[], ["data: {oh\n\n"], [WAIT]], ids=["cut", "broken", "stalled"])
+def test_a_fault_in_a_stream_is_an_error_event(caller, upstream, rest):
+    upstream.play([chunk("Hello"), *rest])
+    _, text, error = events(caller.chat("Hi", stream=True))
+    assert text["choices"][0]["delta"] == {"content": "Hello"}
+    assert "upstream" in error["error"]["message"]
+    assert caller.chat("Hi").status_code == (504 if rest == [WAIT] else 502)
+
+
+def test_models_and_metrics(caller, upstream):
+    assert [card["id"] for card in caller.http.get("/v1/models").json()["data"]] == [
+        "base",
+        "adapter",
+    ]
+    assert refusal(caller.http.post("/tokenize", json={"prompt": "a"}))
+    before = samples(caller.http.get("/metrics").text)
+    upstream.play(saying("a", "b", "c"))
+    assert len(collected(caller.chat("Hi", n=2))) == 2
+    after = samples(caller.http.get("/metrics").text)
+    name = "endstop_generation_tokens_total"
+    assert (after[name] - before[name], after[f"endstop_upstream_up{{{upstream.url[7:]}}}"]) == (
+        6,
+        1,
+    )
