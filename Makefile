@@ -17,7 +17,7 @@ install: .venv/client.installed .venv/kernels.compiled
 test-setup: install .venv/test.installed .venv/models.fetched
 
 test: test-setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

@@ -132,7 +132,10 @@ def benchmark(shape: dict[str, int], sizes: list[int], steps: int, device: Any =
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         loaded = load(
-            Path(folder), vocabulary, options, lambda *kind: random_module(*kind, device, ATTENTION)
+            Path(folder),
+            vocabulary,
+            options,
+            lambda c, kind: random_module(c, kind, device, ATTENTION),
         )
     compiler = Compiler(vocabulary)
     plan = compiler.plans(Constraint(JsonSchema(json.dumps(_SCHEMA))))[0]

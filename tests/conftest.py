@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -16,3 +17,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For `make test`'s two processes: one runs every Ray, and a file's fixtures start once."""
+    for item in items:
+        on_ray = item.path.parent.name == "cluster" or "[ray" in item.name
+        item.add_marker(pytest.mark.xdist_group("ray" if on_ray else item.path.stem))

@@ -18,11 +18,13 @@ needs_prometheus = pytest.mark.skipif(
 
 
 @contextlib.contextmanager
-def prometheus(url, folder):
-    """It scrapes `url` every second. Gives a function that asks it for one number."""
+def prometheus(url, folder, text=None):
+    """It scrapes `url` every second, or as `text` says. Gives a function that asks for a number."""
     job = {"job_name": "endstop", "static_configs": [{"targets": [url.split("//")[1]]}]}
     config, log = folder / "prometheus.yml", folder / "prometheus.log"
-    config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
+    config.write_text(
+        text or json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
+    )
     command = [
         "prometheus",
         f"--config.file={config}",
@@ -34,9 +36,11 @@ def prometheus(url, folder):
             wait_until(lambda: "ready to receive" in log.read_text())
             address = re.search(r'"Listening on" address=(\S+)', log.read_text())[1]
 
-            def ask(query):
+            def ask(query, default=0):
                 reply = httpx.get(f"http://{address}/api/v1/query", params={"query": query})
-                return next((float(each["value"][1]) for each in reply.json()["data"]["result"]), 0)
+                return next(
+                    (float(each["value"][1]) for each in reply.json()["data"]["result"]), default
+                )
 
             yield ask
         finally:

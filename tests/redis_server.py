@@ -8,15 +8,14 @@ import subprocess
 import pytest
 import redis
 
-from tests.processes import wait_until
+from tests.processes import free_port, wait_until
 
 PASSWORD = "s3cret-pass"
 
 
 class RedisServer:
     def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import httpx
 import pytest
+import yaml
 
 from tests.cluster.clusters import (
     ENDLESS,
@@ -21,8 +22,11 @@ from tests.cluster.clusters import (
     require_ray,
     sabotaged,
 )
+from tests.deploy.tools import only, rendered
 from tests.processes import free_port, wait_until
 from tests.servers import Server, environment
+
+SERVE = "from ray.serve.scripts import cli; cli()"
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,14 @@ def run(ray, tmp_path):
         yield start
 
 
+def is_serving(model, command, client):
+    assert command.process.poll() is None, command.output()
+    try:
+        return client.get("/ready").is_success and model in client.get("/v1/models").text
+    except httpx.TransportError:
+        return False
+
+
 def test_ray_address_deploys_and_takes_down_only_its_application(ray, run, tiny_model):
     settings = LIGHT | {"ray_address": ray.address, "port": ray.port}
     server = run("-m", "endstop", "serve", tiny_model, *flags(settings))
@@ -98,19 +110,9 @@ def test_the_builder_s_workers_scale_up_under_load_and_drain_as_they_scale_down(
     }
     config = {"http_options": {"host": "127.0.0.1", "port": ray.port}}
     (tmp_path / "serve.yaml").write_text(json.dumps(config | {"applications": [application]}))
-    serve = "from ray.serve.scripts import cli; cli()"
-    command = run("-c", serve, "run", tmp_path / "serve.yaml", "--address", ray.address)
-
-    def ready():
-        assert command.process.poll() is None, command.output()
-        try:
-            return client.get("/ready").is_success
-        except httpx.ConnectError:
-            return False
-
+    command = run("-c", SERVE, "run", tmp_path / "serve.yaml", "--address", ray.address)
     with Client(f"http://127.0.0.1:{ray.port}") as client, ThreadPoolExecutor(1) as pool:
-        eventually(ready)
-        assert client.get("/v1/models").json()["data"][0]["id"] == "tiny"
+        eventually(lambda: is_serving("tiny", command, client))
         with ExitStack() as crowd:
             for _ in range(8):
                 crowd.enter_context(client.streaming(ENDLESS))
@@ -123,3 +125,15 @@ def test_the_builder_s_workers_scale_up_under_load_and_drain_as_they_scale_down(
         assert not last.done()
         assert (last.result().tokens, last.result().error) == (800, None)
         wait_until(lambda: len(replicas(ray.process.pid, "Worker")) == 1)
+
+
+def test_the_serve_config_of_the_helm_chart_deploys_and_answers(ray, run, tiny_model, tmp_path):
+    values = (f"model={tiny_model}", "settings.cpu_threads=1", "settings.cpu_kernels=off")
+    objects = rendered("cpu", *values, "settings.served_model_name=charted")
+    config = yaml.safe_load(only("RayService", objects)["spec"]["serveConfigV2"])
+    config["http_options"] |= {"host": "127.0.0.1", "port": ray.port}
+    (tmp_path / "serve.yaml").write_text(json.dumps(config))
+    command = run("-c", SERVE, "run", tmp_path / "serve.yaml", "--address", ray.address)
+    with Client(f"http://127.0.0.1:{ray.port}") as client:
+        eventually(lambda: is_serving("charted", command, client))
+        assert client.outcome(SHORT).tokens == 5

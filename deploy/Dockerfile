@@ -1,0 +1,43 @@
+# From the top of the repository: docker build -f deploy/Dockerfile --target cpu -t endstop:cpu .
+# The other target is cuda. Torch's wheels bring their own CUDA, so both start from plain Python.
+
+FROM python:3.11-slim-bookworm AS base
+# KubeRay's probes call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+RUN useradd --uid 1000 --create-home endstop && install -d -o endstop /models
+# No virtual environment: KubeRay starts Ray in a login shell, which would drop it from PATH.
+# Compiled kernels are kept with the models, since they are made for the machine that runs them.
+ENV PIP_NO_CACHE_DIR=1 \
+    PYTHONUNBUFFERED=1 \
+    HF_HOME=/models/huggingface \
+    NUMBA_CACHE_DIR=/models/numba \
+    TRITON_CACHE_DIR=/models/triton \
+    RAY_USAGE_STATS_ENABLED=0 \
+    ENDSTOP_HOST=0.0.0.0
+WORKDIR /src
+COPY pyproject.toml constraints.txt ./
+RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*p['dependencies'], *p['optional-dependencies']['ray'], sep='\n')" > requirements.txt
+EXPOSE 8000
+CMD ["endstop", "serve"]
+
+FROM base AS cuda
+# Triton builds a small C module the first time that it runs.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+RUN pip install -c constraints.txt -r requirements.txt
+COPY . .
+RUN pip install --no-deps .
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+WORKDIR /home/endstop
+VOLUME /models
+
+FROM base AS cpu
+ARG TORCH_FROM="-i https://download.pytorch.org/whl/cpu"
+RUN pip install -c constraints.txt $TORCH_FROM torch
+RUN pip install -c constraints.txt -r requirements.txt
+COPY . .
+RUN pip install --no-deps .
+USER 1000
+WORKDIR /home/endstop
+VOLUME /models

@@ -1,0 +1,15 @@
+# A small model on KubeRay, with no GPU. `--set mode=server` runs it with no operator.
+image: {tag: cpu}
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+device: cpu
+settings:
+  cpu_threads: 2
+pod:
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+    limits: {memory: 6Gi}
+ray:
+  gateways: 1
+  maxWorkers: 2
+  workerGroups:
+    - {name: cpu, minReplicas: 1, maxReplicas: 2}

@@ -1,0 +1,83 @@
+{{/* Short enough for the suffixes that KubeRay adds. The alerts look for "endstop" in it. */}}
+{{- define "endstop.name" -}}
+{{- if and (contains "endstop" .Release.Name) (le (len .Release.Name) 40) -}}
+{{ .Release.Name }}
+{{- else -}}
+{{ .Release.Name | trunc 32 | trimSuffix "-" }}-endstop
+{{- end -}}
+{{- end }}
+
+{{/* KubeRay names a RayService's Service itself. */}}
+{{- define "endstop.service" -}}
+{{ include "endstop.name" . }}{{ if eq .Values.mode "ray" }}-serve-svc{{ end }}
+{{- end }}
+
+{{/* Takes the root and a component. */}}
+{{- define "endstop.selector" -}}
+{app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}, app.kubernetes.io/component: {{ last . }}}
+{{- end }}
+
+{{- define "endstop.bundlesRedis" -}}
+{{ if and .Values.redis.bundled (not (or .Values.redis.url .Values.secrets.redisUrl.name)) }}yes{{ end }}
+{{- end }}
+
+{{- define "endstop.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* Takes a variable's name and an entry of `secrets`. */}}
+{{- define "endstop.secret" -}}
+{{- if (last .).name -}}
+- {name: {{ first . }}, valueFrom: {secretKeyRef: {{ last . | toJson }}}}
+{{- end -}}
+{{- end }}
+
+{{- define "endstop.accessEnv" -}}
+{{ include "endstop.secret" (list "ENDSTOP_API_KEY" .Values.secrets.apiKey) }}
+{{ include "endstop.secret" (list "ENDSTOP_REDIS" .Values.secrets.redisUrl) }}
+{{- if include "endstop.bundlesRedis" . }}
+- {name: ENDSTOP_REDIS, value: "redis://{{ include "endstop.name" . }}-redis:6379"}
+{{- else if and .Values.redis.url (not .Values.secrets.redisUrl.name) }}
+- {name: ENDSTOP_REDIS, value: {{ quote .Values.redis.url }}}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root, resources, and a number of GPUs to add to their limits. */}}
+{{- define "endstop.resources" -}}
+{{- $gpus := ternary (dict "limits" (dict "nvidia.com/gpu" (last .))) dict (eq (first .).Values.device "cuda") -}}
+{{ merge (deepCopy (index . 1)) $gpus | toJson }}
+{{- end }}
+
+{{- define "endstop.mounts" -}}
+[{name: models, mountPath: /models}, {name: shm, mountPath: /dev/shm}]
+{{- end }}
+
+{{/* All of a pod's spec but its containers. Takes the root and values like those of `pod`. */}}
+{{- define "endstop.pod" -}}
+{{- $values := (first .).Values -}}
+{{- $pod := last . -}}
+enableServiceLinks: false
+terminationGracePeriodSeconds: {{ add $values.shutdownTimeout 20 }}
+imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+nodeSelector: {{ toJson $pod.nodeSelector }}
+tolerations: {{ toJson $pod.tolerations }}
+affinity: {{ toJson ($pod.affinity | default dict) }}
+volumes:
+  - name: shm
+    emptyDir: {medium: Memory, sizeLimit: {{ $pod.sharedMemory | default "1Gi" }}}
+  - name: models
+    {{- if and (not $pod.noModel) (or $values.modelCache.existingClaim $values.modelCache.create) }}
+    persistentVolumeClaim:
+      claimName: {{ $values.modelCache.existingClaim | default (printf "%s-models" (include "endstop.name" (first .))) | quote }}
+    {{- else }}
+    emptyDir: {}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,75 @@
+{{- if ne .Values.mode "ray" }}
+{{- $sidecar := eq .Values.mode "sidecar" }}
+{{- $settings := dict "host" "0.0.0.0" "port" 8000 "shutdown_timeout" .Values.shutdownTimeout }}
+{{- if $sidecar }}
+{{- $_ := set $settings "upstream" "http://127.0.0.1:8001" }}
+{{- else }}
+{{- $settings = merge $settings (dict "model" .Values.model "device" .Values.device) }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "endstop.name" . }}
+  labels: {{ include "endstop.selector" (list . "server") }}
+spec:
+  replicas: {{ .Values.replicas }}
+  progressDeadlineSeconds: 3600
+  selector:
+    matchLabels: {{ include "endstop.selector" (list . "server") }}
+  template:
+    metadata:
+      labels: {{ include "endstop.selector" (list . "server") }}
+    spec:
+      automountServiceAccountToken: false
+      {{- include "endstop.pod" (list . .Values.pod) | nindent 6 }}
+      containers:
+        - name: endstop
+          {{- include "endstop.image" . | nindent 10 }}
+          command: [endstop, {{ ternary "sidecar" "serve" $sidecar }}]
+          ports:
+            - {name: serve, containerPort: 8000}
+          env:
+            {{- /* Kubernetes would read $(NAME) in a value as a variable, so $ is doubled. */}}
+            {{- range $name, $value := merge $settings .Values.settings }}
+            {{- $text := ternary $value (toJson $value) (kindIs "string" $value) }}
+            {{- if kindIs "slice" $value }}{{ $text = join "," $value }}{{ end }}
+            - {name: ENDSTOP_{{ $name | replace "-" "_" | upper }}, value: {{ replace "$" "$$" $text | quote }}}
+            {{- end }}
+            {{- include "endstop.accessEnv" . | nindent 12 }}
+            {{- if not $sidecar }}
+            {{- include "endstop.secret" (list "HF_TOKEN" .Values.secrets.hubToken) | nindent 12 }}
+            {{- end }}
+          # The first start downloads the model.
+          startupProbe: {httpGet: {path: /health, port: serve}, periodSeconds: 5, failureThreshold: 720}
+          livenessProbe: {httpGet: {path: /health, port: serve}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /ready, port: serve}, periodSeconds: 5, timeoutSeconds: 5}
+          lifecycle:
+            # Until the Service has stopped sending requests here.
+            preStop: {exec: {command: [sleep, "5"]}}
+          {{- if $sidecar }}
+          resources: {{ toJson .Values.vllm.sidecarResources }}
+        - name: vllm
+          image: {{ quote .Values.vllm.image }}
+          # On loopback, so the sidecar is the only way in. Its /ready speaks for both.
+          command: [vllm, serve, {{ quote .Values.model }}, --host=127.0.0.1, --port=8001]
+          args: {{ toJson .Values.vllm.args }}
+          env:
+            - {name: HF_HOME, value: /models/huggingface}
+            {{- include "endstop.secret" (list "HF_TOKEN" .Values.secrets.hubToken) | nindent 12 }}
+          lifecycle:
+            # It must outlast the sidecar's last streams.
+            preStop: {exec: {command: [sleep, {{ add .Values.shutdownTimeout 7 | quote }}]}}
+          {{- end }}
+          resources: {{ include "endstop.resources" (list . .Values.pod.resources (ternary .Values.vllm.gpus 1 $sidecar)) }}
+          volumeMounts: {{ include "endstop.mounts" . }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "endstop.service" . }}
+  labels: {{ include "endstop.selector" (list . "server") }}
+spec:
+  selector: {{ include "endstop.selector" (list . "server") }}
+  ports:
+    - {name: serve, port: 8000, targetPort: serve}
+{{- end }}

@@ -1,0 +1,105 @@
+# ray: a KubeRay RayService. server: a Deployment of one-process servers.
+# sidecar: a Deployment of vLLM with the sidecar beside it. The last two need no operator.
+mode: ray
+
+# Build deploy/Dockerfile and push it to your own registry.
+image:
+  repository: endstop
+  tag: cuda
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+model: Qwen/Qwen3-8B
+# cuda gives each worker one GPU.
+device: cuda
+# Any other flag in docs/settings.md, such as max_model_len: 8192.
+settings: {}
+# Seconds that running requests get when a pod stops.
+shutdownTimeout: 60
+
+# Each is a key of a Secret that you make. With no name there is none.
+secrets:
+  apiKey: {name: "", key: api-key} # Several keys are separated by commas.
+  hubToken: {name: "", key: token}
+  redisUrl: {name: "", key: url} # Used in place of the bundled Redis.
+
+# The pods that hold the model. In ray mode, these are the defaults of each worker group.
+pod:
+  resources:
+    requests: {cpu: "4", memory: 24Gi}
+    limits: {memory: 32Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  sharedMemory: 2Gi
+
+# Models and compiled kernels. Without a claim, each pod downloads its own.
+modelCache:
+  existingClaim: ""
+  create: false
+  size: 100Gi
+  storageClass: ""
+  accessMode: ReadWriteMany
+
+ray:
+  version: 2.61.0
+  # NewCluster starts a second cluster and switches over, so it needs twice the GPUs for a while.
+  # None needs no more, but a change to the pods then waits for you: see docs/deploy.md.
+  upgradeStrategy: NewCluster
+  gateways: 2
+  # Serve scales the workers between these, and Ray adds pods to the groups to hold them.
+  minWorkers: 1
+  maxWorkers: 4
+  head:
+    resources:
+      requests: {cpu: "2", memory: 6Gi}
+      limits: {memory: 8Gi}
+    nodeSelector: {}
+    tolerations: []
+  # A pod holds one worker. A group may also have any of the keys under `pod`.
+  workerGroups:
+    - {name: default, minReplicas: 1, maxReplicas: 4}
+
+# For the server and sidecar modes.
+replicas: 1
+
+vllm:
+  image: vllm/vllm-openai:v0.32.0
+  args: []
+  gpus: 1
+  sidecarResources:
+    requests: {cpu: "1", memory: 512Mi}
+    limits: {memory: 2Gi}
+
+redis:
+  bundled: true
+  # An external one that has no password. Otherwise use secrets.redisUrl.
+  url: ""
+  image: redis:7.4-alpine
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+
+networkPolicy:
+  enabled: true
+  # The peers that may reach the API. With none, any may.
+  clients: []
+  # The KubeRay operator, which deploys through Ray's dashboard.
+  operator:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: kuberay-operator}
+
+ingress:
+  enabled: false
+  className: nginx
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+monitoring:
+  podMonitor: false
+  alerts: false
+  dashboards: false
+  # For the PodMonitor and the PrometheusRule, where Prometheus selects them by label.
+  labels: {}

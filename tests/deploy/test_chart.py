@@ -1,0 +1,159 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from endstop.cluster.local_ray import QUICK_PATH
+from endstop.settings import ServeSettings, SidecarSettings
+from tests.deploy.tools import CHART, ROOT, need, only, output, rendered
+from tests.processes import free_port, wait_until
+from tests.servers import smol_server
+
+EVERYTHING = (
+    *("secrets.apiKey.name=k", "secrets.hubToken.name=h", "secrets.redisUrl.name=r"),
+    *("modelCache.existingClaim=m", "ingress.enabled=true", "ingress.host=a.example.com"),
+    "networkPolicy.clients[0].podSelector.matchLabels.role=client",
+)
+VARIANTS = {
+    "cpu": ("cpu",),
+    "gpu": ("gpu",),
+    "sidecar": ("sidecar",),
+    "in place": ("gpu", "ray.upgradeStrategy=None", "redis.url=redis://elsewhere"),
+    "server": ("gpu", "mode=server", *EVERYTHING),
+    "guarded sidecar": ("sidecar", *EVERYTHING),
+}
+CRD = ROOT.parent / "shared" / "kubernetes" / "ray.io_rayservices.yaml"
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    need("etcd", "kube-apiserver", "kubectl", "openssl")
+    if not CRD.exists():
+        pytest.skip("KubeRay's definition is absent from ../shared")
+    folder, (store, peers, port) = tmp_path_factory.mktemp("kube"), (free_port() for _ in range(3))
+    (folder / "tokens").write_text("test,test,1,system:masters\n")
+    output("openssl", "genrsa", "-out", folder / "key")
+    etcd = f"""etcd --listen-client-urls http://127.0.0.1:{store} --listen-peer-urls
+        http://127.0.0.1:{peers} --advertise-client-urls http://127.0.0.1:{store}"""
+    server = f"""kube-apiserver --etcd-servers http://127.0.0.1:{store} --secure-port {port}
+        --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --endpoint-reconciler-type none
+        --cert-dir . --token-auth-file tokens --service-account-issuer test
+        --service-account-key-file key --service-account-signing-key-file key
+        --service-cluster-ip-range 10.0.0.0/24 --disable-admission-plugins ServiceAccount"""
+    client = f"""kubectl --server https://127.0.0.1:{port} --token test --kubeconfig /dev/null
+        --certificate-authority apiserver.crt --cache-dir cache"""
+
+    def kubectl(*words, text=None):
+        command = [*client.split(), *map(str, words)]
+        return subprocess.run(command, input=text, cwd=folder, capture_output=True, text=True)
+
+    with (folder / "log").open("w") as log:
+        running = [
+            subprocess.Popen(each.split(), cwd=folder, stderr=log) for each in (etcd, server)
+        ]
+    try:
+        wait_until(lambda: kubectl("get", "namespace", "default").returncode == 0)
+        assert kubectl("create", "-f", CRD).returncode == 0
+        wait_until(lambda: kubectl("get", "rayservices").returncode == 0)
+        yield kubectl
+    finally:
+        for process in running:
+            process.kill()
+            process.wait()
+
+
+@pytest.mark.parametrize("example", ["cpu", "gpu", "sidecar"])
+def test_each_example_passes_helm_lint(example):
+    output("helm", "lint", "--strict", CHART, "-f", CHART / "examples" / f"{example}.yaml")
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_real_api_server_takes_it_under_strict_validation(kubectl, name):
+    # The Prometheus operator's definitions aren't at hand.
+    objects = [each for each in rendered(*VARIANTS[name]) if "coreos" not in each["apiVersion"]]
+
+    def create(objects):
+        words = ("create", "--dry-run=server", "--validate=strict", "-f", "-")
+        return kubectl(*words, text=yaml.safe_dump_all(objects))
+
+    assert (result := create(objects)).returncode == 0, result.stderr
+    if name == "gpu":
+        # A RayService's pod templates get their full checks only when pods are made of them.
+        pods = [
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"p{index}"}, "spec": spec}
+            for index, spec in enumerate(ray_pods(objects))
+        ]
+        assert (result := create(pods)).returncode == 0, result.stderr
+        only("RayService", objects)["spec"]["misspelt"] = 1
+        assert "unknown field" in create(objects).stderr
+
+
+def ray_pods(objects):
+    cluster = only("RayService", objects)["spec"]["rayClusterConfig"]
+    return [g["template"]["spec"] for g in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
+
+
+def test_only_workers_get_a_gpu_and_the_model_cache_and_secrets_stay_out_of_the_args():
+    objects = rendered("gpu")
+    head, *workers = pods = ray_pods(objects)
+    assert [pod["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") for pod in pods] == [
+        None,
+        1,
+        1,
+    ]
+    assert ["a-endstop-models" in json.dumps(pod) for pod in pods] == [False, True, True]
+    assert workers[0]["nodeSelector"] != workers[1]["nodeSelector"]
+    env = {each["name"]: each.get("value") for each in head["containers"][0]["env"]}
+    secrets = {"ENDSTOP_API_KEY": None, "HF_TOKEN": None}
+    assert env == QUICK_PATH | secrets | {"ENDSTOP_REDIS": "redis://a-endstop-redis:6379"}
+    config = yaml.safe_load(only("RayService", objects)["spec"]["serveConfigV2"])
+    settings = ServeSettings.read(**config["applications"][0]["args"])
+    assert (settings.replicas, settings.max_replicas, settings.max_model_len) == (2, 8, 16384)
+    assert (settings.served_model_name, settings.api_key) == (("qwen3",), ())
+    assert only("PrometheusRule", objects)["spec"] == yaml.safe_load(
+        (CHART / "files/alerts.yml").read_bytes()
+    )
+    assert json.loads(only("ConfigMap", objects, "a-endstop-dashboards")["data"]["endstop.json"])[
+        "panels"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("variant", "kind"), [(("gpu", "mode=server"), ServeSettings), (("sidecar",), SidecarSettings)]
+)
+def test_a_deployments_variables_are_settings_of_its_command(variant, kind, monkeypatch):
+    objects = rendered(
+        *variant, "settings.max_body_bytes=12000000", "settings.disable-any-whitespace=true"
+    )
+    container = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]
+    for each in container["env"]:
+        if "value" in each:
+            assert each["name"].removeprefix("ENDSTOP_").lower() in kind.model_fields
+            monkeypatch.setenv(each["name"], each["value"])
+    settings = kind.read()
+    assert (settings.max_body_bytes, settings.whitespace, settings.host) == (
+        12_000_000,
+        None,
+        "0.0.0.0",
+    )
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    ["mode=rey", "replica=2", "settings.api_key=x", "ray.maxWorkers=99", "ingress.enabled=true"],
+)
+def test_a_mistake_in_the_values_is_named(mistake):
+    with pytest.raises(
+        AssertionError, match=mistake.partition("=")[0].replace("enabled", "host").split(".")[-1]
+    ):
+        rendered("cpu", mistake)
+
+
+def test_the_script_of_helm_test_passes_against_a_server():
+    *_, script = only("Pod", rendered("cpu"), "a-endstop-test")["spec"]["containers"][0]["command"]
+    assert "choices" in output(
+        sys.executable, "-c", script, env=os.environ | {"URL": smol_server().url}
+    )
