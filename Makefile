@@ -30,12 +30,14 @@ $(BIN)/pip:
 		"$$($(PYTHON) -V 2>&1). Try: make run PYTHON=/path/to/python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
+# Several extras, with commas between, are installed in one go.
+comma := ,
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
 ifeq ($(TORCH),cpu)
 	$(PIP) torch -i https://download.pytorch.org/whl/cpu
 endif
 	$(PIP) -e ".[$*]"
-	@touch $@
+	@touch $@ $(patsubst %,.venv/%.installed,$(subst $(comma), ,$*))
 
 .venv/kernels.compiled: .venv/client.installed $(wildcard worker/cpu/*.py)
 	@echo "Compiling the CPU kernels, once."

@@ -77,4 +77,4 @@ def smol_server():
     """One server of the 135M model, for every test that needs no special flags."""
     stack = contextlib.ExitStack()
     atexit.register(stack.close)
-    return stack.enter_context(serve(SMOL))
+    return stack.enter_context(serve(SMOL, "--cpu-threads", 1))

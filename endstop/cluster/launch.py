@@ -22,6 +22,7 @@ from endstop.cluster.local_ray import (
     PLAIN_LOGS,
     QUICK_PATH,
     init,
+    keep_log_json,
     local_ray,
     local_ray_lives,
     set_defaults,
@@ -135,6 +136,8 @@ def _run(
     stop.listen()  # Ray has put its own handler of SIGTERM before ours
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="ray")
+    if settings.log_format == "json":
+        keep_log_json()
     gc.freeze()
     gc.enable()
     http = {"host": settings.host, "port": settings.port}

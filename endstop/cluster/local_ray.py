@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -104,6 +105,20 @@ def init(address: str, **options: Any) -> Any:
 
     with patch.object(utils, "set_sigterm_handler"):
         return ray.init(address, logging_level=logging.ERROR, **options)
+
+
+def keep_log_json() -> None:
+    """Ray prints its own news among our replicas' lines, such as that of a worker's death."""
+
+    def forward(batch: dict[str, Any], *_: object) -> None:
+        for line in batch.get("lines", ()):
+            if line.startswith('{"time"'):
+                sys.stderr.write(f"{line}\n")
+            elif line.strip():
+                logging.getLogger("endstop.ray").warning("%s", line)
+
+    worker: Any = import_module("ray._private.worker")
+    worker.print_worker_logs = forward
 
 
 def confine_replica() -> None:

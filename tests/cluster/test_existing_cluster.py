@@ -96,20 +96,19 @@ def test_ray_address_deploys_and_takes_down_only_its_application(ray, run, tiny_
     wait_until(lambda: not replicas(ray.process.pid, "Worker"))
 
 
-def test_the_builder_s_workers_scale_up_under_load_and_drain_as_they_scale_down(
+def test_the_helm_charts_serve_config_deploys_scales_up_and_drains_as_it_scales_down(
     ray, run, tiny_model, tmp_path
 ):
     scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 3}
     hurry = {"upscale_delay_s": 0, "downscale_delay_s": 0, "look_back_period_s": 1}
-    application = {
-        "import_path": "endstop.cluster:build_app",
-        "args": LIGHT | {"model": str(tiny_model), "served-model-name": "tiny"},
-        "deployments": [
-            {"name": "Worker", "num_replicas": "auto", "autoscaling_config": scaling | hurry}
-        ],
-    }
-    config = {"http_options": {"host": "127.0.0.1", "port": ray.port}}
-    (tmp_path / "serve.yaml").write_text(json.dumps(config | {"applications": [application]}))
+    values = [f"settings.{name}={value}" for name, value in LIGHT.items()]
+    objects = rendered("cpu", f"model={tiny_model}", "settings.served-model-name=tiny", *values)
+    config = yaml.safe_load(only("RayService", objects)["spec"]["serveConfigV2"])
+    config["http_options"] |= {"host": "127.0.0.1", "port": ray.port}
+    config["applications"][0]["deployments"] = [
+        {"name": "Worker", "num_replicas": "auto", "autoscaling_config": scaling | hurry}
+    ]
+    (tmp_path / "serve.yaml").write_text(json.dumps(config))
     command = run("-c", SERVE, "run", tmp_path / "serve.yaml", "--address", ray.address)
     with Client(f"http://127.0.0.1:{ray.port}") as client, ThreadPoolExecutor(1) as pool:
         eventually(lambda: is_serving("tiny", command, client))
@@ -125,15 +124,3 @@ def test_the_builder_s_workers_scale_up_under_load_and_drain_as_they_scale_down(
         assert not last.done()
         assert (last.result().tokens, last.result().error) == (800, None)
         wait_until(lambda: len(replicas(ray.process.pid, "Worker")) == 1)
-
-
-def test_the_serve_config_of_the_helm_chart_deploys_and_answers(ray, run, tiny_model, tmp_path):
-    values = (f"model={tiny_model}", "settings.cpu_threads=1", "settings.cpu_kernels=off")
-    objects = rendered("cpu", *values, "settings.served_model_name=charted")
-    config = yaml.safe_load(only("RayService", objects)["spec"]["serveConfigV2"])
-    config["http_options"] |= {"host": "127.0.0.1", "port": ray.port}
-    (tmp_path / "serve.yaml").write_text(json.dumps(config))
-    command = run("-c", SERVE, "run", tmp_path / "serve.yaml", "--address", ray.address)
-    with Client(f"http://127.0.0.1:{ray.port}") as client:
-        eventually(lambda: is_serving("charted", command, client))
-        assert client.outcome(SHORT).tokens == 5

@@ -27,7 +27,7 @@ def dockerfile_steps(*stages):
 def main(folder):
     def run(name, command):
         path = f"{folder / name / 'bin'}:{os.environ['PATH']}"
-        env = os.environ | {"PATH": path, "PIP_QUIET": "1", "PIP_NO_COMPILE": "0"}
+        env = os.environ | {"PATH": path, "PIP_QUIET": "1"}
         subprocess.run(command, shell=True, cwd=folder / "src", env=env, check=True)
 
     (folder / "src").mkdir(parents=True)

@@ -56,7 +56,8 @@ def test_help_and_version_need_no_heavy_import():
         (["--version"], f"endstop {version('endstop')}\n"),
         (["serve", "--help"], "--max-model-len"),
         (["check", "--help"], "--whitespace-pattern"),
-        ([], "{serve,check}"),
+        (["sidecar", "--help"], "--upstream"),
+        ([], "{serve,sidecar,check}"),
     ]:
         result = python("-X", "importtime", "-m", "endstop", *arguments)
         assert (result.returncode, text in result.stdout) == (0, True)

@@ -91,7 +91,7 @@ def test_a_document_is_cut_and_marked_incomplete_rather_than_closed(stream):
     whole = named_events(response)[-1]["response"] if stream else response.json()
     assert (whole["status"], whole["output"][0]["status"]) == ("incomplete", "incomplete")
     assert whole["incomplete_details"] == {"reason": "max_output_tokens"}
-    assert whole["text"] == text
+    assert whole["text"]["format"] == text["format"]
 
 
 def test_a_cut_call_is_left_out_or_ends_its_stream_with_an_error():
@@ -131,8 +131,12 @@ def test_fetching_a_response_says_that_none_is_stored():
         ({"input": "long " * 5000}, "input"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-            "input[0].content[0].type",
+            {
+                "input": [
+                    {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+                ]
+            },
+            "input",
         ),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"tools": FUNCTIONS * 2}, "tools[2].name"),

@@ -117,5 +117,7 @@ def test_beams_are_passed_on_where_there_are_any_but_never_with_stops(caller, ki
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-def test_a_reported_case(caller, case):
+def test_a_reported_case(caller, kind, case):
+    if kind == "llamacpp" and CASES.index(case) % 5 and "TEST_VLLM_URL" not in os.environ:
+        pytest.skip("slow on llama.cpp, so it runs only in the long form, with TEST_VLLM_URL")
     check_case(caller.http, case | ({"expect": "400"} if "use_beam_search" in case["body"] else {}))

@@ -64,7 +64,8 @@ def hub_model(name):
 
 
 def stepper_for(folder, vocabulary=BYTES, **options):
-    options = {"device": "cpu", "kv_cache_memory_bytes": 2**26} | options
+    # One thread, as tests run two at a time. test_kernels.py has the cases with several.
+    options = {"device": "cpu", "cpu_threads": 1, "kv_cache_memory_bytes": 2**26} | options
     return load(folder, vocabulary, WorkerOptions(**options)).stepper
 
 

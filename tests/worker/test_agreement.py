@@ -174,7 +174,10 @@ def test_real_models_agree_with_transformers(name, options):
     ]
     prompts = [tokenizer.encode(text) for text in texts]
     vocabulary = read_vocabulary(tokenizer, frozenset({tokenizer.eos_token_id}))
-    options = options | {"max_model_len": 256}
+    options = options | {
+        "max_model_len": 256,
+        "cpu_threads": 2 if options.get("cpu_kernels") == "on" else 1,
+    }
     stepper = check_agreement(folder, vocabulary, prompts, 5, options)
     fused = name == SMOL and options.get("cpu_kernels") == "on"
     assert isinstance(stepper.model, FusedModel) == fused

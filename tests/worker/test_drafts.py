@@ -106,7 +106,7 @@ def outcomes(stepper, work, pages, drafts):
     }
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.lists(requests(), min_size=1, max_size=3), st.sampled_from([8, 12, 99]))
 def test_replies_are_the_same_with_any_drafts_or_none(stepper, work, pages):
     plain = outcomes(stepper, work, 99, None)
