@@ -17,7 +17,7 @@ _NEEDED = {
     "function_call_output": ("call_id", "output"),
 }
 _RENAMED = {
-    r"messages(\[\d+\][\w.]*)?": "input",
+    r"messages(\[\d+\][\w.\[\]]*)?": "input",
     "max_completion_tokens|max_tokens": "max_output_tokens",
     "response_format": "text.format",
     r"(?<=\])\.function": "",

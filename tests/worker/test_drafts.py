@@ -17,7 +17,7 @@ from grammar_cache.compiler import Compiler
 from tests.conftest import SMOL
 from tests.grammar_cache.grammars import record, smol
 from tests.worker.engines import BYTES, greedy, hub_model, run, stepper_for
-from worker.drafts import drafter, habits
+from worker.drafts import costs, drafter, habits
 from worker.drafts.costs import fill_in
 from worker.drafts.drafter import Drafter
 from worker.drafts.guessing import Guess, Guesser
@@ -159,6 +159,12 @@ def test_guessing_that_never_pays_gets_a_small_share_of_the_time(stepper, monkey
     stepper.drafter = Drafter(Slow(BYTES), [1.0] * 65)
     run(stepper, greedy([1], 600, choices=(0, 1), logprobs=None))
     assert 0 < now[0] / 600 < 0.03
+
+
+def test_one_slow_trial_at_the_start_does_not_turn_drafts_off(monkeypatch):
+    monkeypatch.setattr(costs, "_time", lambda _, size: 50.0 if size == 2 else max(size, 8.0))
+    table = costs.measure_passes(None, 256, 256)
+    assert [round(table[size]) for size in (1, 2, 8, 16, 200)] == [8, 8, 8, 16, 200]
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):

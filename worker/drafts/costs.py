@@ -10,6 +10,7 @@ from worker.pages import pages_for
 
 _HOST_SECONDS = 60e-6  # for one token's mask, sample and record
 _TRIALS = 3
+_FEWEST_TIMED = 16
 _SLOW_SECONDS = 0.25  # a pass this long is timed well enough by one trial
 
 
@@ -20,10 +21,13 @@ def measure_passes(model: Model, max_tokens: int, max_len: int) -> list[float]:
     the weights. From there on, each token costs the same.
     """
     sizes, seconds = [1], [_time(model, 1)]
-    while (size := 2 * sizes[-1]) <= min(max_tokens, max_len) and seconds[-1] < 2 * seconds[0]:
+    while (size := 2 * sizes[-1]) <= min(max_tokens, max_len):
+        if size > _FEWEST_TIMED and min(seconds[-2:]) >= 2 * min(seconds):
+            break
         sizes.append(size)
-        seconds.append(max(_time(model, size), seconds[-1]))
-    return fill_in(sizes, seconds, max_tokens)
+        seconds.append(_time(model, size))
+    # Other work on the machine only ever adds time, and no pass takes longer than a larger one.
+    return fill_in(sizes, [min(seconds[index:]) for index in range(len(sizes))], max_tokens)
 
 
 def fill_in(sizes: Sequence[int], seconds: Sequence[float], max_tokens: int) -> list[float]:
