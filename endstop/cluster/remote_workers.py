@@ -83,10 +83,8 @@ class RemoteWorkers:
         # In the HTTP request's context, the calls for its prompts would all get the same id,
         # and Serve's router finds a waiting call by its id.
         reply = contextvars.Context().run(self._generate.remote, request)
-        patience: float | None = asyncio.get_running_loop().time() + WAIT_SECONDS
         try:
-            while parcel := await self._next(reply, patience):
-                patience = None
+            while parcel := await self._next(reply, route):
                 for event in parcel:
                     if isinstance(event, EndstopError):
                         raise event
@@ -98,14 +96,22 @@ class RemoteWorkers:
                 route.call.cancel()
             raise
 
-    async def _next(self, reply: Any, patience: float | None) -> Parcel:
+    async def _next(self, reply: Any, route: Route) -> Parcel:
         """Empty at the end."""
         try:
-            async with asyncio.timeout_at(self._deadline or patience) as wait:
+            async with asyncio.timeout_at(self._deadline) as wait:
+
+                def give_up() -> None:
+                    # A worker that has the call may be slow to compile, and is no less well.
+                    if route.call is None and not wait.expired():
+                        wait.reschedule(0)
+
+                patience = asyncio.get_running_loop().call_later(WAIT_SECONDS, give_up)
                 self._waits.add(wait)
                 try:
                     return await anext(reply, [])
                 finally:
+                    patience.cancel()
                     self._waits.remove(wait)
         except (TimeoutError, DeploymentUnavailableError):
             if self._deadline:

@@ -1,0 +1,23 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("ray")
+
+from contract.errors import Unavailable
+from endstop.cluster import remote_workers
+
+
+def test_a_gateway_gives_up_waiting_only_if_no_worker_has_taken_the_call(monkeypatch):
+    monkeypatch.setattr(remote_workers, "WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(remote_workers.WorkerRouter, "in_this_process", None, raising=False)
+    workers = remote_workers.RemoteWorkers(SimpleNamespace(options=dict), 1)
+
+    async def slow():
+        await asyncio.sleep(0.5)
+        yield ["a parcel"]
+
+    assert asyncio.run(workers._next(slow(), SimpleNamespace(call=object()))) == ["a parcel"]
+    with pytest.raises(Unavailable, match="No worker"):
+        asyncio.run(workers._next(slow(), SimpleNamespace(call=None)))
