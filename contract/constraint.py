@@ -55,6 +55,7 @@ class Constraint:
     """A regex for each gap between JSON tokens. None is one line, with `", "` and `": "`."""
     disable_additional_properties: bool = True
     backend: Backend | Literal["auto"] = "auto"
+    strict_property_order: bool = False
 
 
 @dataclass(frozen=True)

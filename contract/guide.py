@@ -49,7 +49,7 @@ class Guide(Protocol):
 
     @property
     def hint(self) -> DraftHint | None:
-        """None for a GBNF or Lark grammar from the caller, which only its backend can read."""
+        """None for a Lark grammar, which only its backend can read."""
 
     def mask(self) -> "NDArray[np.int32]":
         """The tokens that may come next, as bits. Other replies may be given the same array.

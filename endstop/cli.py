@@ -2,13 +2,14 @@
 
 import difflib
 import gc
+import json
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from endstop.config.flags import Parser
 from endstop.config.reading import CONFIG, Reading, read_settings
@@ -56,8 +57,18 @@ def build_parser() -> Parser:
     )
     sidecar.add_settings(SidecarSettings)
 
-    check = add_command("check", "FILE", "Say how each keyword of a schema is enforced.")
-    check.add_argument("file", metavar="FILE", help="A schema or response_format; - is stdin.")
+    check = add_command("check", "FILE", "Say how a schema is enforced, and what to look out for.")
+    check.add_argument(
+        "file",
+        metavar="FILE",
+        help="A schema or response_format, or a Pydantic class as module:Class; - is stdin.",
+    )
+    check.add_argument(
+        "--example",
+        action="append",
+        metavar="FILE",
+        help="Say whether a model could write this text, and fail if not. May be repeated.",
+    )
     check.add_argument("--json", action="store_true", help="Print the report as JSON.")
     check.add_settings(CheckSettings)
 
@@ -85,12 +96,20 @@ def run(arguments: Sequence[str]) -> None:
 
         precompile()
     else:
-        from endstop.commands.check import check
+        _check(given)
 
-        file, as_json = given.pop("file"), given.pop("json", False)
-        report = check(file, read_settings(CheckSettings, given).settings, as_json)
-        # UTF-8 whatever the locale, which may lack the schema's letters.
-        sys.stdout.buffer.write(f"{report}\n".encode())
+
+def _check(given: dict[str, Any]) -> None:
+    from endstop.commands.check import check
+    from endstop.commands.check_report import as_text
+
+    file, examples, as_json = given.pop("file"), given.pop("example", ()), given.pop("json", False)
+    report = check(file, read_settings(CheckSettings, given).settings, examples)
+    text = json.dumps(report, ensure_ascii=False, indent=2) if as_json else as_text(report)
+    # UTF-8 whatever the locale, which may lack the schema's letters.
+    sys.stdout.buffer.write(f"{text}\n".encode())
+    if not all(example["writable"] for example in report.get("examples", ())):
+        sys.exit(1)
 
 
 def _started(reading: Reading[L]) -> L:

@@ -36,6 +36,7 @@ class GatewayOptions:
     whitespace: str | None = DEFAULT_WHITESPACE
     """A regex for each gap between JSON tokens. None is `disable_any_whitespace`."""
     disable_additional_properties: bool = True
+    strict_property_order: bool = False
     backend: Backend | Literal["auto"] = "auto"
     on_length: OnLength = "close"
     max_redraws: int = 4

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,7 +18,7 @@ from endstop.grammar_cache.compile.limits import check_size
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.options import CacheOptions
 from endstop.grammar_cache.processes.compile_pool import CompilePool
-from endstop.grammar_cache.processes.jobs import WARM_UPS, Jobs
+from endstop.grammar_cache.processes.jobs import WARM_UP, Jobs
 from endstop.grammar_cache.processes.pool import Crashed, ForkServer, Pool
 from endstop.grammar_cache.store.keys import constraint_key
 from endstop.grammar_cache.store.memory import MemoryTier
@@ -71,7 +71,9 @@ class GrammarCache:
     ) -> None:
         self._vocabulary = vocabulary
         self._options = options
-        self._memory: MemoryTier[_Entry] = MemoryTier(options.grammar_cache_bytes)
+        self._memory: MemoryTier[_Entry] = MemoryTier(
+            options.grammar_cache_bytes, lambda entry: entry.grammar.size_bytes
+        )
         self._redis = _redis_tier(options)
         self._flights: dict[Wanted, _Flight] = {}
         self._fork_server = ForkServer(functools.partial(Jobs, make_compiler, vocabulary))
@@ -115,16 +117,20 @@ class GrammarCache:
             cause = "the validator failed on this schema"
         raise Unsatisfied(f"The reply couldn't be checked: {cause}.", code="check_failed")
 
-    async def explain(self, constraint: Constraint) -> dict[str, Any]:
-        return await self._compile_pool.explain((await self.prepare(constraint)).plan)
+    async def explain(
+        self, constraint: Constraint, examples: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        return await self._compile_pool.explain((await self.prepare(constraint)).plan, examples)
 
     async def warm_up(self) -> None:
-        """Connect and load the backends now, so that the first constrained request is quick."""
+        """Connect and index the vocabulary now, so that the first constrained request is quick."""
         if self._redis:
             self._redis.connect()
-        for constraint in WARM_UPS:
-            plan, compiled = await self._compile_pool.compile(constraint)
-            await self._load(plan, compiled)
+        loop = asyncio.get_running_loop()
+        indexed = loop.run_in_executor(self._loaders, lambda: self._compiler.tokens.trie)
+        compiled = await self._compile_pool.compile(WARM_UP)
+        await indexed
+        await self._load(*compiled)
         await self.check(JsonSchema("{}"), "{}")
 
     async def aclose(self) -> None:
@@ -164,8 +170,7 @@ class GrammarCache:
         except BadRequest as error:
             self._memory.refuse(wanted, error, size)
             raise
-        size += sys.getsizeof(entry.plan.source) + entry.grammar.size_bytes
-        self._memory.put(wanted, entry, size)
+        self._memory.put(wanted, entry, size + sys.getsizeof(entry.plan.source))
         return entry
 
     async def _from_redis(self, key: str, constraint: Constraint, wanted: Wanted) -> _Entry | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from endstop.assembly import check_whitespace_setting
@@ -10,7 +10,7 @@ from endstop.checkpoint import pretrained
 from endstop.checkpoint.generation_config import read_generation_defaults
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.checkpoint.tokenizers import load_tokenizer
-from endstop.commands.schema_file import read_schema_file
+from endstop.commands.schema_file import read_example_file, read_schema_file
 from endstop.config.settings import CheckSettings
 from endstop.contract.constraint import Constraint
 from endstop.contract.errors import BadRequest
@@ -18,14 +18,31 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.cache import CacheOptions, GrammarCache
 
 
-def check(file: str, settings: CheckSettings, as_json: bool) -> str:
+def check(file: str, settings: CheckSettings, example_files: Sequence[str] = ()) -> dict[str, Any]:
+    """The report of `POST /v1/grammars`. Each example also has its file, and a fault its line."""
     check_whitespace_setting(settings)
-    try:
+    with _blaming(file):
         constraint = read_schema_file(file, settings)
-        report = asyncio.run(_explain(constraint, _vocabulary(settings), settings))
+    examples = []
+    for name in example_files:
+        with _blaming(name):
+            examples.append(read_example_file(name, constraint))
+    with _blaming(file):
+        report = asyncio.run(_explain(constraint, examples, _vocabulary(settings), settings))
+    for name, text, tried in zip(example_files, examples, report.get("examples", ()), strict=True):
+        tried["file"] = name
+        if not tried["writable"]:
+            lines = text[: tried["offset"]].split("\n")
+            tried |= {"line": len(lines), "column": len(lines[-1]) + 1}
+    return report
+
+
+@contextlib.contextmanager
+def _blaming(file: str) -> Iterator[None]:
+    try:
+        yield
     except BadRequest as error:
         raise BadRequest(f"{'stdin' if file == '-' else file}: {error.message}") from None
-    return json.dumps(report, ensure_ascii=False, indent=2) if as_json else _as_text(report)
 
 
 def _vocabulary(settings: CheckSettings) -> Vocabulary:
@@ -38,25 +55,8 @@ def _vocabulary(settings: CheckSettings) -> Vocabulary:
 
 
 async def _explain(
-    constraint: Constraint, vocabulary: Vocabulary, settings: CheckSettings
+    constraint: Constraint, examples: list[str], vocabulary: Vocabulary, settings: CheckSettings
 ) -> dict[str, Any]:
     grammars = GrammarCache(vocabulary, settings.options(CacheOptions))
     async with contextlib.aclosing(grammars):
-        return await grammars.explain(constraint)
-
-
-def _as_text(report: dict[str, Any]) -> str:
-    lines = [f"Backend: {report['backend']}", ""]
-    if report["keywords"]:
-        # A pointer holds the schema's own keys, whose control characters mustn't reach a terminal.
-        rows = [("Keyword", "Enforced by")] + [
-            (json.dumps(row["pointer"], ensure_ascii=False)[1:-1], row["enforced_by"])
-            for row in report["keywords"]
-        ]
-        width = max(len(pointer) for pointer, _ in rows)
-        lines += [*(f"{pointer:{width}}  {how}" for pointer, how in rows), ""]
-    if report["shortest_document"] is None:
-        return "\n".join([*lines, "No shortest document is known, so a reply can't be closed."])
-    tokens = report["shortest_tokens"]
-    heading = f"Shortest known document ({tokens} token{'' if tokens == 1 else 's'}):"
-    return "\n".join([*lines, heading, report["shortest_document"]])
+        return await grammars.explain(constraint, examples or None)

@@ -1,12 +1,16 @@
-"""Reads the constraint in a file: a bare schema, a `response_format` or a whole request."""
+"""Reads what `endstop check` is given: a schema, `response_format`, request or Pydantic class."""
 
 import json
+import pkgutil
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from endstop.config.settings import ConstraintSettings
-from endstop.contract.constraint import Constraint
+from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.constraints import read_constraint
@@ -15,18 +19,15 @@ from endstop.gateway.protocol.request_bodies import ConstraintBody
 
 _REQUEST_FIELDS = ("response_format", "structured_outputs", "guided_json")
 _FORMAT_TYPES = ("text", "json_object", "json_schema", "structural_tag")
+_CLASS = re.compile(r"[\w.]+:[\w.]+")
 
 
 def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
     """The constraint that a server with these settings would take from it. "-" is stdin."""
-    try:
-        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-        document = parse_json(data.decode(json.detect_encoding(data)), "The file")
-    except OSError as error:
-        raise BadRequest(f"{error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadRequest(f"Line {line} is not UTF-8. Save the file as UTF-8.") from None
+    if _CLASS.fullmatch(file) and not Path(file).exists():
+        document = {"guided_json": _schema_of_class(file)}
+    else:
+        document = parse_json(_text(file), "The file")
     defaults = settings.options(
         GatewayOptions, model_names=(), max_model_len=0, whitespace=settings.whitespace
     )
@@ -34,6 +35,35 @@ def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
     if requested is None:
         raise BadRequest("The file holds no constraint.")
     return requested.constraint
+
+
+def read_example_file(file: str, constraint: Constraint) -> str:
+    """The text without what an editor adds: carriage returns and a last newline."""
+    text = _text(file).replace("\r\n", "\n").removesuffix("\n")
+    return text.rstrip() if isinstance(constraint.shape, JsonSchema) else text
+
+
+def _text(file: str) -> str:
+    try:
+        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise BadRequest(f"{error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadRequest(f"Line {line} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _schema_of_class(name: str) -> dict[str, Any]:
+    """The module is looked for in the working folder first."""
+    sys.path.insert(0, folder := str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(name.replace(".py:", ":"))
+        return TypeAdapter(found).json_schema()
+    except Exception as error:  # The module is the user's, and may raise anything.
+        raise BadRequest(f"{type(error).__name__}: {error}".partition("\n")[0]) from None
+    finally:
+        sys.path.remove(folder)
 
 
 def _as_request(document: Any) -> dict[str, Any]:

@@ -86,6 +86,8 @@ class ConstraintSettings(Settings):
     """Write JSON on one line, with ", " and ": "."""
     disable_additional_properties: bool = GatewayOptions.disable_additional_properties
     """An object that lists `properties` and says nothing of others gets only those it names."""
+    strict_property_order: bool = GatewayOptions.strict_property_order
+    """Keep optional keys in the schema's order too, so that a skipped one can't come later."""
     backend: Annotated[
         Literal["auto", Backend],
         synonyms({"guidance": "llguidance", "lm-format-enforcer": "auto"}),

@@ -129,7 +129,7 @@ class Pipeline(Generic[PromptT]):
             )
         with with_error_param(requested.param):
             prepared = await self.grammars.prepare(requested.constraint)
-            return prepared, await self.grammars.explain(requested.constraint)
+            return prepared, await self.grammars.explain(requested.constraint, body.examples)
 
     def _check_model(self, body: ModelBody) -> None:
         # Looking up the default can be a 503 in a sidecar, which mustn't come before a 400.

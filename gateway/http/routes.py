@@ -16,6 +16,7 @@ from endstop.gateway.http.admission import Handler
 from endstop.gateway.http.exchange import Exchange, header
 from endstop.gateway.protocol import reply_bodies, request_bodies
 from endstop.gateway.protocol.parsing import B, parse_body, parse_json
+from endstop.gateway.protocol.unknown_fields import ignored_header
 from endstop.gateway.responses.bodies import ResponsesBody
 from endstop.gateway.responses.replies import Response
 from endstop.gateway.responses.requests import as_chat, stateless, with_responses_field_names
@@ -173,4 +174,7 @@ async def _send(reply: Reply, exchange: Exchange) -> None:
 
 
 def _body(kind: type[B], exchange: Exchange) -> B:
-    return parse_body(kind, parse_json(exchange.body))
+    body = parse_body(kind, fields := parse_json(exchange.body))
+    if ignored := ignored_header(kind, fields):
+        exchange.headers["x-endstop-ignored"] = ignored
+    return body

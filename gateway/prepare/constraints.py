@@ -68,12 +68,13 @@ def read_constraint(
         answer, on_length = ("tools", tools.tag()), "truncate"
     if not answer:
         return None
-    param, shape = answer
+    (param, shape), ordered = answer, options.strict_property_order
     constraint = Constraint(
         shape,
         whitespace,
         no_others[1] if no_others else defaults.disable_additional_properties,
         backend or defaults.backend,
+        defaults.strict_property_order if ordered is None else ordered,
     )
     return RequestedConstraint(constraint, options.on_length or on_length, param, tools)
 
@@ -120,6 +121,7 @@ def _shapes(body: ConstraintBody) -> Iterator[tuple[str, Shape]]:
         ("ebnf", body.ebnf, _grammar),
         # llama.cpp's clients send an empty grammar to mean none.
         ("grammar", body.grammar or None, _grammar),
+        ("format", None if body.format in ("", "text") else body.format, _ollama_format),
     )
     for param, value, read in spellings:
         if value is not None:
@@ -128,14 +130,19 @@ def _shapes(body: ConstraintBody) -> Iterator[tuple[str, Shape]]:
 
 def _format_shapes(given: ResponseFormat) -> list[Shape]:
     param = "response_format"
-    schemas = (given.json_schema.schema_ if given.json_schema else None, given.schema_)
+    value = None if given.type == "regex" else given.value
+    schemas = (given.json_schema.schema_ if given.json_schema else None, given.schema_, value)
     shapes = [_schema(schema, param) for schema in schemas if schema is not None]
     parts = {"format": given.format, "structures": given.structures, "triggers": given.triggers}
     tag = {name: part for name, part in parts.items() if part is not None}
     match given.type:
         case "text" if not shapes and not tag:
             return []
-        case "json_object" if not tag:
+        case "regex" if not isinstance(given.value, str):
+            raise BadRequest(f"{param} of type regex needs a string as its value.", param)
+        case "regex" if not shapes and not tag:
+            return [Regex(str(given.value))]
+        case "json_object" | "json" if not tag:
             return shapes or [_ANY_OBJECT]
         case "json_schema" if not shapes:
             raise BadRequest(f"{param} of type json_schema needs json_schema.schema.", param)
@@ -156,6 +163,14 @@ def _schema(value: Any, param: str) -> Shape:
     if isinstance(schema, dict) and "schema" in schema and schema.keys() <= _WRAPPER_KEYS:
         schema = schema["schema"]
     return JsonSchema(compact_json(schema, param))
+
+
+def _ollama_format(value: Any, param: str) -> Shape:
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        if value.lower() != "json":
+            raise BadRequest(f'{param} must be "json" or a JSON Schema.', param)
+        return _ANY_OBJECT
+    return _schema(value, param)
 
 
 def _tag(value: Any, param: str) -> Shape:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.request_bodies import Body
+from endstop.gateway.protocol.unknown_fields import refuse_lost_constraints
 from endstop.gateway.protocol.unsupported import refuse_unsupported
 
 B = TypeVar("B", bound=Body)
@@ -46,6 +47,7 @@ def parse_body(kind: type[B], fields: Any) -> B:
     if not isinstance(fields, dict):
         raise BadRequest("The request body must be a JSON object.")
     refuse_unsupported(fields, kind.model_fields)
+    refuse_lost_constraints(kind, fields)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

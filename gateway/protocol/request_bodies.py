@@ -23,6 +23,12 @@ MAX_STOP_LENGTH = 1024
 MAX_MESSAGES = 10_000
 MAX_PROMPTS = 65_536
 MAX_TOOLS = 128
+MAX_EXAMPLES = 256
+LLAMA_CPP_NAMES = {
+    "n_predict": ("max_completion_tokens", "max_tokens"),
+    "repeat_penalty": ("repetition_penalty",),
+}
+"""Each with our own names, which take precedence."""
 # Clients spell a part's type in many ways: image, image_url, input_image, image_embeds.
 _MEDIA = ("image", "audio", "video", "file")
 
@@ -57,6 +63,7 @@ Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_integral)]
 Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_integral)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 # Without fail_fast, a list of a million wrong items would build a million errors.
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
@@ -90,7 +97,8 @@ class NamedSchema(Body):
 
 
 class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag", "json", "regex"]
+    value: JsonDocument | None = Field(default=None, description="TGI's schema or regex.")
     json_schema: NamedSchema | None = None
     schema_: JsonDocument | None = Field(
         default=None, alias="schema", description="llama.cpp's spelling."
@@ -116,6 +124,7 @@ class StructuredOutputs(Body):
     whitespace_pattern: str | None = None
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
+    strict_property_order: bool | None = None
     backend: str | None = Field(default=None, description="auto, xgrammar, llguidance or outlines.")
     on_length: OnLength | None = None
 
@@ -140,6 +149,7 @@ class ConstraintBody(ModelBody):
     regex: str | None = None
     ebnf: str | None = None
     grammar: str | None = None
+    format: JsonDocument | None = Field(default=None, description='Ollama\'s "json" or schema.')
 
 
 class StreamOptions(Body):
@@ -148,13 +158,19 @@ class StreamOptions(Body):
 
 
 class GenerationBody(ConstraintBody):
+    n_predict: Annotated[Integer, Field(ge=-2)] | None = Field(
+        default=None, description="llama.cpp's `max_tokens`. Below 0, there is no limit."
+    )
+    repeat_penalty: RepetitionPenalty | None = Field(
+        default=None, description="llama.cpp's `repetition_penalty`."
+    )
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Fraction | None = None
     top_k: Annotated[Integer, Field(ge=-1)] | None = None
     min_p: Fraction | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(
         default={}, fail_fast=True
     )
@@ -176,6 +192,15 @@ class GenerationBody(ConstraintBody):
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str = Field(default="", max_length=1024)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_llama_cpp_names(cls, fields: Any) -> Any:
+        for theirs, ours in LLAMA_CPP_NAMES.items() if isinstance(fields, dict) else ():
+            value = fields.get(theirs)
+            if value not in (None, -1, -2) and all(fields.get(name) is None for name in ours):
+                fields = fields | {ours[-1]: value}
+        return fields
 
 
 def _refuse_media(kind: Any) -> Any:
@@ -324,6 +349,10 @@ class CompletionBody(GenerationBody):
 
 class GrammarBody(ConstraintBody, ToolsBody):
     """A constraint in any spelling, tools included."""
+
+    examples: Annotated[Texts, Field(max_length=MAX_EXAMPLES)] | None = Field(
+        default=None, description="Texts to try: the reply says whether a model could write each."
+    )
 
 
 class TokenizeBody(TemplateBody, ToolsBody):

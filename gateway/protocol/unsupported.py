@@ -7,7 +7,7 @@ from typing import Any
 from endstop.contract.errors import BadRequest
 
 # Each field, with the values besides null that have no effect and so are accepted.
-_REQUEST_FIELDS: dict[str, tuple[object, ...]] = {
+REQUEST_FIELDS: dict[str, tuple[object, ...]] = {
     # OpenAI
     "tools": ([],),
     "tool_choice": ("none", "auto"),
@@ -58,7 +58,7 @@ _MESSAGE_FIELDS: dict[str, tuple[object, ...]] = {
 
 def refuse_unsupported(fields: Mapping[str, Any], honoured: Container[str]) -> None:
     """`honoured` are the route's own fields, which are never refused: `tools` on a chat, say."""
-    _refuse({name: fields[name] for name in fields if name not in honoured}, _REQUEST_FIELDS, "")
+    _refuse({name: fields[name] for name in fields if name not in honoured}, REQUEST_FIELDS, "")
     if isinstance(messages := fields.get("messages"), list):
         for index, message in enumerate(messages):
             if isinstance(message, dict):

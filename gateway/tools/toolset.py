@@ -10,6 +10,11 @@ from endstop.gateway.protocol.request_bodies import AllowedToolsChoice, NamedCho
 from endstop.gateway.tools.syntax import Syntax
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OTHER_KEYS = (
+    *("required", "additionalProperties", "patternProperties", "unevaluatedProperties"),
+    *("propertyNames", "minProperties", "allOf", "anyOf", "oneOf", "if", "$ref", "enum", "const"),
+)
+"""The keywords that can give an object keys that `properties` doesn't list."""
 
 _Format = dict[str, Any]
 
@@ -99,7 +104,12 @@ def _arguments(parameters: dict[str, Any], param: str) -> dict[str, Any]:
     kinds = parameters.get("type", "object")
     if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
         raise BadRequest(f"{param} must describe an object.", param)
-    return parameters | {"type": "object"} if parameters else _NO_ARGUMENTS
+    given = {keyword: value for keyword, value in parameters.items() if value is not None}
+    # Anywhere else, empty `properties` leave an object free-form.
+    lists_none = parameters.get("properties", True) in (None, {}, [])
+    if not given or (lists_none and all(given.get(k, False) in (False, []) for k in _OTHER_KEYS)):
+        return _NO_ARGUMENTS
+    return {k: v for k, v in parameters.items() if k != "nullable"} | {"type": "object"}
 
 
 def _format(answer: Shape) -> _Format:

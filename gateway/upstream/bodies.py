@@ -30,7 +30,7 @@ _FORWARDED = frozenset(
 _NEVER_FORWARDED = frozenset(
     {
         *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
-        *("n_predict", "n_cmpl", "response_fields", "stream_reasoning"),
+        *("n_cmpl", "response_fields", "stream_reasoning"),
     }
 )
 

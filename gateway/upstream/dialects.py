@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from endstop.contract.constraint import GrammarText, Plan
+from endstop.contract.constraint import Plan
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import ForwardedChat, ForwardedPrompt
-from endstop.grammar_cache.compile.compiler import is_lark
+from endstop.grammar_cache.backends.interface import LARK_MARK
+from endstop.grammar_cache.compile.translation import is_lark
 
 _ONLY_VLLM = (
     "add_generation_prompt",
@@ -24,6 +25,7 @@ class Dialect:
     name: str
     grammar_field: str | None = None
     """Where a GBNF grammar goes. None means `structured_outputs.grammar`, which takes Lark too."""
+    grammar_options: Mapping[str, Any] = field(default_factory=dict)
     lacks: tuple[str, ...] = ()
     renames: Mapping[str, str] = field(default_factory=dict)
     always: Mapping[str, Any] = field(default_factory=dict)
@@ -44,10 +46,9 @@ class Dialect:
             path, body["prompt"] = "v1/completions", prompt.text
             body.setdefault("max_tokens", self.rest_of_context)
         if plan:
-            shape = plan.constraint.shape
-            if isinstance(shape, GrammarText) and is_lark(shape) and self.grammar_field:
+            if is_lark(plan.constraint) and self.grammar_field:
                 raise self.cannot("reads GBNF and not Lark", "grammar")
-            body |= self.grammar(shape.source if isinstance(shape, GrammarText) else plan.source)
+            body |= self.grammar(plan.source.removesuffix(LARK_MARK))
         # Ask for usage in every chunk, since we may disconnect before the last one.
         counts = {"include_usage": True, "continuous_usage_stats": True}
         return path, body | {"stream": True, "stream_options": counts, **self.always}
@@ -55,7 +56,7 @@ class Dialect:
     def grammar(self, text: str) -> dict[str, Any]:
         if self.grammar_field:
             return {self.grammar_field: text}
-        return {"structured_outputs": {"grammar": text}}
+        return {"structured_outputs": {"grammar": text, **self.grammar_options}}
 
     def cannot(self, reason: str, param: str | None) -> BadRequest:
         return BadRequest(f"The upstream, {self.name}, {reason}.", param, "unsupported_parameter")
@@ -63,7 +64,8 @@ class Dialect:
 
 DIALECTS: dict[str, Dialect] = {
     "vllm": Dialect("vLLM"),
-    "endstop": Dialect("Endstop"),
+    # The sidecar does the closing, or it couldn't tell a filler from a value.
+    "endstop": Dialect("Endstop", grammar_options={"on_length": "truncate"}),
     "sglang": Dialect(
         "SGLang",
         "ebnf",

@@ -11,8 +11,8 @@ from endstop.contract.events import UNKNOWN_TOKEN, Delta, Event, Finished, Logpr
 from endstop.contract.request import ForwardedPrompt, Request
 from endstop.contract.stops import StopMatcher
 from endstop.gateway.upstream.wire import Piece, TokenCounts
-from endstop.grammar_cache.decode.closing import LOST
 from endstop.grammar_cache.decode.guides import Grammar
+from endstop.grammar_cache.decode.tracking import LOST
 
 _TOKEN = re.compile(rb'[A-Za-z]{1,4}|[{}\[\]:,"]{1,2}|.', re.DOTALL)
 
@@ -57,9 +57,9 @@ class Relay:
         self._reader = grammar.completeness() if grammar else None
         may_stop_after = grammar.completeness() if grammar and stops.strings else None
         self._stops = StopMatcher(stops.strings, stops.include_in_output, may_stop_after)
-        self._closings = closings = grammar.closings if grammar else None
-        self._position = closings.start if closings else LOST
-        shortest = closings.shortest if closings and request.close else None
+        self._tracker = tracker = grammar.tracker if grammar else None
+        self._position = tracker.start if tracker else LOST
+        shortest = tracker.shortest if tracker and request.close else None
         self._closes = shortest is not None and estimate_tokens(shortest) <= request.max_tokens
         self._ending = shortest if self._closes else None
         """Text that would finish the document from here within the budget, if there is any."""
@@ -114,11 +114,11 @@ class Relay:
 
     def _stays_closable(self, text: str, drawn: int) -> bool:
         """Advance over the text. If no closing would fit after it, stay put and return False."""
-        if not self._closings:
+        if not self._tracker:
             return True
-        position = self._closings.after(self._position, text.encode())
+        position = self._tracker.after(self._position, text.encode())
         if self._closes:
-            ending, left = self._closings.ending(position), self._request.max_tokens - drawn
+            ending, left = self._tracker.ending(position), self._request.max_tokens - drawn
             fits = ending is not None and (len(ending) <= left or estimate_tokens(ending) <= left)
             if not fits and ending is not None and self._ending is not None:
                 return False

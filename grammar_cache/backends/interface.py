@@ -1,14 +1,19 @@
 """The interface that each backend implements."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from endstop.grammar_cache.language.expressions import Expr, Rules
+from endstop.grammar_cache.language.expressions import AnyOrder, Expr, Rules
 
 Mask = NDArray[np.int32]
+LARK_MARK = "\n// A caller's Lark grammar."
+"""It ends the source of a grammar that we didn't write."""
+
+
+class GaveUp(Exception):
+    """A matcher has hit its library's work limit, and is of no further use."""
 
 
 class Matcher(Protocol):
@@ -18,19 +23,21 @@ class Matcher(Protocol):
     def complete(self) -> bool: ...
 
     def fill_mask(self, mask: Mask) -> None:
-        """Write the tokens that may come next. Special tokens may be among them."""
+        """Write the tokens that may come next. Special tokens may be among them.
+
+        Raises `GaveUp`.
+        """
 
     def accept(self, token: int) -> bool:
-        """Take the token, or return False and leave the state unchanged."""
+        """Take the token, or return False. The matcher is then of no further use."""
 
     def fork(self) -> "Matcher": ...
 
 
-class LoadedGrammar(Protocol):
-    @property
-    def size_bytes(self) -> int: ...
-
-    def matcher(self) -> Matcher: ...
+class Loaded(NamedTuple):
+    start: Matcher | None
+    """None if the grammar is too large for the library."""
+    size_bytes: int
 
 
 class Library(Protocol):
@@ -39,19 +46,15 @@ class Library(Protocol):
     If the vocabulary drops a leading space, a loaded grammar expects that space first.
     """
 
+    lexes_greedily: bool
+    """It always takes a lexeme's longest match, so it can miss where one ends."""
+
+    def tracks(self, items: AnyOrder) -> bool:
+        """Whether it can remember which of the items have come. If not, it allows too much."""
+
     def write(self, root: Expr, rules: Rules) -> str:
         """One of our grammars, in the backend's syntax."""
 
-    def write_foreign(self, grammar: "ForeignGrammar") -> str:
-        """A caller's GBNF or Lark grammar, in the backend's syntax."""
-
     def compile(self, source: str) -> bytes: ...
 
-    def load(self, source: str, compiled: bytes) -> LoadedGrammar: ...
-
-
-@dataclass(frozen=True)
-class ForeignGrammar:
-    text: str
-    is_lark: bool
-    """Otherwise it is GBNF."""
+    def load(self, source: str, compiled: bytes) -> Loaded: ...

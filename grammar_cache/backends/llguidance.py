@@ -1,21 +1,33 @@
 """The llguidance backend. It builds its automata lazily, so it has no compiled form."""
 
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import llguidance
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from endstop.contract.errors import Unavailable
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import ForeignGrammar, Mask
+from endstop.grammar_cache.backends.interface import LARK_MARK, GaveUp, Loaded, Mask
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.expressions import Expr, Rules
+from endstop.grammar_cache.language.any_order import free_items, stages
+from endstop.grammar_cache.language.expansion import expanded
+from endstop.grammar_cache.language.expressions import NOTHING, AnyOrder, Expr, Rules
 from endstop.grammar_cache.language.notation import Inexpressible, RuleWriter, to_regex
+from endstop.grammar_cache.language.traversal import irregular_parts
 
 # Otherwise a mask allows only the tokenizer's own spelling of text that the grammar forces.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+# Nothing else can take over a reply to a Lark grammar, so the library may work far longer on one.
+_LARK_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=200_000,
+    step_lexer_fuel=20_000_000,
+    step_max_items=5_000_000,
+    max_lexer_states=5_000_000,
+    verbose_errors=False,
+)
+_PARAMETER_BITS = 64
+_TOO_LARGE = b"too large"
 
 
 class _Tokens:
@@ -33,69 +45,104 @@ class _Tokens:
 
 
 class LLGuidance:
+    lexes_greedily = True
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._spaced = vocabulary.drops_leading_space
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(vocabulary)))
 
+    def tracks(self, items: AnyOrder) -> bool:
+        counted = items.order.least or items.order.most is not None
+        return not counted and free_items(items) <= _PARAMETER_BITS
+
     def write(self, root: Expr, rules: Rules) -> str:
+        root, rules = expanded(root, rules, self.tracks, natively=True)
         terminals = RuleWriter("T", _terminal_leaf, root, *rules.values())
+        parts = (part for body in rules.values() for part in irregular_parts(body))
+        lists = dict.fromkeys(part for part in parts if isinstance(part, AnyOrder))
+        names: dict[Expr, str] = {items: f"o{index}" for index, items in enumerate(lists)}
 
         def leaf(expr: Expr) -> str | None:
             match expr:
-                case ex.Text():
+                case ex.Text() | ex.Chars():
                     return _terminal_leaf(expr)
                 case ex.Ref():
                     return f"r{expr.rule}"
                 case ex.Lexeme():
                     return terminals.name(expr.item)
-            return None
+            return names.get(expr)
 
         writer = RuleWriter("s", leaf, root, *rules.values())
         lines = [("start", writer.write(root))]
         lines += [(f"r{rule}", writer.write(body)) for rule, body in rules.items()]
+        for items in lists:
+            lines += _parametric_rules(names[items], items, writer.write)
         lines += [*writer.definitions(), *terminals.definitions()]
         return "".join(f"{name}: {body}\n" for name, body in lines)
 
-    def write_foreign(self, grammar: ForeignGrammar) -> str:
-        try:
-            return grammar.text if grammar.is_lark else gbnf_to_lark(grammar.text)
-        except Exception as error:  # Its parser raises plain exceptions.
-            raise Inexpressible(str(error)) from None
-
     def compile(self, source: str) -> bytes:
-        self.load(source, b"")
-        return b""
+        start, is_lark = self._start(source), source.endswith(LARK_MARK)
+        if is_lark:
+            start.compute_bitmask()
+            if start.is_error():
+                raise Inexpressible(start.get_error().strip()[:400])
+        return _TOO_LARGE if start.is_error() else b""
 
-    def load(self, source: str, compiled: bytes) -> "_LoadedGrammar":
+    def load(self, source: str, compiled: bytes) -> Loaded:
+        if compiled == _TOO_LARGE:
+            return Loaded(None, 0)
+        # An estimate: the library doesn't say.
+        return Loaded(_Matcher(self._start(source)), size_bytes=200_000 + 100 * len(source))
+
+    def _start(self, source: str) -> llguidance.LLMatcher:
         grammars = [{"lark_grammar": f"{source}\n{_OPTIONS}"}]
         if self._spaced:
             grammars = [
                 {"lark_grammar": f'{_OPTIONS}start: " " @reply'},
                 {"name": "reply", **grammars[0]},
             ]
-        start = llguidance.LLMatcher(
-            self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS
-        )
-        start.deep_copy().compute_bitmask()
-        if start.is_error():
-            raise Inexpressible(start.get_error().strip()[:400])
-        # An estimate: the library doesn't say.
-        return _LoadedGrammar(start, size_bytes=200_000 + 100 * len(source))
+        limits = _LARK_LIMITS if source.endswith(LARK_MARK) else _LIMITS
+        text = json.dumps({"grammars": grammars})
+        return llguidance.LLMatcher(self._tokenizer, text, log_level=0, limits=limits)
+
+
+def _parametric_rules(
+    name: str, items: AnyOrder, write: Callable[[Expr], str]
+) -> Iterator[tuple[str, str]]:
+    """The parameter has a bit for each free item, the required ones first.
+
+    In stage N, NAMEiN is a listed item and all after it, and NAMEaN is what follows an item.
+    """
+    order, comma, steps = items.order, write(items.separator), list(stages(items))
+    free = sorted(steps[-1][0], key=lambda index: not order.required >> index & 1)
+    required = (order.required & ~order.gates).bit_count()
+    for stage, (early, gate) in enumerate(steps):
+        item, after = f"{name}i{stage}", f"{name}a{stage}"
+        has_other = items.other is not NOTHING and (gate is None or order.others_early)
+        others = f"({comma} {write(items.other)})* " if has_other else ""
+        options = [
+            f"{write(items.items[index])} {after}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, index in enumerate(free)
+            if index in early
+        ]
+        onward = f"{others}{comma} {item}::_"
+        if gate is not None:
+            options.append(f"{write(items.items[gate])} {name}a{stage + 1}::_")
+        else:
+            end = (others or '""') + (f" %if is_ones([0:{required}])" if required else "")
+            onward += f" %if not(is_ones([0:{len(free)}])) | {end}"
+        yield f"{item}::_", " | ".join(options)
+        yield f"{after}::_", onward
+        if not stage:
+            first = f"({write(items.other)} {comma})* " * has_other + f"{item}::0x0"
+            unlisted = f" | {write(items.other)} {others}" * has_other
+            yield name, f'{first}{unlisted} | ""' if items.nullable else first
 
 
 def _terminal_leaf(expr: Expr) -> str | None:
     if isinstance(expr, ex.Text):
         return json.dumps(expr.value, ensure_ascii=False).replace("\x7f", r"\u007f")
     return f"/{to_regex(expr)}/" if isinstance(expr, ex.Chars) else None
-
-
-@dataclass(frozen=True)
-class _LoadedGrammar:
-    start: llguidance.LLMatcher
-    size_bytes: int
-
-    def matcher(self) -> "_Matcher":
-        return _Matcher(self.start.deep_copy())
 
 
 @dataclass(frozen=True)
@@ -109,10 +156,9 @@ class _Matcher:
     def fill_mask(self, mask: Mask) -> None:
         self.inner.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         if self.inner.is_error():
-            raise Unavailable(f"llguidance gave up on the grammar: {self.inner.get_error()[:200]}")
+            raise GaveUp
 
     def accept(self, token: int) -> bool:
-        # Unlike `consume_token`, this leaves the matcher usable after a refusal.
         return self.inner.try_consume_tokens([token]) == 1
 
     def fork(self) -> "_Matcher":

@@ -6,19 +6,26 @@ from dataclasses import dataclass, field
 import outlines_core
 
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import ForeignGrammar, Mask
+from endstop.grammar_cache.backends.interface import LARK_MARK, Loaded, Mask
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.expressions import Expr, Rules
+from endstop.grammar_cache.language.any_order import free_items
+from endstop.grammar_cache.language.expansion import expanded
+from endstop.grammar_cache.language.expressions import AnyOrder, Expr, Rules
 from endstop.grammar_cache.language.notation import Inexpressible, to_regex, without_intersections
+from endstop.grammar_cache.language.ranges import inverted, overlap
+from endstop.grammar_cache.language.traversal import rewriter
 
 # The library wrongly masks a token that goes one byte past a whole match, such as the point of
 # "1.5". So each regex gets this end mark, and no text is a whole match before it. NULs are doubled
 # in tokens and in the regex, so that no real token can spell the mark.
 _END_MARK = b"\0\1"
 _NUL = ((0, 0),)
+_MOST_FREE_ITEMS = 2  # Each order of them is spelled out.
 
 
 class Outlines:
+    lexes_greedily = False
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._spaced = vocabulary.drops_leading_space
         self._end = min(vocabulary.special)
@@ -28,7 +35,12 @@ class Outlines:
                 ids[text.replace(b"\0", b"\0\0")].append(token)
         self._vocabulary = outlines_core.Vocabulary(len(vocabulary), dict(ids))
 
+    def tracks(self, items: AnyOrder) -> bool:
+        # Its rules for other items would be recursive.
+        return free_items(items) <= _MOST_FREE_ITEMS and items.other is ex.NOTHING
+
     def write(self, root: Expr, rules: Rules) -> str:
+        root, rules = expanded(root, rules, self.tracks)
         entered = set()
 
         def inline(expr: Expr) -> Expr | None:
@@ -39,13 +51,12 @@ class Outlines:
             entered.add(expr)
             return rewrite(rules[expr.rule])
 
-        rewrite = ex.rewriter(inline)
+        rewrite = rewriter(inline)
         return to_regex(rewrite(root))
 
-    def write_foreign(self, grammar: ForeignGrammar) -> str:
-        raise Inexpressible("it reads no GBNF or Lark")
-
     def compile(self, source: str) -> bytes:
+        if source.endswith(LARK_MARK):
+            raise Inexpressible("it reads no Lark")
         try:
             index = outlines_core.Index(
                 f"{' ' * self._spaced}(?:{source})\\x00\\x01", self._vocabulary
@@ -55,42 +66,32 @@ class Outlines:
         # The argument of `from_binary`: the library's own encoding of the table, not a pickle.
         return bytes(index.__reduce__()[1][0])
 
-    def load(self, source: str, compiled: bytes) -> "_LoadedGrammar":
-        return _LoadedGrammar(
-            outlines_core.Index.from_binary(compiled), self._end, size_bytes=4 * len(compiled)
-        )
+    def load(self, source: str, compiled: bytes) -> Loaded:
+        index = outlines_core.Index.from_binary(compiled)
+        return Loaded(_Matcher(index, self._end, outlines_core.Guide(index, 0)), 4 * len(compiled))
 
 
 def _doubling_nul(expr: Expr) -> Expr | None:
     match expr:
         case ex.Text():
             return ex.text(expr.value.replace("\0", "\0\0"))
-        case ex.Chars() if ex.overlap(expr.ranges, _NUL):
-            return ex.alt(ex.text("\0\0"), ex.chars(ex.overlap(expr.ranges, ex.inverted(_NUL))))
+        case ex.Chars() if overlap(expr.ranges, _NUL):
+            return ex.alt(ex.text("\0\0"), ex.chars(overlap(expr.ranges, inverted(_NUL))))
         case ex.Lexeme() if not expr.plain:
-            return ex.rewriter(_doubling_nul)(without_intersections(expr.item))
+            return rewriter(_doubling_nul)(without_intersections(expr.item))
     return None
 
 
 @dataclass(frozen=True)
-class _LoadedGrammar:
+class _Matcher:
     index: outlines_core.Index
     end: int
-    size_bytes: int
-
-    def matcher(self) -> "_Matcher":
-        return _Matcher(self, outlines_core.Guide(self.index, 0))
-
-
-@dataclass(frozen=True)
-class _Matcher:
-    loaded: _LoadedGrammar
     inner: outlines_core.Guide
     taken: list[int] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
-        return bool(self.inner.accepts_tokens([self.loaded.end]))
+        return bool(self.inner.accepts_tokens([self.end]))
 
     def fill_mask(self, mask: Mask) -> None:
         self.inner.write_mask_into(mask.ctypes.data, mask.size, mask.itemsize)
@@ -104,7 +105,7 @@ class _Matcher:
 
     def fork(self) -> "_Matcher":
         # Copying the library's guide would copy its whole table, so replay the tokens instead.
-        forked = self.loaded.matcher()
+        forked = _Matcher(self.index, self.end, outlines_core.Guide(self.index, 0))
         for token in self.taken:
             forked.accept(token)
         return forked

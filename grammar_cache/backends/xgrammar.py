@@ -9,16 +9,20 @@ from dataclasses import dataclass
 import xgrammar
 
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import ForeignGrammar, Mask
+from endstop.grammar_cache.backends.interface import LARK_MARK, Loaded, Mask
+from endstop.grammar_cache.gbnf.writer import joined, literal, one_of, state_rules
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.expressions import Expr, Rules
-from endstop.grammar_cache.language.gbnf import joined, literal, state_rules
+from endstop.grammar_cache.language.any_order import free_items
+from endstop.grammar_cache.language.expansion import expanded
+from endstop.grammar_cache.language.expressions import AnyOrder, Expr, Rules
 from endstop.grammar_cache.language.notation import Inexpressible, RuleWriter, state_graph
 
-_LARK_MARK = "// lark\n"
+_MOST_FREE_ITEMS = 5  # Each subset of them is a rule.
 
 
 class XGrammar:
+    lexes_greedily = False
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._spaced = vocabulary.drops_leading_space
         # Special tokens are made empty, so that no grammar allows them. A stop token is named
@@ -30,43 +34,38 @@ class XGrammar:
             self._tokenizer, max_threads=1, cache_enabled=False
         )
 
+    def tracks(self, items: AnyOrder) -> bool:
+        return free_items(items) <= _MOST_FREE_ITEMS
+
     def write(self, root: Expr, rules: Rules) -> str:
-        lexemes: dict[ex.Lexeme, str] = {}
+        root, rules = expanded(root, rules, self.tracks)
+        lexemes: dict[Expr, str | None] = {}
+        machines: list[tuple[str, str]] = []
 
         def leaf(expr: Expr) -> str | None:
             match expr:
                 case ex.Text():
                     return literal(expr.value)
+                case ex.Chars():
+                    return one_of(expr.ranges)
                 case ex.Ref():
                     return f"r{expr.rule}"
-                case ex.Lexeme():
-                    return lexemes.setdefault(expr, f"t{len(lexemes)}") + "-0"
-            return None
+                case ex.Lexeme() if expr not in lexemes:
+                    name = f"t{len(lexemes)}"
+                    machines.extend(found := _lexeme_rules(name, expr))
+                    lexemes[expr] = f"{name}-0" if found else None
+            return lexemes.get(expr)
 
         writer = RuleWriter("s", leaf, root, *rules.values())
         lines = [("root", writer.write(root))]
         lines += [(f"r{rule}", writer.write(body)) for rule, body in rules.items()]
-        lines += writer.definitions()
-        for expr, name in lexemes.items():
-            if expr.before is ex.EMPTY:
-                lines += state_rules(name, state_graph(expr))
-            else:
-                # Without a lookahead, each token that runs past the lexeme is tried at every mask.
-                lines += (
-                    (rule, f"({body}) (={name}-next-0)")
-                    for rule, body in state_rules(name, state_graph(expr))
-                )
-                lines += state_rules(f"{name}-next", state_graph(expr.before))
-        return joined(lines)
-
-    def write_foreign(self, grammar: ForeignGrammar) -> str:
-        return _LARK_MARK * grammar.is_lark + grammar.text
+        return joined([*lines, *writer.definitions(), *machines])
 
     def compile(self, source: str) -> bytes:
         with _refusals():
             read = (
                 xgrammar.Grammar.from_lark
-                if source.startswith(_LARK_MARK)
+                if source.endswith(LARK_MARK)
                 else xgrammar.Grammar.from_ebnf
             )
             grammar = read(source)
@@ -78,9 +77,25 @@ class XGrammar:
                 self._compiler.compile_grammar(grammar).serialize_json().encode(), 1
             )
 
-    def load(self, source: str, compiled: bytes) -> "_LoadedGrammar":
+    def load(self, source: str, compiled: bytes) -> Loaded:
         text = zlib.decompress(compiled).decode()
-        return _LoadedGrammar(xgrammar.CompiledGrammar.deserialize_json(text, self._tokenizer))
+        grammar = xgrammar.CompiledGrammar.deserialize_json(text, self._tokenizer)
+        return Loaded(_Matcher(xgrammar.GrammarMatcher(grammar)), grammar.memory_size_bytes)
+
+
+def _lexeme_rules(name: str, lexeme: ex.Lexeme) -> list[tuple[str, str]]:
+    """There are none if it has too many states, and is to be written as it stands."""
+    try:
+        rules = list(state_rules(name, state_graph(lexeme)))
+    except Inexpressible:
+        if not lexeme.plain:
+            raise
+        return []
+    if lexeme.before is ex.EMPTY:
+        return rules
+    # Without a lookahead, each token that runs past the lexeme is tried at every mask.
+    ahead = state_rules(f"{name}-next", state_graph(lexeme.before))
+    return [*((rule, f"({body}) (={name}-next-0)") for rule, body in rules), *ahead]
 
 
 @contextmanager
@@ -89,18 +104,6 @@ def _refusals() -> Iterator[None]:
         yield
     except (RuntimeError, ValueError) as error:
         raise Inexpressible(re.sub(r"^\[.*?\] \S+:\d+: ", "", str(error)).strip()) from None
-
-
-@dataclass(frozen=True)
-class _LoadedGrammar:
-    grammar: xgrammar.CompiledGrammar
-
-    @property
-    def size_bytes(self) -> int:
-        return self.grammar.memory_size_bytes
-
-    def matcher(self) -> "_Matcher":
-        return _Matcher(xgrammar.GrammarMatcher(self.grammar))
 
 
 @dataclass(frozen=True)

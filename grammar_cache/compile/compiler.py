@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
-from typing import Any
 
 from endstop.contract.constraint import (
     Backend,
@@ -18,23 +17,19 @@ from endstop.contract.constraint import (
 )
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import ForeignGrammar, Library
-from endstop.grammar_cache.compile.translation import Language, translate
-from endstop.grammar_cache.decode.closing import Closings
-from endstop.grammar_cache.decode.guides import Grammar, TokenTables
-from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.notation import Inexpressible, state_graph
+from endstop.grammar_cache.backends.interface import LARK_MARK, Library
+from endstop.grammar_cache.compile.translation import Translation, is_lark, translate
+from endstop.grammar_cache.decode.guides import Grammar
+from endstop.grammar_cache.decode.masking import BlindSpots, Masks, TokenTables
+from endstop.grammar_cache.decode.tracking import Tracker
+from endstop.grammar_cache.language import stored
+from endstop.grammar_cache.language.notation import Inexpressible
 from endstop.grammar_cache.store.keys import plan_key
 
 _LIBRARIES = {"xgrammar": "XGrammar", "llguidance": "LLGuidance", "outlines": "Outlines"}
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?([a-z_][\w-]*)[^\n:]{0,80}:", re.MULTILINE)
-_GBNF_RULE = re.compile(r"^[ \t]*[\w.-]+\s*::=", re.MULTILINE)
-
-# A wide state is one that accepts most letters. xgrammar tests the whole vocabulary in each, and
-# tracks every rule that a reply could be in. Past these counts llguidance is much faster.
-_MAX_WIDE_STATES = 4
-_MAX_LEXEME_STATES = 200
-_MAX_RULES = 60
+BYTES_FOR_EACH_STORED_BYTE = 20
+"""About how much memory a language takes, for each byte of its stored form."""
 
 
 class Compiler:
@@ -45,57 +40,41 @@ class Compiler:
         self._libraries: dict[Enforcer, Library] = {}
 
     def plans(self, constraint: Constraint) -> list[Plan]:
-        """The plans, best first. Later ones are fallbacks if one is slow, large or refused."""
-        plans, refusal = [], None
-        with as_bad_requests():
-            for backend in _backends(constraint):
-                try:
-                    plans.append(self._plan(constraint, backend))
-                except BadRequest as error:
-                    refusal = refusal or error
-        if refusal and not plans:
-            raise refusal
-        return plans
+        """The plans, best first. A later one is for when the backends before it refuse."""
+        return [self._plan(constraint, backend) for backend in _backends(constraint)]
 
     def compile(self, plan: Plan) -> bytes:
-        """The slow step. Any process can load the result, which is empty for llguidance."""
+        """The slow step: the language on one line, then the backend's own compiled form."""
         with as_bad_requests(plan.backend):
-            return self._library(plan.backend).compile(plan.source)
+            compiled = self._library(plan.backend).compile(plan.source)
+            translation = translation_of(plan)
+        return (stored.to_bytes(translation.language) if translation else b"") + b"\n" + compiled
 
     def load(self, plan: Plan, compiled: bytes) -> Grammar:
+        """This runs in the server, so it searches for nothing: `compile` has done that."""
+        table, _, compiled = compiled.partition(b"\n")
+        library, language = self._library(plan.backend), stored.from_bytes(table) if table else None
         with as_bad_requests(plan.backend):
-            loaded = self._library(plan.backend).load(plan.source, compiled)
-        language = _language(plan.constraint, plan.backend)
-        closings = Closings(language.root, language.rules) if language else None
-        return Grammar(loaded, self._tokens, closings, self._markers(plan.constraint.shape))
+            loaded = library.load(plan.source, compiled)
+            blind_spots = BlindSpots(library, language) if language else None
+            markers = self._markers(plan.constraint.shape)
+            masks = Masks(self.tokens, Tracker(language), blind_spots, markers)
+            size = loaded.size_bytes + BYTES_FOR_EACH_STORED_BYTE * len(table)
+            return Grammar(masks, loaded.start, size)
 
-    def explain(self, plan: Plan) -> dict[str, Any]:
-        language = _language(plan.constraint, plan.backend)
-        shortest = Closings(language.root, language.rules).shortest if language else None
-        tokens = None if shortest is None else self._tokens.speller.tokens(shortest)
-        return {
-            "backend": plan.backend,
-            "keywords": [
-                {"pointer": str(origin)[1:], "keyword": origin.keyword, "enforced_by": how}
-                for origin, how in (language.keywords.items() if language else ())
-            ],
-            "shortest_document": None if shortest is None else shortest.decode(),
-            "shortest_tokens": None if tokens is None else len(tokens),
-        }
+    @cached_property
+    def tokens(self) -> TokenTables:
+        return TokenTables(self._vocabulary)
 
     def _plan(self, constraint: Constraint, backend: Backend) -> Plan:
-        library, shape = self._library(backend), constraint.shape
-        loosened: tuple[str, ...] = ()
+        key = plan_key(constraint, self._vocabulary, backend)
+        if isinstance(constraint.shape, GrammarText) and is_lark(constraint):
+            return Plan(key, constraint, backend, _lark(constraint.shape.source))
         with as_bad_requests(backend):
-            if isinstance(shape, GrammarText):
-                source = library.write_foreign(_foreign(shape))
-            else:
-                language = translate(constraint, backend == "outlines")
-                source = library.write(language.root, language.rules)
-                loosened = tuple(dict.fromkeys(origin.keyword for origin in language.loosened))
-        return Plan(
-            plan_key(constraint, self._vocabulary, backend), constraint, backend, source, loosened
-        )
+            translation = translate(constraint, backend == "outlines")
+            language = translation.language
+            source = self._library(backend).write(language.root, language.rules)
+        return Plan(key, constraint, backend, source, translation.loosened)
 
     def _markers(self, shape: Shape) -> list[int]:
         """The special tokens that a structural tag names, such as Mistral's [TOOL_CALLS]."""
@@ -111,58 +90,24 @@ class Compiler:
             self._libraries[backend] = getattr(module, _LIBRARIES[backend])(self._vocabulary)
         return self._libraries[backend]
 
-    @cached_property
-    def _tokens(self) -> TokenTables:
-        return TokenTables(self._vocabulary)
+
+def translation_of(plan: Plan) -> Translation | None:
+    constraint = plan.constraint
+    return None if is_lark(constraint) else translate(constraint, plan.backend == "outlines")
 
 
-def _language(constraint: Constraint, backend: Enforcer) -> Language | None:
-    return (
-        None
-        if isinstance(constraint.shape, GrammarText)
-        else translate(constraint, backend == "outlines")
-    )
-
-
-def _foreign(grammar: GrammarText) -> ForeignGrammar:
-    source = grammar.source
-    rules = _LARK_RULE.findall(source) if is_lark(grammar) else []
+def _lark(source: str) -> str:
+    rules = _LARK_RULE.findall(source)
     if rules and "start" not in rules:
-        source += f"\nstart: {rules[0]}\n"  # As in vLLM, the first rule is then the start.
-    return ForeignGrammar(source, is_lark(grammar))
-
-
-def is_lark(grammar: GrammarText) -> bool:
-    return not _GBNF_RULE.search(grammar.source)
+        source += f"\nstart: {rules[0]}"  # As in vLLM, the first rule is then the start.
+    return source + LARK_MARK
 
 
 def _backends(constraint: Constraint) -> tuple[Backend, ...]:
     if constraint.backend != "auto":
         return (constraint.backend,)
-    # llguidance's lexer is greedy, so it can miss where one part of a tag or of GBNF ends.
-    if isinstance(constraint.shape, GrammarText):
-        return (
-            ("llguidance", "xgrammar") if is_lark(constraint.shape) else ("xgrammar", "llguidance")
-        )
-    if isinstance(constraint.shape, StructuralTag) or _is_light(translate(constraint, False)):
-        return ("xgrammar", "llguidance")
-    return ("llguidance",)
-
-
-def _is_light(language: Language) -> bool:
-    if len(language.rules) > _MAX_RULES:
-        return False
-    wide = 0
-    for expr in ex.descendants(language.root, *language.rules.values()):
-        if isinstance(expr, ex.Lexeme):
-            try:
-                graph = state_graph(expr, _MAX_LEXEME_STATES)
-            except Inexpressible:
-                return False
-            for moves in graph.values():
-                letters = (ex.overlap(ranges, ((0x61, 0x7A),)) for ranges in moves.values())
-                wide += sum(high - low + 1 for spans in letters for low, high in spans) > 20
-    return wide <= _MAX_WIDE_STATES
+    # The two read different parts of Lark.
+    return ("llguidance", "xgrammar") if is_lark(constraint) else ("llguidance",)
 
 
 @contextmanager

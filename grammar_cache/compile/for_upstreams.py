@@ -1,86 +1,79 @@
 """Grammars for a sidecar, which sees text and no tokens. Another server computes the masks."""
 
+from dataclasses import replace
+
 from endstop.contract.constraint import Constraint, GrammarText, JsonSchema, Plan, StructuralTag
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import Mask
-from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests
-from endstop.grammar_cache.compile.translation import translate
-from endstop.grammar_cache.decode.closing import LOST, Closings, Position
+from endstop.grammar_cache.compile.compiler import (
+    BYTES_FOR_EACH_STORED_BYTE,
+    Compiler,
+    as_bad_requests,
+)
+from endstop.grammar_cache.compile.translation import is_lark, translate
 from endstop.grammar_cache.decode.guides import Grammar
-from endstop.grammar_cache.language.gbnf import Portable
+from endstop.grammar_cache.decode.masking import Masks
+from endstop.grammar_cache.decode.tracking import Tracker
+from endstop.grammar_cache.gbnf.writer import Portable
+from endstop.grammar_cache.language import stored
+from endstop.grammar_cache.language.any_order import free_items
+from endstop.grammar_cache.language.expansion import expanded
+from endstop.grammar_cache.language.expressions import AnyOrder
 from endstop.grammar_cache.store.keys import plan_key
 
 BYTES = Vocabulary(
     (*(bytes([byte]) for byte in range(256)), b"</s>"), frozenset({256}), frozenset({256})
 )
-_BYTES_FOR_EACH_CHARACTER = 100
-"""Estimated memory for each character of a grammar's source."""
+_MOST_FREE_KEYS = 7
+"""GBNF needs a rule for each subset of an object's optional keys."""
 
 
 class TextCompiler(Compiler):
     """A plan's source is the GBNF to send upstream.
 
-    A caller's own grammar is compiled by a backend instead, so that replies can be checked by it.
+    A Lark grammar is compiled by a backend instead, so that replies can be checked by it.
     """
 
     def plans(self, constraint: Constraint) -> list[Plan]:
-        shape = constraint.shape
-        if isinstance(shape, GrammarText):
+        if is_lark(constraint):
             return super().plans(constraint)
+        shape, relaxed = constraint.shape, list[AnyOrder]()
+
+        def tracks(items: AnyOrder) -> bool:
+            fits = free_items(items) <= _MOST_FREE_KEYS
+            relaxed.extend([] if fits else [items])
+            return fits
+
         with as_bad_requests():
-            language = translate(constraint, False)
-            grammar = Portable(language.root, language.rules)
-        loosened = tuple(dict.fromkeys(origin.keyword for origin in language.loosened))
-        if grammar.loosened:
-            if not (
-                isinstance(shape, JsonSchema)
-                or (isinstance(shape, StructuralTag) and shape.checked)
-            ):
-                raise BadRequest(
-                    "The constraint is too large for an upstream's grammar: it has a count over "
-                    "1,000, or lookaheads that need over 2,000 states."
-                )
-            loosened += ("large bounds",)
+            translation = translate(constraint, False)
+            root, rules = expanded(translation.language.root, translation.language.rules, tracks)
+            grammar = Portable(root, rules, keep_counts=isinstance(shape, GrammarText))
+        loosened = ("large bounds",) * grammar.loosened + ("properties",) * bool(relaxed)
+        checked = isinstance(shape, JsonSchema) or (
+            isinstance(shape, StructuralTag) and shape.checked
+        )
+        if grammar.loosened and not checked:
+            raise BadRequest(
+                "The constraint is too large for an upstream's grammar: it has a count over "
+                "1,000, or lookaheads that need over 2,000 states."
+            )
+        if relaxed and not checked:
+            # With no final check, only the schema's own order keeps a key from coming twice.
+            [plan] = self.plans(replace(constraint, strict_property_order=True))
+            return [
+                replace(plan, key=plan_key(constraint, BYTES, "upstream"), constraint=constraint)
+            ]
         key = plan_key(constraint, BYTES, "upstream")
-        return [Plan(key, constraint, "upstream", grammar.text, loosened)]
+        return [Plan(key, constraint, "upstream", grammar.text, translation.loosened + loosened)]
 
     def compile(self, plan: Plan) -> bytes:
-        return b"" if plan.backend == "upstream" else super().compile(plan)
+        if plan.backend != "upstream":
+            return super().compile(plan)
+        return stored.to_bytes(translate(plan.constraint, False).language)
 
     def load(self, plan: Plan, compiled: bytes) -> Grammar:
         if plan.backend != "upstream":
             return super().load(plan, compiled)
-        language = translate(plan.constraint, False)
-        closings = Closings(language.root, language.rules)
-        start = _Matcher(closings, closings.start, _BYTES_FOR_EACH_CHARACTER * len(plan.source))
-        return Grammar(start, self._tokens, closings)
-
-
-class _Matcher:
-    """Runs our own automaton byte by byte. At the start position it is also a `LoadedGrammar`."""
-
-    def __init__(self, closings: Closings, position: Position, size_bytes: int = 0) -> None:
-        self.size_bytes = size_bytes
-        self._closings = closings
-        self._position = position
-
-    @property
-    def complete(self) -> bool:
-        return self._position.state.nullable and not self._position.partial
-
-    def fill_mask(self, mask: Mask) -> None:
-        mask[:] = 0
-        for byte in range(256):
-            mask.view("u1")[byte // 8] |= self.fork().accept(byte) << byte % 8
-
-    def accept(self, token: int) -> bool:
-        after = self._closings.after(self._position, bytes([token]))
-        if after.state is not LOST.state:
-            self._position = after
-        return after.state is not LOST.state
-
-    def fork(self) -> "_Matcher":
-        return _Matcher(self._closings, self._position)
-
-    matcher = fork
+        with as_bad_requests():
+            masks = Masks(self.tokens, Tracker(stored.from_bytes(compiled)))
+            return Grammar(masks, None, BYTES_FOR_EACH_STORED_BYTE * len(compiled))

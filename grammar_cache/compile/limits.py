@@ -1,4 +1,4 @@
-"""The size and depth limits on a constraint, checked before the costly work."""
+"""The size and depth limits on a constraint."""
 
 import re
 from dataclasses import astuple
@@ -8,11 +8,15 @@ from endstop.contract.constraint import (
     GrammarText,
     JsonSchema,
     Literals,
+    Plan,
     Regex,
     Shape,
     StructuralTag,
 )
 from endstop.contract.errors import BadRequest
+from endstop.grammar_cache.options import MIB
+
+_MAX_COMPILED_BYTES = 16 * MIB
 
 # The bracket patterns skip strings, classes and comments. Group 1 opens a level, and 2 closes one.
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
@@ -48,6 +52,15 @@ def check_depth(constraint: Constraint, limit: int) -> None:
                 "(--max-schema-depth).",
                 code="constraint_too_deep",
             )
+
+
+def check_compiled_size(plan: Plan, compiled: bytes) -> None:
+    if len(compiled) > _MAX_COMPILED_BYTES:
+        raise BadRequest(
+            f"The {noun(plan.constraint)} is too large: {plan.backend} compiles it to over "
+            f"{_MAX_COMPILED_BYTES // MIB} MiB.",
+            code="constraint_too_large",
+        )
 
 
 def noun(constraint: Constraint) -> str:

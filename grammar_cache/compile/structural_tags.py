@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
 from endstop.contract.errors import BadRequest
@@ -107,7 +106,7 @@ class TagReader:
                 return ex.lexeme(ex.both(_without(ends + part.strings("excludes", [])), length))
             case "sequence" | "or":
                 elements = [self._format(element, ends) for element in part.parts("elements")]
-                return _fused(*elements) if kind == "sequence" else ex.alt(*elements)
+                return ex.fused(*elements) if kind == "sequence" else ex.alt(*elements)
             case "tag":
                 begin, rest = self._tag(part)
                 return ex.cat(ex.text(begin), rest)
@@ -150,7 +149,7 @@ class TagReader:
 
     def _tag(self, part: _Part) -> tuple[str, Expr]:
         ends = part.strings("end")
-        return part.get("begin", str), _fused(
+        return part.get("begin", str), ex.fused(
             self._format(part.part("content"), ends), ex.words(ends)
         )
 
@@ -177,12 +176,6 @@ class TagReader:
             return free
         first = ex.alt(*(ex.cat(ex.text(begin), rest) for begin, rest in tags))
         return ex.cat(first, EMPTY if once else free)
-
-
-def _fused(*parts: Expr) -> Expr:
-    """A sequence with adjacent regular parts as one lexeme: a greedy lexer might split it wrong."""
-    runs = groupby(ex.links(ex.cat(*parts)), key=lambda part: part.regular)
-    return ex.cat(*(ex.lexeme(ex.cat(*run)) if regular else ex.cat(*run) for regular, run in runs))
 
 
 def _without(phrases: list[str]) -> Expr:

@@ -1,86 +1,112 @@
 """From a constraint to its language, in our own notation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
-from endstop.contract.constraint import Constraint, JsonSchema, Literals, Regex, StructuralTag
+from endstop.contract.constraint import (
+    Constraint,
+    GrammarText,
+    JsonSchema,
+    Literals,
+    Regex,
+    StructuralTag,
+)
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.compile.structural_tags import TagReader
 from endstop.grammar_cache.compile.whitespace import whitespace_language
+from endstop.grammar_cache.gbnf.normal_form import normalised
+from endstop.grammar_cache.gbnf.reader import is_gbnf, read_gbnf
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language import patterns
-from endstop.grammar_cache.language.automaton import Automaton, trimmed
+from endstop.grammar_cache.language.automaton import Automaton, searched_texts, trimmed
 from endstop.grammar_cache.language.builder import RuleBuilder
-from endstop.grammar_cache.language.expressions import NOTHING, Expr, Rules
+from endstop.grammar_cache.language.expressions import NOTHING, Expr
+from endstop.grammar_cache.language.stored import Language
+from endstop.grammar_cache.language.traversal import descendants, reachable
+from endstop.grammar_cache.patterns.languages import read_pattern
+from endstop.grammar_cache.patterns.syntax import PatternError
 from endstop.grammar_cache.schema.document import Document, Origin
 from endstop.grammar_cache.schema.lowering import Lowering, Style
 from endstop.grammar_cache.schema.walk import Walk
 
 
 @dataclass(frozen=True)
-class Language:
-    root: Expr
-    rules: Rules
+class Translation:
+    language: Language
     keywords: dict[Origin, str]
     """How each keyword is enforced: "grammar", "check" or "annotation"."""
 
     @property
-    def loosened(self) -> list[Origin]:
-        return [origin for origin, how in self.keywords.items() if how == "check"]
+    def loosened(self) -> tuple[str, ...]:
+        checked = (origin for origin, how in self.keywords.items() if how == "check")
+        return tuple(dict.fromkeys(origin.keyword for origin in checked))
 
 
-# Cached because explaining or loading a constraint often comes right after planning it.
+def is_lark(constraint: Constraint) -> bool:
+    """Lark is the one shape that isn't translated. Its backend reads it."""
+    return isinstance(constraint.shape, GrammarText) and not is_gbnf(constraint.shape.source)
+
+
+# Cached because compiling or explaining a constraint comes right after planning it.
 @lru_cache(maxsize=2)
-def translate(constraint: Constraint, flat: bool) -> Language:
-    """Takes any shape but GBNF or Lark. Set `flat` if the result must fit in one regex."""
+def translate(constraint: Constraint, flat: bool) -> Translation:
+    """Set `flat` if the result must fit in one regex."""
     gap = None if constraint.whitespace is None else whitespace_language(constraint.whitespace)
-    translation = _Translation(Style(gap, constraint.disable_additional_properties, flat))
+    narrow, ordered = constraint.disable_additional_properties, constraint.strict_property_order
+    schemas, rules = _Schemas(Style(gap, narrow, ordered, flat)), None
     match constraint.shape:
         case JsonSchema(text):
-            root = translation.schema(text)
+            root = schemas.whole(text)
         case Regex(pattern):
             root = _regex(pattern)
         case Literals(options):
             root = ex.lexeme(ex.words(options))
         case StructuralTag(text, checked):
-            root = TagReader(partial(translation.part, checked), _regex).read(text)
-    root, rules = trimmed(root, translation.rules.finish())
+            root = TagReader(partial(schemas.part, checked), _regex).read(text)
+        case GrammarText(source):
+            root, rules = normalised(*read_gbnf(source))
+    automaton = Automaton(schemas.rules.finish() if rules is None else rules)
+    root, rules = trimmed(root, automaton)
     if root is NOTHING:
         raise BadRequest("The constraint is unsatisfiable: no text matches it.")
-    for expr in ex.descendants(root, *rules.values()):
+    root = ex.lexeme(root) if root.regular else root
+    for expr in descendants(root, *rules.values()):
         if isinstance(expr, ex.Text):
             expr.value.encode()  # A lone surrogate raises.
-    return Language(root, rules, translation.keywords)
+    greedy = root.regular or isinstance(constraint.shape, JsonSchema)
+    language = Language(root, rules, searched_texts(root, rules, automaton), greedy)
+    return Translation(language, schemas.keywords)
 
 
 def _regex(source: str) -> Expr:
     try:
-        pattern = patterns.parse(source, anchored=True)
-    except patterns.PatternError as error:
+        pattern = read_pattern(source, anchored=True)
+    except PatternError as error:
         raise BadRequest(f"The regex is invalid: {error}.") from None
     if pattern.loose:
         raise BadRequest(f"The regex has {pattern.loose}, which no backend can enforce.")
     return ex.lexeme(pattern.language)
 
 
-class _Translation:
+class _Schemas:
+    """The schemas of one constraint. They share its rules."""
+
     def __init__(self, style: Style) -> None:
         self.style = style
         self.rules = RuleBuilder()
         self.keywords: dict[Origin, str] = {}
 
-    def schema(self, text: str) -> Expr:
+    def whole(self, text: str) -> Expr:
         document = Document(text)
         walk = Walk(document)
         # If narrowing leaves the schema with no document, try again without it.
         for narrow in dict.fromkeys((self.style.narrow, False)):
-            lowering = Lowering(walk, Style(self.style.gap, narrow, self.style.flat), self.rules)
+            lowering = Lowering(walk, replace(self.style, narrow=narrow), self.rules)
             root = lowering.value(walk.root())
-            automaton = Automaton(self.rules.finish())
+            automaton = Automaton(reachable(root, self.rules.finish().__getitem__)[1])
             if automaton.shortest(root) is not None:
                 break
         else:
-            where = lowering.locate_unsatisfiable(walk.root(), automaton)
+            where = lowering.locate_unsatisfiable(walk.root(), Automaton(self.rules.finish()))
             raise BadRequest(f"The schema is unsatisfiable: no finite value is valid at {where}.")
         self.keywords = {}
         for subschema in document.subschemas.values():
@@ -99,11 +125,11 @@ class _Translation:
         Only its loosened keywords are recorded, since the pointers of several schemas would clash.
         """
         before = self.keywords
-        root = self.schema(text)
+        root = self.whole(text)
         loosened = {origin: how for origin, how in self.keywords.items() if how == "check"}
         if loosened and not checked:
             raise BadRequest(
                 f"No grammar enforces {min(loosened)}, and a structural tag has no final check."
             )
         self.keywords = before | loosened
-        return root
+        return root if root.regular else ex.delimited(root)

@@ -1,96 +1,17 @@
 """Keeps a reply able to finish within its budget, whichever backend computes its masks."""
 
-import codecs
-from typing import NamedTuple
-
 from endstop.grammar_cache.decode.spelling import Speller, Spelling
-from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.automaton import LONGEST, Automaton, filler_char
-from endstop.grammar_cache.language.expressions import NOTHING, Expr
+from endstop.grammar_cache.decode.tracking import Position, Tracker
 
-_SEARCH_STEPS = 300
 _MARGIN = 32
 """With this many tokens to spare, a sampled token is kept even if no closing is found after it."""
-
-
-class Position(NamedTuple):
-    state: Expr
-    partial: bytes = b""
-    """The bytes read so far of an unfinished UTF-8 character."""
-
-
-LOST = Position(NOTHING)
-
-
-class Closings:
-    """Finds the shortest text that completes a grammar from any position, in bytes."""
-
-    def __init__(self, root: Expr, rules: ex.Rules) -> None:
-        self._automaton = Automaton(rules)
-        self.start = Position(root)
-        self.shortest = self.ending(self.start)
-        """A shortest known text of the whole grammar."""
-        self._automaton.max_search_steps = _SEARCH_STEPS
-
-    def after(self, position: Position, data: bytes) -> Position:
-        data = position.partial + data
-        try:
-            text, used = codecs.utf_8_decode(data)
-            return Position(self._automaton.read(position.state, text), data[used:])
-        except (UnicodeDecodeError, RecursionError):
-            return LOST
-
-    def ending(self, position: Position) -> bytes | None:
-        state, partial = position
-        if partial:
-            moves = self._automaton.moves(state, _characters_starting(partial))
-            endings = [
-                filler_char(ranges).encode()[len(partial) :] + rest
-                for after, ranges in moves.items()
-                if (rest := self.ending(Position(after))) is not None
-            ]
-            return min(endings, key=len, default=None)
-        try:
-            text = self._automaton.shortest(state)
-        except RecursionError:
-            return None
-        return None if text is None or len(text) >= LONGEST else text.encode()
-
-    def is_spelled_out(self, position: Position) -> bool:
-        return self._automaton.is_spelled_out(position.state)
-
-    def forced(self, position: Position, most: int) -> bytes:
-        """The text that must come next, up to `most` characters."""
-        state, text = position.state, ""
-        while len(text) < most and not (position.partial or state.nullable):
-            try:
-                moves = self._automaton.moves(state)
-            except RecursionError:
-                break
-            spans = [span for ranges in moves.values() for span in ranges]
-            if len(spans) != 1 or spans[0][0] != spans[0][1]:
-                break
-            [state], text = moves, text + chr(spans[0][0])
-        return text.encode()
-
-
-def _characters_starting(partial: bytes) -> ex.Ranges:
-    size = 2 if partial[0] < 0xE0 else 3 if partial[0] < 0xF0 else 4
-    code = partial[0] & (0x7F >> size)
-    for byte in partial[1:]:
-        code = code << 6 | byte & 0x3F
-    free = 6 * (size - len(partial))
-    least = (0x80, 0x800, 0x10000)[size - 2]
-    return ex.overlap(((max(code << free, least), (code + 1 << free) - 1),), ex.UNICODE)
 
 
 class Closer:
     """Tracks one reply's token budget. The known closing always fits in the tokens left."""
 
-    def __init__(
-        self, closings: Closings, speller: Speller, shortest: Spelling, budget: int
-    ) -> None:
-        self._closings = closings
+    def __init__(self, tracker: Tracker, speller: Speller, shortest: Spelling, budget: int) -> None:
+        self._tracker = tracker
         self._speller = speller
         self._left = budget
         self._ending: bytes | None = shortest.text
@@ -103,7 +24,7 @@ class Closer:
         That is empty if the reply is already complete.
         """
         self._left -= 1
-        ending = self._closings.ending(position)
+        ending = self._tracker.ending(position)
         if ending is not None and self._fits(ending):
             self._ending = ending
         elif self._ending is None or (

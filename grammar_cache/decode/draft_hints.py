@@ -4,11 +4,11 @@ import re
 from functools import cached_property, lru_cache
 
 from endstop.contract.guide import JSON_LAYOUT
-from endstop.grammar_cache.decode.closing import LOST, Closings, Position
 from endstop.grammar_cache.decode.spelling import Speller
+from endstop.grammar_cache.decode.tracking import Position, Tracker
 
 _KEPT_HINTS = 512
-HINTS_BYTES = _KEPT_HINTS * 512
+_HINT_BYTES = 1024
 _FORCED_CHARACTERS = 24  # about the longest token
 _ESCAPE = re.compile(rb"\\.")
 _WORDS = re.compile(rb'[^{}\[\]:,"]+')
@@ -16,13 +16,17 @@ _REST_OF_KEY = re.compile(rb'[^"]*"\s*:')
 
 
 class DraftHints:
-    def __init__(self, closings: Closings, speller: Speller) -> None:
-        self.closings = closings
+    def __init__(self, tracker: Tracker, speller: Speller) -> None:
+        self.tracker = tracker
         self.speller = speller
         self.at = lru_cache(_KEPT_HINTS)(self._make)
 
+    @property
+    def size_bytes(self) -> int:
+        return self.at.cache_info().currsize * _HINT_BYTES
+
     def _make(self, position: Position) -> "PositionHint | None":
-        ending = None if position.state is LOST.state else self.closings.ending(position)
+        ending = self.tracker.ending(position)
         return None if ending is None else PositionHint(self, position, ending)
 
 
@@ -41,7 +45,7 @@ class PositionHint:
         self._may_end_value = self.in_string and not self._in_key and ending[:1] == b'"'
 
     def after(self, text: bytes) -> "PositionHint | None":
-        return self._hints.at(self._hints.closings.after(self._position, text))
+        return self._hints.at(self._hints.tracker.after(self._position, text))
 
     @cached_property
     def forced_token(self) -> int | None:
@@ -59,7 +63,7 @@ class PositionHint:
                 or (char == b'"' and hint.in_string != after.in_string)
                 or (hint._in_document and not hint.in_string and byte in JSON_LAYOUT)
                 # A key that the schema lists is layout. One that the model invents is not.
-                or (hint._in_key and self._hints.closings.is_spelled_out(hint._position))
+                or (hint._in_key and self._hints.tracker.is_spelled_out(hint._position))
             ):
                 return False
             hint = after
@@ -70,4 +74,4 @@ class PositionHint:
         # Skip the slow search inside a string value that may end here. Most positions are such.
         if self._may_end_value:
             return b""
-        return self._hints.closings.forced(self._position, _FORCED_CHARACTERS)
+        return self._hints.tracker.forced(self._position, _FORCED_CHARACTERS)

@@ -1,143 +1,78 @@
-"""Reads text against a grammar, and finds the shortest way to finish it.
-
-A state is the expression for what may still follow (a Brzozowski derivative), so it is immutable
-and free to fork. It needs no tokenizer.
-"""
+"""Finds the shortest way to finish a grammar from any state."""
 
 import heapq
-from bisect import bisect
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from itertools import count, pairwise
+from collections.abc import Callable
+from itertools import count
 
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr, Ranges, Rules
+from endstop.grammar_cache.language.any_order import completion
+from endstop.grammar_cache.language.derivatives import Derivatives
+from endstop.grammar_cache.language.escaping import escape
+from endstop.grammar_cache.language.expressions import NOTHING, Expr, Rules
+from endstop.grammar_cache.language.ranges import filler_char
+from endstop.grammar_cache.language.traversal import children, reachable, references, rewriter
 
 LONGEST = 16_384
 UNKNOWN = "?" * LONGEST
 """Stands for a completion that is too long or too hard to find. Detect it by its length."""
 
-_FILLER_CHARS = ((0x61, 0x7A), (0x30, 0x39), (0x41, 0x5A), (0x21, 0x7E), (0x20, 0x10FFFF), (0, 31))
-_MEMO_LIMIT = 20_000
+Texts = dict[Expr, str | None]
+
+_TEXT_OVERHEAD_BYTES = 120
 
 
-class Automaton:
-    def __init__(self, rules: Rules | None = None, max_search_steps: int = 3000) -> None:
-        self.rules = rules or {}
-        self.max_search_steps = max_search_steps
-        """How many steps a search through intersections may take."""
-        self._steps: dict[tuple[Expr, str], Expr] = {}
-        self._shortest: dict[Expr, str | None] = {}
-        self._rule_texts: dict[int, str] = {}
-        self._solve_rules()
+class Automaton(Derivatives):
+    def __init__(
+        self, rules: Rules | None = None, solved: Texts | None = None, max_search_steps: int = 3000
+    ) -> None:
+        """`solved` has the shortest texts of at least the rules, if they are known already.
 
-    def read(self, state: Expr, text: str) -> Expr:
-        if len(self._steps) > _MEMO_LIMIT:
-            self._steps, self._shortest = {}, {}
-        for char in text:
-            state = self._steps.get((state, char)) or self.step(state, char)
-        return state
+        `max_search_steps` bounds each search through intersections.
+        """
+        super().__init__(rules)
+        self._max_search_steps = max_search_steps
+        self._solved = solved or {}
+        self._shortest = dict(self._solved)
+        if solved is None:
+            self._solve_rules()
 
-    def matches(self, expr: Expr, text: str) -> bool:
-        return self.read(expr, text).nullable
-
-    def step(self, state: Expr, char: str) -> Expr:
-        after = self._steps.get((state, char))
-        if after is None:
-            found = (ex.cat(self._step_head(head, char), rest) for head, rest in self._heads(state))
-            after = self._steps[state, char] = ex.alt(*found)
-        return after
-
-    def is_spelled_out(self, state: Expr) -> bool:
-        """Whether the next character must be from a literal text, and not from any class."""
-        return all(
-            isinstance(head, ex.Text)
-            or (isinstance(head, ex.Alt | ex.Ref) and self.is_spelled_out(head))
-            for head, _ in self._heads(state)
-        )
-
-    def _heads(self, state: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """Each part that can read the next character, with what follows it."""
-        stack = [state]
-        while stack:
-            match expr := stack.pop():
-                case ex.Alt():
-                    stack += expr.options
-                case ex.Ref():
-                    stack.append(self.rules[expr.rule])
-                case ex.Cat():
-                    yield expr.head, expr.tail
-                    if expr.head.nullable:
-                        stack.append(expr.tail)
-                case _:
-                    yield expr, EMPTY
-
-    def _step_head(self, expr: Expr, char: str) -> Expr:
-        match expr:
-            case ex.Text():
-                return ex.text(expr.value[1:]) if expr.value[:1] == char else NOTHING
-            case ex.Chars():
-                index = bisect(expr.ranges, (ord(char) + 1, 0))
-                return EMPTY if index and ord(char) <= expr.ranges[index - 1][1] else NOTHING
-            case ex.Repeat():
-                if (after := self.step(expr.item, char)) is NOTHING:
-                    return NOTHING
-                most = None if expr.most is None else expr.most - 1
-                return ex.cat(after, ex.repeat(expr.item, max(expr.least - 1, 0), most))
-            case ex.And():
-                return ex.both(*(self.step(part, char) for part in expr.parts))
-            case ex.Not():
-                return ex.negate(self.step(expr.item, char))
-            case ex.Lexeme():
-                return self.step(expr.item, char)
-            case ex.Filled():
-                after = self.step(expr.item, char)
-                return ex.filled(after, expr.filler[1:]) if expr.filler[0] == char else after
-        return self.step(expr, char)
-
-    def moves(self, state: Expr, within: Ranges = ex.UNICODE) -> dict[Expr, Ranges]:
-        """The states that one character leads to, each with the characters that do."""
-        cuts = {edge for low, high in within for edge in (low, high + 1)}
-        stack, seen = [state], set()
-        while stack:
-            for head, _ in self._heads(stack.pop()):
-                if head in seen:
-                    continue
-                seen.add(head)
-                if isinstance(head, ex.Chars):
-                    cuts.update(edge for low, high in head.ranges for edge in (low, high + 1))
-                elif isinstance(head, ex.Text):
-                    cuts.update(ord(char) + end for char in head.value[:1] for end in (0, 1))
-                else:
-                    stack += (head,) if isinstance(head, ex.Ref) else ex.children(head)
-        spans = defaultdict(list)
-        for low, end in pairwise(sorted(cuts)):
-            if any(first <= low <= last for first, last in within):
-                spans[self.step(state, chr(low))].append((low, end - 1))
-        return {after: ex.merged(found) for after, found in spans.items() if after is not NOTHING}
+    def forget(self) -> None:
+        super().forget()
+        self._shortest = dict(self._solved)
 
     def shortest(self, state: Expr) -> str | None:
         """A shortest text that the state matches, or None if it matches nothing."""
         return self._text(state, self._shortest)
 
-    def _text(self, expr: Expr, memo: dict[Expr, str | None]) -> str | None:
-        if expr.regular:
-            memo = self._shortest
-        chain = []
-        while expr not in memo and isinstance(expr, ex.Cat):
-            chain.append(expr)
-            expr = expr.tail
-        result = memo[expr] = memo[expr] if expr in memo else self._head_text(expr, memo)
-        for link in reversed(chain):
-            head = self._text(link.head, memo)
-            result = None if head is None or result is None else (head + result)[:LONGEST]
-            memo[link] = result
-        return result
+    def _text(self, root: Expr, irregular: Texts) -> str | None:
+        """Texts that depend on a rule's are kept in `irregular`."""
+        regular = self._shortest
 
-    def _head_text(self, expr: Expr, memo: dict[Expr, str | None]) -> str | None:
+        def memo(expr: Expr) -> Texts:
+            return regular if expr.regular else irregular
+
+        # No recursion, since this runs in the server, and a number may be 400 digits deep.
+        stack = [] if root in memo(root) else [root]
+        while stack:
+            expr = stack[-1]
+            if missing := [part for part in _parts_of_text(expr) if part not in memo(part)]:
+                stack += missing
+            elif stack.pop() not in memo(expr):
+                found = self._from_parts(expr, lambda part: memo(part)[part])
+                memo(expr)[expr] = found and found[:LONGEST]
+                self.memo_bytes += _TEXT_OVERHEAD_BYTES + len(found or "")
+        return memo(root)[root]
+
+    def _from_parts(self, expr: Expr, text: Callable[[Expr], str | None]) -> str | None:
         match expr:
+            case ex.Cat():
+                head, tail = text(expr.head), text(expr.tail)
+                return None if head is None or tail is None else head + tail
             case ex.Filled():
                 return expr.filler
+            case ex.Delimited():
+                return text(expr.item)
             case _ if expr.nullable:
                 return ""
             case ex.Text():
@@ -145,23 +80,31 @@ class Automaton:
             case ex.Chars():
                 return filler_char(expr.ranges)
             case ex.Ref():
-                return self._rule_texts.get(expr.rule)
+                return self._solved.get(expr)
             case ex.Lexeme():
-                return self._text(expr.item, memo)
+                return text(expr.item)
             case ex.Alt():
-                texts = (self._text(option, memo) for option in expr.options)
-                return min((t for t in texts if t is not None), key=_rank, default=None)
+                return min(filter(None, map(text, expr.options)), key=_rank, default=None)
             case ex.Repeat():
-                item = self._text(expr.item, memo)
-                return item and (item * min(expr.least, LONGEST // len(item) + 1))[:LONGEST]
+                item = text(expr.item)
+                return item and item * min(expr.least, LONGEST // len(item) + 1)
+            case ex.Escaped():
+                item = text(expr.item)
+                return item and escape(item)
+            case ex.AnyOrder():
+                return completion(expr, text)
         return self._search(expr)
 
     def _search(self, start: Expr) -> str | None:
         """A* search for the shortest match of an intersection or a complement."""
+        for part in children(start) if isinstance(start, ex.And) else ():
+            guess = self.shortest(part) if part.plain else None
+            if guess and len(guess) < self._max_search_steps and self.matches(start, guess):
+                return guess
         order = count()
         queue = [(0, 0, "", next(order), start)]
         seen = {start}
-        for _ in range(self.max_search_steps):
+        for _ in range(self._max_search_steps):
             if not queue:
                 return None
             *_, written, _, state = heapq.heappop(queue)
@@ -170,8 +113,9 @@ class Automaton:
                     continue
                 # Later states on this path are the likeliest to be asked about next.
                 for index, char in enumerate(written):
-                    self._shortest[start] = written[index:] + rest
+                    self._shortest[start] = (written[index:] + rest)[:LONGEST]
                     start = self.step(start, char)
+                self.memo_bytes += len(written) * (len(written) + len(rest))
                 return written + rest
             for after, ranges in self.moves(state).items():
                 if after not in seen:
@@ -201,45 +145,45 @@ class Automaton:
         queue, queued = deque(reversed(self.rules)), set(self.rules)
         while queue:
             queued.remove(rule := queue.popleft())
-            found, known = self._text(self.rules[rule], {}), self._rule_texts.get(rule)
+            found, known = self._text(self.rules[rule], {}), self._solved.get(ex.ref(rule))
             if found is not None and (known is None or _rank(found) < _rank(known)):
-                self._rule_texts[rule] = found
+                self._solved[ex.ref(rule)] = found
                 queue += (user for user in users[rule] if user not in queued)
                 queued.update(users[rule])
+
+
+def _parts_of_text(expr: Expr) -> tuple[Expr, ...]:
+    """The parts whose shortest texts that of `expr` is made from."""
+    if isinstance(expr, ex.Cat | ex.Delimited):
+        return children(expr)
+    return () if expr.nullable or isinstance(expr, ex.And | ex.Not | ex.Filled) else children(expr)
 
 
 def _rank(text: str) -> tuple[int, str]:
     return len(text), text
 
 
-def filler_char(ranges: Ranges) -> str:
-    """The character to use as filler: a lower-case letter if possible, then a digit, and so on."""
-    return next(chr(hit[0][0]) for span in _FILLER_CHARS if (hit := ex.overlap(ranges, (span,))))
-
-
-def references(expr: Expr) -> set[int]:
-    found, stack = set(), [expr]
-    while stack:
-        if isinstance(part := stack.pop(), ex.Ref):
-            found.add(part.rule)
-        stack += (child for child in ex.children(part) if not child.regular)
-    return found
-
-
-def trimmed(root: Expr, rules: Rules) -> tuple[Expr, Rules]:
+def trimmed(root: Expr, automaton: Automaton) -> tuple[Expr, Rules]:
     """The grammar without parts that no text can finish, so that a reply meets no dead end."""
-    automaton = Automaton(rules)
 
     def prune(expr: Expr) -> Expr | None:
         if automaton.shortest(expr) is None:
             return NOTHING
         return expr if isinstance(expr, ex.Lexeme) else None
 
-    rewrite = ex.rewriter(prune)
-    root, kept = rewrite(root), {}
-    pending = sorted(references(root))
-    while pending:
-        if (rule := pending.pop()) not in kept:
-            kept[rule] = rewrite(rules[rule])
-            pending += sorted(references(kept[rule]))
-    return root, kept
+    rewrite = rewriter(prune)
+    return reachable(rewrite(root), lambda rule: rewrite(automaton.rules[rule]))
+
+
+def searched_texts(root: Expr, rules: Rules, automaton: Automaton) -> Texts:
+    """The shortest texts that take a search to find: those of rules and of intersections."""
+    found: Texts = {ex.ref(rule): automaton.shortest(ex.ref(rule)) for rule in rules}
+    stack, seen = [root, *rules.values()], set()
+    while stack:
+        if (expr := stack.pop()) not in seen and not (expr.plain and expr.regular):
+            seen.add(expr)
+            if isinstance(expr, ex.And | ex.Not):
+                found[expr] = automaton.shortest(expr)
+            else:
+                stack += children(expr)
+    return found

@@ -4,39 +4,36 @@ Expressions are interned: equal ones are one object, so they are cheap to compar
 Build them with the functions here, which keep them simplified.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-Ranges = tuple[tuple[int, int], ...]
-"""Sorted, disjoint, inclusive spans of code points."""
-
-UNICODE: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+from endstop.grammar_cache.language.ranges import UNICODE, Ranges, merged, overlap
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Expr:
     nullable: bool = field(kw_only=True, default=False)
     """Whether it matches the empty text."""
     regular: bool = field(kw_only=True, default=True)
-    """It holds no `Ref`."""
+    """It holds no `Ref` or `AnyOrder`."""
     plain: bool = field(kw_only=True, default=True)
     """It holds no `And` or `Not`."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Text(Expr):
     value: str
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Chars(Expr):
     ranges: Ranges
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Cat(Expr):
     """A linked list: `head` is never a `Cat`."""
 
@@ -44,36 +41,36 @@ class Cat(Expr):
     tail: Expr
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Alt(Expr):
     options: tuple[Expr, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Repeat(Expr):
     item: Expr
     least: int
     most: int | None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class And(Expr):
     parts: tuple[Expr, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Not(Expr):
     item: Expr
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Ref(Expr):
     """A rule, by its number. No rule matches the empty text or is left-recursive."""
 
     rule: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Lexeme(Expr):
     """A regular, non-empty unit that a backend's lexer must read whole, such as a JSON string."""
 
@@ -82,12 +79,51 @@ class Lexeme(Expr):
     """A lookahead hint for backends: the text after the lexeme starts with a match of this."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Filled(Expr):
     """Matches what `item` does, but a closing writes `filler` for it."""
 
     item: Expr
     filler: str
+
+
+@dataclass(eq=False, slots=True)
+class Escaped(Expr):
+    """The matches of `item`, each as it is written between the quotes of a JSON string."""
+
+    item: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Delimited(Expr):
+    """A JSON document among other text. A greedy lexer can go wrong around it, but not within."""
+
+    item: Expr
+
+
+class Order(NamedTuple):
+    """The rules of an `AnyOrder`. Bit i of a set stands for item i."""
+
+    required: int
+    gates: int
+    """The required items that no later item may come before."""
+    others_early: bool
+    """Whether other items may come before the last gate."""
+    least: int
+    most: int | None
+
+
+@dataclass(eq=False, slots=True)
+class AnyOrder(Expr):
+    """The rest of a list in which each of `items` comes at most once, and `other` at will."""
+
+    items: tuple[Expr, ...]
+    other: Expr
+    separator: Expr
+    order: Order
+    used: int
+    count: int
+    """How many items have been written, as far as `order` cares."""
 
 
 Rules = dict[int, Expr]
@@ -96,11 +132,13 @@ _E = TypeVar("_E", bound=Expr)
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
-def _make(kind: type[_E], fields: tuple[Any, ...], inside: Iterable[Expr], nullable: bool) -> _E:
+def make(kind: type[_E], fields: tuple[Any, ...], inside: Iterable[Expr], nullable: bool) -> _E:
+    """The one expression with these fields. It simplifies nothing."""
     key = (kind, frozenset(fields[0])) if kind is Alt or kind is And else (kind, *fields)
     made: _E | None = _interned.get(key)
     if made is None:
-        regular, plain = kind is not Ref, kind is not And and kind is not Not
+        regular = kind is not Ref and kind is not AnyOrder
+        plain = kind is not And and kind is not Not
         for part in inside:
             regular, plain = regular and part.regular, plain and part.plain
         made = _interned[key] = kind(*fields, nullable=nullable, regular=regular, plain=plain)
@@ -108,42 +146,21 @@ def _make(kind: type[_E], fields: tuple[Any, ...], inside: Iterable[Expr], nulla
 
 
 def text(value: str) -> Expr:
-    return _make(Text, (value,), (), not value)
+    return make(Text, (value,), (), not value)
 
 
 EMPTY = text("")
-NOTHING: Expr = _make(Alt, ((),), (), False)
+NOTHING: Expr = make(Alt, ((),), (), False)
 
 
 def chars(spans: Iterable[tuple[int, int]]) -> Expr:
     """Any one character in the spans. Surrogates aren't characters."""
     ranges = overlap(merged(spans), UNICODE)
-    return _make(Chars, (ranges,), (), False) if ranges else NOTHING
+    return make(Chars, (ranges,), (), False) if ranges else NOTHING
 
 
 def one_of(characters: str) -> Expr:
     return chars((ord(char), ord(char)) for char in characters)
-
-
-def merged(spans: Iterable[tuple[int, int]]) -> Ranges:
-    result: list[tuple[int, int]] = []
-    for low, high in sorted(spans):
-        if result and low <= result[-1][1] + 1:
-            result[-1] = (result[-1][0], max(high, result[-1][1]))
-        else:
-            result.append((low, high))
-    return tuple(result)
-
-
-def overlap(left: Ranges, right: Ranges) -> Ranges:
-    pairs = ((max(a, c), min(b, d)) for a, b in left for c, d in right)
-    return tuple((low, high) for low, high in pairs if low <= high)
-
-
-def inverted(ranges: Ranges) -> Ranges:
-    starts = [0, *(high + 1 for _, high in ranges)]
-    ends = [*(low - 1 for low, _ in ranges), 0x10FFFF]
-    return overlap(tuple(zip(starts, ends, strict=True)), UNICODE)
 
 
 def cat(*parts: Expr) -> Expr:
@@ -156,7 +173,7 @@ def cat(*parts: Expr) -> Expr:
                 result = head
             elif head is not EMPTY:
                 nullable = head.nullable and result.nullable
-                result = _make(Cat, (head, result), (head, result), nullable)
+                result = make(Cat, (head, result), (head, result), nullable)
     return result
 
 
@@ -176,7 +193,7 @@ def alt(*choices: Expr) -> Expr:
         return options[0]
     if ANY_TEXT in options:
         return ANY_TEXT
-    return _make(Alt, (options,), options, any(option.nullable for option in options))
+    return make(Alt, (options,), options, any(option.nullable for option in options))
 
 
 def repeat(item: Expr, least: int = 0, most: int | None = None) -> Expr:
@@ -189,7 +206,7 @@ def repeat(item: Expr, least: int = 0, most: int | None = None) -> Expr:
     if most == 1 and (least == 1 or item.nullable):
         return item
     least = 0 if item.nullable else least
-    return _make(Repeat, (item, least, most), (item,), least == 0)
+    return make(Repeat, (item, least, most), (item,), least == 0)
 
 
 def optional(item: Expr) -> Expr:
@@ -208,7 +225,7 @@ def both(*exprs: Expr) -> Expr:
         return EMPTY if nullable else NOTHING
     if len(parts) < 2:
         return parts[0] if parts else ANY_TEXT
-    return _make(And, (parts,), parts, nullable)
+    return make(And, (parts,), parts, nullable)
 
 
 def negate(item: Expr) -> Expr:
@@ -216,11 +233,11 @@ def negate(item: Expr) -> Expr:
         return item.item
     if item is NOTHING or item is ANY_TEXT:
         return ANY_TEXT if item is NOTHING else NOTHING
-    return _make(Not, (item,), (item,), not item.nullable)
+    return make(Not, (item,), (item,), not item.nullable)
 
 
 def ref(rule: int) -> Expr:
-    return _make(Ref, (rule,), (), False)
+    return make(Ref, (rule,), (), False)
 
 
 def lexeme(item: Expr, before: Expr = EMPTY) -> Expr:
@@ -228,27 +245,63 @@ def lexeme(item: Expr, before: Expr = EMPTY) -> Expr:
     if item is NOTHING or isinstance(item, Text | Lexeme):
         return item
     if item.nullable:
-        return optional(lexeme(_non_empty(item), before))
-    return _make(Lexeme, (item, before), (item,), False)
+        return optional(lexeme(non_empty(item), before))
+    return make(Lexeme, (item, before), (item,), False)
 
 
-def _non_empty(expr: Expr) -> Expr:
+def non_empty(expr: Expr) -> Expr:
     match expr:
         case _ if not expr.nullable:
             return expr
         case Text():
             return NOTHING
         case Alt():
-            return alt(*map(_non_empty, expr.options))
+            return alt(*map(non_empty, expr.options))
         case Cat():
-            return alt(cat(_non_empty(expr.head), expr.tail), _non_empty(expr.tail))
+            return alt(cat(non_empty(expr.head), expr.tail), non_empty(expr.tail))
         case Repeat():
-            return repeat(_non_empty(expr.item), 1, expr.most)
+            return repeat(non_empty(expr.item), 1, expr.most)
     return both(expr, repeat(ANY_CHAR, 1))
 
 
 def filled(item: Expr, filler: str) -> Expr:
-    return _make(Filled, (item, filler), (item,), item.nullable) if filler else item
+    return make(Filled, (item, filler), (item,), item.nullable) if filler else item
+
+
+def escaped(item: Expr) -> Expr:
+    if item is NOTHING or item is EMPTY:
+        return item
+    return make(Escaped, (item,), (item,), item.nullable)
+
+
+def delimited(item: Expr) -> Expr:
+    if item is NOTHING or item is EMPTY:
+        return item
+    return make(Delimited, (item,), (item,), item.nullable)
+
+
+def any_order(items: Iterable[Expr], other: Expr, separator: Expr, order: Order) -> Expr:
+    kept, required, gates = list[Expr](), 0, 0
+    for index, item in enumerate(items):
+        if item is not NOTHING:
+            required |= (order.required >> index & 1) << len(kept)
+            gates |= (order.gates >> index & 1) << len(kept)
+            kept.append(item)
+        elif order.required >> index & 1:
+            return NOTHING
+    needed = max(order.least, required.bit_count())
+    if (other is NOTHING and needed > len(kept)) or (
+        order.most is not None and needed > order.most
+    ):
+        return NOTHING
+    order = order._replace(required=required, gates=gates)
+    return make(AnyOrder, (tuple(kept), other, separator, order, 0, 0), (), not needed)
+
+
+def fused(*parts: Expr) -> Expr:
+    """A sequence in which adjacent regular parts are one lexeme."""
+    runs = groupby(links(cat(*parts)), key=lambda part: part.regular)
+    return cat(*(lexeme(cat(*run)) if regular else cat(*run) for regular, run in runs))
 
 
 def words(values: Iterable[str]) -> Expr:
@@ -260,56 +313,3 @@ def words(values: Iterable[str]) -> Expr:
     shared = ordered[0][: next((index for index, (a, b) in pairs if a != b), None)]
     rests = groupby((value[len(shared) :] for value in ordered), key=lambda rest: rest[:1])
     return cat(text(shared), alt(*(words(group) for _, group in rests)))
-
-
-def children(expr: Expr) -> tuple[Expr, ...]:
-    match expr:
-        case Cat():
-            return (expr.head, expr.tail)
-        case Alt():
-            return expr.options
-        case And():
-            return expr.parts
-        case Repeat() | Not() | Lexeme() | Filled():
-            return (expr.item,)
-    return ()
-
-
-def descendants(*roots: Expr) -> Iterator[Expr]:
-    """Each expression within the roots, once. It doesn't follow references."""
-    seen, stack = set(roots), list(dict.fromkeys(roots))
-    while stack:
-        yield (expr := stack.pop())
-        fresh = [child for child in dict.fromkeys(children(expr)) if child not in seen]
-        seen.update(fresh)
-        stack += fresh
-
-
-def rewriter(rule: Callable[[Expr], Expr | None]) -> Callable[[Expr], Expr]:
-    """A function that replaces each outermost part for which `rule` gives a replacement."""
-    done: dict[Expr, Expr] = {}
-
-    def rewrite(expr: Expr) -> Expr:
-        if expr not in done:
-            done[expr] = rule(expr) or rebuilt(expr)
-        return done[expr]
-
-    def rebuilt(expr: Expr) -> Expr:
-        match expr:
-            case Cat():
-                return cat(*map(rewrite, links(expr)))
-            case Alt():
-                return alt(*map(rewrite, expr.options))
-            case And():
-                return both(*map(rewrite, expr.parts))
-            case Repeat():
-                return repeat(rewrite(expr.item), expr.least, expr.most)
-            case Not():
-                return negate(rewrite(expr.item))
-            case Lexeme():
-                return lexeme(rewrite(expr.item), expr.before)
-            case Filled():
-                return filled(rewrite(expr.item), expr.filler)
-        return expr
-
-    return rewrite

@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.automaton import Automaton
-from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr, Ranges
+from endstop.grammar_cache.language.derivatives import Derivatives
+from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
+from endstop.grammar_cache.language.ranges import Ranges
+from endstop.grammar_cache.language.traversal import children, descendants
 
 MAX_STATES = 2000
 MAX_REGEX = 200_000
@@ -19,7 +21,7 @@ class Inexpressible(Exception):
 
 def state_graph(expr: Expr, limit: int = MAX_STATES) -> dict[Expr, dict[Expr, Ranges]]:
     """The deterministic automaton of a regular expression, with no dead ends."""
-    automaton, graph, pending = Automaton(), {}, [expr]
+    automaton, graph, pending = Derivatives(), {}, [expr]
     while pending:
         if (state := pending.pop()) not in graph:
             graph[state] = automaton.moves(state)
@@ -138,7 +140,7 @@ class RuleWriter:
     def __init__(self, prefix: str, leaf: Callable[[Expr], str | None], *roots: Expr) -> None:
         self._prefix = prefix
         self._leaf = leaf
-        self._uses = Counter(c for expr in ex.descendants(*roots) for c in ex.children(expr))
+        self._uses = Counter(c for expr in descendants(*roots) for c in children(expr))
         self._names: dict[Expr, str] = {}
         self._pending: list[Expr] = []
         self._depth = 0
@@ -179,4 +181,4 @@ class RuleWriter:
                 return "(" + " & ".join(f"({self.write(part)})" for part in expr.parts) + ")"
             case ex.Not():
                 return f"(/(?s:.*)/ & ~({self.write(expr.item)}))"
-        return self.write(*ex.children(expr))
+        return self.write(*children(expr))

@@ -1,37 +1,42 @@
 """What a child process does for the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from endstop.contract.constraint import Constraint, JsonSchema, Plan
+from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.compile.compiler import Compiler
-from endstop.grammar_cache.compile.limits import check_depth
+from endstop.grammar_cache.compile.explaining import explain
+from endstop.grammar_cache.compile.limits import check_compiled_size, check_depth
 from endstop.grammar_cache.validate.checking import Violation, find_violation
 
 _SAMPLE = JsonSchema('{"type":"object","properties":{"a":{"type":"boolean"}},"required":["a"]}')
-WARM_UPS = (Constraint(_SAMPLE, backend="xgrammar"), Constraint(_SAMPLE, backend="llguidance"))
-"""One constraint for each backend that `auto` uses. A first compile indexes the vocabulary."""
+WARM_UP = Constraint(_SAMPLE)
+"""A first compile indexes the vocabulary."""
 
 
 class Jobs:
     def __init__(self, make_compiler: Callable[[Vocabulary], Compiler], vocabulary: Vocabulary):
         self._compiler = make_compiler(vocabulary)
-        for constraint in WARM_UPS:
-            self._compiler.compile(self._compiler.plans(constraint)[0])
+        self._compiler.compile(self._compiler.plans(WARM_UP)[0])
         find_violation(_SAMPLE.text, "{}")
 
-    def plans(self, constraint: Constraint, max_depth: int) -> list[Plan]:
-        check_depth(constraint, max_depth)
-        return self._compiler.plans(constraint)
+    def compile(self, wanted: Constraint | Plan, max_depth: int) -> tuple[Plan, bytes]:
+        """Compile a plan, or the first of a constraint's plans that its backend takes."""
+        if isinstance(wanted, Constraint):
+            check_depth(wanted, max_depth)
+        refusals = []
+        for plan in [wanted] if isinstance(wanted, Plan) else self._compiler.plans(wanted):
+            try:
+                check_compiled_size(plan, compiled := self._compiler.compile(plan))
+                return plan, compiled
+            except BadRequest as error:
+                refusals.append(error)
+        raise refusals[0]
 
-    def compile(self, plan: Plan, max_bytes: int) -> bytes | None:
-        """None if the compiled form is too large to be worth sending."""
-        compiled = self._compiler.compile(plan)
-        return compiled if len(compiled) <= max_bytes else None
-
-    def explain(self, plan: Plan) -> dict[str, Any]:
-        return self._compiler.explain(plan)
+    def explain(self, plan: Plan, examples: Sequence[str] | None) -> dict[str, Any]:
+        return explain(self._compiler, plan, examples)
 
     def check(self, schema: str, document: str) -> Violation | None:
         return find_violation(schema, document)

@@ -166,10 +166,6 @@ class Pool:
                 self._busy -= 1
                 self._trim(1 if self._busy == 0 else len(self._idle))
 
-    async def ready(self) -> None:
-        """Get an idle child now, so that no time limit includes the fork server's start."""
-        self._idle.append(await self._take())
-
     async def call(self, seconds: float, method: str, *arguments: object) -> Any:
         """Raises `TimeoutError` or `Crashed`, and by then the child is dead."""
         child = await self._take()

@@ -12,6 +12,7 @@ from endstop.grammar_cache.language.expressions import Expr
 from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.forms import Arrays, Form, Node, Numbers, Values
 from endstop.grammar_cache.schema.lists import MAX_STATES
+from endstop.grammar_cache.schema.numerals import literals
 
 if TYPE_CHECKING:
     from endstop.grammar_cache.schema.lowering import Lowering
@@ -77,20 +78,25 @@ def _distinct_items(form: Arrays, lowering: "Lowering") -> Expr | None:
 
     def moves(used: frozenset[str]) -> Iterator[tuple[Expr, frozenset[str]]]:
         if form.count.reaches(len(used) + 1):
-            for text in sorted(options[min(len(used), len(form.prefix))] - used):
-                yield ex.cat(ex.text(text), lowering.lists.gap), used | {text}
+            values = options[min(len(used), len(form.prefix))]
+            for text in sorted(values.keys() - used):
+                yield ex.cat(values[text], lowering.lists.gap), used | {text}
 
     return lowering.lists.machine(frozenset[str](), moves, lambda used: len(used) in form.count)
 
 
-def _few_values(options: list[Form]) -> frozenset[str] | None:
-    texts: set[str] = set()
+def _few_values(options: list[Form]) -> dict[str, Expr] | None:
+    """Each value's spellings."""
+    values: dict[str, Expr] = {}
     for form in options:
         match form:
             case Values():
-                texts |= form.texts
+                values |= {
+                    t: ex.lexeme(literals(Values(frozenset({t}), form.integer))) for t in form.texts
+                }
             case Numbers(integer=True, low=(low, _), high=(high, _)) if high - low < MAX_STATES:
-                texts.update(str(n) for n in range(int(low), int(high) + 1) if Fraction(n) in form)
+                whole = range(int(low), int(high) + 1)
+                values |= {str(n): ex.text(str(n)) for n in whole if Fraction(n) in form}
             case _:
                 return None
-    return frozenset(texts)
+    return values

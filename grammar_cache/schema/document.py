@@ -1,9 +1,7 @@
 """Reads a caller's schema into subschemas: checks their keywords and resolves references."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 from referencing import Registry
@@ -11,18 +9,21 @@ from referencing import jsonschema as drafts
 from referencing.exceptions import Unresolvable
 
 from endstop.contract.errors import BadRequest
-from endstop.grammar_cache.language import patterns
+from endstop.grammar_cache.patterns.languages import read_pattern
+from endstop.grammar_cache.patterns.syntax import PatternError
+from endstop.grammar_cache.schema.dialect import Number, pointer_step, read_schema
 from endstop.grammar_cache.schema.formats import FORMATS
 
 TYPES = ("null", "boolean", "string", "number", "integer", "array", "object")
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 _DRAFTS = {
-    "draft-03": drafts.DRAFT3,
+    "draft-03": drafts.DRAFT4,
     "draft-04": drafts.DRAFT4,
     "draft-06": drafts.DRAFT6,
     "draft-07": drafts.DRAFT7,
     "2019-09": drafts.DRAFT201909,
+    "2020-12": drafts.DRAFT202012,
 }
 Test = Callable[[Any], bool]
 
@@ -39,8 +40,8 @@ def _map_of(test: Test) -> Test:
     return lambda value: isinstance(value, dict) and all(map(test, value.values()))
 
 
-_schema, _number, _names = _is(dict, bool), _is(int, Decimal), _list_of(_is(str))
-_EXPECTED: dict[str, tuple[str, Test]] = {
+_schema, _number, _names = _is(dict, bool), _is(int, Number), _list_of(_is(str))
+KEYWORDS: dict[str, tuple[str, Test]] = {
     keyword: (noun, test)
     for keywords, noun, test in (
         (
@@ -52,7 +53,7 @@ _EXPECTED: dict[str, tuple[str, Test]] = {
         ("enum", "a list", _is(list)),
         ("pattern format $ref $dynamicRef $recursiveRef", "a string", _is(str)),
         ("minimum maximum", "a number", _number),
-        ("exclusiveMinimum exclusiveMaximum", "a number", _is(int, Decimal, bool)),
+        ("exclusiveMinimum exclusiveMaximum", "a number", _is(int, Number, bool)),
         ("multipleOf", "a number above 0", lambda v: _number(v) and v > 0),
         (
             "minLength maxLength minItems maxItems minContains maxContains "
@@ -60,7 +61,7 @@ _EXPECTED: dict[str, tuple[str, Test]] = {
             "a whole number, 0 or more",
             lambda v: _number(v) and v >= 0 and v == int(v),
         ),
-        ("uniqueItems", "true or false", _is(bool)),
+        ("uniqueItems nullable", "true or false", _is(bool)),
         ("required", "a list of strings", _names),
         ("items", "a schema or a list of schemas", lambda v: _schema(v) or _list_of(_schema)(v)),
         (
@@ -90,7 +91,7 @@ class Origin:
     keyword: str
 
     def __str__(self) -> str:
-        return f"#{self.pointer}/{_escaped(self.keyword)}"
+        return f"#{self.pointer}/{pointer_step(self.keyword)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,16 +110,8 @@ class Subschema:
 
 class Document:
     def __init__(self, text: str) -> None:
-        try:
-            self._root = parse_json(text)
-        except ValueError as error:
-            raise BadRequest(f"The schema isn't valid JSON: {error}.") from None
-        if not _schema(self._root):
-            raise BadRequest("A schema must be a JSON object or a boolean.")
-        declared = str(self._root.get("$schema")) if isinstance(self._root, dict) else ""
-        self._draft = next(
-            (d for name, d in _DRAFTS.items() if name in declared), drafts.DRAFT202012
-        )
+        self._schema = read_schema(text)
+        self._root, self._draft = self._schema.root, _DRAFTS[self._schema.draft]
         self._pointers = dict(_pointers(self._root, ""))
         self.subschemas: dict[int, Subschema] = {}
         """The subschemas visited so far, by the `id` of their parsed JSON."""
@@ -154,9 +147,8 @@ class Document:
             return Subschema({}, (), "", None)
         if id(schema) not in self.subschemas:
             pointer = self._pointers[id(schema)]
-            keywords = {
-                key: value for key, value in schema.items() if self._constrains(schema, key)
-            }
+            applicable = self._schema.applicable(schema).items()
+            keywords = {key: value for key, value in applicable if _constrains(key, value)}
             for keyword, value in keywords.items():
                 _check(Origin(pointer, keyword), value)
             annotations = tuple(key for key in schema if key not in keywords)
@@ -166,44 +158,24 @@ class Document:
                 raise BadRequest(f"The schema's id at #{pointer} must be a URI.") from None
         return self.subschemas[id(schema)]
 
-    def _constrains(self, schema: dict[str, Any], keyword: str) -> bool:
-        if "$ref" in schema and self._draft.name.startswith("draft-0"):
-            return keyword == "$ref"
-        if keyword == "format":
-            return str(schema[keyword]) in FORMATS
-        # Draft 3's `"required": true` lingers in later schemas, where it means nothing.
-        return keyword in _EXPECTED and not (
-            keyword == "required" and type(schema[keyword]) is bool
-        )
+
+def _constrains(keyword: str, value: Any) -> bool:
+    if keyword == "format":
+        return str(value) in FORMATS
+    return value is True if keyword == "nullable" else keyword in KEYWORDS
 
 
 def _check(origin: Origin, value: Any) -> None:
-    noun, test = _EXPECTED[origin.keyword]
+    noun, test = KEYWORDS[origin.keyword]
     if not test(value):
         raise BadRequest(f"The schema is invalid: {origin} must be {noun}.")
     for source in {"pattern": [value], "patternProperties": value}.get(origin.keyword, ()):
         try:
-            patterns.parse(source, anchored=False)
-        except patterns.PatternError as error:
+            read_pattern(source, anchored=False)
+        except PatternError as error:
             raise BadRequest(
                 f"The pattern {source[:100]!r} at {origin} is invalid: {error}."
             ) from None
-
-
-def parse_json(text: str) -> Any:
-    """Parse JSON, reading fractions as exact decimals."""
-    return json.loads(text, parse_float=_decimal, parse_constant=_decimal)
-
-
-def _decimal(text: str) -> Decimal:
-    value = Decimal(text)
-    if not value.is_finite() or abs(value.adjusted()) > 400:
-        raise ValueError(f"the number {text[:40]} is out of range")
-    return value
-
-
-def _escaped(step: str) -> str:
-    return step.replace("~", "~0").replace("/", "~1")
 
 
 def _pointers(value: Any, pointer: str) -> Iterator[tuple[int, str]]:
@@ -215,4 +187,4 @@ def _pointers(value: Any, pointer: str) -> Iterator[tuple[int, str]]:
         else enumerate(value if isinstance(value, list) else ())
     ):
         if isinstance(inner, dict | list):
-            yield from _pointers(inner, f"{pointer}/{_escaped(str(step))}")
+            yield from _pointers(inner, f"{pointer}/{pointer_step(str(step))}")

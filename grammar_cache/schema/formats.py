@@ -10,7 +10,8 @@ _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d{{1,9}})?(?:Z|[+-]{_CLOCK})"
 
 _N = r"\d{1,9}"
-_HOURS = rf"T(?:{_N}H(?:{_N}M)?(?:{_N}S)?|{_N}M(?:{_N}S)?|{_N}S)"
+_SECONDS = rf"{_N}(?:\.{_N})?S"
+_HOURS = rf"T(?:{_N}H(?:{_N}M)?(?:{_SECONDS})?|{_N}M(?:{_SECONDS})?|{_SECONDS})"
 _DAYS = rf"(?:{_N}Y(?:{_N}M)?(?:{_N}D)?|{_N}M(?:{_N}D)?|{_N}D)"
 
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -29,12 +30,12 @@ _IPV6 = "|".join(
 )
 
 _WORD = "[a-zA-Z0-9]"
-_LABEL = rf"{_WORD}(?:[a-zA-Z0-9-]{{0,38}}{_WORD})?"
+_LABEL = rf"{_WORD}(?:[a-zA-Z0-9-]{{0,61}}{_WORD})?"
 _DOMAIN_PART = rf"{_WORD}+(?:-+{_WORD}+)*"
 _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 _PLAIN = rf"[\w.~!$&'()*+,;=-]|%{_HEX}{{2}}"
 _SEGMENT = f"(?:{_PLAIN}|[:@])"
-_AUTHORITY = rf"(?:(?:{_PLAIN}|:)*@)?(?:{_PLAIN})*(?::\d{{1,5}})?"
+_AUTHORITY = rf"(?:(?:{_PLAIN}|:)*@)?(?:(?:{_PLAIN})*|\[(?:{_IPV6})\])(?::\d{{1,5}})?"
 _SUFFIX = f"(?:{_SEGMENT}|[/?])*"
 
 FORMATS = {
@@ -43,7 +44,7 @@ FORMATS = {
     "date-time": f"{_DATE}T{_TIME}",
     "duration": f"P(?:{_N}W|{_DAYS}(?:{_HOURS})?|{_HOURS})",
     "email": rf"{_ATOM}(?:\.{_ATOM})*@{_DOMAIN_PART}(?:\.{_DOMAIN_PART})+",
-    "hostname": rf"{_LABEL}(?:\.{_LABEL}){{0,5}}",
+    "hostname": rf"(?=.{{1,253}}$){_LABEL}(?:\.{_LABEL})*",
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "uri": (

@@ -14,9 +14,10 @@ from functools import cached_property
 from typing import Any
 
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.automaton import Automaton
+from endstop.grammar_cache.language.derivatives import Derivatives
 from endstop.grammar_cache.language.expressions import ANY_TEXT, Expr
-from endstop.grammar_cache.schema.document import Origin, Subschema, parse_json
+from endstop.grammar_cache.schema.dialect import parse_json
+from endstop.grammar_cache.schema.document import Origin, Subschema
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ def joined(*nodes: Node) -> Node:
 class Values:
     texts: frozenset[str]
     """Scalars, each in the one spelling that `spelled` gives it."""
+    integer: bool = True
+    """Whole numbers are written with no point or exponent."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,11 @@ class Strings:
 
     @property
     def whole(self) -> Expr:
-        return ex.both(self.language, ex.repeat(ex.ANY_CHAR, self.count.least, self.count.most))
+        language, count = self.language, self.count
+        if isinstance(language, ex.Repeat) and isinstance(language.item, ex.Chars):
+            count &= Count(language.least, language.most)
+            return ex.repeat(language.item, count.least, count.most)
+        return ex.both(language, ex.repeat(ex.ANY_CHAR, count.least, count.most))
 
 
 Bound = tuple[Fraction, int]
@@ -104,14 +111,17 @@ class Numbers:
     step: Fraction | None = None
     integer: bool = False
     """Written with no point. `step` is then whole."""
-    fractional: bool = False
+    holes: frozenset[Fraction] = frozenset()
+    avoided_steps: frozenset[tuple[Fraction, Origin]] = frozenset()
+    """No value is a multiple of any of these."""
     step_origin: Origin | None = field(default=None, compare=False)
 
     def __contains__(self, value: Fraction) -> bool:
         return (
             (self.low or (value, 0)) <= (value, 0) <= (self.high or (value, 0))
             and not (self.step and value % self.step)
-            and not (self.fractional and value.denominator == 1)
+            and value not in self.holes
+            and all(value % step for step, _ in self.avoided_steps)
         )
 
 
@@ -157,6 +167,8 @@ class Objects:
     keys: Node = ANYTHING
     count: Count = Count()
     lists_properties: bool = False
+    gates: frozenset[str] = frozenset()
+    """The required keys that no key listed later may come before."""
     count_origin: Origin | None = field(default=None, compare=False)
 
     @property
@@ -180,7 +192,7 @@ class Objects:
 
     def value(self, name: str) -> Node:
         return self.value_matching(
-            frozenset(p for p in self.patterns if Automaton().matches(p, name)), name
+            frozenset(p for p in self.patterns if Derivatives().matches(p, name)), name
         )
 
     def value_matching(self, matched: frozenset[Expr], name: str | None = None) -> Node:
@@ -242,19 +254,23 @@ def spelled(scalar: Any) -> str:
     return json.dumps(scalar, ensure_ascii=False)
 
 
+def is_number(text: str) -> bool:
+    return text[0] in "-0123456789"
+
+
 def allowed(values: Values, form: Form) -> frozenset[str]:
     """Those of the values that the form allows."""
     match form:
         case Values():
             return values.texts & form.texts
         case Strings():
-            automaton, whole = Automaton(), form.whole
+            automaton, whole = Derivatives(), form.whole
             strings = (text for text in values.texts if text[0] == '"')
             return frozenset(
                 t for t in strings if whole is ANY_TEXT or automaton.matches(whole, json.loads(t))
             )
         case Numbers():
-            numbers = (text for text in values.texts if text[0] in "-0123456789")
+            numbers = filter(is_number, values.texts)
             return frozenset(text for text in numbers if Fraction(parse_json(text)) in form)
     return frozenset()
 
@@ -264,7 +280,8 @@ def meet(a: Form, b: Form) -> Form | None:
     match a, b:
         case (Values() as values, other) | (other, Values() as values):
             texts = allowed(values, other)
-            return Values(texts) if texts else None
+            integer = values.integer or (isinstance(other, Numbers) and other.integer)
+            return Values(texts, integer) if texts else None
         case Strings(), Strings():
             return Strings(ex.both(a.language, b.language), a.count & b.count)
         case Numbers(), Numbers():
@@ -273,7 +290,8 @@ def meet(a: Form, b: Form) -> Form | None:
                 min(filter(None, (a.high, b.high)), default=None),
                 _common_multiple(a.step, b.step) if a.step and b.step else a.step or b.step,
                 a.integer or b.integer,
-                a.fractional or b.fractional,
+                a.holes | b.holes,
+                a.avoided_steps | b.avoided_steps,
                 a.step_origin or b.step_origin,
             )
         case Arrays(), Arrays():
@@ -292,6 +310,7 @@ def meet(a: Form, b: Form) -> Form | None:
                 joined(a.keys, b.keys),
                 a.count & b.count,
                 a.lists_properties or b.lists_properties,
+                a.gates | b.gates,
                 a.count_origin or b.count_origin,
             )
     return None

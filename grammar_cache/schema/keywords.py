@@ -1,11 +1,12 @@
 """Turns a subschema's own keywords into cases. `walk.py` handles `allOf`, `$ref` and the like."""
 
 from collections.abc import Callable
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language import patterns
+from endstop.grammar_cache.patterns.languages import language_of, read_pattern
 from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.document import TYPES, Subschema
 from endstop.grammar_cache.schema.formats import FORMATS
@@ -47,7 +48,7 @@ def own_cases(subschema: Subschema, node_of: NodeOf) -> list[Case]:
         sources = {"string": "pattern", "object": "patternProperties"}.get(name, "")
         found = subschema.keywords.get(sources, ())
         if any(
-            patterns.parse(p, anchored=False).loose
+            read_pattern(p, anchored=False).loose
             for p in ([found] if isinstance(found, str) else found)
         ):
             case = case.loosening(subschema.origin(sources))
@@ -55,10 +56,11 @@ def own_cases(subschema: Subschema, node_of: NodeOf) -> list[Case]:
     return cases
 
 
-def literal_cases(values: list[Any]) -> list[Case]:
-    """The cases of an `enum`."""
+def literal_cases(values: list[Any], stated_type: Any = ()) -> list[Case]:
+    """The cases of an `enum`. Its numbers are integers if nothing suggests otherwise."""
+    integer = "number" not in stated_type and not any(isinstance(v, Decimal) for v in values)
     scalars = frozenset(forms.spelled(v) for v in values if not isinstance(v, list | dict))
-    found: list[Form] = [forms.Values(scalars)] if scalars else []
+    found: list[Form] = [forms.Values(scalars, integer)] if scalars else []
     for value in values:
         if isinstance(value, list):
             items = tuple((forms.Exactly(item),) for item in value)
@@ -90,9 +92,9 @@ def _count(keywords: dict[str, Any], noun: str, least: int = 0) -> Count:
 def _strings(keywords: dict[str, Any]) -> Form:
     language = ex.ANY_TEXT
     if "pattern" in keywords:
-        language = patterns.parse(keywords["pattern"], anchored=False).language
+        language = read_pattern(keywords["pattern"], anchored=False).language
     if "format" in keywords:
-        language = ex.both(language, patterns.compiled(FORMATS[keywords["format"]]))
+        language = ex.both(language, language_of(FORMATS[keywords["format"]]))
     return forms.Strings(language, _count(keywords, "Length"))
 
 
@@ -142,8 +144,10 @@ def _objects(subschema: Subschema, node_of: NodeOf) -> Form:
     clause = forms.Clause(
         {name: node_of(schema) for name, schema in keywords.get("properties", {}).items()},
         tuple(
-            (patterns.parse(source, anchored=False).language, node_of(schema))
+            # A loose pattern also covers keys that its schema doesn't apply to.
+            (pattern.language, forms.ANYTHING if pattern.loose else node_of(schema))
             for source, schema in keywords.get("patternProperties", {}).items()
+            for pattern in [read_pattern(source, anchored=False)]
         ),
         None if other is None else node_of(other),
     )
@@ -153,6 +157,7 @@ def _objects(subschema: Subschema, node_of: NodeOf) -> Form:
         required=tuple(dict.fromkeys(keywords.get("required", ()))),
         keys=node_of(keywords.get("propertyNames", True)),
         count=_count(keywords, "Properties"),
-        lists_properties="properties" in keywords,
+        lists_properties=bool(clause.properties),
+        gates=frozenset(keywords.get("required", ())),
         count_origin=subschema.origin(counted[0]) if counted else None,
     )

@@ -9,14 +9,14 @@ from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import LONGEST, Automaton
 from endstop.grammar_cache.language.builder import RuleBuilder
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
-from endstop.grammar_cache.language.patterns import compiled
-from endstop.grammar_cache.schema.document import parse_json
+from endstop.grammar_cache.patterns.languages import language_of
+from endstop.grammar_cache.schema.dialect import parse_json
 from endstop.grammar_cache.schema.forms import Count
 
 MAX_STATES = 600
 """A keyword that needs more states than this to count or remember elements is loosened."""
 
-_TOKEN_START = compiled(r'[-\d"{}\[\],:]|true|false|null')
+_TOKEN_START = language_of(r'[-\d"{}\[\],:]|true|false|null')
 _State = TypeVar("_State", bound=Hashable)
 
 
@@ -46,6 +46,13 @@ class Lists:
         )
         leading = (ex.cat(ex.filled(scalar, filler), rest, self.comma) for filler in fillers)
         return ex.cat(*leading, self.series(ex.cat(scalar, rest), count.after(len(fillers))))
+
+    def any_order(self, items: list[Expr], other: Expr, order: ex.Order) -> Expr:
+        # A rule for each item keeps a state small, however long the item is.
+        def rule(item: Expr) -> Expr:
+            return item if item is NOTHING else self._rules.rule(item, lambda: item)
+
+        return ex.any_order(map(rule, items), rule(other), self.comma, order)
 
     def machine(
         self,

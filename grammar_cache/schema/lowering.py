@@ -22,7 +22,7 @@ from endstop.grammar_cache.schema.forms import (
     Values,
 )
 from endstop.grammar_cache.schema.lists import Lists
-from endstop.grammar_cache.schema.numerals import numerals
+from endstop.grammar_cache.schema.numerals import literals, numerals
 from endstop.grammar_cache.schema.objects import Members
 from endstop.grammar_cache.schema.quoting import quoted
 from endstop.grammar_cache.schema.walk import Walk, pointer_of
@@ -36,6 +36,8 @@ class Style:
     """What may lie between two JSON tokens. None is one line, with `", "` and `": "`."""
     narrow: bool
     """Keep to the properties and types that the schema names."""
+    ordered: bool
+    """Keep even optional keys in the schema's order."""
     flat: bool
     """Limit the nesting of unconstrained values, so that the grammar fits in one regex."""
 
@@ -83,17 +85,31 @@ class Lowering:
 
     def _scalar(self, form: Values | Strings | Numbers) -> Expr:
         if isinstance(form, Values):
-            return ex.words(form.texts)
+            return literals(form)
         if isinstance(form, Strings):
             if isinstance(form.whole, ex.And) and len(form.whole.parts) > 2:
                 # With several lookaheads, llguidance hits its work limit in the middle of a reply.
                 form = Strings(with_fewer_intersections(form.whole))
             return NOTHING if self._automaton.shortest(form.whole) is None else quoted(form)
+        return self._numbers(form)
+
+    def _numbers(self, form: Numbers) -> Expr:
         try:
-            return numerals(form)
+            spelled = numerals(form)
         except Inexpressible:
             self.loosened.add(form.step_origin or Origin("", "multipleOf"))
-            return numerals(replace(form, step=Fraction(1) if form.integer else None))
+            spelled = numerals(replace(form, step=Fraction(1) if form.integer else None))
+        for step, origin in sorted(form.avoided_steps):
+            multiples = Numbers(step=Fraction(step.numerator) if form.integer else step)
+            try:
+                unwanted = numerals(replace(multiples, integer=form.integer, low=form.low))
+                spelled = ex.both(spelled, ex.negate(unwanted))
+            except Inexpressible:
+                self.loosened.add(origin)
+            # Only an integer has so few spellings that all of a multiple's are known.
+            if not form.integer:
+                self.loosened.add(origin)
+        return NOTHING if self._automaton.shortest(spelled) is None else spelled
 
     def _container(self, form: Arrays | Objects, one_of_several: bool) -> Expr:
         def build() -> Expr:

@@ -3,34 +3,53 @@
 import math
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
+from functools import lru_cache, partial
+from itertools import groupby
 
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
 from endstop.grammar_cache.language.notation import Inexpressible
-from endstop.grammar_cache.language.patterns import compiled
-from endstop.grammar_cache.schema.forms import Bound, Numbers
+from endstop.grammar_cache.patterns.languages import language_of
+from endstop.grammar_cache.schema.forms import Bound, Numbers, Values, is_number
 
 DIGITS = 20
 _DOUBLE_DIGITS = 15
+_TINIEST = Fraction(1, 10**323)
 _MAX_STATES = 6000
-_DIGIT = compiled(r"\d")
-_PLAIN = rf"(0|[1-9]\d{{0,{DIGITS - 1}}})"
-_FRACTION = rf"(\.\d{{1,{DIGITS}}})?"
+_DIGIT = language_of(r"\d")
 _EXPONENT = r"[eE][+-]?\d\d?"
+_UNBOUNDED = language_of(rf"(0|[1-9]\d{{0,{DIGITS - 1}}})(\.\d{{1,{DIGITS}}})?({_EXPONENT})?")
+_ZERO_WITH_EXPONENT = language_of(rf"0(\.0{{1,{DIGITS}}})?{_EXPONENT}")
+
+_SHIFTS = range(-2, 3)
+"""Where a mantissa's first digit may be: from 0.05e2 to 500e-2. Each adds to a grammar's size."""
+_STEPPED_PLACES = 6
+"""The digits after a mantissa's point under `multipleOf`, other than trailing zeros."""
+
+
+def literals(form: Values) -> Expr:
+    """The values, with each number in all its spellings."""
+    numbers = (t for t in form.texts if is_number(t) and ("." in t or not form.integer))
+    bounds = ((Fraction(text), 0) for text in sorted(numbers))
+    return ex.alt(ex.words(form.texts), *(numerals(Numbers(each, each)) for each in bounds))
 
 
 def numerals(form: Numbers) -> Expr:
-    """Raises `Inexpressible` if the step needs too many states."""
-    if not (form.low or form.high or form.step or form.fractional):
-        return compiled(f"-?{_PLAIN}{_FRACTION}({_EXPONENT})?")
+    """Ignores `avoided_steps`. Raises `Inexpressible` if the step needs too many states."""
+    holes = sorted(form.holes)
+    lows = [form.low, *(max((hole, 1), form.low or (hole, 1)) for hole in holes)]
+    highs = [*(min((hole, -1), form.high or (hole, -1)) for hole in holes), form.high]
+    spans = (replace(form, low=low, high=high) for low, high in zip(lows, highs, strict=True))
+    return ex.alt(*map(_signed, spans))
+
+
+def _signed(form: Numbers) -> Expr:
     low, high = _limit(form.low, form, 1), _limit(form.high, form, -1)
-    negative = _unsigned(
-        form, None if high is None else -high, None if low is None else -low, zero=False
-    )
-    spelled = ex.alt(_unsigned(form, low, high, zero=True), ex.cat(ex.text("-"), negative))
-    # A non-integer is limited to so few digits that it is still one when read as a double.
-    return ex.both(spelled, compiled(r"-?\d{1,9}\.\d{0,5}[1-9]\d*")) if form.fractional else spelled
+    negative = _unsigned(form, high and -high, low and -low, zero=not form.integer)
+    return ex.alt(_unsigned(form, low, high, zero=True), ex.cat(ex.text("-"), negative))
 
 
 def _limit(bound: Bound | None, form: Numbers, inward: int) -> Fraction | None:
@@ -45,7 +64,7 @@ def _limit(bound: Bound | None, form: Numbers, inward: int) -> Fraction | None:
     if abs(value) > sys.float_info.max:
         return value + exclusive
     if not value:
-        return Fraction(exclusive, 10 ** max(DIGITS, _places(form.step or Fraction(1))))
+        return exclusive * _TINIEST
     rounded = Fraction(repr(float(value)))
     if exclusive or (rounded - value) * inward < 0:
         return Fraction(repr(math.nextafter(value, inward * math.inf)))
@@ -60,9 +79,20 @@ def _places(value: Fraction) -> int:
 
 
 def _unsigned(form: Numbers, low: Fraction | None, high: Fraction | None, zero: bool) -> Expr:
-    if high is not None and high < 0:
-        return NOTHING
     low = max(low or Fraction(0), Fraction(0))
+    if high is not None and high < low:
+        return NOTHING
+    if not (low or form.step or high is not None):
+        return _UNBOUNDED
+    plain = _plain(form, low, high, zero)
+    if form.integer:
+        return plain
+    return ex.alt(
+        plain, *_scientific(form.step, low, high), NOTHING if low else _ZERO_WITH_EXPONENT
+    )
+
+
+def _plain(form: Numbers, low: Fraction, high: Fraction | None, zero: bool) -> Expr:
     if form.step:
         places = _places(form.step)
     else:
@@ -91,11 +121,57 @@ def _unsigned(form: Numbers, low: Fraction | None, high: Fraction | None, zero: 
             options.append(digits.run(length + places, max(first, smallest), min(last, largest), 0))
     if free:
         fraction = digits.after_point(0, scale - 1, 0)
-        options.append(ex.cat(compiled("[1-9]"), ex.repeat(_DIGIT, free[0], free[-1]), fraction))
-    if not form.step and first <= 1 and last >= scale:
-        exponent = _EXPONENT if high is None else r"[eE]-(0?[1-9]|[1-9]\d)"
-        options.append(compiled(f"[1-9]{_FRACTION}{exponent}") if not low else NOTHING)
+        options.append(ex.cat(language_of("[1-9]"), ex.repeat(_DIGIT, free[0], free[-1]), fraction))
     return ex.alt(*options)
+
+
+def _scientific(step: Fraction | None, low: Fraction, high: Fraction | None) -> Iterator[Expr]:
+    """Numbers above zero, with an exponent. Decades that allow the same mantissas share them."""
+    if high == 0:
+        return
+    low = max(low, step or _TINIEST)
+    usual = low < 10**99 and (high is None or high * 10**99 > 1)
+    most = 99 if usual else 305
+    first, last = _decade(low), most + 2 if high is None else min(_decade(high), most + 2)
+    places = _STEPPED_PLACES if step else DIGITS
+    speller = lru_cache(lambda modulus: _Digits(places, DIGITS - places, modulus))
+
+    def mantissas(shift: int, decade: int) -> tuple[int, int, int]:
+        """The least, the greatest and their modulus, all scaled to integers."""
+        least, greatest = 10 ** (places + shift), 10 ** (places + shift + 1) - 1
+        if not step and first < decade < last:
+            return least, greatest, 1
+        unit = Fraction(10) ** (decade - shift - places)
+        greatest = greatest if high is None else min(greatest, math.floor(high / unit))
+        return max(least, math.ceil(low / unit)), greatest, (step / unit).numerator if step else 1
+
+    for shift in (0,) if step else _SHIFTS:
+        decades = range(max(first, shift - most), min(last, shift + most) + 1)
+        for (least, greatest, modulus), group in groupby(decades, partial(mantissas, shift)):
+            if shift < 0:
+                mantissa = ex.cat(ex.text("0"), speller(modulus).after_point(least, greatest, 0))
+            else:
+                mantissa = speller(modulus).run(places + shift + 1, least, greatest, 0)
+            exponents = [decade - shift for decade in group]
+            yield ex.cat(mantissa, _exponents(exponents[0], exponents[-1]))
+
+
+def _decade(value: Fraction) -> int:
+    """The floor of the logarithm."""
+    guess = len(str(value.numerator)) - len(str(value.denominator))
+    return guess - (value < Fraction(10) ** guess)
+
+
+@lru_cache(maxsize=256)
+def _exponents(least: int, most: int) -> Expr:
+    digits = _Digits(0, 0, 1)
+
+    def between(low: int, high: int) -> Expr:
+        widths = (1, 2, 3) if high > 99 else (1, 2)
+        return ex.alt(*(digits.run(n, max(low, 0), min(high, 10**n - 1), 0) for n in widths))
+
+    positive = ex.cat(ex.optional(ex.text("+")), between(least, most))
+    return ex.cat(ex.one_of("eE"), ex.alt(positive, ex.cat(ex.text("-"), between(-most, -least))))
 
 
 class _Digits:

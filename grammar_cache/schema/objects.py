@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import TYPE_CHECKING
 
 from endstop.contract.errors import BadRequest
@@ -14,6 +14,7 @@ from endstop.grammar_cache.schema.document import Origin
 from endstop.grammar_cache.schema.forms import Count, Objects, Strings, Values
 from endstop.grammar_cache.schema.lists import MAX_STATES
 from endstop.grammar_cache.schema.quoting import quoted
+from endstop.grammar_cache.schema.walk import pointer_of
 
 if TYPE_CHECKING:
     from endstop.grammar_cache.schema.lowering import Lowering
@@ -36,36 +37,40 @@ class Members:
             for name in names
         ]
         self._required = frozenset(index for index, name in enumerate(names) if name in required)
+        self._gates = frozenset(index for index, name in enumerate(names) if name in form.gates)
         self._others = self._other_kinds(ex.both(keys, ex.negate(ex.words(names))))
         self._other = ex.alt(*(ex.cat(key, rest) for key, rest in self._others))
 
     def grammar(self, one_of_several: bool) -> Expr:
-        count, style = self._binding_count(), self._lowering.style
+        count, style, gates = self._binding_count(), self._lowering.style, self._gates
+        # In a union, a model may want to write the discriminating key first.
+        if one_of_several and not style.narrow and len(self._named) <= MAX_UNORDERED:
+            gates = frozenset()
+        if not style.ordered and len(gates) < len(self._named):
+            order = ex.Order(_bits(self._required), _bits(gates), not style.narrow, *astuple(count))
+            return self._lists.any_order(self._named, self._other, order)
+        horizon = min(max(count.least, count.most or 0), len(self._named))
+        if horizon > 2 and horizon * len(self._named) > 10 * MAX_STATES:
+            self._loosen_count()
+            count = Count()
         if count == Count() and style.flat:
             return self._flat()
-        # In a union, a model may want to write the discriminating key first, so allow any order.
-        if (
-            count == Count()
-            and one_of_several
-            and not style.narrow
-            and len(self._named) <= MAX_UNORDERED
-        ):
-            return self._unordered()
         return self._ordered(count, others_anywhere=count == Count() and not style.narrow)
 
     def _binding_count(self) -> Count:
         """The bounds on the number of members, without those that hold anyway."""
-        count, names = self._form.count, len(self._named)
+        count = self._form.count
         if count.least <= len(self._required):
             count = replace(count, least=0)
-        if not self._others and count.reaches(names):
+        if not self._others and count.reaches(len(self._named)):
             count = replace(count, most=None)
-        horizon = min(max(count.least, count.most or 0), names)
-        too_many = horizon > 2 and horizon * names > 10 * MAX_STATES
         # A grammar can't ensure that two keys invented by the model differ.
-        if too_many or (self._others and count.least > len(self._required) + 1):
-            self._lowering.loosened.add(self._form.count_origin or Origin("", "minProperties"))
-        return Count() if too_many else count
+        if self._others and count.least > len(self._required) + 1:
+            self._loosen_count()
+        return count
+
+    def _loosen_count(self) -> None:
+        self._lowering.loosened.add(self._form.count_origin or Origin("", "minProperties"))
 
     def _ordered(self, count: Count, others_anywhere: bool) -> Expr:
         horizon, last_required = max(count.least, count.most or 0), max(self._required, default=-1)
@@ -92,13 +97,6 @@ class Members:
         if len(self._others) == 1:
             return self._lists.distinct_series(*self._others[0], count)
         return self._lists.series(self._other, count)
-
-    def _unordered(self) -> Expr:
-        def moves(used: frozenset[int]) -> Iterator[tuple[Expr, frozenset[int]]]:
-            yield self._other, used
-            yield from ((m, used | {i}) for i, m in enumerate(self._named) if i not in used)
-
-        return self._lists.machine(frozenset[int](), moves, self._required.issubset)
 
     def _flat(self) -> Expr:
         """The members as one regex. `_ordered`, inlined, would double with each optional one."""
@@ -133,9 +131,19 @@ class Members:
             split |= {m: ex.both(k, ex.negate(pattern)) for m, k in kinds.items()}
             kinds = {m: k for m, k in split.items() if self._automaton.shortest(k) is not None}
             if len(kinds) > MAX_KEY_KINDS:
-                raise BadRequest("The schema is too complex: too many patternProperties overlap.")
+                where = pointer_of(
+                    tuple(t for c in self._form.clauses for _, n in c.patterns for t in n)
+                )
+                raise BadRequest(
+                    f"The schema is too complex: the patternProperties around {where} overlap in "
+                    f"more than {MAX_KEY_KINDS} ways."
+                )
         return [
             (ex.lexeme(quoted(Strings(language))), self._after_key(node))
             for matched, language in kinds.items()
             if (node := self._form.value_matching(matched)) != forms.NEVER
         ]
+
+
+def _bits(indices: frozenset[int]) -> int:
+    return sum(1 << index for index in indices)

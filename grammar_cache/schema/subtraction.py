@@ -40,7 +40,7 @@ class Subtraction:
         match a, b:
             case Values(), _:
                 texts = a.texts - forms.allowed(a, b)
-                return Difference([Values(texts)] if texts else [])
+                return Difference([replace(a, texts=texts)] if texts else [])
             case Strings(), Values():
                 unwanted = ex.words(map(json.loads, forms.allowed(b, a)))
                 return Difference([replace(a, language=ex.both(a.language, ex.negate(unwanted)))])
@@ -50,12 +50,8 @@ class Subtraction:
                     [mismatched, *(replace(a, count=a.count & c) for c in b.count.outside())]
                 )
             case Numbers(), Values():
-                holes = sorted(map(Fraction, forms.allowed(b, a)))
-                lows = [a.low, *((hole, 1) for hole in holes)]
-                highs = [*((hole, -1) for hole in holes), a.high]
-                return Difference(
-                    [replace(a, low=x, high=y) for x, y in zip(lows, highs, strict=True)]
-                )
+                holes = map(Fraction, forms.allowed(b, a))
+                return Difference([replace(a, holes=a.holes.union(holes))])
             case Numbers(), Numbers():
                 return self._numbers(a, b)
             case Arrays(), Arrays():
@@ -77,13 +73,11 @@ class Subtraction:
             outside.append(Numbers(high=(b.low[0], b.low[1] - 1)))
         if b.high:
             outside.append(Numbers(low=(b.high[0], b.high[1] + 1)))
-        if b.fractional:
-            outside.append(Numbers(step=Fraction(1)))
-        implied = not b.step or bool(a.step and a.step % b.step == 0)
-        if not implied and b.step and b.step.denominator == 1:
-            outside.append(Numbers(fractional=True))
-        pieces = [piece for other in outside if (piece := forms.meet(a, other))]
-        return Difference(pieces, whole=implied or b.step == 1)
+        if b.step and not (a.step and a.step % b.step == 0):
+            outside.append(Numbers(avoided_steps=frozenset({(b.step, self.origin)})))
+        outside += (Numbers(step=step, step_origin=origin) for step, origin in b.avoided_steps)
+        outside += (Numbers((hole, 0), (hole, 0)) for hole in sorted(b.holes))
+        return Difference([piece for other in outside if (piece := forms.meet(a, other))])
 
     def _arrays(self, a: Arrays, b: Arrays) -> Difference:
         pieces: list[Form] = [replace(a, count=a.count & count) for count in b.count.outside()]

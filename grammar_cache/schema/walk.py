@@ -27,7 +27,7 @@ from endstop.grammar_cache.schema.subtraction import Subtraction
 
 MAX_CASES = 128
 """A keyword that would multiply a value's cases beyond this is loosened."""
-MAX_PIECES = 16
+MAX_PIECES = 32
 MAX_SUBTRACTIONS = 20_000
 _LOOKAHEAD = 4
 """How many levels down a proof of emptiness may go."""
@@ -77,9 +77,8 @@ class Walk:
             case Strings():
                 return self._automaton.shortest(form.whole) is None
             case Numbers():
-                whole = form.step is not None and form.step.denominator == 1
-                return bool(form.low and form.high and form.low > form.high) or (
-                    whole and form.fractional
+                return bool(form.low and form.high and form.low > form.high) or any(
+                    form.step and form.step % step == 0 for step, _ in form.avoided_steps
                 )
             case Arrays():
                 needed = range(min(form.count.least, len(form.prefix) + 1))
@@ -115,26 +114,21 @@ class Walk:
         for case in cases:
             pieces = [replace(case, excluded=())]
             for excluding in case.excluded:
-                pieces = self._exclude(pieces, excluding, narrow)
+                pieces = self._exclude(pieces, excluding)
             resolved += pieces
         return list(dict.fromkeys(resolved))
 
-    def _exclude(self, cases: list[Case], excluding: Excluding, narrow: bool) -> list[Case]:
+    def _exclude(self, cases: list[Case], excluding: Excluding) -> list[Case]:
         if not excluding.node:
             return []
+        origin = excluding.origin
         for unwanted in self.cases(excluding.node):
-            pieces = [
-                p
-                for case in cases
-                for p in self._subtract(case, unwanted, excluding.origin, narrow)
-            ]
-            if len(pieces) <= MAX_PIECES or narrow:
-                cases = pieces[:MAX_PIECES]
-            else:
-                cases = [case.loosening(excluding.origin) for case in cases]
+            pieces = [piece for case in cases for piece in self._subtract(case, unwanted, origin)]
+            pieces = list(dict.fromkeys(pieces))
+            cases = pieces if len(pieces) <= MAX_PIECES else [c.loosening(origin) for c in cases]
         return cases
 
-    def _subtract(self, case: Case, unwanted: Case, origin: Origin, narrow: bool) -> list[Case]:
+    def _subtract(self, case: Case, unwanted: Case, origin: Origin) -> list[Case]:
         self._subtractions += 1
         if (shared := forms.meet(case.form, unwanted.form)) is None:
             return [case]
@@ -143,14 +137,10 @@ class Walk:
         if self._is_empty_form(shared):
             return [case]
         difference = Subtraction(origin, self.is_empty)(case.form, unwanted.form)
-        pieces = [
-            replace(case, form=form) for form in difference.pieces if not self._is_empty_form(form)
-        ]
-        # When narrowing, part of the difference will do: all its values are valid, whereas a
-        # loosened case lets the model write invalid ones.
-        if (difference.whole and not unwanted.loosened) or (narrow and pieces):
-            return pieces
-        return [case.loosening(origin)]
+        if unwanted.loosened or not difference.whole:
+            return [case.loosening(origin)]
+        kept = (form for form in difference.pieces if not self._is_empty_form(form))
+        return [replace(case, form=form) for form in kept]
 
     def _term(self, term: Term) -> list[Case]:
         match term:
@@ -187,7 +177,8 @@ class Walk:
         cases = _EVERYTHING
         for keyword, factor in factors:
             cases = self._meet(cases, factor, subschema.origin(keyword), essential=factor is own)
-        return [replace(case, form=self._unevaluated(subschema, case.form)) for case in cases]
+        cases = [replace(case, form=self._unevaluated(subschema, case.form)) for case in cases]
+        return [*cases, Case(forms.NULL, Intent.NAMED)] if "nullable" in order else cases
 
     def _factors(self, subschema: Subschema) -> Iterator[tuple[str, list[Case]]]:
         """For each keyword that brings in other schemas, the cases that it allows."""
@@ -198,20 +189,18 @@ class Walk:
                 # What a dynamic reference means depends on the path that led to it.
                 yield keyword, cases if keyword == "$ref" else [c.loosening(origin) for c in cases]
             elif keyword in ("enum", "const"):
-                yield keyword, literal_cases(value if keyword == "enum" else [value])
+                members = value if keyword == "enum" else [value]
+                yield keyword, literal_cases(members, subschema.keywords.get("type", ()))
             elif keyword == "allOf":
                 yield from ((keyword, self._inside(subschema, schema)) for schema in value)
             elif keyword == "anyOf":
-                yield (
-                    keyword,
-                    [case for schema in value for case in self._inside(subschema, schema)],
-                )
+                yield keyword, [case for each in value for case in self._branch(subschema, each)]
             elif keyword == "oneOf":
                 yield keyword, list(self._one_of(subschema, value))
             elif keyword == "not":
                 yield keyword, self._term(Excluding(self._node(subschema, value), origin))
             elif keyword == "if" and ("then" in subschema.keywords or "else" in subschema.keywords):
-                yield keyword, self._conditional(subschema)
+                yield keyword, _without_gates(self._conditional(subschema))
             elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
                 yield from (
                     (keyword, self._dependent(subschema, origin, *pair)) for pair in value.items()
@@ -220,13 +209,22 @@ class Walk:
     def _inside(self, parent: Subschema, schema: Any) -> list[Case]:
         return self._term(self._document.inside(parent, schema))
 
+    def _branch(self, parent: Subschema, schema: Any) -> list[Case]:
+        """A branch of a union fixes the order only of the keys that it lists itself."""
+        return [
+            replace(case, form=replace(form, gates=form.gates.intersection(form.listed)))
+            if isinstance(form := case.form, Objects)
+            else case
+            for case in self._inside(parent, schema)
+        ]
+
     def _one_of(self, subschema: Subschema, schemas: list[Any]) -> Iterator[Case]:
         branches = [
             Excluding(self._node(subschema, schema), subschema.origin("oneOf"))
             for schema in schemas
         ]
         for index, schema in enumerate(schemas):
-            for case in self._inside(subschema, schema):
+            for case in self._branch(subschema, schema):
                 yield replace(
                     case, excluded=(*case.excluded, *branches[:index], *branches[index + 1 :])
                 )
@@ -254,9 +252,8 @@ class Walk:
         if isinstance(needs, list):
             present = [Case(Objects(required=(name, *needs)))]
         else:
-            present = self._meet(
-                [Case(Objects(required=(name,)))], self._inside(subschema, needs), origin
-            )
+            needed = _without_gates(self._inside(subschema, needs))
+            present = self._meet([Case(Objects(required=(name,)))], needed, origin)
         absent = Case(Objects().with_member(name, NEVER))
         return [
             *(case for case in _EVERYTHING if not isinstance(case.form, Objects)),
@@ -291,8 +288,27 @@ class Walk:
                 if not (prune and self._is_empty_form(case.form)):
                     met[case] = None
             if len(met) > limit and not essential:
-                return [case.loosening(origin) for case in left]
+                return [_listing_keys(case, right).loosening(origin) for case in left]
         return list(met)
+
+
+def _without_gates(cases: list[Case]) -> list[Case]:
+    """A key that is required only on a condition may come anywhere, as an optional one may."""
+    return [
+        replace(case, form=replace(case.form, gates=frozenset()))
+        if isinstance(case.form, Objects)
+        else case
+        for case in cases
+    ]
+
+
+def _listing_keys(case: Case, others: list[Case]) -> Case:
+    """The case with the others' keys listed too, so that narrowing doesn't forbid them."""
+    objects = [other.form for other in others if isinstance(other.form, Objects)]
+    names = {name: forms.ANYTHING for form in objects for name in form.names}
+    patterns = {pattern: forms.ANYTHING for form in objects for pattern in form.patterns}
+    listing = Case(Objects((forms.Clause(names, tuple(patterns.items())),)))
+    return case.meet(listing) or case
 
 
 def _closed(form: Form) -> Form:

@@ -11,6 +11,8 @@ from endstop.contract.errors import BadRequest
 
 REFUSAL_SECONDS = 30.0
 """Long enough to absorb a client's retries, but short, since a timeout may be due to load."""
+_WEIGHING_SECONDS = 0.1
+"""How often a hit has all entries weighed again. Values grow as they are used."""
 
 Value = TypeVar("Value")
 
@@ -24,11 +26,22 @@ class _Refusal:
 class MemoryTier(Generic[Value]):
     """An LRU cache bounded in bytes. The newest entry is in use, so it stays even if too large."""
 
-    def __init__(self, max_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        max_bytes: int,
+        weigh: Callable[[Value], int] = lambda _: 0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """An entry's size is what `put` was told, plus what `weigh` says of it at the time."""
         self._max_bytes = max_bytes
+        self._weigh = weigh
         self._clock = clock
         self._entries: OrderedDict[Hashable, tuple[Value | _Refusal, int]] = OrderedDict()
-        self.size_bytes = 0
+        self._trimmed_at = clock()
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(self._size(*entry) for entry in self._entries.values())
 
     def get(self, key: Hashable) -> Value | None:
         """The cached value or None. Raises the cached error if the key was refused recently."""
@@ -37,23 +50,27 @@ class MemoryTier(Generic[Value]):
         value, _ = self._entries[key]
         if not isinstance(value, _Refusal):
             self._entries.move_to_end(key)
+            if self._clock() > self._trimmed_at + _WEIGHING_SECONDS:
+                self._trim()
             return value
         if self._clock() < value.expires:
             raise copy.copy(value.error)
-        self._drop(key)
+        del self._entries[key]
         return None
 
     def put(self, key: Hashable, value: Value | _Refusal, size: int) -> None:
-        if key in self._entries:
-            self._drop(key)
         self._entries[key] = value, size
-        self.size_bytes += size
-        while self.size_bytes > self._max_bytes and len(self._entries) > 1:
-            self._drop(next(iter(self._entries)))
+        self._entries.move_to_end(key)
+        self._trim()
 
     def refuse(self, key: Hashable, error: BadRequest, size: int) -> None:
         # A copy has no traceback, which would keep the frames' large strings alive.
         self.put(key, _Refusal(copy.copy(error), self._clock() + REFUSAL_SECONDS), size)
 
-    def _drop(self, key: Hashable) -> None:
-        self.size_bytes -= self._entries.pop(key)[1]
+    def _size(self, value: Value | _Refusal, size: int) -> int:
+        return size if isinstance(value, _Refusal) else size + self._weigh(value)
+
+    def _trim(self) -> None:
+        excess, self._trimmed_at = self.size_bytes - self._max_bytes, self._clock()
+        while excess > 0 and len(self._entries) > 1:
+            excess -= self._size(*self._entries.popitem(last=False)[1])

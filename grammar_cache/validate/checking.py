@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NoReturn
 
-import regex
 from referencing.exceptions import Unresolvable
 
 from endstop.contract.errors import BadRequest
-from endstop.grammar_cache.validate.validators import validator_for
+from endstop.grammar_cache.patterns.syntax import PatternError
+from endstop.grammar_cache.schema.dialect import Number, pointer_step, read_schema
+from endstop.grammar_cache.validate.validators import JsonObject, Validator
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,13 @@ class Violation:
     message: str
 
 
-class _Number(Decimal):
-    def __repr__(self) -> str:
-        return str(self)
-
-
 def find_violation(schema: str, document: str) -> Violation | None:
     """The first way in which the document breaks the schema. Both are JSON texts.
 
     A hostile schema can make this run for ever. `GrammarCache.check` runs it under a time limit.
     """
     try:
-        exact, rounded = _parse(document, _Number), _parse(document, _as_double)
+        exact, rounded = _parse(document, Number), _parse(document, _as_double)
     except (ValueError, ArithmeticError, RecursionError) as error:
         return Violation("json", "", f"not valid JSON: {error}")
     # Most programs read numbers as doubles, to which 0.99999999999999999999 is not below 1.
@@ -44,34 +40,35 @@ def find_violation(schema: str, document: str) -> Violation | None:
 
 def _validate(schema: str, value: Any) -> Violation | None:
     try:
-        error = next(_validator(schema).iter_errors(value), None)
+        error = _validator(schema).first_error(value)
     except Unresolvable as cause:
         raise BadRequest(f"The $ref {cause.ref!r} points to nothing in the schema.") from None
-    except regex.error as cause:
+    except PatternError as cause:
         raise BadRequest(f"The schema has an invalid pattern: {cause}.") from None
     except RecursionError:
         raise BadRequest("The schema's $refs loop, or the reply is too deep to check.") from None
     if error is None:
         return None
-    steps = (str(step).replace("~", "~0").replace("/", "~1") for step in error.absolute_path)
-    pointer = "".join(f"/{step}" for step in steps)
+    pointer = "".join(f"/{pointer_step(str(step))}" for step in error.absolute_path)
     # A message quotes the value, which may be the whole document.
     text = error.message
     message = text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
-    return Violation(error.validator or "false", pointer, message)
+    return Violation(str(error.validator or "false"), pointer, message)
 
 
 @functools.lru_cache(maxsize=64)
-def _validator(schema: str) -> Any:
-    return validator_for(_parse(schema, _Number))
+def _validator(schema: str) -> Validator:
+    return Validator(read_schema(schema))
 
 
 def _parse(text: str, number: Callable[[str], Decimal]) -> Any:
-    return json.loads(text, parse_float=number, parse_constant=_refuse_constant)
+    return json.loads(
+        text, parse_float=number, parse_constant=_refuse_constant, object_pairs_hook=JsonObject
+    )
 
 
 def _as_double(text: str) -> Decimal:
-    return _Number(repr(value) if math.isfinite(value := float(text)) else text)
+    return Number(repr(value) if math.isfinite(value := float(text)) else text)
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -1,11 +1,12 @@
-"""`jsonschema`'s validators, with ECMA patterns, exact decimals and our formats.
+"""A `jsonschema` validator that reads a schema as the grammar does.
 
-Numbers come as `int` or `Decimal`. The library reads patterns with Python's `re` wherever it
-looks at `patternProperties`, so each of those keywords is replaced.
+Numbers come as `int` or `Decimal`. The library reads patterns with Python's `re`, and repeats its
+work at each level of a recursive union, so the keywords that do either are replaced.
 """
 
 import functools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -15,69 +16,115 @@ from jsonschema import ValidationError
 from referencing import Registry
 from referencing.jsonschema import lookup_recursive_ref
 
-from endstop.grammar_cache.validate.ecma_regex import compile_pattern
+from endstop.grammar_cache.patterns.matching import compile_pattern
+from endstop.grammar_cache.schema.dialect import Schema, subschemas
 from endstop.grammar_cache.validate.format_checks import FORMAT_CHECKS
 
 Errors = Iterator[ValidationError]
 Keyword = Callable[[Any, Any, Any, Any], Errors]
 
 _DRAFTS: dict[str, Any] = {
-    "draft-03": jsonschema.Draft3Validator,
+    "draft-03": jsonschema.Draft4Validator,
     "draft-04": jsonschema.Draft4Validator,
     "draft-06": jsonschema.Draft6Validator,
     "draft-07": jsonschema.Draft7Validator,
     "2019-09": jsonschema.Draft201909Validator,
     "2020-12": jsonschema.Draft202012Validator,
 }
+_STOCK = {name: keyword for d in _DRAFTS.values() for name, keyword in d.VALIDATORS.items()}
+
+_verdicts: ContextVar[dict[tuple[int, int], bool] | None] = ContextVar("verdicts")
+"""Whether a value is valid under a subschema, by their ids, in the document being checked."""
 
 
-def validator_for(schema: Any) -> Any:
-    """A validator for the schema's own draft. Its registry is empty, so it fetches nothing."""
-    declared = str(schema.get("$schema")) if isinstance(schema, dict) else ""
-    draft = next((name for name in _DRAFTS if name in declared), "2020-12")
-    if draft == "2020-12" and _has_items_list(schema):
-        draft = "2019-09"
-    return _extended(_DRAFTS[draft])(schema, registry=Registry())
+class JsonObject(dict[str, Any]):
+    """A JSON object that knows which of its keys came twice."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        last = {key: index for index, (key, _) in enumerate(pairs)}
+        self.repeated = [key for index, (key, _) in enumerate(pairs) if last[key] != index]
 
 
-def _has_items_list(value: Any) -> bool:
-    """Whether a tuple is spelled `"items": [...]`, which 2020-12 can't read."""
-    if isinstance(value, list):
-        return any(map(_has_items_list, value))
-    return isinstance(value, dict) and (
-        isinstance(value.get("items"), list)
-        or any(
-            _has_items_list(inner)
-            for key, inner in value.items()
-            if key not in ("const", "default", "enum", "example", "examples")
-        )
-    )
+class Validator:
+    """Its registry is empty, so it fetches nothing."""
+
+    def __init__(self, schema: Schema) -> None:
+        found = [subschema for _, subschema in subschemas(schema.root)]
+        for subschema in found:
+            subschema.pop("$schema", None)  # The library would switch to its stock validator.
+        self._is_dynamic = any("$dynamicRef" in each or "$recursiveRef" in each for each in found)
+        self._validator = _validator_class(schema.draft)(schema.root, registry=Registry())
+
+    def first_error(self, value: Any) -> ValidationError | None:
+        # With a dynamic reference, a verdict also depends on the way to the subschema.
+        _verdicts.set(None if self._is_dynamic else {})
+        return next(self._validator.iter_errors(value), None)
 
 
 @functools.cache
-def _extended(stock: Any) -> Any:
-    keywords = {name: keyword for name, keyword in _KEYWORDS.items() if name in stock.VALIDATORS}
+def _validator_class(draft: str) -> Any:
+    stock, applicable = _DRAFTS[draft], Schema(True, draft).applicable
+    keywords = _STOCK | _KEYWORDS
     keywords |= _bounds("minimum", "exclusiveMinimum") | _bounds("maximum", "exclusiveMaximum")
-    keywords.setdefault("dependencies", _DRAFTS["draft-07"].VALIDATORS["dependencies"])
     types = stock.TYPE_CHECKER
     if types.is_type(1.0, "integer"):
         types = types.redefine("integer", _is_whole)
-    extended = jsonschema.validators.extend(stock, keywords, type_checker=types)  # type: ignore[no-untyped-call]
-    stock_evolve = extended.evolve
+    return jsonschema.validators.create(
+        stock.META_SCHEMA,
+        {name: _unless_nullable(keyword) for name, keyword in keywords.items()},
+        type_checker=types,
+        id_of=stock.ID_OF,
+        applicable_validators=lambda schema: applicable(schema).items(),  # type: ignore[arg-type]
+    )
 
-    def evolve(self: Any, **changes: Any) -> Any:
-        # At a `$schema`, as after `"$ref": "#"`, the library would switch to its stock validator.
-        evolved = stock_evolve(self, **changes)
-        if type(evolved) is extended:
-            return evolved
-        return _extended(evolved.__class__)(evolved.schema, _resolver=evolved._resolver)
 
-    extended.evolve = evolve
-    return extended
+def _unless_nullable(keyword: Keyword) -> Keyword:
+    def check(validator: Any, argument: Any, value: Any, schema: Any) -> Errors:
+        if value is None and schema.get("nullable") is True:
+            return iter(())
+        return keyword(validator, argument, value, schema)
+
+    return check
 
 
 def _is_whole(_checker: Any, value: Any) -> bool:
     return type(value) is int or (isinstance(value, Decimal) and value == value.to_integral_value())
+
+
+def _holds(validator: Any, subschema: Any, value: Any) -> bool:
+    verdicts, key = _verdicts.get(), (id(subschema), id(value))
+    if verdicts and key in verdicts:
+        return verdicts[key]
+    verdict = next(validator.descend(value, subschema), None) is None
+    if verdicts is not None:
+        verdicts[key] = verdict
+    return verdict
+
+
+def _ref(validator: Any, target: Any, value: Any, schema: Any) -> Errors:
+    # The sign sets a verdict on the target apart from one on the schema that refers to it.
+    verdicts, key = _verdicts.get(), (-id(schema), id(value))
+    if not (verdicts and key in verdicts):
+        if error := next(_STOCK["$ref"](validator, target, value, schema), None):
+            yield error
+        elif verdicts is not None:
+            verdicts[key] = True
+
+
+def _any_of(validator: Any, options: Any, value: Any, _schema: Any) -> Errors:
+    if not any(_holds(validator, option, value) for option in options):
+        yield ValidationError(f"{value!r} is not valid under any of the given schemas")
+
+
+def _one_of(validator: Any, options: Any, value: Any, _schema: Any) -> Errors:
+    if (count := sum(_holds(validator, option, value) for option in options)) != 1:
+        yield ValidationError(f"{value!r} is valid under {count} of the given schemas, not one")
+
+
+def _if(validator: Any, condition: Any, value: Any, schema: Any) -> Errors:
+    branch = "then" if _holds(validator, condition, value) else "else"
+    yield from validator.descend(value, schema.get(branch, True), schema_path=branch)
 
 
 def _bounds(inclusive: str, exclusive: str) -> dict[str, Keyword]:
@@ -96,6 +143,25 @@ def _bounds(inclusive: str, exclusive: str) -> dict[str, Keyword]:
     return {inclusive: inclusive_bound, exclusive: exclusive_bound}
 
 
+def _items(validator: Any, items: Any, value: Any, schema: Any) -> Errors:
+    if isinstance(items, list):
+        yield from _STOCK["prefixItems"](validator, items, value, schema)
+    else:
+        yield from _STOCK["items"](validator, items, value, schema)
+
+
+def _additional_items(validator: Any, subschema: Any, value: Any, schema: Any) -> Errors:
+    if isinstance(schema.get("items"), list):
+        yield from _STOCK["items"](validator, subschema, value, {"prefixItems": schema["items"]})
+
+
+def _properties(validator: Any, properties: Any, value: Any, schema: Any) -> Errors:
+    for key in value.repeated if isinstance(value, JsonObject) else ():
+        if key in properties:
+            yield ValidationError(f"the property {key!r} comes twice")
+    yield from _STOCK["properties"](validator, properties, value, schema)
+
+
 def _multiple_of(validator: Any, factor: Any, value: Any, _schema: Any) -> Errors:
     if validator.is_type(value, "number") and Fraction(value) % Fraction(factor):
         yield ValidationError(f"{value!r} is not a multiple of {factor}")
@@ -112,14 +178,6 @@ def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Errors:
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _required(_validator: Any, names: Any, value: Any, _schema: Any) -> Errors:
-    # Draft 3's `"required": true` lingers in later schemas, where it means nothing.
-    if isinstance(value, dict) and isinstance(names, list):
-        for name in names:
-            if name not in value:
-                yield ValidationError(f"{name!r} is a required property")
-
-
 def _pattern_properties(validator: Any, patterns: Any, value: Any, _schema: Any) -> Errors:
     if isinstance(value, dict):
         for pattern, subschema in patterns.items():
@@ -134,10 +192,28 @@ def _additional_properties(validator: Any, subschema: Any, value: Any, schema: A
 
 def _unevaluated_properties(validator: Any, subschema: Any, value: Any, schema: Any) -> Errors:
     if isinstance(value, dict):
-        rest = {key: inner for key, inner in schema.items() if key != "unevaluatedProperties"}
-        yield from _other_properties(
-            validator, subschema, value, _evaluated(validator, rest, value)
-        )
+        known = set[str]()
+        for _, part in _applying(validator, schema, value):
+            closes = "unevaluatedProperties" in part and part is not schema
+            known.update(value if closes or "additionalProperties" in part else _named(part, value))
+        yield from _other_properties(validator, subschema, value, known)
+
+
+def _unevaluated_items(validator: Any, subschema: Any, value: Any, schema: Any) -> Errors:
+    if not isinstance(value, list):
+        return
+    rest = dict(enumerate(value))
+    for inner, part in _applying(validator, schema, value):
+        is_tuple = isinstance(part.get("items"), list)
+        closes = "unevaluatedItems" in part and part is not schema
+        if closes or ("additionalItems" if is_tuple else "items") in part:
+            return
+        prefix = len(part.get("items" if is_tuple else "prefixItems", ()))
+        contains = part.get("contains", False)
+        rest = {i: v for i, v in rest.items() if i >= prefix and not _holds(inner, contains, v)}
+    for index, item in rest.items():
+        if not _holds(validator, subschema, item):
+            yield ValidationError(f"the item {item!r} is not allowed", path=[index])
 
 
 def _other_properties(validator: Any, subschema: Any, value: Any, known: set[str]) -> Errors:
@@ -158,40 +234,42 @@ def _named(schema: Any, value: dict[str, Any]) -> set[str]:
     return keys
 
 
-def _evaluated(validator: Any, schema: Any, value: dict[str, Any]) -> set[str]:
-    """The keys covered by the schema, or by a subschema that applies to this same object."""
+def _applying(validator: Any, schema: Any, value: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The schema, and each subschema that holds for this same value, with its validator."""
     if isinstance(schema, bool):
-        return set()
-    if "additionalProperties" in schema or "unevaluatedProperties" in schema:
-        return set(value)
-
-    def holds(subschema: Any) -> bool:
-        return next(validator.descend(value, subschema), None) is None
-
+        return
+    yield validator, schema
     parts = [part for name in ("allOf", "anyOf", "oneOf") for part in schema.get(name, ())]
-    parts += [part for key, part in schema.get("dependentSchemas", {}).items() if key in value]
+    if isinstance(value, dict):
+        parts += [part for key, part in schema.get("dependentSchemas", {}).items() if key in value]
     if "if" in schema:
-        parts += [schema["if"], schema.get("then" if holds(schema["if"]) else "else", True)]
+        branch = "then" if _holds(validator, schema["if"], value) else "else"
+        parts += [schema["if"], schema.get(branch, True)]
+    for part in parts:
+        if _holds(validator, part, value):
+            yield from _applying(validator, part, value)
     resolver = validator._resolver
     targets = [resolver.lookup(schema[name]) for name in ("$ref", "$dynamicRef") if name in schema]
     if "$recursiveRef" in schema:
         targets.append(lookup_recursive_ref(resolver))
-
-    keys = _named(schema, value)
-    for part in filter(holds, parts):
-        keys |= _evaluated(validator, part, value)
     for target in targets:
         inner = validator.evolve(schema=target.contents, _resolver=target.resolver)
-        keys |= _evaluated(inner, target.contents, value)
-    return keys
+        yield from _applying(inner, target.contents, value)
 
 
 _KEYWORDS: dict[str, Keyword] = {
+    "$ref": _ref,
+    "additionalItems": _additional_items,
     "additionalProperties": _additional_properties,
+    "anyOf": _any_of,
     "format": _format,
+    "if": _if,
+    "items": _items,
     "multipleOf": _multiple_of,
+    "oneOf": _one_of,
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
-    "required": _required,
+    "properties": _properties,
+    "unevaluatedItems": _unevaluated_items,
     "unevaluatedProperties": _unevaluated_properties,
 }

@@ -19,7 +19,7 @@ BYTES = Vocabulary(
 
 def scripted(*steps):
     """A constraint with one plan for each step: hang, slow, large, refuse, crash or ok."""
-    return Constraint(Literals(("script", *steps)), backend="xgrammar")
+    return Constraint(Literals(("script", *steps)))
 
 
 def step_of(plan):

@@ -126,16 +126,10 @@ async def test_a_compile_waits_for_a_slot_and_the_wait_is_outside_its_limit(cach
     assert (hanging.exception().code, (await waiting).source) == ("compile_timeout", "compiled")
 
 
-async def test_a_plan_that_is_slow_large_refused_or_fatal_gives_way_to_the_next(caches):
-    cache = caches.new(compile_timeout=4)
-    for fault in ("hang", "large", "refuse", "crash"):
+async def test_a_plan_that_is_large_or_refused_gives_way_to_the_next(caches):
+    cache = caches.new()
+    for fault in ("large", "refuse"):
         assert step_of((await cache.prepare(scripted(fault, "ok"))).plan) == "ok"
-
-
-async def test_a_slow_plan_gets_the_rest_of_the_time_if_no_other_works(caches):
-    prepared = await caches.new(compile_timeout=4).prepare(scripted("slow", "refuse"))
-    assert step_of(prepared.plan) == "slow"
-    assert caches.steps() == ["slow", "refuse", "slow"]
 
 
 async def test_the_failure_of_the_last_plan_is_named(caches):

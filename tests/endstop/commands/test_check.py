@@ -86,7 +86,7 @@ def test_an_error_names_the_file_and_the_place(file, weightless, content, cause)
     if content is not None:
         file.write_bytes(content)
     with pytest.raises(EndstopError, match=cause) as raised:
-        check(str(file), CheckSettings(model=weightless), as_json=False)
+        check(str(file), CheckSettings(model=weightless))
     assert raised.value.message.startswith(f"{file}: ")
 
 

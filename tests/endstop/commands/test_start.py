@@ -75,7 +75,7 @@ def test_help_and_version_need_no_heavy_import():
         ("acme/empty", "has no config.json"),
         ("acme/sharded --revision v9", "no revision 'v9'"),
         ("acme/sharded --chat-template missing.jinja", "--chat-template: "),
-        ("acme/sharded --whitespace-pattern x*", "--whitespace-pattern may match only"),
+        ("acme/sharded --whitespace-pattern x*", "--whitespace-pattern must match JSON whitespace"),
         ("acme/sharded --api-key hunter2 --api-key=", "--api-key: A key must"),
         ("acme/sharded --replicas 2", "--replicas above 1 needs --ray"),
         ("acme/sharded -tp 2", "tensor parallelism. Serve it with vLLM"),

@@ -55,7 +55,7 @@ def test_the_grammar_that_is_sent_takes_just_the_valid_documents(sent, document,
 def test_at_any_budget_a_reply_validates_fits_and_is_unchanged_if_it_has_room(
     document, size, spare
 ):
-    text, budget = json.dumps(document), estimate_tokens(GRAMMAR.closings.shortest) + spare
+    text, budget = json.dumps(document), estimate_tokens(GRAMMAR.tracker.shortest) + spare
     request = Request("", PROMPT, budget, plan=PLAN, close=True, stops=Stops(('"', ",")))
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
     relay, deltas = Relay(request, 0, GRAMMAR), []

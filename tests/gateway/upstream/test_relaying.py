@@ -79,7 +79,7 @@ def test_an_image_from_a_tool_is_refused_and_not_dropped(caller):
         {"bootstrap_host": "127.0.0.1"},
         {"kv_transfer_params": {"remote_host": "127.0.0.1"}},
         {"stop_regex": "a"},
-        {"n_predict": 5},
+        {"n_cmpl": 5},
     ],
     ids=lambda fields: next(iter(fields)),
 )

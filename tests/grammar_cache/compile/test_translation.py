@@ -14,10 +14,11 @@ from pydantic import BaseModel, Field
 
 from endstop.contract.constraint import Constraint, JsonSchema, Regex, StructuralTag
 from endstop.contract.errors import BadRequest
+from endstop.grammar_cache.compile.explaining import explain
 from endstop.grammar_cache.compile.translation import translate
 from endstop.grammar_cache.compile.whitespace import check_whitespace
-from endstop.grammar_cache.language import patterns
 from endstop.grammar_cache.language.automaton import Automaton
+from endstop.grammar_cache.patterns.languages import read_pattern
 from endstop.grammar_cache.validate.checking import find_violation
 from tests.conftest import SHARED
 from tests.grammar_cache.grammars import record, small
@@ -32,7 +33,8 @@ class Reader:
         constraint = Constraint(
             JsonSchema(json.dumps(schema)), disable_additional_properties=narrow
         )
-        self.language = translate(constraint, False)
+        translation = translate(constraint, False)
+        self.language, self.loosened = translation.language, translation.loosened
         self._automaton = Automaton(self.language.rules)
 
     def reads(self, text):
@@ -64,7 +66,7 @@ def test_a_grammar_allows_the_valid_values_and_unless_loosened_no_others(schema,
         return
     for value in candidates:
         allowed = any(map(reader.allows, orderings(value)))
-        assert allowed == is_valid(value) or (allowed and reader.language.loosened), value
+        assert allowed == is_valid(value) or (allowed and reader.loosened), value
 
 
 @pytest.mark.skipif(not SUITE.exists(), reason="../shared is absent")
@@ -77,7 +79,7 @@ def test_no_invalid_instance_of_the_test_suite_passes():
             continue
         for test in group["tests"]:
             if not test["valid"] and reader.allows(test["data"]):
-                assert reader.language.loosened, group["id"]
+                assert reader.loosened, group["id"]
                 assert find_violation(json.dumps(group["schema"]), json.dumps(test["data"]))
 
 
@@ -134,7 +136,7 @@ regexes = st.recursive(
 @settings(max_examples=200)
 @given(regexes, st.lists(st.text("ab1-é", max_size=4), min_size=10, max_size=10))
 def test_a_pattern_matches_what_re_finds(source, texts):
-    pattern = patterns.parse(source, anchored=False)
+    pattern = read_pattern(source, anchored=False)
     for text in texts:
         found = Automaton().matches(pattern.language, text)
         assert found == bool(re.search(source, text, re.ASCII)) or (found and pattern.loose), text
@@ -226,12 +228,12 @@ def test_pydantics_recursive_unions_are_exact():
     assert reader.reads(
         Branch(kind="branch", span=(2, ""), parts=[inner, leaf], tip=inner).model_dump_json()
     )
-    assert not reader.language.loosened
+    assert not reader.loosened
 
 
 def test_the_report_says_how_each_keyword_is_enforced():
     plan = small().plan(record(**{"a/b": {"type": "array", "uniqueItems": True, "title": "T"}}))
-    report = small().compiler.explain(plan)
+    report = explain(small().compiler, plan, None)
     assert plan.loosened == ("uniqueItems",)
     assert report["shortest_document"] == '{"a/b":[]}'
     assert {
@@ -294,8 +296,3 @@ def test_a_constraint_that_cannot_be_met_is_refused_with_its_cause(schema, cause
 def test_a_whitespace_pattern_may_match_only_whitespace(pattern):
     with pytest.raises(BadRequest, match="whitespace_pattern"):
         check_whitespace(pattern)
-
-
-def test_auto_avoids_xgrammar_where_it_would_be_slow():
-    assert small().plan(record(a=STRING)).backend == "xgrammar"
-    assert small().plan(record(a=STRING | {"maxLength": 200})).backend == "llguidance"

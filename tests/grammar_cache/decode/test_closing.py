@@ -31,7 +31,7 @@ ORDER = record(
 def replies(bench, plan, extra_budgets, seed=0):
     """Hostile replies at budgets from the shortest known document up, each checked to fit."""
     grammar, rng = bench.load(plan), random.Random(seed)
-    shortest = bench.compiler.explain(plan)["shortest_tokens"]
+    shortest = grammar.shortest_tokens
     for kind in (stubborn(bench.vocabulary), wandering(bench.vocabulary)):
         for budget in (shortest + extra for extra in extra_budgets):
             reply = generate(grammar.guide(budget), bench.vocabulary, kind(rng), budget)
@@ -40,7 +40,7 @@ def replies(bench, plan, extra_budgets, seed=0):
 
 
 @settings(max_examples=80)
-@given(schemas, st.sampled_from(["llguidance", "llguidance", "auto"]), st.booleans(), st.integers())
+@given(schemas, st.sampled_from(["auto", "auto", "xgrammar"]), st.booleans(), st.integers())
 def test_every_budget_gives_a_valid_document(schema, backend, narrow, seed):
     try:
         plan = small().plan(schema, backend=backend, disable_additional_properties=narrow)
@@ -147,7 +147,7 @@ def test_a_complete_reply_ends_rather_than_start_what_it_cannot_finish():
     ],
 )
 def test_a_closing_keeps_its_own_fillers_distinct(schema):
-    shortest = small().compiler.explain(small().plan(schema))["shortest_document"]
+    shortest = small().grammar(schema).tracker.shortest.decode()
     Draft202012Validator(schema).validate(json.loads(shortest))
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endstop.contract.errors import BadRequest
+from endstop.grammar_cache.patterns.matching import compile_pattern
 from endstop.grammar_cache.validate.checking import find_violation
-from endstop.grammar_cache.validate.ecma_regex import compile_pattern
 from tests.conftest import SHARED
 
 SCHEMAS = SHARED / "schemas"
@@ -94,7 +94,7 @@ def test_multiples_are_decided_in_decimal(count, factor):
         ({"$schema": DRAFT_4, "type": "integer"}, "1.0", "type"),
         ({"minimum": 1, "exclusiveMinimum": True}, "1", "minimum"),
         ({"$schema": DRAFT_4, "minimum": 1, "exclusiveMinimum": 0}, "1", None),
-        ({"$schema": DRAFT_7, "prefixItems": [False]}, "[1]", None),
+        ({"$schema": DRAFT_7, "prefixItems": [False]}, "[1]", "false"),
         ({"items": [{"type": "null"}], "additionalItems": False}, "[null, 1]", "additionalItems"),
         ({"dependencies": {"a": ["b"]}}, '{"a": 1}', "dependencies"),
         ({"$schema": DRAFT_7, "items": {"$ref": "#"}, "pattern": r"\d"}, '["٧"]', "pattern"),

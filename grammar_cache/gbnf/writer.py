@@ -13,6 +13,7 @@ from endstop.grammar_cache.language.notation import (
     quantifier,
     state_graph,
 )
+from endstop.grammar_cache.language.ranges import Ranges
 
 _MOST_LEXEME_STATES = 150
 _MOST_REPEATS = 1000  # llama.cpp refuses counts near 2,000.
@@ -22,12 +23,16 @@ def literal(text: str) -> str:
     return '"' + "".join(_escape(ord(char)) for char in text) + '"'
 
 
-def state_rules(name: str, graph: dict[Expr, dict[Expr, ex.Ranges]]) -> Iterator[tuple[str, str]]:
+def one_of(ranges: Ranges) -> str:
+    return char_class(ranges, _escape)
+
+
+def state_rules(name: str, graph: dict[Expr, dict[Expr, Ranges]]) -> Iterator[tuple[str, str]]:
     """One rule for each state, starting at NAME-0. xgrammar is slow on strings in other forms."""
     names = {state: f"{name}-{index}" for index, state in enumerate(graph)}
     for state, moves in graph.items():
         options = [
-            char_class(ranges, _escape) + (f" {names[after]}" if graph[after] else "")
+            one_of(ranges) + (f" {names[after]}" if graph[after] else "")
             for after, ranges in moves.items()
         ]
         if options:
@@ -41,8 +46,9 @@ def joined(lines: list[tuple[str, str]]) -> str:
 class Portable:
     """A grammar for another server. What is too large to write exactly is loosened."""
 
-    def __init__(self, root: Expr, rules: Rules) -> None:
+    def __init__(self, root: Expr, rules: Rules, keep_counts: bool = False) -> None:
         self.loosened = False
+        self._keep_counts = keep_counts
         self._machines: dict[Expr, str | None] = {}
         self._lines: list[tuple[str, str]] = []
         self._writer = writer = RuleWriter("s", self._leaf, root, *rules.values())
@@ -56,13 +62,13 @@ class Portable:
             case ex.Text():
                 return literal(expr.value)
             case ex.Chars():
-                return char_class(expr.ranges, _escape)
+                return one_of(expr.ranges)
             case ex.Ref():
                 return f"r{expr.rule}"
             case ex.Lexeme():
                 return self._machine(expr, _MOST_LEXEME_STATES)
             case ex.Repeat() if (count := max(expr.least, expr.most or 0)) > 1:
-                if count > _MOST_REPEATS:
+                if count > _MOST_REPEATS and not self._keep_counts:
                     self.loosened = True
                     expr = ex.Repeat(expr.item, min(expr.least, _MOST_REPEATS), None)
                 # llama.cpp multiplies a count by the size of a group, but not of a rule.

@@ -1,0 +1,112 @@
+"""What `POST /v1/grammars` says of a constraint: how it is enforced, and what can be written."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from endstop.contract.constraint import Constraint, JsonSchema, Plan
+from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests, translation_of
+from endstop.grammar_cache.compile.translation import translate
+from endstop.grammar_cache.decode.tracking import UNTRACKED, Position, Tracker
+from endstop.grammar_cache.schema.advice import advice
+from endstop.grammar_cache.validate.checking import find_violation
+
+_STRING = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?', re.DOTALL)
+_MOST_LISTED = 16
+_OPTIONS: list[tuple[dict[str, Any], str]] = [
+    ({"whitespace": r"[ \t\r\n]*"}, "`whitespace_pattern` doesn't allow this whitespace"),
+    ({"strict_property_order": False}, "`strict_property_order` keeps keys in the schema's order"),
+    (
+        {"disable_additional_properties": False},
+        "`disable_additional_properties` keeps to the keys and types that the schema names",
+    ),
+]
+
+
+def explain(compiler: Compiler, plan: Plan, examples: Sequence[str] | None) -> dict[str, Any]:
+    translation = translation_of(plan)
+    tracker = Tracker(translation.language if translation else None)
+    shortest = tracker.shortest
+    tokens = None if shortest is None else compiler.tokens.speller.tokens(shortest)
+    report: dict[str, Any] = {
+        "backend": plan.backend,
+        "keywords": [
+            {"pointer": str(origin)[1:], "keyword": origin.keyword, "enforced_by": how}
+            for origin, how in (translation.keywords.items() if translation else ())
+        ],
+        "shortest_document": None if shortest is None else shortest.decode(),
+        "shortest_tokens": None if tokens is None else len(tokens),
+    }
+    shape = plan.constraint.shape
+    report["warnings"] = []
+    if translation and isinstance(shape, JsonSchema):
+        report["warnings"] += advice(shape.text, translation.keywords)
+    if examples is not None:
+        with as_bad_requests():
+            report["examples"] = [
+                _tried(plan, tracker, text) if translation else _tried_in_lark(compiler, plan, text)
+                for text in examples
+            ]
+    return report
+
+
+def _tried(plan: Plan, tracker: Tracker, text: str) -> dict[str, Any]:
+    offset, position = _follow(tracker, text)
+    if offset == len(text) and (position.complete or position is UNTRACKED):
+        return {"writable": True}
+    found = repr(text[offset : offset + 20]) if offset < len(text) else "the end"
+    reason = f"The grammar expects {_expected(tracker, position)} here, not {found}."
+    if isinstance(plan.constraint.shape, JsonSchema):
+        reason = f"{_cause(plan.constraint, plan.constraint.shape, text, offset)}. {reason}"
+    return {"writable": False, "offset": offset, "reason": reason}
+
+
+def _tried_in_lark(compiler: Compiler, plan: Plan, text: str) -> dict[str, Any]:
+    read = compiler.load(plan, compiler.compile(plan)).completeness()
+    for offset, char in enumerate(text):
+        if not read(char) and read.lost:
+            reason = f"The grammar doesn't allow {text[offset : offset + 20]!r} here."
+            return {"writable": False, "offset": offset, "reason": reason}
+    if read(""):
+        return {"writable": True}
+    return {"writable": False, "offset": len(text), "reason": "The grammar expects more."}
+
+
+def _follow(tracker: Tracker, text: str) -> tuple[int, Position]:
+    """How many of the text's characters can be written, and where they lead."""
+    position = tracker.start
+    for offset, char in enumerate(text):
+        after = tracker.after(position, char.encode(errors="surrogatepass"))
+        if not tracker.is_viable(after):
+            return offset, position
+        position = after
+    return len(text), position
+
+
+def _expected(tracker: Tracker, position: Position) -> str:
+    if forced := tracker.forced(position, 40):
+        return repr(forced.decode())
+    spans = sorted(span for ranges in tracker.moves(position.state).values() for span in ranges)
+    listed = [repr(chr(a)) if a == b else f"{chr(a)!r} to {chr(b)!r}" for a, b in spans]
+    listed[_MOST_LISTED:] = ["others"] * (len(listed) > _MOST_LISTED)
+    return " or ".join(listed + ["the end"] * position.complete)
+
+
+def _cause(constraint: Constraint, schema: JsonSchema, text: str, offset: int) -> str:
+    if violation := find_violation(schema.text, text):
+        where = f" at {violation.pointer}" if violation.pointer else ""
+        return f"It isn't valid{where}: {violation.message}"
+    for change, cause in _OPTIONS:
+        other = replace(constraint, **change)
+        if other != constraint:
+            tracker = Tracker(translate(other, False).language)
+            if _follow(tracker, text)[0] > offset:
+                return f"It is valid, but {cause}"
+    for match in _STRING.finditer(text):
+        if match[2] and match.start() <= offset < match.end(1):
+            key = json.dumps(json.loads(match[1]), ensure_ascii=False)
+            if key == match[1]:
+                return f"It is valid, but {key} is ahead of a required key that is listed first"
+    return "It is valid, but the grammar spells this value in another way"

@@ -1,0 +1,113 @@
+"""Follows a reply through its grammar in bytes, whichever backend computes its masks."""
+
+import codecs
+from typing import NamedTuple
+
+from endstop.grammar_cache.language.automaton import LONGEST, Automaton
+from endstop.grammar_cache.language.expressions import NOTHING, Expr
+from endstop.grammar_cache.language.ranges import Ranges, filler_char, overlap, starting_with
+from endstop.grammar_cache.language.stored import Language
+from endstop.grammar_cache.options import MIB
+
+_SEARCH_STEPS = 300
+_MOST_MEMO_BYTES = 8 * MIB
+"""What one grammar may remember. It also bounds the work that one token may cause."""
+
+
+class Position(NamedTuple):
+    state: Expr
+    partial: bytes = b""
+    """The bytes read so far of an unfinished UTF-8 character."""
+
+    @property
+    def complete(self) -> bool:
+        return self.state.nullable and not self.partial
+
+
+LOST = Position(NOTHING)
+"""No match starts with the text so far."""
+UNTRACKED = Position(Expr())
+"""Only the backend knows: the grammar is in Lark, or the reply is too deep or too ambiguous."""
+
+
+class Tracker:
+    def __init__(self, language: Language | None) -> None:
+        """With no language, every position is `UNTRACKED`."""
+        rules, solved = (language.rules, language.solved) if language else ({}, {})
+        self._automaton = Automaton(rules, solved, _SEARCH_STEPS)
+        self.start = Position(language.root) if language else UNTRACKED
+        self.shortest = self.ending(self.start)
+        """A shortest known text of the whole grammar."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self._automaton.memo_bytes
+
+    def after(self, position: Position, data: bytes) -> Position:
+        if position is UNTRACKED:
+            return position
+        automaton, data = self._automaton, position.partial + data
+        if automaton.memo_bytes > _MOST_MEMO_BYTES:
+            automaton.forget()
+        before = automaton.memo_bytes
+        try:
+            text, used = codecs.utf_8_decode(data)
+            state = automaton.read(position.state, text)
+        except UnicodeDecodeError:
+            return LOST
+        except RecursionError:
+            return UNTRACKED
+        if automaton.memo_bytes - before > _MOST_MEMO_BYTES * max(len(text) // 8, 1):
+            return UNTRACKED
+        return LOST if state is NOTHING else Position(state, data[used:])
+
+    def is_viable(self, position: Position) -> bool:
+        """Whether some text can still complete the reply, for all that is known."""
+        if position.partial:
+            return bool(self._finishing(position))
+        state = position.state
+        return state is not NOTHING and (state.plain or self._automaton.shortest(state) is not None)
+
+    def moves(self, state: Expr) -> dict[Expr, Ranges]:
+        """The viable states that one character leads to, each with the characters that do."""
+        moves = self._automaton.moves(state).items()
+        return {after: ranges for after, ranges in moves if self.is_viable(Position(after))}
+
+    def ending(self, position: Position) -> bytes | None:
+        """The shortest text that completes the reply, if one is found."""
+        if position is UNTRACKED:
+            return None
+        try:
+            if position.partial:
+                endings = [
+                    filler_char(ranges).encode()[len(position.partial) :] + rest
+                    for after, ranges in self._finishing(position).items()
+                    if (rest := self.ending(Position(after))) is not None
+                ]
+                return min(endings, key=len, default=None)
+            text = self._automaton.shortest(position.state)
+        except RecursionError:
+            return None
+        return None if text is None or len(text) >= LONGEST else text.encode()
+
+    def is_spelled_out(self, position: Position) -> bool:
+        return self._automaton.is_spelled_out(position.state)
+
+    def forced(self, position: Position, most: int) -> bytes:
+        """The text that must come next, up to `most` characters."""
+        state, text = position.state, ""
+        while len(text) < most and not (position.partial or state.nullable):
+            try:
+                moves = self._automaton.moves(state)
+            except RecursionError:
+                break
+            spans = [span for ranges in moves.values() for span in ranges]
+            if len(spans) != 1 or spans[0][0] != spans[0][1]:
+                break
+            [state], text = moves, text + chr(spans[0][0])
+        return text.encode()
+
+    def _finishing(self, position: Position) -> dict[Expr, Ranges]:
+        """The moves by which the unfinished character can end."""
+        possible, moves = starting_with(position.partial), self.moves(position.state).items()
+        return {after: found for after, ranges in moves if (found := overlap(ranges, possible))}

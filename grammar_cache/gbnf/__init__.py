@@ -1,0 +1,1 @@
+"""GBNF, to and from our own notation."""

@@ -1,0 +1,119 @@
+"""The one reading of a schema that the grammar and the final check share.
+
+Schemas in use mix drafts, so a keyword of any draft is enforced under every other, unless that
+would allow what the declared draft forbids.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from endstop.contract.errors import BadRequest
+
+DRAFTS = ("draft-03", "draft-04", "draft-06", "draft-07", "2019-09", "2020-12")
+
+_DATA = {"const", "default", "enum", "example", "examples", "dependentRequired"}
+_MAPS_OF_SCHEMAS = {
+    *("properties", "patternProperties", "dependencies", "dependentSchemas"),
+    *("$defs", "definitions"),
+}
+_NULL_MEANS_SOMETHING = {"const", "default", "type"}
+
+
+class Number(Decimal):
+    """A JSON number that has a point or an exponent, read exactly."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@dataclass(frozen=True)
+class Schema:
+    root: dict[str, Any] | bool
+    draft: str
+
+    def applicable(self, subschema: dict[str, Any]) -> dict[str, Any]:
+        """Up to draft 7, the siblings of `$ref` are annotations."""
+        if "$ref" in subschema and self.draft.startswith("draft-"):
+            return {key: subschema[key] for key in ("$ref", "nullable") if key in subschema}
+        return subschema
+
+
+def read_schema(text: str) -> Schema:
+    try:
+        root = parse_json(text)
+    except ValueError as error:
+        raise BadRequest(f"The schema isn't valid JSON: {error}.") from None
+    if not isinstance(root, dict | bool):
+        raise BadRequest("A schema must be a JSON object or a boolean.")
+    declared, found = declared_draft(root), [each for _, each in subschemas(root)]
+    for subschema in found:
+        _respell(subschema, declared)
+    # 2020-12 has no place for a tuple that is spelled `"items": [...]`.
+    older = any(isinstance(subschema.get("items"), list) for subschema in found)
+    return Schema(root, "2019-09" if older and declared == "2020-12" else declared)
+
+
+def declared_draft(root: Any) -> str:
+    uri = str(root.get("$schema")) if isinstance(root, dict) else ""
+    return next((name for name in DRAFTS if name in uri), DRAFTS[-1])
+
+
+def subschemas(value: Any, pointer: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object that may be a schema, with its pointer. A `$ref` can lead under any keyword."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from subschemas(item, f"{pointer}/{index}")
+    elif isinstance(value, dict):
+        yield pointer, value
+        for keyword, inner in value.items():
+            here = f"{pointer}/{pointer_step(keyword)}"
+            if keyword in _MAPS_OF_SCHEMAS and isinstance(inner, dict):
+                for name, item in inner.items():
+                    yield from subschemas(item, f"{here}/{pointer_step(name)}")
+            elif keyword not in _DATA and isinstance(inner, dict | list):
+                yield from subschemas(inner, here)
+
+
+def _respell(schema: dict[str, Any], draft: str) -> None:
+    for keyword in [k for k, v in schema.items() if v is None and k not in _NULL_MEANS_SOMETHING]:
+        del schema[keyword]
+    if schema.get("properties") == []:
+        schema["properties"] = {}
+    # Draft 3's `"required": true` lingers in later schemas, where it means nothing.
+    if isinstance(schema.get("required"), bool):
+        del schema["required"]
+    if draft == "draft-03":
+        _respell_draft_3(schema)
+    if isinstance(schema.get("items"), list) or ("items" in schema and draft != "2020-12"):
+        schema.pop("prefixItems", None)
+    if schema.get("minContains") == 0 and draft.startswith("draft-"):
+        del schema["minContains"]
+
+
+def _respell_draft_3(schema: dict[str, Any]) -> None:
+    if isinstance(properties := schema.get("properties"), dict):
+        marked = (k for k, v in properties.items() if isinstance(v, dict) and v.get("required"))
+        schema.setdefault("required", [k for k in marked if properties[k]["required"] is True])
+    if "divisibleBy" in schema:
+        schema.setdefault("multipleOf", schema["divisibleBy"])
+    if bases := schema.get("extends"):
+        schema.setdefault("allOf", bases if isinstance(bases, list) else [bases])
+
+
+def parse_json(text: str) -> Any:
+    """Parse JSON, reading fractions as exact decimals."""
+    return json.loads(text, parse_float=_number, parse_constant=_number)
+
+
+def _number(text: str) -> Number:
+    value = Number(text)
+    if not value.is_finite() or abs(value.adjusted()) > 400:
+        raise ValueError(f"the number {text[:40]} is out of range: its exponent may be at most 400")
+    return value
+
+
+def pointer_step(key: str) -> str:
+    return key.replace("~", "~0").replace("/", "~1")
