@@ -23,8 +23,11 @@ from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 from endstop.grammar_cache.validate.checking import find_violation
 from loadtest import replay
+from loadtest.instances import KeyRules
 
 ROOMY = 1_000_000
+_LISTED = "valid instances with no unlisted key"
+_ORDERS = ("as they are", "with their optional keys last and in reverse")
 
 
 class Survey:
@@ -40,6 +43,7 @@ class Survey:
             kind.__name__: kind(self._vocabulary) for kind in (replay.wandering, replay.stubborn)
         }
         self.counts: Counter[str] = Counter()
+        self.writable: Counter[str] = Counter()
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.faults: dict[str, list[str]] = defaultdict(list)
 
@@ -53,8 +57,10 @@ class Survey:
             if plan.loosened:
                 self.faults["loosened"].append(f"{case['id']}: {', '.join(plan.loosened)}")
             self._instances(case, schema, grammar, plan)
+            by_default = self._prepare(constraint)[1]
+            self._completeness(case, by_default)
             if self._budget:
-                self._simulate(case["id"], schema, self._prepare(constraint)[1])
+                self._simulate(case["id"], schema, by_default)
         except BadRequest as error:
             self.faults["refused"].append(f"{case['id']}: {error}")
 
@@ -85,6 +91,21 @@ class Survey:
         for fault, indices in wrong.items():
             self.faults[fault].append(f"{case['id']}: tests {indices}")
 
+    def _completeness(self, case: dict[str, Any], grammar: Grammar) -> None:
+        rules = KeyRules(case["schema"])
+        for index, test in enumerate(case["tests"]):
+            if not test["valid"] or rules.has_unlisted_key(test["data"]):
+                continue
+            self.counts[_LISTED] += 1
+            values = test["data"], rules.optional_keys_last(test["data"])
+            for order, value in zip(_ORDERS, values, strict=True):
+                tokens = self._encode(json.dumps(value, ensure_ascii=False))
+                if replay.follow(grammar.guide(ROOMY), tokens, []):
+                    self.writable[order] += 1
+                else:
+                    fault = f"instances can't be written by default, {order}"
+                    self.faults[fault].append(f"{case['id']}: test {index}")
+
     def _simulate(self, name: str, schema: str, grammar: Grammar) -> None:
         for kind, chooser in self._choosers.items():
             guide, choose = grammar.guide(self._budget), chooser(random.Random(name))
@@ -100,6 +121,9 @@ class Survey:
 
     def report(self) -> str:
         lines = [f"{count:6} {name}" for name, count in self.counts.items()]
+        for order, count in self.writable.items():
+            share = count / self.counts[_LISTED]
+            lines.append(f"{count:6} of the {_LISTED} ({share:.1%}) can be written, {order}")
         for name, seconds in sorted(self.seconds.items()):
             p50, p99, worst = np.percentile(seconds or [0], [50, 99, 100]) * 1000
             lines.append(f"{name}: p50 {p50:.3f} ms, p99 {p99:.3f} ms, max {worst:.3f} ms of CPU")

@@ -23,6 +23,7 @@ from endstop.grammar_cache.schema.forms import (
     Term,
 )
 from endstop.grammar_cache.schema.keywords import literal_cases, own_cases
+from endstop.grammar_cache.schema.narrowing import narrowed
 from endstop.grammar_cache.schema.subtraction import Subtraction
 
 MAX_CASES = 128
@@ -108,8 +109,7 @@ class Walk:
             )
             cases = self._meet(cases, self._term(term), where)
         if narrow:
-            meant = [case for case in cases if case.intent is not Intent.INCIDENTAL] or cases
-            cases = [replace(case, form=_closed(case.form)) for case in meant]
+            cases = narrowed(cases, self._is_empty_form)
         resolved = []
         for case in cases:
             pieces = [replace(case, excluded=())]
@@ -309,17 +309,6 @@ def _listing_keys(case: Case, others: list[Case]) -> Case:
     patterns = {pattern: forms.ANYTHING for form in objects for pattern in form.patterns}
     listing = Case(Objects((forms.Clause(names, tuple(patterns.items())),)))
     return case.meet(listing) or case
-
-
-def _closed(form: Form) -> Form:
-    if (
-        isinstance(form, Objects)
-        and form.lists_properties
-        and not form.constrains_other_keys
-        and form.count.least <= len(form.names)
-    ):
-        return form.with_others(NEVER, form.names)
-    return form
 
 
 def pointer_of(node: Node) -> str:
