@@ -1,6 +1,7 @@
 """What `POST /v1/grammars` says of a constraint: how it is enforced, and what can be written."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -79,6 +80,7 @@ def _follow(tracker: Tracker, text: str) -> tuple[int, Position]:
     position = tracker.start
     for offset, char in enumerate(text):
         after = tracker.after(position, char.encode(errors="surrogatepass"))
+        tracker.allow(math.inf)  # The child process has a time limit of its own.
         if not tracker.is_viable(after):
             return offset, position
         position = after
@@ -88,6 +90,7 @@ def _follow(tracker: Tracker, text: str) -> tuple[int, Position]:
 def _expected(tracker: Tracker, position: Position) -> str:
     if forced := tracker.forced(position, 40):
         return repr(forced.decode())
+    tracker.allow(math.inf)
     spans = sorted(span for ranges in tracker.moves(position.state).values() for span in ranges)
     listed = [repr(chr(a)) if a == b else f"{chr(a)!r} to {chr(b)!r}" for a, b in spans]
     listed[_MOST_LISTED:] = ["others"] * (len(listed) > _MOST_LISTED)

@@ -12,7 +12,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.backends.interface import GaveUp, Library, Mask, Matcher
 from endstop.grammar_cache.decode.spelling import Speller
 from endstop.grammar_cache.decode.token_trie import TokenTrie
-from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position, Tracker
+from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, UNTRACKED, Position, Tracker
 from endstop.grammar_cache.decode.trie_walk import allowed_tokens
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.stored import Language
@@ -88,16 +88,15 @@ class Masks:
     def at(self, cursor: "Cursor") -> Mask:
         position = cursor.position
         if position is UNTRACKED:
-            if (mask := cursor.backend_mask()) is None:
-                raise Unavailable(
-                    "The reply is too deep or too ambiguous to follow in its grammar."
-                )
-            return mask
+            return _last_resort(cursor)
         if (mask := self._kept.get(position)) is None:
             if not (self._blind_spots and self._blind_spots(position)):
                 mask = cursor.backend_mask()
             if mask is None:
-                allowed = allowed_tokens(self.tokens.trie, self.tracker, position)
+                try:
+                    allowed = allowed_tokens(self.tokens.trie, self.tracker, position)
+                except TOO_HARD:
+                    return _last_resort(cursor)
                 mask = self.tokens.mask(allowed).copy()
             self._add_markers(mask, position)
             mask.flags.writeable = False
@@ -113,6 +112,12 @@ class Masks:
             after = self.tracker.after(position, text)
             if after is not LOST and after != self.tracker.after(position, b"x" * len(text)):
                 mask.view(np.uint32)[token // 32] |= 1 << token % 32
+
+
+def _last_resort(cursor: "Cursor") -> Mask:
+    if (mask := cursor.backend_mask()) is None:
+        raise Unavailable("The reply is too deep or too ambiguous to follow in its grammar.")
+    return mask
 
 
 class Cursor:

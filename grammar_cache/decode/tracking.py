@@ -4,6 +4,7 @@ import codecs
 from typing import NamedTuple
 
 from endstop.grammar_cache.language.automaton import LONGEST, Automaton
+from endstop.grammar_cache.language.derivatives import Overworked
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.ranges import Ranges, filler_char, overlap, starting_with
 from endstop.grammar_cache.language.stored import Language
@@ -12,6 +13,7 @@ from endstop.grammar_cache.options import MIB
 _SEARCH_STEPS = 300
 _MOST_MEMO_BYTES = 8 * MIB
 """What one grammar may remember. It also bounds the work that one token may cause."""
+TOO_HARD = (Overworked, RecursionError)
 
 
 class Position(NamedTuple):
@@ -43,22 +45,33 @@ class Tracker:
     def size_bytes(self) -> int:
         return self._automaton.memo_bytes
 
+    def allow(self, work: float = 1) -> None:
+        """Start a task, which may do this many times the work that one token may cause.
+
+        `step`, `moves` and `is_viable` are parts of a task, and raise `TOO_HARD` at its limit.
+        The other methods are whole tasks.
+        """
+        automaton = self._automaton
+        if automaton.memo_bytes > _MOST_MEMO_BYTES:
+            automaton.forget()
+        automaton.memo_limit = automaton.memo_bytes + work * _MOST_MEMO_BYTES
+
     def after(self, position: Position, data: bytes) -> Position:
         if position is UNTRACKED:
             return position
-        automaton, data = self._automaton, position.partial + data
-        if automaton.memo_bytes > _MOST_MEMO_BYTES:
-            automaton.forget()
-        before = automaton.memo_bytes
+        self.allow(max(len(data) // 8, 1))
+        try:
+            return self.step(position, data)
+        except TOO_HARD:
+            return UNTRACKED
+
+    def step(self, position: Position, data: bytes) -> Position:
+        data = position.partial + data
         try:
             text, used = codecs.utf_8_decode(data)
-            state = automaton.read(position.state, text)
         except UnicodeDecodeError:
             return LOST
-        except RecursionError:
-            return UNTRACKED
-        if automaton.memo_bytes - before > _MOST_MEMO_BYTES * max(len(text) // 8, 1):
-            return UNTRACKED
+        state = self._automaton.read(position.state, text)
         return LOST if state is NOTHING else Position(state, data[used:])
 
     def is_viable(self, position: Position) -> bool:
@@ -77,35 +90,44 @@ class Tracker:
         """The shortest text that completes the reply, if one is found."""
         if position is UNTRACKED:
             return None
+        self.allow()
         try:
-            if position.partial:
-                endings = [
-                    filler_char(ranges).encode()[len(position.partial) :] + rest
-                    for after, ranges in self._finishing(position).items()
-                    if (rest := self.ending(Position(after))) is not None
-                ]
-                return min(endings, key=len, default=None)
-            text = self._automaton.shortest(position.state)
-        except RecursionError:
+            return self._ending(position)
+        except TOO_HARD:
             return None
-        return None if text is None or len(text) >= LONGEST else text.encode()
 
     def is_spelled_out(self, position: Position) -> bool:
-        return self._automaton.is_spelled_out(position.state)
+        self.allow()
+        try:
+            return self._automaton.is_spelled_out(position.state)
+        except TOO_HARD:
+            return False
 
     def forced(self, position: Position, most: int) -> bytes:
         """The text that must come next, up to `most` characters."""
         state, text = position.state, ""
+        self.allow()
         while len(text) < most and not (position.partial or state.nullable):
             try:
                 moves = self._automaton.moves(state)
-            except RecursionError:
+            except TOO_HARD:
                 break
             spans = [span for ranges in moves.values() for span in ranges]
             if len(spans) != 1 or spans[0][0] != spans[0][1]:
                 break
             [state], text = moves, text + chr(spans[0][0])
         return text.encode()
+
+    def _ending(self, position: Position) -> bytes | None:
+        if position.partial:
+            endings = [
+                filler_char(ranges).encode()[len(position.partial) :] + rest
+                for after, ranges in self._finishing(position).items()
+                if (rest := self._ending(Position(after))) is not None
+            ]
+            return min(endings, key=len, default=None)
+        text = self._automaton.shortest(position.state)
+        return None if text is None or len(text) >= LONGEST else text.encode()
 
     def _finishing(self, position: Position) -> dict[Expr, Ranges]:
         """The moves by which the unfinished character can end."""

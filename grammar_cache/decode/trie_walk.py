@@ -2,53 +2,63 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from endstop.grammar_cache.decode.token_trie import Indices, TokenTrie
-from endstop.grammar_cache.decode.tracking import Position, Tracker
-from endstop.grammar_cache.language import expressions as ex
+from endstop.grammar_cache.decode.tracking import TOO_HARD, Position, Tracker
 from endstop.grammar_cache.language.expressions import Expr
 
-_MOST_THREADS = 4000
-"""Bounds one walk. Tokens longer than it got are left out, and shorter ones can spell them."""
+_MOST_STATES = 2000
+_DEEPER_WORK = 0.25
+"""These bound one walk. Tokens longer than it got are left out, and shorter ones can spell them."""
 _FEW_NODES = 12
 
 
 def allowed_tokens(trie: TokenTrie, tracker: Tracker, position: Position) -> NDArray[np.bool_]:
+    """Raises `TOO_HARD` if it can't even tell which characters may come next."""
     allowed = np.zeros(len(trie.node_of), bool)
+    tracker.allow(4)
     if position.partial:
         for token, data in trie.continuations:
-            allowed[token] = tracker.is_viable(tracker.after(position, data))
+            allowed[token] = tracker.is_viable(tracker.step(position, data))
         return allowed
+    first_moves = tracker.moves(position.state)
     states, state_of = _walk(trie, tracker, position.state)
     allowed[trie.whole] = state_of[trie.node_of[trie.whole]] >= 0
     tokens, lows, highs = trie.unfinished.T
     before = state_of[trie.node_of[tokens]]
-    for number in np.unique(before[before >= 0]):
-        here = before == number
-        for ranges in tracker.moves(states[number]).values():
-            firsts, lasts = np.array(ranges).T
-            # A span meets a range unless all ranges that begin by its end also end before it.
-            begun = np.searchsorted(firsts, highs[here], "right")
-            allowed[tokens[here][begun > np.searchsorted(lasts, lows[here])]] = True
+    with suppress(*TOO_HARD):
+        for number in np.unique(before[before >= 0]):
+            here = before == number
+            for ranges in (tracker.moves(states[number]) if number else first_moves).values():
+                firsts, lasts = np.array(ranges).T
+                # A span meets a range unless all ranges that begin by its end also end before it.
+                begun = np.searchsorted(firsts, highs[here], "right")
+                allowed[tokens[here][begun > np.searchsorted(lasts, lows[here])]] = True
     return allowed
 
 
 def _walk(trie: TokenTrie, tracker: Tracker, start: Expr) -> tuple[list[Expr], NDArray[np.int32]]:
     """The states that were reached, and for each node the index of its state, or -1."""
     states, state_of = {start: 0}, np.full(len(trie.codes), -1, np.int32)
-    state_of[0], level, threads = 0, {start: np.zeros(1, np.intp)}, 0
-    while level and threads < _MOST_THREADS:
+    state_of[0] = 0
+
+    def descend(level: dict[Expr, Indices]) -> dict[Expr, Indices]:
         reached = defaultdict(list)
         for state, nodes in level.items():
             for after, children in _split(trie, tracker, state, trie.children(nodes)):
+                state_of[children] = states.setdefault(after, len(states))
                 reached[after].append(children)
-        level = {state: np.concatenate(parts) for state, parts in reached.items()}
-        for state, nodes in level.items():
-            state_of[nodes] = states.setdefault(state, len(states))
-            threads += len(state.options) if isinstance(state, ex.Alt) else 1
+        return {state: np.concatenate(parts) for state, parts in reached.items()}
+
+    level = descend({start: np.zeros(1, np.intp)})
+    tracker.allow(_DEEPER_WORK)
+    with suppress(*TOO_HARD):
+        while level and len(states) < _MOST_STATES:
+            level = descend(level)
     return list(states), state_of
 
 
@@ -59,7 +69,7 @@ def _split(
     codes = trie.codes[nodes]
     if len(nodes) <= _FEW_NODES:
         for index, code in enumerate(codes.tolist()):
-            after = tracker.after(Position(state), chr(code).encode())
+            after = tracker.step(Position(state), chr(code).encode())
             if tracker.is_viable(after):
                 yield after.state, nodes[index : index + 1]
         return

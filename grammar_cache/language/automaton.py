@@ -1,6 +1,7 @@
 """Finds the shortest way to finish a grammar from any state."""
 
 import heapq
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import count
@@ -61,7 +62,7 @@ class Automaton(Derivatives):
             elif stack.pop() not in memo(expr):
                 found = self._from_parts(expr, lambda part: memo(part)[part])
                 memo(expr)[expr] = found and found[:LONGEST]
-                self.memo_bytes += _TEXT_OVERHEAD_BYTES + len(found or "")
+                self._count(_TEXT_OVERHEAD_BYTES + len(found or ""))
         return memo(root)[root]
 
     def _from_parts(self, expr: Expr, text: Callable[[Expr], str | None]) -> str | None:
@@ -97,9 +98,12 @@ class Automaton(Derivatives):
 
     def _search(self, start: Expr) -> str | None:
         """A* search for the shortest match of an intersection or a complement."""
-        for part in children(start) if isinstance(start, ex.And) else ():
+        if self._is_too_long(start):
+            return None
+        parts = start.parts if isinstance(start, ex.And) else ()
+        for part in parts:
             guess = self.shortest(part) if part.plain else None
-            if guess and len(guess) < self._max_search_steps and self.matches(start, guess):
+            if guess and all(other is part or self._fits(other, guess) for other in parts):
                 return guess
         order = count()
         queue = [(0, 0, "", next(order), start)]
@@ -115,15 +119,27 @@ class Automaton(Derivatives):
                 for index, char in enumerate(written):
                     self._shortest[start] = (written[index:] + rest)[:LONGEST]
                     start = self.step(start, char)
-                self.memo_bytes += len(written) * (len(written) + len(rest))
+                self._count(len(written) * (len(written) + len(rest)))
                 return written + rest
             for after, ranges in self.moves(state).items():
                 if after not in seen:
                     seen.add(after)
+                    if self._is_too_long(after):
+                        continue
                     path = written + filler_char(ranges)
                     estimate = len(path) + self._at_least(after)
                     heapq.heappush(queue, (estimate, -len(path), path, next(order), after))
         return UNKNOWN
+
+    def _fits(self, part: Expr, guess: str) -> bool:
+        if isinstance(part, ex.Repeat) and part.item is ex.ANY_CHAR:
+            return part.least <= len(guess) <= _at_most(part)
+        return len(guess) < self._max_search_steps and self.matches(part, guess)
+
+    def _is_too_long(self, expr: Expr) -> bool:
+        """Whether a pattern needs more characters than a length limit beside it leaves."""
+        most = _at_most(expr)
+        return most < LONGEST and self._at_least(expr) > most
 
     def _at_least(self, expr: Expr) -> int:
         if expr.plain:
@@ -157,6 +173,17 @@ def _parts_of_text(expr: Expr) -> tuple[Expr, ...]:
     if isinstance(expr, ex.Cat | ex.Delimited):
         return children(expr)
     return () if expr.nullable or isinstance(expr, ex.And | ex.Not | ex.Filled) else children(expr)
+
+
+def _at_most(expr: Expr) -> float:
+    match expr:
+        case ex.Chars():
+            return 1
+        case ex.Repeat(item=ex.Chars(), most=int(most)):
+            return most
+        case ex.And():
+            return min(map(_at_most, expr.parts))
+    return math.inf
 
 
 def _rank(text: str) -> tuple[int, str]:

@@ -4,6 +4,7 @@ A state is the expression for what may still follow (a Brzozowski derivative), s
 and free to fork. It needs no tokenizer.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -20,11 +21,17 @@ _ENTRY_BYTES = 700
 """A remembered step, with the new expressions that it leads to."""
 
 
+class Overworked(Exception):
+    """The memo has passed its limit. What it holds is still right."""
+
+
 class Derivatives:
     def __init__(self, rules: Rules | None = None) -> None:
         self.rules = rules or {}
         self.memo_bytes = 0
         """An estimate of all that `forget` would free."""
+        self.memo_limit = math.inf
+        """All new work is remembered, so this limits time as well as memory."""
         self._steps: dict[tuple[Expr, str], Expr] = {}
         self._bodies: dict[Expr, Expr] = {}
 
@@ -49,7 +56,7 @@ class Derivatives:
             ]
             after = found[0] if len(found) == 1 else _with_merged_counts(ex.alt(*found))
             self._steps[state, char] = after
-            self.memo_bytes += _ENTRY_BYTES * max(len(found), 1)
+            self._count(_ENTRY_BYTES * max(len(found), 1))
         return after
 
     def is_spelled_out(self, state: Expr) -> bool:
@@ -63,6 +70,11 @@ class Derivatives:
             targets[self.step(state, chr(kind.ranges[0][0]))].append(kind)
         targets.pop(NOTHING, None)
         return {after: _union(*kinds) for after, kinds in targets.items()}
+
+    def _count(self, size_bytes: int) -> None:
+        self.memo_bytes += size_bytes
+        if self.memo_bytes > self.memo_limit:
+            raise Overworked
 
     def _first_leaves(self, state: Expr) -> Iterator[ex.Chars | str]:
         """The classes and characters that the next character is compared with."""
@@ -80,9 +92,12 @@ class Derivatives:
 
     def _heads(self, state: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Each part that can read the next character, with what follows it."""
-        stack = [state]
+        stack, seen = [state], set()
         while stack:
-            if isinstance(expr := stack.pop(), ex.Cat):
+            if (expr := stack.pop()) in seen:
+                continue
+            seen.add(expr)
+            if isinstance(expr, ex.Cat):
                 yield expr.head, expr.tail
                 if expr.head.nullable:
                     stack.append(expr.tail)
@@ -99,11 +114,11 @@ class Derivatives:
         if (body := self._bodies.get(expr)) is None:
             if isinstance(expr, ex.AnyOrder):
                 body = unfolded(expr)
-                self.memo_bytes += _ENTRY_BYTES * len(expr.items)
+                self._count(_ENTRY_BYTES * len(expr.items))
             else:
                 moves = self.moves(expr.item).items()
                 body = ex.alt(*(ex.cat(escaped_char(on), ex.escaped(to)) for to, on in moves))
-                self.memo_bytes += _ENTRY_BYTES * len(moves)
+                self._count(_ENTRY_BYTES * len(moves))
             self._bodies[expr] = body
         return body
 

@@ -171,10 +171,16 @@ def cat(*parts: Expr) -> Expr:
         for head in reversed(links(part)):
             if result is EMPTY:
                 result = head
-            elif head is not EMPTY:
+            elif head is not EMPTY and not (head.nullable and _absorbs(result, head)):
                 nullable = head.nullable and result.nullable
                 result = make(Cat, (head, result), (head, result), nullable)
     return result
+
+
+def _absorbs(rest: Expr, head: Expr) -> bool:
+    """`x* x*` is `x*`. An ambiguous rule such as `e ::= e "+" e` would add one for each term."""
+    first = rest.head if isinstance(rest, Cat) else rest
+    return first is head and isinstance(head, Repeat) and head.most is None
 
 
 def links(expr: Expr) -> list[Expr]:
