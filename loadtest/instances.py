@@ -5,18 +5,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import regex
-
-_BRANCHES = ("allOf", "anyOf", "oneOf")
+from jsonschema import Draft202012Validator, validators
 
 
 class KeyRules:
-    """A key is listed if any subschema that may apply to its object names or describes it."""
+    """A key is listed if a subschema that applies to its object names or describes it.
+
+    As for `unevaluatedProperties`, a branch that the object doesn't satisfy doesn't apply.
+    """
 
     def __init__(self, schema: Any) -> None:
         self._root = schema
+        self._validator = validators.validator_for(schema, Draft202012Validator)(schema)
 
     def has_unlisted_key(self, value: Any, schemas: list[Any] | None = None) -> bool:
-        parts = self._applying([self._root] if schemas is None else schemas)
+        parts = self._applying([self._root] if schemas is None else schemas, value)
         if isinstance(value, dict) and not all(_lists(parts, key) for key in value):
             return True
         return any(
@@ -25,7 +28,7 @@ class KeyRules:
 
     def optional_keys_last(self, value: Any, schemas: list[Any] | None = None) -> Any:
         """The value with each object's optional keys moved to its end, in reverse."""
-        parts = self._applying([self._root] if schemas is None else schemas)
+        parts = self._applying([self._root] if schemas is None else schemas, value)
         moved = {
             at: self.optional_keys_last(value[at], inner) for at, inner in _inside(parts, value)
         }
@@ -35,19 +38,27 @@ class KeyRules:
             return {key: moved[key] for key in required + optional}
         return list(moved.values()) if isinstance(value, list) else value
 
-    def _applying(self, schemas: list[Any]) -> list[dict[str, Any]]:
+    def _applying(self, schemas: list[Any], value: Any) -> list[dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {}
         stack = list(schemas)
         while stack:
             if isinstance(part := stack.pop(), dict) and id(part) not in found:
                 found[id(part)] = part
-                stack += (branch for name in _BRANCHES for branch in part.get(name) or ())
-                stack += (part.get(name) for name in ("if", "then", "else"))
-                stack += (part.get("dependencies") or {}).values()
-                stack += (part.get("dependentSchemas") or {}).values()
+                stack += self._branches(part, value)
                 with contextlib.suppress(KeyError, TypeError, ValueError):
                     stack.append(self._target(part["$ref"]))
         return list(found.values())
+
+    def _branches(self, part: dict[str, Any], value: Any) -> Iterator[Any]:
+        def holds(schema: Any) -> bool:
+            return self._validator.evolve(schema=schema).is_valid(value)
+
+        yield from part.get("allOf", ())
+        yield from filter(holds, [*part.get("anyOf", ()), *part.get("oneOf", ())])
+        if "if" in part:
+            yield part.get("then" if holds(part["if"]) else "else")
+        dependent = part.get("dependencies", {}) | part.get("dependentSchemas", {})
+        yield from (dependent[key] for key in dependent if isinstance(value, dict) and key in value)
 
     def _target(self, reference: str) -> Any:
         target = self._root
@@ -82,7 +93,7 @@ def _of_item(part: dict[str, Any], index: int) -> list[Any]:
 
 
 def _inside(parts: list[dict[str, Any]], value: Any) -> Iterator[tuple[Any, list[Any]]]:
-    """Each key or index of the value, with the subschemas that may apply there."""
+    """Each key or index of the value, with the subschemas for it."""
     if isinstance(value, dict):
         yield from ((key, [s for p in parts for s in _of_key(p, key)]) for key in value)
     elif isinstance(value, list):

@@ -22,10 +22,10 @@ from endstop.grammar_cache.language.builder import RuleBuilder
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.language.traversal import descendants, reachable
+from endstop.grammar_cache.lowering.values import Lowering, Style
 from endstop.grammar_cache.patterns.languages import read_pattern
 from endstop.grammar_cache.patterns.syntax import PatternError
 from endstop.grammar_cache.schema.document import Document, Origin
-from endstop.grammar_cache.schema.lowering import Lowering, Style
 from endstop.grammar_cache.schema.walk import Walk
 
 

@@ -1,1 +1,1 @@
-"""From a JSON Schema to the language of its documents."""
+"""Reads a JSON Schema, and sorts the values that it allows into cases."""

@@ -9,15 +9,15 @@ from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
+from endstop.grammar_cache.lowering.lists import MAX_STATES
+from endstop.grammar_cache.lowering.quoting import quoted
 from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.document import Origin
 from endstop.grammar_cache.schema.forms import Count, Objects, Strings, Values
-from endstop.grammar_cache.schema.lists import MAX_STATES
-from endstop.grammar_cache.schema.quoting import quoted
 from endstop.grammar_cache.schema.walk import pointer_of
 
 if TYPE_CHECKING:
-    from endstop.grammar_cache.schema.lowering import Lowering
+    from endstop.grammar_cache.lowering.values import Lowering
 
 MAX_KEY_KINDS = 64
 MAX_UNORDERED = 5

@@ -9,7 +9,11 @@ from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.language.builder import RuleBuilder
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.notation import Inexpressible, with_fewer_intersections
-from endstop.grammar_cache.schema.arrays import items
+from endstop.grammar_cache.lowering.arrays import items
+from endstop.grammar_cache.lowering.lists import Lists
+from endstop.grammar_cache.lowering.numerals import literals, numerals
+from endstop.grammar_cache.lowering.objects import Members
+from endstop.grammar_cache.lowering.quoting import quoted
 from endstop.grammar_cache.schema.document import Origin, Subschema
 from endstop.grammar_cache.schema.forms import (
     Arrays,
@@ -21,10 +25,6 @@ from endstop.grammar_cache.schema.forms import (
     Strings,
     Values,
 )
-from endstop.grammar_cache.schema.lists import Lists
-from endstop.grammar_cache.schema.numerals import literals, numerals
-from endstop.grammar_cache.schema.objects import Members
-from endstop.grammar_cache.schema.quoting import quoted
 from endstop.grammar_cache.schema.walk import Walk, pointer_of
 
 FLAT_DEPTH = 1

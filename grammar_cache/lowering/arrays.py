@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import Expr
+from endstop.grammar_cache.lowering.lists import MAX_STATES
+from endstop.grammar_cache.lowering.numerals import literals
 from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.forms import Arrays, Form, Node, Numbers, Values
-from endstop.grammar_cache.schema.lists import MAX_STATES
-from endstop.grammar_cache.schema.numerals import literals
 
 if TYPE_CHECKING:
-    from endstop.grammar_cache.schema.lowering import Lowering
+    from endstop.grammar_cache.lowering.values import Lowering
 
 
 def items(form: Arrays, lowering: "Lowering") -> Expr:
