@@ -2,12 +2,15 @@
 
 import json
 from functools import cache
+from itertools import permutations, product
 
 from transformers import AutoTokenizer
 
 from endstop.contract.constraint import Constraint, JsonSchema, Shape
 from endstop.grammar_cache.compile.compiler import Compiler
+from endstop.grammar_cache.compile.translation import translate
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
+from endstop.grammar_cache.language.automaton import Automaton
 from loadtest.replay import follow
 from tests.conftest import SMOL
 from tests.tokenizers import sentencepiece_like
@@ -48,6 +51,33 @@ def small():
 @cache
 def smol():
     return Bench(AutoTokenizer.from_pretrained(SMOL))
+
+
+class Reader:
+    """A constraint's language, read directly, with no backend or vocabulary."""
+
+    def __init__(self, shape, **options):
+        shape = shape if isinstance(shape, Shape) else JsonSchema(json.dumps(shape))
+        translation = translate(Constraint(shape, **options), False)
+        self.language, self.loosened = translation.language, translation.loosened
+        self._automaton = Automaton(self.language.rules)
+
+    def reads(self, text):
+        return self._automaton.matches(self.language.root, text)
+
+    def allows(self, value):
+        return self.reads(json.dumps(value, ensure_ascii=False))
+
+
+def orderings(value):
+    if isinstance(value, list):
+        yield from map(list, product(*map(orderings, value)))
+    elif isinstance(value, dict):
+        for keys in permutations(value):
+            for items in product(*(orderings(value[key]) for key in keys)):
+                yield dict(zip(keys, items, strict=True))
+    else:
+        yield value
 
 
 def record(**properties):

@@ -3,7 +3,6 @@
 import json
 import re
 from decimal import Decimal
-from itertools import permutations, product
 from typing import Literal
 
 import pytest
@@ -12,47 +11,19 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 
-from endstop.contract.constraint import Constraint, JsonSchema, Regex, StructuralTag
+from endstop.contract.constraint import JsonSchema, Regex, StructuralTag
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.compile.explaining import explain
-from endstop.grammar_cache.compile.translation import translate
 from endstop.grammar_cache.compile.whitespace import check_whitespace
 from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.patterns.languages import read_pattern
 from endstop.grammar_cache.validate.checking import find_violation
 from tests.conftest import SHARED
-from tests.grammar_cache.grammars import record, small
+from tests.grammar_cache.grammars import Reader, orderings, record, small
 from tests.grammar_cache.random_schemas import schemas, values
 
 SUITE = SHARED / "schemas/test-suite-2020-12.jsonl"
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
-
-
-class Reader:
-    def __init__(self, schema, narrow=False):
-        constraint = Constraint(
-            JsonSchema(json.dumps(schema)), disable_additional_properties=narrow
-        )
-        translation = translate(constraint, False)
-        self.language, self.loosened = translation.language, translation.loosened
-        self._automaton = Automaton(self.language.rules)
-
-    def reads(self, text):
-        return self._automaton.matches(self.language.root, text)
-
-    def allows(self, value):
-        return self.reads(json.dumps(value, ensure_ascii=False))
-
-
-def orderings(value):
-    if isinstance(value, list):
-        yield from map(list, product(*map(orderings, value)))
-    elif isinstance(value, dict):
-        for keys in permutations(value):
-            for items in product(*(orderings(value[key]) for key in keys)):
-                yield dict(zip(keys, items, strict=True))
-    else:
-        yield value
 
 
 @settings(max_examples=200)
@@ -60,7 +31,7 @@ def orderings(value):
 def test_a_grammar_allows_the_valid_values_and_unless_loosened_no_others(schema, candidates):
     is_valid = Draft202012Validator(schema).is_valid
     try:
-        reader = Reader(schema)
+        reader = Reader(schema, disable_additional_properties=False)
     except BadRequest:
         assert not any(map(is_valid, candidates))
         return
@@ -73,7 +44,7 @@ def test_a_grammar_allows_the_valid_values_and_unless_loosened_no_others(schema,
 def test_no_invalid_instance_of_the_test_suite_passes():
     for group in map(json.loads, SUITE.read_text().splitlines()):
         try:
-            reader = Reader(group["schema"])
+            reader = Reader(group["schema"], disable_additional_properties=False)
         except BadRequest:
             assert not any(test["valid"] for test in group["tests"]), group["id"]
             continue
@@ -204,7 +175,7 @@ def test_a_pattern_matches_what_re_finds(source, texts):
     ],
 )
 def test_by_default_a_reply_keeps_to_what_the_schema_names(schema, valid, invalid):
-    reader = Reader(schema, narrow=True)
+    reader = Reader(schema)
     assert [value for value in valid if not reader.allows(value)] == []
     assert [value for value in invalid if reader.allows(value)] == []
 
@@ -224,7 +195,7 @@ class Branch(BaseModel):
 def test_pydantics_recursive_unions_are_exact():
     leaf = Leaf(kind="leaf", weight=1e-5)
     inner = Branch(kind="branch", span=(1, "é"), parts=[], tip=leaf)
-    reader = Reader(Branch.model_json_schema(), narrow=True)
+    reader = Reader(Branch.model_json_schema())
     assert reader.reads(
         Branch(kind="branch", span=(2, ""), parts=[inner, leaf], tip=inner).model_dump_json()
     )
