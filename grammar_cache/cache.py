@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import functools
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.contract.errors import BadRequest, Unsatisfied
@@ -18,6 +19,7 @@ from endstop.grammar_cache.compile.limits import check_size
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.options import CacheOptions
 from endstop.grammar_cache.processes.compile_pool import CompilePool
+from endstop.grammar_cache.processes.forkserver import CHILD_STACK_BYTES
 from endstop.grammar_cache.processes.jobs import WARM_UP, Jobs
 from endstop.grammar_cache.processes.pool import Crashed, ForkServer, Pool
 from endstop.grammar_cache.store.keys import constraint_key
@@ -32,6 +34,7 @@ __all__ = ["CacheOptions", "GrammarCache", "Prepared", "Violation"]
 Source = Literal["memory", "redis", "compiled"]
 Wanted = Constraint | Plan
 """A gateway asks for any plan of a constraint. A worker asks for the plan the gateway chose."""
+T = TypeVar("T")
 
 MAX_CONCURRENT_CHECKS = 4
 ENTRY_OVERHEAD_BYTES = 1024
@@ -126,8 +129,7 @@ class GrammarCache:
         """Connect and index the vocabulary now, so that the first constrained request is quick."""
         if self._redis:
             self._redis.connect()
-        loop = asyncio.get_running_loop()
-        indexed = loop.run_in_executor(self._loaders, lambda: self._compiler.tokens.trie)
+        indexed = self._in_loader(lambda: self._compiler.tokens.trie)
         compiled = await self._compile_pool.compile(WARM_UP)
         await indexed
         await self._load(*compiled)
@@ -195,8 +197,15 @@ class GrammarCache:
         return _Entry(plan, grammar, "compiled")
 
     async def _load(self, plan: Plan, compiled: bytes) -> Grammar:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._loaders, self._compiler.load, plan, compiled)
+        return await self._in_loader(lambda: self._compiler.load(plan, compiled))
+
+    def _in_loader(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        """llguidance recurses to load a grammar. What fitted a child's stack must fit this one."""
+        usual = threading.stack_size(4 * CHILD_STACK_BYTES)
+        try:
+            return asyncio.get_running_loop().run_in_executor(self._loaders, work)
+        finally:
+            threading.stack_size(usual)
 
 
 def _redis_tier(options: CacheOptions) -> "RedisTier | None":

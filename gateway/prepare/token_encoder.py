@@ -61,7 +61,7 @@ class TokenEncoder:
         self, body: CompletionBody, constrained: bool
     ) -> list[Encoded[TokenPrompt]]:
         context, default = self._options.max_model_len, self._options.default_max_tokens
-        default = default if constrained else min(default, TEXT_MAX_TOKENS)
+        default = default if constrained or body.unlimited else min(default, TEXT_MAX_TOKENS)
         encoded: list[Encoded[TokenPrompt]] = []
         for given in body.prompts:
             if encoded:

@@ -202,6 +202,10 @@ class GenerationBody(ConstraintBody):
                 fields = fields | {ours[-1]: value}
         return fields
 
+    @property
+    def unlimited(self) -> bool:
+        return self.n_predict is not None and self.n_predict < 0
+
 
 def _refuse_media(kind: Any) -> Any:
     if isinstance(kind, str) and any(medium in kind for medium in _MEDIA):

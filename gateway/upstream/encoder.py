@@ -48,7 +48,7 @@ class ForwardingEncoder:
         if body.echo and (body.logprobs is not None or not isinstance(body.prompts[0], str)):
             raise _cannot("echo with logprobs or with token ids", "echo")
         fields = _fields(body, constrained)
-        if not constrained:
+        if not (constrained or body.unlimited):
             fields.setdefault("max_tokens", TEXT_MAX_TOKENS)
         budget = self._budget(fields)
         return [

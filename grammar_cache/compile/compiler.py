@@ -117,6 +117,9 @@ def as_bad_requests(backend: Enforcer | None = None) -> Iterator[None]:
     except Inexpressible as error:
         raise BadRequest(f"The backend {backend} can't enforce this constraint: {error}") from None
     except RecursionError:
-        raise BadRequest("The constraint is nested too deeply.") from None
+        raise BadRequest(
+            "The constraint is too deep: a chain of `$ref`s or rules may have about 600 links.",
+            code="constraint_too_deep",
+        ) from None
     except UnicodeError:
         raise BadRequest("The constraint holds a lone surrogate, which no reply can.") from None

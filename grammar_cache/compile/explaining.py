@@ -101,15 +101,16 @@ def _cause(constraint: Constraint, schema: JsonSchema, text: str, offset: int) -
     if violation := find_violation(schema.text, text):
         where = f" at {violation.pointer}" if violation.pointer else ""
         return f"It isn't valid{where}: {violation.message}"
+    keys = (match for match in _STRING.finditer(text) if match[2])
+    key = next((match for match in keys if match.start() <= offset < match.end(1)), None)
+    # Another key may start like this one, so only getting past all of it counts.
+    fault = key.end(1) - 1 if key else offset
     for change, cause in _OPTIONS:
         other = replace(constraint, **change)
         if other != constraint:
             tracker = Tracker(translate(other, False).language)
-            if _follow(tracker, text)[0] > offset:
+            if _follow(tracker, text)[0] > fault:
                 return f"It is valid, but {cause}"
-    for match in _STRING.finditer(text):
-        if match[2] and match.start() <= offset < match.end(1):
-            key = json.dumps(json.loads(match[1]), ensure_ascii=False)
-            if key == match[1]:
-                return f"It is valid, but {key} is ahead of a required key that is listed first"
+    if key and key[1] == json.dumps(json.loads(key[1]), ensure_ascii=False):
+        return f"It is valid, but {key[1]} is ahead of a required key that is listed first"
     return "It is valid, but the grammar spells this value in another way"

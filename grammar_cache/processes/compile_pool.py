@@ -7,6 +7,7 @@ from endstop.contract.constraint import Constraint, Plan
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.compile.limits import noun
 from endstop.grammar_cache.options import CacheOptions
+from endstop.grammar_cache.processes.forkserver import MAX_CHILD_BYTES
 from endstop.grammar_cache.processes.pool import Crashed, ForkServer, Pool
 
 NICENESS = 5
@@ -45,6 +46,8 @@ class CompilePool:
             ) from None
         except Crashed:
             raise BadRequest(
-                f"The {noun(about)} can't be compiled: the compiler crashed or ran out of memory.",
+                f"The {noun(about)} can't be compiled: the compiler crashed. It has "
+                f"{MAX_CHILD_BYTES >> 30} GiB of memory, and the stack for a chain of about "
+                "1,000 `$ref`s or rules.",
                 code="compile_failed",
             ) from None

@@ -24,6 +24,7 @@ from endstop.contract.errors import EndstopError
 
 LENGTH = struct.Struct("!Q")
 MAX_CHILD_BYTES = 4 * 1024**3
+CHILD_STACK_BYTES = 8 * 1024**2
 
 
 def frame(message: object) -> bytes:
@@ -65,9 +66,11 @@ def _import_xgrammar_alone() -> None:
 def _serve(service: object, channel: socket.socket) -> NoReturn:
     """In a child: answer each (method, arguments) with (result, error) until the socket closes."""
     try:
-        # Some systems don't allow the second limit. The time limit bounds memory there.
+        # Some systems don't allow the later limits. The time limit bounds memory there.
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_STACK, (CHILD_STACK_BYTES, CHILD_STACK_BYTES))
+        with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_DATA, (MAX_CHILD_BYTES, MAX_CHILD_BYTES))
         channel.setblocking(True)
         channel.sendall(frame(os.getpid()))

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -75,6 +76,28 @@ async def test_a_grammar_is_compiled_once_and_then_comes_from_memory(caches):
     assert grammar.completeness()("[1, 2]")
     assert not grammar.completeness()("[1, 2")
     assert (await cache.explain(constraint))["backend"] == first.plan.backend
+
+
+def chain(links, link):
+    rules = {f"r{n}": link({"$ref": f"#/$defs/r{n + 1}"}) for n in range(links)}
+    return schema({"$defs": rules | {f"r{links}": {"type": "integer"}}, "$ref": "#/$defs/r0"})
+
+
+async def test_what_needs_a_deep_stack_is_loaded_or_refused_and_never_overflows_ours(caches):
+    cache, usual = caches.new(), threading.stack_size(256 * 1024)
+    try:
+        for constraint in (
+            schema({"multipleOf": 1e-300}),
+            chain(250, lambda rest: rest),
+            chain(500, lambda rest: {"type": ["array", "integer"], "items": rest}),
+        ):
+            grammar = await cache.load((await cache.prepare(constraint)).plan)
+            assert grammar.completeness()("12")
+            assert await cache.check(constraint.shape, "12") is None
+    finally:
+        threading.stack_size(usual)
+    with pytest.raises(BadRequest, match="chain of"):
+        await cache.prepare(chain(2000, lambda rest: rest))
 
 
 async def test_a_worker_rebuilds_the_very_plan_that_the_gateway_chose(caches):

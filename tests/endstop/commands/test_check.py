@@ -102,3 +102,24 @@ def test_the_report_says_how_each_keyword_is_enforced_without_any_weights(file, 
     run(arguments)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"Backend: llguidance", "/uniqueItems check", report["shortest_document"]} <= set(lines)
+
+
+def test_a_pydantic_class_is_reported_with_its_warnings_and_examples(
+    tmp_path, weightless, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tide_models.py").write_text(
+        "import pydantic\nclass Tide(pydantic.BaseModel):\n    port: str\n    metres: int\n"
+    )
+    good = json.dumps({"port": "Évora", "metres": 4}, indent=2, ensure_ascii=False) + "\n"
+    (tmp_path / "good.json").write_text(good, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "bad.json").write_text(good.replace("4", "4.5"))
+    examples = ["--example", "good.json", "--example", "bad.json"]
+    with pytest.raises(SystemExit, match="1"):
+        run(["check", "tide_models:Tide", "--model", weightless, *examples])
+    summary, warnings, tried, *_ = capsys.readouterr().out.split("\n\n")
+    assert summary.startswith("The grammar enforces the whole schema")
+    assert "maxLength" in warnings and warnings.endswith("#/properties/port")
+    assert tried.startswith("good.json can be written.\nbad.json:3:14 can't be written.")
+    with pytest.raises(EndstopError, match="no attribute 'Tid'"):
+        read_schema_file("tide_models:Tid", CheckSettings())

@@ -67,6 +67,11 @@ def constraint(fields, **defaults):
         ({"regex": "a+"}, Regex("a+")),
         ({"ebnf": GBNF}, GrammarText(GBNF)),
         ({"grammar": GBNF}, GrammarText(GBNF)),
+        ({"response_format": {"type": "json_object", "value": SCHEMA}}, COMPACT),
+        ({"response_format": {"type": "json", "value": SCHEMA}}, COMPACT),
+        ({"response_format": {"type": "regex", "value": "a+"}}, Regex("a+")),
+        ({"format": SCHEMA}, COMPACT),
+        ({"format": "json"}, OBJECT),
         ({"guided_json": json.dumps(SCHEMA), "json_schema": SCHEMA}, COMPACT),
         ({"guided_json": SCHEMA, "json_schema": json.dumps(SCHEMA, sort_keys=True)}, COMPACT),
     ],
@@ -92,7 +97,10 @@ def test_a_spelling_of_nothing_is_unconstrained(fields):
         ({"guided_json": {"const": 1}, "json_schema": {"const": True}}, "json_schema"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format"),
-        ({"response_format": {"type": "regex"}}, "response_format.type"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "regex"}}, "response_format"),
+        ({"response_format": {"type": "text", "value": SCHEMA}}, "response_format"),
+        ({"format": "yaml"}, "format"),
         (
             {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
             "response_format.json_schema.schema",
@@ -155,12 +163,12 @@ def test_backends_have_aliases_and_a_default(name, backend):
     assert constraint(fields, backend="outlines").backend == backend
 
 
+@pytest.mark.parametrize("name", ["disable_additional_properties", "strict_property_order"])
 @pytest.mark.parametrize("default", [True, False])
 @pytest.mark.parametrize("given", [None, True, False])
-def test_a_request_overrides_the_default_for_additional_properties(default, given):
-    fields = options(json={}, disable_additional_properties=given)
-    found = constraint(fields, disable_additional_properties=default)
-    assert found.disable_additional_properties is (default if given is None else given)
+def test_a_request_overrides_the_default_for_keys(name, default, given):
+    found = constraint(options(json={}, **{name: given}), **{name: default})
+    assert getattr(found, name) is (default if given is None else given)
 
 
 @pytest.mark.parametrize("stream", [False, True])

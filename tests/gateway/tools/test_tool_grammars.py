@@ -45,6 +45,17 @@ def allows(tools, **options):
     return lambda text: grammar.completeness()(text)
 
 
+def test_empty_properties_mean_no_arguments_only_at_the_root():
+    empty = {"type": "object", "properties": {}}
+    tools = [tool("ping", **empty), tool("get", **record(headers=empty))]
+    allowed, call = (
+        allows(toolset(tools=tools)),
+        '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>',
+    )
+    assert allowed(call % ("ping", "{}")) and not allowed(call % ("ping", '{"a": 1}'))
+    assert allowed(call % ("get", '{"headers": {"a": 1}}'))
+
+
 @every_syntax
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 def test_text_is_free_until_a_call_opens_and_each_tool_keeps_its_own_defs(syntax, backend):

@@ -70,8 +70,28 @@ CASES = {
     ),
     "optional properties": (
         {"type": "object", "properties": dict.fromkeys("abc", INTEGER)},
-        ["{}", '{"b":1}', '{"a":1,"c":2}'],
-        ['{"a":1,}', '{,"b":1}', '{"a":1,"a":1}', '{"d":1}'],
+        ["{}", '{"b":1}', '{"a":1,"c":2}', '{"c":1,"a":2,"b":3}'],
+        ['{"a":1,}', '{,"b":1}', '{"a":1,"a":1}', '{"b":1,"a":1,"b":1}', '{"d":1}'],
+    ),
+    "more optional properties than a backend keeps track of": (
+        {"properties": {f"k{n}": {"const": 1} for n in range(70)}, "required": ["k1", "k3"]},
+        ['{"k1":1,"k3":1}', '{"k1":1,"k2":1,"k0":1,"k3":1,"k69":1,"k6":1}'],
+        ['{"k3":1,"k1":1}', '{"k1":1,"k3":1,"k69":1,"k6":1,"k69":1}', '{"k1":1,"k0":1}'],
+    ),
+    "exponents": (
+        {"type": "number", "minimum": 0.001, "maximum": 5e30},
+        ["1e-3", "2.5E+7", "4.99e30", "0.25"],
+        ["1e-4", "5.01e30", "0e5"],
+    ),
+    "gbnf": (
+        GrammarText('root ::= "\\x3cb\\x3e" body "</b>" ("y"\n  | "n")\nbody ::= .*'),
+        ["<b>a</b>y", "<b></b>\n</b>n"],
+        ["<b>a</b>", "<b>a</b>yn"],
+    ),
+    "gbnf that a greedy lexer would misread": (
+        GrammarText('root ::= word "s" | word word "!"\nword ::= [a-z]+'),
+        ["tides", "ab!"],
+        ["s", "a!"],
     ),
     "no key is an alias": (
         {"type": "object", "properties": {"a": INTEGER}, "additionalProperties": STRING},

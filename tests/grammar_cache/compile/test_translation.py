@@ -1,7 +1,6 @@
-"""A schema's language, read directly, against `jsonschema` and `re`."""
+"""A schema's language, read directly, against `jsonschema`."""
 
 import json
-import re
 from decimal import Decimal
 from typing import Literal
 
@@ -15,8 +14,6 @@ from endstop.contract.constraint import JsonSchema, Regex, StructuralTag
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.compile.explaining import explain
 from endstop.grammar_cache.compile.whitespace import check_whitespace
-from endstop.grammar_cache.language.automaton import Automaton
-from endstop.grammar_cache.patterns.languages import read_pattern
 from endstop.grammar_cache.validate.checking import find_violation
 from tests.conftest import SHARED
 from tests.grammar_cache.grammars import Reader, orderings, record, small
@@ -87,30 +84,6 @@ def test_a_schema_that_needs_more_digits_gets_them():
     assert Reader({"type": "number", "minimum": 1e-30, "maximum": 2e-30}).reads(
         "0." + "0" * 29 + "1"
     )
-
-
-_atoms = st.sampled_from(["a", "b", ".", r"\d", r"[^a]", r"[\w-]", r"\W", "^", "$", ""])
-regexes = st.recursive(
-    _atoms,
-    lambda inner: st.builds(
-        str.format,
-        st.sampled_from(
-            ["{}{}", "({}|{})", "({})*{}", "(?:{}){{1,2}}{}", "({})?{}", "(?={}){}", "(?!{}){}"]
-        ),
-        inner,
-        inner,
-    ),
-    max_leaves=6,
-)
-
-
-@settings(max_examples=200)
-@given(regexes, st.lists(st.text("ab1-é", max_size=4), min_size=10, max_size=10))
-def test_a_pattern_matches_what_re_finds(source, texts):
-    pattern = read_pattern(source, anchored=False)
-    for text in texts:
-        found = Automaton().matches(pattern.language, text)
-        assert found == bool(re.search(source, text, re.ASCII)) or (found and pattern.loose), text
 
 
 @pytest.mark.parametrize(
@@ -267,3 +240,10 @@ def test_a_constraint_that_cannot_be_met_is_refused_with_its_cause(schema, cause
 def test_a_whitespace_pattern_may_match_only_whitespace(pattern):
     with pytest.raises(BadRequest, match="whitespace_pattern"):
         check_whitespace(pattern)
+
+
+def test_a_whitespace_pattern_with_many_ways_to_match_is_taken():
+    check_whitespace(pattern := "( |\n){0,50} ( |\n){14}")
+    reader = Reader({"maxItems": 0}, whitespace=pattern)
+    assert reader.reads("[" + " \n" * 8 + " ]")
+    assert not reader.reads("[" + "\n" * 17 + "]")

@@ -34,3 +34,14 @@ def test_a_refusal_is_raised_afresh_for_each_caller_until_it_expires():
     now = REFUSAL_SECONDS
     assert tier.get("key") is None
     assert tier.size_bytes == 0
+
+
+def test_what_an_entry_gathers_in_use_counts_against_the_bound():
+    now = 0
+    tier = MemoryTier(100, weigh=len, clock=lambda: now)
+    for key in "abc":
+        tier.put(key, [], 10)
+    tier.get("b").extend(range(75))
+    now = 1
+    tier.get("b")
+    assert (tier.get("a"), tier.get("c"), tier.size_bytes) == (None, [], 95)

@@ -119,6 +119,19 @@ def test_a_violation_points_into_the_document_and_is_short():
     assert long.endswith("is too long")
 
 
+@pytest.mark.parametrize(("leaf", "keyword"), [(1, None), ("1", "anyOf")])
+def test_a_deep_tree_under_a_recursive_union_is_checked_once_for_each_node(leaf, keyword):
+    """Each branch reads the operands before the sign, so a plain validator takes 4 ** 60 steps."""
+    operand = {"$ref": "#"}
+    branches = [
+        {"type": "object", "properties": {"left": operand, "right": operand, "op": {"const": sign}}}
+        for sign in "+-*/"
+    ]
+    for _ in range(60):
+        leaf = {"left": leaf, "right": 2, "op": "/"}
+    assert broken_keyword({"anyOf": [*branches, {"type": "number"}]}, json.dumps(leaf)) == keyword
+
+
 def test_a_remote_ref_is_refused_and_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)

@@ -1,0 +1,70 @@
+"""What an author is told of a constraint: warnings, and whether an example can be written."""
+
+import pytest
+
+from endstop.contract.constraint import GrammarText, Regex
+from endstop.grammar_cache.compile.explaining import explain
+from tests.grammar_cache.grammars import record, small
+
+INTEGER, NAME = {"type": "integer"}, {"type": "string", "maxLength": 9}
+PAGE = {"type": "object", "properties": {"url": NAME, "from": INTEGER, "to": INTEGER}}
+PAGE["required"] = ["url"]
+
+
+def report(shape, examples=None, **options):
+    return explain(small().compiler, small().plan(shape, **options), examples)
+
+
+@pytest.mark.parametrize(
+    ("field", "code", "words"),
+    [
+        (NAME | {"minlength": 1}, "misspelt_keyword", "`minLength`"),
+        (INTEGER | {"max": 5}, "misspelt_keyword", "`maximum`"),
+        (NAME | {"format": "datetime"}, "ignored_keyword", "`date-time`"),
+        (NAME | {"required": True}, "ignored_keyword", "required"),
+        ({"type": "string"}, "unbounded_string", "maxLength"),
+        ({"type": ["array", "null"]}, "unbounded_list", "maxItems"),
+        (INTEGER | {"description": "In metres"}, "unseen_description", "prompt"),
+        ({"type": "string", "format": "date-time"}, "invented_time_zone", "time zone"),
+    ],
+)
+def test_a_warning_points_to_what_is_unlikely_to_do_what_was_meant(field, code, words):
+    [warning] = report(record(**{"a/b": field}))["warnings"]
+    assert (warning["code"], warning["pointer"]) == (code, "/properties/a~1b")
+    assert words in warning["message"]
+
+
+def test_a_sound_schema_has_no_warnings_whatever_its_keys_and_data_are_called():
+    fields = {"description": NAME, "minlength": {"enum": [{"type": "string"}]}}
+    extras = {"title": "A", "x-max": 1, "$defs": {"unused": {"type": "string"}}}
+    assert report(record(**fields, day={"format": "date"}) | extras)["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "marked", "words"),
+    [
+        (PAGE, {}, '{"url": "é", "to": |"2"}', "isn't valid at /to"),
+        (PAGE, {}, '{"url": "a", "|size": 2}', "disable_additional_properties"),
+        (PAGE, {}, '{"|to": 2, "url": "a"}', "ahead of a required key"),
+        (PAGE, {}, '{"url": | "a"}', "whitespace_pattern"),
+        (PAGE, {}, '{"url": "a", "to": 2|.0}', "spells"),
+        (PAGE, {}, '{"url": "a"|', "not the end"),
+        (PAGE, {"strict_property_order": True}, '{"url":"a","to":2|,"from":1}', "strict_property"),
+        (Regex(r"\d+-[a-c]"), {}, "12-|d", "'a' to 'c'"),
+        (GrammarText('root ::= "on" | "off"'), {}, "of|", "'f'"),
+        (GrammarText('start: "on" | "off"'), {}, "o|x", "'x'"),
+    ],
+)
+def test_an_example_that_cannot_be_written_has_its_offset_and_cause(shape, options, marked, words):
+    [tried] = report(shape, [marked.replace("|", "")], **options)["examples"]
+    assert (tried["writable"], tried["offset"]) == (False, marked.index("|"))
+    assert words in tried["reason"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "text"),
+    [(PAGE, '{"url": "🦔", "to": 2, "from": 1}'), (GrammarText('start: "on" | "off"'), "off")],
+)
+def test_an_example_is_writable_when_the_masks_allow_it(shape, text):
+    assert small().accepts(small().grammar(shape), text)
+    assert report(shape, [text])["examples"] == [{"writable": True}]
