@@ -5,6 +5,8 @@
 The servers share a Redis and a model. Each schema goes to the first server, which compiles it,
 then twice to the second. With one URL there is no Redis case. A sample is filed under the tier
 that the reply's header names, whichever was expected.
+
+With `--tools`, the time is that of `POST /v1/grammars`, since their prompt would hide the compile.
 """
 
 import argparse
@@ -14,13 +16,16 @@ import secrets
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import httpx
 from httpx_sse import EventSource
+
+Timed = Callable[[httpx.Client, str, Any], tuple[str, float]]
 
 NO_GRAMMAR = "none"
 FIELD_SCHEMAS: list[dict[str, Any]] = [
@@ -33,11 +38,26 @@ FIELD_SCHEMAS: list[dict[str, Any]] = [
 ]
 
 
-def made_up_schemas() -> Iterator[dict[str, Any]]:
-    """Objects of eight required fields, as extraction uses."""
+def made_up_schemas(count: int = 10) -> Iterator[dict[str, Any]]:
+    """Objects of required fields, as extraction uses."""
     while True:
-        fields = {f"field_{secrets.token_hex(2)}": random.choice(FIELD_SCHEMAS) for _ in range(8)}
+        names = (f"field_{secrets.token_hex(3)}" for _ in range(count))
+        fields = {name: random.choice(FIELD_SCHEMAS) for name in names}
         yield {"type": "object", "properties": fields, "required": list(fields)}
+
+
+def made_up_tools(count: int, pattern: str | None) -> Iterator[list[dict[str, Any]]]:
+    """Each has eight parameters, of which three are required."""
+    while True:
+        tools = []
+        for schema in islice(made_up_schemas(8), count):
+            del schema["required"][3:]
+            if pattern:
+                text = {"type": "string", "pattern": pattern, "maxLength": random.randint(64, 256)}
+                schema["properties"][schema["required"][0]] = text
+            function = {"name": f"tool_{secrets.token_hex(4)}", "parameters": schema}
+            tools.append({"type": "function", "function": function})
+        yield tools
 
 
 def schemas_in(path: Path) -> Iterator[dict[str, Any]]:
@@ -69,19 +89,30 @@ def first_token(client: httpx.Client, url: str, schema: Any, max_tokens: int) ->
     raise RuntimeError(f"{url} ended a stream with no text.")
 
 
+def prepared(client: httpx.Client, url: str, tools: Any) -> tuple[str, float]:
+    """The same for a set of tools. With none, it times a route that does no work."""
+    started = time.perf_counter()
+    if tools is None:
+        reply = client.get(f"{url}/v1/models")
+    else:
+        reply = client.post(f"{url}/v1/grammars", json={"tools": tools})
+    tier = reply.raise_for_status().headers.get("x-endstop-grammar-cache", NO_GRAMMAR)
+    return tier, (time.perf_counter() - started) * 1000
+
+
 def measure(
-    urls: list[str], schemas: Iterator[dict[str, Any]], max_tokens: int, pause: float
+    urls: list[str], schemas: Iterator[Any], timed: Timed, pause: float
 ) -> dict[str, list[float]]:
     samples = defaultdict(list)
     with httpx.Client(timeout=120) as client:
         for url in urls:
-            first_token(client, url, None, max_tokens)
+            timed(client, url, None)
         for schema in schemas:
             requests = [*((url, schema) for url in urls), (urls[-1], schema), (urls[-1], None)]
             for url, constraint in requests:
                 # We disconnected from the previous reply, and its last step may still be running.
                 time.sleep(pause)
-                tier, milliseconds = first_token(client, url, constraint, max_tokens)
+                tier, milliseconds = timed(client, url, constraint)
                 samples[tier].append(milliseconds)
     return samples
 
@@ -104,14 +135,20 @@ def main() -> None:
     )
     parser.add_argument("urls", nargs="+", metavar="URL")
     parser.add_argument("--schemas", type=Path, help='JSON Lines, each with a "schema"')
+    parser.add_argument("--tools", type=int, help="time sets of this many tools")
+    parser.add_argument("--pattern", help="for one bounded string in each tool")
     parser.add_argument("--count", type=int, default=30, help="schemas to try (30)")
     parser.add_argument("--max-tokens", type=int, default=256, help="each reply's budget (256)")
     parser.add_argument("--pause", type=float, default=0.15, help="seconds between requests (0.15)")
     arguments = parser.parse_args()
     urls = [url.rstrip("/").removesuffix("/v1") for url in arguments.urls]
-    schemas = schemas_in(arguments.schemas) if arguments.schemas else made_up_schemas()
-    chosen = islice(schemas, arguments.count)
-    print(table(measure(urls, chosen, arguments.max_tokens, arguments.pause)))
+    schemas: Iterator[Any] = (
+        schemas_in(arguments.schemas) if arguments.schemas else made_up_schemas()
+    )
+    timed: Timed = partial(first_token, max_tokens=arguments.max_tokens)
+    if arguments.tools:
+        schemas, timed = made_up_tools(arguments.tools, arguments.pattern), prepared
+    print(table(measure(urls, islice(schemas, arguments.count), timed, arguments.pause)))
 
 
 if __name__ == "__main__":
