@@ -43,7 +43,8 @@ class Tracker:
 
     @property
     def size_bytes(self) -> int:
-        return self._automaton.memo_bytes
+        """The states that the memo keeps alive take about as much again as its entries."""
+        return 2 * self._automaton.memo_bytes
 
     def allow(self, work: float = 1) -> None:
         """Start a task, which may do this many times the work that one token may cause.

@@ -11,7 +11,7 @@ from referencing.exceptions import Unresolvable
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.patterns.languages import read_pattern
 from endstop.grammar_cache.patterns.syntax import PatternError
-from endstop.grammar_cache.schema.dialect import Number, pointer_step, read_schema
+from endstop.grammar_cache.schema.dialect import Number, pointer_step, read_schema, subschemas
 from endstop.grammar_cache.schema.formats import FORMATS
 
 TYPES = ("null", "boolean", "string", "number", "integer", "array", "object")
@@ -115,6 +115,11 @@ class Document:
         self._pointers = dict(_pointers(self._root, ""))
         self.subschemas: dict[int, Subschema] = {}
         """The subschemas visited so far, by the `id` of their parsed JSON."""
+        self.has_unevaluated = any(
+            schema.get(keyword, True) is not True
+            for _, schema in subschemas(self._root)
+            for keyword in ("unevaluatedItems", "unevaluatedProperties")
+        )
         self._never = Subschema({"enum": []}, (), "", None)
 
     def root(self) -> Subschema:

@@ -194,12 +194,14 @@ class Walk:
             elif keyword == "allOf":
                 yield from ((keyword, self._inside(subschema, schema)) for schema in value)
             elif keyword == "anyOf":
-                yield keyword, [case for each in value for case in self._branch(subschema, each)]
+                yield keyword, self._any_of([self._branch(subschema, s) for s in value], origin)
             elif keyword == "oneOf":
                 yield keyword, list(self._one_of(subschema, value))
             elif keyword == "not":
                 yield keyword, self._term(Excluding(self._node(subschema, value), origin))
-            elif keyword == "if" and ("then" in subschema.keywords or "else" in subschema.keywords):
+            elif keyword == "if" and (
+                self._document.has_unevaluated or subschema.keywords.keys() & {"then", "else"}
+            ):
                 yield keyword, _without_gates(self._conditional(subschema))
             elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
                 yield from (
@@ -217,6 +219,20 @@ class Walk:
             else case
             for case in self._inside(parent, schema)
         ]
+
+    def _any_of(self, branches: list[list[Case]], origin: Origin) -> list[Case]:
+        cases = [case for branch in branches for case in branch]
+        if not self._document.has_unevaluated:
+            return cases
+        # Each branch that holds evaluates keys and items, so those that hold together are a case.
+        so_far: list[Case] = []
+        for branch in branches:
+            own = [case for case in branch if isinstance(case.form, Arrays | Objects)]
+            shared = filter(None, (a.meet(b) for a in so_far for b in own))
+            so_far += [*own, *(case for case in shared if not self._is_empty_form(case.form))]
+            if len(so_far) > max(MAX_PIECES, len(cases)):
+                return [_listing_keys(case, cases).loosening(origin) for case in cases]
+        return list(dict.fromkeys(cases + so_far))
 
     def _one_of(self, subschema: Subschema, schemas: list[Any]) -> Iterator[Case]:
         branches = [
@@ -272,7 +288,13 @@ class Walk:
                 self._node(subschema, keywords["unevaluatedProperties"]), form.listed
             )
         if isinstance(form, Arrays) and "unevaluatedItems" in keywords and form.rest is None:
-            return replace(form, rest=self._node(subschema, keywords["unevaluatedItems"]))
+            rest = self._node(subschema, keywords["unevaluatedItems"])
+            if form.contains:
+                # An item may also be one that a `contains` matches: it isn't outside them all.
+                origin = subschema.origin("unevaluatedItems")
+                options = (rest, *(wanted.node for wanted in form.contains))
+                rest = (Excluding(tuple(Excluding(node, origin) for node in options), origin),)
+            return replace(form, rest=rest)
         return form
 
     def _meet(

@@ -61,6 +61,10 @@ def _containers(inner):
         st.dictionaries(
             st.sampled_from(["allOf", "anyOf", "oneOf"]), several, min_size=1, max_size=2
         ),
+        st.fixed_dictionaries(
+            {"unevaluatedProperties": inner | st.just(False), "unevaluatedItems": st.just(False)},
+            optional={"anyOf": several, "if": inner, "contains": inner},
+        ),
         st.dictionaries(st.sampled_from(["not", "if", "then", "else"]), inner, min_size=1),
     )
 

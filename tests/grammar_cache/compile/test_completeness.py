@@ -17,7 +17,8 @@ from tests.grammar_cache.random_schemas import numbers, schemas, values
 INTEGER, STRING, NUMBER = {"type": "integer"}, {"type": "string"}, {"type": "number"}
 TYPES = ["null", "boolean", "string", "number", "array", "object"]
 _MAPS = ("properties", "patternProperties")
-_INNER = ("items", "contains", "additionalProperties", "not", "if", "then", "else")
+_INNER = ("items", "contains", "additionalProperties", "unevaluatedProperties")
+_INNER += ("not", "if", "then", "else")
 _LISTS = ("prefixItems", "allOf", "anyOf", "oneOf")
 
 

@@ -1,6 +1,7 @@
 """A schema's language, read directly, against `jsonschema`."""
 
 import json
+import re
 from decimal import Decimal
 from typing import Literal
 
@@ -38,7 +39,7 @@ def test_a_grammar_allows_the_valid_values_and_unless_loosened_no_others(schema,
 
 
 @pytest.mark.skipif(not SUITE.exists(), reason="../shared is absent")
-def test_no_invalid_instance_of_the_test_suite_passes():
+def test_the_test_suites_verdicts_hold():
     for group in map(json.loads, SUITE.read_text().splitlines()):
         try:
             reader = Reader(group["schema"], disable_additional_properties=False)
@@ -49,6 +50,9 @@ def test_no_invalid_instance_of_the_test_suite_passes():
             if not test["valid"] and reader.allows(test["data"]):
                 assert reader.loosened, group["id"]
                 assert find_violation(json.dumps(group["schema"]), json.dumps(test["data"]))
+            # The suite holds a format to be an annotation, and 1.0 to be an integer.
+            elif test["valid"] and not re.search(r"format|\.0\b", json.dumps([group["id"], test])):
+                assert any(map(reader.allows, orderings(test["data"]))), (group["id"], test)
 
 
 decimals = st.decimals(-300, 300, places=2)
