@@ -39,7 +39,7 @@ def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
 
 def read_example_file(file: str, constraint: Constraint) -> str:
     """The text without what an editor adds: carriage returns and a last newline."""
-    text = _text(file).replace("\r\n", "\n").removesuffix("\n")
+    text = re.sub("\r\n?", "\n", _text(file)).removesuffix("\n")
     return text.rstrip() if isinstance(constraint.shape, JsonSchema) else text
 
 
