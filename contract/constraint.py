@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from endstop.contract.arguments import ValueTypes
+
 Backend = Literal["xgrammar", "llguidance", "outlines"]
 Enforcer = Backend | Literal["upstream"]
 
@@ -40,7 +42,7 @@ class StructuralTag:
     text: str
     """The tag as compact JSON, in xgrammar's current form or its `structures` form."""
     checked: bool = False
-    """The gateway validates each document in the reply, so their schemas may be loosened."""
+    """The gateway made it for tools, and validates each document, so schemas may be loosened."""
 
 
 Shape = JsonSchema | Regex | Literals | GrammarText | StructuralTag
@@ -70,3 +72,5 @@ class Plan:
     """What the backend compiles, in its own language."""
     loosened: tuple[str, ...] = ()
     """The keywords that only the final check enforces. With any, a stream is held until then."""
+    value_types: tuple[tuple[str, ValueTypes], ...] = ()
+    """For each schema whose values are tagged, by its title."""

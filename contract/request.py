@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from endstop.contract.constraint import Plan
 
+_MOST_KEPT_FOR_ANSWER = 1024
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -51,6 +53,19 @@ class Thinking:
     gap: tuple[int, ...]
     """What the model expects between the end and the answer."""
     budget: int | None = None
+    header: tuple[int, ...] = ()
+    """If there is one, an answer that has no reasoning starts with it. It isn't shown."""
+
+    def allowance(self, max_tokens: int, shortest_answer: int) -> int | None:
+        """The tokens that the reasoning may take, besides its markers.
+
+        None if it is optional, and its markers alone would leave no room to answer.
+        """
+        room = max_tokens - len(self.opening + self.closing + self.gap)
+        if self.opening and room < shortest_answer:
+            return None
+        allowance = room - max(shortest_answer, min(max_tokens // 2, _MOST_KEPT_FOR_ANSWER))
+        return allowance if self.budget is None else min(allowance, self.budget)
 
 
 @dataclass(frozen=True)
@@ -60,14 +75,17 @@ class ForwardedChat:
     messages: Sequence[Mapping[str, Any]]
     fields: Mapping[str, Any]
     """The rest of the upstream's request body, by vLLM's names."""
+    marks: tuple[str, ...] = ()
+    """Texts that the reply must show, even if they are special tokens."""
 
 
 @dataclass(frozen=True)
 class ForwardedText:
-    """A completion's prompt for an upstream, as the caller gave it."""
+    """A completion's prompt for an upstream: the caller's own, or a chat's that we have made."""
 
     text: str | Sequence[int]
     fields: Mapping[str, Any]
+    marks: tuple[str, ...] = ()
 
 
 TokenPrompt = tuple[int, ...]

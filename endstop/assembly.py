@@ -141,4 +141,6 @@ def make_pipeline(
     )
     tokenizer = AsyncTokenizer(model.tokenizer)
     encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)
+    if model.can_chat:
+        encoder.prompter.log_summary()
     return Pipeline(options, ServedModels(options), encoder, source, grammars)

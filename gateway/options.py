@@ -8,9 +8,12 @@ from endstop.contract.constraint import DEFAULT_WHITESPACE, Backend
 from endstop.contract.request import Sampling
 
 OnLength = Literal["close", "truncate", "close_as_stop"]
-ToolCallFamily = Literal["hermes", "llama3_json", "mistral"]
+ToolCallFamily = Literal[
+    "hermes", "llama3_json", "mistral", "qwen3_coder", "openai", "glm45", "glm47", "gemma4",
+    "deepseek_v3", "deepseek_v31", "phi4_mini_json", "granite", "nemotron_json",
+]  # fmt: skip
 """A family of models that share a syntax for tool calls."""
-ReasoningStyle = Literal["think", "mistral"]
+ReasoningStyle = Literal["think", "mistral", "openai_gptoss", "gemma4", "granite"]
 """How a model marks its reasoning."""
 
 
@@ -41,6 +44,12 @@ class GatewayOptions:
     on_length: OnLength = "close"
     max_redraws: int = 4
     """How often a choice that fails the final check is drawn again before the 422."""
+
+    store_responses: bool = False
+    stored_response_ttl: float = 86_400
+    stored_response_bytes: int = 256 * 1024 * 1024
+    redis: str | None = field(default=None, repr=False)
+    """Where responses are stored. Without it they are in this process."""
 
     api_key: tuple[str, ...] = field(default=(), repr=False)
     """If any are set, every route but the probes needs one of them as a bearer key."""

@@ -1,8 +1,9 @@
-"""`endstop sidecar`: the gateway in front of other servers. It loads no model and no tokenizer."""
+"""`endstop sidecar`: the gateway in front of other servers. It loads no model."""
 
 import asyncio
 
 from endstop.assembly import check_whitespace_setting
+from endstop.commands.upstream_tokenizers import upstream_tokenizers
 from endstop.config.settings import SidecarSettings
 from endstop.contract.errors import StartupError
 from endstop.contract.request import ForwardedPrompt
@@ -10,9 +11,11 @@ from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.metrics.aggregator import Aggregator
 from endstop.gateway.metrics.families import Metrics, Snapshot
 from endstop.gateway.options import GatewayOptions
+from endstop.gateway.tools.syntax import syntax_of
 from endstop.gateway.upstream.encoder import ForwardingEncoder
-from endstop.gateway.upstream.fleet import Fleet, Incompatible
+from endstop.gateway.upstream.fleet import Fleet
 from endstop.gateway.upstream.models import UpstreamModels
+from endstop.gateway.upstream.proofs import Incompatible
 from endstop.gateway.upstream.source import UpstreamSource
 from endstop.grammar_cache.cache import CacheOptions, GrammarCache
 from endstop.grammar_cache.compile.for_upstreams import BYTES, TextCompiler
@@ -31,14 +34,6 @@ class _Service:
 
     def __init__(self, settings: SidecarSettings) -> None:
         self.metrics = Metrics()
-        self._fleet = fleet = Fleet(
-            settings.upstream,
-            settings.upstream_api_key,
-            settings.upstream_kind,
-            settings.upstream_timeout,
-        )
-        grammars = GrammarCache(BYTES, settings.options(CacheOptions), TextCompiler)
-        self._source = UpstreamSource(fleet, grammars, self.metrics)
         options = settings.options(
             GatewayOptions,
             model_names=(),
@@ -46,6 +41,16 @@ class _Service:
             default_max_tokens=settings.default_max_tokens or GatewayOptions.default_max_tokens,
             whitespace=settings.whitespace,
         )
+        self._fleet = fleet = Fleet(
+            settings.upstream,
+            settings.upstream_api_key,
+            settings.upstream_kind,
+            settings.upstream_timeout,
+            upstream_tokenizers(settings, options),
+            syntax_of("hermes" if options.tool_call_parser == "auto" else options.tool_call_parser),
+        )
+        grammars = GrammarCache(BYTES, settings.options(CacheOptions), TextCompiler)
+        self._source = UpstreamSource(fleet, grammars, self.metrics)
         self.pipeline = Pipeline[ForwardedPrompt](
             options,
             UpstreamModels(fleet),

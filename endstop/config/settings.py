@@ -39,6 +39,9 @@ Quantization = Literal[
     "moe_wna16", "compressed-tensors", "fp8", "mxfp4", "gpt_oss_mxfp4",
 ]  # fmt: skip
 
+_THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "olmo3", "nemotron_v3")
+_TOOL_PARSERS = {"qwen25": "hermes", "granite4": "hermes", "qwen3_xml": "qwen3_coder"}
+
 JSON_SETTINGS = frozenset({"default_chat_template_kwargs", "override_generation_config"})
 
 
@@ -126,7 +129,7 @@ class CacheSettings(Settings):
     max_concurrent_compiles: Count = CacheOptions.max_concurrent_compiles
     """Compiles that run at once, each in a process."""
     redis: str | None = Field(None, repr=False)
-    """The URL of a Redis through which servers share compiled grammars."""
+    """The URL of a Redis through which servers share compiled grammars and stored responses."""
     redis_ttl: Seconds = CacheOptions.redis_ttl
     """Seconds until an entry in Redis expires."""
     redis_max_entry_bytes: Count = CacheOptions.redis_max_entry_bytes
@@ -135,20 +138,36 @@ class CacheSettings(Settings):
     """The size of all entries in Redis. The oldest go first."""
 
 
-class PromptSettings(Settings):
-    """Names and prompts"""
+class StoreSettings(Settings):
+    """Stored responses"""
 
-    served_model_name: Names = ()
-    """The names that requests may give as `model`, in place of MODEL."""
+    store_responses: bool = GatewayOptions.store_responses
+    """Keep the replies of /v1/responses: in --redis if that is set, and otherwise in memory."""
+    stored_response_ttl: Seconds = GatewayOptions.stored_response_ttl
+    """Seconds for which one is kept."""
+    stored_response_bytes: Count = GatewayOptions.stored_response_bytes
+    """The size of them all, with their inputs. The oldest go first."""
+
+
+class TemplateSettings(Settings):
+    """Chat template"""
+
     chat_template: str | None = None
     """A Jinja file, or the template itself, in place of the tokenizer's."""
     default_chat_template_kwargs: Annotated[dict[str, Any] | None, FromJson] = None
     """JSON with the template's variables, for those that `chat_template_kwargs` leaves out."""
     reasoning_parser: Annotated[
         Literal["auto", "none", ReasoningStyle],
-        synonyms(dict.fromkeys(("deepseek_r1", "qwen3", "glm45", "olmo3"), "think")),
+        synonyms(dict.fromkeys(_THINK_PARSERS, "think")),
     ] = "auto"
     """How reasoning is marked. `auto` reads it from the chat template."""
+
+
+class PromptSettings(Settings):
+    """Names and prompts"""
+
+    served_model_name: Names = ()
+    """The names that requests may give as `model`, in place of MODEL."""
     generation_config: str = "auto"
     """The source of default sampling: `auto` (the model), `vllm` (neutral values) or a folder."""
     override_generation_config: Annotated[GenerationOverrides | None, FromJson] = None
@@ -171,9 +190,7 @@ class RequestSettings(Settings):
 
     enable_auto_tool_choice: bool = True
     """Let the model choose between text and a call. Without it, `tool_choice: auto` is a 400."""
-    tool_call_parser: Annotated[Literal["auto", ToolCallFamily], synonyms({"qwen25": "hermes"})] = (
-        "auto"
-    )
+    tool_call_parser: Annotated[Literal["auto", ToolCallFamily], synonyms(_TOOL_PARSERS)] = "auto"
     """The syntax of tool calls. `auto` reads it from the chat template."""
     default_max_tokens: Count | None = None
     """The most that an omitted `max_tokens` stands for."""
@@ -275,6 +292,8 @@ class UpstreamSettings(Settings):
     """vllm, sglang, llamacpp or endstop, where `owned_by` in /v1/models doesn't say."""
     upstream_timeout: Seconds = 120
     """Seconds for an upstream's first token, and for each after it."""
+    tokenizer: str = "auto"
+    """The model's hub name or folder, for its template. `auto` asks upstreams, or give `none`."""
 
     @field_validator("upstream")
     @classmethod
@@ -293,11 +312,13 @@ class ServeSettings(
     ModelSettings,
     WorkerSettings,
     PromptSettings,
+    TemplateSettings,
     LoraSettings,
     RequestSettings,
     ConstraintSettings,
     GrammarLimitSettings,
     CacheSettings,
+    StoreSettings,
     ClusterSettings,
 ):
     """All that `endstop serve` takes."""
@@ -309,6 +330,14 @@ class ServeSettings(
         for module in self.lora_modules:
             if module.name in self.model_names:
                 raise StartupError(f"--lora-modules: {module.name} is a name of the base model.")
+        return self
+
+    @model_validator(mode="after")
+    def _gateways_share_responses(self) -> Self:
+        if self.store_responses and self.on_ray and not self.redis:
+            raise StartupError(
+                "On Ray, --store-responses needs --redis, for gateways to share them."
+            )
         return self
 
     @property
@@ -327,10 +356,12 @@ class ServeSettings(
 
 class SidecarSettings(
     UpstreamSettings,
+    TemplateSettings,
     ListenerSettings,
     RequestSettings,
     ConstraintSettings,
     GrammarLimitSettings,
     CacheSettings,
+    StoreSettings,
 ):
     """All that `endstop sidecar` takes."""

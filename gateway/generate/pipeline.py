@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.events import TokenSource
@@ -41,8 +41,6 @@ from endstop.grammar_cache.cache import GrammarCache, Prepared
 # notice the filler values in one that was closed early.
 _CLIENTS_IGNORING_FINISH_REASON = (b"pydantic-ai/",)
 
-Templated = TypeVar("Templated", ChatBody, TokenizeBody)
-
 
 class Pipeline(Generic[PromptT]):
     """`PromptT` is what the encoder makes and the source takes: tokens, or forwarded messages."""
@@ -66,9 +64,10 @@ class Pipeline(Generic[PromptT]):
     async def chat(self, body: ChatBody, user_agent: bytes = b"") -> Reply:
         logprobs = normalising.read_top_logprobs(body, self.options)
         samplings = self._check_and_read_sampling(body, prompts=1)
-        body = self._with_template_defaults(body)
         requested = self._constraint(body, user_agent)
-        encoded = await self.encoder.encode_chat(body, constrained=requested is not None)
+        with_tools = bool(requested and requested.tools)
+        encoded = await self.encoder.encode_chat(body, requested is not None, with_tools)
+        requested, prepared = await self._prepare(requested)
         [request] = _requests(
             body,
             ChatWriter,
@@ -83,13 +82,14 @@ class Pipeline(Generic[PromptT]):
         echo = last.text if body.echo and continued else ""
         tools, vocabulary = requested.tools if requested else None, self.encoder.vocabulary
         writers = [ChatWriter(at, request, vocabulary, echo, tools) for at in request.choices]
-        return await self._reply(body, requested, [request], [writers])
+        return self._reply(body, requested, prepared, [request], [writers])
 
     async def complete(self, body: CompletionBody) -> Reply:
         normalising.check_logprobs(body.logprobs, "logprobs", self.options)
         samplings = self._check_and_read_sampling(body, len(body.prompts))
         requested = read_constraint(body, self.options)
         prompts = await self.encoder.encode_completion(body, constrained=requested is not None)
+        requested, prepared = await self._prepare(requested)
         requests = _requests(
             body,
             TextWriter,
@@ -108,11 +108,11 @@ class Pipeline(Generic[PromptT]):
             ]
             for index, request in enumerate(requests)
         ]
-        return await self._reply(body, requested, requests, writers)
+        return self._reply(body, requested, prepared, requests, writers)
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         self._check_model(body)
-        return await self.encoder.tokenize(self._with_template_defaults(body))
+        return await self.encoder.tokenize(body)
 
     async def detokenize(self, body: DetokenizeBody) -> Detokenized:
         self._check_model(body)
@@ -150,16 +150,10 @@ class Pipeline(Generic[PromptT]):
             return [sampling] * prompts
         return [replace(sampling, seed=self._seeds.getrandbits(63)) for _ in range(prompts)]
 
-    def _with_template_defaults(self, body: Templated) -> Templated:
-        if not (defaults := self.options.default_chat_template_kwargs):
-            return body
-        merged = {**defaults, **body.chat_template_kwargs}
-        return body.model_copy(update={"chat_template_kwargs": merged})
-
     def _constraint(
         self, body: ChatBody | GrammarBody, user_agent: bytes = b""
     ) -> RequestedConstraint | None:
-        tools = read_tools(body, self.encoder.syntax)
+        tools = read_tools(body, self.encoder.syntax(body.model))
         if tools and not (tools.required or self.options.enable_auto_tool_choice):
             raise BadRequest(
                 'tool_choice "auto" is off on this server (--enable-auto-tool-choice).',
@@ -170,10 +164,23 @@ class Pipeline(Generic[PromptT]):
             defaults = replace(defaults, on_length="truncate")
         return read_constraint(body, defaults, tools)
 
-    async def _reply(
+    async def _prepare(
+        self, requested: RequestedConstraint | None
+    ) -> tuple[RequestedConstraint | None, Prepared | None]:
+        if not requested:
+            return None, None
+        with with_error_param(requested.param):
+            prepared = await self.grammars.prepare(requested.constraint)
+        if requested.tools:
+            tools = replace(requested.tools, value_types=dict(prepared.plan.value_types))
+            requested = replace(requested, tools=tools)
+        return requested, prepared
+
+    def _reply(
         self,
         body: GenerationBody,
         requested: RequestedConstraint | None,
+        prepared: Prepared | None,
         requests: Sequence[Request[PromptT]],
         writers: Sequence[Sequence[ChoiceWriter]],
     ) -> Reply:
@@ -183,10 +190,8 @@ class Pipeline(Generic[PromptT]):
         )
         if body.model and body.model in self.options.adapters:
             requests = [replace(each, adapter=body.model) for each in requests]
-        generate, prepared = self.source.generate, None
-        if requested:
-            with with_error_param(requested.param):
-                prepared = await self.grammars.prepare(requested.constraint)
+        generate = self.source.generate
+        if requested and prepared:
             plan, redraws = prepared.plan, self.options.max_redraws
             generate = RedrawingSource(
                 self.source, self.grammars, self.encoder.vocabulary, redraws, requested, usage
@@ -227,7 +232,7 @@ def _requests(
             choices=tuple(range(body.n)),
             sampling=samplings[index],
             beam_search=BeamOptions(body.length_penalty) if body.use_beam_search else None,
-            stops=stops,
+            stops=replace(stops, strings=stops.strings + encoded.stops),
             thinking=encoded.thinking,
             logprobs=logprobs,
             score_prompt=score_prompt,

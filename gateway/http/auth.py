@@ -37,11 +37,16 @@ class RequireKey:
     def _admits(self, scope: Scope) -> bool:
         if scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths:
             return True
-        scheme, _, key = header(scope, b"authorization").partition(b" ")
-        given = _digest(key.strip())
+        given = _digest(bearer_key(scope))
         # Every digest is compared and all have one length, so timing reveals nothing of a key.
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return scheme.lower() == b"bearer" and matches > 0
+        return matches > 0
+
+
+def bearer_key(scope: Scope) -> bytes:
+    """Empty if the request has none."""
+    scheme, _, key = header(scope, b"authorization").partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else b""
 
 
 def _digest(key: bytes) -> bytes:

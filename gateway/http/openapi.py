@@ -27,7 +27,7 @@ def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
         data = {"type": "string", "anyOf": [{"const": "[DONE]"}, encoded]}
         return {"type": "object", "properties": {"data": data}, "required": ["data"]}
 
-    paths = {}
+    paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         *_, parameters = compile_path(route.path)
         whole = content(route.reply, "text/plain") if route.reply is str else content(route.reply)
@@ -47,7 +47,7 @@ def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
             operation["security"] = [{"key": []}]
         if route.body:
             operation["requestBody"] = {"required": True, "content": content(route.body)}
-        paths[route.name] = {route.method.lower(): operation}
+        paths.setdefault(route.name, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {

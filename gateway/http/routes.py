@@ -13,13 +13,14 @@ from endstop.contract.events import Health
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.generate.replies import Reply
 from endstop.gateway.http.admission import Handler
+from endstop.gateway.http.auth import bearer_key
 from endstop.gateway.http.exchange import Exchange, header
 from endstop.gateway.protocol import reply_bodies, request_bodies
 from endstop.gateway.protocol.parsing import B, parse_body, parse_json
 from endstop.gateway.protocol.unknown_fields import ignored_header
 from endstop.gateway.responses.bodies import ResponsesBody
-from endstop.gateway.responses.replies import Response
-from endstop.gateway.responses.requests import as_chat, stateless, with_responses_field_names
+from endstop.gateway.responses.requests import with_responses_field_names
+from endstop.gateway.responses.service import Responses
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Route:
     """What each server-sent event holds, if the route can stream."""
     probe: bool = False
     """A health check or a scrape. It needs no key, and is logged only at the debug level."""
+    deletes: bool = False
 
     @property
     def name(self) -> str:
@@ -40,8 +42,8 @@ class Route:
         return compile_path(self.path)[1]
 
     @property
-    def method(self) -> Literal["GET", "POST"]:
-        return "POST" if self.body else "GET"
+    def method(self) -> Literal["GET", "POST", "DELETE"]:
+        return "POST" if self.body else "DELETE" if self.deletes else "GET"
 
 
 def routes(
@@ -50,6 +52,7 @@ def routes(
     scrape: Callable[[], Awaitable[bytes]],
 ) -> list[Route]:
     chat_body, completion_body = pipeline.encoder.chat_body, pipeline.encoder.completion_body
+    responses = Responses(pipeline)
 
     async def chat(exchange: Exchange) -> None:
         body = _body(chat_body, exchange)
@@ -66,17 +69,19 @@ def routes(
     async def respond(exchange: Exchange) -> None:
         body = _body(ResponsesBody, exchange)
         with with_responses_field_names():
-            reply = await pipeline.chat(as_chat(body, chat_body))
+            response = await responses.create(body, bearer_key(exchange.scope))
+            reply = response.reply
             exchange.grammar, exchange.usage = reply.grammar, reply.usage
-            response = Response(body, reply)
             if body.stream:
                 async with reply.stream() as chunks, aclosing(response.events(chunks)) as events:
                     await exchange.send_named_events(events, reply.held)
             else:
                 await exchange.send_json(await response.whole())
 
-    async def stored_response(_exchange: Exchange) -> None:
-        raise stateless("Fetching a response", None)
+    async def stored(exchange: Exchange) -> None:
+        scope = exchange.scope
+        act = responses.delete if scope["method"] == "DELETE" else responses.fetch
+        await exchange.send_json(await act(scope["path_params"]["id"], bearer_key(scope)))
 
     async def tokenize(exchange: Exchange) -> None:
         await exchange.send_json(
@@ -132,9 +137,8 @@ def routes(
             ResponsesBody,
             dict[str, Any],
         ),
-        Route(
-            "/v1/responses/{id:path}", "Refused: none is stored", stored_response, dict[str, Any]
-        ),
+        Route("/v1/responses/{id:path}", "Fetch a stored response", stored, dict[str, Any]),
+        Route("/v1/responses/{id:path}", "Delete one", stored, dict[str, Any], deletes=True),
         Route(
             "/v1/grammars",
             "Check and warm a constraint",
@@ -175,6 +179,6 @@ async def _send(reply: Reply, exchange: Exchange) -> None:
 
 def _body(kind: type[B], exchange: Exchange) -> B:
     body = parse_body(kind, fields := parse_json(exchange.body))
-    if ignored := ignored_header(kind, fields):
+    if ignored := ignored_header(body, fields):
         exchange.headers["x-endstop-ignored"] = ignored
     return body

@@ -1,39 +1,35 @@
 """From a conversation to token ids, through the model's Jinja chat template."""
 
 import inspect
+import logging
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Protocol, cast
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
-from endstop.gateway.prepare.conversation import (
-    Turn,
-    described_turns,
-    native_turns,
-    tool_definitions,
-)
-from endstop.gateway.prepare.reasoning import style_of
+from endstop.gateway.prepare.abilities import Abilities, Turn, find_abilities
+from endstop.gateway.prepare.conversation import adapted, read_turns, tool_definitions
+from endstop.gateway.prepare.reasoning import Markers, markers_in
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.parsing import compact_json
-from endstop.gateway.protocol.request_bodies import Function, Message, TemplateBody, Tool
-from endstop.gateway.tools.syntax import Syntax, family_of, syntax_of
+from endstop.gateway.protocol.request_bodies import Message, TemplateBody, Tool
+from endstop.gateway.tools.syntax import HERMES, Syntax, syntax_in, syntax_of
 
-# These are rendered at start-up, to find out if the template shows tools and system messages.
-_PROBE_TEXT = "endstop_probe"
-_USER = {"role": "user", "content": "Hello"}
-_PROBE_TOOL = Tool(
-    function=Function(
-        name=_PROBE_TEXT, description="None.", parameters={"type": "object", "properties": {}}
-    )
-).model_dump()
+log = logging.getLogger("endstop")
 
 
 class Template(Protocol):
     """Makes a conversation's prompt. `MistralTemplate` does it without Jinja."""
 
     syntax: Syntax
-    reasoning_style: ReasoningStyle | None
+    is_fallback: bool
+    """The model has no syntax that we know, and so it is given Hermes's."""
+    abilities: Abilities
+
+    def markers(self, chosen: ReasoningStyle | None) -> Markers | None:
+        """Those of the chosen style of reasoning, or else of the model's own, if it has one."""
 
     async def encode(
         self, messages: Sequence[Message], body: TemplateBody, tools: Sequence[Tool] = ()
@@ -63,22 +59,31 @@ class ChatTemplate:
         self._override = override
         self.text: str = ""
         if override or tokenizer.chat_template:
-            self.text = tokenizer.get_chat_template(override, [_PROBE_TOOL])
-        family = family_of(self.text) if tool_call_parser == "auto" else tool_call_parser
-        self.syntax = syntax_of(family or "hermes", self.text)
-        self.reasoning_style = style_of(self.text)
-        self._shows_tools = family is not None and self._shows([_USER], [_PROBE_TOOL])
-        self._has_system_role = self._shows(
-            [{"role": "system", "content": _PROBE_TEXT}, _USER], None
-        )
-        added = (re.escape(token) for token in tokenizer.get_added_vocab() if token.strip())
-        self._added_token = re.compile("|".join(added) or "(?!)")
+            self.text = tokenizer.get_chat_template(override, tools=[])
+        chosen = None if tool_call_parser == "auto" else syntax_of(tool_call_parser, self.text)
+        syntax = chosen or syntax_in(self.text)
+        self.syntax, self.is_fallback = syntax or HERMES, syntax is None
+        self.abilities = find_abilities(self._try, self.text, syntax is not None)
+        written = f"{self.text} {self.syntax.sample} <tool_response></tool_response>"
+        controls = {
+            token.content
+            for token in tokenizer.added_tokens_decoder.values()
+            if token.special or (token.content in written and token.content.strip())
+        }
+        self._control = _any_of(controls)
+        # An assistant's own reasoning may be inline, where the template looks for its markers.
+        own = self.markers(None)
+        inline = {own.opening.strip(), own.end} if own and not own.header else set()
+        self._control_for_assistant = _any_of(controls - inline)
         self._bos = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
         self._reserved = {
             *inspect.signature(tokenizer.apply_chat_template).parameters,
             *tokenizer.special_tokens_map,
             *("self", "messages", "conversations"),
         }
+
+    def markers(self, chosen: ReasoningStyle | None) -> Markers | None:
+        return markers_in(self.text, chosen, self._try)
 
     async def encode(
         self, messages: Sequence[Message], body: TemplateBody, tools: Sequence[Tool] = ()
@@ -94,50 +99,76 @@ class ChatTemplate:
             raise BadRequest(
                 f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs"
             )
-        if self._shows_tools:
-            turns, shown = native_turns(messages, self.syntax), tool_definitions(tools)
-        else:
-            turns, shown = described_turns(messages, tools, self.syntax, self._has_system_role), []
         parts = {
-            "messages": turns,
-            "tools": shown,
+            "messages": read_turns(messages, self.syntax),
+            "tools": tool_definitions(tools),
             "chat_template_kwargs": body.chat_template_kwargs,
         }
         given = "".join(compact_json(part, param) for param, part in parts.items())
-        ids = await self._run(len(given), lambda: self._render(parts, body, given))
+        ids = await self._run(len(given), lambda: self._encode(parts, body, given))
         return self._bos + ids if body.add_special_tokens and ids[:1] != self._bos else ids
 
-    def _shows(self, turns: list[Turn], tools: list[Any] | None) -> bool:
-        try:
-            return _PROBE_TEXT in self._tokenizer.apply_chat_template(
-                turns, tools, chat_template=self._override, tokenize=False
-            )
-        except Exception:  # There is no template, or it refuses.
-            return False
-
-    def _render(self, parts: dict[str, Any], body: TemplateBody, given: str) -> list[int]:
-        if has_control_text := bool(self._added_token.search(given)):
-            # Transformers keeps a control token's text as text in values, but not in keys.
-            for param, part in parts.items():
-                if found := self._added_token.search("\0".join(_keys(part))):
-                    raise BadRequest(f"A key in {param} holds the token {found[0]}.", param)
+    def _encode(self, parts: dict[str, Any], body: TemplateBody, given: str) -> list[int]:
+        # Only where needed: it is slower, and drops the characters that it uses as sentinels.
+        if sanitizes := bool(self._control.search(given.replace('\\"', '"'))):
+            parts = self._marked(parts)
         starts_turn = body.add_generation_prompt is not False and not body.continue_final_message
+        options = {
+            "add_generation_prompt": starts_turn,
+            "continue_final_message": body.continue_final_message,
+            **parts["chat_template_kwargs"],
+        }
         try:
-            ids = self._tokenizer.apply_chat_template(
-                parts["messages"],
-                parts["tools"] or None,
-                chat_template=self._override,
-                add_generation_prompt=starts_turn,
-                continue_final_message=body.continue_final_message,
-                # Only where needed: it is slower, and drops the characters it uses as sentinels.
-                sanitize_control_tokens=has_control_text,
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
-                **body.chat_template_kwargs,
+            text = self._render(parts["messages"], parts["tools"], options)
+            encoded = self._tokenizer(
+                text, add_special_tokens=False, sanitize_control_tokens=sanitizes, verbose=False
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRequest(f"The chat template failed: {error!s:.500}", "messages") from None
-        return cast(list[int], ids)
+        return cast(list[int], encoded["input_ids"])
+
+    def _marked(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """The caller's control tokens marked as text. Our own text is added after this."""
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
+        for param, part in parts.items():
+            if found := self._control.search("\0".join(_keys(part))):
+                raise BadRequest(f"A key in {param} holds the token {found[0]}.", param)
+        marked = mark_control_tokens(parts, self._control)
+        for turn, given in zip(marked["messages"], parts["messages"], strict=True):
+            if turn["role"] == "assistant":
+                turn["content"] = mark_control_tokens(given["content"], self._control_for_assistant)
+        return cast(dict[str, Any], marked)
+
+    def _render(self, turns: list[Turn], tools: list[Any], options: dict[str, Any]) -> str:
+        can = self.abilities
+        try:
+            return self._apply(*adapted(turns, tools, self.syntax, can), **options)
+        except Exception as error:
+            if not tools or can.tools != "variable":
+                raise
+            # A template that spells schemas out in its own way fails on some valid ones.
+            described = adapted(turns, tools, self.syntax, replace(can, tools="described"))
+            text = self._apply(*described, **options)
+            cause = type(error).__name__
+            log.warning("The chat template raised %s on some tools, so they were described.", cause)
+            return text
+
+    def _apply(self, turns: list[Turn], tools: list[Any] | None, **options: Any) -> str:
+        rendered = self._tokenizer.apply_chat_template(
+            turns, tools, chat_template=self._override, tokenize=False, **options
+        )
+        return cast(str, rendered)
+
+    def _try(self, turns: list[Turn], tools: list[Any] | None, **options: Any) -> str:
+        try:
+            return self._apply(turns, tools, **{"add_generation_prompt": True} | options)
+        except Exception:  # There is no template, or it refuses.
+            return ""
+
+
+def _any_of(tokens: set[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _keys(value: Any) -> Iterator[str]:

@@ -1,71 +1,156 @@
-"""Messages and tools in a chat template's form. If it has no tool support, tools become text."""
+"""Messages and tools in a form that a chat template takes. What it can't show becomes text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from endstop.contract.errors import BadRequest
+from endstop.gateway.prepare.abilities import Abilities, Turn
 from endstop.gateway.protocol.parsing import parse_json
-from endstop.gateway.protocol.request_bodies import Message, PastCall, Tool
+from endstop.gateway.protocol.request_bodies import Message, Tool
 from endstop.gateway.tools.syntax import Syntax
 
-Turn = dict[str, Any]
+BRIDGE: Turn = {"role": "assistant", "content": "OK."}
+"""It goes between a tool's result and a user's message, where the roles must alternate."""
 
 
 def tool_definitions(tools: Sequence[Tool]) -> list[dict[str, Any]]:
-    return [tool.model_dump() for tool in tools]
+    return [{"type": "function", "function": tool.function.as_given} for tool in tools]
 
 
-def native_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
+def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
+    """The caller's messages, as transformers takes them. They hold no text of ours."""
     turns: list[Turn] = []
     names: dict[str, str] = {}
-    for index, message in enumerate(messages):
-        turns.append(turn := _turn(message))
-        if message.tool_calls:
-            names |= {call.id: call.function.name for call in message.tool_calls}
-            turn["tool_calls"] = [
-                {
-                    "id": syntax.shown_id(call.id),
-                    "type": "function",
-                    "function": {"name": call.function.name, "arguments": _arguments(call, index)},
-                }
-                for call in message.tool_calls
-            ]
+    for message in messages:
+        fields = {
+            "role": "system" if message.role == "developer" else message.role,
+            "content": message.shown,
+            "name": message.name,
+            "reasoning_content": message.reasoning_content or message.reasoning,
+        }
+        turns.append(turn := {name: value for name, value in fields.items() if value is not None})
+        for call in message.tool_calls:
+            names[call.id] = call.function.name
+            arguments = _arguments(call.function.arguments, syntax)
+            function = {"name": call.function.name, "arguments": arguments}
+            shown = {"id": syntax.shown_id(call.id), "type": "function", "function": function}
+            turn.setdefault("tool_calls", []).append(shown)
         if message.role == "tool":
             turn["tool_call_id"] = syntax.shown_id(message.tool_call_id)
             turn.setdefault("name", names.get(message.tool_call_id, ""))
     return turns
 
 
-def described_turns(
-    messages: Sequence[Message], tools: Sequence[Tool], syntax: Syntax, has_system_role: bool
-) -> list[Turn]:
-    turns: list[Turn] = []
-    for index, message in enumerate(messages):
-        turn = _turn(message)
-        if message.tool_calls:
-            calls = [(c.function.name, _text(_arguments(c, index))) for c in message.tool_calls]
-            turn["content"] = "\n".join(filter(None, (message.text, syntax.write(calls))))
-        if message.role == "tool":
-            result = f"<tool_response>\n{message.text}\n</tool_response>"
-            turn = {"role": "user", "content": result}
-            # Many templates insist that the roles alternate.
-            if index and messages[index - 1].role == "tool":
-                turn["content"] = f"{turns.pop()['content']}\n{result}"
-        turns.append(turn)
-    if tools:
-        first, description = turns[0], _description(tools, syntax)
-        if first["role"] == "system":
-            first["content"] += f"\n\n{description}"
-        elif has_system_role:
-            turns.insert(0, {"role": "system", "content": description})
+def _arguments(text: str, syntax: Syntax) -> dict[str, Any] | str:
+    """Those of a call that was cut off are kept as text, under a key if the style needs one."""
+    try:
+        arguments = parse_json(text or "{}")
+    except BadRequest:
+        arguments = None
+    if isinstance(arguments, dict):
+        return arguments
+    return text if syntax.style == "json" else {"arguments": text}
+
+
+def adapted(
+    turns: Sequence[Turn], tools: list[dict[str, Any]], syntax: Syntax, can: Abilities
+) -> tuple[list[Turn], list[dict[str, Any]] | None]:
+    """The turns, and the template's `tools`. What the template can show is left as it is."""
+    if can.calls != "written" and syntax.separator is None:
+        turns = list(_one_call_a_turn(turns))
+    turns = [_with_calls(turn, syntax, can) for turn in turns]
+    if tools and can.tools != "variable":
+        first = turns.pop(0) if turns[0]["role"] == "system" else {"role": "system", "content": ""}
+        if can.tools == "system":
+            first["tools"] = _text([tool["function"] for tool in tools])
         else:
-            first["content"] = f"{description}\n\n{first['content']}"
-    return turns
+            first["content"] = _joined(first["content"], _description(tools, syntax))
+        turns.insert(0, first)
+    if not can.bare_tools:
+        defaults = {"name": "", "description": "", "parameters": {}}
+        tools = [tool | {"function": defaults | tool["function"]} for tool in tools]
+    return _with_roles(turns, can), tools if tools and can.tools == "variable" else None
 
 
-def _description(tools: Sequence[Tool], syntax: Syntax) -> str:
-    listed = "\n".join(_text(tool.function.model_dump()) for tool in tools)
+def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Each of a turn's calls gets a turn of its own, straight before its result."""
+    waiting: list[Turn] = []
+    rest: Turn = {}
+    for turn in [*turns, {"role": None}]:
+        wanted = (call for call in waiting if call["id"] == turn.get("tool_call_id"))
+        due = [next(wanted, *waiting[:1])] if waiting and turn["role"] == "tool" else list(waiting)
+        for call in due:
+            waiting.remove(call)
+            yield rest | {"tool_calls": [call]}
+            rest = {"role": "assistant", "content": ""}
+        if "tool_calls" in turn:
+            rest, waiting = turn, list(turn["tool_calls"])
+        elif turn["role"]:
+            yield turn
+
+
+def _with_calls(turn: Turn, syntax: Syntax, can: Abilities) -> Turn:
+    turn = dict(turn)
+    if "reasoning_content" in turn:
+        turn[can.reasoning_key] = turn.pop("reasoning_content")
+    if "tool_calls" not in turn:
+        return turn
+    if can.calls == "objects":
+        if turn["content"] and "thinking" in turn:
+            # gpt-oss's template shows either one before a call, and refuses both.
+            turn |= {"content": "", "thinking": _joined(turn["thinking"], turn["content"])}
+        return turn
+    calls = turn.pop("tool_calls")
+    texts = [(call["function"]["name"], _text(call["function"]["arguments"])) for call in calls]
+    if can.calls == "written":
+        return turn | {"content": _joined(turn["content"], syntax.write(texts), "\n")}
+    functions = ({"name": name, "arguments": text} for name, text in texts)
+    return turn | {
+        "tool_calls": [c | {"function": f} for c, f in zip(calls, functions, strict=True)]
+    }
+
+
+def _with_roles(turns: list[Turn], can: Abilities) -> list[Turn]:
+    """Turns whose roles, and their order, the template takes."""
+    groups: list[list[Turn]] = []
+    before = None
+    for turn in turns:
+        given = role = turn["role"]
+        last = groups[-1][0] if groups else {"role": None}
+        if role == "tool" and not can.results:
+            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
+            role, turn = "user", {"content": result}
+        elif role == "system":
+            first = not groups or (len(groups) == 1 and last["role"] == "system")
+            role = role if (can.system if first else can.later_system) else "user"
+        follows_result = before == "tool" and role == "user"
+        merges = (
+            (follows_result and (given == "tool" or not can.user_after_result))
+            or (role == "system" and not can.later_system)
+            or (before == "system" and not can.system)
+            or (role in ("user", "assistant") and not can.repeated_roles)
+        )
+        if merges and role == last["role"] and "tool_calls" not in (*last, *turn):
+            groups[-1].append(turn)
+        else:
+            groups += [[BRIDGE]] * (follows_result and not can.user_after_result)
+            groups.append([turn | {"role": role}])
+        before = given
+    return [_merged(*group) for group in groups]
+
+
+def _merged(first: Turn, *others: Turn) -> Turn:
+    contents = [turn["content"] for turn in (first, *others)]
+    if not all(isinstance(content, str) for content in contents):
+        as_parts = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents)
+        return first | {"content": [part for parts in as_parts for part in parts]}
+    results = all(content.startswith("<tool_response>") for content in contents)
+    return first | {"content": ("\n" if results else "\n\n").join(filter(None, contents))}
+
+
+def _description(tools: list[dict[str, Any]], syntax: Syntax) -> str:
+    listed = "\n".join(_text(tool["function"]) for tool in tools)
     example = syntax.write([("function_name", '{"argument_name": "value"}')])
     return (
         f"You can call these functions:\n{listed}\n\n"
@@ -74,23 +159,9 @@ def _description(tools: Sequence[Tool], syntax: Syntax) -> str:
     )
 
 
-def _turn(message: Message) -> Turn:
-    fields = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": message.shown,
-        "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-    }
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _arguments(call: PastCall, message: int) -> dict[str, Any]:
-    param = f"messages[{message}].tool_calls"
-    arguments = parse_json(call.function.arguments or "{}", param)
-    if not isinstance(arguments, dict):
-        raise BadRequest(f"The arguments in {param} must be a JSON object.", param)
-    return arguments
+def _joined(first: str, second: str, between: str = "\n\n") -> str:
+    return between.join(filter(None, (first, second)))
 
 
 def _text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

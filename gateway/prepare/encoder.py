@@ -29,6 +29,8 @@ class Encoded(Generic[Prompt_co]):
     thinking: Thinking | None = None
     text: str = ""
     """A completion's prompt as text, for `echo` and for the offsets of logprobs."""
+    stops: tuple[str, ...] = ()
+    """The model's own marks for the end of an answer."""
 
 
 class Encoder(Protocol[Prompt_co]):
@@ -44,13 +46,14 @@ class Encoder(Protocol[Prompt_co]):
     @property
     def vocabulary(self) -> Vocabulary: ...
 
-    @property
-    def syntax(self) -> Syntax:
+    def syntax(self, model: str | None) -> Syntax:
         """How the model writes tool calls."""
 
     def read_sampling(self, body: GenerationBody) -> Sampling: ...
 
-    async def encode_chat(self, body: ChatBody, constrained: bool) -> Encoded[Prompt_co]: ...
+    async def encode_chat(
+        self, body: ChatBody, constrained: bool, with_tools: bool
+    ) -> Encoded[Prompt_co]: ...
 
     async def encode_completion(
         self, body: CompletionBody, constrained: bool

@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
+from endstop.gateway.prepare.abilities import Abilities, Turn
 from endstop.gateway.prepare.chat_template import check_one_ending
-from endstop.gateway.prepare.conversation import Turn, described_turns, tool_definitions
+from endstop.gateway.prepare.conversation import BRIDGE, adapted, read_turns, tool_definitions
 from endstop.gateway.prepare.mistral_tokenizer import MistralTokenizer
+from endstop.gateway.prepare.reasoning import MARKERS, Markers
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import Message, TemplateBody, Tool
@@ -40,12 +42,14 @@ class MistralTemplate:
         self, tokenizer: MistralTokenizer, syntax: Syntax, async_tokenizer: AsyncTokenizer
     ) -> None:
         self.syntax = syntax
-        self.reasoning_style: ReasoningStyle | None = (
-            "mistral" if tokenizer.has_control("[/THINK]") else None
-        )
+        self.is_fallback = tokenizer.version < min(_SYNTAXES)
+        self.abilities = Abilities(tools="described" if self.is_fallback else "variable")
         self._tokenizer = tokenizer
         self._run = async_tokenizer.run
-        self._shows_tools = tokenizer.version >= min(_SYNTAXES)
+
+    def markers(self, chosen: ReasoningStyle | None) -> Markers | None:
+        reasons = chosen or self._tokenizer.has_control("[/THINK]")
+        return MARKERS[chosen or "mistral"] if reasons else None
 
     async def encode(
         self, messages: Sequence[Message], body: TemplateBody, tools: Sequence[Tool] = ()
@@ -58,10 +62,17 @@ class MistralTemplate:
                 "chat_template_kwargs",
             )
         has_tools = tools or any(each.tool_calls or each.role == "tool" for each in messages)
-        if has_tools and not self._shows_tools:
-            turns, shown = described_turns(messages, tools, self.syntax, True), []
+        if has_tools and self.is_fallback:
+            given = read_turns(messages, self.syntax), tool_definitions(tools)
+            turns, shown = adapted(*given, self.syntax, self.abilities)[0], []
         else:
-            turns, shown = [self._turn(each) for each in messages], tool_definitions(tools)
+            turns, shown = [], [tool.model_dump() for tool in tools]
+            for message in messages:
+                after_result = turns and turns[-1]["role"] == "tool"
+                turns += (
+                    [BRIDGE] if after_result and message.role not in ("tool", "assistant") else []
+                )
+                turns.append(self._turn(message))
         size = len(compact_json(turns, "messages")) + len(compact_json(shown, "tools"))
         return await self._run(size, lambda: self._render(turns, shown, body))
 

@@ -1,28 +1,104 @@
-"""How a model marks its reasoning, and whether a prompt has opened or closed the block."""
+"""How a model marks its reasoning, how long it may go on, and whether a prompt has opened it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
+from endstop.contract.errors import BadRequest
 from endstop.contract.request import Thinking
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import ReasoningStyle
+from endstop.gateway.prepare.abilities import PROBE, USER, Abilities, Render
+from endstop.gateway.protocol.request_bodies import EFFORTS, ChatBody
 
-# The opening, the end, and what lies between the end and the answer.
-_MARKERS: dict[ReasoningStyle, tuple[str, str, str]] = {
-    "think": ("<think>", "</think>", "\n\n"),
-    "mistral": ("[THINK]", "[/THINK]", ""),
+
+@dataclass(frozen=True)
+class Markers:
+    name: ReasoningStyle
+    opening: str
+    end: str
+    gap: str = ""
+    """What lies between the end and the answer."""
+    header: str = ""
+    """It starts every answer, with or without reasoning. Beside tools, their grammar has it."""
+    answer_end: str = ""
+    switch: str = ""
+    """The template's variable without which the model doesn't reason."""
+
+
+MARKERS = {
+    each.name: each
+    for each in (
+        Markers(
+            "openai_gptoss",
+            "<|channel|>analysis<|message|>",
+            "<|end|>",
+            "<|start|>assistant",
+            header="<|channel|>final<|message|>",
+        ),
+        Markers("gemma4", "<|channel>thought\n", "<channel|>"),
+        Markers(
+            "granite",
+            "Here is my thought process:",
+            "Here is my response:",
+            "\n",
+            switch="thinking",
+        ),
+        Markers("think", "<think>", "</think>", "\n\n"),
+        Markers("mistral", "[THINK]", "[/THINK]"),
+    )
 }
+_GRANITE_3_3 = Markers(
+    "granite", "<think>", "</think>", "<response>", answer_end="</response>", switch="thinking"
+)
+_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+"""Thinking tokens, for a template that has no `reasoning_effort`. Higher efforts have no bound."""
 _TAIL_TOKENS = 16
 
 
-def style_of(template: str) -> ReasoningStyle | None:
-    return next((style for style, (_, end, _) in _MARKERS.items() if end in template), None)
+def markers_in(source: str, chosen: ReasoningStyle | None, render: Render) -> Markers | None:
+    """The chosen style, or else the template's own, with the template's own whitespace."""
+    if chosen in (None, "granite") and "<response></response>" in source:
+        return _GRANITE_3_3
+    found = (m for m in MARKERS.values() if m.end.rstrip(":") in source and (m.header in source))
+    if (markers := MARKERS[chosen] if chosen else next(found, None)) != MARKERS["think"]:
+        return markers
+    answer = {"role": "assistant", "content": PROBE, "reasoning_content": "So"}
+    prompt = render([USER], None, enable_thinking=True)
+    whole = render([USER, answer], None, enable_thinking=True, add_generation_prompt=False)
+    _, end, gap = whole.partition(PROBE)[0].rpartition("</think>")
+    lead = whole.removeprefix(prompt).partition("<think>")[0]
+    return Markers(
+        "think",
+        lead * lead.isspace() + "<think>",
+        "</think>",
+        gap if end and not gap.strip() else "\n\n",
+    )
+
+
+def effort_variables(effort: str, can: Abilities) -> dict[str, Any]:
+    """The template's variables for a `reasoning_effort`. It gets the nearest one that it takes."""
+    variables: dict[str, Any] = dict.fromkeys(can.switches, effort != "none")
+    levels = [each for each in can.efforts if each != "none" or effort == "none"]
+    if levels:
+        rank = EFFORTS.index
+        variables["reasoning_effort"] = min(
+            reversed(levels), key=lambda level: abs(rank(level) - rank(effort))
+        )
+    return variables
 
 
 class Reasoning:
     def __init__(
-        self, style: ReasoningStyle, encode: Callable[[str], list[int]], vocabulary: Vocabulary
+        self,
+        markers: Markers,
+        can: Abilities,
+        encode: Callable[[str], list[int]],
+        vocabulary: Vocabulary,
     ) -> None:
+        self.markers = markers
+        self._budgets = {"none": 0} if can.efforts else _BUDGETS
+        self._vocabulary = vocabulary
         controls = {vocabulary.tokens[token]: token for token in vocabulary.special}
 
         def tokens(text: str) -> tuple[int, ...]:
@@ -33,20 +109,36 @@ class Reasoning:
             # SentencePiece puts a space before whatever it is given.
             return tuple(ids[bool(ids) and vocabulary.tokens[ids[0]] == b" " :])
 
-        self._opening, self._end, gap = _MARKERS[style]
-        self._vocabulary = vocabulary
-        self._unopened = Thinking(tokens(self._opening), self._end, tokens(self._end), tokens(gap))
+        opening, closing, gap, header = map(
+            tokens, (markers.opening, markers.end, markers.gap, markers.header)
+        )
+        self._beside_tools = Thinking(opening, markers.end, closing, gap)
+        self._alone = replace(self._beside_tools, gap=gap + header, header=header)
 
-    def after(
-        self, prompt: Sequence[int], continued: str | None, budget: int | None
-    ) -> Thinking | None:
-        """None if the reasoning is over. `continued` is the message that the reply continues."""
-        if continued:
-            opened = continued.rfind(self._opening) > continued.rfind(self._end)
+    def after(self, prompt: Sequence[int], body: ChatBody, with_tools: bool) -> Thinking | None:
+        """None if the reasoning is over."""
+        opening, end = self.markers.opening.strip(), self.markers.end
+        if body.continue_final_message and (continued := body.messages[-1].text):
+            opened = continued.rfind(opening) > continued.rfind(end)
             closed = not opened
         else:
             pieces = (self._vocabulary.tokens[token] for token in prompt[-_TAIL_TOKENS:])
             tail = b"".join(pieces).decode(errors="ignore").rstrip()
-            opened, closed = tail.endswith(self._opening), tail.endswith(self._end)
-        thinking = replace(self._unopened, budget=budget)
-        return None if closed else replace(thinking, opening=()) if opened else thinking
+            opened, closed = tail.endswith(opening), tail.endswith(end)
+        if closed:
+            return None
+        budget: int | None = body.thinking_token_budget
+        if body.thinking_token_budget < 0:
+            budget = self._budgets.get(body.reasoning_effort or "")
+        thinking = replace(self._beside_tools if with_tools else self._alone, budget=budget)
+        return replace(thinking, opening=()) if opened else thinking
+
+
+def refuse_budget(body: ChatBody) -> None:
+    """For a model that doesn't reason."""
+    if body.thinking_token_budget >= 0:
+        raise BadRequest(
+            "thinking_token_budget needs a reasoning model. If this is one, start the server "
+            "with --reasoning-parser.",
+            "thinking_token_budget",
+        )

@@ -1,16 +1,15 @@
 """The `Encoder` for our own workers: prompts become token ids that fit the context."""
 
 import asyncio
-from functools import partial
 
 from endstop.contract.errors import BadRequest
-from endstop.contract.request import Sampling, Thinking, TokenPrompt
+from endstop.contract.request import Sampling, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare import normalising
 from endstop.gateway.prepare.chat_template import Template
 from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
-from endstop.gateway.prepare.reasoning import Reasoning
+from endstop.gateway.prepare.prompter import Prompter
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
 from endstop.gateway.protocol.request_bodies import (
@@ -20,6 +19,7 @@ from endstop.gateway.protocol.request_bodies import (
     GenerationBody,
     TokenizeBody,
 )
+from endstop.gateway.tools.syntax import Syntax
 
 
 class TokenEncoder:
@@ -34,28 +34,26 @@ class TokenEncoder:
         vocabulary: Vocabulary,
     ) -> None:
         self.vocabulary = vocabulary
-        self.syntax = template.syntax
         self._options = options
         self._tokenizer = tokenizer
-        self._template = template
-        self._reasoning = None
-        chosen = options.reasoning_parser
-        style = template.reasoning_style if chosen == "auto" else chosen
-        if style and style != "none":
-            encode = partial(tokenizer.blocking.encode, add_special_tokens=False)
-            self._reasoning = Reasoning(style, encode, vocabulary)
+        self.prompter = Prompter(options, tokenizer, template, vocabulary)
         self._longest_prompt = options.max_model_len * max(map(len, vocabulary.tokens))
+
+    def syntax(self, model: str | None) -> Syntax:
+        return self.prompter.syntax
 
     def read_sampling(self, body: GenerationBody) -> Sampling:
         normalising.check_token_ids(body.stop_token_ids, self.vocabulary, "stop_token_ids")
         return normalising.read_sampling(body, self._options.sampling, self.vocabulary)
 
-    async def encode_chat(self, body: ChatBody, constrained: bool) -> Encoded[TokenPrompt]:
+    async def encode_chat(
+        self, body: ChatBody, constrained: bool, with_tools: bool
+    ) -> Encoded[TokenPrompt]:
         self._refuse_oversized(body, sum(len(each.text) for each in body.messages), "messages")
-        ids = await self._template.encode(body.messages, body, body.shown_tools)
+        ids = await self.prompter.encode(body)
         context, default = self._options.max_model_len, self._options.default_max_tokens
         prompt, budget = normalising.fit_context(body, ids, "messages", context, default)
-        return Encoded(prompt, budget, self._thinking(body, prompt))
+        return self.prompter.with_reasoning(Encoded(prompt, budget), prompt, body, with_tools)
 
     async def encode_completion(
         self, body: CompletionBody, constrained: bool
@@ -79,7 +77,7 @@ class TokenEncoder:
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         tokenizer = self._tokenizer
         if body.messages and body.prompt is None:
-            ids = await self._template.encode(body.messages, body, body.shown_tools)
+            ids = await self.prompter.encode(body)
         elif body.prompt is not None and not body.messages:
             ids = await tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         else:
@@ -94,19 +92,6 @@ class TokenEncoder:
     async def detokenize(self, body: DetokenizeBody) -> Detokenized:
         normalising.check_token_ids(body.tokens, self.vocabulary, "tokens")
         return {"prompt": await self._tokenizer.decode(body.tokens)}
-
-    def _thinking(self, body: ChatBody, prompt: TokenPrompt) -> Thinking | None:
-        budget = None if body.thinking_token_budget < 0 else body.thinking_token_budget
-        if self._reasoning:
-            continued = body.messages[-1].text if body.continue_final_message else None
-            return self._reasoning.after(prompt, continued, budget)
-        if budget is not None:
-            raise BadRequest(
-                "thinking_token_budget needs a reasoning model. If this is one, start the server "
-                "with --reasoning-parser.",
-                "thinking_token_budget",
-            )
-        return None
 
     async def _ids(self, body: CompletionBody, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):

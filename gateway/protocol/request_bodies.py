@@ -1,13 +1,14 @@
 """The request bodies: every field that is honoured, with its type and fixed range."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -22,8 +23,10 @@ MAX_STOP_LENGTH = 1024
 # Validation runs on the event loop. These limits keep a body of many tiny items from stalling it.
 MAX_MESSAGES = 10_000
 MAX_PROMPTS = 65_536
-MAX_TOOLS = 128
+MAX_TOOLS = 512
 MAX_EXAMPLES = 256
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 LLAMA_CPP_NAMES = {
     "n_predict": ("max_completion_tokens", "max_tokens"),
     "repeat_penalty": ("repetition_penalty",),
@@ -55,7 +58,12 @@ def as_parts(content: Any) -> Any:
         return [{"type": "text", "text": content}]
     if not isinstance(content, list):
         raise ValueError("Input should be a string or a list of text parts")
-    return content
+    return [
+        {"type": "text", "text": part.get("refusal")}
+        if isinstance(part, dict) and part.get("type") == "refusal"
+        else part
+        for part in content
+    ]
 
 
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_integral)]
@@ -90,6 +98,11 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             raise ValueError("Input should be a JSON object")
         return {name: value for name, value in fields.items() if value is not None}
+
+    @property
+    def without_effect(self) -> list[str]:
+        """What the header `x-endstop-ignored` names, besides unknown fields."""
+        return []
 
 
 class NamedSchema(Body):
@@ -239,6 +252,23 @@ class FunctionName(Body):
 class Function(FunctionName):
     description: str = ""
     parameters: dict[str, Any] = {}
+    _given: dict[str, Any] = PrivateAttr(default={})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_given(cls, fields: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        function = handler(fields)
+        if isinstance(fields, dict):
+            function._given = fields
+        return function
+
+    @property
+    def as_given(self) -> dict[str, Any]:
+        """For the prompt: with the caller's own fields in their order, but without nulls."""
+        given = {name: value for name, value in self._given.items() if value is not None}
+        if "parameters" in given:
+            given["parameters"] = {k: v for k, v in self.parameters.items() if v is not None}
+        return given
 
 
 class Tool(Body):
@@ -268,6 +298,12 @@ class ToolsBody(Body):
         must_be('"none", "auto", "required", a named function or allowed_tools'),
     ] = "auto"
     parallel_tool_calls: bool = True
+    _grammars: dict[str, str] = PrivateAttr(default={})
+
+    @property
+    def grammars(self) -> dict[str, str]:
+        """By a tool's name, the Lark grammar of its one argument. Only /v1/responses adds any."""
+        return self._grammars
 
     @property
     def shown_tools(self) -> list[Tool]:
@@ -275,7 +311,8 @@ class ToolsBody(Body):
         return [] if self.tool_choice == "none" else self.tools
 
 
-class PastFunctionCall(FunctionName):
+class PastFunctionCall(Body):
+    name: str = Field(min_length=1, max_length=1024)
     arguments: str = ""
 
 
@@ -324,6 +361,7 @@ class TemplateBody(ModelBody):
         default=None, description="Off for messages, on for text."
     )
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
 
 
 class ReplyBody(GenerationBody, TemplateBody):

@@ -53,12 +53,14 @@ def refuse_lost_constraints(kind: type[Body], fields: Mapping[str, Any]) -> None
             raise _refusal(f"{path}.{name}", f"Give a schema as {path}.schema.")
 
 
-def ignored_header(kind: type[Body], fields: Mapping[str, Any]) -> str:
+def ignored_header(body: Body, fields: Mapping[str, Any]) -> str:
     """The names of the fields that had no effect. It is empty if there are none."""
+    kind = type(body)
     forwards = kind.model_config.get("extra") == "allow"
     names = [] if forwards else list(islice(_unknown(fields, _known(kind)), _MOST_NAMES))
     nested = islice(_unknown_in_formats(kind, fields), _MOST_NAMES)
     names += [f"{path}.{name}" for path, name in nested]
+    names += body.without_effect[:_MOST_NAMES]
     for theirs, ours in LLAMA_CPP_NAMES.items():
         given = [fields[name] for name in (*ours, theirs) if fields.get(name) is not None]
         if theirs in kind.model_fields and fields.get(theirs) is not None and given[0] != given[-1]:

@@ -17,7 +17,6 @@ REQUEST_FIELDS: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "moderation": (),
     "reasoning_effort": (),
-    "verbosity": ("medium",),
     "web_search_options": (),
     "best_of": (1,),
     "suffix": ("",),

@@ -1,15 +1,16 @@
 """The body of a request to /v1/responses. It takes a chat request's extra fields too."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from endstop.gateway.protocol.request_bodies import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Body,
     Count,
-    Function,
+    Effort,
     JsonDocument,
     Positive,
     ReplyBody,
@@ -36,12 +37,15 @@ class Part(Body):
         "input_text",
         "output_text",
         "reasoning_text",
+        "summary_text",
+        "refusal",
         "input_image",
         "input_audio",
         "input_video",
         "input_file",
     ]
     text: str = ""
+    refusal: str = ""
     image_url: str = ""
     detail: str = "auto"
     input_audio: dict[str, Any] = Field(default={})
@@ -53,7 +57,7 @@ class Part(Body):
 
     @model_validator(mode="after")
     def _has_content(self) -> "Part":
-        needed = MEDIA_FIELDS.get(self.type, ("text",))
+        needed = MEDIA_FIELDS.get(self.type, ("refusal" if self.type == "refusal" else "text",))
         if self.model_fields_set.isdisjoint(needed):
             raise ValueError(f"A part of type {self.type} needs {' or '.join(needed)}")
         return self
@@ -64,34 +68,109 @@ ItemParts = Annotated[
 ]
 
 
-class Item(Body):
-    """Which fields it needs depends on its type."""
+NEEDED_FIELDS = {
+    "message": ("role", "content"),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+    "custom_tool_call": ("call_id", "name", "input"),
+    "custom_tool_call_output": ("call_id", "output"),
+    "reasoning": (),
+    "item_reference": ("id",),
+}
+"""By an item's type."""
+_HOSTED_ITEM = re.compile(r"\w{1,40}_(call|output)|mcp_\w{1,40}")
+_OWN_TOOLS = ("function", "custom", "namespace")
 
-    type: Literal[
-        "message", "function_call", "function_call_output", "reasoning", "item_reference"
-    ] = "message"
+
+class Item(Body):
+    """Which fields it needs depends on its type. A hosted tool's call or output is left out."""
+
+    type: str = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: ItemParts | None = None
+    summary: ItemParts | None = None
     call_id: str | None = None
-    name: ToolName | None = None
+    namespace: str | None = None
+    name: str | None = None
     arguments: str | None = None
+    input: str | None = None
     output: ItemParts | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _only_the_type_if_hosted(cls, fields: Any) -> Any:
+        kind = str(fields.get("type")) if isinstance(fields, dict) else ""
+        return (
+            {"type": kind} if kind not in NEEDED_FIELDS and _HOSTED_ITEM.fullmatch(kind) else fields
+        )
 
-class NamedTool(Body):
-    type: Literal["function"]
-    name: ToolName
+    @field_validator("type")
+    @classmethod
+    def _is_known(cls, kind: str) -> str:
+        if kind not in NEEDED_FIELDS and not _HOSTED_ITEM.fullmatch(kind):
+            raise ValueError(f"Input should be one of {', '.join(NEEDED_FIELDS)}")
+        return kind
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in NEEDED_FIELDS
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or self.model_fields_set == {"id"}
 
 
-class FunctionTool(Function, NamedTool):
+class CustomFormat(Body):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str = ""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "CustomFormat":
+        if (self.type == "grammar") != bool(self.syntax and self.definition):
+            raise ValueError("A grammar needs syntax and definition, and text takes neither")
+        return self
+
+
+class ToolSpec(Body):
+    """A function, a custom tool or a namespace of them. Any other type is a hosted tool."""
+
+    type: str = Field(pattern=r"^\w+$", max_length=64)
+    name: ToolName = ""
+    description: str = ""
+    parameters: dict[str, Any] = Field(default={})
     strict: bool | None = None
+    format: CustomFormat = CustomFormat()
+    tools: list["ToolSpec"] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    namespace: str | None = Field(default=None, description="In `tool_choice`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_the_type_if_hosted(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("type") is None:
+            return fields
+        if fields["type"] in _OWN_TOOLS and fields.get("name") is None:
+            raise ValueError("A tool needs a name, beside its type")
+        # A misspelt type mustn't make a function vanish.
+        if fields["type"] not in (*_OWN_TOOLS, "mcp") and fields.get("name"):
+            raise ValueError(f"The type of a tool with a name is one of {', '.join(_OWN_TOOLS)}")
+        return fields if fields["type"] in _OWN_TOOLS else {"type": fields["type"]}
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in _OWN_TOOLS
 
 
-class AllowedFunctions(Body):
+class AllowedToolList(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+    tools: Annotated[list[ToolSpec], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class ReasoningOptions(Body):
+    effort: Effort | None = None
+    summary: str | None = Field(default=None, description="None is made: reasoning comes whole.")
 
 
 class Format(Body):
@@ -103,7 +182,7 @@ class Format(Body):
 
 class TextOptions(Body):
     format: Format = Format()
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
 
 class ResponsesBody(ReplyBody):
@@ -115,19 +194,29 @@ class ResponsesBody(ReplyBody):
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     text: TextOptions = TextOptions()
-    tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[ToolSpec] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | NamedTool | AllowedFunctions,
-        must_be('"none", "auto", "required", a named function or allowed_tools'),
+        Literal["none", "auto", "required"] | AllowedToolList | ToolSpec,
+        Field(union_mode="left_to_right"),
+        must_be('"none", "auto", "required", a named tool or allowed_tools'),
     ] = "auto"
     parallel_tool_calls: bool = True
     include: list[str] = Field(default=[], fail_fast=True)
     top_logprobs: Count = 0
     metadata: dict[str, str] = Field(default={}, max_length=16)
-    reasoning: dict[str, Any] = Field(default={}, description="`effort` and `summary` are refused.")
-    truncation: Literal["disabled"] = "disabled"
-    store: bool = False
+    reasoning: ReasoningOptions = ReasoningOptions()
+    truncation: Literal["disabled", "auto"] = "disabled"
+    store: bool = Field(default=True, description="It has effect under --store-responses.")
     background: bool = False
     previous_response_id: str | None = None
     conversation: Any = None
     prompt: Any = None
+
+    @property
+    def without_effect(self) -> list[str]:
+        parts: list[ToolSpec | Item] = [*self.tools, *self.input]
+        return [
+            *dict.fromkeys(part.type for part in parts if part.is_hosted),
+            *["reasoning.summary"] * bool(self.reasoning.summary),
+            *["text.verbosity"] * (self.text.verbosity != "medium"),
+        ]

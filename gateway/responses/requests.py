@@ -1,5 +1,6 @@
 """From a request to /v1/responses to the chat request that means the same."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,21 +9,10 @@ from typing import Any
 from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.protocol.request_bodies import ChatBody, ReplyBody
-from endstop.gateway.responses.bodies import (
-    MEDIA_FIELDS,
-    AllowedFunctions,
-    Item,
-    NamedTool,
-    Part,
-    ResponsesBody,
-)
+from endstop.gateway.responses.bodies import MEDIA_FIELDS, NEEDED_FIELDS, Item, Part, ResponsesBody
+from endstop.gateway.responses.toolbox import CUSTOM_KEY, Toolbox, shown_name
 
-_STATEFUL = ("store", "background", "previous_response_id", "conversation", "prompt")
-_NEEDED = {
-    "message": ("role", "content"),
-    "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
-}
+_STATEFUL = ("background", "conversation", "prompt")
 _RENAMED = {
     r"messages(\[\d+\][\w.\[\]]*)?": "input",
     "max_completion_tokens|max_tokens": "max_output_tokens",
@@ -31,10 +21,10 @@ _RENAMED = {
 }
 
 
-def stateless(subject: str, param: str | None) -> BadRequest:
+def stateless(subject: str, param: str | None, other_way: str = "") -> BadRequest:
     return BadRequest(
-        f"{subject} needs stored state, and this server stores nothing. "
-        "Send the whole conversation in input.",
+        f"{subject} needs stored state, and this server stores nothing for it. "
+        f"Send the whole conversation in input{', ' * bool(other_way)}{other_way}.",
         param,
         "stored_state_unsupported",
     )
@@ -54,7 +44,9 @@ def with_responses_field_names() -> Iterator[None]:
         raise type(error)(message, param or None, error.code) from None
 
 
-def as_chat(body: ResponsesBody, kind: type[ChatBody]) -> ChatBody:
+def as_chat(
+    body: ResponsesBody, items: list[Item], toolbox: Toolbox, kind: type[ChatBody]
+) -> ChatBody:
     _refuse_what_chat_cannot_do(body)
     shared = ReplyBody.model_fields.keys() & body.model_fields_set
     fields = body.model_dump(include=shared, by_alias=True, exclude_unset=True)
@@ -69,44 +61,38 @@ def as_chat(body: ResponsesBody, kind: type[ChatBody]) -> ChatBody:
         fields["response_format"] = {"type": wanted.type, "json_schema": schema}
     if body.max_output_tokens:
         fields["max_completion_tokens"] = body.max_output_tokens
-    functions = (tool.model_dump(exclude={"type", "strict"}) for tool in body.tools)
+    if body.reasoning.effort:
+        fields["reasoning_effort"] = body.reasoning.effort
     fields |= {
-        "messages": _messages(body),
-        "tools": [{"type": "function", "function": function} for function in functions],
-        "tool_choice": _tool_choice(body.tool_choice),
+        "messages": _messages(body, items),
+        "tools": toolbox.functions(),
+        "tool_choice": toolbox.choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
         "logprobs": "message.output_text.logprobs" in body.include or bool(body.top_logprobs),
         "top_logprobs": body.top_logprobs,
         "stream_options": None,
     }
-    return parse_body(kind, fields)
+    chat = parse_body(kind, fields)
+    chat.grammars.update(toolbox.grammars())
+    return chat
 
 
 def _refuse_what_chat_cannot_do(body: ResponsesBody) -> None:
     for name in _STATEFUL:
         if getattr(body, name):
             raise stateless(name, name)
-    for name, value in body.reasoning.items():
-        if value is not None:
-            raise BadRequest(
-                "reasoning takes no options here. Use thinking_token_budget.",
-                f"reasoning.{name[:50]}",
-                "unsupported_parameter",
-            )
+    for index, item in enumerate(body.input):
+        for name in () if item.is_reference else NEEDED_FIELDS.get(item.type, ()):
+            if getattr(item, name) is None:
+                param = f"input[{index}]"
+                raise BadRequest(
+                    f"{param} is a {item.type}, so it needs {name}.", f"{param}.{name}"
+                )
     if body.n > 1:
         raise BadRequest("A response has one choice, so n must be 1.", "n")
 
 
-def _tool_choice(choice: str | NamedTool | AllowedFunctions) -> Any:
-    if isinstance(choice, NamedTool):
-        return {"type": "function", "function": {"name": choice.name}}
-    if isinstance(choice, AllowedFunctions):
-        allowed = {"mode": choice.mode, "tools": [_tool_choice(tool) for tool in choice.tools]}
-        return {"type": "allowed_tools", "allowed_tools": allowed}
-    return choice
-
-
-def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
+def _messages(body: ResponsesBody, items: list[Item]) -> list[dict[str, Any]]:
     """One turn's reasoning, text and calls are separate items, but become one message."""
     messages: list[dict[str, Any]] = []
     if body.instructions:
@@ -117,15 +103,19 @@ def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
             messages.append({"role": "assistant"})
         return messages[-1]
 
-    for index, item in enumerate(body.input):
-        _check_item(item, f"input[{index}]")
+    for item in (item for item in items if not item.is_hosted):
         if item.type == "reasoning":
-            turn_without("content", "tool_calls")["reasoning"] = _reasoning(item.content)
-        elif item.type == "function_call":
-            function = {"name": item.name, "arguments": item.arguments}
+            if reasoning := _reasoning(item.content or item.summary):
+                turn_without("content", "tool_calls")["reasoning"] = reasoning
+        elif item.type.endswith("_call"):
+            custom = json.dumps({CUSTOM_KEY: item.input}, ensure_ascii=False)
+            function = {
+                "name": shown_name(item.namespace, item.name or ""),
+                "arguments": item.arguments if item.type == "function_call" else custom,
+            }
             call = {"id": item.call_id, "function": function}
             turn_without().setdefault("tool_calls", []).append(call)
-        elif item.type == "function_call_output":
+        elif item.type.endswith("_output"):
             output = _content(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         elif item.role == "assistant":
@@ -135,14 +125,6 @@ def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
     return messages
 
 
-def _check_item(item: Item, param: str) -> None:
-    if item.type == "item_reference" or item.model_fields_set == {"id"}:
-        raise stateless(f"The reference at {param}", param)
-    for name in _NEEDED.get(item.type, ()):
-        if getattr(item, name) is None:
-            raise BadRequest(f"{param} is a {item.type}, so it needs {name}.", f"{param}.{name}")
-
-
 def _content(parts: list[Part] | None) -> list[dict[str, Any]]:
     """Includes media, which the chat body refuses unless it is a sidecar's."""
     return [_chat_part(part) for part in parts or ()]
@@ -150,7 +132,7 @@ def _content(parts: list[Part] | None) -> list[dict[str, Any]]:
 
 def _chat_part(part: Part) -> dict[str, Any]:
     if part.type not in MEDIA_FIELDS:
-        return {"type": "text", "text": part.text}
+        return {"type": "text", "text": part.text or part.refusal}
     if part.type == "input_audio":
         return {"type": "input_audio", "input_audio": part.input_audio}
     if part.type == "input_video":

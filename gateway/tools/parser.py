@@ -1,10 +1,15 @@
 """Splits a reply that matches a toolset's grammar into text and calls, however it is chunked."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from endstop.contract.stops import StopMatcher
+import regex
+
+from endstop.contract.arguments import ARGUMENT_STYLES, Mark
+from endstop.gateway.tools.arguments import read_arguments
+from endstop.gateway.tools.scanner import Reading, Scanner
 from endstop.gateway.tools.toolset import Toolset
+
+_NEVER = regex.compile("(?!)")
 
 
 @dataclass
@@ -12,73 +17,85 @@ class Call:
     id: str
     name: str
     arguments: str = ""
+    """In JSON, whatever the model's own style."""
     whole: bool = False
+
+    def add(self, text: str) -> None:
+        self.arguments += text
 
 
 class CallParser:
     def __init__(self, tools: Toolset) -> None:
         self.calls: list[Call] = []
         self._tools = tools
-        self._has_read = False
-        self._await_head(tools.syntax.openings, self._is_at_start if tools.answer else None)
-        self._after_call = ""
-        self._depth = 0
-        self._in_string = self._escaped = False
+        self._text = Scanner()
+        self._content: list[str] = []
+        self._after_call: list[str] = []
+        self._in_header = False
+        self._reading = self._reply()
 
     def feed(self, text: str) -> str:
         """Add to `calls`, and return the text that is now known to be no part of one."""
-        content, position = [], 0
-        while position < len(text):
-            if self.calls and not self.calls[-1].whole:
-                position = self._read_arguments(self.calls[-1], text, position)
-                continue
-            released = self._matcher.feed(text[position])
-            if self.calls:
-                self._after_call += text[position]
-            else:
-                content.append(released)
-            position += 1
-            if head := self._matcher.match:
-                self.calls.append(Call(self._tools.syntax.new_id(), self._names[head]))
-                self._after_call = ""
-                separator = self._tools.syntax.separator
-                self._await_head([separator] if separator else [], None)
-        return "".join(content)
+        self._text.feed(text)
+        next(self._reading)
+        content = "".join(self._content)
+        self._content.clear()
+        return content
 
     def end(self, cut_off: bool) -> tuple[str, bool]:
         """The text that was still held, and whether a call was begun and not finished."""
-        syntax, held = self._tools.syntax, self._matcher.flush()
-        if not self.calls:
-            begun = self._tools.required or (cut_off and held.startswith(syntax.triggers))
-            return ("", True) if begun else (held, False)
-        another = cut_off and not syntax.closing.startswith(self._after_call)
-        return "", another or not self.calls[-1].whole
+        syntax, held = self._tools.syntax, self._text.held
+        if self.calls:
+            rest = "".join(self._after_call) + held
+            another = cut_off and not regex.fullmatch(syntax.closing.pattern, rest, partial=True)
+            return "", another or not self.calls[-1].whole
+        if self._in_header:
+            return "", self._tools.required or "to=" in held
+        begun = self._tools.required or (cut_off and held.lstrip("\n").startswith(syntax.triggers))
+        return ("", True) if begun else (held, False)
 
-    def _await_head(self, starts: Iterable[str], may_begin: Callable[[str], bool] | None) -> None:
+    def _reply(self) -> Reading[None]:
+        syntax, text = self._tools.syntax, self._text
+        if name := (yield from self._text_before_calls()):
+            following = self._head(syntax.separator) if syntax.separator else _NEVER
+            while True:
+                yield from self._call(name)
+                name = (yield from text.until(following, self._after_call.append))[1]
+                self._after_call.clear()
+        yield from text.until(_NEVER, self._content.append)
+
+    def _text_before_calls(self) -> Reading[str | None]:
+        """It returns the first call's name, or None if all the rest is text."""
+        tools, text, syntax = self._tools, self._text, self._tools.syntax
+        # Templates put line breaks of their own between text and a call.
+        head = self._head(syntax.opening, r"\n{0,2}")
+        if channels := syntax.channels:
+            self._in_header = True
+            if (yield from text.match(regex.compile(regex.escape(channels.preamble)))):
+                end = regex.compile(regex.escape(channels.after_preamble))
+                yield from text.until(end, self._content.append)
+            found = yield from text.match(head)
+            if not found:
+                yield from text.match(regex.compile(channels.answer.pattern))
+            self._in_header = False
+            return found[1] if found else None
+        while True:
+            # With a constrained answer a call can begin only at the start: an answer may quote one.
+            reading = text.match(head) if tools.answer else text.until(head, self._content.append)
+            if not (found := (yield from reading)) or found[1] in tools.schemas:
+                return found[1] if found else None
+            self._content.append(found[0])
+            if tools.answer:
+                return None
+
+    def _head(self, start: Mark, before: str = "") -> regex.Pattern[str]:
+        """All up to a call's arguments. Group 1 is its name."""
+        middle = self._tools.syntax.middle.pattern
+        return regex.compile(rf"{before}(?:{start.pattern})([\w.:/-]++)(?:{middle})(?=[{{<])")
+
+    def _call(self, name: str) -> Reading[None]:
         tools = self._tools
-        self._names = {
-            start + name + tools.syntax.middle: name for start in starts for name in tools.schemas
-        }
-        self._matcher = StopMatcher(self._names, may_stop_after=may_begin)
-
-    def _is_at_start(self, piece: str) -> bool:
-        """With a constrained answer a call can begin only at the start: an answer may quote one."""
-        self._has_read |= bool(piece)
-        return not self._has_read
-
-    def _read_arguments(self, call: Call, text: str, start: int) -> int:
-        """Consume text up to the end of the arguments' object, and return the index after it."""
-        end = start
-        while end < len(text) and not call.whole:
-            char = text[end]
-            end += 1
-            if self._in_string:
-                self._in_string = self._escaped or char != '"'
-                self._escaped = char == "\\" and not self._escaped
-            elif char == '"':
-                self._in_string = True
-            elif char in "{}":
-                self._depth += 1 if char == "{" else -1
-                call.whole = not self._depth
-        call.arguments += text[start:end]
-        return end
+        self.calls.append(call := Call(tools.syntax.new_id(), name))
+        style = ARGUMENT_STYLES[tools.syntax.style]
+        yield from read_arguments(style, tools.types_of(name), self._text, call.add)
+        call.whole = True

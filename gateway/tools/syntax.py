@@ -3,25 +3,43 @@
 import hashlib
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from endstop.contract.arguments import ARGUMENT_STYLES, Mark, exactly
 from endstop.gateway.options import ToolCallFamily
+from endstop.gateway.tools.arguments import write_arguments
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The headers of a family in which text, too, is a message to a channel."""
+
+    answer: Mark
+    preamble: str
+    """It opens text that comes before a call."""
+    after_preamble: str
 
 
 @dataclass(frozen=True)
 class Syntax:
-    """A call is an opening, the name, `middle`, the arguments and `closing`.
+    """A call is `opening`, the name, `middle`, the arguments and `closing`.
 
     Each further call goes before `closing`, as `separator`, its name, `middle` and its arguments.
     """
 
+    name: str
     triggers: tuple[str, ...]
-    """In free text, these commit the model to a call. Each opening starts with one."""
-    openings: tuple[str, ...]
-    middle: str
-    separator: str | None
+    """In free text, these commit the model to a call."""
+    opening: Mark
+    middle: Mark
+    separator: Mark | None
     """None if the family's template can't hold two calls in one turn."""
-    closing: str
+    closing: Mark
+    style: str = "json"
+    """One of `ARGUMENT_STYLES`."""
+    unmarked: bool = False
+    """A call may have no trigger. Text is then free until it has a tool's name and `middle`."""
+    channels: Channels | None = None
     short_ids: bool = False
     """Its template refuses a call's id unless that is nine letters or digits."""
     follows_text: bool = True
@@ -37,55 +55,183 @@ class Syntax:
         return given
 
     def write(self, calls: list[tuple[str, str]]) -> str:
-        """Write calls, each given as (name, arguments)."""
-        separator = self.separator or f"{self.closing}\n{self.openings[0]}"
-        inside = separator.join(name + self.middle + arguments for name, arguments in calls)
-        return self.openings[0] + inside + self.closing
+        """Write calls, each given as its name and its arguments in JSON."""
+        opening, closing, style = self.opening.text, self.closing.text, ARGUMENT_STYLES[self.style]
+        separator = self.separator.text if self.separator else f"{closing}\n{opening}"
+        written = (name + self.middle.text + write_arguments(style, text) for name, text in calls)
+        return opening + separator.join(written) + closing
+
+    @property
+    def sample(self) -> str:
+        """A text that has all of its marks."""
+        calls = self.write([("f", '{"a": "b"}')] * 2)
+        return " ".join((calls, *self.triggers, self.channels.answer.text if self.channels else ""))
+
+
+def _with_optional(before: str, text: str, after: str = "") -> Mark:
+    """`before` and `after` are regexes for what a model may add."""
+    return Mark(text, f"(?:{before})?{re.escape(text)}(?:{after})?".replace("(?:)?", ""))
+
+
+_GAP = r"(?: |\n[ \t]{0,8})?"
+_NAMED = rf'\{{{_GAP}"name": ?"'
+_ARGUMENTS = '", "arguments": '
+_MISTRAL_ID = "[A-Za-z0-9]{9}"
+_LISTED_ID = f'(?:, "id": "{_MISTRAL_ID}")?'
+
+
+def _json_list(name: str, triggers: tuple[str, ...], end: str) -> Syntax:
+    """A JSON list of calls after one of the triggers."""
+    any_trigger = "|".join(re.escape(trigger.removesuffix("[")) for trigger in triggers)
+    return Syntax(
+        name,
+        triggers,
+        Mark(f'{triggers[0]}[{{"name": "', rf"(?:{any_trigger})\[{_GAP}{_NAMED}"),
+        Mark(_ARGUMENTS, f'",{_GAP}"arguments": ?'),
+        Mark('}, {"name": "', rf"{_GAP}\}},{_GAP}{_NAMED}"),
+        Mark(f"}}]{end}", rf"{_GAP}\}}{_GAP}\]" + f"(?:{re.escape(end)})?" * bool(end)),
+    )
 
 
 HERMES = Syntax(
-    triggers=("<tool_call>",),
-    openings=('<tool_call>\n{"name": "',),
-    middle='", "arguments": ',
-    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
-    closing="}\n</tool_call>",
+    "hermes",
+    ("<tool_call>",),
+    exactly('<tool_call>\n{"name": "'),
+    exactly(_ARGUMENTS),
+    exactly('}\n</tool_call>\n<tool_call>\n{"name": "'),
+    exactly("}\n</tool_call>"),
 )
 LLAMA = Syntax(
-    triggers=('{"name": ', "<|python_tag|>"),
-    openings=('{"name": "', '<|python_tag|>{"name": "'),
-    middle='", "parameters": ',
-    separator=None,
-    closing="}",
+    "llama3_json",
+    ("<|python_tag|>",),
+    Mark(
+        '{"name": "',
+        rf'(?:<\|python_tag\|>)?\{{{_GAP}(?:"type": ?"function",{_GAP}'
+        rf'(?:"function": ?\{{{_GAP})?)?"(?:name|function)": ?"',
+    ),
+    Mark('", "parameters": ', f'",{_GAP}"(?:parameters|arguments)": ?'),
+    None,
+    Mark("}", rf"(?:{_GAP}\}}){{1,2}}"),
+    unmarked=True,
 )
 MISTRAL_LIST = Syntax(
-    triggers=("[TOOL_CALLS]",),
-    openings=('[TOOL_CALLS] [{"name": "', '[TOOL_CALLS][{"name": "'),
-    middle='", "arguments": ',
-    separator='}, {"name": "',
-    closing="}]",
+    "mistral",
+    ("[TOOL_CALLS]",),
+    Mark('[TOOL_CALLS] [{"name": "', r'\[TOOL_CALLS\] ?\[\{"name": "'),
+    exactly(_ARGUMENTS),
+    _with_optional(_LISTED_ID, '}, {"name": "'),
+    _with_optional(_LISTED_ID, "}]"),
     short_ids=True,
 )
 MISTRAL_ARGS = Syntax(
-    triggers=("[TOOL_CALLS]",),
-    openings=("[TOOL_CALLS]",),
-    middle="[ARGS]",
-    separator="[TOOL_CALLS]",
-    closing="",
+    "mistral",
+    ("[TOOL_CALLS]",),
+    exactly("[TOOL_CALLS]"),
+    _with_optional(rf"\[CALL_ID\]{_MISTRAL_ID}", "[ARGS]"),
+    exactly("[TOOL_CALLS]"),
+    exactly(""),
     short_ids=True,
 )
+QWEN_XML = Syntax(
+    "qwen3_coder",
+    ("<tool_call>",),
+    _with_optional(r"\n", "<tool_call>\n<function="),
+    exactly(">\n"),
+    exactly("\n</tool_call>\n<tool_call>\n<function="),
+    _with_optional("", "\n</tool_call>", r"\n"),
+    style="qwen_xml",
+)
+GLM45 = Syntax(
+    "glm45",
+    ("<tool_call>",),
+    _with_optional(r"\n", "<tool_call>"),
+    Mark("\n", r"\n?"),
+    Mark("\n<tool_call>", r"\n?<tool_call>"),
+    Mark("", r"\n?"),
+    style="glm45",
+)
+GLM47 = replace(
+    GLM45,
+    name="glm47",
+    middle=Mark("", r"\n?"),
+    separator=Mark("<tool_call>", r"\n?<tool_call>"),
+    style="glm47",
+)
+GEMMA = Syntax(
+    "gemma4",
+    ("<|tool_call>",),
+    exactly("<|tool_call>call:"),
+    exactly(""),
+    exactly("<tool_call|><|tool_call>call:"),
+    _with_optional("", "<tool_call|>", r"<\|tool_response>"),
+    style="gemma",
+)
+_AS_JSON = r"(?: ?<\|constrain\|> ?json| json)?<\|message\|>"
+HARMONY = Syntax(
+    "openai",
+    ("<|channel|>", "<|start|>", "<|end|>"),
+    Mark("<|channel|>commentary to=functions.", r"(?:<\|channel\|>commentary)? to=functions\."),
+    Mark(" <|constrain|>json<|message|>", rf"(?:<\|channel\|>commentary)?{_AS_JSON}"),
+    None,
+    Mark("", r"(?:<\|call\|>)?"),
+    channels=Channels(
+        Mark("<|channel|>final<|message|>", rf"<\|channel\|>final{_AS_JSON}"),
+        "<|channel|>commentary<|message|>",
+        "<|end|><|start|>assistant",
+    ),
+)
+# DeepSeek's marks have full-width bars.
+_BEGIN_ALL, _BEGIN, _SEP, _END, _END_ALL = (
+    f"<\uff5ctool▁{word}\uff5c>"
+    for word in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+)
+DEEPSEEK_V3 = Syntax(
+    "deepseek_v3",
+    (_BEGIN_ALL,),
+    exactly(f"{_BEGIN_ALL}{_BEGIN}function{_SEP}"),
+    exactly("\n```json\n"),
+    exactly(f"\n```{_END}\n{_BEGIN}function{_SEP}"),
+    exactly(f"\n```{_END}{_END_ALL}"),
+)
+DEEPSEEK_V31 = Syntax(
+    "deepseek_v31",
+    (_BEGIN_ALL,),
+    exactly(_BEGIN_ALL + _BEGIN),
+    exactly(_SEP),
+    exactly(_END + _BEGIN),
+    exactly(_END + _END_ALL),
+)
+PHI = _json_list("phi4_mini_json", ("<|tool_call|>", "functools["), "<|/tool_call|>")
+GRANITE = _json_list("granite", ("<|tool_call|>", "<tool_call>"), "")
+NEMOTRON = _json_list("nemotron_json", ("<TOOLCALL>",), "</TOOLCALL>")
+
+# Each syntax, after the texts that its templates have. The first that fits is taken.
+_SIGNS: list[tuple[tuple[str, ...], Syntax]] = [
+    (("[TOOL_CALLS]", "[ARGS]"), MISTRAL_ARGS),
+    (("[TOOL_CALLS]",), MISTRAL_LIST),
+    (("<|channel|>", "functions."), HARMONY),
+    (("<|tool_call>", '<|"|>'), GEMMA),
+    (("<tool_call>", "<function="), QWEN_XML),
+    (("<tool_call>", "</arg_key><arg_value>"), GLM47),
+    (("<tool_call>", "<arg_key>"), GLM45),
+    (("<|start_of_role|>", "<|tool_call|>"), GRANITE),
+    (("<tool_call>",), HERMES),
+    (("<TOOLCALL>",), NEMOTRON),
+    ((_SEP, "```json"), DEEPSEEK_V3),
+    ((_SEP,), DEEPSEEK_V31),
+    (("<|tool|>", "<|/tool|>"), PHI),
+    (("functools[",), PHI),
+    (("ipython", "<|start_header_id|>"), LLAMA),
+]
 
 
-def family_of(template: str) -> ToolCallFamily | None:
-    if "[TOOL_CALLS]" in template:
-        return "mistral"
-    # Some families put XML, not JSON, between the same tags.
-    if "<tool_call>" in template and not ("<function=" in template or "<arg_key>" in template):
-        return "hermes"
-    if "ipython" in template and "<|start_header_id|>" in template:
-        return "llama3_json"
-    return None
+def syntax_in(template: str) -> Syntax | None:
+    return next((syntax for signs, syntax in _SIGNS if all(s in template for s in signs)), None)
 
 
-def syntax_of(family: ToolCallFamily, template: str) -> Syntax:
-    mistral = MISTRAL_ARGS if "[ARGS]" in template else MISTRAL_LIST
-    return {"hermes": HERMES, "llama3_json": LLAMA, "mistral": mistral}[family]
+def syntax_of(family: ToolCallFamily, template: str = "") -> Syntax:
+    """Where a family's versions differ, the template says which this is."""
+    found = syntax_in(template)
+    named = [syntax for _, syntax in _SIGNS if syntax.name == family]
+    relatives = {"glm45": GLM47, "glm47": GLM45, "deepseek_v3": DEEPSEEK_V31, "granite": HERMES}
+    return found if found and found in (*named, relatives.get(family)) else named[-1]

@@ -1,12 +1,16 @@
 """The calls that a request allows, and the structural tag that enforces them."""
 
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from endstop.contract.arguments import ValueTypes
 from endstop.contract.constraint import JsonSchema, Literals, Regex, Shape, StructuralTag
 from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import AllowedToolsChoice, NamedChoice, ToolsBody
+from endstop.gateway.tools.arguments import Types
 from endstop.gateway.tools.syntax import Syntax
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -28,6 +32,13 @@ class Toolset:
     several: bool
     answer: Shape | None = None
     """What a reply that makes no call must be. With None, text is free until a call opens."""
+    grammars: Mapping[str, str] = field(default_factory=dict)
+    """For each tool whose one argument is a string in a Lark grammar, that grammar."""
+    value_types: Mapping[str, ValueTypes] = field(default_factory=dict)
+    """From the plan of its tag."""
+
+    def types_of(self, name: str) -> Types:
+        return dict(self.value_types.get(_title(name), ()))
 
     def schema(self, name: str) -> JsonSchema:
         return JsonSchema(compact_json(self.schemas[name], "tools"))
@@ -44,34 +55,56 @@ class Toolset:
         return replace(self, answer=answer)
 
     def tag(self) -> StructuralTag:
+        syntax, channels = self.syntax, self.syntax.channels
+        answer = _format(self.answer) if self.answer else self._free_text()
+        if channels:
+            answer = _sequence(_regex(channels.answer.pattern), answer)
+        before: list[_Format] = []
+        if syntax.follows_text and not (self.required or self.answer):
+            before = [self._free_text()]
+        if before and channels:
+            preamble = _sequence(_text(channels.preamble), *before, _text(channels.after_preamble))
+            before = [{"type": "optional", "content": preamble}]
+        calls = _sequence(*before, *self._calls(), _regex(syntax.closing.pattern))
+        whole = {"format": calls if self.required else _any_of(answer, calls)}
+        return StructuralTag(compact_json(whole, "tools"), checked=True)
+
+    def _calls(self) -> list[_Format]:
         syntax = self.syntax
+        if syntax.unmarked:
+            # With its whole head as one lexeme, a greedy lexer can tell a call from text.
+            heads = {name: _regex(self._head(re.escape(name))) for name in self.schemas}
+            return [_any_of(*(_sequence(heads[name], self._arguments(name)) for name in heads))]
+        middle = _regex(syntax.middle.pattern)
         tags = [
             {
-                "type": "tag",
-                "begin": name + syntax.middle,
-                "content": _json(schema, f"the parameters of {name}"),
+                "begin": "",
+                "content": _sequence(_text(name), middle, self._arguments(name)),
                 "end": "",
             }
-            for name, schema in self.schemas.items()
+            for name in self.schemas
         ]
         series = {
             "type": "tags_with_separator",
             "tags": tags,
-            "separator": syntax.separator or "",
+            "separator": syntax.separator.pattern if syntax.separator else "",
             "at_least_one": True,
             "stop_after_first": not self.several,
         }
-        calls = [_any_of(*map(_text, syntax.openings)), series, _text(syntax.closing)]
-        free = {"type": "any_text", "excludes": syntax.triggers}
-        if self.required:
-            reply = _sequence(*calls)
-        elif self.answer:
-            reply = _any_of(_format(self.answer), _sequence(*calls))
-        else:
-            before = [free] if syntax.follows_text else []
-            reply = _any_of(free, _sequence(*before, *calls))
-        whole = {"type": "structural_tag", "format": reply}
-        return StructuralTag(compact_json(whole, "tools"), checked=True)
+        return [_regex(syntax.opening.pattern), series]
+
+    def _arguments(self, name: str) -> _Format:
+        extras = {"style": self.syntax.style, "lark": self.grammars.get(name)}
+        return _json(self.schemas[name], _title(name)) | extras
+
+    def _free_text(self) -> _Format:
+        triggers = list(map(re.escape, self.syntax.triggers))
+        if self.syntax.unmarked:
+            triggers.append(self._head("|".join(map(re.escape, self.schemas))))
+        return _regex(f"(?s)(?!.*(?:{'|'.join(triggers)})).*")
+
+    def _head(self, name: str) -> str:
+        return f"{self.syntax.opening.pattern}(?:{name}){self.syntax.middle.pattern}"
 
 
 def read_tools(body: ToolsBody, syntax: Syntax) -> Toolset | None:
@@ -97,7 +130,12 @@ def read_tools(body: ToolsBody, syntax: Syntax) -> Toolset | None:
         raise BadRequest("tool_choice requires a call, but there are no tools.", "tool_choice")
     if mode == "none" or not names:
         return None
-    return Toolset(syntax, {name: schemas[name] for name in names}, mode == "required", several)
+    schemas = {name: schemas[name] for name in names}
+    return Toolset(syntax, schemas, mode == "required", several, grammars=body.grammars)
+
+
+def _title(name: str) -> str:
+    return f"the parameters of {name}"
 
 
 def _arguments(parameters: dict[str, Any], param: str) -> dict[str, Any]:
@@ -116,13 +154,17 @@ def _format(answer: Shape) -> _Format:
     if isinstance(answer, Literals):
         return _any_of(*map(_text, answer.options))
     if isinstance(answer, Regex):
-        return {"type": "regex", "pattern": answer.pattern}
+        return _regex(answer.pattern)
     assert isinstance(answer, JsonSchema)
     return _json(answer.text, "the answer's schema")
 
 
 def _json(schema: dict[str, Any] | str, title: str) -> _Format:
     return {"type": "json_schema", "json_schema": schema, "title": title}
+
+
+def _regex(pattern: str) -> _Format:
+    return {"type": "regex", "pattern": pattern}
 
 
 def _text(value: str) -> _Format:

@@ -14,6 +14,7 @@ from endstop.gateway.protocol.request_bodies import (
     Message,
     as_parts,
 )
+from endstop.gateway.protocol.unsupported import REQUEST_FIELDS
 
 # These are sent as they came, unless they have their default value.
 _FORWARDED = frozenset(
@@ -24,6 +25,7 @@ _FORWARDED = frozenset(
         *("truncate_prompt_tokens", "truncation_side", "add_special_tokens"),
         *("add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
         *("thinking_token_budget", "logprobs", "top_logprobs", "use_beam_search", "length_penalty"),
+        "reasoning_effort",
     }
 )
 # These would give an upstream an address to call, or change the reply in ways that we can't see.
@@ -46,8 +48,6 @@ class _Extensions(Body):
     repetition_detection: Any = None
     watermarking: Any = None
     vllm_xargs: Any = None
-    reasoning_effort: Any = None
-    verbosity: Any = None
     include_reasoning: Any = None
     chat_template: Any = None
     documents: Any = None
@@ -95,6 +95,9 @@ def forwarded(body: GenerationBody) -> dict[str, Any]:
     fields = {k: v for k, v in unknown.items() if k not in ours} | {
         k: v for k, v in named.items() if k not in unknown
     }
+    for name in named.keys() & REQUEST_FIELDS.keys():
+        if named[name] in REQUEST_FIELDS[name]:  # It asks for nothing, so no upstream can lack it.
+            del fields[name]
     if body.top_k == 0:
         fields["top_k"] = -1
     if body.stop_token_ids and body.include_stop_str_in_output:

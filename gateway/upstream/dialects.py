@@ -1,15 +1,16 @@
 """Each kind of upstream's names for fields, and the fields that it would silently ignore."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from endstop.contract.constraint import Plan
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import ForwardedChat, ForwardedPrompt
 from endstop.grammar_cache.backends.interface import LARK_MARK
-from endstop.grammar_cache.compile.translation import is_lark
 
+NO_THINKING = {"enable_thinking": False, "thinking": False}
+_MARK = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _ONLY_VLLM = (
     "add_generation_prompt",
     "add_special_tokens",
@@ -17,7 +18,14 @@ _ONLY_VLLM = (
     "truncation_side",
     "thinking_token_budget",
     "use_beam_search",
+    *("allowed_token_ids", "bad_words", "logits_processors", "repetition_detection"),
+    *("watermarking", "vllm_xargs", "include_reasoning", "chat_template", "documents", "suffix"),
 )
+
+
+def marks_in(text: str) -> tuple[str, ...]:
+    """The parts of a text that look like special tokens."""
+    return tuple(dict.fromkeys(_MARK.findall(text)))
 
 
 @dataclass(frozen=True)
@@ -33,9 +41,14 @@ class Dialect:
     """The `max_tokens` that asks /v1/completions for all the room there is."""
     tokenizes: bool = True
     """Whether it has /tokenize and /detokenize in the same shape as ours."""
+    marks_field: str | None = None
+    """Where it takes the special tokens to show. Otherwise it shows them all or none."""
+    with_special_tokens: Mapping[str, Any] = field(default_factory=dict)
+    reasons_under_grammar: bool = True
+    """Whether it holds a chat's grammar back until the reasoning is over."""
 
-    def request(self, prompt: ForwardedPrompt, plan: Plan | None) -> tuple[str, dict[str, Any]]:
-        """The path and the body to post."""
+    def request(self, prompt: ForwardedPrompt, grammar: str | None) -> tuple[str, dict[str, Any]]:
+        """The path and the body to post. `grammar` is a plan's source."""
         fields = prompt.fields
         if lacking := [name for name in self.lacks if name in fields]:
             raise self.cannot(f"has no {lacking[0]}", lacking[0])
@@ -45,15 +58,22 @@ class Dialect:
         else:
             path, body["prompt"] = "v1/completions", prompt.text
             body.setdefault("max_tokens", self.rest_of_context)
-        if plan:
-            if is_lark(plan.constraint) and self.grammar_field:
+        if grammar:
+            if grammar.endswith(LARK_MARK) and self.grammar_field:
                 raise self.cannot("reads GBNF and not Lark", "grammar")
-            body |= self.grammar(plan.source.removesuffix(LARK_MARK))
+            body |= self._grammar(grammar.removesuffix(LARK_MARK))
+            if isinstance(prompt, ForwardedChat) and not self.reasons_under_grammar:
+                variables = {**body.get("chat_template_kwargs", {}), **NO_THINKING}
+                body |= {"chat_template_kwargs": variables, "reasoning_format": "none"}
+        if prompt.marks and self.marks_field:
+            body[self.marks_field] = prompt.marks
+        elif prompt.marks:
+            body |= {"skip_special_tokens": False, **self.with_special_tokens}
         # Ask for usage in every chunk, since we may disconnect before the last one.
         counts = {"include_usage": True, "continuous_usage_stats": True}
         return path, body | {"stream": True, "stream_options": counts, **self.always}
 
-    def grammar(self, text: str) -> dict[str, Any]:
+    def _grammar(self, text: str) -> dict[str, Any]:
         if self.grammar_field:
             return {self.grammar_field: text}
         return {"structured_outputs": {"grammar": text, **self.grammar_options}}
@@ -63,7 +83,7 @@ class Dialect:
 
 
 DIALECTS: dict[str, Dialect] = {
-    "vllm": Dialect("vLLM"),
+    "vllm": Dialect("vLLM", with_special_tokens={"spaces_between_special_tokens": False}),
     # The sidecar does the closing, or it couldn't tell a filler from a value.
     "endstop": Dialect("Endstop", grammar_options={"on_length": "truncate"}),
     "sglang": Dialect(
@@ -72,6 +92,7 @@ DIALECTS: dict[str, Dialect] = {
         lacks=_ONLY_VLLM,
         renames={"include_stop_str_in_output": "no_stop_trim"},
         rest_of_context=2048,  # It has no such value.
+        with_special_tokens={"spaces_between_special_tokens": False},
         tokenizes=False,
     ),
     "llamacpp": Dialect(
@@ -85,6 +106,8 @@ DIALECTS: dict[str, Dialect] = {
         renames={"repetition_penalty": "repeat_penalty"},
         always={"timings_per_token": True},
         rest_of_context=-1,
+        marks_field="preserved_tokens",
+        reasons_under_grammar=False,
         tokenizes=False,
     ),
 }

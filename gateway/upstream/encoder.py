@@ -1,12 +1,19 @@
-"""The `Encoder` of a sidecar: prompts are forwarded, since the upstream has the tokenizer."""
+"""The `Encoder` of a sidecar: a chat is forwarded, or is made into token ids for /v1/completions.
+
+No parser of the upstream's runs there, so that is how tools and constrained reasoning go, given a
+tokenizer.
+"""
 
 from typing import Any
 
 from endstop.contract.errors import BadRequest
-from endstop.contract.request import ForwardedChat, ForwardedText, Sampling
+from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Sampling
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.conversation import Turn, described_turns
+from endstop.gateway.prepare.abilities import Abilities, Turn
+from endstop.gateway.prepare.conversation import adapted, read_turns, tool_definitions
 from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
+from endstop.gateway.prepare.normalising import read_stops, too_long
+from endstop.gateway.prepare.prompter import Prompter
 from endstop.gateway.protocol.request_bodies import (
     ChatBody,
     CompletionBody,
@@ -14,11 +21,18 @@ from endstop.gateway.protocol.request_bodies import (
     GenerationBody,
     TokenizeBody,
 )
-from endstop.gateway.tools.syntax import syntax_of
-from endstop.gateway.upstream import wire
+from endstop.gateway.tools.syntax import Syntax
 from endstop.gateway.upstream.bodies import SidecarChatBody, SidecarCompletionBody, forwarded
+from endstop.gateway.upstream.dialects import NO_THINKING, marks_in
 from endstop.gateway.upstream.fleet import Fleet
 from endstop.grammar_cache.compile.for_upstreams import BYTES
+
+_ONLY_FOR_CHAT = {
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+    *("chat_template_kwargs", "thinking_token_budget", "reasoning_effort"),
+    *("logprobs", "top_logprobs"),
+}
+_FOR_ITS_OWN_TEMPLATE = {"chat_template", "documents", "include_reasoning", "use_beam_search"}
 
 
 class ForwardingEncoder:
@@ -27,20 +41,68 @@ class ForwardingEncoder:
     vocabulary = BYTES
 
     def __init__(self, options: GatewayOptions, fleet: Fleet) -> None:
-        family = options.tool_call_parser
-        self.syntax = syntax_of("hermes" if family == "auto" else family, "")
         self._default_max_tokens = options.default_max_tokens
+        self._variables = options.default_chat_template_kwargs or {}
         self._fleet = fleet
+
+    def syntax(self, model: str | None) -> Syntax:
+        prompter = self._fleet.prompter(model)
+        return prompter.syntax if prompter else self._fleet.syntax
 
     def read_sampling(self, body: GenerationBody) -> Sampling:
         """Only what redraws need. The upstream gets the caller's own sampling fields."""
         temperature = 1.0 if body.temperature is None else body.temperature
         return Sampling(temperature, top_k=body.top_k or 0, seed=body.seed)
 
-    async def encode_chat(self, body: ChatBody, constrained: bool) -> Encoded[ForwardedChat]:
-        turns = self._turns(body)
-        fields = _fields(body, constrained)
-        return Encoded(ForwardedChat(turns, fields), self._budget(fields))
+    async def encode_chat(
+        self, body: ChatBody, constrained: bool, with_tools: bool
+    ) -> Encoded[ForwardedPrompt]:
+        fields, prompter = _fields(body, constrained), self._fleet.prompter(body.model)
+        marks = self._stop_marks(body) + marks_in(self.syntax(body.model).sample) * with_tools
+        if (
+            prompter
+            and _is_ours(body, prompter, constrained)
+            and not fields.keys() & _FOR_ITS_OWN_TEMPLATE
+        ):
+            return await self._as_ids(body, prompter, fields, marks, with_tools)
+        if with_tools and any(each.eats_chat_calls for each in self._fleet.serving(body.model)):
+            way = "this request's other fields or parts" if prompter else "no --tokenizer"
+            raise _cannot(
+                f"tools with {way}: the upstream's own parser would eat the calls", "tools"
+            )
+        implied = NO_THINKING if body.reasoning_effort == "none" else {}
+        if variables := {**self._variables, **implied, **body.chat_template_kwargs}:
+            fields["chat_template_kwargs"] = variables
+        if prompter and not prompter.reasoning:
+            fields.pop("reasoning_effort", None)
+        return Encoded(ForwardedChat(self._turns(body), fields, marks), self._budget(fields))
+
+    async def _as_ids(
+        self,
+        body: ChatBody,
+        prompter: Prompter,
+        fields: dict[str, Any],
+        marks: tuple[str, ...],
+        with_tools: bool,
+    ) -> Encoded[ForwardedPrompt]:
+        cards = [each.models[0] for each in self._fleet.serving(body.model)]
+        ids = await prompter.encode(body)
+        fields = {name: value for name, value in fields.items() if name not in _ONLY_FOR_CHAT}
+        if body.logprobs:
+            fields["logprobs"] = body.top_logprobs
+        contexts = [size for card in cards if isinstance(size := card.get("max_model_len"), int)]
+        if contexts and body.truncate_prompt_tokens is None:
+            context = min(contexts)
+            if len(ids) + fields.get("max_tokens", 1) > context:
+                asked = (
+                    f" and max_tokens is {fields['max_tokens']}" if "max_tokens" in fields else ""
+                )
+                raise too_long(f"the prompt has {len(ids)}{asked}", context, "messages")
+            fields.setdefault("max_tokens", min(context - len(ids), self._default_max_tokens))
+        if reasoning := prompter.reasoning:
+            marks += marks_in(reasoning.markers.opening + reasoning.markers.end)
+        encoded = Encoded[ForwardedPrompt](ForwardedText(ids, fields, marks), self._budget(fields))
+        return prompter.with_reasoning(encoded, ids, body, with_tools)
 
     async def encode_completion(
         self, body: CompletionBody, constrained: bool
@@ -50,9 +112,13 @@ class ForwardingEncoder:
         fields = _fields(body, constrained)
         if not (constrained or body.unlimited):
             fields.setdefault("max_tokens", TEXT_MAX_TOKENS)
-        budget = self._budget(fields)
+        budget, marks = self._budget(fields), self._stop_marks(body)
         return [
-            Encoded(ForwardedText(each, fields), budget, text=each if isinstance(each, str) else "")
+            Encoded(
+                ForwardedText(each, fields, marks),
+                budget,
+                text=each if isinstance(each, str) else "",
+            )
             for each in body.prompts
         ]
 
@@ -60,6 +126,11 @@ class ForwardingEncoder:
         fields = body.model_dump(
             exclude_defaults=True, exclude={"messages", "tools", "tool_choice"}
         )
+        if (prompter := self._fleet.prompter(body.model)) and body.messages and body.shown_tools:
+            ids = await prompter.encode(body)
+            names = await prompter.tokenizer.token_names(ids) if body.return_token_strs else None
+            context = self._fleet.serving(body.model)[0].models[0].get("max_model_len")
+            return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
         if body.messages:
             fields["messages"] = self._turns(body)
         return await self._call("tokenize", fields)
@@ -69,7 +140,17 @@ class ForwardingEncoder:
 
     def _turns(self, body: ChatBody | TokenizeBody) -> list[Turn]:
         """Tools go as text. Given a `tools` field, an upstream would apply its own grammar."""
-        return described_turns(body.messages or (), body.shown_tools, self.syntax, True)
+        syntax = self.syntax(body.model)
+        turns, tools = read_turns(body.messages or (), syntax), tool_definitions(body.shown_tools)
+        return adapted(turns, tools, syntax, Abilities())[0]
+
+    def _stop_marks(self, body: GenerationBody) -> tuple[str, ...]:
+        """The special tokens in the stops. With no tokenizer, all that look like one."""
+        marks = marks_in(" ".join(read_stops(body).strings))
+        if marks and (prompter := self._fleet.prompter(body.model)):
+            special = {prompter.vocabulary.tokens[token] for token in prompter.vocabulary.special}
+            return tuple(mark for mark in marks if mark.encode() in special)
+        return marks
 
     def _budget(self, fields: dict[str, Any]) -> int:
         return int(fields.get("max_tokens", self._default_max_tokens))
@@ -80,7 +161,16 @@ class ForwardingEncoder:
         assert upstream.dialect
         if not upstream.dialect.tokenizes:
             raise upstream.dialect.cannot(f"has no /{path} of this shape", None)
-        return await wire.call(upstream.client, path, fields, self._fleet.timeout)
+        return await upstream.client.call(path, fields, self._fleet.timeout)
+
+
+def _is_ours(body: ChatBody, prompter: Prompter, constrained: bool) -> bool:
+    """Whether we make the prompt. Any other chat is the same to the upstream as without us."""
+    if not all(isinstance(message.shown, str) for message in body.messages):
+        return False
+    steered = constrained or body.reasoning_effort or body.thinking_token_budget >= 0
+    has_calls = any(message.tool_calls or message.role == "tool" for message in body.messages)
+    return bool(body.shown_tools or has_calls or (prompter.reasoning and steered))
 
 
 def _fields(body: GenerationBody, constrained: bool) -> dict[str, Any]:

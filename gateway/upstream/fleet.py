@@ -2,59 +2,66 @@
 
 import asyncio
 import logging
-import secrets
-from collections.abc import Collection, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import httpx
-
-from endstop.contract.errors import BadGateway, BadRequest, EndstopError, Unavailable
-from endstop.contract.request import ForwardedChat, ForwardedText
+from endstop.contract.errors import EndstopError, Overloaded, TimedOut, Unavailable
+from endstop.gateway.prepare.prompter import Prompter
+from endstop.gateway.tools.syntax import Syntax
 from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.dialects import DIALECTS, Dialect
+from endstop.gateway.upstream.proofs import Incompatible, Proofs
 
 log = logging.getLogger("gateway.upstreams")
 
 CHECK_SECONDS = 2.0
 _LISTING_SECONDS = 10.0
-_NO_THINKING = {"enable_thinking": False, "thinking": False}
+_SILENT_SECONDS = 30.0
+"""After this long with no token, an upstream must show that it can still draw one."""
+_FINDING_SECONDS = 60.0
 
 
-class Incompatible(BadGateway):
-    """The upstream responds, but can't be used, and retrying soon won't help."""
+@dataclass(frozen=True)
+class Tokenizers:
+    given: Prompter | None = None
+    find: Callable[[str], Prompter] | None = None
+    """It takes a hub name or a folder. It blocks, and raises if there is no such tokenizer."""
 
 
 class Upstream:
     def __init__(self, url: str, key: str | None) -> None:
-        base = httpx.URL(url.rstrip("/").removesuffix("/v1"))
-        self.name = base.netloc.decode() + base.path.rstrip("/")
-        # Only the URL decides where requests go: not a proxy variable, a redirect or a header.
-        self.client = httpx.AsyncClient(
-            base_url=base,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            transport=httpx.AsyncHTTPTransport(
-                # Below the 5 s after which vLLM's and llama.cpp's servers close an idle connection.
-                limits=httpx.Limits(
-                    max_connections=None, max_keepalive_connections=32, keepalive_expiry=3
-                )
-            ),
-            timeout=httpx.Timeout(None, connect=5),
-        )
+        self.client = wire.Client(url, key)
+        self.name = self.client.name
         self.dialect: Dialect | None = None
         """None while the upstream is down."""
         self.models: list[dict[str, Any]] = []
+        self.prompter: Prompter | None = None
+        self.eats_chat_calls = False
         self.busy = 0
         self.fault: EndstopError | None = None
+
+    def lists(self, model: str | None) -> bool:
+        return any(card["id"] == model for card in self.models)
 
 
 class Fleet:
     def __init__(
-        self, urls: Sequence[str], key: str | None, kind: str | None, timeout: float
+        self,
+        urls: Sequence[str],
+        key: str | None,
+        kind: str | None,
+        timeout: float,
+        tokenizers: Tokenizers,
+        syntax: Syntax,
     ) -> None:
+        """`syntax` is that of calls where there is no tokenizer to tell."""
         self.upstreams = [Upstream(url, key) for url in urls]
         self.timeout = timeout
+        self.syntax = syntax
         self._kind = kind
+        self._tokenizers = tokenizers
         self._watches: list[asyncio.Task[None]] = []
         self._turn = 0
 
@@ -67,11 +74,19 @@ class Fleet:
         await asyncio.gather(*map(self._check, self.upstreams))
         self._watches = [asyncio.create_task(self._watch(each)) for each in self.upstreams]
 
+    def serving(self, model: str | None) -> list[Upstream]:
+        """The upstreams that list the model, or all if none does."""
+        return [each for each in self.healthy if each.lists(model)] or self.healthy
+
+    def prompter(self, model: str | None) -> Prompter | None:
+        """The one that suits every upstream to which a request for the model may go."""
+        found = {each.prompter for each in self.serving(model)}
+        return found.pop() if len(found) == 1 else None
+
     def choose(self, model: str | None, tried: Collection[Upstream] = ()) -> Upstream | None:
-        """The least busy upstream that lists the model, or the least busy of all if none does."""
-        if not (healthy := self.healthy) and not tried:
+        """The least busy of those that serve the model."""
+        if not (serving := self.serving(model)) and not tried:
             raise Unavailable("No upstream is ready.")
-        serving = [u for u in healthy if any(card["id"] == model for card in u.models)] or healthy
         self._turn += 1
         start = self._turn % max(len(serving), 1)
         fresh = [each for each in serving[start:] + serving[:start] if each not in tried]
@@ -100,48 +115,70 @@ class Fleet:
     async def _check(self, upstream: Upstream) -> None:
         try:
             seconds = min(self.timeout, _LISTING_SECONDS)
-            listing = await wire.call(upstream.client, "v1/models", None, seconds)
+            listing = await upstream.client.call("v1/models", None, seconds)
             with wire.translated():
                 models = [card | {"id": str(card["id"])} for card in listing["data"]]
                 kind = self._kind or str(models[0].get("owned_by"))
+            if kind not in DIALECTS:
+                raise Incompatible(f"Its kind, {kind[:40]!r}, is unknown. Set --upstream-kind.")
+            proofs = Proofs(upstream.client, DIALECTS[kind], models[0]["id"], self.timeout)
             if upstream.dialect is None:
-                if kind not in DIALECTS:
-                    raise Incompatible(f"Its kind, {kind[:40]!r}, is unknown. Set --upstream-kind.")
-                await self._test_grammar(upstream, DIALECTS[kind], models[0]["id"])
-                log.info(
-                    "Upstream %s is %s, and enforces grammars", upstream.name, DIALECTS[kind].name
-                )
-            upstream.dialect, upstream.models, upstream.fault = DIALECTS[kind], models, None
+                await self._admit(upstream, proofs, str(models[0].get("root") or proofs.model))
+                upstream.dialect, upstream.fault = proofs.dialect, None
+            upstream.models = models
+            await self._check_not_hung(upstream.client, proofs)
         except EndstopError as error:
             self.mark_down(upstream, error)
 
-    async def _test_grammar(self, upstream: Upstream, dialect: Dialect, model: str) -> None:
-        """Servers ignore unknown fields, so force a random number to see that a grammar works."""
-        number = f"{secrets.randbelow(10**6):06d}"
-        common = dialect.grammar(f'root ::= "{number}"') | {"model": model, "max_tokens": 16}
-        messages = [{"role": "user", "content": "Hi"}]
-        chat = common | {"chat_template_kwargs": _NO_THINKING}
-        # A reasoning model may need the larger budget, and one with no template can't chat.
-        for prompt in (
-            ForwardedChat(messages, chat),
-            ForwardedChat(messages, chat | {"max_tokens": 2000}),
-            ForwardedText("Hi", common),
-        ):
-            path, body = dialect.request(prompt, None)
-            text = ""
+    async def _check_not_hung(self, client: wire.Client, proofs: Proofs) -> None:
+        """A server whose engine hangs still lists its models."""
+        last = client.token_at
+        if asyncio.get_running_loop().time() - last > min(self.timeout, _SILENT_SECONDS):
             try:
-                async with aclosing(
-                    wire.pieces(upstream.client, path, body, self.timeout)
-                ) as reply:
-                    async for piece in reply:
-                        if not number.startswith(text := text + piece.text):
-                            raise Incompatible(
-                                f"It ignores a grammar in the dialect of {dialect.name}."
-                            )
-            except BadRequest as error:
-                refusal = error.message
-                continue
-            if text == number:
-                return
-            refusal = "It gave no answer."
-        raise Incompatible(f"It didn't take a grammar in the dialect of {dialect.name}: {refusal}")
+                await proofs.enforces_grammars()
+            except (TimedOut, Overloaded):
+                if client.token_at == last:  # Otherwise it is only busy.
+                    raise
+
+    async def _admit(self, upstream: Upstream, proofs: Proofs, origin: str) -> None:
+        await proofs.enforces_grammars()
+        log.info("Upstream %s is %s, and enforces grammars", upstream.name, proofs.dialect.name)
+        upstream.prompter = prompter = await self._find_prompter(upstream, proofs, origin)
+        syntax = prompter.syntax if prompter else self.syntax
+        upstream.eats_chat_calls = not await proofs.passes_calls(syntax, as_chat=True)
+        if prompter:
+            if not await proofs.passes_calls(syntax, as_chat=False):
+                raise Incompatible(f"It loses part of a tool call in {syntax.name}'s syntax.")
+            prompter.log_summary()
+        elif upstream.eats_chat_calls:
+            log.warning(
+                "Upstream %s would eat tool calls, so requests with tools are refused. "
+                "Give --tokenizer, or start it without a tool parser.",
+                upstream.name,
+            )
+        else:
+            log.warning(
+                "There is no tokenizer for upstream %s. As a fallback, tools are described in the "
+                "system message, in %s's syntax. Give --tokenizer for the model's own template.",
+                upstream.name,
+                syntax.name,
+            )
+
+    async def _find_prompter(
+        self, upstream: Upstream, proofs: Proofs, name: str
+    ) -> Prompter | None:
+        prompter, find = self._tokenizers.given, self._tokenizers.find
+        if find and (name.count("/") == 1 or (name.startswith("/") and Path(name).is_dir())):
+            try:
+                async with asyncio.timeout(_FINDING_SECONDS):
+                    prompter = await asyncio.to_thread(find, name)
+            except Exception as error:  # Only tools need it, so no failure may stop the start.
+                log.warning("Can't load the tokenizer of upstream %s: %r", upstream.name, error)
+        if prompter and not await proofs.has_prompts_of(prompter):
+            log.warning(
+                "Upstream %s makes other prompts than the tokenizer's template does. If it has a "
+                "--chat-template or --default-chat-template-kwargs, give the sidecar the same.",
+                upstream.name,
+            )
+            return self._tokenizers.given
+        return prompter

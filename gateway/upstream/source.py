@@ -10,12 +10,13 @@ from typing import Any
 
 from endstop.contract.errors import BadGateway, BadRequest, EndstopError, Unavailable
 from endstop.contract.events import Accepted, Event, Health
-from endstop.contract.request import ForwardedPrompt, Request
+from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Request
 from endstop.gateway.generate.merging import merge
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.fleet import Fleet, Upstream
-from endstop.gateway.upstream.relay import Relay
+from endstop.gateway.upstream.reasoning import split_here, split_upstream
+from endstop.gateway.upstream.relay import Relay, estimate_tokens
 from endstop.grammar_cache.cache import GrammarCache
 from endstop.grammar_cache.decode.guides import Grammar
 
@@ -100,15 +101,12 @@ class UpstreamSource:
         choices: tuple[int, ...],
         grammar: Grammar | None,
     ) -> AsyncGenerator[Event, None]:
-        assert upstream.dialect
         fields = {"model": upstream.models[0]["id"]} | _fields(request, choices[0])
-        path, body = upstream.dialect.request(replace(request.prompt, fields=fields), request.plan)
+        reply = self._pieces(upstream, request, replace(request.prompt, fields=fields), grammar)
         relays: dict[int, Relay] = {}
         usage, last = None, 0.0
         try:
-            async with aclosing(
-                wire.pieces(upstream.client, path, body, self._fleet.timeout)
-            ) as pieces:
+            async with aclosing(reply) as pieces:
                 async for piece in pieces:
                     usage, index = piece.usage or usage, piece.index or 0
                     if len(choices) > 1:  # A beam search's usage covers all of its beams.
@@ -144,6 +142,28 @@ class UpstreamSource:
                 share = (usage.completion + count - 1) // len(relays)
                 end = replace(end, completion_tokens=share, prompt_tokens=usage.prompt)
             yield end
+
+    def _pieces(
+        self,
+        upstream: Upstream,
+        request: Request[ForwardedPrompt],
+        prompt: ForwardedPrompt,
+        grammar: Grammar | None,
+    ) -> wire.Pieces:
+        assert upstream.dialect
+        dialect, tracker = upstream.dialect, grammar.tracker if grammar else None
+        shortest = estimate_tokens(tracker.shortest or b"") if tracker else 0
+
+        def ask(prompt: ForwardedPrompt, constrained: bool) -> wire.Pieces:
+            source = request.plan.source if request.plan and constrained else None
+            return upstream.client.pieces(*dialect.request(prompt, source), self._fleet.timeout)
+
+        if isinstance(prompt, ForwardedChat) and not request.beam_search:
+            return split_upstream(ask, prompt, request.max_tokens, shortest)
+        if isinstance(prompt, ForwardedText) and request.thinking and upstream.prompter:
+            allowance = request.thinking.allowance(request.max_tokens, shortest)
+            return split_here(ask, prompt, request.thinking, allowance, upstream.prompter)
+        return ask(prompt, True)
 
 
 def _fields(request: Request[ForwardedPrompt], choice: int) -> dict[str, Any]:

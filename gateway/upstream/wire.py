@@ -4,13 +4,15 @@ import asyncio
 import json
 import math
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
-import httpx
-from httpx_sse import EventSource
+import aiohttp
+import orjson
+from yarl import URL
 
 from endstop.contract.errors import (
     BadGateway,
@@ -29,16 +31,23 @@ _PASSED_ON: dict[object, type[EndstopError]] = {
     kind.status: kind for kind in (BadRequest, NotFound, TooLarge, Unsatisfied, Overloaded)
 }
 _LONGEST_ERROR = 65_536
+_LONGEST_EVENT = 16 * 1024 * 1024
+# vLLM's `repetition_detection` cuts a reply short, as its budget does.
+_FINISHES = {None: None, "stop": "stop", "length": "length", "repetition": "length"}
 
 
-@dataclass(frozen=True)
+class TookCall(BadGateway):
+    """The upstream's own parser read a call out of the reply."""
+
+
+@dataclass(slots=True)
 class TokenCounts:
     completion: int
     prompt: int
     cached: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Piece:
     """One choice's part of an event. An event with no choices gives a piece with only `usage`."""
 
@@ -51,75 +60,126 @@ class Piece:
     stop_reason: object = None
 
 
+Pieces = AsyncGenerator[Piece, None]
+
+
 @contextmanager
 def translated() -> Iterator[None]:
     """Turn transport and parsing errors into ours. No message reveals an upstream's address."""
     try:
         yield
-    except (TimeoutError, httpx.TimeoutException):
+    except TimeoutError:
         raise TimedOut("The upstream didn't answer in time (--upstream-timeout).") from None
-    except httpx.ConnectError:
+    except aiohttp.ClientConnectorError:
         raise Unavailable("The upstream can't be reached.") from None
-    except httpx.HTTPError as error:
+    except aiohttp.ClientError as error:
         raise BadGateway(f"The upstream broke off its reply ({type(error).__name__}).") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise BadGateway("The upstream sent something that isn't OpenAI's format.") from None
 
 
-async def call(
-    client: httpx.AsyncClient, path: str, body: dict[str, Any] | None, seconds: float
-) -> Any:
-    with translated():
-        async with (
-            asyncio.timeout(seconds),
-            client.stream("GET" if body is None else "POST", path, json=body) as response,
-        ):
-            await _check(response)
-            return json.loads(await response.aread())
+class Client:
+    """Only the URL decides where requests go: not a proxy variable, a redirect or a header."""
 
+    def __init__(self, url: str, key: str | None) -> None:
+        self._base = base = URL(url.rstrip("/").removesuffix("/v1"))
+        self.name = f"{base.host_port_subcomponent}{base.raw_path.rstrip('/')}"
+        self.token_at = 0.0
+        """When it last drew a token for any request, by the event loop's clock."""
+        self._headers = {"Authorization": f"Bearer {key}"} if key and not base.user else {}
 
-async def pieces(
-    client: httpx.AsyncClient, path: str, body: dict[str, Any], seconds: float
-) -> AsyncGenerator[Piece, None]:
-    """Stream a reply. Raises `TimedOut` if any token takes longer than `seconds` to come.
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            # Below the 5 s after which vLLM's and llama.cpp's servers close an idle connection.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            headers=self._headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(sock_connect=5),
+        )
 
-    Comments and empty events don't restart that timer, and the consumer's own time isn't counted.
-    """
-    clock = asyncio.get_running_loop().time
-    with translated():
-        async with asyncio.timeout(seconds):
-            request = client.build_request("POST", path, json=body)
-            response = await client.send(request, stream=True)
-        async with aclosing(response):
-            async with asyncio.timeout(seconds):
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def call(self, path: str, body: dict[str, Any] | None, seconds: float) -> Any:
+        with translated():
+            async with asyncio.timeout(seconds), await self._send(path, body) as response:
                 await _check(response)
-            if not response.headers.get("content-type", "").startswith("text/event-stream"):
-                raise BadGateway("The upstream's reply isn't a stream of events.")
-            events, deadline, drawn = EventSource(response).aiter_sse(), clock() + seconds, 0
-            while True:
-                async with asyncio.timeout_at(deadline):
-                    event = await anext(events, None)
-                if event is None:
-                    return
-                if event.data.strip() in ("", "[DONE]"):
-                    continue
-                for piece in _read(event.json()):
-                    yield piece
-                    before, drawn = drawn, piece.usage.completion if piece.usage else drawn
-                    if piece.text or piece.reasoning or drawn > before:
-                        deadline = clock() + seconds
+                return json.loads(await response.read())
+
+    async def pieces(self, path: str, body: dict[str, Any], seconds: float) -> Pieces:
+        """Stream a reply. Raises `TimedOut` if any token takes longer than `seconds` to come.
+
+        Comments and empty events don't restart that timer, and the consumer's time isn't counted.
+        """
+        clock = asyncio.get_running_loop().time
+        with translated():
+            async with asyncio.timeout(seconds):
+                response = await self._send(path, body)
+            async with response:
+                async with asyncio.timeout(seconds):
+                    await _check(response)
+                if response.content_type != "text/event-stream":
+                    raise BadGateway("The upstream's reply isn't a stream of events.")
+                deadline, drawn, events = clock() + seconds, 0, EventStream()
+                while True:
+                    async with asyncio.timeout_at(deadline):
+                        data = await response.content.readany()
+                    if not data:
+                        return
+                    for piece in events.feed(data):
+                        yield piece
+                        before, drawn = drawn, piece.usage.completion if piece.usage else drawn
+                        if piece.text or piece.reasoning or drawn > before:
+                            self.token_at = clock()
+                            deadline = self.token_at + seconds
+
+    async def _send(self, path: str, body: dict[str, Any] | None) -> aiohttp.ClientResponse:
+        method = "GET" if body is None else "POST"
+        return await self._session.request(
+            method, self._base / path, json=body, allow_redirects=False
+        )
 
 
-async def _check(response: httpx.Response) -> None:
-    if response.status_code == 200:
+class EventStream:
+    """Server-sent events, from bytes that may be cut anywhere."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+        self._data: list[bytes] = []
+        self._after_return = False
+
+    def feed(self, data: bytes) -> Iterator[Piece]:
+        text = self._rest + (data.removeprefix(b"\n") if self._after_return else data)
+        lines, self._after_return = text.splitlines(keepends=True), data.endswith(b"\r")
+        self._rest = lines.pop() if lines and not text.endswith((b"\n", b"\r")) else b""
+        if len(self._rest) > _LONGEST_EVENT:
+            raise BadGateway("The upstream sent an event that is too long.")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:])
+            elif line.isspace():
+                event, self._data = b"".join(self._data).strip(), []
+                yield from () if event in (b"", b"[DONE]") else _read(_parse(event))
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return json.loads(data)  # A logprob may be -Infinity.
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status == 200:
         return
     body, fields = b"", None
-    async for part in response.aiter_bytes():
+    async for part in response.content.iter_any():
         if len(body := body + part) > _LONGEST_ERROR:
             break
     with suppress(ValueError):
         fields = json.loads(body)
-    raise _error(response.status_code, fields)
+    raise _error(response.status, fields)
 
 
 def _error(status: object, fields: Any) -> EndstopError:
@@ -160,15 +220,17 @@ def _piece(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
     text = delta.get("content") or choice.get("text") or ""
     reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
     (text + reasoning).encode()  # Both must be text, with no lone surrogate.
-    if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
+    if (finish := choice.get("finish_reason")) == "tool_calls" or delta.get("tool_calls"):
+        raise TookCall("The upstream's own parser took a tool call. Give the sidecar --tokenizer.")
+    if finish not in _FINISHES:
         raise BadGateway(f"The upstream ended the reply with {str(finish)[:40]!r}.")
     return Piece(
         int(choice.get("index", 0)),
         usage,
         text,
         reasoning,
-        _logprobs(choice.get("logprobs") or {}),
-        finish,
+        _logprobs(scores) if (scores := choice.get("logprobs")) else (),
+        _FINISHES[finish],
         choice.get("stop_reason") or choice.get("matched_stop"),
     )
 

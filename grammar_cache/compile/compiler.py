@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
 
+from endstop.contract.arguments import ARGUMENT_STYLES
 from endstop.contract.constraint import (
     Backend,
     Constraint,
@@ -74,13 +75,15 @@ class Compiler:
             translation = translate(constraint, backend == "outlines")
             language = translation.language
             source = self._library(backend).write(language.root, language.rules)
-        return Plan(key, constraint, backend, source, translation.loosened)
+        return Plan(key, constraint, backend, source, translation.loosened, translation.value_types)
 
     def _markers(self, shape: Shape) -> list[int]:
         """The special tokens that a structural tag names, such as Mistral's [TOOL_CALLS]."""
         if not isinstance(shape, StructuralTag):
             return []
-        vocabulary, text = self._vocabulary, shape.text.encode()
+        # Its regexes escape their marks, and its argument styles have marks of their own.
+        spelled = shape.text + shape.text.replace("\\", "") + str(ARGUMENT_STYLES) * shape.checked
+        vocabulary, text = self._vocabulary, spelled.encode()
         named = (t for t in vocabulary.special - vocabulary.eos if vocabulary.tokens[t] in text)
         return [token for token in named if vocabulary.tokens[token]]
 

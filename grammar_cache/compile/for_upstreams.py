@@ -64,7 +64,8 @@ class TextCompiler(Compiler):
                 replace(plan, key=plan_key(constraint, BYTES, "upstream"), constraint=constraint)
             ]
         key = plan_key(constraint, BYTES, "upstream")
-        return [Plan(key, constraint, "upstream", grammar.text, translation.loosened + loosened)]
+        loosened = translation.loosened + loosened
+        return [Plan(key, constraint, "upstream", grammar.text, loosened, translation.value_types)]
 
     def compile(self, plan: Plan) -> bytes:
         if plan.backend != "upstream":

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
+from endstop.contract.arguments import ARGUMENT_STYLES, ArgumentStyle
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import ANY_CHAR, ANY_TEXT, EMPTY, Expr
@@ -61,10 +62,18 @@ class _Part:
         return BadRequest(f"In the structural tag, #{self.pointer}/{name} {problem}.")
 
 
+class Documents(Protocol):
+    def part(self, schema: str, style: ArgumentStyle, title: str) -> Expr: ...
+
+    def one_text(self, lark: str, key: str, style: ArgumentStyle, title: str) -> Expr: ...
+
+
 class TagReader:
-    def __init__(self, schema: Callable[[str], Expr], regex: Callable[[str], Expr]) -> None:
-        self._schema = schema
+    def __init__(self, documents: Documents, regex: Callable[[str], Expr], ours: bool) -> None:
+        """A tag of `ours`, for tools, may also have argument styles, and regexes as separators."""
+        self._documents = documents
         self._regex = regex
+        self._ours = ours
 
     def read(self, text: str) -> Expr:
         try:
@@ -90,7 +99,7 @@ class TagReader:
                 "type", f"is {kind!r}, but only these are supported: {', '.join(_FIELDS)}"
             )
         for name, value in part.fields.items():
-            if value and name != "type" and name not in _FIELDS[kind].split():
+            if value and name != "type" and name not in _FIELDS[kind].split() and not self._ours:
                 raise part.error(name, "isn't supported")
         match kind:
             case "const_string":
@@ -98,7 +107,7 @@ class TagReader:
             case "regex":
                 return self._regex(part.get("pattern", str))
             case "json_schema":
-                if part.get("style", str, "json") != "json":
+                if part.get("style", str, "json") != "json" and not self._ours:
                     raise part.error("style", "must be 'json'")
                 return self._json(part, "json_schema")
             case "any_text":
@@ -114,7 +123,8 @@ class TagReader:
                 tag = ex.alt(
                     *(ex.cat(ex.text(b), rest) for b, rest in map(self._tag, part.parts("tags")))
                 )
-                more = ex.repeat(ex.cat(ex.text(part.get("separator", str)), tag))
+                separator = (self._regex if self._ours else ex.text)(part.get("separator", str))
+                more = ex.repeat(ex.cat(separator, tag))
                 tags = tag if part.get("stop_after_first", bool, False) else ex.cat(tag, more)
                 return tags if part.get("at_least_one", bool, False) else ex.optional(tags)
             case "triggered_tags":
@@ -141,11 +151,15 @@ class TagReader:
 
     def _json(self, part: _Part, name: str) -> Expr:
         schema = part.get(name, dict | bool | str)
+        title = part.get("title", str, f"#{part.pointer}/{name}")
+        style = ARGUMENT_STYLES[part.get("style", str, "json") if self._ours else "json"]
         try:
-            return self._schema(schema if isinstance(schema, str) else json.dumps(schema))
+            if self._ours and (lark := part.get("lark", str, None)) is not None:
+                return self._documents.one_text(lark, schema["required"][0], style, title)
+            text = schema if isinstance(schema, str) else json.dumps(schema)
+            return self._documents.part(text, style, title)
         except BadRequest as error:
-            where = part.get("title", str, f"#{part.pointer}/{name}")
-            raise BadRequest(f"In {where}: {error.message}") from None
+            raise BadRequest(f"In {title}: {error.message}") from None
 
     def _tag(self, part: _Part) -> tuple[str, Expr]:
         ends = part.strings("end")

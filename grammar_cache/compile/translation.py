@@ -1,8 +1,9 @@
 """From a constraint to its language, in our own notation."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
+from endstop.contract.arguments import ArgumentStyle, JsonStyle, TaggedStyle, ValueTypes
 from endstop.contract.constraint import (
     Constraint,
     GrammarText,
@@ -14,6 +15,7 @@ from endstop.contract.constraint import (
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.compile.structural_tags import TagReader
 from endstop.grammar_cache.compile.whitespace import whitespace_language
+from endstop.grammar_cache.gbnf.lark_reader import read_lark
 from endstop.grammar_cache.gbnf.normal_form import normalised
 from endstop.grammar_cache.gbnf.reader import is_gbnf, read_gbnf
 from endstop.grammar_cache.language import expressions as ex
@@ -22,6 +24,7 @@ from endstop.grammar_cache.language.builder import RuleBuilder
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.language.traversal import descendants, reachable
+from endstop.grammar_cache.lowering.calls import lowering_for, one_text
 from endstop.grammar_cache.lowering.values import Lowering, Style
 from endstop.grammar_cache.patterns.languages import read_pattern
 from endstop.grammar_cache.patterns.syntax import PatternError
@@ -34,6 +37,7 @@ class Translation:
     language: Language
     keywords: dict[Origin, str]
     """How each keyword is enforced: "grammar", "check" or "annotation"."""
+    value_types: tuple[tuple[str, ValueTypes], ...]
 
     @property
     def loosened(self) -> tuple[str, ...]:
@@ -55,13 +59,14 @@ def translate(constraint: Constraint, flat: bool) -> Translation:
     schemas, rules = _Schemas(Style(gap, narrow, ordered, flat)), None
     match constraint.shape:
         case JsonSchema(text):
-            root = schemas.whole(text)
+            root, _ = schemas.whole(text, JsonStyle())
         case Regex(pattern):
             root = _regex(pattern)
         case Literals(options):
             root = ex.lexeme(ex.words(options))
         case StructuralTag(text, checked):
-            root = TagReader(partial(schemas.part, checked), _regex).read(text)
+            schemas.checked = checked
+            root = TagReader(schemas, _regex, ours=checked).read(text)
         case GrammarText(source):
             root, rules = normalised(*read_gbnf(source))
     automaton = Automaton(schemas.rules.finish() if rules is None else rules)
@@ -74,7 +79,7 @@ def translate(constraint: Constraint, flat: bool) -> Translation:
             expr.value.encode()  # A lone surrogate raises.
     greedy = root.regular or isinstance(constraint.shape, JsonSchema)
     language = Language(root, rules, searched_texts(root, rules, automaton), greedy)
-    return Translation(language, schemas.keywords)
+    return Translation(language, schemas.keywords, tuple(schemas.value_types.items()))
 
 
 def _regex(source: str) -> Expr:
@@ -94,14 +99,16 @@ class _Schemas:
         self.style = style
         self.rules = RuleBuilder()
         self.keywords: dict[Origin, str] = {}
+        self.value_types: dict[str, ValueTypes] = {}
+        self.checked = True
 
-    def whole(self, text: str) -> Expr:
+    def whole(self, text: str, style: ArgumentStyle) -> tuple[Expr, Lowering]:
         document = Document(text)
         walk = Walk(document)
         # If narrowing leaves the schema with no document, try again without it.
         for narrow in dict.fromkeys((self.style.narrow, False)):
-            lowering = Lowering(walk, replace(self.style, narrow=narrow), self.rules)
-            root = lowering.value(walk.root())
+            lowering = lowering_for(style, walk, replace(self.style, narrow=narrow), self.rules)
+            root = lowering.root(walk.root())
             automaton = Automaton(reachable(root, self.rules.finish().__getitem__)[1])
             if automaton.shortest(root) is not None:
                 break
@@ -117,19 +124,29 @@ class _Schemas:
                 subschema.origin(keyword): "annotation" for keyword in subschema.annotations
             }
         self.keywords |= dict.fromkeys(sorted(lowering.loosened), "check")
-        return root
+        return root, lowering
 
-    def part(self, checked: bool, text: str) -> Expr:
+    def part(self, schema: str, style: ArgumentStyle, title: str) -> Expr:
         """Translate one of a structural tag's schemas.
 
         Only its loosened keywords are recorded, since the pointers of several schemas would clash.
         """
         before = self.keywords
-        root = self.whole(text)
+        root, lowering = self.whole(schema, style)
         loosened = {origin: how for origin, how in self.keywords.items() if how == "check"}
-        if loosened and not checked:
+        if loosened and not self.checked:
             raise BadRequest(
                 f"No grammar enforces {min(loosened)}, and a structural tag has no final check."
             )
         self.keywords = before | loosened
-        return root if root.regular else ex.delimited(root)
+        if lowering.value_types:
+            self.value_types[title] = lowering.value_types
+        return ex.delimited(root) if lowering.lexes_greedily and not root.regular else root
+
+    def one_text(self, lark: str, key: str, style: ArgumentStyle, title: str) -> Expr:
+        root, rules = normalised(*read_lark(lark))
+        if Automaton(rules).shortest(root) is None:
+            raise BadRequest("The grammar is unsatisfiable: no text matches it.")
+        if isinstance(style, TaggedStyle):
+            self.value_types[title] = ((key, ("string",)),)
+        return one_text(style, key, (root, rules), self.style, self.rules)

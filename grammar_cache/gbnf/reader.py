@@ -25,10 +25,12 @@ def is_gbnf(source: str) -> bool:
 
 def read_gbnf(source: str) -> tuple[Expr, Rules]:
     """The rules are as written: they may match the empty text, or be left-recursive."""
-    return _Reader(source).grammar()
+    return GrammarReader(source).grammar()
 
 
-class _Reader:
+class GrammarReader:
+    _space = _SPACE
+
     def __init__(self, source: str) -> None:
         self._source = source
         self._position = 0
@@ -42,10 +44,13 @@ class _Reader:
                 raise self._error("expected a rule's name and ::=, or more of the last rule")
             rules[self._number(head[1])] = self._alternatives()
         root = ex.ref(self._number("root"))
+        self._check_defined(rules)
+        return root, rules
+
+    def _check_defined(self, rules: Rules) -> None:
         for name, number in self._numbers.items():
             if number not in rules:
                 raise BadRequest(f"The grammar has no rule named {name[:100]}.")
-        return root, rules
 
     def _number(self, name: str) -> int:
         return self._numbers.setdefault(name, len(self._numbers))
@@ -57,7 +62,7 @@ class _Reader:
         return found
 
     def _token(self, pattern: str) -> re.Match[str] | None:
-        self._take(_SPACE)
+        self._take(self._space)
         return self._take(pattern)
 
     def _error(self, problem: str) -> BadRequest:

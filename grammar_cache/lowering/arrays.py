@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import Expr
 from endstop.grammar_cache.lowering.lists import MAX_STATES
-from endstop.grammar_cache.lowering.numerals import literals
 from endstop.grammar_cache.schema import forms
-from endstop.grammar_cache.schema.forms import Arrays, Form, Node, Numbers, Values
+from endstop.grammar_cache.schema.forms import Arrays, Node, Numbers, Values
 
 if TYPE_CHECKING:
     from endstop.grammar_cache.lowering.values import Lowering
@@ -66,7 +65,7 @@ def _hit_or_miss(wanted: forms.Contains, hits: int) -> list[tuple[Node, int]]:
 
 def _distinct_items(form: Arrays, lowering: "Lowering") -> Expr | None:
     """`uniqueItems` over a small set of values, or else None. A state is the values used so far."""
-    found = (_few_values(lowering.forms(form.item(i))) for i in range(len(form.prefix) + 1))
+    found = (_few_values(form.item(i), lowering) for i in range(len(form.prefix) + 1))
     options = [values for values in found if values is not None]
     if form.contains or len(options) <= len(form.prefix):
         return None
@@ -85,14 +84,15 @@ def _distinct_items(form: Arrays, lowering: "Lowering") -> Expr | None:
     return lowering.lists.machine(frozenset[str](), moves, lambda used: len(used) in form.count)
 
 
-def _few_values(options: list[Form]) -> dict[str, Expr] | None:
+def _few_values(node: Node, lowering: "Lowering") -> dict[str, Expr] | None:
     """Each value's spellings."""
     values: dict[str, Expr] = {}
-    for form in options:
+    for form in lowering.forms(node):
         match form:
             case Values():
                 values |= {
-                    t: ex.lexeme(literals(Values(frozenset({t}), form.integer))) for t in form.texts
+                    t: ex.lexeme(lowering.scalar(replace(form, texts=frozenset({t}))))
+                    for t in form.texts
                 }
             case Numbers(integer=True, low=(low, _), high=(high, _)) if high - low < MAX_STATES:
                 whole = range(int(low), int(high) + 1)

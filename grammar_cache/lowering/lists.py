@@ -21,11 +21,11 @@ _State = TypeVar("_State", bound=Hashable)
 
 
 class Lists:
-    def __init__(self, gap: Expr | None, rules: RuleBuilder) -> None:
+    def __init__(self, gap: Expr | None, rules: RuleBuilder, comma: Expr | None = None) -> None:
         self._rules = rules
         self.gap = EMPTY if gap is None else ex.lexeme(gap, before=_TOKEN_START)
         space = ex.text(" ") if gap is None else self.gap
-        self.comma = ex.cat(ex.text(","), space)
+        self.comma = comma or ex.cat(ex.text(","), space)
         self.colon = ex.cat(self.gap, ex.text(":"), space)
 
     def series(self, element: Expr, count: Count) -> Expr:
@@ -90,7 +90,7 @@ def _samples(scalar: Expr) -> Iterable[str]:
     shortest = automaton.shortest(scalar)
     if shortest is None or len(shortest) >= LONGEST:
         return
-    texts, values = [shortest], {parse_json(shortest)}
+    texts, values = [shortest], {_value(shortest)}
     for known in texts:
         for start in (
             known[:end] + char for end in range(len(known) + 1) for char in digits + ascii_lowercase
@@ -99,8 +99,16 @@ def _samples(scalar: Expr) -> Iterable[str]:
             if (
                 rest is not None
                 and len(rest) < LONGEST
-                and (value := parse_json(start + rest)) not in values
+                and (value := _value(start + rest)) not in values
             ):
                 values.add(value)
                 texts.append(start + rest)
                 yield start + rest
+
+
+def _value(text: str) -> object:
+    """What a text stands for. Outside JSON, each has one spelling."""
+    try:
+        return parse_json(text)
+    except ValueError:
+        return text

@@ -9,8 +9,7 @@ from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
-from endstop.grammar_cache.lowering.lists import MAX_STATES
-from endstop.grammar_cache.lowering.quoting import quoted
+from endstop.grammar_cache.lowering.lists import MAX_STATES, Lists
 from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.document import Origin
 from endstop.grammar_cache.schema.forms import Count, Objects, Strings, Values
@@ -24,14 +23,14 @@ MAX_UNORDERED = 5
 
 
 class Members:
-    def __init__(self, form: Objects, lowering: "Lowering") -> None:
+    def __init__(self, form: Objects, lowering: "Lowering", lists: Lists) -> None:
         self._form = form
         self._lowering = lowering
-        self._lists = lowering.lists
+        self._lists = lists
         self._automaton = Automaton()
         keys, names, required = self._key_language(), form.names, set(form.required)
         self._named = [
-            ex.cat(ex.text(forms.spelled(name)), self._after_key(form.value(name)))
+            self._listed_member(name, form.value(name))
             if keys is ex.ANY_TEXT or self._automaton.matches(keys, name)
             else NOTHING
             for name in names
@@ -44,7 +43,9 @@ class Members:
     def grammar(self, one_of_several: bool) -> Expr:
         count, style, gates = self._binding_count(), self._lowering.style, self._gates
         # In a union, a model may want to write the discriminating key first.
-        if one_of_several and not style.narrow and len(self._named) <= MAX_UNORDERED:
+        if not style.gated or (
+            one_of_several and not style.narrow and len(self._named) <= MAX_UNORDERED
+        ):
             gates = frozenset()
         if not style.ordered and len(gates) < len(self._named):
             order = ex.Order(_bits(self._required), _bits(gates), not style.narrow, *astuple(count))
@@ -111,6 +112,12 @@ class Members:
             rest = ex.cat(ex.repeat(ex.cat(comma, member), int(required), 1), rest)
         return first
 
+    def _listed_member(self, name: str, node: forms.Node) -> Expr:
+        return ex.cat(self._lowering.style.spelling.listed_key(name), self._after_key(node))
+
+    def _other_member(self, keys: Expr, node: forms.Node) -> tuple[Expr, Expr]:
+        return ex.lexeme(self._lowering.style.spelling.other_keys(keys)), self._after_key(node)
+
     def _after_key(self, node: forms.Node) -> Expr:
         return ex.cat(self._lists.colon, self._lowering.value(node), self._lists.gap)
 
@@ -139,7 +146,7 @@ class Members:
                     f"more than {MAX_KEY_KINDS} ways."
                 )
         return [
-            (ex.lexeme(quoted(Strings(language))), self._after_key(node))
+            self._other_member(language, node)
             for matched, language in kinds.items()
             if (node := self._form.value_matching(matched)) != forms.NEVER
         ]

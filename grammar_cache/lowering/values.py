@@ -1,9 +1,10 @@
 """Writes the grammar of a schema's documents, from its cases."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
+from endstop.contract.arguments import ValueTypes
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.language.builder import RuleBuilder
@@ -11,9 +12,9 @@ from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.notation import Inexpressible, with_fewer_intersections
 from endstop.grammar_cache.lowering.arrays import items
 from endstop.grammar_cache.lowering.lists import Lists
-from endstop.grammar_cache.lowering.numerals import literals, numerals
+from endstop.grammar_cache.lowering.numerals import numerals
 from endstop.grammar_cache.lowering.objects import Members
-from endstop.grammar_cache.lowering.quoting import quoted
+from endstop.grammar_cache.lowering.spellings import JsonSpelling
 from endstop.grammar_cache.schema.document import Origin, Subschema
 from endstop.grammar_cache.schema.forms import (
     Arrays,
@@ -40,6 +41,9 @@ class Style:
     """Keep even optional keys in the schema's order."""
     flat: bool
     """Limit the nesting of unconstrained values, so that the grammar fits in one regex."""
+    gated: bool = True
+    """Keep required keys in the schema's order."""
+    spelling: JsonSpelling = field(default_factory=JsonSpelling)
 
 
 class Lowering:
@@ -49,21 +53,32 @@ class Lowering:
         self.loosened: set[Origin] = set()
         """Complete once the rules are finished."""
         self._walk = walk
-        self._rules = rules
+        self.rules = rules
+        self.lexes_greedily = True
+        """Whether a greedy lexer reads every document rightly."""
         self._automaton = Automaton()
         self._scalars: dict[Form, Expr] = {}
 
+    @property
+    def value_types(self) -> ValueTypes:
+        """None, since these documents show their own types."""
+        return ()
+
+    def root(self, node: Node) -> Expr:
+        return self.value(node)
+
     def value(self, node: Node) -> Expr:
         forms = self.forms((Shallow(FLAT_DEPTH),) if self.style.flat and not node else node)
+        scalars = (self.scalar(form) for form in forms if not isinstance(form, Arrays | Objects))
+        return ex.alt(ex.lexeme(ex.alt(*scalars)), *self.containers(forms))
+
+    def scalar(self, form: Values | Strings | Numbers) -> Expr:
+        self._scalars[form] = self._scalars.get(form) or self._scalar(form)
+        return self._scalars[form]
+
+    def containers(self, forms: list[Form]) -> list[Expr]:
         several = sum(isinstance(form, Objects) for form in forms) > 1
-        scalars, containers = [], []
-        for form in forms:
-            if isinstance(form, Arrays | Objects):
-                containers.append(self._container(form, several))
-            else:
-                self._scalars[form] = self._scalars.get(form) or self._scalar(form)
-                scalars.append(self._scalars[form])
-        return ex.alt(ex.lexeme(ex.alt(*scalars)), *containers)
+        return [self._container(f, several) for f in forms if isinstance(f, Arrays | Objects)]
 
     def forms(self, node: Node) -> list[Form]:
         cases = self._walk.cases(node, self.style.narrow)
@@ -85,12 +100,13 @@ class Lowering:
 
     def _scalar(self, form: Values | Strings | Numbers) -> Expr:
         if isinstance(form, Values):
-            return literals(form)
+            return self.style.spelling.values(form)
         if isinstance(form, Strings):
             if isinstance(form.whole, ex.And) and len(form.whole.parts) > 2:
                 # With several lookaheads, llguidance hits its work limit in the middle of a reply.
                 form = Strings(with_fewer_intersections(form.whole))
-            return NOTHING if self._automaton.shortest(form.whole) is None else quoted(form)
+            is_empty = self._automaton.shortest(form.whole) is None
+            return NOTHING if is_empty else self.style.spelling.string(form)
         return self._numbers(form)
 
     def _numbers(self, form: Numbers) -> Expr:
@@ -116,10 +132,10 @@ class Lowering:
             if isinstance(form, Arrays):
                 brackets, inside = "[]", items(form, self)
             else:
-                brackets, inside = "{}", Members(form, self).grammar(one_of_several)
+                brackets, inside = "{}", Members(form, self, self.lists).grammar(one_of_several)
             return ex.cat(ex.text(brackets[0]), self.lists.gap, inside, ex.text(brackets[1]))
 
-        return self._rules.rule((self, form, one_of_several), build)
+        return self.rules.rule((self, form, one_of_several), build)
 
 
 def _needed(form: Form) -> Iterator[Node]:

@@ -6,7 +6,7 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -79,10 +79,24 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
+@dataclass(frozen=True)
+class Ring:
+    """Entries that expire, of which the oldest go when all would pass `max_bytes`."""
+
+    client: Any
+    index: str
+    seconds: float
+    max_bytes: int
+
+    async def put(self, key: str, entry: bytes) -> None:
+        ttl = max(1, round(self.seconds * 1000))
+        await self.client.eval(_STORE, 2, self.index, key, entry, ttl, self.max_bytes)
+
+
 class RedisTier:
     def __init__(self, url: str, options: CacheOptions) -> None:
-        self._client = _client(url)
-        self._options = options
+        self._client = redis_client(url)
+        self._ring = Ring(self._client, INDEX, options.redis_ttl, options.redis_max_bytes)
         self._max_entry = min(options.redis_max_entry_bytes, options.redis_max_bytes)
         self._commands: set[asyncio.Task[Any]] = set()
         self._skip_until = 0.0
@@ -117,9 +131,7 @@ class RedisTier:
         for form in (compiled, None):
             entry = await asyncio.to_thread(encode_entry, key, plan, form)
             if len(entry) <= self._max_entry:
-                ttl = max(1, round(self._options.redis_ttl * 1000))
-                bound = self._options.redis_max_bytes
-                await self._client.eval(_STORE, 2, INDEX, PREFIX + key, entry, ttl, bound)
+                await self._ring.put(PREFIX + key, entry)
                 return
 
     def _start(self, command: Callable[[], Awaitable[Any]]) -> asyncio.Task[Any] | None:
@@ -146,7 +158,7 @@ class RedisTier:
         return result
 
 
-def _client(url: str) -> Any:
+def redis_client(url: str) -> Any:
     try:
         # An unescaped "/" would turn the start of a password into a host, which errors quote.
         if url.count("@") == urlsplit(url).netloc.count("@"):

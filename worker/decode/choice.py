@@ -1,17 +1,19 @@
 """One choice of one request: what it may say next, and when it ends."""
 
 import secrets
+from collections.abc import Iterable
 from copy import copy
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from endstop.contract.events import Event, Finished, Logprob
 from endstop.contract.guide import DraftHint, Grammar, Guide
 from endstop.contract.request import Request
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.detokenizer import Detokenizer
-from endstop.worker.decode.reasoning import ReasoningState
+from endstop.worker.decode.reasoning import ReasoningState, Undecided, starting_state
 from endstop.worker.decode.rows import Row, uniform
 from endstop.worker.schedule.sequence import Sequence
 
@@ -46,14 +48,15 @@ class Choice(Sequence):
         self._detokenizer = Detokenizer(request, vocabulary, may_stop_after)
 
         shortest = grammar.shortest_tokens if grammar else 0
-        self._reasoning = request.thinking and ReasoningState.within(
-            request.thinking, request.max_tokens, shortest
-        )
-        """None once the answer has begun."""
+        self._undecided: Undecided | None = None
+        self._held: tuple[tuple[int, Logprob | None], ...] = ()
+        """The tokens drawn while it was undecided."""
+        self._reasoning: ReasoningState | None = None
         self._at_marker = False
         self._reasoning_tokens = 0
-        if self._reasoning and self._reasoning.begun:
-            self._begin_reasoning(self._reasoning)
+        self._mask_words = vocabulary.mask_words
+        if request.thinking:
+            self._decide(starting_state(request.thinking, vocabulary, request.max_tokens, shortest))
 
     def fork(self) -> Self:
         clone = super().fork()
@@ -90,25 +93,26 @@ class Choice(Sequence):
         request = self.request
         number = uniform(self._seed, self.index, request.attempt, self.drawn)
         row = Row(request.sampling, number, None, (), self.tokens, len(request.prompt))
-        if self._guide:
+        opening = self._undecided.next_tokens() if self._undecided else ()
+        if self._undecided and self._undecided.thinking.header:
+            row.mask = _with_tokens(np.zeros(self._mask_words, np.int32), opening)
+        elif self._guide:
             row.mask = self._guide.mask()
             # Reasoning comes before the match and a stop after it, so the mask must allow both.
-            opening = self._reasoning.thinking.opening[:1] if self._reasoning else ()
             if others := (*opening, *(self._end_tokens if self._may_end() else ())):
-                row.mask = row.mask.copy()
-                for token in others:
-                    row.mask.view(np.uint32)[token // 32] |= 1 << token % 32
+                row.mask = _with_tokens(row.mask.copy(), others)
         elif not self._may_end():
             row.banned = self._end_tokens
         return row
 
     def accept(self, token: int) -> int | None:
         """Take the sampled token. Return it, a closing token in its place, or None to close."""
-        if reasoning := self._reasoning:
-            if not reasoning.begun and token == reasoning.thinking.opening[0]:
-                self._begin_reasoning(reasoning)
-            elif not reasoning.begun:
-                self._reasoning = None
+        if undecided := self._undecided:
+            allowed = not self._guide or int(self._guide.mask()[token // 32]) >> token % 32 & 1
+            ends = token in self._end_tokens
+            self._decide(None if ends else undecided.after(token, bool(allowed)))
+            if self._undecided and undecided.thinking.header:
+                return token
         if self._reasoning:
             token, self._at_marker = self._reasoning.steer(token, token in self._end_tokens)
             return token
@@ -130,11 +134,12 @@ class Choice(Sequence):
         self.drawn += 1
         if self._reasoning:
             events = self._record_reasoning(self._reasoning, token, logprob)
+        elif self._undecided:
+            events, self._held = [], (*self._held, (token, logprob))
         else:
             events = []
-            self._detokenizer.push(
-                token, logprob, self._armed(), shown=not ends or self._shows(token)
-            )
+            shown = not (self._held and self._release_held()) and (not ends or self._shows(token))
+            self._detokenizer.push(token, logprob, self._armed(), shown)
             if ends or self._detokenizer.stop_string:
                 return self._end(
                     True, token if ends and token in self.request.stops.token_ids else None
@@ -154,9 +159,21 @@ class Choice(Sequence):
         budget = self.request.max_tokens - self.drawn if self.request.close else None
         return self._grammar.guide(budget) if self._grammar else None
 
-    def _begin_reasoning(self, reasoning: ReasoningState) -> None:
-        self._guide = None
-        self._detokenizer.begin(reasoning.thinking.end)
+    def _decide(self, state: Undecided | ReasoningState | None) -> None:
+        self._undecided = state if isinstance(state, Undecided) else None
+        if isinstance(state, ReasoningState):
+            self._reasoning, self._guide = state, None
+            self._detokenizer.begin(state.thinking.end)
+            self._reasoning_tokens = len(self._held)
+            self._release_held(shown=False)
+
+    def _release_held(self, shown: bool = True) -> bool:
+        """Return whether their text holds a stop."""
+        detokenizer = self._detokenizer
+        for token, logprob in self._held:
+            detokenizer.push(token, logprob, self._armed(), shown and not detokenizer.stop_string)
+        self._held = ()
+        return detokenizer.stop_string is not None
 
     def _record_reasoning(
         self, reasoning: ReasoningState, token: int, logprob: Logprob | None
@@ -192,6 +209,7 @@ class Choice(Sequence):
 
     def _end(self, stopped: bool, stop_token: int | None = None) -> list[Event]:
         self.finished = True
+        self._release_held(shown=not (self._undecided and self._undecided.thinking.header))
         self._detokenizer.end(self._armed())
         delta = self._detokenizer.take(self.index)
         stop_string = None if self._reasoning else self._detokenizer.stop_string
@@ -213,3 +231,9 @@ class Choice(Sequence):
             decode_seconds=self._last_at - self._first_at,
         )
         return [delta, finished] if delta else [finished]
+
+
+def _with_tokens(mask: NDArray[np.int32], tokens: Iterable[int]) -> NDArray[np.int32]:
+    for token in tokens:
+        mask.view(np.uint32)[token // 32] |= 1 << token % 32
+    return mask

@@ -44,7 +44,7 @@ class MistralRig(Rig):
         given = ServeSettings(model=str(folder), tokenizer_mode="mistral")
         model = open_model(given)
         pipeline = make_pipeline(given, model, 1024, self.source, self.grammars)
-        self.vocabulary, self.syntax = model.vocabulary, pipeline.encoder.syntax
+        self.vocabulary, self.syntax = model.vocabulary, pipeline.encoder.syntax(None)
         self.app = create_app(pipeline, self.source.health, self.metrics, self._scrape)
 
     def expected(self, **fields):

@@ -133,7 +133,7 @@ def test_the_most_and_longest_stops_pass():
 )
 def test_each_of_openais_fields_is_honoured_refused_or_without_effect(path, sdk, body):
     without_effect = {"metadata", "store", "user", "safety_identifier", "service_tier"}
-    without_effect |= {"prediction", "parallel_tool_calls"}
+    without_effect |= {"prediction", "parallel_tool_calls", "verbosity"}
     others = sdk.CompletionCreateParamsBase.__annotations__.keys() - body.model_fields.keys()
     for name in others - without_effect:
         if not name.startswith("prompt_cache_"):

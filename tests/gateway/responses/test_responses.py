@@ -106,7 +106,6 @@ def test_a_cut_call_is_left_out_or_ends_its_stream_with_an_error():
     "fields",
     [
         {"previous_response_id": "resp_1"},
-        {"store": True},
         {"background": True},
         {"conversation": {"id": "conv_1"}},
         {"prompt": {"id": "pmpt_1"}},
@@ -140,8 +139,9 @@ def test_fetching_a_response_says_that_none_is_stored():
         ),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"tools": FUNCTIONS * 2}, "tools[2].name"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        ({"tools": [{"type": "functoin", "name": "f"}]}, "tools[0]"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"reasoning": {"effort": "great"}}, "reasoning.effort"),
         ({"n": 2}, "n"),
     ],
 )

@@ -197,7 +197,7 @@ def test_a_control_token_in_a_tool_stays_text_or_is_refused():
         ({"tools": [tool('f"')]}, "tools[0].function.name"),
         ({"tools": [tool("f", type="string")]}, "tools[0].function.parameters"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
-        ({"tools": [tool(f"f{n}") for n in range(129)]}, "tools"),
+        ({"tools": [tool(f"f{n}") for n in range(513)]}, "tools"),
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
         ({"tool_choice": "any"}, "tool_choice"),
         ({"guided_grammar": 'root ::= "a"'}, "guided_grammar"),
@@ -206,11 +206,11 @@ def test_a_control_token_in_a_tool_stays_text_or_is_refused():
                 "messages": [
                     {
                         "role": "assistant",
-                        "tool_calls": [{"function": {"name": "f", "arguments": "{"}}],
+                        "tool_calls": [{"function": {"name": "", "arguments": "{}"}}],
                     }
                 ]
             },
-            "messages[0].tool_calls",
+            "messages[0].tool_calls[0].function.name",
         ),
     ],
 )

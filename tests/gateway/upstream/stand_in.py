@@ -33,9 +33,10 @@ def saying(*texts, finish="stop"):
 class StandIn(ThreadingHTTPServer):
     """`script` is a list of events, a (status, type, body), or a function of the request to one."""
 
-    def __init__(self, owned_by="sglang", enforces=True, port=0):
+    def __init__(self, owned_by="sglang", enforces=True, port=0, eats_calls=False):
         super().__init__(("127.0.0.1", port), _Handler)
         self.owned_by, self.enforces = owned_by, enforces
+        self.eats_calls, self.hung = eats_calls, False
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.play(saying("Hi"))
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -56,8 +57,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if test := re.fullmatch(r'root ::= "(\d{6})"', body.get("ebnf", "")):
-            self.reply(saying(test[1] if server.enforces else "Hello"))
+        # A request's own grammar ends with a newline, and a proof's doesn't.
+        if proof := re.fullmatch(r'root ::= (".*")', body.get("ebnf", "")):
+            text = json.loads(proof[1]) if server.enforces else "Hello"
+            eaten = server.eats_calls and "messages" in body and not text.isdigit()
+            self.reply([WAIT] if server.hung else saying("" if eaten else text))
+            return
+        if body.get("max_tokens") == 1:  # The sidecar compares the prompt's length with its own.
+            self.reply(saying("Hi"))
             return
         server.bodies.append(body)
         server.headers.append(self.headers)

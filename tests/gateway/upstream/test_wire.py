@@ -1,9 +1,7 @@
 """Reading an upstream's server-sent events, with no server."""
 
-import asyncio
 import json
 
-import httpx
 import pytest
 
 from endstop.gateway.upstream import wire
@@ -20,20 +18,9 @@ def data_line(text):
 
 def texts(stream, size):
     """What is read from a stream that arrives `size` bytes at a time."""
-
-    async def chunks():
-        body = stream.encode()
-        for start in range(0, len(body), size):
-            yield body[start : start + size]
-
-    def respond(_request):
-        return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=chunks())
-
-    async def read():
-        async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
-            return [piece.text async for piece in wire.pieces(client, "http://mock/", {}, 30)]
-
-    return asyncio.run(read())
+    body, events = stream.encode(), wire.EventStream()
+    chunks = (body[start : start + size] for start in range(0, len(body), size))
+    return [piece.text for chunk in chunks for piece in events.feed(chunk)]
 
 
 @chunk_sizes

@@ -1,0 +1,101 @@
+"""What a chat template can show, found by rendering small conversations at start-up."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from endstop.gateway.protocol.request_bodies import EFFORTS
+
+Turn = dict[str, Any]
+Render = Callable[..., str]
+"""It takes turns, tools and the template's variables, and gives "" if the template refuses."""
+
+PROBE = "endstop_probe"
+USER: Turn = {"role": "user", "content": "Hello"}
+_ID = "123456789"
+_TOOL = {"name": PROBE, "description": "None.", "parameters": {"type": "object", "properties": {}}}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """The defaults suit a template that is unknown, as an upstream's may be."""
+
+    tools: Literal["variable", "system", "described"] = "described"
+    """Where it takes tools: in its variable, or as a key of the system message."""
+    bare_tools: bool = True
+    """It takes a tool that has no description or parameters."""
+    calls: Literal["objects", "strings", "written"] = "written"
+    """The form in which it takes a past call's arguments. Otherwise we write the call as text."""
+    results: bool = False
+    system: bool = True
+    later_system: bool = True
+    repeated_roles: bool = True
+    user_after_result: bool = False
+    reasoning_key: str = "reasoning_content"
+    efforts: tuple[str, ...] = ()
+    """The values that its `reasoning_effort` takes."""
+    switches: tuple[str, ...] = ()
+    """Its variables that turn thinking on and off."""
+
+
+def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
+    """Without `knows_calls`, its syntax isn't one of ours, so its support for tools goes unused."""
+
+    def shows(*turns: Turn, tool: dict[str, Any] | None = None) -> bool:
+        return PROBE in render(list(turns), tool and [{"type": "function", "function": tool}])
+
+    def call(arguments: Any) -> Turn:
+        function = {"name": "f", "arguments": arguments}
+        calls = [{"id": _ID, "type": "function", "function": function}]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+
+    def takes(arguments: Any) -> bool:
+        rendered = render([USER, call(arguments), result], None)
+        return knows_calls and PROBE in rendered and f"'{PROBE}'" not in rendered
+
+    system, answer = {"role": "system", "content": PROBE}, {"role": "assistant", "content": "Hi"}
+    result, asking = (
+        {"role": "tool", "tool_call_id": _ID, "content": "1"},
+        USER | {"content": PROBE},
+    )
+    tools: Literal["variable", "system", "described"] = "described"
+    calls: Literal["objects", "strings", "written"] = "written"
+    if knows_calls and shows(USER, tool=_TOOL):
+        tools = "variable"
+    elif knows_calls and shows(system | {"content": "", "tools": PROBE}, USER):
+        tools = "system"
+    if takes({"a": PROBE}):
+        calls, answer = "objects", call({})
+    elif takes(json.dumps({"a": PROBE})):
+        calls, answer = "strings", call("{}")
+    results = knows_calls and shows(USER, answer, result | {"content": PROBE})
+    return Abilities(
+        tools=tools,
+        bare_tools=shows(USER, tool={"name": PROBE}),
+        calls=calls,
+        results=results,
+        system=shows(system, USER),
+        later_system=shows(USER, {"role": "assistant", "content": "Hi"}, system, USER),
+        repeated_roles=shows(USER, asking),
+        user_after_result=shows(USER, answer, result if results else USER, asking),
+        reasoning_key="thinking"
+        if ".thinking" in source and "reasoning_content" not in source
+        else "reasoning_content",
+        efforts=_efforts(render, source),
+        switches=tuple(
+            name
+            for name in ("enable_thinking", "thinking")
+            if len({render([USER], None, **{name: on}) for on in (True, False)}) > 1
+        ),
+    )
+
+
+def _efforts(render: Render, source: str) -> tuple[str, ...]:
+    if "reasoning_effort" not in source:
+        return ()
+    quoted = [each for each in EFFORTS if re.search(f"['\"]{each}['\"]", source)]
+    # gpt-oss's template names only its default.
+    named = quoted if len(quoted) > 1 else ["low", "medium", "high"]
+    return tuple(each for each in named if render([USER], None, reasoning_effort=each))

@@ -1,0 +1,71 @@
+"""One model's chat prompts: its template, its syntax for calls and its way of reasoning."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from endstop.contract.request import PromptT
+from endstop.contract.vocabulary import Vocabulary
+from endstop.gateway.options import GatewayOptions
+from endstop.gateway.prepare.chat_template import Template
+from endstop.gateway.prepare.encoder import Encoded
+from endstop.gateway.prepare.reasoning import Reasoning, effort_variables, refuse_budget
+from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.protocol.request_bodies import ChatBody, TemplateBody, TokenizeBody
+
+log = logging.getLogger("endstop")
+
+
+class Prompter:
+    def __init__(
+        self,
+        options: GatewayOptions,
+        tokenizer: AsyncTokenizer,
+        template: Template,
+        vocabulary: Vocabulary,
+    ) -> None:
+        self.syntax = template.syntax
+        self.tokenizer = tokenizer
+        self.vocabulary = vocabulary
+        self._template = template
+        self._defaults = options.default_chat_template_kwargs or {}
+        chosen, markers = options.reasoning_parser, None
+        if chosen != "none":
+            markers = template.markers(None if chosen == "auto" else chosen)
+        encode = partial(tokenizer.blocking.encode, add_special_tokens=False)
+        can = template.abilities
+        self.reasoning = Reasoning(markers, can, encode, vocabulary) if markers else None
+
+    def log_summary(self) -> None:
+        reasoning = self.reasoning.markers.name if self.reasoning else "none"
+        log.info("Tool calls: %s. Reasoning: %s.", self.syntax.name, reasoning)
+        if self._template.is_fallback:
+            log.warning(
+                "The chat template has no syntax for tool calls that Endstop knows. As a fallback, "
+                "tools are described in the system message, in Hermes's syntax. "
+                "--tool-call-parser chooses another."
+            )
+
+    def variables(self, body: TemplateBody) -> dict[str, Any]:
+        """The template's: the request's own, then those for its effort, then the server's."""
+        effort = body.reasoning_effort
+        implied = effort_variables(effort, self._template.abilities) if effort else {}
+        return {**self._defaults, **implied, **body.chat_template_kwargs}
+
+    async def encode(self, body: ChatBody | TokenizeBody) -> list[int]:
+        body = body.model_copy(update={"chat_template_kwargs": self.variables(body)})
+        return await self._template.encode(body.messages or (), body, body.shown_tools)
+
+    def with_reasoning(
+        self, encoded: Encoded[PromptT], ids: Sequence[int], body: ChatBody, with_tools: bool
+    ) -> Encoded[PromptT]:
+        if not self.reasoning:
+            refuse_budget(body)
+            return encoded
+        markers = self.reasoning.markers
+        if markers.switch and not self.variables(body).get(markers.switch):
+            return encoded
+        stops = (markers.answer_end,) if markers.answer_end else ()
+        return replace(encoded, thinking=self.reasoning.after(ids, body, with_tools), stops=stops)

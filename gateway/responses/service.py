@@ -1,0 +1,90 @@
+"""/v1/responses: a request's whole conversation, its reply, and what is stored of both."""
+
+from functools import partial
+from typing import Any
+
+from endstop.contract.errors import BadRequest, NotFound
+from endstop.gateway.generate.pipeline import Pipeline
+from endstop.gateway.generate.replies import Reply
+from endstop.gateway.protocol.request_bodies import ChatBody
+from endstop.gateway.responses.bodies import Item, ResponsesBody
+from endstop.gateway.responses.replies import Response, response_of
+from endstop.gateway.responses.requests import as_chat, stateless
+from endstop.gateway.responses.store import Json, ResponseStore
+from endstop.gateway.responses.toolbox import Toolbox
+
+
+class Responses:
+    """`owner` is the caller's API key."""
+
+    def __init__(self, pipeline: Pipeline[Any]) -> None:
+        self._pipeline = pipeline
+        self._store = ResponseStore(pipeline.options) if pipeline.options.store_responses else None
+
+    async def create(self, body: ResponsesBody, owner: bytes) -> Response:
+        items = [*await self._earlier(body, owner), *await self._resolved(body.input, owner)]
+        toolbox = Toolbox(body)
+        chat = as_chat(body, items, toolbox, self._pipeline.encoder.chat_body)
+        reply = await self._reply(chat, truncates=body.truncation == "auto")
+        keep = None
+        if self._store and body.store:
+            given = [item.model_dump(exclude_unset=True) for item in items]
+            keep = partial(self._store.put, owner, items=given)
+        return Response(body, reply, toolbox, keep)
+
+    async def fetch(self, response_id: str, owner: bytes) -> Json:
+        [found] = await self._needed("Fetching a response", None).responses(owner, [response_id])
+        if found is None:
+            raise NotFound(_missing("response", response_id))
+        return found
+
+    async def delete(self, response_id: str, owner: bytes) -> Json:
+        if not await self._needed("Deleting a response", None).delete(owner, response_id):
+            raise NotFound(_missing("response", response_id))
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    async def _earlier(self, body: ResponsesBody, owner: bytes) -> list[Item]:
+        param, wanted = "previous_response_id", body.previous_response_id
+        if not wanted:
+            return []
+        if (items := await self._needed(param, param).conversation(owner, wanted)) is None:
+            raise BadRequest(_missing("response", wanted), param, "previous_response_not_found")
+        return list(map(Item.model_validate, items))
+
+    async def _resolved(self, items: list[Item], owner: bytes) -> list[Item]:
+        """Each reference is replaced by the item that it names."""
+        references = {index: item.id or "" for index, item in enumerate(items) if item.is_reference}
+        if not references:
+            return items
+        param = f"input[{min(references)}]"
+        store = self._needed(f"The reference at {param}", param)
+        found = await store.responses(owner, list({*map(response_of, references.values())}))
+        known = {item["id"]: item for each in found if each for item in each["output"]}
+        resolved = list(items)
+        for index, item_id in references.items():
+            if item_id not in known:
+                raise NotFound(_missing("item", item_id), f"input[{index}]")
+            resolved[index] = Item.model_validate(known[item_id])
+        return resolved
+
+    async def _reply(self, chat: ChatBody, truncates: bool) -> Reply:
+        while True:
+            try:
+                return await self._pipeline.chat(chat)
+            except BadRequest as error:
+                messages = chat.messages
+                starts = [index for index, each in enumerate(messages) if each.role == "user"]
+                if not (truncates and error.code == "context_length_exceeded" and starts[1:]):
+                    raise
+            # The oldest quarter of the exchanges go, and the instructions before them stay.
+            kept = messages[: starts[0]] + messages[starts[max(len(starts) // 4, 1)] :]
+            chat = chat.model_copy(update={"messages": kept})
+
+    def _needed(self, subject: str, param: str | None) -> ResponseStore:
+        if self._store is None:
+            raise stateless(subject, param, "or start the server with --store-responses")
+        return self._store
+
+
+def _missing(kind: str, wanted: str) -> str:
+    return f"No {kind} {wanted[:100]!r} is stored for this API key. It may have expired."

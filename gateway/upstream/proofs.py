@@ -1,0 +1,86 @@
+"""What an upstream has to show before it is used. Servers ignore what they don't know."""
+
+import secrets
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from endstop.contract.errors import BadGateway, BadRequest
+from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText
+from endstop.gateway.prepare.prompter import Prompter
+from endstop.gateway.protocol.request_bodies import ChatBody
+from endstop.gateway.tools.syntax import Syntax
+from endstop.gateway.upstream import wire
+from endstop.gateway.upstream.dialects import NO_THINKING, Dialect, marks_in
+from endstop.grammar_cache.gbnf.writer import literal
+
+_HI = [{"role": "user", "content": "Hi"}]
+# Any two vocabularies are unlikely to spell this in the same number of tokens.
+_MIXED = [{"role": "user", "content": "Say 12345678: naïve 潮汐 приливы 🦔 {'a': [0.5]}\n\t\tend"}]
+
+
+class Incompatible(BadGateway):
+    """The upstream responds, but can't be used, and retrying soon won't help."""
+
+
+@dataclass(frozen=True)
+class Proofs:
+    client: wire.Client
+    dialect: Dialect
+    model: str
+    timeout: float
+
+    async def enforces_grammars(self) -> None:
+        """Force a random number. Raises `Incompatible` if it doesn't come."""
+        number, name = f"{secrets.randbelow(10**6):06d}", self.dialect.name
+        chat = {"max_tokens": 16, "chat_template_kwargs": NO_THINKING}
+        # A reasoning model may need the larger budget, and one with no template can't chat.
+        for prompt in (
+            ForwardedChat(_HI, chat),
+            ForwardedChat(_HI, chat | {"max_tokens": 2000}),
+            ForwardedText("Hi", {"max_tokens": 16}),
+        ):
+            try:
+                if (text := await self._forced(prompt, number)) == number:
+                    return
+            except BadRequest as error:
+                refusal = error.message
+                continue
+            if not number.startswith(text):
+                raise Incompatible(f"It ignores a grammar in the dialect of {name}.")
+            refusal = "It gave no answer."
+        raise Incompatible(f"It didn't take a grammar in the dialect of {name}: {refusal}")
+
+    async def passes_calls(self, syntax: Syntax, as_chat: bool) -> bool:
+        """Whether a forced call arrives whole. A parser of the upstream's own may take it."""
+        call = syntax.write([("f", '{"a": "b"}')])
+        fields = {"max_tokens": len(call.encode()) + 2000 * as_chat}
+        prompt: ForwardedPrompt = ForwardedText("Hi", fields)
+        if as_chat:
+            prompt = ForwardedChat(_HI, fields | {"chat_template_kwargs": NO_THINKING})
+        try:
+            return await self._forced(replace(prompt, marks=marks_in(call)), call) == call
+        except (BadRequest, wire.TookCall):
+            return False
+
+    async def has_prompts_of(self, prompter: Prompter) -> bool:
+        """Whether its own prompt for a chat has as many tokens as ours."""
+        counts = []
+        try:
+            ours = await prompter.encode(ChatBody.model_validate({"messages": _MIXED}))
+            async for piece in self._ask(ForwardedChat(_MIXED, {"max_tokens": 1}), None):
+                counts += [piece.usage.prompt] if piece.usage else []
+        except BadRequest:
+            return False
+        return counts[-1:] == [len(ours)]
+
+    async def _forced(self, prompt: ForwardedPrompt, wanted: str) -> str:
+        text = ""
+        async with aclosing(self._ask(prompt, f"root ::= {literal(wanted)}")) as reply:
+            async for piece in reply:
+                if not wanted.startswith(text := text + piece.text):
+                    break
+        return text
+
+    def _ask(self, prompt: ForwardedPrompt, grammar: str | None) -> wire.Pieces:
+        prompt = replace(prompt, fields={"model": self.model, **prompt.fields})
+        return self.client.pieces(*self.dialect.request(prompt, grammar), self.timeout)

@@ -1,0 +1,90 @@
+"""Keeps an upstream's reasoning apart from the answer, and leaves the answer room.
+
+A reply that needs it is two requests: one for the reasoning, and one under the grammar.
+"""
+
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Thinking
+from endstop.contract.stops import StopMatcher
+from endstop.gateway.prepare.prompter import Prompter
+from endstop.gateway.upstream.dialects import NO_THINKING
+from endstop.gateway.upstream.wire import Piece, Pieces, TokenCounts
+
+Ask = Callable[[ForwardedPrompt, bool], Pieces]
+"""It sends a prompt, with the request's grammar or without."""
+
+_UNMARKED = Thinking((), "", (), ())
+_FOR_THE_ANSWER = ("min_tokens", "stop_token_ids", "ignore_eos")
+
+
+async def split_upstream(ask: Ask, prompt: ForwardedChat, budget: int, shortest: int) -> Pieces:
+    """The upstream marks the reasoning. If that runs long, it is asked again not to think."""
+    allowance, answering = _UNMARKED.allowance(budget, shortest) or 0, False
+    async with aclosing(ask(prompt, True)) as pieces:
+        async for piece in pieces:
+            answering = answering or bool(piece.text)
+            usage = piece.usage
+            if piece.reasoning and not answering and usage and usage.completion >= allowance:
+                yield replace(piece, finish=None)
+                break
+            yield piece
+        else:
+            return
+    variables = {**prompt.fields.get("chat_template_kwargs", {}), **NO_THINKING}
+    again = replace(prompt, fields={**prompt.fields, "chat_template_kwargs": variables})
+    async with aclosing(_answer(ask, again, usage)) as pieces:
+        async for piece in pieces:
+            yield piece
+
+
+async def split_here(
+    ask: Ask,
+    prompt: ForwardedText,
+    thinking: Thinking,
+    allowance: int | None,
+    prompter: Prompter,
+) -> Pieces:
+    """`prompt` is token ids. The answer's prompt is that, the reasoning and its markers."""
+    opening = b"".join(prompter.vocabulary.tokens[t] for t in thinking.opening).decode().lstrip()
+    ids, cached, start, said = list(map(int, prompt.text)), 0, "", list[str]()
+    began = allowance is not None and (allowance <= 0 or not opening)
+    if allowance and allowance > 0:
+        fields = {name: v for name, v in prompt.fields.items() if name not in _FOR_THE_ANSWER}
+        fields["max_tokens"] = len(thinking.opening) + allowance
+        end = StopMatcher([thinking.end])
+        async with aclosing(ask(replace(prompt, fields=fields), False)) as pieces:
+            async for piece in pieces:
+                text, cached = piece.text, piece.usage.cached if piece.usage else cached
+                if not began:
+                    start = (start + text).lstrip()
+                    began, text = start.startswith(opening), start[len(opening) :]
+                    if not (began or opening.startswith(start)):
+                        break
+                said.append(end.feed(text) + (end.flush() if piece.finish else ""))
+                yield Piece(0, piece.usage, reasoning=said[-1], logprobs=piece.logprobs)
+                if end.match:
+                    break
+    added = list(thinking.header)
+    if began:
+        words = await prompter.tokenizer.encode("".join(said), add_special_tokens=False)
+        added = [*thinking.opening, *words, *thinking.closing, *thinking.gap]
+    before = TokenCounts(len(added), len(ids), cached)
+    async with aclosing(_answer(ask, replace(prompt, text=ids + added), before)) as pieces:
+        async for piece in pieces:
+            yield piece
+
+
+async def _answer(ask: Ask, prompt: ForwardedPrompt, before: TokenCounts) -> Pieces:
+    """Its budget and its counts go on from `before`."""
+    fields = dict(prompt.fields)
+    for name, least in (("max_tokens", 1), ("min_tokens", 0)):
+        if name in fields:
+            fields[name] = max(fields[name] - before.completion, least)
+    async with aclosing(ask(replace(prompt, fields=fields), True)) as pieces:
+        async for piece in pieces:
+            if piece.usage:
+                piece.usage = replace(before, completion=before.completion + piece.usage.completion)
+            yield piece

@@ -1,0 +1,144 @@
+"""The grammar of a call's arguments, in each family's style."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from endstop.contract.arguments import (
+    ArgumentStyle,
+    BareKeyStyle,
+    JsonStyle,
+    TaggedStyle,
+    ValueTypes,
+)
+from endstop.grammar_cache.language import expressions as ex
+from endstop.grammar_cache.language.builder import RuleBuilder
+from endstop.grammar_cache.language.escaping import spelled_out
+from endstop.grammar_cache.language.expressions import ANY_TEXT, EMPTY, Expr, Rules
+from endstop.grammar_cache.language.traversal import rewriter
+from endstop.grammar_cache.lowering.lists import Lists
+from endstop.grammar_cache.lowering.objects import Members
+from endstop.grammar_cache.lowering.spellings import BareKeySpelling, raw, with_python_literals
+from endstop.grammar_cache.lowering.values import Lowering, Style
+from endstop.grammar_cache.patterns.languages import language_of
+from endstop.grammar_cache.schema.forms import Arrays, Form, Node, Numbers, Objects, Strings, Values
+from endstop.grammar_cache.schema.walk import Walk
+
+_TAGGED_KEY = language_of(r"[^<>\n]+")
+_TYPE_NAMES = {Strings: "string", Arrays: "array", Objects: "object"}
+
+
+def lowering_for(
+    arguments: ArgumentStyle, walk: Walk, style: Style, rules: RuleBuilder
+) -> Lowering:
+    if isinstance(arguments, TaggedStyle):
+        return TaggedLowering(walk, style, rules, arguments)
+    return Lowering(walk, _style_for(arguments, style), rules)
+
+
+def _style_for(arguments: ArgumentStyle, style: Style) -> Style:
+    if not isinstance(arguments, BareKeyStyle):
+        return style
+    # Gemma's template sorts keys, so its models don't follow the schema's order.
+    return replace(style, gap=EMPTY, gated=style.ordered, spelling=BareKeySpelling(arguments))
+
+
+class TaggedLowering(Lowering):
+    """Only the root is tagged. The lists and objects inside it are JSON."""
+
+    def __init__(self, walk: Walk, style: Style, rules: RuleBuilder, tags: TaggedStyle) -> None:
+        super().__init__(walk, style, rules)
+        self.tags = tags
+        self._types: dict[str | None, set[str]] = defaultdict(set)
+
+    @property
+    def value_types(self) -> ValueTypes:
+        return tuple((key, tuple(sorted(types))) for key, types in self._types.items())
+
+    def root(self, node: Node) -> Expr:
+        objects = [form for form in self.forms(node) if isinstance(form, Objects)]
+
+        def build() -> Expr:
+            members = (_TaggedMembers(form, self).grammar(len(objects) > 1) for form in objects)
+            return ex.cat(ex.alt(*members), ex.text(self.tags.end))
+
+        return self.rules.rule((self, node), build)
+
+    def tagged_value(self, key: str | None, node: Node) -> Expr:
+        """A value, with the mark after it."""
+        end, forms = language_of(self.tags.after_value.pattern), self.forms(node)
+        self._types[key].update(*map(_types, forms))
+        scalars = []
+        for form in forms:
+            if isinstance(form, Strings):
+                scalars.append(raw(form.whole, end, "<"))
+            elif isinstance(form, Values):
+                scalars.append(ex.cat(with_python_literals(form, lambda words: words), end))
+            elif isinstance(form, Numbers):
+                scalars.append(ex.cat(self.scalar(form), end))
+        # A greedy lexer would read the start of a list as a string, and keep to that one's bounds.
+        bounded = any(isinstance(form, Strings) and form.whole is not ANY_TEXT for form in forms)
+        containers = self.containers(forms)
+        self.lexes_greedily &= not (bounded and containers)
+        return ex.alt(ex.lexeme(ex.alt(*scalars)), ex.cat(ex.alt(*containers), ex.lexeme(end)))
+
+
+class _TaggedMembers(Members):
+    def __init__(self, form: Objects, lowering: TaggedLowering) -> None:
+        self._tagged = lowering
+        super().__init__(form, lowering, Lists(None, lowering.rules, comma=EMPTY))
+
+    def _listed_member(self, name: str, node: Node) -> Expr:
+        key = _tagged_key(self._tagged.tags, ex.text(name))
+        return ex.cat(key, self._tagged.tagged_value(name, node))
+
+    def _other_member(self, keys: Expr, node: Node) -> tuple[Expr, Expr]:
+        key = _tagged_key(self._tagged.tags, ex.both(keys, _TAGGED_KEY))
+        return key, self._tagged.tagged_value(None, node)
+
+
+def _tagged_key(tags: TaggedStyle, name: Expr) -> Expr:
+    return ex.lexeme(ex.cat(ex.text(tags.before_key), name, language_of(tags.before_value.pattern)))
+
+
+def _types(form: Form) -> Iterator[str]:
+    if isinstance(form, Values):
+        yield from ("string" if text.startswith('"') else text for text in form.texts)
+    elif isinstance(form, Numbers):
+        yield "integer" if form.integer else "number"
+    else:
+        yield _TYPE_NAMES[type(form)]
+
+
+def one_text(
+    arguments: ArgumentStyle,
+    key: str,
+    grammar: tuple[Expr, Rules],
+    style: Style,
+    rules: RuleBuilder,
+) -> Expr:
+    """Arguments that are one string, which matches a grammar."""
+    (text, own), style = grammar, _style_for(arguments, style)
+    is_json = isinstance(arguments, JsonStyle)
+
+    def adopt(expr: Expr) -> Expr | None:
+        if isinstance(expr, ex.Ref):
+            return rules.rule((adopted, expr), lambda: adopted(own[expr.rule]))
+        return (spelled_out(expr) if is_json else expr) if expr.regular else None
+
+    adopted = rewriter(adopt)
+    if isinstance(arguments, TaggedStyle):
+        end = language_of(arguments.after_value.pattern)
+        value = raw(text, end, "<") if text.regular else ex.cat(adopted(text), end)
+        parts = [_tagged_key(arguments, ex.text(key)), ex.fused(value), ex.text(arguments.end)]
+    else:
+        quote = ex.text(arguments.quote if isinstance(arguments, BareKeyStyle) else '"')
+        value = (
+            ex.lexeme(style.spelling.string(Strings(text)))
+            if text.regular
+            else ex.cat(quote, adopted(text), quote)
+        )
+        lists, name = Lists(style.gap, rules), style.spelling.listed_key(key)
+        parts = [ex.text("{"), lists.gap, name, lists.colon, value, lists.gap, ex.text("}")]
+    whole = rules.rule(adopted, lambda: ex.cat(*parts))
+    return ex.delimited(whole) if text.regular else whole

@@ -1,0 +1,79 @@
+"""How scalars and keys are spelled: as in JSON, or as in a family's tool calls."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+from endstop.contract.arguments import AFTER_STRING, PYTHON_LITERALS, BareKeyStyle
+from endstop.grammar_cache.language import expressions as ex
+from endstop.grammar_cache.language.expressions import ANY_TEXT, Expr
+from endstop.grammar_cache.lowering.numerals import literals
+from endstop.grammar_cache.patterns.languages import language_of
+from endstop.grammar_cache.schema.forms import Strings, Values, spelled
+
+_BARE_KEY = language_of(r"[^:,{}\[\]<\n]+")
+_QUOTE = ex.text('"')
+_HEX = "[0-9a-fA-F]"
+_ANY_SPELLING = language_of(
+    rf'[^"\\\x00-\x1f]|\\(["\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
+    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
+)
+
+
+def quoted(form: Strings) -> Expr:
+    """The strings as JSON literals.
+
+    Free text may use any escape. Other strings have one spelling, so no escape can disguise a key.
+    """
+    if form.language is ex.ANY_TEXT:
+        content = ex.repeat(_ANY_SPELLING, form.count.least, form.count.most)
+    else:
+        content = ex.escaped(form.whole)
+    return ex.cat(_QUOTE, content, _QUOTE)
+
+
+def raw(language: Expr, end: Expr, following: str) -> Expr:
+    """Unescaped strings, each with its `end`. None holds an `end` before one of `following`."""
+    early_end = ex.cat(ANY_TEXT, end, ex.one_of(following), ANY_TEXT)
+    return ex.both(ex.cat(language, end), ex.negate(early_end))
+
+
+def with_python_literals(form: Values, string: Callable[[Expr], Expr]) -> Expr:
+    """The values, of which `string` spells the strings."""
+    strings = {text for text in form.texts if text.startswith('"')}
+    return ex.alt(
+        string(ex.words(map(json.loads, strings))) if strings else ex.NOTHING,
+        literals(replace(form, texts=form.texts - strings)),
+        ex.words(python for python, text in PYTHON_LITERALS.items() if text in form.texts),
+    )
+
+
+class JsonSpelling:
+    def string(self, form: Strings) -> Expr:
+        return quoted(form)
+
+    def values(self, form: Values) -> Expr:
+        return literals(form)
+
+    def listed_key(self, name: str) -> Expr:
+        return ex.text(spelled(name))
+
+    def other_keys(self, language: Expr) -> Expr:
+        return quoted(Strings(language))
+
+
+class BareKeySpelling(JsonSpelling):
+    def __init__(self, style: BareKeyStyle) -> None:
+        self._quote = ex.text(style.quote)
+
+    def string(self, form: Strings) -> Expr:
+        return ex.cat(self._quote, raw(form.whole, self._quote, AFTER_STRING))
+
+    def values(self, form: Values) -> Expr:
+        return with_python_literals(form, lambda words: ex.cat(self._quote, words, self._quote))
+
+    def listed_key(self, name: str) -> Expr:
+        return ex.text(name)
+
+    def other_keys(self, language: Expr) -> Expr:
+        return ex.both(language, _BARE_KEY)
