@@ -124,7 +124,7 @@ class RedrawingSource(Generic[PromptT]):
         answer: Shape | None = self.requested.constraint.shape
         if tools := self.requested.tools:
             parser = CallParser(tools)
-            parser.feed(text)
+            text = parser.feed(text) + parser.end(cut_off)[0]
             answer = None if parser.calls else tools.answer
             for call in parser.calls:
                 if call.whole or not cut_off:

@@ -70,6 +70,7 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
         calls, answer = "objects", call({})
     elif takes(json.dumps({"a": PROBE})):
         calls, answer = "strings", call("{}")
+    two_systems = [system, USER, {"role": "assistant", "content": "Hi"}, system, USER]
     results = knows_calls and shows(USER, answer, result | {"content": PROBE})
     return Abilities(
         tools=tools,
@@ -77,7 +78,7 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
         calls=calls,
         results=results,
         system=shows(system, USER),
-        later_system=shows(USER, {"role": "assistant", "content": "Hi"}, system, USER),
+        later_system=render(two_systems, None).count(PROBE) == 2,
         repeated_roles=shows(USER, asking),
         user_after_result=shows(USER, answer, result if results else USER, asking),
         reasoning_key="thinking"

@@ -66,6 +66,9 @@ def read_constraint(
         tools = tools.beside(answer[1], answer[0]) if answer else tools
         # A call that was closed early has filler arguments, and a client would run it unawares.
         answer, on_length = ("tools", tools.tag()), "truncate"
+        # The other backends take too long to compile text that must avoid many marks.
+        if tools.syntax.unmarked or tools.syntax.style != "json":
+            backend = "llguidance"
     if not answer:
         return None
     (param, shape), ordered = answer, options.strict_property_order

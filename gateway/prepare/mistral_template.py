@@ -43,7 +43,7 @@ class MistralTemplate:
     ) -> None:
         self.syntax = syntax
         self.is_fallback = tokenizer.version < min(_SYNTAXES)
-        self.abilities = Abilities(tools="described" if self.is_fallback else "variable")
+        self.abilities = Abilities(efforts=tokenizer.efforts)
         self._tokenizer = tokenizer
         self._run = async_tokenizer.run
 
@@ -55,7 +55,9 @@ class MistralTemplate:
         self, messages: Sequence[Message], body: TemplateBody, tools: Sequence[Tool] = ()
     ) -> list[int]:
         check_one_ending(body)
-        if body.chat_template_kwargs:
+        if body.chat_template_kwargs.keys() - {"reasoning_effort"} or (
+            body.chat_template_kwargs and not self.abilities.efforts
+        ):
             raise BadRequest(
                 "chat_template_kwargs needs a Jinja template, and this model's prompts are made "
                 "by mistral-common.",
@@ -97,8 +99,9 @@ class MistralTemplate:
         return turn
 
     def _render(self, turns: list[Turn], tools: list[Any], body: TemplateBody) -> list[int]:
+        effort = body.chat_template_kwargs.get("reasoning_effort")
         try:
-            return self._tokenizer.encode_chat(turns, tools, body.continue_final_message)
+            return self._tokenizer.encode_chat(turns, tools, body.continue_final_message, effort)
         except Exception as error:  # It refuses with its own errors, ValueError and assertions.
             cause = " ".join(f"{error!s:.500}".split()) or type(error).__name__
             param = "tools" if cause.startswith("Invalid tool schema") else "messages"

@@ -20,6 +20,12 @@ class MistralTokenizer:
         self.version = int(self._text.version.value.removeprefix("v"))
         self.eos_token_id: int = self._text.eos_id
 
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        """The values of `reasoning_effort` that its prompts can state."""
+        allowed = getattr(self._text.model_settings_builder, "reasoning_effort", None)
+        return tuple(allowed.values) if allowed else ()
+
     def vocabulary(self, eos: frozenset[int]) -> Vocabulary:
         known = {token for token in eos if token < len(self._vocabulary)}
         return replace(self._vocabulary, special=self._vocabulary.special | known, eos=eos)
@@ -37,11 +43,18 @@ class MistralTokenizer:
         return ids
 
     def encode_chat(
-        self, messages: list[Any], tools: list[Any], continue_final_message: bool
+        self,
+        messages: list[Any],
+        tools: list[Any],
+        continue_final_message: bool,
+        effort: str | None,
     ) -> list[int]:
         """Messages and tools are in OpenAI's form. It raises whatever mistral-common does."""
         request = ChatCompletionRequest.from_openai(
-            messages, tools or None, continue_final_message=continue_final_message
+            messages,
+            tools or None,
+            continue_final_message=continue_final_message,
+            reasoning_effort=effort,
         )
         ids: list[int] = self._chat.encode_chat_completion(request).tokens
         return ids

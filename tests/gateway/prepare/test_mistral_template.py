@@ -158,6 +158,21 @@ def test_a_call_parses_and_its_history_renders(rig, stream):
         assert prompt == rig.expected(messages=messages, tools=TOOLS)
 
 
+def test_a_user_may_speak_straight_after_a_result(rig):
+    result = {"role": "tool", "tool_call_id": call(0)["id"], "content": "mild"}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call(0)]}, result]
+    request = rig.request(rig.chat(messages=[*messages, {"role": "user", "content": "Stop."}]))
+    # Version 2 shows no calls from before the last user message.
+    wanted = r"Stop\." if rig.kind == "v2" else r"(?s)mild.*Stop\."
+    assert re.search(wanted, rig.text.decode(list(request.prompt)))
+
+
+def test_an_effort_is_stated_where_the_version_can_state_it(rig):
+    stated = {"reasoning_effort": "high"} if rig.kind.endswith("15") else {}
+    prompt = rig.request(rig.chat(reasoning_effort="medium")).prompt
+    assert list(prompt) == rig.expected(messages=HELLO, **stated)
+
+
 def test_another_servers_call_ids_are_taken(rig):
     result = {"role": "tool", "tool_call_id": "call_1", "content": "mild"}
     asked = {"role": "assistant", "tool_calls": [call(0) | {"id": "call_1"}]}

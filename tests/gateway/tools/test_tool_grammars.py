@@ -1,8 +1,10 @@
 """The real grammars of tool calls, over a vocabulary in which the markers are tokens."""
 
 import json
+from dataclasses import replace
 from functools import cache
 from random import Random
+from typing import get_args
 
 import jsonschema
 import pytest
@@ -10,9 +12,10 @@ import xgrammar
 
 from endstop.contract.constraint import JsonSchema, Literals
 from endstop.contract.errors import BadRequest
+from endstop.gateway.options import ToolCallFamily
 from endstop.gateway.protocol.request_bodies import ToolsBody
 from endstop.gateway.tools.parser import CallParser
-from endstop.gateway.tools.syntax import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
+from endstop.gateway.tools.syntax import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, syntax_of
 from endstop.gateway.tools.toolset import read_tools
 from loadtest import replay
 from tests.gateway.tools.test_tools import tool
@@ -21,11 +24,18 @@ from tests.tokenizers import with_markers
 
 SYNTAXES = {"hermes": HERMES, "llama": LLAMA, "list": MISTRAL_LIST, "args": MISTRAL_ARGS}
 every_syntax = pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=SYNTAXES)
+# This vocabulary drops a leading space, which gpt-oss's shortest call has.
+OTHER_FAMILIES = [each for each in get_args(ToolCallFamily)[3:] if each != "openai"]
 LEVEL = record(level={"$ref": "#/$defs/Level"})
 TOOLS = [
     tool("lamp", **LEVEL, **{"$defs": {"Level": {"enum": ["dim", "bright"]}}}),
     tool("fan", **LEVEL, **{"$defs": {"Level": {"type": "integer", "minimum": 1, "maximum": 3}}}),
     tool("note", **record(text={"type": "string"})),
+    tool(
+        "tag",
+        **record(id={"type": ["string", "integer"], "maxLength": 3}),
+        additionalProperties={"items": {"type": "string"}},
+    ),
     {"function": {"name": "ring"}},
 ]
 LAMP, FAN, RING = ("lamp", '{"level": "dim"}'), ("fan", '{"level": 2}'), ("ring", "{}")
@@ -64,8 +74,9 @@ def test_text_is_free_until_a_call_opens_and_each_tool_keeps_its_own_defs(syntax
         assert allowed(syntax.write([call]))
         assert allowed("Let me see. " + syntax.write([call]))
     assert allowed("Just <text> [and] {more}.")
-    for call in (("lamp", FAN[1]), ("fan", LAMP[1]), ("ring", FAN[1]), ("other", "{}")):
+    for call in (("lamp", FAN[1]), ("fan", LAMP[1]), ("ring", FAN[1])):
         assert not allowed(syntax.write([call]))
+    assert allowed(syntax.write([("other", "{}")])) == syntax.unmarked
     assert not allowed(f"{syntax.triggers[0]} and no call")
     assert allowed(syntax.write([LAMP, RING])) == bool(syntax.separator)
 
@@ -120,12 +131,17 @@ def test_a_special_marker_may_open_a_call_and_may_not_be_in_a_string():
     assert replay.follow(guide, spell(b'"}'), [])
 
 
-@every_syntax
+@pytest.mark.parametrize(
+    "syntax",
+    [*SYNTAXES.values(), *map(syntax_of, OTHER_FAMILIES)],
+    ids=lambda s: s.name,
+)
 def test_whatever_the_model_does_closed_calls_parse_and_validate(syntax):
     tools, vocabulary = toolset(syntax, tool_choice="required"), bench().vocabulary
-    grammar, chooser = bench().grammar(tools.tag()), replay.wandering(vocabulary)
-    for seed in range(25):
-        budget = grammar.shortest_tokens + 4 * seed
+    plan, chooser = bench().plan(tools.tag()), replay.wandering(vocabulary)
+    grammar, tools = bench().load(plan), replace(tools, value_types=dict(plan.value_types))
+    for seed in range(20):
+        budget = grammar.shortest_tokens + 7 * seed
         reply = replay.generate(grammar.guide(budget), vocabulary, chooser(Random(seed)), budget)
         parser = CallParser(tools)
         assert (parser.feed(reply.text), *parser.end(cut_off=True)) == ("", "", False)

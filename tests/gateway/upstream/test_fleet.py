@@ -53,6 +53,22 @@ def test_it_starts_before_its_upstream_and_follows_it_up_and_down():
             assert state() == (200, 503, 0)
 
 
+def test_an_upstream_that_lists_its_models_but_draws_nothing_is_not_ready():
+    with StandIn() as upstream, sidecar(upstream.url, flags=("--upstream-timeout", 0.3)) as caller:
+        upstream.hung = True
+        wait_until(lambda: caller.http.get("/ready").status_code == 503)
+        upstream.hung = False
+        wait_until(lambda: caller.http.get("/ready").is_success)
+
+
+def test_with_no_tokenizer_an_upstream_that_eats_calls_gets_no_tools():
+    with StandIn(eats_calls=True) as upstream, sidecar(upstream.url) as caller:
+        assert "would eat tool calls" in caller.http.server.output()
+        error = refusal(caller.chat("Hi", tools=[{"function": {"name": "f"}}]))
+        assert (error["param"], "--tokenizer" in error["message"]) == ("tools", True)
+        assert caller.choice("Hi")["text"] == "Hi"
+
+
 def test_at_the_end_of_the_grace_a_stream_gets_an_error():
     with StandIn() as upstream, sidecar(upstream.url, flags=("--shutdown-timeout", 0)) as caller:
         upstream.play(saying("a", finish=None))

@@ -18,7 +18,7 @@ from tests.servers import smol_server
 
 PERSON = record(name={"type": "string"}, age={"type": "integer"})
 TEXT = "As JSON: Ada is 36."
-NEWLINE, A, ONE = "198", "81", "33"
+NEWLINE, A, ONE, IM_START = "198", "81", "33", "1"
 KINDS = ["endstop", pytest.param("llamacpp", marks=pytest.mark.slow)]
 LONG_FORM = "TEST_VLLM_URL" in os.environ
 
@@ -101,6 +101,18 @@ def test_a_call_and_a_response(caller):
     body = {"input": TEXT, "temperature": 0, "tools": [tool], "tool_choice": tool}
     [call] = caller.http.post("/v1/responses", json=body).json()["output"]
     jsonschema.validate(json.loads(call["arguments"]), parameters)
+
+
+def test_a_stop_may_be_a_special_tokens_text(caller):
+    choice = caller.choice("Hi", logit_bias={IM_START: 100}, stop="<|im_start|>", max_tokens=5)
+    assert (choice["text"], choice["stop_reason"]) == ("", "<|im_start|>")
+
+
+@pytest.mark.parametrize("fields", [{"ignore_eos": True}, {"min_tokens": 30}])
+def test_a_grammar_that_can_go_no_further_ends_the_reply(caller, kind, fields):
+    if kind != "llamacpp" or "min_tokens" not in fields:
+        choice = caller.choice(TEXT, guided_choice=["yes", "no"], **fields)
+        assert (choice["text"] in ("yes", "no"), choice["finish_reason"]) == (True, "stop")
 
 
 def test_the_upstreams_own_refusal_reaches_the_caller(caller):

@@ -80,6 +80,8 @@ def test_an_image_from_a_tool_is_refused_and_not_dropped(caller):
         {"kv_transfer_params": {"remote_host": "127.0.0.1"}},
         {"stop_regex": "a"},
         {"n_cmpl": 5},
+        {"bad_words": ["a"]},
+        {"allowed_token_ids": [5]},
     ],
     ids=lambda fields: next(iter(fields)),
 )
@@ -110,6 +112,36 @@ def test_reasoning_is_passed_on_free_of_the_constraint_and_the_stops(caller, ups
     upstream.play([chunk(reasoning_content="so, no"), chunk("yes"), chunk(finish="stop")])
     choice = caller.choice("Hi", guided_choice=["yes"], stop="no")
     assert (choice["reasoning"], choice["text"]) == ("so, no", "yes")
+
+
+def test_reasoning_that_runs_long_is_ended_by_asking_again_without(caller, upstream):
+    def script(body):
+        if "chat_template_kwargs" in body:
+            return saying("yes")
+        return [*(chunk(reasoning_content="m", tokens=n) for n in range(1, 40)), WAIT]
+
+    upstream.play(script)
+    reply = caller.chat("Hi", guided_choice=["yes"], max_tokens=40)
+    [choice] = collected(reply)
+    assert (choice["reasoning"], choice["text"]) == ("m" * 20, "yes")
+    assert (upstream.bodies[1]["max_tokens"], reply.json()["usage"]["completion_tokens"]) == (
+        20,
+        21,
+    )
+
+
+def test_a_reply_that_is_cut_for_repeating_itself_is_closed(caller, upstream):
+    upstream.play(saying('["a', "a", finish="repetition"))
+    choice = caller.choice("Hi", guided_json={"items": {"type": "string"}})
+    assert (choice["text"], choice["finish_reason"]) == ('["aa"]', "length")
+
+
+def test_a_call_that_the_upstream_parses_itself_is_an_error(caller, upstream):
+    upstream.play([chunk(tool_calls=[{"index": 0}]), chunk(finish="tool_calls")])
+    assert (
+        "own parser"
+        in refusal(caller.chat("Hi", tools=[{"function": {"name": "f"}}]), 502)["message"]
+    )
 
 
 def test_an_invalid_document_is_redrawn_with_another_seed_and_a_warmer_temperature(

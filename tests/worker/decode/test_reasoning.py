@@ -35,7 +35,7 @@ def think(style, wishes, opened=False, budget=None, **fields):
     vocabulary, opening, closing = STYLES[style]
     thinking = Thinking(() if opened else opening, "</think>", closing, (10,), budget)
     reply = start(vocabulary, thinking=thinking, **fields)
-    markers = {"<": opening, ">": closing, "$": [EOS]}
+    markers = {"<": opening, ">": closing, "$": [EOS], "(": b"<", ")": b">"}
     script = iter([token for char in wishes for token in markers.get(char, char.encode())])
     events = reply.begin()
     while not reply.finished:
@@ -68,6 +68,23 @@ def think(style, wishes, opened=False, budget=None, **fields):
 def test_reasoning_is_free_and_apart(style, stream, wishes, fields, reasoning, answer):
     *texts, end = think(style, wishes, stream=stream, **fields)
     assert (*texts, end.reason) == (reasoning, answer, "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("said", "fields", "answer"),
+    [
+        ("<table>", {}, "<table>"),
+        ("<thin", {}, "<thin"),
+        ("\n<b>", {}, "\n<b>"),
+        ("<thin air", {"max_tokens": 3}, "<th"),
+        ("<this>", {"stops": Stops(("th",))}, "<"),
+        ("<tr>", {"shape": Regex("<[a-z]+>")}, "<tr>"),
+    ],
+)
+def test_an_answer_may_start_as_the_opening_does(stream, said, fields, answer):
+    wishes = said.replace("<", "(").replace(">", ")") + "$"
+    assert think("spelled out", wishes, stream=stream, **fields)[:2] == ("", answer)
 
 
 @every_style
