@@ -1,7 +1,7 @@
 """A normalised request for one prompt: plain data that can cross a process."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from endstop.contract.constraint import Plan
@@ -77,6 +77,8 @@ class ForwardedChat:
     """The rest of the upstream's request body, by vLLM's names."""
     marks: tuple[str, ...] = ()
     """Texts that the reply must show, even if they are special tokens."""
+    stop_tokens: Mapping[int, str] = field(default_factory=dict)
+    """The stop strings that are one token each, at which the upstream stops for us."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class ForwardedText:
     text: str | Sequence[int]
     fields: Mapping[str, Any]
     marks: tuple[str, ...] = ()
+    stop_tokens: Mapping[int, str] = field(default_factory=dict)
 
 
 TokenPrompt = tuple[int, ...]

@@ -65,10 +65,15 @@ class Dialect:
             if isinstance(prompt, ForwardedChat) and not self.reasons_under_grammar:
                 variables = {**body.get("chat_template_kwargs", {}), **NO_THINKING}
                 body |= {"chat_template_kwargs": variables, "reasoning_format": "none"}
-        if prompt.marks and self.marks_field:
-            body[self.marks_field] = prompt.marks
+            if "min_tokens" not in self.lacks and body.pop("ignore_eos", False):
+                # The grammar would still let an end token be drawn, and then fail on the next.
+                body["min_tokens"] = body.get("max_tokens") or body.get("min_tokens", 0)
+        if self.marks_field and (marks := (*prompt.marks, *prompt.stop_tokens.values())):
+            body[self.marks_field] = marks
         elif prompt.marks:
             body |= {"skip_special_tokens": False, **self.with_special_tokens}
+        if prompt.stop_tokens and not self.marks_field:
+            body["stop_token_ids"] = [*body.get("stop_token_ids", ()), *prompt.stop_tokens]
         # Ask for usage in every chunk, since we may disconnect before the last one.
         counts = {"include_usage": True, "continuous_usage_stats": True}
         return path, body | {"stream": True, "stream_options": counts, **self.always}

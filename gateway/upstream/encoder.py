@@ -4,7 +4,8 @@ No parser of the upstream's runs there, so that is how tools and constrained rea
 tokenizer.
 """
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Sampling
@@ -15,6 +16,7 @@ from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
 from endstop.gateway.prepare.normalising import read_stops, too_long
 from endstop.gateway.prepare.prompter import Prompter
 from endstop.gateway.protocol.request_bodies import (
+    MAX_STOPS,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
@@ -26,6 +28,8 @@ from endstop.gateway.upstream.bodies import SidecarChatBody, SidecarCompletionBo
 from endstop.gateway.upstream.dialects import NO_THINKING, marks_in
 from endstop.gateway.upstream.fleet import Fleet
 from endstop.grammar_cache.compile.for_upstreams import BYTES
+
+Forwarded = TypeVar("Forwarded", ForwardedChat, ForwardedText)
 
 _ONLY_FOR_CHAT = {
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
@@ -58,13 +62,14 @@ class ForwardingEncoder:
         self, body: ChatBody, constrained: bool, with_tools: bool
     ) -> Encoded[ForwardedPrompt]:
         fields, prompter = _fields(body, constrained), self._fleet.prompter(body.model)
-        marks = self._stop_marks(body) + marks_in(self.syntax(body.model).sample) * with_tools
+        marks = marks_in(self.syntax(body.model).sample) * with_tools
         if (
             prompter
             and _is_ours(body, prompter, constrained)
             and not fields.keys() & _FOR_ITS_OWN_TEMPLATE
         ):
-            return await self._as_ids(body, prompter, fields, marks, with_tools)
+            text = await self._with_stops(ForwardedText((), fields, marks), body, constrained)
+            return await self._as_ids(body, prompter, text, with_tools)
         if with_tools and any(each.eats_chat_calls for each in self._fleet.serving(body.model)):
             way = "this request's other fields or parts" if prompter else "no --tokenizer"
             raise _cannot(
@@ -75,19 +80,19 @@ class ForwardingEncoder:
             fields["chat_template_kwargs"] = variables
         if prompter and not prompter.reasoning:
             fields.pop("reasoning_effort", None)
-        return Encoded(ForwardedChat(self._turns(body), fields, marks), self._budget(fields))
+        chat = ForwardedChat(self._turns(body), fields, marks)
+        return Encoded(await self._with_stops(chat, body, constrained), self._budget(fields))
 
     async def _as_ids(
         self,
         body: ChatBody,
         prompter: Prompter,
-        fields: dict[str, Any],
-        marks: tuple[str, ...],
+        text: ForwardedText,
         with_tools: bool,
     ) -> Encoded[ForwardedPrompt]:
         cards = [each.models[0] for each in self._fleet.serving(body.model)]
         ids = await prompter.encode(body)
-        fields = {name: value for name, value in fields.items() if name not in _ONLY_FOR_CHAT}
+        fields = {name: value for name, value in text.fields.items() if name not in _ONLY_FOR_CHAT}
         if body.logprobs:
             fields["logprobs"] = body.top_logprobs
         contexts = [size for card in cards if isinstance(size := card.get("max_model_len"), int)]
@@ -99,9 +104,10 @@ class ForwardingEncoder:
                 )
                 raise too_long(f"the prompt has {len(ids)}{asked}", context, "messages")
             fields.setdefault("max_tokens", min(context - len(ids), self._default_max_tokens))
-        if reasoning := prompter.reasoning:
-            marks += marks_in(reasoning.markers.opening + reasoning.markers.end)
-        encoded = Encoded[ForwardedPrompt](ForwardedText(ids, fields, marks), self._budget(fields))
+        markers = prompter.reasoning.markers if prompter.reasoning else None
+        marks = text.marks + (marks_in(markers.opening + markers.end) if markers else ())
+        text = replace(text, text=ids, fields=fields, marks=marks)
+        encoded = Encoded[ForwardedPrompt](text, self._budget(fields))
         return prompter.with_reasoning(encoded, ids, body, with_tools)
 
     async def encode_completion(
@@ -112,10 +118,11 @@ class ForwardingEncoder:
         fields = _fields(body, constrained)
         if not (constrained or body.unlimited):
             fields.setdefault("max_tokens", TEXT_MAX_TOKENS)
-        budget, marks = self._budget(fields), self._stop_marks(body)
+        budget = self._budget(fields)
+        text = await self._with_stops(ForwardedText("", fields), body, constrained)
         return [
             Encoded(
-                ForwardedText(each, fields, marks),
+                replace(text, text=each),
                 budget,
                 text=each if isinstance(each, str) else "",
             )
@@ -144,13 +151,19 @@ class ForwardingEncoder:
         turns, tools = read_turns(body.messages or (), syntax), tool_definitions(body.shown_tools)
         return adapted(turns, tools, syntax, Abilities())[0]
 
-    def _stop_marks(self, body: GenerationBody) -> tuple[str, ...]:
-        """The special tokens in the stops. With no tokenizer, all that look like one."""
-        marks = marks_in(" ".join(read_stops(body).strings))
-        if marks and (prompter := self._fleet.prompter(body.model)):
-            special = {prompter.vocabulary.tokens[token] for token in prompter.vocabulary.special}
-            return tuple(mark for mark in marks if mark.encode() in special)
-        return marks
+    async def _with_stops(
+        self, prompt: Forwarded, body: GenerationBody, constrained: bool
+    ) -> Forwarded:
+        """An upstream hides special tokens, and may do so even when it is asked not to."""
+        stops = read_stops(body).strings
+        marks = marks_in(" ".join(stops))[:MAX_STOPS]
+        if not (marks and (upstream := self._fleet.choose(body.model)) and upstream.dialect):
+            return prompt
+        if (tokens := await upstream.token_ids(marks, upstream.dialect)) is None:
+            return replace(prompt, marks=prompt.marks + marks)
+        whole = {token: mark for token, mark in tokens.items() if mark in stops and not constrained}
+        shown = tuple(mark for token, mark in tokens.items() if token not in whole)
+        return replace(prompt, marks=prompt.marks + shown, stop_tokens=whole)
 
     def _budget(self, fields: dict[str, Any]) -> int:
         return int(fields.get("max_tokens", self._default_max_tokens))

@@ -7,11 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from endstop.contract.errors import EndstopError, Overloaded, TimedOut, Unavailable
+from endstop.contract.errors import (
+    BadGateway,
+    BadRequest,
+    EndstopError,
+    Overloaded,
+    TimedOut,
+    Unavailable,
+)
 from endstop.gateway.prepare.prompter import Prompter
 from endstop.gateway.tools.syntax import Syntax
 from endstop.gateway.upstream import wire
-from endstop.gateway.upstream.dialects import DIALECTS, Dialect
+from endstop.gateway.upstream.dialects import DIALECTS, Dialect, marks_in
 from endstop.gateway.upstream.proofs import Incompatible, Proofs
 
 log = logging.getLogger("gateway.upstreams")
@@ -21,6 +28,7 @@ _LISTING_SECONDS = 10.0
 _SILENT_SECONDS = 30.0
 """After this long with no token, an upstream must show that it can still draw one."""
 _FINDING_SECONDS = 60.0
+_MOST_SPELLINGS = 1024
 
 
 @dataclass(frozen=True)
@@ -41,9 +49,39 @@ class Upstream:
         self.eats_chat_calls = False
         self.busy = 0
         self.fault: EndstopError | None = None
+        self._spellings: dict[str, list[int]] = {}
+
+    def use(self, prompter: Prompter | None) -> None:
+        self.prompter, self._spellings = prompter, {}
 
     def lists(self, model: str | None) -> bool:
         return any(card["id"] == model for card in self.models)
+
+    async def token_ids(self, marks: Sequence[str], dialect: Dialect) -> dict[int, str] | None:
+        """Those of the marks that are one token each. None if there is no way to tell."""
+        if prompter := self.prompter:
+            tokens, special = prompter.vocabulary.tokens, prompter.vocabulary.special
+            found = {t: tokens[t].decode() for t in special if tokens[t].decode() in marks}
+            for mark in marks:
+                ids = await prompter.tokenizer.encode(mark, add_special_tokens=False)
+                found |= {ids[0]: mark} if len(ids) == 1 else {}
+            return found
+        if not dialect.tokenizes:
+            return None
+        found = {}
+        for mark in marks:
+            if (spelling := self._spellings.get(mark)) is None:
+                body = {"prompt": mark, "add_special_tokens": False}
+                try:
+                    reply = await self.client.call("tokenize", body, _LISTING_SECONDS)
+                    with wire.translated():
+                        spelling = list(map(int, reply["tokens"]))
+                except (BadRequest, BadGateway):  # A proxy before it may not pass this route on.
+                    return None
+                if len(self._spellings) < _MOST_SPELLINGS:
+                    self._spellings[mark] = spelling
+            found |= {spelling[0]: mark} if len(spelling) == 1 else {}
+        return found
 
 
 class Fleet:
@@ -143,11 +181,12 @@ class Fleet:
     async def _admit(self, upstream: Upstream, proofs: Proofs, origin: str) -> None:
         await proofs.enforces_grammars()
         log.info("Upstream %s is %s, and enforces grammars", upstream.name, proofs.dialect.name)
-        upstream.prompter = prompter = await self._find_prompter(upstream, proofs, origin)
+        upstream.use(prompter := await self._find_prompter(upstream, proofs, origin))
         syntax = prompter.syntax if prompter else self.syntax
-        upstream.eats_chat_calls = not await proofs.passes_calls(syntax, as_chat=True)
+        tokens = await upstream.token_ids(marks_in(syntax.sample), proofs.dialect) or {}
+        upstream.eats_chat_calls = not await proofs.passes_calls(syntax, tokens, as_chat=True)
         if prompter:
-            if not await proofs.passes_calls(syntax, as_chat=False):
+            if not await proofs.passes_calls(syntax, tokens, as_chat=False):
                 raise Incompatible(f"It loses part of a tool call in {syntax.name}'s syntax.")
             prompter.log_summary()
         elif upstream.eats_chat_calls:

@@ -1,6 +1,7 @@
 """What an upstream has to show before it is used. Servers ignore what they don't know."""
 
 import secrets
+from collections.abc import Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -50,10 +51,14 @@ class Proofs:
             refusal = "It gave no answer."
         raise Incompatible(f"It didn't take a grammar in the dialect of {name}: {refusal}")
 
-    async def passes_calls(self, syntax: Syntax, as_chat: bool) -> bool:
-        """Whether a forced call arrives whole. A parser of the upstream's own may take it."""
+    async def passes_calls(self, syntax: Syntax, tokens: Iterable[int], as_chat: bool) -> bool:
+        """Whether a forced call arrives whole. A parser of the upstream's own may take it.
+
+        Some parsers look only for the marks' own `tokens`, so those are drawn wherever they can be.
+        """
         call = syntax.write([("f", '{"a": "b"}')])
-        fields = {"max_tokens": len(call.encode()) + 2000 * as_chat}
+        bias = dict.fromkeys(map(str, tokens), 100)
+        fields = {"max_tokens": len(call.encode()) + 100, "logit_bias": bias}
         prompt: ForwardedPrompt = ForwardedText("Hi", fields)
         if as_chat:
             prompt = ForwardedChat(_HI, fields | {"chat_template_kwargs": NO_THINKING})

@@ -54,8 +54,9 @@ async def split_here(
     if allowance and allowance > 0:
         fields = {name: v for name, v in prompt.fields.items() if name not in _FOR_THE_ANSWER}
         fields["max_tokens"] = len(thinking.opening) + allowance
-        end = StopMatcher([thinking.end])
-        async with aclosing(ask(replace(prompt, fields=fields), False)) as pieces:
+        end, vocabulary = StopMatcher([thinking.end]), prompter.vocabulary
+        special = {vocabulary.tokens[token] for token in vocabulary.special}
+        async with aclosing(ask(replace(prompt, fields=fields, stop_tokens={}), False)) as pieces:
             async for piece in pieces:
                 text, cached = piece.text, piece.usage.cached if piece.usage else cached
                 if not began:
@@ -63,7 +64,10 @@ async def split_here(
                     began, text = start.startswith(opening), start[len(opening) :]
                     if not (began or opening.startswith(start)):
                         break
-                said.append(end.feed(text) + (end.flush() if piece.finish else ""))
+                said.append(
+                    end.feed(text, shown=text.encode() not in special)
+                    + (end.flush() if piece.finish else "")
+                )
                 yield Piece(0, piece.usage, reasoning=said[-1], logprobs=piece.logprobs)
                 if end.match:
                     break

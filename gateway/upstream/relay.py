@@ -10,10 +10,12 @@ from endstop.contract.errors import BadGateway
 from endstop.contract.events import UNKNOWN_TOKEN, Delta, Event, Finished, Logprob
 from endstop.contract.request import ForwardedPrompt, Request
 from endstop.contract.stops import StopMatcher
-from endstop.gateway.upstream.wire import Piece, TokenCounts
+from endstop.gateway.upstream.wire import Piece, TokenCounts, TookCall
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.decode.tracking import LOST
 
+_MOST_UNSEEN_TOKENS = 8
+"""If a constrained reply ends with more tokens than this that showed no text, they were eaten."""
 _TOKEN = re.compile(rb'[A-Za-z]{1,4}|[{}\[\]:,"]{1,2}|.', re.DOTALL)
 
 
@@ -67,6 +69,9 @@ class Relay:
     def take(self, piece: Piece) -> list[Event]:
         request, events = self._request, list[Event]()
         self._usage = piece.usage or self._usage
+        if isinstance(token := piece.stop_reason, int) and token in request.prompt.stop_tokens:
+            stop = request.prompt.stop_tokens[token]
+            piece.text = piece.text.removesuffix(stop) + stop
         has_text = bool(piece.text or piece.reasoning)
         drawn = piece.usage.completion if piece.usage else self.drawn + has_text
         if self.ended:  # A last event may still count the end token.
@@ -80,6 +85,8 @@ class Relay:
         if not has_text and not piece.finish and not piece.logprobs:
             return events
         tokens, self.drawn = max(drawn - self.drawn, 0), max(drawn, self.drawn)
+        if piece.finish and request.plan and tokens > _MOST_UNSEEN_TOKENS and not has_text:
+            raise TookCall
         self._last = perf_counter()
         self._began = self._began or self._last
         if piece.reasoning:

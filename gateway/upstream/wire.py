@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
 
@@ -30,6 +30,7 @@ from endstop.contract.events import LOWEST_LOGPROB, Logprob
 _PASSED_ON: dict[object, type[EndstopError]] = {
     kind.status: kind for kind in (BadRequest, NotFound, TooLarge, Unsatisfied, Overloaded)
 }
+_RESENDS = 2
 _LONGEST_ERROR = 65_536
 _LONGEST_EVENT = 16 * 1024 * 1024
 # vLLM's `repetition_detection` cuts a reply short, as its budget does.
@@ -38,6 +39,11 @@ _FINISHES = {None: None, "stop": "stop", "length": "length", "repetition": "leng
 
 class TookCall(BadGateway):
     """The upstream's own parser read a call out of the reply."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The upstream's own parser took a tool call. Give the sidecar --tokenizer."
+        )
 
 
 @dataclass(slots=True)
@@ -135,10 +141,13 @@ class Client:
                             deadline = self.token_at + seconds
 
     async def _send(self, path: str, body: dict[str, Any] | None) -> aiohttp.ClientResponse:
-        method = "GET" if body is None else "POST"
-        return await self._session.request(
-            method, self._base / path, json=body, allow_redirects=False
-        )
+        method, url = "GET" if body is None else "POST", self._base / path
+        send = partial(self._session.request, method, url, json=body, allow_redirects=False)
+        # llama.cpp closes a connection after a stream without saying so, and we may have reused it.
+        for _ in range(_RESENDS):
+            with suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                return await send()
+        return await send()
 
 
 class EventStream:
@@ -221,7 +230,7 @@ def _piece(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
     reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
     (text + reasoning).encode()  # Both must be text, with no lone surrogate.
     if (finish := choice.get("finish_reason")) == "tool_calls" or delta.get("tool_calls"):
-        raise TookCall("The upstream's own parser took a tool call. Give the sidecar --tokenizer.")
+        raise TookCall
     if finish not in _FINISHES:
         raise BadGateway(f"The upstream ended the reply with {str(finish)[:40]!r}.")
     return Piece(

@@ -36,9 +36,7 @@ spec:
             - {name: ENDSTOP_{{ $name | replace "-" "_" | upper }}, value: {{ replace "$" "$$" $text | quote }}}
             {{- end }}
             {{- include "endstop.accessEnv" . | nindent 12 }}
-            {{- if not $sidecar }}
             {{- include "endstop.secret" (list "HF_TOKEN" .Values.secrets.hubToken) | nindent 12 }}
-            {{- end }}
           # The first start downloads the model.
           startupProbe: {httpGet: {path: /health, port: serve}, periodSeconds: 5, failureThreshold: 720}
           livenessProbe: {httpGet: {path: /health, port: serve}, timeoutSeconds: 5}
@@ -48,6 +46,8 @@ spec:
             preStop: {exec: {command: [sleep, "5"]}}
           {{- if $sidecar }}
           resources: {{ toJson .Values.vllm.sidecarResources }}
+          # It reads the tokenizer that vLLM has fetched.
+          volumeMounts: [{name: models, mountPath: /models}]
         - name: vllm
           image: {{ quote .Values.vllm.image }}
           # On loopback, so the sidecar is the only way in. Its /ready speaks for both.

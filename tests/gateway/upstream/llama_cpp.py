@@ -61,13 +61,15 @@ def write_gguf(folder, path):
 
 
 @contextlib.contextmanager
-def llama_server():
+def llama_server(*flags):
     """Its address. It may still be loading."""
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(hub_model(SMOL), model := Path(folder) / "smol.gguf")
         port = free_port()
         command = ["llama-server", "-m", model, "--port", str(port), "-c", "2048", "-t", "1"]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
+        with subprocess.Popen(
+            [*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
+        ) as run:
             try:
                 yield f"http://127.0.0.1:{port}"
             finally:

@@ -11,10 +11,13 @@ import pytest
 
 from tests.api.caller import record, strict_json
 from tests.api.test_reported_cases import CASES, check_case, send, send_together
+from tests.conftest import SMOL
 from tests.gateway.upstream.llama_cpp import llama_server
 from tests.gateway.upstream.stand_in import sidecar
 from tests.gateway.wire import collected, events, refusal, text_of
 from tests.servers import smol_server
+from tests.vocabularies import real_template
+from tests.worker.engines import hub_model
 
 PERSON = record(name={"type": "string"}, age={"type": "integer"})
 TEXT = "As JSON: Ada is 36."
@@ -126,6 +129,19 @@ def test_beams_are_passed_on_where_there_are_any_but_never_with_stops(caller, ki
         assert "llama.cpp" in refusal(caller.chat("Hi", **beams))["message"]
     else:
         assert len({choice["text"] for choice in collected(caller.chat("Hi", **beams))}) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
+def test_a_thinking_models_answer_on_llama_cpp_is_not_taken_for_reasoning(tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(real_template("qwen3_5_think"))
+    own = ("--tokenizer", hub_model(SMOL), "--chat-template", template)
+    with llama_server("--chat-template-file", template) as url:
+        for flags in ((), own):
+            with sidecar(url, flags=flags) as caller:
+                choice = caller.choice(TEXT, guided_choice=["yes", "no"], max_tokens=24)
+                assert choice["text"] in ("yes", "no")
+                assert "other prompts" not in caller.http.server.output()
 
 
 @pytest.mark.skipif(not CASES, reason="the cases are absent from ../shared")

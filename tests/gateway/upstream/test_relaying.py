@@ -136,8 +136,11 @@ def test_a_reply_that_is_cut_for_repeating_itself_is_closed(caller, upstream):
     assert (choice["text"], choice["finish_reason"]) == ('["aa"]', "length")
 
 
-def test_a_call_that_the_upstream_parses_itself_is_an_error(caller, upstream):
-    upstream.play([chunk(tool_calls=[{"index": 0}]), chunk(finish="tool_calls")])
+@pytest.mark.parametrize(
+    "rest", [chunk(tool_calls=[{"index": 0}]), chunk(finish="stop", tokens=26)]
+)
+def test_a_call_that_the_upstream_parses_or_drops_is_an_error(caller, upstream, rest):
+    upstream.play([chunk("So", tokens=1), rest])
     assert (
         "own parser"
         in refusal(caller.chat("Hi", tools=[{"function": {"name": "f"}}]), 502)["message"]
