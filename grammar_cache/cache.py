@@ -102,13 +102,13 @@ class GrammarCache:
                 return entry.grammar
         return (self._memory.get(plan) or await self._fetch_once(plan)).grammar
 
-    async def check(self, schema: JsonSchema, text: str) -> Violation | None:
-        """Validate a finished document. Raises `Unsatisfied` if that can't be done in time."""
+    async def check(self, schema: JsonSchema, text: str, only: str = "") -> Violation | None:
+        """Validate a document, or `only` one keyword. Raises `Unsatisfied` if that takes too long."""
         seconds = self._options.check_timeout
         try:
             async with self._checks.slot():
                 found: Violation | None = await self._checks.call(
-                    seconds, "check", schema.text, text
+                    seconds, "check", schema.text, text, only
                 )
                 return found
         except TimeoutError:

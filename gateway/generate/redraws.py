@@ -11,6 +11,7 @@ from endstop.contract.errors import Unsatisfied
 from endstop.contract.events import Delta, Event, Finished, TokenSource
 from endstop.contract.request import PromptT, Request, Sampling
 from endstop.contract.vocabulary import Vocabulary
+from endstop.gateway.generate.json_values import finished_part
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.prepare.constraints import RequestedConstraint, with_error_param
 from endstop.gateway.tools.parser import CallParser
@@ -18,6 +19,7 @@ from endstop.grammar_cache.cache import GrammarCache
 
 _REDRAW_TEMPERATURES = (0.7, 1.0, 1.3, 1.6)
 _WIDEST_RETRY = 32
+_UNIQUE = "uniqueItems"
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ class RedrawingSource(Generic[PromptT]):
                             yield event
                     elif isinstance(event, Finished):
                         drawn = deltas.pop(event.choice, [])
-                        if violation := await self._violation(request, drawn, event):
-                            if request.stream or request.attempt == self.max_redraws:
+                        is_last = request.stream or request.attempt == self.max_redraws
+                        if violation := await self._violation(request, drawn, event, is_last):
+                            if is_last:
                                 raise self._failure(request, violation)
                             self.usage.discard(event)
                             failed.append(event.choice)
@@ -78,7 +81,7 @@ class RedrawingSource(Generic[PromptT]):
                     elif isinstance(event, Finished):
                         drawn = deltas[event.choice]
                         if kept == wanted or (
-                            violation := await self._violation(request, drawn, event)
+                            violation := await self._violation(request, drawn, event, True)
                         ):
                             self.usage.discard(event)
                             continue
@@ -107,30 +110,39 @@ class RedrawingSource(Generic[PromptT]):
             f"{draws} satisfied {violation}", self.requested.param, "schema_unsatisfied"
         )
 
-    async def _violation(self, request: Request[PromptT], drawn: list[Delta], end: Finished) -> str:
+    async def _violation(
+        self, request: Request[PromptT], drawn: list[Delta], end: Finished, is_last: bool
+    ) -> str:
         """A description of what the choice fails to satisfy. Empty if it is valid."""
         text = "".join(delta.text for delta in drawn if not delta.reasoning)
         if request.stops.include_in_output and end.stop_reason is not None:
             text = text.removesuffix(self._stop_text(end.stop_reason))
         cut_off = end.reason == "length" and not end.closed_early
-        for whose, schema, document in self._documents(text, cut_off):
+        # A list that ran on with repeats would have failed in any budget, so it is redrawn too.
+        may_repeat = not is_last and request.plan and _UNIQUE in request.plan.loosened
+        for whose, schema, document, whole in self._documents(text, cut_off):
+            found = None
             with with_error_param(self.requested.param):
-                if found := await self.grammars.check(schema, document):
-                    where = found.pointer or "the root"
-                    return f"{whose} `{found.keyword}` at {where}: {found.message}"
+                if whole:
+                    found = await self.grammars.check(schema, document)
+                elif may_repeat:
+                    found = await self.grammars.check(schema, finished_part(document), _UNIQUE)
+            if found:
+                where = found.pointer or "the root"
+                return f"{whose} `{found.keyword}` at {where}: {found.message}"
         return ""
 
-    def _documents(self, text: str, cut_off: bool) -> Iterator[tuple[str, JsonSchema, str]]:
+    def _documents(self, text: str, cut_off: bool) -> Iterator[tuple[str, JsonSchema, str, bool]]:
         answer: Shape | None = self.requested.constraint.shape
         if tools := self.requested.tools:
             parser = CallParser(tools)
             text = parser.feed(text) + parser.end(cut_off)[0]
             answer = None if parser.calls else tools.answer
             for call in parser.calls:
-                if call.whole or not cut_off:
-                    yield f"{call.name}'s", tools.schema(call.name), call.arguments
-        if isinstance(answer, JsonSchema) and not cut_off:
-            yield "the schema's", answer, text
+                whole = call.whole or not cut_off
+                yield f"{call.name}'s", tools.schema(call.name), call.arguments, whole
+        if isinstance(answer, JsonSchema):
+            yield "the schema's", answer, text, not cut_off
 
     def _stop_text(self, stop: str | int) -> str:
         return (

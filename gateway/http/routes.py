@@ -16,6 +16,7 @@ from endstop.gateway.http.admission import Handler
 from endstop.gateway.http.auth import bearer_key
 from endstop.gateway.http.exchange import Exchange, header
 from endstop.gateway.protocol import reply_bodies, request_bodies
+from endstop.gateway.protocol.field_types import Body
 from endstop.gateway.protocol.parsing import B, parse_body, parse_json
 from endstop.gateway.protocol.unknown_fields import ignored_header
 from endstop.gateway.responses.bodies import ResponsesBody
@@ -29,7 +30,7 @@ class Route:
     summary: str
     handler: Handler
     reply: Any
-    body: type[request_bodies.Body] | None = None
+    body: type[Body] | None = None
     chunk: Any = None
     """What each server-sent event holds, if the route can stream."""
     probe: bool = False

@@ -13,8 +13,10 @@ from endstop.gateway.prepare.abilities import Abilities, Turn, find_abilities
 from endstop.gateway.prepare.conversation import adapted, read_turns, tool_definitions
 from endstop.gateway.prepare.reasoning import Markers, markers_in
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.parsing import compact_json
-from endstop.gateway.protocol.request_bodies import Message, TemplateBody, Tool
+from endstop.gateway.protocol.request_bodies import TemplateBody
+from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import HERMES, Syntax, syntax_in, syntax_of
 
 log = logging.getLogger("endstop")

@@ -6,8 +6,9 @@ from typing import Any
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.prepare.abilities import Abilities, Turn
+from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.parsing import parse_json
-from endstop.gateway.protocol.request_bodies import Message, Tool
+from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import Syntax
 
 BRIDGE: Turn = {"role": "assistant", "content": "OK."}

@@ -12,8 +12,10 @@ from endstop.gateway.prepare.conversation import BRIDGE, adapted, read_turns, to
 from endstop.gateway.prepare.mistral_tokenizer import MistralTokenizer
 from endstop.gateway.prepare.reasoning import MARKERS, Markers
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.parsing import compact_json
-from endstop.gateway.protocol.request_bodies import Message, TemplateBody, Tool
+from endstop.gateway.protocol.request_bodies import TemplateBody
+from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import MISTRAL_ARGS, MISTRAL_LIST, Syntax, syntax_of
 
 # From each version on. A reply can hold only what that version takes back as history.

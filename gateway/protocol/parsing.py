@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 from pydantic import ValidationError
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.protocol.request_bodies import Body
+from endstop.gateway.protocol.field_types import Body
 from endstop.gateway.protocol.unknown_fields import refuse_lost_constraints
 from endstop.gateway.protocol.unsupported import refuse_unsupported
 

@@ -8,12 +8,8 @@ from typing import Any
 from urllib.parse import quote
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.protocol.request_bodies import (
-    LLAMA_CPP_NAMES,
-    Body,
-    ConstraintBody,
-    ResponseFormat,
-)
+from endstop.gateway.protocol.field_types import Body
+from endstop.gateway.protocol.request_bodies import LLAMA_CPP_NAMES, ConstraintBody, ResponseFormat
 from endstop.gateway.protocol.unsupported import REQUEST_FIELDS
 
 _CONSTRAINTS = (ConstraintBody.model_fields.keys() - {"model"}) | {"tools", "tool_choice"}

@@ -5,18 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from endstop.gateway.protocol.request_bodies import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Body,
-    Count,
-    Effort,
-    JsonDocument,
-    Positive,
-    ReplyBody,
-    ToolName,
-    must_be,
-)
+from endstop.gateway.protocol.field_types import Body, Count, JsonDocument, Positive, must_be
+from endstop.gateway.protocol.messages import MAX_MESSAGES
+from endstop.gateway.protocol.request_bodies import Effort, ReplyBody
+from endstop.gateway.protocol.tool_bodies import MAX_TOOLS, ToolName
 
 
 def _text_as(listed: Any) -> BeforeValidator:

@@ -9,7 +9,7 @@ from endstop.contract.arguments import ValueTypes
 from endstop.contract.constraint import JsonSchema, Literals, Regex, Shape, StructuralTag
 from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.parsing import compact_json
-from endstop.gateway.protocol.request_bodies import AllowedToolsChoice, NamedChoice, ToolsBody
+from endstop.gateway.protocol.tool_bodies import AllowedToolsChoice, NamedChoice, ToolsBody
 from endstop.gateway.tools.arguments import Types
 from endstop.gateway.tools.syntax import Syntax
 

@@ -5,15 +5,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.protocol.request_bodies import (
-    MAX_MESSAGES,
-    Body,
-    ChatBody,
-    CompletionBody,
-    GenerationBody,
-    Message,
-    as_parts,
-)
+from endstop.gateway.protocol.field_types import Body
+from endstop.gateway.protocol.messages import MAX_MESSAGES, Message, as_parts
+from endstop.gateway.protocol.request_bodies import ChatBody, CompletionBody, GenerationBody
 from endstop.gateway.protocol.unsupported import REQUEST_FIELDS
 
 # These are sent as they came, unless they have their default value.

@@ -65,8 +65,10 @@ class Dialect:
             if isinstance(prompt, ForwardedChat) and not self.reasons_under_grammar:
                 variables = {**body.get("chat_template_kwargs", {}), **NO_THINKING}
                 body |= {"chat_template_kwargs": variables, "reasoning_format": "none"}
-            if "min_tokens" not in self.lacks and body.pop("ignore_eos", False):
-                # The grammar would still let an end token be drawn, and then fail on the next.
+            # At a grammar's end, it makes vLLM fail the request and llama.cpp crash.
+            if body.pop("ignore_eos", False):
+                if "min_tokens" in self.lacks:
+                    raise self.cannot("can't take ignore_eos under a constraint", "ignore_eos")
                 body["min_tokens"] = body.get("max_tokens") or body.get("min_tokens", 0)
         if self.marks_field and (marks := (*prompt.marks, *prompt.stop_tokens.values())):
             body[self.marks_field] = marks

@@ -183,7 +183,11 @@ def _is_ours(body: ChatBody, prompter: Prompter, constrained: bool) -> bool:
         return False
     steered = constrained or body.reasoning_effort or body.thinking_token_budget >= 0
     has_calls = any(message.tool_calls or message.role == "tool" for message in body.messages)
-    return bool(body.shown_tools or has_calls or (prompter.reasoning and steered))
+    stops, vocabulary = " ".join(read_stops(body).strings).encode(), prompter.vocabulary
+    has_special_stop = stops and any(vocabulary.tokens[t] in stops for t in vocabulary.special)
+    return bool(
+        body.shown_tools or has_calls or has_special_stop or (prompter.reasoning and steered)
+    )
 
 
 def _fields(body: GenerationBody, constrained: bool) -> dict[str, Any]:

@@ -38,5 +38,5 @@ class Jobs:
     def explain(self, plan: Plan, examples: Sequence[str] | None) -> dict[str, Any]:
         return explain(self._compiler, plan, examples)
 
-    def check(self, schema: str, document: str) -> Violation | None:
-        return find_violation(schema, document)
+    def check(self, schema: str, document: str, only: str) -> Violation | None:
+        return find_violation(schema, document, only)

@@ -25,8 +25,8 @@ class Violation:
     message: str
 
 
-def find_violation(schema: str, document: str) -> Violation | None:
-    """The first way in which the document breaks the schema. Both are JSON texts.
+def find_violation(schema: str, document: str, only: str = "") -> Violation | None:
+    """The first way in which the document breaks the schema, or `only` that keyword of it.
 
     A hostile schema can make this run for ever. `GrammarCache.check` runs it under a time limit.
     """
@@ -35,12 +35,14 @@ def find_violation(schema: str, document: str) -> Violation | None:
     except (ValueError, ArithmeticError, RecursionError) as error:
         return Violation("json", "", f"not valid JSON: {error}")
     # Most programs read numbers as doubles, to which 0.99999999999999999999 is not below 1.
-    return _validate(schema, exact) or (_validate(schema, rounded) if rounded != exact else None)
+    found = _validate(schema, exact, only)
+    return found or (_validate(schema, rounded, only) if rounded != exact else None)
 
 
-def _validate(schema: str, value: Any) -> Violation | None:
+def _validate(schema: str, value: Any, only: str) -> Violation | None:
     try:
-        error = _validator(schema).first_error(value)
+        errors = _validator(schema).errors(value)
+        error = next((each for each in errors if only in ("", each.validator)), None)
     except Unresolvable as cause:
         raise BadRequest(f"The $ref {cause.ref!r} points to nothing in the schema.") from None
     except PatternError as cause:

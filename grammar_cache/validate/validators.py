@@ -56,10 +56,10 @@ class Validator:
         self._is_dynamic = any("$dynamicRef" in each or "$recursiveRef" in each for each in found)
         self._validator = _validator_class(schema.draft)(schema.root, registry=Registry())
 
-    def first_error(self, value: Any) -> ValidationError | None:
+    def errors(self, value: Any) -> Errors:
         # With a dynamic reference, a verdict also depends on the way to the subschema.
         _verdicts.set(None if self._is_dynamic else {})
-        return next(self._validator.iter_errors(value), None)
+        yield from self._validator.iter_errors(value)
 
 
 @functools.cache

@@ -47,8 +47,8 @@ class Grammars:
     async def prepare(self, constraint):
         return Prepared(self.plan(constraint), "memory")
 
-    async def check(self, schema, text):
-        return find_violation(schema.text, text)
+    async def check(self, schema, text, *options):
+        return find_violation(schema.text, text, *options)
 
 
 class Puppet(Rig):

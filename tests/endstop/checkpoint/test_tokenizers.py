@@ -11,7 +11,8 @@ from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.prepare.mistral_tokenizer import MistralTokenizer
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
-from endstop.gateway.protocol.request_bodies import Message, TemplateBody
+from endstop.gateway.protocol.messages import Message
+from endstop.gateway.protocol.request_bodies import TemplateBody
 from tests.mistral_files import write_tokenizer
 from tests.tokenizers import sentencepiece_like
 

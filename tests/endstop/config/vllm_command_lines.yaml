@@ -15,7 +15,6 @@
   line: >-
     vllm serve google/gemma-4-31B-it --max-model-len 16384 --enable-auto-tool-choice
     --reasoning-parser gemma4 --tool-call-parser gemma4
-  refused: [--reasoning-parser, --tool-call-parser]
 - source: vllm-project/recipes Google/Gemma4.md 0190d50
   line: vllm serve google/gemma-4-31B-it --max-model-len 8192 --limit-mm-per-prompt image=4,audio=1
   refused: [--limit-mm-per-prompt]

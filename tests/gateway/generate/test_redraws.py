@@ -1,7 +1,8 @@
 import pytest
 
 from endstop.contract.request import Sampling
-from tests.gateway.rig import EOS, Rig, byte_tokens
+from tests.gateway.puppet import Puppet
+from tests.gateway.rig import EOS, TEMPLATE, Rig, byte_tokens
 from tests.gateway.wire import collected, events, refusal, text_of
 
 NOT_ONE = {"not": {"const": 1}}
@@ -105,3 +106,20 @@ def test_invalid_beams_are_left_out_and_a_wider_search_looks_for_more(stream):
     assert [choice["text"] for choice in collected(response)] == ["7", "8", "9"]
     assert widths == [3, 6, 12]
     assert "schema_unsatisfied" in found(lambda _: 0)[0].text
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "draws", "finish"),
+    [("a", "", 2, "tool_calls"), ("b", "", 1, "length"), ("a", ', "a"' * 50, 5, "length")],
+)
+def test_a_call_that_runs_out_of_tokens_after_a_repeat_is_redrawn(first, then, draws, finish):
+    def say(_):
+        others = "".join(f', "{number}"' for number in range(50))
+        rest = then if puppet.requests[-1].attempt else f', "{first}"{others}'
+        return f'<tool_call>\n{{"name": "get", "arguments": {{"ids": ["a"{rest}]}}}}\n</tool_call>'
+
+    ids = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    schema = {"required": ["ids"], "properties": {"ids": ids}}
+    puppet, tools = Puppet(TEMPLATE, say), [{"function": {"name": "get", "parameters": schema}}]
+    [choice] = collected(puppet.chat(tools=tools, tool_choice="required", max_tokens=60))
+    assert (len(puppet.requests), choice["finish_reason"]) == (draws, finish)

@@ -15,7 +15,7 @@ from endstop.assembly import make_pipeline, open_model
 from endstop.config.settings import ServeSettings
 from endstop.contract.constraint import Constraint
 from endstop.gateway.http.app import create_app
-from endstop.gateway.protocol.request_bodies import ToolsBody
+from endstop.gateway.protocol.tool_bodies import ToolsBody
 from endstop.gateway.tools.parser import CallParser
 from endstop.gateway.tools.toolset import read_tools
 from endstop.grammar_cache.compile.compiler import Compiler

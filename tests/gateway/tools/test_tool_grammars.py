@@ -13,7 +13,7 @@ import xgrammar
 from endstop.contract.constraint import JsonSchema, Literals
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import ToolCallFamily
-from endstop.gateway.protocol.request_bodies import ToolsBody
+from endstop.gateway.protocol.tool_bodies import ToolsBody
 from endstop.gateway.tools.parser import CallParser
 from endstop.gateway.tools.syntax import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, syntax_of
 from endstop.gateway.tools.toolset import read_tools

@@ -106,16 +106,23 @@ def test_a_call_and_a_response(caller):
     jsonschema.validate(json.loads(call["arguments"]), parameters)
 
 
-def test_a_stop_may_be_a_special_tokens_text(caller):
-    choice = caller.choice("Hi", logit_bias={IM_START: 100}, stop="<|im_start|>", max_tokens=5)
-    assert (choice["text"], choice["stop_reason"]) == ("", "<|im_start|>")
+def test_a_stop_may_be_a_special_tokens_text(caller, kind):
+    fields = {"logit_bias": {IM_START: 100}, "stop": "<|im_start|>", "max_tokens": 5}
+    replies = [caller.http.post("/v1/completions", json=fields | {"prompt": "Hi"})]
+    # Without a tokenizer, nothing makes llama.cpp's chat route show one.
+    replies += [caller.chat("Hi", **fields)] if kind != "llamacpp" else []
+    for [choice] in map(collected, replies):
+        assert (choice["text"], choice["stop_reason"]) == ("", "<|im_start|>")
 
 
 @pytest.mark.parametrize("fields", [{"ignore_eos": True}, {"min_tokens": 30}])
-def test_a_grammar_that_can_go_no_further_ends_the_reply(caller, kind, fields):
-    if kind != "llamacpp" or "min_tokens" not in fields:
-        choice = caller.choice(TEXT, guided_choice=["yes", "no"], **fields)
-        assert (choice["text"] in ("yes", "no"), choice["finish_reason"]) == (True, "stop")
+def test_with_no_end_token_a_grammar_goes_as_far_as_it_can(caller, kind, fields):
+    reply = caller.chat(TEXT, regex="[0-9]{1,3}", logit_bias={"2": 100}, **fields)
+    if kind == "llamacpp":
+        assert refusal(reply)["param"] in fields
+    else:
+        [choice] = collected(reply)
+        assert (len(choice["text"]), choice["finish_reason"]) == (3, "stop")
 
 
 def test_the_upstreams_own_refusal_reaches_the_caller(caller):
