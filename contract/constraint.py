@@ -74,3 +74,5 @@ class Plan:
     """The keywords that only the final check enforces. With any, a stream is held until then."""
     value_types: tuple[tuple[str, ValueTypes], ...] = ()
     """For each schema whose values are tagged, by its title."""
+    quotes: bool = False
+    """It has an `x-quote`, so a request needs a source."""

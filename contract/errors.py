@@ -15,6 +15,9 @@ class EndstopError(Exception):
         self.param = param
         self.code = code
 
+    def as_json(self) -> dict[str, str | None]:
+        return {"message": self.message, "type": self.type, "param": self.param, "code": self.code}
+
 
 class BadRequest(EndstopError):
     status = 400

@@ -1,6 +1,6 @@
 """The interface between gateway and worker: a request goes in and events come out."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -8,6 +8,8 @@ from endstop.contract.request import Prompt_contra, Request
 
 LOWEST_LOGPROB = -9999.0
 """What OpenAI reports for an impossible token."""
+WEIGHED_TOKENS = 64
+"""How many of the allowed tokens `Finished.odds` lists at each position, at most."""
 UNKNOWN_TOKEN = -1
 """Stands for a token id. An upstream reports how many tokens it has drawn, but not which."""
 
@@ -71,6 +73,14 @@ class Finished:
     """No other choice follows. A beam search may find fewer than were asked for."""
     decode_seconds: float = field(default=0.0, compare=False)
     """Seconds from the choice's first token to its last."""
+    closed_at: int | None = None
+    """The first byte of the answer that a closing wrote."""
+    loop_ends: tuple[int, ...] = ()
+    """The byte after each value that `stop_repetition` ended."""
+    odds: tuple[Logprob, ...] = ()
+    """For `field_report`: each token of the answer, with probabilities among the allowed ones."""
+    options: Sequence[float] = ()
+    """The log probability of each of `Request.options`."""
 
 
 Event = Accepted | PromptScores | Delta | Finished

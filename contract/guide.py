@@ -48,6 +48,14 @@ class Guide(Protocol):
         """Whether `advance` has overruled a token to stay within the budget."""
 
     @property
+    def closed_at(self) -> int | None:
+        """If it has, the first byte of the text that isn't the model's own."""
+
+    @property
+    def loop_ends(self) -> tuple[int, ...]:
+        """The byte after each string or list that was ended because it looped."""
+
+    @property
     def hint(self) -> DraftHint | None:
         """None for a Lark grammar, which only its backend can read."""
 
@@ -77,7 +85,7 @@ class Grammar(Protocol):
     def shortest_tokens(self) -> int:
         """The length of a shortest known match, or 0 if none is known."""
 
-    def guide(self, budget: int | None) -> Guide:
+    def guide(self, budget: int | None, stop_repetition: bool = False) -> Guide:
         """Start a reply that must be complete within `budget` tokens; None never closes it."""
 
     def completeness(self) -> Callable[[str], bool]:
@@ -89,5 +97,8 @@ class Grammar(Protocol):
 
 
 class GrammarSource(Protocol):
-    async def load(self, plan: Plan) -> Grammar:
-        """Fetch the plan's grammar by its key, or rebuild it, without blocking the event loop."""
+    async def load(self, plan: Plan, source: str = "") -> Grammar:
+        """Fetch the plan's grammar by its key, or rebuild it, without blocking the event loop.
+
+        Its quotes are held to `source`. If that leaves no document, this raises `BadRequest`.
+        """

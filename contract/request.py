@@ -129,6 +129,13 @@ class Request(Generic[Prompt_co]):
     plan: Plan | None = None
     close: bool = False
     """Spend the last tokens of the budget on finishing the constraint."""
+    source: str = ""
+    """The text that the plan's quotes come from."""
+    stop_repetition: bool = False
+    field_report: bool = False
+    """Report `Finished.odds`."""
+    options: tuple[TokenPrompt, ...] = ()
+    """Whole answers, whose probabilities are to be reported."""
     logprobs: int | None = None
     """How many alternatives to report beside each token; None reports no logprobs."""
     score_prompt: bool = False

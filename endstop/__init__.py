@@ -6,8 +6,9 @@ from endstop.contract.errors import EndstopError
 
 if TYPE_CHECKING:
     from endstop.llm import LLM
+    from endstop.quote import Quote
 
-__all__ = ["LLM", "EndstopError"]
+__all__ = ["LLM", "EndstopError", "Quote"]
 
 if not TYPE_CHECKING:
 
@@ -17,4 +18,8 @@ if not TYPE_CHECKING:
             from endstop.llm import LLM
 
             return LLM
+        if name == "Quote":
+            from endstop.quote import Quote
+
+            return Quote
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

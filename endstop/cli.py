@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+from endstop.config.batch_settings import BatchSettings
 from endstop.config.flags import Parser
 from endstop.config.reading import CONFIG, Reading, read_settings
 from endstop.config.setting_kinds import PREFIX, variable
@@ -35,7 +36,7 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"endstop {version('endstop')}")
     commands = parser.add_subparsers(
-        dest="command", required=True, metavar="{serve,sidecar,check,precompile}"
+        dest="command", required=True, metavar="{serve,sidecar,batch,check,precompile}"
     )
 
     def add_command(name: str, usage: str, summary: str) -> Parser:
@@ -56,6 +57,18 @@ def build_parser() -> Parser:
         "sidecar", "--upstream URL", "Serve in front of vLLM, SGLang or llama.cpp."
     )
     sidecar.add_settings(SidecarSettings)
+
+    batch = add_command("batch", "INPUT --output FILE", "Take a file of rows to validated JSON.")
+    batch.add_argument(
+        "input", metavar="INPUT", help="CSV, JSON Lines, Parquet, or OpenAI's batch format."
+    )
+    batch.add_argument(
+        "--output", metavar="FILE", required=True, help="JSON Lines. If it exists, the job resumes."
+    )
+    batch.add_argument(
+        "--schema", metavar="FILE", help="A schema, or a Pydantic class as module:Class."
+    )
+    batch.add_settings(BatchSettings)
 
     check = add_command("check", "FILE", "Say how a schema is enforced, and what to look out for.")
     check.add_argument(
@@ -88,6 +101,8 @@ def run(arguments: Sequence[str]) -> None:
         from endstop.commands.sidecar import sidecar
 
         sidecar(settings)
+    elif command == "batch":
+        _batch(given)
     elif command == "precompile":
         if given:
             raise StartupError("precompile takes no arguments.")
@@ -97,6 +112,17 @@ def run(arguments: Sequence[str]) -> None:
         precompile()
     else:
         _check(given)
+
+
+def _batch(given: dict[str, Any]) -> None:
+    files = given.pop("input"), given.pop("schema", None), given.pop("output")
+    reading = read_settings(BatchSettings, given)
+    start_logging("text")
+    reading.log_no_effect()
+
+    from endstop.commands.batch import batch
+
+    batch(*files, reading.settings)
 
 
 def _check(given: dict[str, Any]) -> None:
@@ -149,7 +175,7 @@ def main() -> None:
 
 
 def _warn_of_misspelt_variables() -> None:
-    known = ServeSettings.model_fields | SidecarSettings.model_fields
+    known = ServeSettings.model_fields | SidecarSettings.model_fields | BatchSettings.model_fields
     for name in os.environ:
         setting = name.removeprefix(PREFIX).lower()
         if name.startswith(PREFIX) and setting not in {*known, *FLAGS, CONFIG, STRUCTURED_OUTPUTS}:

@@ -22,18 +22,20 @@ from endstop.grammar_cache.processes.compile_pool import CompilePool
 from endstop.grammar_cache.processes.forkserver import CHILD_STACK_BYTES
 from endstop.grammar_cache.processes.jobs import WARM_UP, Jobs
 from endstop.grammar_cache.processes.pool import Crashed, ForkServer, Pool
+from endstop.grammar_cache.quotes.binding import BoundGrammar, QuotingGrammar
 from endstop.grammar_cache.store.keys import constraint_key
 from endstop.grammar_cache.store.memory import MemoryTier
-from endstop.grammar_cache.validate.checking import Violation
+from endstop.grammar_cache.validate.checking import Spans, Violation
 
 if TYPE_CHECKING:
     from endstop.grammar_cache.store.redis import RedisTier
 
-__all__ = ["CacheOptions", "GrammarCache", "Prepared", "Violation"]
+__all__ = ["CacheOptions", "GrammarCache", "LoadedGrammar", "Prepared", "Violation"]
 
 Source = Literal["memory", "redis", "compiled"]
 Wanted = Constraint | Plan
 """A gateway asks for any plan of a constraint. A worker asks for the plan the gateway chose."""
+LoadedGrammar = Grammar | BoundGrammar
 T = TypeVar("T")
 
 MAX_CONCURRENT_CHECKS = 4
@@ -96,21 +98,32 @@ class GrammarCache:
         timed = first and entry.source == "compiled"
         return Prepared(entry.plan, entry.source, time.monotonic() - started if timed else None)
 
-    async def load(self, plan: Plan) -> Grammar:
+    async def load(self, plan: Plan, source: str = "") -> LoadedGrammar:
+        entry = None
         with contextlib.suppress(BadRequest):
-            if (entry := self._memory.get(plan.constraint)) and entry.plan.key == plan.key:
-                return entry.grammar
-        return (self._memory.get(plan) or await self._fetch_once(plan)).grammar
+            entry = self._memory.get(plan.constraint)
+        if not (entry and entry.plan.key == plan.key):
+            entry = self._memory.get(plan) or await self._fetch_once(plan)
+        if isinstance(grammar := entry.grammar, QuotingGrammar):
+            return await self._in_loader(lambda: grammar.bind(source))
+        return grammar
 
     async def check(self, schema: JsonSchema, text: str, only: str = "") -> Violation | None:
-        """Validate a document, or `only` one keyword. Raises `Unsatisfied` if that takes too long."""
+        """Validate a document, or `only` one keyword, but not its quotes."""
+        found: Violation | None = await self._checked("check", schema.text, text, only)
+        return found
+
+    async def find_quotes(self, schema: JsonSchema, text: str, source: str) -> Violation | Spans:
+        """For a document that has passed `check`."""
+        found: Violation | Spans = await self._checked("find_quotes", schema.text, text, source)
+        return found
+
+    async def _checked(self, job: str, *arguments: str) -> Any:
+        """Raises `Unsatisfied` if it takes too long."""
         seconds = self._options.check_timeout
         try:
             async with self._checks.slot():
-                found: Violation | None = await self._checks.call(
-                    seconds, "check", schema.text, text, only
-                )
-                return found
+                return await self._checks.call(seconds, job, *arguments)
         except TimeoutError:
             cause = (
                 f"it took over {seconds:g} s (--check-timeout). Look for a `pattern` that "
@@ -121,9 +134,13 @@ class GrammarCache:
         raise Unsatisfied(f"The reply couldn't be checked: {cause}.", code="check_failed")
 
     async def explain(
-        self, constraint: Constraint, examples: Sequence[str] | None = None
+        self,
+        constraint: Constraint,
+        examples: Sequence[str] | None = None,
+        source: str | None = None,
     ) -> dict[str, Any]:
-        return await self._compile_pool.explain((await self.prepare(constraint)).plan, examples)
+        plan = (await self.prepare(constraint)).plan
+        return await self._compile_pool.explain(plan, examples, source)
 
     async def warm_up(self) -> None:
         """Connect and index the vocabulary now, so that the first constrained request is quick."""

@@ -21,9 +21,9 @@ def running(pid):
         return False
 
 
-def wait_until(condition):
+def wait_until(condition, seconds=PATIENCE_SECONDS):
     """It asks less and less often, since asking takes CPU time from what it waits for."""
-    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.005
+    deadline, pause = time.monotonic() + seconds, 0.005
     while not condition():
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(pause := min(1.5 * pause, 0.1))

@@ -77,7 +77,8 @@ class Engine:
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         self._check(request)
-        job = Job(request, await self._grammars.load(request.plan) if request.plan else None)
+        plan = request.plan
+        job = Job(request, await self._grammars.load(plan, request.source) if plan else None)
         queue = _EventQueue()
         unfinished, group = len(request.choices), request.group or request.id
         # Register before the check below, so that a loop that stops later still fails this job.
@@ -148,7 +149,13 @@ class Engine:
                 "max_tokens",
                 "context_length_exceeded",
             )
-        if min(prompt) < 0 or max(prompt) >= size:
+        if len(prompt) + max(map(len, request.options), default=0) > self.max_model_len:
+            raise BadRequest(
+                "The longest option doesn't fit the context after the prompt, to be scored.",
+                "structured_outputs.field_report",
+                "context_length_exceeded",
+            )
+        if any(min(ids) < 0 or max(ids) >= size for ids in (prompt, *request.options) if ids):
             raise BadRequest(f"The prompt has a token outside the model's {size}.", "prompt")
 
     def _main(self, load: Callable[[], LoadedModel], loading: Future[LoadedModel]) -> None:

@@ -62,7 +62,7 @@ def serve_on_ray(settings: ServeSettings) -> None:
     if settings.ray_address:
         if not settings.port:
             raise StartupError("--port can't be 0 with --ray-address: every node uses the port.")
-        _check_reachable(settings.ray_address)
+        check_reachable(settings.ray_address)
         model = open_model(settings)
         stop = _Stop()
         with _joined(settings.ray_address):
@@ -76,21 +76,26 @@ def serve_locally(settings: ServeSettings, build: _Build) -> None:
     with listen(settings) as listener:
         model = open_model(settings)
         resources = resources_on_this_machine(settings)
-        folders = dict(find_adapters(settings))
-        model.checkpoint.fetch_weights(settings.load_format)
+        settings = fetch_for_replicas(settings, model)
         host, port = listener.getsockname()[:2]
-    # All that the replicas need is now on this machine.
+    settings = settings.model_copy(update={"host": host, "port": port})
+    log.info("Starting Ray")
+    stop = _Stop()
+    with local_ray(resources.cores * settings.most_replicas):
+        _run(build(settings, resources), settings, model, stop, local_ray_lives)
+
+
+def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSettings:
+    """Afterwards, replicas on this machine need no hub."""
+    folders = dict(find_adapters(settings))
+    model.checkpoint.fetch_weights(settings.load_format)
     os.environ["HF_HUB_OFFLINE"] = "1"
     modules = tuple(
         each.model_copy(update={"path": str(folders[each.name].absolute())})
         for each in settings.lora_modules
     )
     found = {"revision": model.checkpoint.commit, "lora_modules": modules}
-    settings = settings.model_copy(update={"host": host, "port": port, **found})
-    log.info("Starting Ray")
-    stop = _Stop()
-    with local_ray(resources.cores * settings.most_replicas):
-        _run(build(settings, resources), settings, model, stop, local_ray_lives)
+    return settings.model_copy(update=found)
 
 
 class _Stop:
@@ -108,7 +113,7 @@ class _Stop:
         self.signals += 1
 
 
-def _check_reachable(address: str) -> None:
+def check_reachable(address: str) -> None:
     """Fail fast on a bad address, which Ray would retry for minutes."""
     if address == "auto":
         return
@@ -171,7 +176,7 @@ def _run(
             [serve.RunTarget(app, APP_NAME)], wait_for_applications_running=False
         )
     except Exception as error:
-        raise StartupError(f"Ray Serve didn't start: {_cause(str(error))}") from None
+        raise StartupError(f"Ray Serve didn't start: {cause_in(str(error))}") from None
     if not _wait_until_running(stop):
         return
     client: Any = _get_global_client()
@@ -201,9 +206,9 @@ def _wait_until_running(stop: _Stop) -> bool:
             return True
         messages = [each.message for each in status.deployments.values()]
         if failures := [message for message in messages if "failed to start" in message]:
-            raise StartupError(_cause(failures[0]))
+            raise StartupError(cause_in(failures[0]))
         if status.status == "DEPLOY_FAILED":
-            raise StartupError(_cause(status.message))
+            raise StartupError(cause_in(status.message))
         if time.monotonic() > slow:
             slow += SLOW_START_SECONDS
             log.info("Still starting. %s", " ".join(messages))
@@ -211,7 +216,7 @@ def _wait_until_running(stop: _Stop) -> bool:
     return False
 
 
-def _cause(report: str) -> str:
+def cause_in(report: str) -> str:
     """The last line of a traceback, without the class name if the error is one of ours."""
     return re.sub(r"^endstop\.contract\.errors\.\w+: ", "", report.strip().rpartition("\n")[2])
 

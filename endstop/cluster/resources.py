@@ -33,14 +33,14 @@ def resources_on_cluster(settings: ServeSettings) -> WorkerResources:
     import ray
 
     if not ray.is_initialized():  # `serve run` builds before it connects
-        return choose_resources(settings, [usable_cores()], _local_gpus())
+        return choose_resources(settings, [usable_cores()], local_gpus())
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cores = [int(node.get("CPU", 0)) for node in nodes]
     return choose_resources(settings, cores, int(sum(node.get("GPU", 0) for node in nodes)))
 
 
 def resources_on_this_machine(settings: ServeSettings) -> WorkerResources:
-    gpus = _local_gpus()
+    gpus = local_gpus()
     resources = choose_resources(settings, [usable_cores()], gpus)
     if resources.device == "cuda" and settings.replicas > gpus:
         raise StartupError(
@@ -49,7 +49,7 @@ def resources_on_this_machine(settings: ServeSettings) -> WorkerResources:
     return resources
 
 
-def _local_gpus() -> int:
+def local_gpus() -> int:
     import torch
 
     return torch.cuda.device_count()

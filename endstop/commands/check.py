@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from endstop.assembly import check_whitespace_setting
@@ -10,10 +10,10 @@ from endstop.checkpoint import pretrained
 from endstop.checkpoint.generation_config import read_generation_defaults
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.checkpoint.tokenizers import load_tokenizer
-from endstop.commands.schema_file import read_example_file, read_schema_file
+from endstop.commands.schema_file import blaming, read_example_file, read_schema_file
+from endstop.config.setting_kinds import Settings
 from endstop.config.settings import CheckSettings
 from endstop.contract.constraint import Constraint
-from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.cache import CacheOptions, GrammarCache
 
@@ -21,28 +21,20 @@ from endstop.grammar_cache.cache import CacheOptions, GrammarCache
 def check(file: str, settings: CheckSettings, example_files: Sequence[str] = ()) -> dict[str, Any]:
     """The report of `POST /v1/grammars`. Each example also has its file, and a fault its line."""
     check_whitespace_setting(settings)
-    with _blaming(file):
+    with blaming(file):
         constraint = read_schema_file(file, settings)
     examples = []
     for name in example_files:
-        with _blaming(name):
+        with blaming(name):
             examples.append(read_example_file(name, constraint))
-    with _blaming(file):
-        report = asyncio.run(_explain(constraint, examples, _vocabulary(settings), settings))
+    with blaming(file):
+        report = asyncio.run(report_on(constraint, examples, _vocabulary(settings), settings))
     for name, text, tried in zip(example_files, examples, report.get("examples", ()), strict=True):
         tried["file"] = name
         if not tried["writable"]:
             lines = text[: tried["offset"]].split("\n")
             tried |= {"line": len(lines), "column": len(lines[-1]) + 1}
     return report
-
-
-@contextlib.contextmanager
-def _blaming(file: str) -> Iterator[None]:
-    try:
-        yield
-    except BadRequest as error:
-        raise BadRequest(f"{'stdin' if file == '-' else file}: {error.message}") from None
 
 
 def _vocabulary(settings: CheckSettings) -> Vocabulary:
@@ -54,8 +46,8 @@ def _vocabulary(settings: CheckSettings) -> Vocabulary:
     return pretrained.load_vocabulary(load_tokenizer(settings, checkpoint, config), config, eos)
 
 
-async def _explain(
-    constraint: Constraint, examples: list[str], vocabulary: Vocabulary, settings: CheckSettings
+async def report_on(
+    constraint: Constraint, examples: list[str], vocabulary: Vocabulary, settings: Settings
 ) -> dict[str, Any]:
     grammars = GrammarCache(vocabulary, settings.options(CacheOptions))
     async with contextlib.aclosing(grammars):

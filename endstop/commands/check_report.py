@@ -13,6 +13,10 @@ def as_text(report: Report) -> str:
     return "\n\n".join(filter(None, sections))
 
 
+def warnings_as_text(report: Report) -> str:
+    return "\n".join(map(_printable, _warnings(report)))
+
+
 def _summary(report: Report) -> Iterator[str]:
     counts = Counter(row["enforced_by"] for row in report["keywords"])
     if counts["check"]:

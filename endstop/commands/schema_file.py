@@ -1,9 +1,11 @@
-"""Reads what `endstop check` is given: a schema, `response_format`, request or Pydantic class."""
+"""Reads a constraint for a command: a schema, `response_format`, request or Pydantic class."""
 
 import json
 import pkgutil
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +26,45 @@ _CLASS = re.compile(r"[\w.]+:[\w.]+")
 
 def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
     """The constraint that a server with these settings would take from it. "-" is stdin."""
-    if _CLASS.fullmatch(file) and not Path(file).exists():
-        document = {"guided_json": _schema_of_class(file)}
-    else:
-        document = parse_json(_text(file), "The file")
+    return constraint_in(read_constraint_fields(file), settings)
+
+
+def read_constraint_fields(file: str) -> dict[str, Any]:
+    """The file, as the fields of a request."""
+    if adapter := read_class(file):
+        with _running_their_code():
+            return {"guided_json": adapter.json_schema()}
+    return _as_request(parse_json(_text(file), "The file"))
+
+
+def constraint_in(fields: dict[str, Any], settings: ConstraintSettings) -> Constraint:
     defaults = settings.options(
         GatewayOptions, model_names=(), max_model_len=0, whitespace=settings.whitespace
     )
-    requested = read_constraint(parse_body(ConstraintBody, _as_request(document)), defaults)
+    requested = read_constraint(parse_body(ConstraintBody, fields), defaults)
     if requested is None:
         raise BadRequest("The file holds no constraint.")
     return requested.constraint
+
+
+def read_class(name: str) -> TypeAdapter[Any] | None:
+    """None if it names a file. The module is looked for in the working folder first."""
+    if not _CLASS.fullmatch(name) or Path(name).exists():
+        return None
+    sys.path.insert(0, folder := str(Path.cwd()))
+    try:
+        with _running_their_code():
+            return TypeAdapter(pkgutil.resolve_name(name.replace(".py:", ":")))
+    finally:
+        sys.path.remove(folder)
+
+
+@contextmanager
+def blaming(file: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise BadRequest(f"{'stdin' if file == '-' else file}: {error.message}") from None
 
 
 def read_example_file(file: str, constraint: Constraint) -> str:
@@ -54,16 +84,12 @@ def _text(file: str) -> str:
         raise BadRequest(f"Line {line} is not UTF-8. Save the file as UTF-8.") from None
 
 
-def _schema_of_class(name: str) -> dict[str, Any]:
-    """The module is looked for in the working folder first."""
-    sys.path.insert(0, folder := str(Path.cwd()))
+@contextmanager
+def _running_their_code() -> Iterator[None]:
     try:
-        found = pkgutil.resolve_name(name.replace(".py:", ":"))
-        return TypeAdapter(found).json_schema()
+        yield
     except Exception as error:  # The module is the user's, and may raise anything.
         raise BadRequest(f"{type(error).__name__}: {error}".partition("\n")[0]) from None
-    finally:
-        sys.path.remove(folder)
 
 
 def _as_request(document: Any) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
     kind = field.annotation
     if kind is bool:
         return {"help": text, "action": argparse.BooleanOptionalAction}
-    if name == "api_key":
+    if name == "api_key" and get_origin(kind) is tuple:
         # Were it to take several, a MODEL that followed would become a key.
         return {"help": text, "action": "append", "metavar": "KEY"}
     if name in JSON_SETTINGS:

@@ -22,7 +22,7 @@ from endstop.config.setting_kinds import (
     from_json,
     variable,
 )
-from endstop.config.settings import JSON_SETTINGS, ServeSettings
+from endstop.config.settings import JSON_SETTINGS, WorkerSettings
 from endstop.config.vllm_flags import STRUCTURED_OUTPUTS, Alias, Inert
 from endstop.contract.errors import StartupError, Unservable
 
@@ -62,7 +62,8 @@ def vllm_flags_of(kind: type[Settings]) -> dict[str, Inert | Alias]:
     return {
         name: row
         for name, row in vllm_flags.FLAGS.items()
-        if kind is ServeSettings or (isinstance(row, Alias) and row.name in kind.model_fields)
+        if issubclass(kind, WorkerSettings)
+        or (isinstance(row, Alias) and row.name in kind.model_fields)
     }
 
 
@@ -83,8 +84,7 @@ def read_settings(
         raise Unservable("; ".join(reader.mistakes + reader.lacking))
     if reader.mistakes or settings is None:
         raise StartupError("; ".join(reader.mistakes) + ".")
-    if isinstance(settings, ServeSettings):
-        no_effect += [flag(name) for name in settings.without_effect()]
+    no_effect += [flag(name) for name in settings.without_effect()]
     return Reading(settings, tuple(no_effect))
 
 

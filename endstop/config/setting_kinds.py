@@ -104,6 +104,10 @@ class Settings(BaseSettings):
             source = flag(name) if name in given else variable(name)
             raise StartupError(f"{source}: {cause_of(error)}.") from None
 
+    def without_effect(self) -> list[str]:
+        """The settings that were given, and that the others leave nothing to do."""
+        return []
+
     def options(self, kind: type[Options], **derived: Any) -> Options:
         """One package's options, from the settings of the same names."""
         names = {field.name for field in fields(kind)} & type(self).model_fields.keys()

@@ -42,7 +42,7 @@ Quantization = Literal[
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "olmo3", "nemotron_v3")
 _TOOL_PARSERS = {"qwen25": "hermes", "granite4": "hermes", "qwen3_xml": "qwen3_coder"}
 
-JSON_SETTINGS = frozenset({"default_chat_template_kwargs", "override_generation_config"})
+JSON_SETTINGS = frozenset({"default_chat_template_kwargs", "override_generation_config", "request"})
 
 
 def _method_name(value: Any) -> Any:
@@ -345,7 +345,6 @@ class ServeSettings(
         return self.served_model_name or (self.model,)
 
     def without_effect(self) -> list[str]:
-        """The settings that were given, and that the others leave nothing to do."""
         idle = {
             "enable_lora": self.enable_lora and not self.lora_modules,
             "stream_interval": not self.on_ray,

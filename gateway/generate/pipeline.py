@@ -13,7 +13,7 @@ from endstop.gateway.generate.redraws import RedrawingSource
 from endstop.gateway.generate.replies import Reply
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare import normalising
+from endstop.gateway.prepare import normalising, value_options
 from endstop.gateway.prepare.constraints import (
     RequestedConstraint,
     read_constraint,
@@ -65,8 +65,10 @@ class Pipeline(Generic[PromptT]):
         logprobs = normalising.read_top_logprobs(body, self.options)
         samplings = self._check_and_read_sampling(body, prompts=1)
         requested = self._constraint(body, user_agent)
+        value_options.check_value_options(body, requested)
         with_tools = bool(requested and requested.tools)
-        encoded = await self.encoder.encode_chat(body, requested is not None, with_tools)
+        shown = value_options.with_schema_shown(body, requested)
+        encoded = await self.encoder.encode_chat(shown, requested is not None, with_tools)
         requested, prepared = await self._prepare(requested)
         [request] = _requests(
             body,
@@ -82,12 +84,14 @@ class Pipeline(Generic[PromptT]):
         echo = last.text if body.echo and continued else ""
         tools, vocabulary = requested.tools if requested else None, self.encoder.vocabulary
         writers = [ChatWriter(at, request, vocabulary, echo, tools) for at in request.choices]
-        return self._reply(body, requested, prepared, [request], [writers])
+        source = value_options.last_user_text(body)
+        return await self._reply(body, requested, prepared, [request], [writers], [source])
 
     async def complete(self, body: CompletionBody) -> Reply:
         normalising.check_logprobs(body.logprobs, "logprobs", self.options)
         samplings = self._check_and_read_sampling(body, len(body.prompts))
         requested = read_constraint(body, self.options)
+        value_options.check_value_options(body, requested)
         prompts = await self.encoder.encode_completion(body, constrained=requested is not None)
         requested, prepared = await self._prepare(requested)
         requests = _requests(
@@ -108,7 +112,8 @@ class Pipeline(Generic[PromptT]):
             ]
             for index, request in enumerate(requests)
         ]
-        return self._reply(body, requested, prepared, requests, writers)
+        sources = [each.text or None for each in prompts]
+        return await self._reply(body, requested, prepared, requests, writers, sources)
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         self._check_model(body)
@@ -129,7 +134,10 @@ class Pipeline(Generic[PromptT]):
             )
         with with_error_param(requested.param):
             prepared = await self.grammars.prepare(requested.constraint)
-            return prepared, await self.grammars.explain(requested.constraint, body.examples)
+            source = body.structured_outputs.source
+            return prepared, await self.grammars.explain(
+                requested.constraint, body.examples, source
+            )
 
     def _check_model(self, body: ModelBody) -> None:
         # Looking up the default can be a 503 in a sidecar, which mustn't come before a 400.
@@ -176,14 +184,16 @@ class Pipeline(Generic[PromptT]):
             requested = replace(requested, tools=tools)
         return requested, prepared
 
-    def _reply(
+    async def _reply(
         self,
         body: GenerationBody,
         requested: RequestedConstraint | None,
         prepared: Prepared | None,
         requests: Sequence[Request[PromptT]],
         writers: Sequence[Sequence[ChoiceWriter]],
+        sources: Sequence[str | None],
     ) -> Reply:
+        """`sources` has the text that each prompt's quotes come from by default."""
         # The upstream counts a forwarded prompt, and reports it in `Finished`.
         usage = UsageCounter(
             sum(len(each.prompt) for each in requests if isinstance(each.prompt, tuple))
@@ -196,9 +206,20 @@ class Pipeline(Generic[PromptT]):
             generate = RedrawingSource(
                 self.source, self.grammars, self.encoder.vocabulary, redraws, requested, usage
             ).generate
-            close = requested.on_length != "truncate"
-            stream = requests[0].stream and not plan.loosened
-            requests = [replace(each, plan=plan, close=close, stream=stream) for each in requests]
+            options = await self.encoder.encode_options(value_options.scored_options(requested))
+            requests = [
+                replace(
+                    each,
+                    plan=plan,
+                    close=requested.on_length != "truncate",
+                    stream=each.stream and not plan.loosened,
+                    source=value_options.read_source(body, source) if plan.quotes else "",
+                    stop_repetition=body.structured_outputs.stop_repetition,
+                    field_report=requested.field_report and not options,
+                    options=options,
+                )
+                for each, source in zip(requests, sources, strict=True)
+            ]
         return Reply(
             id=requests[0].group,
             model=self.models.resolve(body.model),

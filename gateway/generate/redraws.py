@@ -1,21 +1,23 @@
-"""The final check of each finished document, and the redraws of those that fail it."""
+"""The final check of each finished document, the redraws of those that fail, and the reports."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Generic
 
-from endstop.contract.constraint import JsonSchema, Shape
 from endstop.contract.errors import Unsatisfied
 from endstop.contract.events import Delta, Event, Finished, TokenSource
 from endstop.contract.request import PromptT, Request, Sampling
 from endstop.contract.vocabulary import Vocabulary
+from endstop.gateway.generate.documents import ReplyDocument, documents_in
+from endstop.gateway.generate.field_reports import Reported, report_values
 from endstop.gateway.generate.json_values import finished_part
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.prepare.constraints import RequestedConstraint, with_error_param
-from endstop.gateway.tools.parser import CallParser
 from endstop.grammar_cache.cache import GrammarCache
+from endstop.grammar_cache.validate.checking import Spans, Violation
 
 _REDRAW_TEMPERATURES = (0.7, 1.0, 1.3, 1.6)
 _WIDEST_RETRY = 32
@@ -50,16 +52,17 @@ class RedrawingSource(Generic[PromptT]):
                     elif isinstance(event, Finished):
                         drawn = deltas.pop(event.choice, [])
                         is_last = request.stream or request.attempt == self.max_redraws
-                        if violation := await self._violation(request, drawn, event, is_last):
+                        verdict = await self._judge(request, drawn, event, is_last)
+                        if isinstance(verdict, str):
                             if is_last:
-                                raise self._failure(request, violation)
+                                raise self._failure(request, verdict)
                             self.usage.discard(event)
                             failed.append(event.choice)
                             continue
                         if not request.stream:
                             for delta in drawn:
                                 yield delta
-                        yield event
+                        yield verdict
                     elif not request.attempt:
                         yield event
             if not failed:
@@ -80,14 +83,15 @@ class RedrawingSource(Generic[PromptT]):
                         deltas[event.choice].append(event)
                     elif isinstance(event, Finished):
                         drawn = deltas[event.choice]
-                        if kept == wanted or (
-                            violation := await self._violation(request, drawn, event, True)
-                        ):
+                        verdict = (
+                            "" if kept == wanted else await self._judge(request, drawn, event, True)
+                        )
+                        if isinstance(verdict, str):
                             self.usage.discard(event)
                             continue
                         for delta in drawn:
                             yield replace(delta, choice=kept)
-                        yield replace(event, choice=kept)
+                        yield replace(verdict, choice=kept)
                         kept += 1
                     elif not request.attempt:
                         yield event
@@ -95,7 +99,7 @@ class RedrawingSource(Generic[PromptT]):
                 return
             width = min(2 * len(request.choices), _WIDEST_RETRY)
             if request.attempt == self.max_redraws or width <= len(request.choices):
-                raise self._failure(request, violation)
+                raise self._failure(request, str(verdict))
             request = self._again(request, tuple(range(width)), 1)
 
     def _again(
@@ -110,39 +114,42 @@ class RedrawingSource(Generic[PromptT]):
             f"{draws} satisfied {violation}", self.requested.param, "schema_unsatisfied"
         )
 
-    async def _violation(
+    async def _judge(
         self, request: Request[PromptT], drawn: list[Delta], end: Finished, is_last: bool
-    ) -> str:
-        """A description of what the choice fails to satisfy. Empty if it is valid."""
+    ) -> Finished | str:
+        """The end with its reports, or a description of what the choice fails to satisfy."""
         text = "".join(delta.text for delta in drawn if not delta.reasoning)
         if request.stops.include_in_output and end.stop_reason is not None:
             text = text.removesuffix(self._stop_text(end.stop_reason))
         cut_off = end.reason == "length" and not end.closed_early
-        # A list that ran on with repeats would have failed in any budget, so it is redrawn too.
-        may_repeat = not is_last and request.plan and _UNIQUE in request.plan.loosened
-        for whose, schema, document, whole in self._documents(text, cut_off):
-            found = None
+        documents, spans = documents_in(text, self.requested, cut_off), {}
+        for document in documents:
             with with_error_param(self.requested.param):
-                if whole:
-                    found = await self.grammars.check(schema, document)
-                elif may_repeat:
-                    found = await self.grammars.check(schema, finished_part(document), _UNIQUE)
-            if found:
+                found = await self._check(request, document, is_last)
+            if isinstance(found, Violation):
                 where = found.pointer or "the root"
-                return f"{whose} `{found.keyword}` at {where}: {found.message}"
-        return ""
+                return f"{document.owner}'s `{found.keyword}` at {where}: {found.message}"
+            spans[document.call] = found
+        if not (self.requested.field_report or end.closed_early or end.loop_ends):
+            return end
+        known = (text, end, documents, spans, self.requested, self.vocabulary)
+        reports = await asyncio.to_thread(report_values, *known)
+        return Reported(**vars(replace(end, odds=())), reports=reports)
 
-    def _documents(self, text: str, cut_off: bool) -> Iterator[tuple[str, JsonSchema, str, bool]]:
-        answer: Shape | None = self.requested.constraint.shape
-        if tools := self.requested.tools:
-            parser = CallParser(tools)
-            text = parser.feed(text) + parser.end(cut_off)[0]
-            answer = None if parser.calls else tools.answer
-            for call in parser.calls:
-                whole = call.whole or not cut_off
-                yield f"{call.name}'s", tools.schema(call.name), call.arguments, whole
-        if isinstance(answer, JsonSchema):
-            yield "the schema's", answer, text, not cut_off
+    async def _check(
+        self, request: Request[PromptT], document: ReplyDocument, is_last: bool
+    ) -> Violation | Spans:
+        if not (request.plan and (schema := document.schema)):
+            return {}
+        if not document.whole:
+            # A list that ran on with repeats would have failed in any budget, so it is redrawn too.
+            if is_last or _UNIQUE not in request.plan.loosened:
+                return {}
+            return await self.grammars.check(schema, finished_part(document.text), _UNIQUE) or {}
+        found = await self.grammars.check(schema, document.text)
+        if found or not request.plan.quotes:
+            return found or {}
+        return await self.grammars.find_quotes(schema, document.text, request.source)
 
     def _stop_text(self, stop: str | int) -> str:
         return (

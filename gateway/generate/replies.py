@@ -10,9 +10,10 @@ from typing import Any
 from endstop.contract.errors import Unsatisfied
 from endstop.contract.events import Delta, Event, Finished, PromptScores
 from endstop.contract.request import Prompt, Request
+from endstop.gateway.generate.field_reports import Reported
 from endstop.gateway.generate.merging import Numbered, merge, wait_until_accepted
 from endstop.gateway.metrics.usage import UsageCounter
-from endstop.gateway.protocol.reply_bodies import Ending, Envelope
+from endstop.gateway.protocol.reply_bodies import Ending, Envelope, ValueReports
 from endstop.gateway.protocol.request_bodies import StreamOptions
 from endstop.gateway.writers.completion import ChoiceWriter
 from endstop.grammar_cache.cache import Prepared
@@ -140,4 +141,5 @@ class Reply:
             "finish_reason": "stop" if end.closed_early and self.close_as_stop else end.reason,
             "stop_reason": end.stop_reason,
             "closed_early": end.closed_early,
+            **(end.reports if isinstance(end, Reported) else ValueReports()),
         }

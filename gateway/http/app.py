@@ -17,6 +17,7 @@ from endstop.gateway.http.admission import Admission, Endpoint
 from endstop.gateway.http.auth import RequireKey
 from endstop.gateway.http.exchange import Exchange
 from endstop.gateway.http.openapi import openapi_document
+from endstop.gateway.http.pages import pages
 from endstop.gateway.http.routes import routes
 from endstop.gateway.metrics.families import Metrics
 
@@ -34,15 +35,18 @@ def create_app(
     async def no_route(_request: Request, error: HTTPException) -> Response:
         return _NoRoute(admission, error)
 
-    app = FastAPI(title="Endstop", redoc_url=None, exception_handlers={HTTPException: no_route})
+    app = FastAPI(docs_url=None, redoc_url=None, exception_handlers={HTTPException: no_route})
     for route in served:
         endpoint = Endpoint(
             admission, route.name, route.handler, limited=bool(route.body), quiet=route.probe
         )
         app.router.routes.append(routing.Route(route.path, endpoint, methods=[route.method]))
+    for path, page in (shown := pages()).items():
+        endpoint = Endpoint(admission, path, page, limited=False, quiet=True)
+        app.router.routes.append(routing.Route(path, endpoint, methods=["GET"]))
     if options.api_key:
-        probes = {route.path for route in served if route.probe}
-        app.add_middleware(RequireKey, options.api_key, probes, admission)
+        public = {*shown, "", "/openapi.json", *(route.path for route in served if route.probe)}
+        app.add_middleware(RequireKey, options.api_key, public, admission)
     document = partial(openapi_document, served, keyed=bool(options.api_key))
     app.openapi = cache(document)  # type: ignore[method-assign]
     return app

@@ -12,7 +12,6 @@ from starlette.types import Scope, Send
 
 from endstop.contract.errors import EndstopError
 from endstop.gateway.metrics.usage import UsageCounter
-from endstop.gateway.protocol.reply_bodies import ErrorReply
 from endstop.grammar_cache.cache import Prepared
 
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
@@ -76,14 +75,7 @@ class Exchange:
 
     async def send_error(self, error: EndstopError) -> None:
         self.error = error
-        reply: ErrorReply = {
-            "error": {
-                "message": error.message,
-                "type": error.type,
-                "param": error.param,
-                "code": error.code,
-            }
-        }
+        reply = {"error": error.as_json()}
         if self.streaming and self._named_events is not None:
             # OpenAI's event has the fields at the top, but its SDK raises only for nested ones.
             event = {**reply["error"], **reply, "type": "error"}

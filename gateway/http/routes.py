@@ -23,6 +23,8 @@ from endstop.gateway.responses.bodies import ResponsesBody
 from endstop.gateway.responses.requests import with_responses_field_names
 from endstop.gateway.responses.service import Responses
 
+_IGNORED = "x-endstop-ignored"
+
 
 @dataclass(frozen=True)
 class Route:
@@ -57,10 +59,13 @@ def routes(
 
     async def chat(exchange: Exchange) -> None:
         body = _body(chat_body, exchange)
-        await _send(await pipeline.chat(body, header(exchange.scope, b"user-agent")), exchange)
+        await _send(
+            await pipeline.chat(body, header(exchange.scope, b"user-agent")), body, exchange
+        )
 
     async def complete(exchange: Exchange) -> None:
-        await _send(await pipeline.complete(_body(completion_body, exchange)), exchange)
+        body = _body(completion_body, exchange)
+        await _send(await pipeline.complete(body), body, exchange)
 
     async def grammars(exchange: Exchange) -> None:
         body = _body(request_bodies.GrammarBody, exchange)
@@ -71,8 +76,7 @@ def routes(
         body = _body(ResponsesBody, exchange)
         with with_responses_field_names():
             response = await responses.create(body, bearer_key(exchange.scope))
-            reply = response.reply
-            exchange.grammar, exchange.usage = reply.grammar, reply.usage
+            _note(reply := response.reply, body, exchange)
             if body.stream:
                 async with reply.stream() as chunks, aclosing(response.events(chunks)) as events:
                     await exchange.send_named_events(events, reply.held)
@@ -169,8 +173,17 @@ def routes(
     ]
 
 
-async def _send(reply: Reply, exchange: Exchange) -> None:
+def _note(reply: Reply, body: request_bodies.ConstraintBody, exchange: Exchange) -> None:
     exchange.grammar, exchange.usage = reply.grammar, reply.usage
+    if body.structured_outputs.source is not None and not (
+        reply.grammar and reply.grammar.plan.quotes
+    ):
+        names = (exchange.headers.get(_IGNORED), "structured_outputs.source")
+        exchange.headers[_IGNORED] = ", ".join(filter(None, names))
+
+
+async def _send(reply: Reply, body: request_bodies.ConstraintBody, exchange: Exchange) -> None:
+    _note(reply, body, exchange)
     if reply.stream_options:
         async with reply.stream() as chunks:
             await exchange.send_events(chunks, reply.held)
@@ -181,5 +194,5 @@ async def _send(reply: Reply, exchange: Exchange) -> None:
 def _body(kind: type[B], exchange: Exchange) -> B:
     body = parse_body(kind, fields := parse_json(exchange.body))
     if ignored := ignored_header(body, fields):
-        exchange.headers["x-endstop-ignored"] = ignored
+        exchange.headers[_IGNORED] = ignored
     return body

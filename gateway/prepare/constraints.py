@@ -48,6 +48,7 @@ class RequestedConstraint:
     param: str
     """The field in which the caller gave the constraint, for errors about it."""
     tools: Toolset | None = None
+    field_report: bool = False
 
 
 def read_constraint(
@@ -79,7 +80,8 @@ def read_constraint(
         backend or defaults.backend,
         defaults.strict_property_order if ordered is None else ordered,
     )
-    return RequestedConstraint(constraint, options.on_length or on_length, param, tools)
+    on_length = options.on_length or on_length
+    return RequestedConstraint(constraint, on_length, param, tools, options.field_report)
 
 
 @contextmanager

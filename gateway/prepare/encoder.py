@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol
 
-from endstop.contract.request import Prompt_co, Sampling, Thinking
+from endstop.contract.request import Prompt_co, Sampling, Thinking, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
 from endstop.gateway.protocol.request_bodies import (
@@ -28,7 +28,7 @@ class Encoded(Generic[Prompt_co]):
     max_tokens: int
     thinking: Thinking | None = None
     text: str = ""
-    """A completion's prompt as text, for `echo` and for the offsets of logprobs."""
+    """A completion's prompt as text, for `echo`, quotes and the offsets of logprobs."""
     stops: tuple[str, ...] = ()
     """The model's own marks for the end of an answer."""
 
@@ -59,6 +59,9 @@ class Encoder(Protocol[Prompt_co]):
         self, body: CompletionBody, constrained: bool
     ) -> Sequence[Encoded[Prompt_co]]:
         """One for each of the body's prompts."""
+
+    async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
+        """The usual tokens of each of a choice's texts, or none if they can't be scored."""
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized: ...
 

@@ -1,6 +1,7 @@
 """The `Encoder` for our own workers: prompts become token ids that fit the context."""
 
 import asyncio
+from collections.abc import Sequence
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import Sampling, TokenPrompt
@@ -69,10 +70,22 @@ class TokenEncoder:
             if isinstance(given, str) and len(prompt) == len(ids):
                 text = given
             else:
-                needed = body.echo or body.logprobs is not None
+                needed = constrained or body.echo or body.logprobs is not None
                 text = await self._tokenizer.decode(prompt) if needed else ""
             encoded.append(Encoded(prompt, budget, text=text))
         return encoded
+
+    async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
+        encode, special = self._tokenizer.blocking.encode, self.vocabulary.special
+
+        def ids_of(text: str) -> TokenPrompt:
+            ids = encode(text, add_special_tokens=False, verbose=False)
+            if special.isdisjoint(ids) or len(text) < 2:
+                return tuple(ids)
+            # A reply spells a special token's text out.
+            return ids_of(text[: len(text) // 2]) + ids_of(text[len(text) // 2 :])
+
+        return await self._tokenizer.run(sum(map(len, options)), lambda: (*map(ids_of, options),))
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         tokenizer = self._tokenizer

@@ -34,7 +34,20 @@ class Envelope(TypedDict, Generic[C]):
     usage: NotRequired[Usage | None]
 
 
-class Ending(TypedDict):
+class FieldReport(TypedDict):
+    pointer: str
+    confidence: float | None
+    span: NotRequired[list[int]]
+    options: NotRequired[dict[str, float]]
+    call: NotRequired[int]
+
+
+class ValueReports(TypedDict, total=False):
+    closed_fields: list[str]
+    fields: list[FieldReport]
+
+
+class Ending(ValueReports):
     finish_reason: FinishReason | None
     stop_reason: NotRequired[str | int | None]
     closed_early: NotRequired[bool]

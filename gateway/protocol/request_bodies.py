@@ -32,6 +32,7 @@ MAX_STOP_LENGTH = 1024
 # Validation runs on the event loop. These limits keep a body of many tiny items from stalling it.
 MAX_PROMPTS = 65_536
 MAX_EXAMPLES = 256
+MAX_SOURCE = 1_000_000
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
 LLAMA_CPP_NAMES = {
@@ -88,6 +89,14 @@ class StructuredOutputs(Body):
     strict_property_order: bool | None = None
     backend: str | None = Field(default=None, description="auto, xgrammar, llguidance or outlines.")
     on_length: OnLength | None = None
+    source: str | None = Field(
+        default=None,
+        max_length=MAX_SOURCE,
+        description="What `x-quote` quotes. The default is the last user message, or the prompt.",
+    )
+    field_report: bool = Field(default=False, description="Add `fields` to each choice.")
+    show_schema: bool = Field(default=False, description="Put the schema in the system message.")
+    stop_repetition: bool = Field(default=False, description="End a string or list that loops.")
 
 
 class ModelBody(Body):

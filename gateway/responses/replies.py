@@ -146,6 +146,9 @@ class Response:
         yield from self._close(status)
         usage = self.reply.usage.totals()
         self._fields |= {
+            name: choice[name] for name in ("closed_fields", "fields") if name in choice
+        }
+        self._fields |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
             "usage": {

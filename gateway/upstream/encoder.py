@@ -4,11 +4,18 @@ No parser of the upstream's runs there, so that is how tools and constrained rea
 tokenizer.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from endstop.contract.errors import BadRequest
-from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Sampling
+from endstop.contract.request import (
+    ForwardedChat,
+    ForwardedPrompt,
+    ForwardedText,
+    Sampling,
+    TokenPrompt,
+)
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.abilities import Abilities, Turn
 from endstop.gateway.prepare.conversation import adapted, read_turns, tool_definitions
@@ -129,6 +136,9 @@ class ForwardingEncoder:
             for each in body.prompts
         ]
 
+    async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
+        return ()
+
     async def tokenize(self, body: TokenizeBody) -> Any:
         fields = body.model_dump(
             exclude_defaults=True, exclude={"messages", "tools", "tool_choice"}
@@ -197,6 +207,8 @@ def _fields(body: GenerationBody, constrained: bool) -> dict[str, Any]:
         if constrained or body.stop or body.stop_token_ids or body.min_tokens:
             raise _cannot("beam search with stops, min_tokens or a constraint", "use_beam_search")
         fields["n"] = body.n
+    if body.structured_outputs.stop_repetition:
+        raise _cannot("stop_repetition", "structured_outputs.stop_repetition")
     if constrained and body.stop_token_ids:
         raise _cannot("stop_token_ids under a constraint, which they could cut", "stop_token_ids")
     budget = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens

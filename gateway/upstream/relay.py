@@ -11,7 +11,7 @@ from endstop.contract.events import UNKNOWN_TOKEN, Delta, Event, Finished, Logpr
 from endstop.contract.request import ForwardedPrompt, Request
 from endstop.contract.stops import StopMatcher
 from endstop.gateway.upstream.wire import Piece, TokenCounts, TookCall
-from endstop.grammar_cache.decode.guides import Grammar
+from endstop.grammar_cache.cache import LoadedGrammar
 from endstop.grammar_cache.decode.tracking import LOST
 
 _MOST_UNSEEN_TOKENS = 8
@@ -39,7 +39,7 @@ def _by_token(piece: Piece, before: TokenCounts, drawn: int) -> Iterator[Piece]:
 
 class Relay:
     def __init__(
-        self, request: Request[ForwardedPrompt], choice: int, grammar: Grammar | None
+        self, request: Request[ForwardedPrompt], choice: int, grammar: LoadedGrammar | None
     ) -> None:
         self.drawn = 0
         self.ended = False
@@ -52,6 +52,7 @@ class Relay:
         self._stop_token: int | None = None
         self._began = self._last = 0.0
         self._reasoning_tokens = self._read = self._sent = 0
+        self._followed = 0  # bytes
         self._unsent: deque[tuple[int, int, tuple[Logprob, ...]]] = deque()
         """(offset, tokens, logprobs): each entry is sent once the text up to its offset is."""
 
@@ -117,6 +118,7 @@ class Relay:
             prompt_tokens=self._usage.prompt,
             last=last,
             decode_seconds=self._last - self._began,
+            closed_at=self._followed if self._closed else None,
         )
 
     def _stays_closable(self, text: str, drawn: int) -> bool:
@@ -130,7 +132,7 @@ class Relay:
             if not fits and ending is not None and self._ending is not None:
                 return False
             self._ending = ending if fits else None
-        self._position = position
+        self._position, self._followed = position, self._followed + len(text.encode())
         return True
 
     def _follow(self, piece: Piece) -> None:

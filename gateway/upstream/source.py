@@ -17,8 +17,7 @@ from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.fleet import Fleet, Upstream
 from endstop.gateway.upstream.reasoning import split_here, split_upstream
 from endstop.gateway.upstream.relay import Relay, estimate_tokens
-from endstop.grammar_cache.cache import GrammarCache
-from endstop.grammar_cache.decode.guides import Grammar
+from endstop.grammar_cache.cache import GrammarCache, LoadedGrammar
 
 
 class UpstreamSource:
@@ -30,7 +29,8 @@ class UpstreamSource:
 
     async def generate(self, request: Request[ForwardedPrompt]) -> AsyncGenerator[Event, None]:
         """Each choice is a separate upstream request, so that each can end at its own stop."""
-        grammar = await self._grammars.load(request.plan) if request.plan else None
+        plan = request.plan
+        grammar = await self._grammars.load(plan, request.source) if plan else None
         groups = (
             [(c,) for c in request.choices] if request.beam_search is None else [request.choices]
         )
@@ -57,7 +57,10 @@ class UpstreamSource:
         await asyncio.sleep(0)
 
     async def _with_failover(
-        self, request: Request[ForwardedPrompt], choices: tuple[int, ...], grammar: Grammar | None
+        self,
+        request: Request[ForwardedPrompt],
+        choices: tuple[int, ...],
+        grammar: LoadedGrammar | None,
     ) -> AsyncGenerator[Event, None]:
         """On a failure, try another upstream, unless the caller has had more than `Accepted`."""
         tried: list[Upstream] = []
@@ -99,7 +102,7 @@ class UpstreamSource:
         upstream: Upstream,
         request: Request[ForwardedPrompt],
         choices: tuple[int, ...],
-        grammar: Grammar | None,
+        grammar: LoadedGrammar | None,
     ) -> AsyncGenerator[Event, None]:
         fields = {"model": upstream.models[0]["id"]} | _fields(request, choices[0])
         reply = self._pieces(upstream, request, replace(request.prompt, fields=fields), grammar)
@@ -148,7 +151,7 @@ class UpstreamSource:
         upstream: Upstream,
         request: Request[ForwardedPrompt],
         prompt: ForwardedPrompt,
-        grammar: Grammar | None,
+        grammar: LoadedGrammar | None,
     ) -> wire.Pieces:
         assert upstream.dialect
         dialect, tracker = upstream.dialect, grammar.tracker if grammar else None

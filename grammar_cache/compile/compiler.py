@@ -18,13 +18,14 @@ from endstop.contract.constraint import (
 )
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, Library
+from endstop.grammar_cache.backends.interface import LARK_MARK, Library, Matcher
 from endstop.grammar_cache.compile.translation import Translation, is_lark, translate
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.decode.masking import BlindSpots, Masks, TokenTables
 from endstop.grammar_cache.decode.tracking import Tracker
 from endstop.grammar_cache.language import stored
 from endstop.grammar_cache.language.notation import Inexpressible
+from endstop.grammar_cache.quotes.binding import QuotingGrammar
 from endstop.grammar_cache.store.keys import plan_key
 
 _LIBRARIES = {"xgrammar": "XGrammar", "llguidance": "LLGuidance", "outlines": "Outlines"}
@@ -61,7 +62,7 @@ class Compiler:
             markers = self._markers(plan.constraint.shape)
             masks = Masks(self.tokens, Tracker(language), blind_spots, markers)
             size = loaded.size_bytes + BYTES_FOR_EACH_STORED_BYTE * len(table)
-            return Grammar(masks, loaded.start, size)
+            return grammar_of(masks, loaded.start, size, language)
 
     @cached_property
     def tokens(self) -> TokenTables:
@@ -75,7 +76,8 @@ class Compiler:
             translation = translate(constraint, backend == "outlines")
             language = translation.language
             source = self._library(backend).write(language.root, language.rules)
-        return Plan(key, constraint, backend, source, translation.loosened, translation.value_types)
+        known = (translation.loosened, translation.value_types, translation.quotes)
+        return Plan(key, constraint, backend, source, *known)
 
     def _markers(self, shape: Shape) -> list[int]:
         """The special tokens that a structural tag names, such as Mistral's [TOOL_CALLS]."""
@@ -92,6 +94,14 @@ class Compiler:
             module = import_module(f"endstop.grammar_cache.backends.{backend}")
             self._libraries[backend] = getattr(module, _LIBRARIES[backend])(self._vocabulary)
         return self._libraries[backend]
+
+
+def grammar_of(
+    masks: Masks, matcher: Matcher | None, size_bytes: int, language: stored.Language | None
+) -> Grammar:
+    if language and language.quoting:
+        return QuotingGrammar(masks, matcher, size_bytes, language.quoting)
+    return Grammar(masks, matcher, size_bytes)
 
 
 def translation_of(plan: Plan) -> Translation | None:

@@ -11,8 +11,9 @@ from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests, translation_of
 from endstop.grammar_cache.compile.translation import translate
 from endstop.grammar_cache.decode.tracking import UNTRACKED, Position, Tracker
+from endstop.grammar_cache.quotes.binding import QuotingGrammar
 from endstop.grammar_cache.schema.advice import advice
-from endstop.grammar_cache.validate.checking import find_violation
+from endstop.grammar_cache.validate.checking import Violation, find_quotes, find_violation
 
 _STRING = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?', re.DOTALL)
 _MOST_LISTED = 16
@@ -26,9 +27,16 @@ _OPTIONS: list[tuple[dict[str, Any], str]] = [
 ]
 
 
-def explain(compiler: Compiler, plan: Plan, examples: Sequence[str] | None) -> dict[str, Any]:
+def explain(
+    compiler: Compiler, plan: Plan, examples: Sequence[str] | None, source: str | None = None
+) -> dict[str, Any]:
+    """Without a `source`, a quote is taken for any value."""
     translation = translation_of(plan)
     tracker = Tracker(translation.language if translation else None)
+    if plan.quotes and source is not None:
+        grammar = compiler.load(plan, compiler.compile(plan))
+        assert isinstance(grammar, QuotingGrammar)
+        tracker = grammar.bind(source).tracker
     shortest = tracker.shortest
     tokens = None if shortest is None else compiler.tokens.speller.tokens(shortest)
     report: dict[str, Any] = {
@@ -47,20 +55,27 @@ def explain(compiler: Compiler, plan: Plan, examples: Sequence[str] | None) -> d
     if examples is not None:
         with as_bad_requests():
             report["examples"] = [
-                _tried(plan, tracker, text) if translation else _tried_in_lark(compiler, plan, text)
+                _tried(plan, tracker, text, source)
+                if translation
+                else _tried_in_lark(compiler, plan, text)
                 for text in examples
             ]
     return report
 
 
-def _tried(plan: Plan, tracker: Tracker, text: str) -> dict[str, Any]:
+def _tried(plan: Plan, tracker: Tracker, text: str, source: str | None) -> dict[str, Any]:
     offset, position = _follow(tracker, text)
     if offset == len(text) and (position.complete or position is UNTRACKED):
         return {"writable": True}
     found = repr(text[offset : offset + 20]) if offset < len(text) else "the end"
     reason = f"The grammar expects {_expected(tracker, position)} here, not {found}."
-    if isinstance(plan.constraint.shape, JsonSchema):
-        reason = f"{_cause(plan.constraint, plan.constraint.shape, text, offset)}. {reason}"
+    if isinstance(schema := plan.constraint.shape, JsonSchema):
+        if plan.quotes and source is not None and not find_violation(schema.text, text):
+            unquoted = find_quotes(schema.text, text, source)
+            if isinstance(unquoted, Violation):
+                reason = f"At {unquoted.pointer or 'the root'}, {unquoted.message}."
+                return {"writable": False, "offset": offset, "reason": reason}
+        reason = f"{_cause(plan.constraint, schema, text, offset)}. {reason}"
     return {"writable": False, "offset": offset, "reason": reason}
 
 

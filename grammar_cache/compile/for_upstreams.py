@@ -9,6 +9,7 @@ from endstop.grammar_cache.compile.compiler import (
     BYTES_FOR_EACH_STORED_BYTE,
     Compiler,
     as_bad_requests,
+    grammar_of,
 )
 from endstop.grammar_cache.compile.translation import is_lark, translate
 from endstop.grammar_cache.decode.guides import Grammar
@@ -19,6 +20,7 @@ from endstop.grammar_cache.language import stored
 from endstop.grammar_cache.language.any_order import free_items
 from endstop.grammar_cache.language.expansion import expanded
 from endstop.grammar_cache.language.expressions import AnyOrder
+from endstop.grammar_cache.schema.dialect import QUOTE
 from endstop.grammar_cache.store.keys import plan_key
 
 BYTES = Vocabulary(
@@ -57,6 +59,8 @@ class TextCompiler(Compiler):
                 "The constraint is too large for an upstream's grammar: it has a count over "
                 "1,000, or lookaheads that need over 2,000 states."
             )
+        if translation.quotes and not checked:
+            raise BadRequest(f"A sidecar enforces {QUOTE} by the final check, and a tag has none.")
         if relaxed and not checked:
             # With no final check, only the schema's own order keeps a key from coming twice.
             [plan] = self.plans(replace(constraint, strict_property_order=True))
@@ -64,8 +68,9 @@ class TextCompiler(Compiler):
                 replace(plan, key=plan_key(constraint, BYTES, "upstream"), constraint=constraint)
             ]
         key = plan_key(constraint, BYTES, "upstream")
-        loosened = translation.loosened + loosened
-        return [Plan(key, constraint, "upstream", grammar.text, loosened, translation.value_types)]
+        loosened = translation.loosened + loosened + (QUOTE,) * translation.quotes
+        known = (loosened, translation.value_types, translation.quotes)
+        return [Plan(key, constraint, "upstream", grammar.text, *known)]
 
     def compile(self, plan: Plan) -> bytes:
         if plan.backend != "upstream":
@@ -76,5 +81,5 @@ class TextCompiler(Compiler):
         if plan.backend != "upstream":
             return super().load(plan, compiled)
         with as_bad_requests():
-            masks = Masks(self.tokens, Tracker(stored.from_bytes(compiled)))
-            return Grammar(masks, None, BYTES_FOR_EACH_STORED_BYTE * len(compiled))
+            masks = Masks(self.tokens, Tracker(language := stored.from_bytes(compiled)))
+            return grammar_of(masks, None, BYTES_FOR_EACH_STORED_BYTE * len(compiled), language)

@@ -40,6 +40,10 @@ class Translation:
     value_types: tuple[tuple[str, ValueTypes], ...]
 
     @property
+    def quotes(self) -> bool:
+        return self.language.quoting is not None
+
+    @property
     def loosened(self) -> tuple[str, ...]:
         checked = (origin for origin, how in self.keywords.items() if how == "check")
         return tuple(dict.fromkeys(origin.keyword for origin in checked))
@@ -56,7 +60,19 @@ def translate(constraint: Constraint, flat: bool) -> Translation:
     """Set `flat` if the result must fit in one regex."""
     gap = None if constraint.whitespace is None else whitespace_language(constraint.whitespace)
     narrow, ordered = constraint.disable_additional_properties, constraint.strict_property_order
-    schemas, rules = _Schemas(Style(gap, narrow, ordered, flat)), None
+    schemas = _Schemas(Style(gap, narrow, ordered, flat))
+    language, keywords = _language(constraint, schemas), schemas.keywords
+    if schemas.has_quotes:
+        quoting = _Schemas(replace(schemas.style, quoting=True))
+        language = replace(language, quoting=_language(constraint, quoting))
+        keywords = keywords | {
+            origin: how for origin, how in quoting.keywords.items() if how == "check"
+        }
+    return Translation(language, keywords, tuple(schemas.value_types.items()))
+
+
+def _language(constraint: Constraint, schemas: "_Schemas") -> Language:
+    rules = None
     match constraint.shape:
         case JsonSchema(text):
             root, _ = schemas.whole(text, JsonStyle())
@@ -78,8 +94,7 @@ def translate(constraint: Constraint, flat: bool) -> Translation:
         if isinstance(expr, ex.Text):
             expr.value.encode()  # A lone surrogate raises.
     greedy = root.regular or isinstance(constraint.shape, JsonSchema)
-    language = Language(root, rules, searched_texts(root, rules, automaton), greedy)
-    return Translation(language, schemas.keywords, tuple(schemas.value_types.items()))
+    return Language(root, rules, searched_texts(root, rules, automaton), greedy)
 
 
 def _regex(source: str) -> Expr:
@@ -101,6 +116,7 @@ class _Schemas:
         self.keywords: dict[Origin, str] = {}
         self.value_types: dict[str, ValueTypes] = {}
         self.checked = True
+        self.has_quotes = False
 
     def whole(self, text: str, style: ArgumentStyle) -> tuple[Expr, Lowering]:
         document = Document(text)
@@ -115,6 +131,7 @@ class _Schemas:
         else:
             where = lowering.locate_unsatisfiable(walk.root(), Automaton(self.rules.finish()))
             raise BadRequest(f"The schema is unsatisfiable: no finite value is valid at {where}.")
+        self.has_quotes |= lowering.has_quotes
         self.keywords = {}
         for subschema in document.subschemas.values():
             self.keywords |= {
@@ -141,7 +158,8 @@ class _Schemas:
         self.keywords = before | loosened
         if lowering.value_types:
             self.value_types[title] = lowering.value_types
-        return ex.delimited(root) if lowering.lexes_greedily and not root.regular else root
+        for_backends = lowering.lexes_greedily and not self.style.quoting
+        return ex.delimited(root) if for_backends and not root.regular else root
 
     def one_text(self, lark: str, key: str, style: ArgumentStyle, title: str) -> Expr:
         root, rules = normalised(*read_lark(lark))

@@ -5,6 +5,7 @@ from endstop.grammar_cache.decode.tracking import Position, Tracker
 
 _MARGIN = 32
 """With this many tokens to spare, a sampled token is kept even if no closing is found after it."""
+_ROOM_FOR_A_VALUE = 8
 
 
 class Closer:
@@ -16,8 +17,9 @@ class Closer:
         self._left = budget
         self._ending: bytes | None = shortest.text
         self._spelling = shortest
+        self._has_overruled = False
 
-    def spend(self, position: Position) -> bytes | None:
+    def spend(self, text: bytes, position: Position) -> bytes | None:
         """Count one token. Returns None if the sampled token, which leads to `position`, is kept.
 
         If no closing fits after it, returns the text of the known closing's next token instead.
@@ -25,7 +27,7 @@ class Closer:
         """
         self._left -= 1
         ending = self._tracker.ending(position)
-        if ending is not None and self._fits(ending):
+        if ending is not None and self._fits(ending, self._spare(text, ending)):
             self._ending = ending
         elif self._ending is None or (
             ending is None and self._left > 2 * len(self._ending) + _MARGIN
@@ -33,13 +35,19 @@ class Closer:
             self._ending = None
         else:
             spelling = self._spell(self._ending)
-            self._ending = spelling.tail.text
+            self._ending, self._has_overruled = spelling.tail.text, True
             return spelling.head
         return None
 
-    def _fits(self, ending: bytes) -> bool:
+    def _spare(self, text: bytes, ending: bytes) -> int:
+        """Null beats a stub, so a value takes its place only with this many tokens to spare."""
+        if (text + ending).count(b"null") >= (self._ending or b"").count(b"null"):
+            return 0
+        return _ROOM_FOR_A_VALUE if self._has_overruled else text.endswith((b'"', b"[", b"{"))
+
+    def _fits(self, ending: bytes, spare: int) -> bool:
         # Each token is at least a byte, so an ending with few enough bytes needn't be tokenised.
-        return len(ending) <= self._left or len(self._spell(ending)) <= self._left
+        return len(ending) + spare <= self._left or len(self._spell(ending)) + spare <= self._left
 
     def _spell(self, ending: bytes) -> Spelling:
         self._spelling = self._speller.spell(ending, self._spelling)

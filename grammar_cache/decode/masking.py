@@ -1,11 +1,12 @@
 """Gives the mask at a position: from a cache, from the backend, or from our own automaton."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from endstop.contract.errors import Unavailable
 from endstop.contract.vocabulary import Vocabulary
@@ -33,6 +34,26 @@ class TokenTables:
         ]
         self.ordinary = self.mask(ordinary)
         self.unspaced = self.mask([not text.startswith(b" ") for text in vocabulary.tokens])
+        self._before: dict[str, dict[bytes, list[int]]] = {}
+
+    @cached_property
+    def first_bytes(self) -> NDArray[np.uint8]:
+        return np.frombuffer(
+            b"".join(text[:1] or b"\0" for text in self.vocabulary.tokens), np.uint8
+        )
+
+    def by_text_before(self, char: str) -> dict[bytes, list[int]]:
+        """The tokens that hold a character, by their text up to its first place after the start."""
+        if char not in self._before:
+            found, byte = defaultdict(list), char.encode()
+            for text, token in self.speller.ids.items():
+                if (index := text.find(byte, 1)) > 0:
+                    found[text[:index]].append(token)
+            self._before[char] = dict(found)
+        return self._before[char]
+
+    def ids(self, mask: Mask) -> NDArray[np.intp]:
+        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool))
 
     @cached_property
     def trie(self) -> TokenTrie:
@@ -78,7 +99,7 @@ class Masks:
         self.tokens = tokens
         self.tracker = tracker
         self._blind_spots = blind_spots
-        self._markers = tuple(markers)
+        self.markers = tuple(markers)
         self._kept: dict[Position, Mask] = {}
 
     @property
@@ -107,7 +128,7 @@ class Masks:
 
     def _add_markers(self, mask: Mask, position: Position) -> None:
         """A marker that would be read like any other text, as in a JSON string, isn't added."""
-        for token in self._markers:
+        for token in self.markers:
             text = self.tokens.vocabulary.tokens[token]
             after = self.tracker.after(position, text)
             if after is not LOST and after != self.tracker.after(position, b"x" * len(text)):

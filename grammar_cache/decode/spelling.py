@@ -35,9 +35,10 @@ class Speller:
         self.ids = {
             t: i for i, t in enumerate(vocabulary.tokens) if t and i not in vocabulary.special
         }
-        self._longest: dict[bytes, int] = {}
+        self.longest: dict[bytes, int] = {}
+        """The length of the longest token that starts with each two bytes."""
         for text in self.ids:
-            self._longest[text[:2]] = max(len(text), self._longest.get(text[:2], 0))
+            self.longest[text[:2]] = max(len(text), self.longest.get(text[:2], 0))
 
     def spell(self, text: bytes, like: Spelling | None = None) -> Spelling:
         """The spelling with the fewest tokens. Reuses any suffix that `like` shares."""
@@ -48,7 +49,7 @@ class Speller:
         steps = list(like.steps[: shared + 1])
         for size in range(shared + 1, len(text) + 1):
             start, best = len(text) - size, (_UNSPELLABLE, 1)
-            for length in range(1, min(self._longest.get(text[start : start + 2], 1), size) + 1):
+            for length in range(1, min(self.longest.get(text[start : start + 2], 1), size) + 1):
                 if steps[size - length][0] < best[0] and text[start : start + length] in self.ids:
                     best = (steps[size - length][0] + 1, length)
             steps.append(best)

@@ -10,7 +10,7 @@ from endstop.grammar_cache.language.ranges import Ranges, filler_char, overlap, 
 from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.options import MIB
 
-_SEARCH_STEPS = 300
+SEARCH_STEPS = 300
 _MOST_MEMO_BYTES = 8 * MIB
 """What one grammar may remember. It also bounds the work that one token may cause."""
 TOO_HARD = (Overworked, RecursionError)
@@ -33,10 +33,10 @@ UNTRACKED = Position(Expr())
 
 
 class Tracker:
-    def __init__(self, language: Language | None) -> None:
+    def __init__(self, language: Language | None, automaton: Automaton | None = None) -> None:
         """With no language, every position is `UNTRACKED`."""
         rules, solved = (language.rules, language.solved) if language else ({}, {})
-        self._automaton = Automaton(rules, solved, _SEARCH_STEPS)
+        self._automaton = automaton or Automaton(rules, solved, SEARCH_STEPS)
         self.start = Position(language.root) if language else UNTRACKED
         self.shortest = self.ending(self.start)
         """A shortest known text of the whole grammar."""
@@ -78,7 +78,7 @@ class Tracker:
     def is_viable(self, position: Position) -> bool:
         """Whether some text can still complete the reply, for all that is known."""
         if position.partial:
-            return bool(self._finishing(position))
+            return bool(self.finishing(position))
         state = position.state
         return state is not NOTHING and (state.plain or self._automaton.shortest(state) is not None)
 
@@ -123,14 +123,14 @@ class Tracker:
         if position.partial:
             endings = [
                 filler_char(ranges).encode()[len(position.partial) :] + rest
-                for after, ranges in self._finishing(position).items()
+                for after, ranges in self.finishing(position).items()
                 if (rest := self._ending(Position(after))) is not None
             ]
             return min(endings, key=len, default=None)
         text = self._automaton.shortest(position.state)
         return None if text is None or len(text) >= LONGEST else text.encode()
 
-    def _finishing(self, position: Position) -> dict[Expr, Ranges]:
+    def finishing(self, position: Position) -> dict[Expr, Ranges]:
         """The moves by which the unfinished character can end."""
         possible, moves = starting_with(position.partial), self.moves(position.state).items()
         return {after: found for after, ranges in moves if (found := overlap(ranges, possible))}

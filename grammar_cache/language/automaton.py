@@ -94,7 +94,13 @@ class Automaton(Derivatives):
                 return item and escape(item)
             case ex.AnyOrder():
                 return completion(expr, text)
+            case ex.SourceRun():
+                return self._text_of_run(expr)
         return self._search(expr)
+
+    def _text_of_run(self, run: ex.SourceRun) -> str | None:
+        """With no source, this only tells that a quote isn't known to be impossible."""
+        return "?"
 
     def _search(self, start: Expr) -> str | None:
         """A* search for the shortest match of an intersection or a complement."""
@@ -172,7 +178,8 @@ def _parts_of_text(expr: Expr) -> tuple[Expr, ...]:
     """The parts whose shortest texts that of `expr` is made from."""
     if isinstance(expr, ex.Cat | ex.Delimited):
         return children(expr)
-    return () if expr.nullable or isinstance(expr, ex.And | ex.Not | ex.Filled) else children(expr)
+    is_whole = expr.nullable or isinstance(expr, ex.And | ex.Not | ex.Filled | ex.SourceRun)
+    return () if is_whole else children(expr)
 
 
 def _at_most(expr: Expr) -> float:
@@ -196,7 +203,7 @@ def trimmed(root: Expr, automaton: Automaton) -> tuple[Expr, Rules]:
     def prune(expr: Expr) -> Expr | None:
         if automaton.shortest(expr) is None:
             return NOTHING
-        return expr if isinstance(expr, ex.Lexeme) else None
+        return expr if isinstance(expr, ex.Lexeme | ex.SourceRun) else None
 
     rewrite = rewriter(prune)
     return reachable(rewrite(root), lambda rule: rewrite(automaton.rules[rule]))
@@ -211,6 +218,6 @@ def searched_texts(root: Expr, rules: Rules, automaton: Automaton) -> Texts:
             seen.add(expr)
             if isinstance(expr, ex.And | ex.Not):
                 found[expr] = automaton.shortest(expr)
-            else:
+            elif not isinstance(expr, ex.SourceRun):
                 stack += children(expr)
     return found

@@ -76,19 +76,25 @@ class Derivatives:
         if self.memo_bytes > self.memo_limit:
             raise Overworked
 
-    def _first_leaves(self, state: Expr) -> Iterator[ex.Chars | str]:
-        """The classes and characters that the next character is compared with."""
+    def first_parts(self, state: Expr) -> Iterator[ex.Chars | ex.Text | ex.SourceRun]:
+        """The smallest parts that can read the next character."""
         stack, seen = [state], set()
         while stack:
             for head, _ in self._heads(stack.pop()):
                 if head not in seen:
                     seen.add(head)
-                    if isinstance(head, ex.Chars):
+                    if isinstance(head, ex.Chars | ex.Text | ex.SourceRun):
                         yield head
-                    elif isinstance(head, ex.Text):
-                        yield from head.value[:1]
                     else:
                         stack += (head,) if isinstance(head, _FOLDED) else children(head)
+
+    def _first_leaves(self, state: Expr) -> Iterator[ex.Chars | str]:
+        """The classes and characters that the next character is compared with."""
+        for part in self.first_parts(state):
+            if isinstance(part, ex.Chars):
+                yield part
+            elif isinstance(part, ex.Text):
+                yield from part.value[:1]
 
     def _heads(self, state: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Each part that can read the next character, with what follows it."""
@@ -145,7 +151,12 @@ class Derivatives:
                 after = self.step(expr.item, char)
                 keeps = expr.filler[0] == char and after is not NOTHING
                 return ex.filled(after, expr.filler[1:]) if keeps else after
+            case ex.SourceRun():
+                return self._step_run(expr, char)
         return self.step(expr, char)
+
+    def _step_run(self, run: ex.SourceRun, char: str) -> Expr:
+        return NOTHING
 
 
 _FOLDED = (ex.Ref, ex.AnyOrder, ex.Escaped)

@@ -18,7 +18,7 @@ class Expr:
     nullable: bool = field(kw_only=True, default=False)
     """Whether it matches the empty text."""
     regular: bool = field(kw_only=True, default=True)
-    """It holds no `Ref` or `AnyOrder`."""
+    """It holds no `Ref`, `AnyOrder` or `SourceRun`."""
     plain: bool = field(kw_only=True, default=True)
     """It holds no `And` or `Not`."""
 
@@ -126,6 +126,32 @@ class AnyOrder(Expr):
     """How many items have been written, as far as `order` cares."""
 
 
+class QuoteRule(NamedTuple):
+    pointer: str
+    """Of its schema."""
+    spelling: str
+    """Of these, "json" is escaped, "raw" isn't, and "number" is a numeral."""
+    follower: str
+    """The character that comes after it."""
+    least: int
+    most: int | None
+
+
+@dataclass(eq=False, slots=True)
+class SourceRun(Expr):
+    """The rest of a quote: a run of a source's text that matches `item`.
+
+    Only an automaton that has the source can read it, and no backend is given one.
+    """
+
+    item: Expr
+    rule: QuoteRule
+    starts: tuple[int, ...]
+    """Where in the source the text so far is, once there is any."""
+    length: int
+    may_end: bool
+
+
 Rules = dict[int, Expr]
 
 _E = TypeVar("_E", bound=Expr)
@@ -137,7 +163,7 @@ def make(kind: type[_E], fields: tuple[Any, ...], inside: Iterable[Expr], nullab
     key = (kind, frozenset(fields[0])) if kind is Alt or kind is And else (kind, *fields)
     made: _E | None = _interned.get(key)
     if made is None:
-        regular = kind is not Ref and kind is not AnyOrder
+        regular = kind not in (Ref, AnyOrder, SourceRun)
         plain = kind is not And and kind is not Not
         for part in inside:
             regular, plain = regular and part.regular, plain and part.plain
@@ -248,7 +274,7 @@ def ref(rule: int) -> Expr:
 
 def lexeme(item: Expr, before: Expr = EMPTY) -> Expr:
     """Mark a regular expression as one unit."""
-    if item is NOTHING or isinstance(item, Text | Lexeme):
+    if item is NOTHING or not item.regular or isinstance(item, Text | Lexeme):
         return item
     if item.nullable:
         return optional(lexeme(non_empty(item), before))
@@ -284,6 +310,16 @@ def delimited(item: Expr) -> Expr:
     if item is NOTHING or item is EMPTY:
         return item
     return make(Delimited, (item,), (item,), item.nullable)
+
+
+def source_run(
+    item: Expr,
+    rule: QuoteRule,
+    starts: tuple[int, ...] = (),
+    length: int = 0,
+    may_end: bool = False,
+) -> Expr:
+    return make(SourceRun, (item, rule, starts, length, may_end), (item,), may_end)
 
 
 def any_order(items: Iterable[Expr], other: Expr, separator: Expr, order: Order) -> Expr:

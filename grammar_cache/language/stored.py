@@ -5,6 +5,7 @@ find, so reading them takes time in proportion to their length, and no recursion
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -15,11 +16,17 @@ from endstop.grammar_cache.language.traversal import children
 
 _KINDS: list[type[Expr]] = [
     *(ex.Text, ex.Chars, ex.Cat, ex.Alt, ex.Repeat, ex.And, ex.Not, ex.Ref),
-    *(ex.Lexeme, ex.Filled, ex.Escaped, ex.Delimited, ex.AnyOrder),
+    *(ex.Lexeme, ex.Filled, ex.Escaped, ex.Delimited, ex.AnyOrder, ex.SourceRun),
 ]
 _FIELDS = {kind: [field.name for field in fields(kind) if not field.kw_only] for kind in _KINDS}
 _PARTS = {"head", "tail", "item", "before", "other", "separator"}
 _LISTS_OF_PARTS = {"options", "parts", "items"}
+_TUPLES: dict[str, Callable[[Any], Any]] = {
+    "ranges": lambda spans: tuple(map(tuple, spans)),
+    "order": ex.Order._make,
+    "rule": ex.QuoteRule._make,
+    "starts": tuple,
+}
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,19 @@ class Language:
     """The shortest text of each rule, intersection and complement."""
     lexes_greedily: bool
     """Whether a lexer that always takes the longest match reads it right."""
+    quoting: "Language | None" = None
+    """If it has quotes, the narrower language in which each is a `SourceRun`."""
 
 
 def to_bytes(language: Language) -> bytes:
+    return json.dumps(_table(language), separators=(",", ":")).encode()
+
+
+def from_bytes(data: bytes) -> Language:
+    return _language(*json.loads(data))
+
+
+def _table(language: Language) -> list[Any]:
     rows: list[list[Any]] = []
     row_of: dict[Expr, int] = {}
 
@@ -54,12 +71,13 @@ def to_bytes(language: Language) -> bytes:
 
     rules = [(rule, row(body)) for rule, body in language.rules.items()]
     solved = [(row(expr), text) for expr, text in language.solved.items()]
-    table = [row(language.root), rules, solved, language.lexes_greedily, rows]
-    return json.dumps(table, separators=(",", ":")).encode()
+    quoting = language.quoting and _table(language.quoting)
+    return [row(language.root), rules, solved, language.lexes_greedily, rows, quoting]
 
 
-def from_bytes(data: bytes) -> Language:
-    root, rules, solved, lexes_greedily, rows = json.loads(data)
+def _language(
+    root: int, rules: Any, solved: Any, lexes_greedily: bool, rows: Any, quoting: Any
+) -> Language:
     made: list[Expr] = []
     for number, nullable, *cells in rows:
         kind, values, parts = _KINDS[number], list[Any](), list[Expr]()
@@ -70,10 +88,11 @@ def from_bytes(data: bytes) -> Language:
             elif name in _PARTS:
                 parts.append(made[cell])
                 values.append(made[cell])
-            elif name == "ranges":
-                values.append(tuple(map(tuple, cell)))
+            elif isinstance(cell, list):
+                values.append(_TUPLES[name](cell))
             else:
-                values.append(ex.Order(*cell) if name == "order" else cell)
+                values.append(cell)
         made.append(ex.make(kind, tuple(values), parts, nullable))
     bodies = {rule: made[row] for rule, row in rules}
-    return Language(made[root], bodies, {made[row]: text for row, text in solved}, lexes_greedily)
+    texts = {made[row]: text for row, text in solved}
+    return Language(made[root], bodies, texts, lexes_greedily, quoting and _language(*quoting))

@@ -16,6 +16,8 @@ def children(expr: Expr) -> tuple[Expr, ...]:
             return expr.parts
         case ex.Repeat() | ex.Not() | ex.Lexeme() | ex.Filled() | ex.Escaped() | ex.Delimited():
             return (expr.item,)
+        case ex.SourceRun():
+            return (expr.item,)
         case ex.AnyOrder():
             return (*expr.items, expr.other, expr.separator)
     return ()
@@ -32,7 +34,7 @@ def descendants(*roots: Expr) -> Iterator[Expr]:
 
 
 def irregular_parts(expr: Expr) -> set[Expr]:
-    """Those of the descendants that hold a `Ref` or an `AnyOrder`."""
+    """Those of the descendants that aren't regular."""
     found, stack = set(), [expr]
     while stack:
         if not (part := stack.pop()).regular and part not in found:

@@ -89,6 +89,8 @@ def _few_values(node: Node, lowering: "Lowering") -> dict[str, Expr] | None:
     values: dict[str, Expr] = {}
     for form in lowering.forms(node):
         match form:
+            case _ if forms.quote_of(form):
+                return None
             case Values():
                 values |= {
                     t: ex.lexeme(lowering.scalar(replace(form, texts=frozenset({t}))))

@@ -18,8 +18,13 @@ from endstop.grammar_cache.language.expressions import ANY_TEXT, EMPTY, Expr, Ru
 from endstop.grammar_cache.language.traversal import rewriter
 from endstop.grammar_cache.lowering.lists import Lists
 from endstop.grammar_cache.lowering.objects import Members
-from endstop.grammar_cache.lowering.spellings import BareKeySpelling, raw, with_python_literals
-from endstop.grammar_cache.lowering.values import Lowering, Style
+from endstop.grammar_cache.lowering.spellings import (
+    BareKeySpelling,
+    raw,
+    raw_string,
+    with_python_literals,
+)
+from endstop.grammar_cache.lowering.values import Lowering, Style, with_null_filler
 from endstop.grammar_cache.patterns.languages import language_of
 from endstop.grammar_cache.schema.forms import Arrays, Form, Node, Numbers, Objects, Strings, Values
 from endstop.grammar_cache.schema.walk import Walk
@@ -71,16 +76,17 @@ class TaggedLowering(Lowering):
         scalars = []
         for form in forms:
             if isinstance(form, Strings):
-                scalars.append(raw(form.whole, end, "<"))
-            elif isinstance(form, Values):
+                scalars.append(raw_string(form, self.tags.after_value, "<"))
+            elif isinstance(form, Values) and not form.quote:
                 scalars.append(ex.cat(with_python_literals(form, lambda words: words), end))
-            elif isinstance(form, Numbers):
+            elif isinstance(form, Values | Numbers):
                 scalars.append(ex.cat(self.scalar(form), end))
         # A greedy lexer would read the start of a list as a string, and keep to that one's bounds.
         bounded = any(isinstance(form, Strings) and form.whole is not ANY_TEXT for form in forms)
         containers = self.containers(forms)
         self.lexes_greedily &= not (bounded and containers)
-        return ex.alt(ex.lexeme(ex.alt(*scalars)), ex.cat(ex.alt(*containers), ex.lexeme(end)))
+        value = ex.alt(ex.lexeme(ex.alt(*scalars)), ex.cat(ex.alt(*containers), ex.lexeme(end)))
+        return with_null_filler(value, forms, self.tags.after_value.text)
 
 
 class _TaggedMembers(Members):

@@ -124,6 +124,8 @@ class Members:
     def _key_language(self) -> Expr:
         found = []
         for form in self._lowering.forms(self._form.keys):
+            if quote := forms.quote_of(form):
+                raise BadRequest(f"{quote} is for a value. A key can't be quoted.")
             if isinstance(form, Strings):
                 found.append(form.whole)
             elif isinstance(form, Values):

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 
-from endstop.contract.arguments import AFTER_STRING, PYTHON_LITERALS, BareKeyStyle
+from endstop.contract.arguments import AFTER_STRING, PYTHON_LITERALS, BareKeyStyle, Mark, exactly
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import ANY_TEXT, Expr
 from endstop.grammar_cache.lowering.numerals import literals
+from endstop.grammar_cache.lowering.quotes import string_run
 from endstop.grammar_cache.patterns.languages import language_of
 from endstop.grammar_cache.schema.forms import Strings, Values, spelled
 
@@ -25,7 +26,9 @@ def quoted(form: Strings) -> Expr:
 
     Free text may use any escape. Other strings have one spelling, so no escape can disguise a key.
     """
-    if form.language is ex.ANY_TEXT:
+    if form.quote:
+        content = string_run(form)
+    elif form.language is ex.ANY_TEXT:
         content = ex.repeat(_ANY_SPELLING, form.count.least, form.count.most)
     else:
         content = ex.escaped(form.whole)
@@ -36,6 +39,12 @@ def raw(language: Expr, end: Expr, following: str) -> Expr:
     """Unescaped strings, each with its `end`. None holds an `end` before one of `following`."""
     early_end = ex.cat(ANY_TEXT, end, ex.one_of(following), ANY_TEXT)
     return ex.both(ex.cat(language, end), ex.negate(early_end))
+
+
+def raw_string(form: Strings, end: Mark, following: str) -> Expr:
+    if form.quote:
+        return ex.cat(string_run(form, end.text), language_of(end.pattern))
+    return raw(form.whole, language_of(end.pattern), following)
 
 
 def with_python_literals(form: Values, string: Callable[[Expr], Expr]) -> Expr:
@@ -64,10 +73,10 @@ class JsonSpelling:
 
 class BareKeySpelling(JsonSpelling):
     def __init__(self, style: BareKeyStyle) -> None:
-        self._quote = ex.text(style.quote)
+        self._quote, self._end = ex.text(style.quote), exactly(style.quote)
 
     def string(self, form: Strings) -> Expr:
-        return ex.cat(self._quote, raw(form.whole, self._quote, AFTER_STRING))
+        return ex.cat(self._quote, raw_string(form, self._end, AFTER_STRING))
 
     def values(self, form: Values) -> Expr:
         return with_python_literals(form, lambda words: ex.cat(self._quote, words, self._quote))

@@ -14,6 +14,7 @@ from endstop.grammar_cache.lowering.arrays import items
 from endstop.grammar_cache.lowering.lists import Lists
 from endstop.grammar_cache.lowering.numerals import numerals
 from endstop.grammar_cache.lowering.objects import Members
+from endstop.grammar_cache.lowering.quotes import by_type, number_run
 from endstop.grammar_cache.lowering.spellings import JsonSpelling
 from endstop.grammar_cache.schema.document import Origin, Subschema
 from endstop.grammar_cache.schema.forms import (
@@ -22,9 +23,11 @@ from endstop.grammar_cache.schema.forms import (
     Node,
     Numbers,
     Objects,
+    Scalars,
     Shallow,
     Strings,
     Values,
+    quote_of,
 )
 from endstop.grammar_cache.schema.walk import Walk, pointer_of
 
@@ -44,6 +47,8 @@ class Style:
     gated: bool = True
     """Keep required keys in the schema's order."""
     spelling: JsonSpelling = field(default_factory=JsonSpelling)
+    quoting: bool = False
+    """Hold quotes to a source. Otherwise they are like any other value."""
 
 
 class Lowering:
@@ -56,6 +61,7 @@ class Lowering:
         self.rules = rules
         self.lexes_greedily = True
         """Whether a greedy lexer reads every document rightly."""
+        self.has_quotes = False
         self._automaton = Automaton()
         self._scalars: dict[Form, Expr] = {}
 
@@ -70,9 +76,10 @@ class Lowering:
     def value(self, node: Node) -> Expr:
         forms = self.forms((Shallow(FLAT_DEPTH),) if self.style.flat and not node else node)
         scalars = (self.scalar(form) for form in forms if not isinstance(form, Arrays | Objects))
-        return ex.alt(ex.lexeme(ex.alt(*scalars)), *self.containers(forms))
+        value = ex.alt(ex.lexeme(ex.alt(*scalars)), *self.containers(forms))
+        return with_null_filler(value, forms)
 
-    def scalar(self, form: Values | Strings | Numbers) -> Expr:
+    def scalar(self, form: Scalars) -> Expr:
         self._scalars[form] = self._scalars.get(form) or self._scalar(form)
         return self._scalars[form]
 
@@ -83,7 +90,11 @@ class Lowering:
     def forms(self, node: Node) -> list[Form]:
         cases = self._walk.cases(node, self.style.narrow)
         self.loosened.update(*(case.loosened for case in cases))
-        return [case.form for case in cases]
+        forms = [case.form for case in cases]
+        self.has_quotes |= any(map(quote_of, forms))
+        if self.style.quoting:
+            return [part for form in forms for part in by_type(form)]
+        return [replace(f, quote=None) if isinstance(f, Scalars) and f.quote else f for f in forms]
 
     def locate_unsatisfiable(self, node: Node, automaton: Automaton) -> str:
         """The pointer and keywords of the innermost required value that is unsatisfiable."""
@@ -98,11 +109,13 @@ class Lowering:
         )
         return f"{pointer_of(node)} ({', '.join(keywords)})"
 
-    def _scalar(self, form: Values | Strings | Numbers) -> Expr:
+    def _scalar(self, form: Scalars) -> Expr:
+        if form.quote and not isinstance(form, Strings):
+            return number_run(self._scalar(replace(form, quote=None)), form.quote)
         if isinstance(form, Values):
             return self.style.spelling.values(form)
         if isinstance(form, Strings):
-            if isinstance(form.whole, ex.And) and len(form.whole.parts) > 2:
+            if isinstance(form.whole, ex.And) and len(form.whole.parts) > 2 and not form.quote:
                 # With several lookaheads, llguidance hits its work limit in the middle of a reply.
                 form = Strings(with_fewer_intersections(form.whole))
             is_empty = self._automaton.shortest(form.whole) is None
@@ -136,6 +149,12 @@ class Lowering:
             return ex.cat(ex.text(brackets[0]), self.lists.gap, inside, ex.text(brackets[1]))
 
         return self.rules.rule((self, form, one_of_several), build)
+
+
+def with_null_filler(value: Expr, forms: list[Form], end: str = "") -> Expr:
+    """A closing writes null where it may, since any other filler could pass for an answer."""
+    nullable = any(isinstance(form, Values) and "null" in form.texts for form in forms)
+    return ex.filled(value, "null" + end) if nullable else value
 
 
 def _needed(form: Form) -> Iterator[Node]:

@@ -26,8 +26,12 @@ class CompilePool:
         compiled: tuple[Plan, bytes] = await self._call(about, "compile", wanted, depth)
         return compiled
 
-    async def explain(self, plan: Plan, examples: Sequence[str] | None) -> dict[str, Any]:
-        report: dict[str, Any] = await self._call(plan.constraint, "explain", plan, examples)
+    async def explain(
+        self, plan: Plan, examples: Sequence[str] | None, source: str | None
+    ) -> dict[str, Any]:
+        report: dict[str, Any] = await self._call(
+            plan.constraint, "explain", plan, examples, source
+        )
         return report
 
     def close(self) -> None:

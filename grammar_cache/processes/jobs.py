@@ -9,7 +9,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.compile.explaining import explain
 from endstop.grammar_cache.compile.limits import check_compiled_size, check_depth
-from endstop.grammar_cache.validate.checking import Violation, find_violation
+from endstop.grammar_cache.validate.checking import Spans, Violation, find_quotes, find_violation
 
 _SAMPLE = JsonSchema('{"type":"object","properties":{"a":{"type":"boolean"}},"required":["a"]}')
 WARM_UP = Constraint(_SAMPLE)
@@ -35,8 +35,13 @@ class Jobs:
                 refusals.append(error)
         raise refusals[0]
 
-    def explain(self, plan: Plan, examples: Sequence[str] | None) -> dict[str, Any]:
-        return explain(self._compiler, plan, examples)
+    def explain(
+        self, plan: Plan, examples: Sequence[str] | None, source: str | None
+    ) -> dict[str, Any]:
+        return explain(self._compiler, plan, examples, source)
 
     def check(self, schema: str, document: str, only: str) -> Violation | None:
         return find_violation(schema, document, only)
+
+    def find_quotes(self, schema: str, document: str, source: str) -> Violation | Spans:
+        return find_quotes(schema, document, source)

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
-from endstop.grammar_cache.schema.dialect import parse_json, subschemas
+from endstop.grammar_cache.schema.dialect import QUOTE, parse_json, subschemas
 from endstop.grammar_cache.schema.document import KEYWORDS, REFERENCES, Origin
 from endstop.grammar_cache.schema.formats import FORMATS
 
@@ -18,7 +18,7 @@ _SPELLINGS = {name.lower(): name for name in (*KEYWORDS, *_ANNOTATIONS)} | {
     "max": "maximum",
     "regex": "pattern",
 }
-_STRING_BOUNDS = {"maxLength", "enum", "const", "pattern", *REFERENCES}
+_STRING_BOUNDS = {"maxLength", "enum", "const", "pattern", QUOTE, *REFERENCES}
 _LIST_BOUNDS = {"maxItems", "enum", "const", *REFERENCES}
 
 
@@ -44,7 +44,8 @@ def _on_inert(schema: dict[str, Any], inert: list[str]) -> Iterator[tuple[str, s
         if keyword == "description":
             yield (
                 "unseen_description",
-                "The model doesn't see a schema's descriptions. Put them in the prompt.",
+                "The model doesn't see a schema's descriptions. Set `show_schema`, or put them "
+                "in the prompt.",
             )
         elif keyword in KEYWORDS and "$ref" in schema:
             yield "ignored_keyword", f"Up to draft 7, `{keyword}` has no effect beside `$ref`."
@@ -54,8 +55,9 @@ def _on_inert(schema: dict[str, Any], inert: list[str]) -> Iterator[tuple[str, s
             near = difflib.get_close_matches(str(schema[keyword]), FORMATS, 1, 0.65)
             guess = f" Did you mean `{near[0]}`?" if near else ""
             yield "ignored_keyword", f"The format `{schema[keyword]}` isn't enforced.{guess}"
-        elif keyword not in KEYWORDS and keyword not in _ANNOTATIONS and keyword[:2] != "x-":
-            for meant in difflib.get_close_matches(keyword.lower(), _SPELLINGS, 1, 0.75):
+        elif keyword not in KEYWORDS and keyword not in _ANNOTATIONS:
+            known = [QUOTE] if keyword[:2] == "x-" else _SPELLINGS
+            for meant in difflib.get_close_matches(keyword.lower(), known, 1, 0.75):
                 message = f"`{keyword}` is not a keyword. Did you mean `{_SPELLINGS[meant]}`?"
                 yield "misspelt_keyword", message
 

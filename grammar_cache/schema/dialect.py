@@ -13,6 +13,7 @@ from typing import Any
 from endstop.contract.errors import BadRequest
 
 DRAFTS = ("draft-03", "draft-04", "draft-06", "draft-07", "2019-09", "2020-12")
+QUOTE = "x-quote"
 
 _DATA = {"const", "default", "enum", "example", "examples", "dependentRequired"}
 _MAPS_OF_SCHEMAS = {
@@ -37,7 +38,7 @@ class Schema:
     def applicable(self, subschema: dict[str, Any]) -> dict[str, Any]:
         """Up to draft 7, the siblings of `$ref` are annotations."""
         if "$ref" in subschema and self.draft.startswith("draft-"):
-            return {key: subschema[key] for key in ("$ref", "nullable") if key in subschema}
+            return {key: subschema[key] for key in ("$ref", "nullable", QUOTE) if key in subschema}
         return subschema
 
 

@@ -11,7 +11,13 @@ from referencing.exceptions import Unresolvable
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.patterns.languages import read_pattern
 from endstop.grammar_cache.patterns.syntax import PatternError
-from endstop.grammar_cache.schema.dialect import Number, pointer_step, read_schema, subschemas
+from endstop.grammar_cache.schema.dialect import (
+    QUOTE,
+    Number,
+    pointer_step,
+    read_schema,
+    subschemas,
+)
 from endstop.grammar_cache.schema.formats import FORMATS
 
 TYPES = ("null", "boolean", "string", "number", "integer", "array", "object")
@@ -61,7 +67,7 @@ KEYWORDS: dict[str, tuple[str, Test]] = {
             "a whole number, 0 or more",
             lambda v: _number(v) and v >= 0 and v == int(v),
         ),
-        ("uniqueItems nullable", "true or false", _is(bool)),
+        (f"uniqueItems nullable {QUOTE}", "true or false", _is(bool)),
         ("required", "a list of strings", _names),
         ("items", "a schema or a list of schemas", lambda v: _schema(v) or _list_of(_schema)(v)),
         (
@@ -167,6 +173,8 @@ class Document:
 def _constrains(keyword: str, value: Any) -> bool:
     if keyword == "format":
         return str(value) in FORMATS
+    if keyword == QUOTE:
+        return value is not False
     return value is True if keyword == "nullable" else keyword in KEYWORDS
 
 

@@ -58,6 +58,7 @@ class Values:
     """Scalars, each in the one spelling that `spelled` gives it."""
     integer: bool = True
     """Whole numbers are written with no point or exponent."""
+    quote: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Count:
 class Strings:
     language: Expr = ANY_TEXT
     count: Count = Count()
+    quote: Origin | None = None
+    """The `x-quote` that holds it to the source. To `not` and `oneOf`, that is an annotation."""
 
     @property
     def whole(self) -> Expr:
@@ -115,6 +118,7 @@ class Numbers:
     avoided_steps: frozenset[tuple[Fraction, Origin]] = frozenset()
     """No value is a multiple of any of these."""
     step_origin: Origin | None = field(default=None, compare=False)
+    quote: Origin | None = None
 
     def __contains__(self, value: Fraction) -> bool:
         return (
@@ -210,7 +214,8 @@ class Objects:
         return replace(self, clauses=(*self.clauses, Clause({name: node})), required=required)
 
 
-Form = Values | Strings | Numbers | Arrays | Objects
+Scalars = Values | Strings | Numbers
+Form = Scalars | Arrays | Objects
 
 
 class Intent(IntEnum):
@@ -254,6 +259,10 @@ def spelled(scalar: Any) -> str:
     return json.dumps(scalar, ensure_ascii=False)
 
 
+def quote_of(form: Form) -> Origin | None:
+    return form.quote if isinstance(form, Scalars) else None
+
+
 def is_number(text: str) -> bool:
     return text[0] in "-0123456789"
 
@@ -281,9 +290,9 @@ def meet(a: Form, b: Form) -> Form | None:
         case (Values() as values, other) | (other, Values() as values):
             texts = allowed(values, other)
             integer = values.integer or (isinstance(other, Numbers) and other.integer)
-            return Values(texts, integer) if texts else None
+            return Values(texts, integer, values.quote or quote_of(other)) if texts else None
         case Strings(), Strings():
-            return Strings(ex.both(a.language, b.language), a.count & b.count)
+            return Strings(ex.both(a.language, b.language), a.count & b.count, a.quote or b.quote)
         case Numbers(), Numbers():
             return Numbers(
                 max(filter(None, (a.low, b.low)), default=None),
@@ -293,6 +302,7 @@ def meet(a: Form, b: Form) -> Form | None:
                 a.holes | b.holes,
                 a.avoided_steps | b.avoided_steps,
                 a.step_origin or b.step_origin,
+                a.quote or b.quote,
             )
         case Arrays(), Arrays():
             width = max(len(a.prefix), len(b.prefix))

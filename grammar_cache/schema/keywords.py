@@ -1,6 +1,7 @@
 """Turns a subschema's own keywords into cases. `walk.py` handles `allOf`, `$ref` and the like."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.patterns.languages import language_of, read_pattern
 from endstop.grammar_cache.schema import forms
+from endstop.grammar_cache.schema.dialect import QUOTE
 from endstop.grammar_cache.schema.document import TYPES, Subschema
 from endstop.grammar_cache.schema.formats import FORMATS
 from endstop.grammar_cache.schema.forms import Case, Count, Form, Intent, Node
@@ -15,7 +17,7 @@ from endstop.grammar_cache.schema.forms import Case, Count, Form, Intent, Node
 NodeOf = Callable[[Any], Node]
 
 _KEYWORDS_OF = {
-    "string": {"pattern", "format", "minLength", "maxLength"},
+    "string": {"pattern", "format", "minLength", "maxLength", QUOTE},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
     "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"},
     "object": {
@@ -72,11 +74,12 @@ def literal_cases(values: list[Any], stated_type: Any = ()) -> list[Case]:
 
 
 def _form(name: str, subschema: Subschema, node_of: NodeOf) -> Form:
+    quote = subschema.origin(QUOTE) if QUOTE in subschema.keywords else None
     match name:
         case "string":
-            return _strings(subschema.keywords)
+            return replace(_strings(subschema.keywords), quote=quote)
         case "number" | "integer":
-            return _numbers(subschema, integer=name == "integer")
+            return replace(_numbers(subschema, integer=name == "integer"), quote=quote)
         case "array":
             return _arrays(subschema, node_of)
         case "object":
@@ -89,7 +92,7 @@ def _count(keywords: dict[str, Any], noun: str, least: int = 0) -> Count:
     return Count(int(keywords.get(f"min{noun}", least)), None if most is None else int(most))
 
 
-def _strings(keywords: dict[str, Any]) -> Form:
+def _strings(keywords: dict[str, Any]) -> forms.Strings:
     language = ex.ANY_TEXT
     if "pattern" in keywords:
         language = read_pattern(keywords["pattern"], anchored=False).language
@@ -98,7 +101,7 @@ def _strings(keywords: dict[str, Any]) -> Form:
     return forms.Strings(language, _count(keywords, "Length"))
 
 
-def _numbers(subschema: Subschema, integer: bool) -> Form:
+def _numbers(subschema: Subschema, integer: bool) -> forms.Numbers:
     keywords = subschema.keywords
 
     def bounds(name: str, offset: int) -> list[forms.Bound]:

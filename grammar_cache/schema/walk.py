@@ -8,6 +8,7 @@ from typing import Any
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.schema import forms
+from endstop.grammar_cache.schema.dialect import QUOTE
 from endstop.grammar_cache.schema.document import REFERENCES, Document, Origin, Subschema
 from endstop.grammar_cache.schema.forms import (
     NEVER,
@@ -178,6 +179,11 @@ class Walk:
         for keyword, factor in factors:
             cases = self._meet(cases, factor, subschema.origin(keyword), essential=factor is own)
         cases = [replace(case, form=self._unevaluated(subschema, case.form)) for case in cases]
+        if QUOTE in order and cases and not any(forms.quote_of(case.form) for case in cases):
+            raise BadRequest(
+                f"{subschema.origin(QUOTE)} is for a string or a number. "
+                "For a list, put it in `items`."
+            )
         return [*cases, Case(forms.NULL, Intent.NAMED)] if "nullable" in order else cases
 
     def _factors(self, subschema: Subschema) -> Iterator[tuple[str, list[Case]]]:

@@ -13,7 +13,12 @@ from referencing.exceptions import Unresolvable
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.patterns.syntax import PatternError
 from endstop.grammar_cache.schema.dialect import Number, pointer_step, read_schema
+from endstop.grammar_cache.validate.source_text import SourceText, Span
 from endstop.grammar_cache.validate.validators import JsonObject, Validator
+
+Spans = dict[str, Span]
+"""By the pointer of each value."""
+_UNSHARED: dict[type, type] = {kind: type(kind.__name__, (kind,), {}) for kind in (str, int)}
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,33 @@ def find_violation(schema: str, document: str, only: str = "") -> Violation | No
     return found or (_validate(schema, rounded, only) if rounded != exact else None)
 
 
-def _validate(schema: str, value: Any, only: str) -> Violation | None:
+def find_quotes(schema: str, document: str, source: str) -> Violation | Spans:
+    """Where in the source each quote of an otherwise valid document is, or one that isn't there."""
+    text, pointers, spans = SourceText(source), dict[int, str](), Spans()
+
+    def with_identity(value: Any, pointer: str) -> Any:
+        if isinstance(value, dict):
+            return {k: with_identity(v, f"{pointer}/{pointer_step(k)}") for k, v in value.items()}
+        if isinstance(value, list):
+            return [with_identity(item, f"{pointer}/{index}") for index, item in enumerate(value)]
+        # Python shares short strings and small integers, but no instance of a subclass.
+        value = _UNSHARED[type(value)](value) if type(value) in _UNSHARED else value
+        pointers[id(value)] = pointer
+        return value
+
+    def is_quoted(value: Any) -> bool:
+        if span := text.span_of(value):
+            spans[pointers[id(value)]] = span
+        return span is not None
+
+    return _validate(schema, with_identity(_parse(document, Number), ""), "", is_quoted) or spans
+
+
+def _validate(
+    schema: str, value: Any, only: str, is_quoted: Callable[[Any], bool] | None = None
+) -> Violation | None:
     try:
-        errors = _validator(schema).errors(value)
+        errors = _validator(schema).errors(value, is_quoted)
         error = next((each for each in errors if only in ("", each.validator)), None)
     except Unresolvable as cause:
         raise BadRequest(f"The $ref {cause.ref!r} points to nothing in the schema.") from None

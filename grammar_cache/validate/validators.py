@@ -17,7 +17,7 @@ from referencing import Registry
 from referencing.jsonschema import lookup_recursive_ref
 
 from endstop.grammar_cache.patterns.matching import compile_pattern
-from endstop.grammar_cache.schema.dialect import Schema, subschemas
+from endstop.grammar_cache.schema.dialect import QUOTE, Schema, subschemas
 from endstop.grammar_cache.validate.format_checks import FORMAT_CHECKS
 
 Errors = Iterator[ValidationError]
@@ -35,6 +35,7 @@ _STOCK = {name: keyword for d in _DRAFTS.values() for name, keyword in d.VALIDAT
 
 _verdicts: ContextVar[dict[tuple[int, int], bool] | None] = ContextVar("verdicts")
 """Whether a value is valid under a subschema, by their ids, in the document being checked."""
+_is_quoted: ContextVar[Callable[[Any], bool] | None] = ContextVar("is_quoted")
 
 
 class JsonObject(dict[str, Any]):
@@ -56,7 +57,9 @@ class Validator:
         self._is_dynamic = any("$dynamicRef" in each or "$recursiveRef" in each for each in found)
         self._validator = _validator_class(schema.draft)(schema.root, registry=Registry())
 
-    def errors(self, value: Any) -> Errors:
+    def errors(self, value: Any, is_quoted: Callable[[Any], bool] | None) -> Errors:
+        """Without `is_quoted`, `x-quote` is an annotation, as it is to any other validator."""
+        _is_quoted.set(is_quoted)
         # With a dynamic reference, a verdict also depends on the way to the subschema.
         _verdicts.set(None if self._is_dynamic else {})
         yield from self._validator.iter_errors(value)
@@ -89,7 +92,9 @@ def _unless_nullable(keyword: Keyword) -> Keyword:
 
 
 def _is_whole(_checker: Any, value: Any) -> bool:
-    return type(value) is int or (isinstance(value, Decimal) and value == value.to_integral_value())
+    if isinstance(value, Decimal):
+        return value == value.to_integral_value()
+    return isinstance(value, int) and not isinstance(value, bool)
 
 
 def _holds(validator: Any, subschema: Any, value: Any) -> bool:
@@ -171,6 +176,13 @@ def _format(_validator: Any, name: Any, value: Any, _schema: Any) -> Errors:
     check = FORMAT_CHECKS.get(str(name))
     if check and isinstance(value, str) and not check(value):
         yield ValidationError(f"{value!r} is not a valid {name}")
+
+
+def _quote(_validator: Any, wanted: Any, value: Any, _schema: Any) -> Errors:
+    is_quoted = _is_quoted.get()
+    applies = wanted and isinstance(value, str | int | Decimal) and not isinstance(value, bool)
+    if is_quoted and applies and not is_quoted(value):
+        yield ValidationError(f"{value!r} is not in the source")
 
 
 def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Errors:
@@ -258,6 +270,7 @@ def _applying(validator: Any, schema: Any, value: Any) -> Iterator[tuple[Any, di
 
 
 _KEYWORDS: dict[str, Keyword] = {
+    QUOTE: _quote,
     "$ref": _ref,
     "additionalItems": _additional_items,
     "additionalProperties": _additional_properties,

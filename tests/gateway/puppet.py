@@ -20,7 +20,7 @@ from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.grammar_cache.cache import Prepared
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
-from endstop.grammar_cache.validate.checking import find_violation
+from endstop.grammar_cache.validate.checking import find_quotes, find_violation
 from endstop.worker.decode.choice import Choice
 from tests.gateway.rig import Rig
 from tests.processes import wait_until
@@ -49,6 +49,9 @@ class Grammars:
 
     async def check(self, schema, text, *options):
         return find_violation(schema.text, text, *options)
+
+    async def find_quotes(self, schema, text, source):
+        return find_quotes(schema.text, text, source)
 
 
 class Puppet(Rig):
@@ -80,6 +83,7 @@ class Puppet(Rig):
         text = self.say(self.prompt()) if callable(self.say) else self.say
         vocabulary, self.forced = self.grammars.vocabulary, b""
         grammar = request.plan and self.grammars.grammar(request.plan)
+        grammar = grammar.bind(request.source) if grammar and request.plan.quotes else grammar
         choice, script = Choice(request, 0, vocabulary, grammar), self._encode(text + "</s>")
         while not choice.finished:
             row = choice.row()

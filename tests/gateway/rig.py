@@ -114,7 +114,7 @@ class ScriptedGrammars:
             return Violation(error.validator, "", error.message)
         return None
 
-    async def explain(self, constraint, examples):
+    async def explain(self, constraint, examples, source):
         return {"schema": json.loads(getattr(constraint.shape, "text", "null"))}
 
 

@@ -79,7 +79,7 @@ def test_a_request_that_fails_fails_alone(fault, tiny_llama, monkeypatch):
     class BrokenGrammar:
         complete = False
 
-        def guide(self, budget):
+        def guide(self, budget, stop_repetition):
             return self
 
         def mask(self):

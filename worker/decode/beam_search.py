@@ -12,8 +12,13 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Ranking
 
-CANDIDATES_PER_BEAM = 4
+_CANDIDATES = 4
 """Each beam offers this times the width, as some candidates finish or repeat another's text."""
+_CONSTRAINED_CANDIDATES = 16
+"""Under a constraint, most of them may be the starts of the same few words."""
+_RESERVE = 8
+_REVIVALS = 32
+"""These times the width bound how many beams are set aside, and how often one is taken up again."""
 
 
 @dataclass(eq=False)
@@ -25,6 +30,8 @@ class _Beam:
     text: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     ranking: Ranking | None = None
     """The candidates for its next token, kept until every beam has been ranked."""
+    tried: int = 0
+    """How many of those candidates have had their turn."""
 
 
 class BeamSearch:
@@ -37,6 +44,14 @@ class BeamSearch:
         self._live: dict[Choice, _Beam] = {}
         self._finished: dict[str, _Beam] = {}
         self._best_spellings: dict[bytes, float] = {}
+        self._reserve: list[tuple[float, _Beam]] = []
+        """Under a constraint, beams that left candidates untried, with the best one's score."""
+        self._revivals = _REVIVALS * self._width
+        self._repeat: tuple[_Beam, _Beam] | None = None
+        """The best successor of this step that was only another spelling, after its parent."""
+        self.candidates = self._width * (
+            _CONSTRAINED_CANDIDATES if first.request.plan else _CANDIDATES
+        )
         self._keep(_Beam(first, events=tuple(first.begin())))
 
     @property
@@ -51,9 +66,13 @@ class BeamSearch:
         return self._live[choice].ranking is not None
 
     def advance(self, now: float) -> dict[Choice, list[Choice]]:
-        """Take a step, once every beam is ranked. Say which new beams follow from each old one."""
+        """Take a step, once every beam is ranked. Say which new beams follow from each old one.
+
+        Any other beam in `choices` has been revived, and has to be computed again.
+        """
         children: dict[Choice, list[Choice]] = {choice: [] for choice in self._live}
         parents, self._live = list(self._live.values()), {}
+        self._repeat = None
         for rank, (parent, beam) in enumerate(self._successors(parents, now)):
             if not beam.choice.finished:
                 children[parent.choice].append(beam.choice)
@@ -63,6 +82,12 @@ class BeamSearch:
             self._keep(beam)
             if len(self._live) == self._width:
                 break
+        if not (self._live or self._finished) and (repeat := self._repeat):
+            children[repeat[0].choice] += [] if repeat[1].choice.finished else [repeat[1].choice]
+            self._keep(repeat[1])
+        self._set_aside(parents)
+        if not self._live:
+            self._revive()
         if self._is_decided():
             self._live = {}
             return {choice: [] for choice in children}
@@ -85,19 +110,23 @@ class BeamSearch:
     def _successors(self, parents: list[_Beam], now: float) -> Iterator[tuple[_Beam, _Beam]]:
         """Best first. Forking is costly, so a candidate is forked only when it is reached."""
         order = count()
-        queue: list[tuple[float, int, _Beam, int | _Beam]] = [
-            (-parent.score - score, next(order), parent, token)
-            for parent in parents
-            if parent.ranking
-            for token, score in parent.ranking.best
-        ]
-        heapq.heapify(queue)
+        queue: list[tuple[float, int, _Beam, int | _Beam]] = []
+
+        def offer_next(parent: _Beam) -> None:
+            best = parent.ranking.best if parent.ranking else []
+            for token, score in best[parent.tried : parent.tried + 1]:
+                heapq.heappush(queue, (-parent.score - score, next(order), parent, token))
+
+        for parent in parents:
+            offer_next(parent)
         taken: set[tuple[_Beam, int | None]] = set()
         while queue:
             _, _, parent, step = heapq.heappop(queue)
             if isinstance(step, _Beam):
                 beam = step
             else:
+                parent.tried += 1
+                offer_next(parent)
                 choice = parent.choice.fork()
                 token = choice.accept(step)
                 if (parent, token) in taken:
@@ -109,6 +138,24 @@ class BeamSearch:
                     continue
             if self._request.plan is None or self._is_best_spelling(beam):
                 yield parent, beam
+            else:
+                self._repeat = self._repeat or (parent, beam)
+
+    def _set_aside(self, parents: list[_Beam]) -> None:
+        for parent in parents if self._request.plan else ():
+            untried = parent.ranking.best[parent.tried :] if parent.ranking else []
+            if untried and len(self._reserve) < _RESERVE * self._width:
+                # A fork holds no pages, and the ranking would hold the whole batch's logits.
+                kept = replace(parent, choice=parent.choice.fork(), ranking=None)
+                self._reserve.append((parent.score + untried[0][1], kept))
+
+    def _revive(self) -> None:
+        """Spellings of a few texts can fill every beam. Then others are sought where they left."""
+        if len(self._finished) < self._width:
+            self._reserve.sort(key=lambda entry: entry[0])
+            for _ in range(min(self._width, self._revivals, len(self._reserve))):
+                self._keep(self._reserve.pop()[1])
+                self._revivals -= 1
 
     def _extended(self, parent: _Beam, choice: Choice, token: int | None, now: float) -> _Beam:
         assert parent.ranking
@@ -118,6 +165,8 @@ class BeamSearch:
             text.update(self._vocabulary.tokens[token])
             if self._request.logprobs is not None:
                 logprob = parent.ranking.logprob(token, self._request.logprobs)
+            if self._request.field_report:
+                choice.weigh(token, parent.ranking.odds(token))
         choice.clock(now)
         return _Beam(choice, score, (*parent.events, *choice.record(token, logprob)), text)
 

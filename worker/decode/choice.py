@@ -1,14 +1,14 @@
 """One choice of one request: what it may say next, and when it ends."""
 
 import secrets
-from collections.abc import Iterable
+from collections import abc
 from copy import copy
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from endstop.contract.events import Event, Finished, Logprob
+from endstop.contract.events import LOWEST_LOGPROB, Event, Finished, Logprob
 from endstop.contract.guide import DraftHint, Grammar, Guide
 from endstop.contract.request import Request
 from endstop.contract.vocabulary import Vocabulary
@@ -16,6 +16,20 @@ from endstop.worker.decode.detokenizer import Detokenizer
 from endstop.worker.decode.reasoning import ReasoningState, Undecided, starting_state
 from endstop.worker.decode.rows import Row, uniform
 from endstop.worker.schedule.sequence import Sequence
+
+
+class _Link(NamedTuple):
+    """A list that forks share."""
+
+    last: Logprob
+    before: "_Link | None"
+
+    def unrolled(self) -> tuple[Logprob, ...]:
+        found, link = [self.last], self.before
+        while link:
+            found.append(link.last)
+            link = link.before
+        return tuple(reversed(found))
 
 
 class Choice(Sequence):
@@ -43,6 +57,9 @@ class Choice(Sequence):
         self._end_tokens = stops.token_ids | (frozenset() if stops.ignore_eos else vocabulary.eos)
         self._hidden = vocabulary.special if request.skip_special_tokens else frozenset()
         self._grammar = grammar
+        self.option_scores: abc.Sequence[float] = ()
+        """They may be filled in after it has ended, but before its events are sent."""
+        self._odds: _Link | None = None
         self._guide = self._new_guide()
         may_stop_after = grammar.completeness() if grammar and stops.strings else None
         self._detokenizer = Detokenizer(request, vocabulary, may_stop_after)
@@ -72,6 +89,11 @@ class Choice(Sequence):
     def hint(self) -> DraftHint | None:
         return self._guide.hint if self._guide else None
 
+    @property
+    def starts_answer(self) -> bool:
+        """Whether its next token may be the answer's first."""
+        return self._answer_start == self.drawn and not self._reasoning and not self._in_header
+
     def rows(self, draft: list[int]) -> list[Row]:
         """The next token's row, and one after each draft token, up to the first that is ruled out.
 
@@ -94,7 +116,7 @@ class Choice(Sequence):
         number = uniform(self._seed, self.index, request.attempt, self.drawn)
         row = Row(request.sampling, number, None, (), self.tokens, len(request.prompt))
         opening = self._undecided.next_tokens() if self._undecided else ()
-        if self._undecided and self._undecided.thinking.header:
+        if self._in_header:
             row.mask = _with_tokens(np.zeros(self._mask_words, np.int32), opening)
         elif self._guide:
             row.mask = self._guide.mask()
@@ -111,13 +133,20 @@ class Choice(Sequence):
             allowed = not self._guide or int(self._guide.mask()[token // 32]) >> token % 32 & 1
             ends = token in self._end_tokens
             self._decide(None if ends else undecided.after(token, bool(allowed)))
-            if self._undecided and undecided.thinking.header:
+            if self._in_header:
                 return token
         if self._reasoning:
             token, self._at_marker = self._reasoning.steer(token, token in self._end_tokens)
             return token
         self._at_end_token = token in self._end_tokens and self._may_end()
         return self._guide.advance(token) if self._guide and not self._at_end_token else token
+
+    def weigh(self, token: int, odds: Logprob) -> None:
+        """Between `accept` and `record`. `odds` is the sampled token's, which may be overruled."""
+        if self._guide and self.drawn >= self._answer_start:
+            if token != odds.token:
+                odds = Logprob(token, dict(odds.top).get(token, LOWEST_LOGPROB), odds.top)
+            self._odds = _Link(odds, self._odds)
 
     def clock(self, now: float) -> float | None:
         """Note when a token was drawn, and return the time since the one before."""
@@ -155,9 +184,15 @@ class Choice(Sequence):
         self._chunk_credit %= 1
         return [delta]
 
+    @property
+    def _in_header(self) -> bool:
+        return bool(self._undecided and self._undecided.thinking.header)
+
     def _new_guide(self) -> Guide | None:
-        budget = self.request.max_tokens - self.drawn if self.request.close else None
-        return self._grammar.guide(budget) if self._grammar else None
+        request, self._answer_start = self.request, self.drawn
+        self._odds = None
+        budget = request.max_tokens - self.drawn if request.close else None
+        return self._grammar.guide(budget, request.stop_repetition) if self._grammar else None
 
     def _decide(self, state: Undecided | ReasoningState | None) -> None:
         self._undecided = state if isinstance(state, Undecided) else None
@@ -209,7 +244,7 @@ class Choice(Sequence):
 
     def _end(self, stopped: bool, stop_token: int | None = None) -> list[Event]:
         self.finished = True
-        self._release_held(shown=not (self._undecided and self._undecided.thinking.header))
+        self._release_held(shown=not self._in_header)
         self._detokenizer.end(self._armed())
         delta = self._detokenizer.take(self.index)
         stop_string = None if self._reasoning else self._detokenizer.stop_string
@@ -229,11 +264,15 @@ class Choice(Sequence):
             *self._detokenizer.leftovers(),
             reasoning_tokens=self._reasoning_tokens,
             decode_seconds=self._last_at - self._first_at,
+            closed_at=self._guide.closed_at if self._guide else None,
+            loop_ends=self._guide.loop_ends if self._guide else (),
+            odds=self._odds.unrolled() if self._odds and self._guide else (),
+            options=self.option_scores,
         )
         return [delta, finished] if delta else [finished]
 
 
-def _with_tokens(mask: NDArray[np.int32], tokens: Iterable[int]) -> NDArray[np.int32]:
+def _with_tokens(mask: NDArray[np.int32], tokens: abc.Iterable[int]) -> NDArray[np.int32]:
     for token in tokens:
         mask.view(np.uint32)[token // 32] |= 1 << token % 32
     return mask

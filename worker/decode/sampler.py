@@ -4,14 +4,17 @@ This is the plain torch form. It draws on a CPU, and is the reference for the ke
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
+from operator import neg
 from typing import Any
 
 import numpy as np
 import torch
 
-from endstop.contract.events import LOWEST_LOGPROB, Logprob
+from endstop.contract.events import LOWEST_LOGPROB, WEIGHED_TOKENS, Logprob
 from endstop.worker.decode.penalties import Penalties, adjusted
 from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, HUGE, Row
 from endstop.worker.model.transfer import Download, upload, upload_values
@@ -31,6 +34,7 @@ class Ranking:
     scores: torch.Tensor
     """Log probabilities with the bias and penalties applied."""
     logits: torch.Tensor
+    row: Row
     sampler: "Sampler"
 
     def score(self, token: int) -> float:
@@ -39,6 +43,12 @@ class Ranking:
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
         return self.sampler.logprobs(self.logits[None], [token], [alternatives])[0]
+
+    def odds(self, token: int) -> Logprob:
+        sampler = self.sampler
+        masked = sampler.masked(self.logits[None], [self.row])
+        tables = sampler.logprob_tables(masked, masked.new_tensor([token]).long(), WEIGHED_TOKENS)
+        return odds_of(token, *(table[0] for table in sampler.download(*tables).wait()))
 
 
 class Sampler:
@@ -87,7 +97,7 @@ class Sampler:
                 counts, top.indices.tolist(), top.values.tolist(), strict=True
             )
         )
-        return [Ranking(*row, self) for row in zip(bests, scores, table, strict=True)]
+        return [Ranking(*each, self) for each in zip(bests, scores, table, rows, strict=True)]
 
     def logprobs(
         self, logits: torch.Tensor, tokens: Sequence[int], alternatives: Sequence[int]
@@ -95,6 +105,25 @@ class Sampler:
         tables = self.logprob_tables(logits, self._tensor(tokens), max(alternatives))
         entries = zip(tokens, alternatives, *self.download(*tables).wait(), strict=True)
         return [logprob_of(*entry) for entry in entries]
+
+    def logprobs_of(
+        self, logits: torch.Tensor, tokens: Sequence[Sequence[int]]
+    ) -> list[list[float]]:
+        """Those of several tokens in each row."""
+        rows = self._tensor([row for row, some in enumerate(tokens) for _ in some])
+        found = logits.log_softmax(1)[rows, self._tensor([t for some in tokens for t in some])]
+        [values] = self.download(
+            found.nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
+        ).wait()
+        rest = iter(values)
+        return [list(islice(rest, len(some))) for some in tokens]
+
+    def masked(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+        """The model's own logits for the allowed tokens, with no bias or penalty."""
+        scores = logits.new_full((len(rows), self._padded), -math.inf)
+        scores[:, : self._width] = logits[:, : self._width]
+        self._mask(scores, rows)
+        return scores
 
     def logprob_tables(
         self, logits: torch.Tensor, tokens: torch.Tensor, alternatives: int
@@ -169,6 +198,12 @@ def logprob_of(
 ) -> Logprob:
     """From a row of `Sampler.logprob_tables`."""
     return Logprob(token, value, tuple(zip(ids[:alternatives], values, strict=False)))
+
+
+def odds_of(token: int, value: float, ids: list[int], values: list[float]) -> Logprob:
+    """The same for masked logits. It lists only the tokens that were allowed."""
+    allowed = bisect_left(values, -LOWEST_LOGPROB, key=neg)
+    return logprob_of(token, allowed, value, ids, values)
 
 
 def _invert(weights: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

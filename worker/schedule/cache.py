@@ -66,7 +66,8 @@ class CacheManager:
 
     def find(self, sequence: Sequence) -> Hit:
         """The longest prefix for which every layer has what the next token needs."""
-        count = len(sequence.tokens) // PAGE if self._reuses_prefixes(sequence) else 0
+        wanted = sequence.scored_from if sequence.scores_prompt else len(sequence.tokens)
+        count = wanted // PAGE if self._cache_prefixes else 0
         found: dict[int, list[int]] = {}
         for group, window in enumerate(self._windows):
             if window == NO_WINDOW:
@@ -233,9 +234,6 @@ class CacheManager:
     def _count_held(self, sequence: Sequence) -> int:
         unseen = sum(_first_seen(sequence.computed, window) for window in self._windows)
         return sum(map(len, sequence.tables)) - unseen
-
-    def _reuses_prefixes(self, sequence: Sequence) -> bool:
-        return self._cache_prefixes and not sequence.scores_prompt
 
     def _resumable(self, sequence: Sequence, pages: int) -> int:
         """The most pages, up to `pages`, after which the state that isn't in pages is known."""

@@ -59,7 +59,7 @@ class HybridCacheManager(CacheManager):
 
     def request_prefix(self, sequence: Sequence, hit: Hit, running: Collection[Sequence]) -> bool:
         # A snapshot can't be taken afterwards, so they must learn of it while they are reading.
-        if not self._reuses_prefixes(sequence):
+        if sequence.scores_prompt or not self._cache_prefixes:
             return False
         coming = False
         for other in running:

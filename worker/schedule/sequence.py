@@ -18,7 +18,8 @@ class Sequence:
     ) -> None:
         self.tokens = list(prompt)
         self.scores_prompt = False
-        """It needs logits for every token, so the prefix cache is of no use to it."""
+        self.scored_from = 0
+        """If it scores, it needs the logits of each token from here, so those aren't reused."""
         self.cached_tokens: int | None = None
         """How many tokens the prefix cache spared it when it first ran."""
         self.group = group

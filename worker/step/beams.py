@@ -4,7 +4,7 @@ from time import perf_counter
 
 import torch
 
-from endstop.worker.decode.beam_search import CANDIDATES_PER_BEAM, BeamSearch
+from endstop.worker.decode.beam_search import BeamSearch
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.step.decoding import Draw, Submitted
@@ -18,15 +18,16 @@ class BeamDecoding:
         self._sampler = sampler
         self._meter = meter
         self._searches: dict[Job, BeamSearch] = {}
-        # Beams are retired only together, when their job ends.
-        jobs.on_retire.append(lambda job, _: self._searches.pop(job, None))
+        jobs.on_retire.append(self._forget)
 
     def begin(self, job: Job, first: Choice) -> list[Choice]:
+        if job in self._searches:  # The search has gone back to its first token.
+            return [first]
         search = self._searches[job] = BeamSearch(first, self._jobs.vocabulary)
         return search.choices
 
     def submit(self, logits: torch.Tensor, draws: list[Draw]) -> Submitted:
-        counts = [CANDIDATES_PER_BEAM * len(draw.job.request.choices) for draw in draws]
+        counts = [self._searches[draw.job].candidates for draw in draws]
         logits = self._sampler.pick(logits, [draw.first_row for draw in draws])
         rankings = self._sampler.rank(logits, [draw.rows[0] for draw in draws], counts)
 
@@ -45,6 +46,11 @@ class BeamDecoding:
                 else:
                     self._make_way(search)
 
+    def _forget(self, job: Job, sequence: Choice) -> None:
+        """Beams are retired only together, when their search ends."""
+        if sequence not in job.side_sequences:
+            self._searches.pop(job, None)
+
     def _make_way(self, search: BeamSearch) -> None:
         """A beam was preempted. Its ranked siblings must not hold the pages that it waits for."""
         if any(not beam.tables and not search.is_ranked(beam) for beam in search.choices):
@@ -56,11 +62,14 @@ class BeamDecoding:
         self._meter.generation_tokens += len(children)
         if not search.choices:
             jobs.emit(job, search.results())
-            jobs.cancel(job)
+            for beam in job.choices:
+                jobs.retire(beam)
             return
         # Beams with no children go first, to free their places in the batch for the others'.
         for parent in sorted(children, key=lambda parent: len(children[parent])):
             jobs.scheduler.hand_over(parent, children[parent])
             del jobs.live[parent]
         job.choices = search.choices
+        for revived in set(job.choices).difference(*children.values()):
+            jobs.scheduler.add(revived)
         jobs.live |= dict.fromkeys(job.choices, job)

@@ -25,6 +25,10 @@ class Job:
     choices: list[Choice] = field(default_factory=list)
     prompt_scores: list[Logprob] = field(default_factory=list)
     failed: bool = False
+    side_sequences: set[Choice] = field(default_factory=set)
+    """They draw nothing, but compute what the choices' events are to report."""
+    held: list[Event] = field(default_factory=list)
+    """The events that wait for those."""
 
 
 Outcome = tuple[Job, Event | EndstopError]
@@ -57,7 +61,21 @@ class JobTable:
         return choice
 
     def emit(self, job: Job, events: Iterable[Event]) -> None:
-        self._outcomes += [(job, event) for event in events]
+        if job.side_sequences:
+            job.held += events
+        else:
+            self._outcomes += [(job, event) for event in events]
+
+    def start_side_sequence(self, job: Job, parent: Choice, fork: Choice) -> None:
+        job.side_sequences.add(fork)
+        self.live[fork] = job
+        self.scheduler.fork(parent, fork)
+
+    def end_side_sequence(self, job: Job, fork: Choice) -> None:
+        self.retire(fork)
+        job.side_sequences.remove(fork)
+        held, job.held = job.held, []
+        self.emit(job, held)
 
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
@@ -70,7 +88,7 @@ class JobTable:
                 forget(job, choice)
 
     def cancel(self, job: Job) -> None:
-        for choice in job.choices:
+        for choice in (*job.choices, *job.side_sequences):
             self.retire(choice)
 
     @contextmanager

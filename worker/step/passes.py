@@ -82,7 +82,9 @@ class Launcher:
             return Span(
                 _UNKNOWN, start, choice.tables, 1, adapter, self._cache.recurrence(choice, 1)
             )
-        outputs = count if choice.scores_prompt else int(count == choice.pending)
+        outputs = int(count == choice.pending)
+        if choice.scores_prompt:
+            outputs = max(start + count - max(start, choice.scored_from), 0)
         return Span(
             choice.tokens[start : start + count] + draft,
             start,
@@ -99,8 +101,9 @@ def _with_masks(
     made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
     for (choice, count), span in zip(work, spans, strict=True):
         request = choice.request
-        # Logprobs and beams need every logit, to normalise.
-        plain = request.plan and request.logprobs is None and not request.beam_search
+        # Logprobs, beams and the scores of options need every logit, to normalise.
+        scored = request.logprobs is not None or request.beam_search or request.options
+        plain = request.plan and not scored
         if plain and choice.drawn and count == choice.pending == 1:
             made[choice] = rows = choice.rows(drafts.get(choice, []))
             masks |= {at: row.mask for at, row in enumerate(rows, first) if row.mask is not None}

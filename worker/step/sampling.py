@@ -12,10 +12,10 @@ from time import perf_counter
 import torch
 
 from endstop.contract.errors import EndstopError
-from endstop.contract.events import Event, Logprob
+from endstop.contract.events import WEIGHED_TOKENS, Event, Logprob
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import FAILED, Row
-from endstop.worker.decode.sampler import Sampler, logprob_of
+from endstop.worker.decode.sampler import Sampler, logprob_of, odds_of
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.step.decoding import Draw, Submitted
 from endstop.worker.step.jobs import Job, JobTable
@@ -44,7 +44,9 @@ class SampledDecoding:
         decoding = [
             choice
             for choice, _ in work
-            if choice.drawn and choice.pending == 1 and not choice.request.beam_search
+            if choice.drawn and choice.pending == 1
+            # Options are scored where the answer starts, which must be a pass's first position.
+            if not (choice.request.beam_search or choice.request.options)
         ]
         tokens = sum(count for _, count in work)
         scheduler = self._jobs.scheduler
@@ -61,10 +63,14 @@ class SampledDecoding:
         return [choice for choice in job.choices if not choice.finished]
 
     def submit(self, logits: torch.Tensor, draws: list[Draw]) -> Submitted:
-        sampler, indices, rows, reported = self._sampler, list[int](), list[Row](), list[int]()
+        sampler, indices, rows = self._sampler, list[int](), list[Row]()
+        reported, weighed = list[int](), list[int]()
         for draw in draws:
+            places = range(len(rows), len(rows) + len(draw.rows))
             if draw.job.request.logprobs is not None:
-                reported += range(len(rows), len(rows) + len(draw.rows))
+                reported += places
+            if draw.job.request.field_report:
+                weighed += places
             indices += range(draw.first_row, draw.first_row + len(draw.rows))
             rows += draw.rows
         tensors = [samples := sampler.sample(sampler.pick(logits, indices), rows)]
@@ -72,23 +78,32 @@ class SampledDecoding:
             most = max(draw.job.request.logprobs or 0 for draw in draws)
             picked = sampler.pick(logits, [indices[row] for row in reported])
             tensors += sampler.logprob_tables(picked, sampler.pick(samples, reported), most)
+        if weighed:
+            picked = sampler.pick(logits, [indices[row] for row in weighed])
+            masked = sampler.masked(picked, [rows[row] for row in weighed])
+            tensors += sampler.logprob_tables(
+                masked, sampler.pick(samples, weighed), WEIGHED_TOKENS
+            )
         results = cache(sampler.download(*tensors).wait)
 
         def record() -> None:
             (tokens, *tables), now, start = results(), perf_counter(), 0
-            entries = dict(zip(reported, zip(*tables, strict=True), strict=True))
+            entries = dict(zip(reported, zip(*tables[:3], strict=True), strict=False))
+            weights = dict(zip(weighed, zip(*tables[-3:], strict=True), strict=False))
             for draw in draws:
-                kept, logprobs = tokens[start : start + len(draw.rows)], []
+                kept, logprobs, odds = tokens[start : start + len(draw.rows)], [], []
                 if draw.draft:
                     kept = _verified(kept, draw.draft)
                 if (count := draw.job.request.logprobs) is not None:
                     logprobs = [
                         logprob_of(t, count, *entries[i]) for i, t in enumerate(kept, start)
                     ]
+                if draw.job.request.field_report:
+                    odds = [odds_of(t, *weights[i]) for i, t in enumerate(kept, start)]
                 start += len(draw.rows)
                 try:
                     if not draw.job.failed:
-                        self._record(logits, draw, kept, logprobs, now)
+                        self._record(logits, draw, kept, logprobs, odds, now)
                 except Exception as error:
                     self._jobs.fail(draw.job, error)
 
@@ -100,6 +115,7 @@ class SampledDecoding:
         draw: Draw,
         tokens: list[int],
         logprobs: list[Logprob],
+        odds: list[Logprob],
         now: float,
     ) -> None:
         choice, meter, events = draw.choice, self._meter, list[Event]()
@@ -117,6 +133,8 @@ class SampledDecoding:
             if logprob and token is not None and choice.overruled:
                 row = logits[draw.first_row + offset, None]
                 [logprob] = self._sampler.logprobs(row, [token], [len(logprob.top)])
+            if odds and token is not None:
+                choice.weigh(token, odds[offset])
             events += choice.record(token, logprob)
             if choice.overruled or choice.finished:
                 break

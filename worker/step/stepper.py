@@ -17,6 +17,7 @@ from endstop.worker.step.decoding import Decoding, Draw, Submitted
 from endstop.worker.step.jobs import Job, JobTable, Outcome
 from endstop.worker.step.lookahead import DeviceLookahead, Lookahead
 from endstop.worker.step.meter import Meter
+from endstop.worker.step.option_scoring import OptionScoring
 from endstop.worker.step.passes import Drafts, Launcher, Pass, Work
 from endstop.worker.step.prompt_scoring import score_chunk
 from endstop.worker.step.sampling import SampledDecoding
@@ -48,6 +49,7 @@ class Stepper:
         self._jobs = JobTable(scheduler, vocabulary, check_device)
         self.sampling = SampledDecoding(self._jobs, sampler, self.meter, drafter)
         self._beams = BeamDecoding(self._jobs, sampler, self.meter)
+        self._options = OptionScoring(self._jobs, sampler)
         self._lookahead = (
             DeviceLookahead(scheduler, self._launcher, self.sampling)
             if asynchronous
@@ -106,6 +108,7 @@ class Stepper:
             self._recover(current, logits)
             return
         drawing = self._advance(current, logits)
+        self._options.begin(drawing, logits)
         # On a GPU the pass is still running here, so the masks fill while it computes.
         started = perf_counter()
         draws = self._fill_masks(drawing, current)
@@ -147,15 +150,20 @@ class Stepper:
                 if not (count or choice.overruled):
                     cache.accept_draft_token(choice)
                 if choice.scores_prompt:
-                    chunk = logits[end - span.outputs : end]
-                    jobs.emit(job, score_chunk(job, choice, chunk, self._sampler))
-                if not choice.pending:
+                    self._score(job, choice, logits[end - span.outputs : end])
+                if choice in jobs.live and not choice.pending:
                     self._suspects.discard(choice)
                     row = end - 1 - len(current.drafts.get(choice, ()))
                     drawing += [(each, row) for each in self._drawing_after(job, choice)]
             except Exception as error:
                 jobs.fail(job, error)
         return drawing
+
+    def _score(self, job: Job, choice: Choice, logits: torch.Tensor) -> None:
+        if choice in self._options:
+            self._options.read(job, choice, logits)
+        else:
+            self._jobs.emit(job, score_chunk(job, choice, logits, self._sampler))
 
     def _drawing_after(self, job: Job, choice: Choice) -> list[Choice]:
         """The choices that draw from this one's logits. After the prompt, that is all the job's."""

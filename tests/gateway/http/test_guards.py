@@ -40,11 +40,11 @@ def test_only_a_whole_bearer_key_is_let_in(given, status):
     assert response.status_code == status
 
 
-def test_only_the_probes_are_open():
+def test_only_the_probes_and_the_pages_are_open():
     rig = Rig(api_key=KEYS)
     paths = [route.path for route in rig.app.routes] + ["/nowhere", "/health/", "/v1/health"]
     opened = {path for path in paths if rig.send("GET", path).status_code != 401}
-    assert opened == {"/health", "/ready", "/metrics"}
+    assert opened == {"/health", "/ready", "/metrics", "/", "/docs", "/openapi.json"}
     response = rig.chat()
     assert refusal(response, 401)["code"] == "invalid_api_key"
     assert response.headers["www-authenticate"] == "Bearer"

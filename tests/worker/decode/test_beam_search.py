@@ -216,3 +216,15 @@ def test_beams_share_their_pages_and_a_pass_with_other_requests(stepper):
         assert pool.size - pool.free <= len(PROMPT) * 10 // 16 + 4 + 2
     assert steps <= 8
     assert len(beams(results[jobs[0]])) == 4
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_search_under_a_schema_always_finds_its_width(stepper, seed):
+    random = Random(seed)
+    kinds = [{"type": "boolean"}, {"enum": ["ab", "abc"]}, {"type": "integer"}, {"type": "string"}]
+    schema = record(**{name: random.choice(kinds) for name in "abc"[: random.randint(1, 3)]})
+    request = search(random.randbytes(9), 2, random.choice([36, 60]), close=True)
+    [result] = run(stepper, constrained(request, JsonSchema(json.dumps(schema))))
+    assert len(set(texts(result))) == 2
+    for text in texts(result):
+        jsonschema.validate(json.loads(text), schema)

@@ -147,8 +147,9 @@ class Overruling:
     """A grammar and its guide. It allows anything, and replaces some tokens as a closing does."""
 
     shortest_tokens, complete, closed_early, hint = 0, False, False, None
+    closed_at, loop_ends = None, ()
 
-    def guide(self, budget=None):
+    def guide(self, budget=None, stop_repetition=False):
         return self
 
     fork = guide

@@ -1,0 +1,55 @@
+"""A job's requests, answered by a model in this process."""
+
+import asyncio
+import gc
+from typing import Any, cast
+
+from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
+from endstop.batch.tasks import CHAT, Answer
+from endstop.config.settings import ServeSettings
+from endstop.contract.errors import EndstopError
+from endstop.gateway.protocol.parsing import parse_body
+from endstop.gateway.protocol.request_bodies import ChatBody, CompletionBody
+from endstop.gateway.responses.bodies import ResponsesBody
+from endstop.gateway.responses.service import Responses
+
+
+class LocalModel:
+    def __init__(self, settings: ServeSettings, concurrency: int | None) -> None:
+        model = open_model(settings)
+        grammars = start_grammars(settings, model)
+        self._engine = engine = start_engine(settings, model, grammars)
+        self._pipeline = make_pipeline(settings, model, engine.max_model_len, engine, grammars)
+        # Enough to keep the batch full, and never so many that the queue refuses one.
+        wanted = concurrency or 2 * engine.stepper.scheduler.max_sequences
+        self.concurrency = min(wanted, engine.capacity)
+        gc.freeze()
+        gc.enable()
+
+    async def answer(self, route: str, body: dict[str, Any]) -> Answer:
+        try:
+            return Answer(200, await self._reply(route, body))
+        except EndstopError as error:
+            if not (await self._engine.health()).alive:
+                raise
+            return Answer.of(error)
+
+    async def watch(self) -> None:
+        """A dead engine fails its requests, so there is nothing to watch for."""
+        await asyncio.Future()
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._engine.close)
+        await self._pipeline.grammars.aclose()
+        gc.unfreeze()
+
+    async def _reply(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        pipeline = self._pipeline
+        if route == "/v1/responses":
+            response = await Responses(pipeline).create(parse_body(ResponsesBody, body), b"")
+            return await response.whole()
+        if route == CHAT:
+            reply = await pipeline.chat(parse_body(ChatBody, body))
+        else:
+            reply = await pipeline.complete(parse_body(CompletionBody, body))
+        return cast(dict[str, Any], await reply.whole())

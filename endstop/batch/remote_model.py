@@ -1,0 +1,90 @@
+"""A job's requests, sent to a server. A row is never blamed for the server's absence."""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from endstop.batch.tasks import Answer
+from endstop.contract.errors import EndstopError, StartupError, Unavailable
+
+DEFAULT_CONCURRENCY = 64
+PATIENCE_SECONDS = 20
+"""How long a server may stay silent, or not ready, before the job stops."""
+_ATTEMPTS = 3
+_PAUSE_SECONDS = 1
+
+
+class RemoteModel:
+    def __init__(self, url: str, api_key: str | None, concurrency: int | None) -> None:
+        self.concurrency = concurrency or DEFAULT_CONCURRENCY
+        self._root = url.rstrip("/").removesuffix("/v1")
+        self._name = f"The server at {URL(url).with_user(None)}"
+        self._answered = asyncio.Event()
+        self._session = aiohttp.ClientSession(
+            headers={"authorization": f"Bearer {api_key}"} if api_key else {},
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),
+        )
+
+    async def model_names(self) -> list[str]:
+        answer = await self.ask_once("/v1/models")
+        try:
+            return [each["id"] for each in answer.body["data"]]
+        except (KeyError, TypeError):
+            raise StartupError(f"{self._name} lists no models: status {answer.status}.") from None
+
+    async def ask_once(self, route: str, body: dict[str, Any] | None = None) -> Answer:
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                return await self._send(route, body)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise StartupError(f"{self._name} doesn't answer. {error}") from None
+
+    async def answer(self, route: str, body: dict[str, Any]) -> Answer:
+        failures = 0
+        while True:
+            try:
+                answer = await self._send(route, body)
+            except aiohttp.ClientError as error:
+                answer = Answer.of(Unavailable(f"The connection failed: {error}"))
+            if answer.status < 500 and answer.status not in (408, 429):
+                return answer
+            # Only a failure between two signs of life counts against the row.
+            await asyncio.sleep(_PAUSE_SECONDS)
+            self._answered.clear()
+            await self._answered.wait()
+            if (failures := failures + (answer.status != 429)) == _ATTEMPTS:
+                return answer
+
+    async def watch(self) -> None:
+        """Raises once the server is gone."""
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS) as patience:
+                while True:
+                    with suppress(aiohttp.ClientError):
+                        if (await self._send("/ready", None)).status < 500:
+                            self._answered.set()
+                            now = asyncio.get_running_loop().time()
+                            patience.reschedule(now + PATIENCE_SECONDS)
+                    await asyncio.sleep(_PAUSE_SECONDS)
+        except TimeoutError:
+            raise Unavailable(f"{self._name} has been down for {PATIENCE_SECONDS} s.") from None
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def _send(self, route: str, body: dict[str, Any] | None) -> Answer:
+        method = "GET" if body is None else "POST"
+        async with self._session.request(method, self._root + route, json=body) as response:
+            status, data = response.status, await response.read()
+        if status in (401, 403) and route != "/ready":
+            raise EndstopError(f"{self._name} refuses the key. Give the right --api-key.")
+        with suppress(ValueError):
+            if isinstance(reply := json.loads(data), dict) and (status == 200 or "error" in reply):
+                return Answer(status, reply)
+        error = EndstopError(f"Status {status}: {data[:200].decode(errors='replace')}")
+        return Answer(502 if status == 200 else status, {"error": error.as_json()})

@@ -1,0 +1,157 @@
+"""What a job asks for each row, and the line that it writes of the answer."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from endstop.batch.rows import InputRow, as_text
+from endstop.contract.errors import BadRequest, EndstopError, Unsatisfied
+
+Line = dict[str, Any]
+RequestMaker = Callable[[InputRow], tuple[str, dict[str, Any]]]
+"""It gives a route and a body, or raises `BadRequest`. It may be sent to another machine."""
+CHAT = "/v1/chat/completions"
+BATCH_ROUTES = (CHAT, "/v1/completions", "/v1/responses")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_BATCH_ID = "batch_req_"
+
+
+class Answer(NamedTuple):
+    status: int
+    body: dict[str, Any]
+
+    @classmethod
+    def of(cls, error: EndstopError) -> "Answer":
+        return cls(error.status, {"error": error.as_json()})
+
+
+class Task(Protocol):
+    @property
+    def columns(self) -> list[str]: ...
+
+    @property
+    def request(self) -> RequestMaker: ...
+
+    def line(self, row: InputRow, answer: Answer) -> Line: ...
+
+    def row_of(self, line: Line) -> int: ...
+
+    def revised(self, line: Line) -> Line:
+        """A line from an earlier run, as this one would have written it."""
+
+
+@dataclass(frozen=True)
+class RowTemplate:
+    text: str
+
+    @property
+    def columns(self) -> list[str]:
+        return list(filter(None, _PLACEHOLDER.findall(self.text)))
+
+    def render(self, cells: Mapping[str, Any]) -> str:
+        """In one pass, so that a cell's own braces stay text."""
+        return _PLACEHOLDER.sub(lambda m: as_text(cells[m[1]]) if m[1] else m[0][0], self.text)
+
+
+@dataclass(frozen=True)
+class RowPrompt:
+    prompt: RowTemplate
+    source: RowTemplate | None
+    system: str | None
+    fields: dict[str, Any]
+    """The rest of each request, with the constraint."""
+
+    def __call__(self, row: InputRow) -> tuple[str, dict[str, Any]]:
+        if not any(as_text(row.cells[name]).strip() for name in self.prompt.columns):
+            raise BadRequest("The prompt's cells are empty.", code="empty_row")
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        messages = [*system, {"role": "user", "content": self.prompt.render(row.cells)}]
+        body: dict[str, Any] = self.fields | {"messages": messages}
+        if self.source:
+            source = {"source": self.source.render(row.cells)}
+            body["structured_outputs"] = body["structured_outputs"] | source
+        return CHAT, body
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """A prompt and a constraint, applied to each row."""
+
+    request: RowPrompt
+    id_column: str | None
+    review_below: float
+    read: Callable[[str], Any]
+    """From a reply's text to `output`. It may raise `ValueError`."""
+
+    @property
+    def columns(self) -> list[str]:
+        templates = filter(None, (self.request.prompt, self.request.source))
+        names = (*(name for each in templates for name in each.columns), self.id_column)
+        return list(dict.fromkeys(filter(None, names)))
+
+    def line(self, row: InputRow, answer: Answer) -> Line:
+        line: Line = {"row": row.number}
+        if self.id_column:
+            line["id"] = row.cells.get(self.id_column)
+        if answer.status != 200:
+            return line | {"error": answer.body["error"]}
+        choice = answer.body["choices"][0]
+        if choice["finish_reason"] == "length" and not choice.get("closed_early"):
+            error = Unsatisfied("The reply was cut off. Raise --max-tokens.", code="cut_off")
+            return line | {"error": error.as_json()}
+        try:
+            line["output"] = self.read(choice["message"]["content"] or "")
+        except ValueError as invalid:
+            error = Unsatisfied(str(invalid), code="schema_unsatisfied")
+            return line | {"error": error.as_json()}
+        reports = {name: choice[name] for name in ("fields", "closed_fields") if name in choice}
+        return self.revised(line | reports)
+
+    def row_of(self, line: Line) -> int:
+        return int(line["row"])
+
+    def revised(self, line: Line) -> Line:
+        if "output" not in line:
+            return line
+        # A sidecar has no confidences.
+        rated = (each for each in line.get("fields", ()) if each["confidence"] is not None)
+        doubted = [each["pointer"] for each in rated if each["confidence"] < self.review_below]
+        return line | {"review": list(dict.fromkeys([*line.get("closed_fields", ()), *doubted]))}
+
+
+class OpenAIBatch:
+    """Each row is a request, as OpenAI's Batch API takes them."""
+
+    @property
+    def columns(self) -> list[str]:
+        return ["custom_id", "url", "body"]
+
+    def request(self, row: InputRow) -> tuple[str, dict[str, Any]]:
+        route, body = row.cells["url"], row.cells["body"]
+        if route not in BATCH_ROUTES or row.cells.get("method", "POST") != "POST":
+            raise BadRequest(f"A request must be a POST to {' or '.join(BATCH_ROUTES)}.", "url")
+        if not isinstance(body, dict) or body.get("stream"):
+            raise BadRequest("The body must be an object that asks for no stream.", "body")
+        return route, body
+
+    def line(self, row: InputRow, answer: Answer) -> Line:
+        name = f"{_BATCH_ID}{row.number}"
+        return {
+            "id": name,
+            "custom_id": row.cells.get("custom_id"),
+            "response": {"status_code": answer.status, "request_id": name, "body": answer.body},
+            "error": answer.body["error"] if answer.status != 200 else None,
+        }
+
+    def row_of(self, line: Line) -> int:
+        return int(line["id"].removeprefix(_BATCH_ID))
+
+    def revised(self, line: Line) -> Line:
+        return line
+
+
+def read_json(text: str) -> Any:
+    json.dumps(value := json.loads(text), allow_nan=False)  # 1e999 would be written as Infinity.
+    return value

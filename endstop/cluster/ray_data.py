@@ -1,0 +1,171 @@
+"""`endstop batch` on Ray Data. The input is read, and the output written, on the driver's node."""
+
+import asyncio
+import gc
+import logging
+import os
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import islice
+from typing import Any
+
+from endstop.assembly import open_model
+from endstop.batch.local_model import LocalModel
+from endstop.batch.output import RowSet
+from endstop.batch.rows import InputFile, InputRow
+from endstop.batch.running import interruptible, request_for
+from endstop.batch.tasks import Answer, Line, RequestMaker, Task
+from endstop.checkpoint.hub import first_line
+from endstop.cluster.launch import cause_in, check_reachable, fetch_for_replicas
+from endstop.cluster.local_ray import PLAIN_LOGS, init, local_ray, set_defaults
+from endstop.cluster.resources import (
+    WorkerResources,
+    local_gpus,
+    resources_on_cluster,
+    resources_on_this_machine,
+)
+from endstop.config.batch_settings import BatchSettings
+from endstop.config.settings import ServeSettings
+from endstop.contract.errors import EndstopError, StartupError
+from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
+
+log = logging.getLogger("endstop")
+
+_BLOCKS_AT_ONCE = 8
+"""A model has this many blocks of rows in flight, so that one's slowest row leaves it busy."""
+_READ_AHEAD_BYTES = 2**25
+_Block = dict[str, Any]
+
+
+def run_on_ray(
+    rows: InputFile, done: RowSet, task: Task, write: Callable[[Line], None], job: BatchSettings
+) -> None:
+    if not (find_spec("ray") and find_spec("pandas")):
+        raise StartupError("Ray Data is not installed. Run: pip install 'endstop[ray]'")
+    with ExitStack() as stack:
+        settings, resources = _start(job, stack)
+        sequences = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS[resources.device]
+        in_flight = job.concurrency or 2 * sequences
+        rows = replace(rows, path=rows.path.absolute())
+        dataset = _answers(rows, done, task.request, settings, resources, in_flight)
+        gc.freeze()
+        gc.enable()
+        from ray.exceptions import RayError
+
+        try:
+            with interruptible():
+                for block in dataset.iter_rows():
+                    for row, answer in pickle.loads(block["rows"]):
+                        write(task.line(row, answer))
+        except RayError as error:
+            raise EndstopError(f"The job failed on Ray: {cause_in(str(error))}") from None
+
+
+def _start(job: BatchSettings, stack: ExitStack) -> tuple[ServeSettings, WorkerResources]:
+    """The settings say how many replicas there are."""
+    settings = job.serving
+    if job.ray_address:
+        check_reachable(job.ray_address)
+        open_model(settings)
+        set_defaults(PLAIN_LOGS)
+        import ray
+
+        try:
+            init(job.ray_address)
+        except Exception as error:
+            raise StartupError(f"--ray-address: can't join: {first_line(error)}") from None
+        stack.callback(ray.shutdown)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
+        replicas = job.replicas or gpus or sum("CPU" in node for node in nodes) or 1
+        settings = settings.model_copy(update={"replicas": replicas})
+        return settings, resources_on_cluster(settings)
+    gpus = 0 if settings.device == "cpu" else local_gpus()
+    settings = settings.model_copy(update={"replicas": job.replicas or gpus or 1})
+    resources = resources_on_this_machine(settings)
+    settings = fetch_for_replicas(settings, open_model(settings))
+    log.info("Starting Ray")
+    with interruptible():
+        stack.enter_context(local_ray(resources.cores * settings.replicas))
+    return settings, resources
+
+
+def _answers(
+    rows: InputFile,
+    done: RowSet,
+    make: RequestMaker,
+    settings: ServeSettings,
+    resources: WorkerResources,
+    in_flight: int,
+) -> Any:
+    """A dataset in which each row is a pickled list of the input's rows with their answers."""
+    import ray
+    import ray.data
+
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    # Otherwise a block would wait to be joined by others, up to 128 MiB.
+    context.target_max_block_size = 1
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+        object_store_memory=_READ_AHEAD_BYTES
+    )
+    blocks = min(_BLOCKS_AT_ONCE, in_flight)
+
+    def read(_: _Block) -> Iterator[_Block]:
+        left = (row for row in rows if row.number not in done)
+        while some := list(islice(left, in_flight // blocks)):
+            yield _block(some)
+
+    threads = resources.cores if resources.device == "cpu" else settings.cpu_threads
+    settings = settings.model_copy(update={"device": resources.device, "cpu_threads": threads})
+    pool = ray.data.ActorPoolStrategy(
+        size=settings.replicas,
+        max_tasks_in_flight_per_actor=blocks + 1,
+        max_concurrent_calls_per_actor=blocks,
+        enable_true_multi_threading=True,
+    )
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    model: Any = BatchReplica
+    return (
+        ray.data.from_items([0])
+        .map_batches(read, num_cpus=0, label_selector=here)
+        .map_batches(
+            model,
+            fn_constructor_args=(settings, make, in_flight),
+            compute=pool,
+            num_cpus=resources.cores,
+            num_gpus=int(resources.device == "cuda"),
+        )
+    )
+
+
+class BatchReplica:
+    """Ray Data starts it again if it dies, and sends its blocks again."""
+
+    def __init__(self, settings: ServeSettings, make: RequestMaker, in_flight: int) -> None:
+        self._make = make
+        self._model = LocalModel(settings, in_flight)
+        self._slots = asyncio.Semaphore(self._model.concurrency)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        print(f"A model is ready in process {os.getpid()}", flush=True)
+
+    def __call__(self, block: _Block) -> _Block:
+        rows = [row for data in block["rows"] for row in pickle.loads(data)]
+        answers = [asyncio.run_coroutine_threadsafe(self._answer(row), self._loop) for row in rows]
+        return _block([(row, answer.result()) for row, answer in zip(rows, answers, strict=True)])
+
+    async def _answer(self, row: InputRow) -> Answer:
+        if isinstance(asked := request_for(self._make, row), Answer):
+            return asked
+        async with self._slots:
+            return await self._model.answer(*asked)
+
+
+def _block(items: list[Any]) -> _Block:
+    return {"rows": [pickle.dumps(items)]}

@@ -1,0 +1,199 @@
+"""`endstop batch`: check a job, run what is left of it, and sum it up."""
+
+import asyncio
+import dataclasses
+import hashlib
+import json
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from endstop.batch.output import JobOutput
+from endstop.batch.remote_model import RemoteModel
+from endstop.batch.rows import InputFile
+from endstop.batch.running import BatchModel, interruptible, run_rows
+from endstop.batch.tasks import Extraction, Line, OpenAIBatch, Task
+from endstop.commands.batch_task import read_task
+from endstop.commands.check_report import warnings_as_text
+from endstop.commands.schema_file import blaming
+from endstop.config.batch_settings import BatchSettings
+from endstop.contract.constraint import Constraint
+from endstop.contract.errors import EndstopError, StartupError
+
+log = logging.getLogger("endstop")
+
+_RESUME = "The same command goes on from here."
+
+
+def batch(file: str, schema: str | None, output_file: str, settings: BatchSettings) -> None:
+    task, constraint = read_task(schema, settings)
+    rows = InputFile(Path(file), task.columns, settings.encoding)
+    total = _survey(rows, task)
+    with ExitStack() as stack:
+        runner = stack.enter_context(asyncio.Runner())
+        remote, model = None, settings.model
+        if settings.url:
+            remote = runner.run(_connect(settings.url, settings))
+            stack.callback(lambda: runner.run(remote.aclose()))
+            model = runner.run(_served_name(remote, settings))
+            if isinstance(task, Extraction):
+                task.request.fields["model"] = model
+        output = JobOutput(Path(output_file), task, total)
+        manifest = _manifest(rows.path, constraint, model, settings)
+        stack.enter_context(closing(output.open(manifest, settings.retry_failed)))
+        if (before := output.counts["written"]) < total:
+            if before:
+                log.info("Resuming, with %d of %d rows done", before, total)
+            if schema and constraint and isinstance(task, Extraction):
+                with blaming(schema):
+                    report = runner.run(_report(task, constraint, remote, settings))
+                if warnings := warnings_as_text(report):
+                    log.info("%s", warnings)
+            with _progress(output, total) as write:
+                _run(rows, task, output, write, remote, runner, settings)
+        log.info("%s", _summary(output, total))
+
+
+def _run(
+    rows: InputFile,
+    task: Task,
+    output: JobOutput,
+    write: Callable[[Line], None],
+    remote: RemoteModel | None,
+    runner: asyncio.Runner,
+    settings: BatchSettings,
+) -> None:
+    if settings.on_ray:
+        from endstop.cluster.ray_data import run_on_ray
+
+        run_on_ray(rows, output.done, task, write, settings)
+        return
+
+    def run(model: BatchModel) -> None:
+        left = (row for row in rows if row.number not in output.done)
+        with interruptible():
+            runner.run(run_rows(left, task, model, write))
+
+    if remote:
+        run(remote)
+        return
+    from endstop.batch.local_model import LocalModel
+
+    local = LocalModel(settings.serving, settings.concurrency)
+    try:
+        run(local)
+    finally:
+        runner.run(local.aclose())
+
+
+def _survey(rows: InputFile, task: Task) -> int:
+    """Reads the whole input once, so that what is wrong with it shows before a model loads."""
+    total, faults, first = 0, 0, None
+    try:
+        for row in rows:
+            total, faults, first = total + 1, faults + bool(row.fault), first or row.fault
+    except StartupError as error:
+        if isinstance(task, OpenAIBatch) and "has no column" in error.message:
+            advice = "Give --schema and --prompt, unless it is in OpenAI's batch format."
+            raise StartupError(f"{error.message} {advice}") from None
+        raise
+    if faults == total:
+        raise StartupError(
+            f"{rows.path} has no row{f' that can be read. {first}' if first else '.'}"
+        )
+    if faults:
+        log.warning("%d of %d rows can't be read, and will fail. %s", faults, total, first)
+    return total
+
+
+def _manifest(
+    file: Path, constraint: Constraint | None, model: str, settings: BatchSettings
+) -> dict[str, Any]:
+    """What must stay the same for two runs' rows to belong in one file."""
+    with file.open("rb") as data:
+        digest = hashlib.file_digest(data, "sha256").hexdigest()
+    return {
+        "input": f"sha256:{digest}",
+        "schema": constraint and _schema_text(constraint),
+        "prompt": [settings.prompt, settings.system, settings.source, settings.show_schema],
+        "id": settings.id,
+        "model": [
+            str(Path(model).resolve()) if Path(model).is_dir() else model,
+            *((None, None) if settings.url else (settings.revision, settings.quantization)),
+        ],
+    }
+
+
+def _schema_text(constraint: Constraint) -> str:
+    text, *_ = dataclasses.astuple(constraint.shape)
+    return text if isinstance(text, str) else json.dumps(text)
+
+
+async def _connect(url: str, settings: BatchSettings) -> RemoteModel:
+    return RemoteModel(url, settings.api_key, settings.concurrency)
+
+
+async def _served_name(remote: RemoteModel, settings: BatchSettings) -> str:
+    names = await remote.model_names()
+    wanted = [settings.model] if "model" in settings.model_fields_set else names[:1]
+    if not (wanted and wanted[0] in names):
+        raise StartupError(f"--model: the server has only {', '.join(names) or 'none'}.")
+    return wanted[0]
+
+
+async def _report(
+    task: Extraction, constraint: Constraint, remote: RemoteModel | None, settings: BatchSettings
+) -> dict[str, Any]:
+    if not remote:
+        from endstop.commands.check import report_on
+        from endstop.grammar_cache.compile.for_upstreams import BYTES
+
+        return await report_on(constraint, [], BYTES, settings)
+    status, report = await remote.ask_once("/v1/grammars", task.request.fields)
+    if status in (404, 405):
+        raise StartupError("--url is not Endstop, so no row would be checked. Run a sidecar.")
+    if status != 200:
+        raise StartupError(report["error"]["message"])
+    return report
+
+
+@contextmanager
+def _progress(output: JobOutput, total: int) -> Iterator[Callable[[Line], None]]:
+    """The bar appears with the first line, after what loading a model has to say."""
+    counts, before = output.counts, output.counts["written"]
+    bar: tqdm[Any] | None = None
+
+    def write(line: Line) -> None:
+        nonlocal bar
+        output.write(line)
+        if bar is None:
+            bar = stack.enter_context(tqdm(total=total, initial=before, unit="row", mininterval=1))
+        bar.set_postfix_str(f"{counts['failed']} failed", refresh=False)
+        bar.update(counts["written"] - bar.n)
+
+    try:
+        with ExitStack() as stack:
+            yield write
+    except KeyboardInterrupt:
+        log.info("Stopped, with %d of %d rows done. %s", counts["written"], total, _RESUME)
+        raise SystemExit(128 + signal.SIGINT) from None
+    except StartupError:
+        raise
+    except EndstopError as error:
+        done = f"{counts['written']} of {total} rows are done."
+        raise EndstopError(f"{error.message} {done} {_RESUME}") from None
+
+
+def _summary(output: JobOutput, total: int) -> str:
+    failed, review = output.counts["failed"], output.counts["review"]
+    text = f"{output.path} has {total} rows: {total - failed} answered, {review} of them to review"
+    text += f", and {failed} failed."
+    if line := output.first_error:
+        error = json.dumps(line["error"].get("message"), ensure_ascii=False)
+        text += f" --retry-failed does those again. The first error is {error}"
+    return text

@@ -1,0 +1,85 @@
+"""How likely the model found each value, among those that its constraint allowed.
+
+It is the product, over the value's tokens, of the probability of writing what was written. Tokens
+that differ only outside the value count together, as `"`, `",` and `"}` do at a string's end.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from endstop.contract.events import WEIGHED_TOKENS, Logprob
+from endstop.contract.vocabulary import Vocabulary
+
+_SPACE = b" \t\r\n"
+_IN_NUMBERS = b"0123456789.eE"
+
+
+class Confidence:
+    def __init__(self, odds: Sequence[Logprob], vocabulary: Vocabulary) -> None:
+        """`odds` has an entry for each token of the answer."""
+        self._odds = odds
+        self._vocabulary = vocabulary
+        pieces = [self._piece(each.token, step) for step, each in enumerate(odds)]
+        self._text = b"".join(pieces)
+        self._offsets = list(accumulate(map(len, pieces), initial=0))
+
+    def of_whole(self) -> float:
+        return self._product(0, 0, len(self._text), None)
+
+    def of_value(self, start: int, end: int) -> float:
+        """The whitespace before it counts too: in many vocabularies a space is a number's start."""
+        lead = start
+        while lead and self._text[lead - 1] in _SPACE:
+            lead -= 1
+        return self._product(lead, start, end, _IN_NUMBERS * self._text[end - 1 : end].isdigit())
+
+    def _product(self, lead: int, start: int, end: int, extending: bytes | None) -> float:
+        """`extending` has the bytes that would make the value a longer one. None is any."""
+        product, last = 1.0, end - (extending == b"")
+        for step in range(bisect_right(self._offsets, lead) - 1, len(self._odds)):
+            if self._offsets[step] > last:
+                break
+            product *= self._factor(step, lead, start, end, extending)
+        return min(product, 1.0)
+
+    def _factor(self, step: int, lead: int, start: int, end: int, extending: bytes | None) -> float:
+        odds, (first, last) = self._odds[step], self._offsets[step : step + 2]
+        before, begin = self._text[first:lead], max(first, start)
+        drawn = self._text[begin : min(last, end)]
+        agreeing, unrelated, has_rival = 0.0, 0.0, len(odds.top) >= WEIGHED_TOKENS
+        blanks, allows_number = list[float](), False
+        for token, logprob in (dict(odds.top) | {odds.token: odds.value}).items():
+            piece = self._piece(token, step)
+            if not piece.startswith(before):
+                unrelated += math.exp(logprob)
+                continue
+            piece = piece[len(before) :]
+            if first <= start and extending is not None:
+                piece = piece.lstrip(_SPACE)
+                if drawn and not piece:
+                    blanks.append(math.exp(logprob))
+                    continue
+                allows_number |= piece[:1].isdigit() or piece[:1] == b"-"
+            inside, after = piece[: end - begin], piece[end - begin : end - begin + 1]
+            if not self._text.startswith(inside, begin) or (
+                after and (extending is None or after in extending)
+            ):
+                has_rival = True
+            elif len(inside) >= len(drawn):
+                agreeing += math.exp(logprob)
+        # A space alone is how a number starts. In a fixed layout, nothing shows whether one may.
+        if blanks and (allows_number or (len(blanks) == 1 and self._text[start:end] == b"null")):
+            has_rival = True
+        else:
+            unrelated += sum(blanks)
+        # A shorter token may yet lead to this value, but is sure to only if no other is allowed.
+        return agreeing / max(1 - unrelated, agreeing, 1e-300) if has_rival else 1.0
+
+    def _piece(self, token: int | bytes, step: int) -> bytes:
+        vocabulary = self._vocabulary
+        if isinstance(token, bytes) or token in vocabulary.eos:
+            return b""
+        piece = vocabulary.tokens[token]
+        return piece.removeprefix(b" ") if vocabulary.drops_leading_space and not step else piece

@@ -1,0 +1,113 @@
+"""What a choice says of its values: `closed_fields`, and `fields` with confidences and spans."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from endstop.contract.constraint import Literals
+from endstop.contract.events import Finished
+from endstop.contract.vocabulary import Vocabulary
+from endstop.gateway.generate.confidence import Confidence
+from endstop.gateway.generate.documents import ReplyDocument, in_reply, reply_offsets
+from endstop.gateway.generate.json_values import located_values
+from endstop.gateway.prepare.constraints import RequestedConstraint
+from endstop.gateway.protocol.reply_bodies import FieldReport, ValueReports
+from endstop.grammar_cache.validate.checking import Spans
+
+
+@dataclass(frozen=True)
+class Reported(Finished):
+    reports: ValueReports = field(default_factory=lambda: ValueReports())
+
+
+@dataclass(frozen=True)
+class _Value:
+    document: ReplyDocument
+    pointer: str
+    text: bytes
+    """Its first two bytes and its last."""
+    start: int
+    end: int
+    """Both are offsets in the reply."""
+
+    @property
+    def is_scalar(self) -> bool:
+        return not (self.document.schema and self.text[:1] in b"[{")
+
+
+def report_values(
+    text: str,
+    end: Finished,
+    documents: Sequence[ReplyDocument],
+    spans: Mapping[int | None, Spans],
+    requested: RequestedConstraint,
+    vocabulary: Vocabulary,
+) -> ValueReports:
+    """`spans` is by `ReplyDocument.call`."""
+    values, reports = list(_values(text, documents, requested)), ValueReports()
+    closed_at = len(text.encode()) if end.closed_early and end.closed_at is None else end.closed_at
+    if closed := [each for each in values if _was_closed(each, closed_at, end.loop_ends)]:
+        reports["closed_fields"] = list(dict.fromkeys(each.pointer for each in closed))
+    if requested.field_report:
+        confidence = Confidence(end.odds, vocabulary) if end.odds else None
+        reports["fields"] = [
+            _field(each, confidence, spans.get(each.document.call, {}), end.options)
+            for each in values
+            if each.is_scalar
+        ]
+    return reports
+
+
+def _values(
+    text: str, documents: Sequence[ReplyDocument], requested: RequestedConstraint
+) -> Iterator[_Value]:
+    offsets = reply_offsets(text, requested.tools) if requested.tools else []
+    for document in documents:
+        data = document.text.encode()
+        # An answer may come after a header.
+        lead = len(text.encode()) - len(data)
+        if not document.schema:
+            yield _Value(document, "", data, lead, lead + len(data))
+            continue
+        for pointer, start, end, _ in located_values(data):
+            ends = (
+                data[start:end]
+                if end - start < 4
+                else data[start : start + 2] + data[end - 1 : end]
+            )
+            if document.call is None:
+                yield _Value(document, pointer, ends, lead + start, lead + end)
+            else:
+                yield _Value(document, pointer, ends, *in_reply(offsets[document.call], start, end))
+
+
+def _was_closed(value: _Value, closed_at: int | None, loop_ends: Sequence[int]) -> bool:
+    if value.end in loop_ends:
+        return True
+    if closed_at is None:
+        return False
+    if not value.is_scalar and value.text[:1] == b"{":
+        return value.text == b"{}" and value.end > closed_at
+    # A number, or a regex's match, might have gone on.
+    is_open = not value.document.schema or value.text[-1:].isdigit()
+    return value.end + is_open > closed_at
+
+
+def _field(
+    value: _Value, confidence: Confidence | None, spans: Spans, scores: Sequence[float]
+) -> FieldReport:
+    document, report = value.document, FieldReport(pointer=value.pointer, confidence=None)
+    if document.call is not None:
+        report["call"] = document.call
+    if value.pointer in spans:
+        report["span"] = list(spans[value.pointer])
+    if scores and isinstance(document.shape, Literals):
+        weights = [math.exp(score - max(scores)) for score in scores]
+        labels, total = dict.fromkeys(document.shape.options), sum(weights)
+        report["options"] = {label: w / total for label, w in zip(labels, weights, strict=True)}
+        report["confidence"] = report["options"].get(document.text, 0.0)
+    elif confidence and document.schema:
+        report["confidence"] = confidence.of_value(value.start, value.end)
+    elif confidence:
+        report["confidence"] = confidence.of_whole()
+    return report

@@ -1,0 +1,41 @@
+"""The playground and the API reference. They hold nothing secret, so they need no key."""
+
+import hashlib
+from base64 import b64encode
+from importlib.resources import files
+from string import Template
+
+from endstop.gateway.http.admission import Handler
+from endstop.gateway.http.exchange import Exchange
+
+
+def pages() -> dict[str, Handler]:
+    return {
+        "/": _page("playground.html", "common.js", "snippets.js", "playground.js"),
+        "/docs": _page("docs.html", "common.js", "docs.js"),
+    }
+
+
+def _page(template: str, *scripts: str) -> Handler:
+    """A page has its style and script inside it, so that no path prefix can break a link."""
+    style, script = _read("style.css"), "\n".join(map(_read, scripts))
+    html = Template(_read(template)).substitute(style=style, script=script).encode()
+    policy = (
+        f"default-src 'none'; script-src {_source(script)}; style-src {_source(style)}; "
+        "connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    )
+
+    async def send(exchange: Exchange) -> None:
+        exchange.headers |= {"content-security-policy": policy, "cache-control": "no-cache"}
+        await exchange.send_bytes(html, "text/html; charset=utf-8")
+
+    return send
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / "static" / name).read_text("utf-8")
+
+
+def _source(inline: str) -> str:
+    return f"'sha256-{b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"

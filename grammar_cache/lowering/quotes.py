@@ -1,0 +1,44 @@
+"""The grammar of a quoted value, which is complete only with a source."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from endstop.grammar_cache.language import expressions as ex
+from endstop.grammar_cache.language.expressions import ANY_TEXT, Expr, QuoteRule
+from endstop.grammar_cache.schema.document import Origin
+from endstop.grammar_cache.schema.forms import Count, Form, Strings, Values, is_number
+
+
+def by_type(form: Form) -> Iterator[Form]:
+    """An `enum` that is quoted, as its strings, its numbers and the rest, which needn't be."""
+    if not (isinstance(form, Values) and form.quote):
+        yield form
+        return
+    strings = {text for text in form.texts if text[0] == '"'}
+    numbers = frozenset(filter(is_number, form.texts))
+    if strings:
+        yield Strings(ex.words(map(json.loads, strings)), quote=form.quote)
+    if numbers:
+        yield replace(form, texts=numbers)
+    if rest := form.texts - strings - numbers:
+        yield Values(rest)
+
+
+def string_run(form: Strings, end: str | None = None) -> Expr:
+    """A string's content: escaped as in JSON, or as it is if the mark `end` follows it."""
+    assert form.quote
+    language, count = form.language, form.count & Count(1)
+    # Counting apart from the pattern keeps the pattern's states few.
+    if isinstance(language, ex.Repeat) and isinstance(language.item, ex.Chars):
+        count &= Count(language.least, language.most)
+        language = ex.repeat(language.item)
+    if end:
+        language = ex.both(language, ex.negate(ex.cat(ANY_TEXT, ex.text(end.strip()), ANY_TEXT)))
+    spelling, follower = ("raw", end[0]) if end else ("json", '"')
+    rule = QuoteRule(form.quote.pointer, spelling, follower, count.least, count.most)
+    return ex.source_run(language, rule)
+
+
+def number_run(numerals: Expr, origin: Origin) -> Expr:
+    return ex.source_run(numerals, QuoteRule(origin.pointer, "number", ",", 1, None))

@@ -1,0 +1,179 @@
+"""Binds a compiled grammar to a source, and guides replies under both."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeVar
+
+from endstop.contract.errors import BadRequest, Unavailable
+from endstop.grammar_cache.backends.interface import Mask, Matcher
+from endstop.grammar_cache.decode.closing import Closer
+from endstop.grammar_cache.decode.guides import Grammar, Guide
+from endstop.grammar_cache.decode.loops import LoopBreaker
+from endstop.grammar_cache.decode.masking import Masks
+from endstop.grammar_cache.decode.tracking import UNTRACKED, Position
+from endstop.grammar_cache.language import expressions as ex
+from endstop.grammar_cache.language.automaton import Automaton
+from endstop.grammar_cache.language.expressions import NOTHING, Expr, QuoteRule, SourceRun
+from endstop.grammar_cache.language.stored import Language
+from endstop.grammar_cache.language.traversal import descendants, reachable, rewriter
+from endstop.grammar_cache.quotes.masking import SourcelessMasks, SourceMasks
+from endstop.grammar_cache.quotes.runs import Runs, SpelledSource
+from endstop.grammar_cache.quotes.tracking import RunsByQuote, SourceAutomaton, SourceTracker
+from endstop.grammar_cache.validate.source_text import SourceText
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_KEPT_SOURCES = 4
+_KEPT_VARIANTS = 16
+_BYTES_FOR_EACH_CHARACTER = 40
+"""About what the runs of one rule take, for each character of the source."""
+_MARKS = 0xF0000  # Private-use characters, which stand for quotes.
+
+
+class QuotingGrammar(Grammar):
+    """As a `Grammar` it takes no note of quotes. `bind` gives one that does."""
+
+    def __init__(
+        self, masks: Masks, matcher: Matcher | None, loaded_bytes: int, quoting: Language
+    ) -> None:
+        super().__init__(masks, matcher, loaded_bytes)
+        self._quoting = quoting
+        parts = descendants(quoting.root, *quoting.rules.values())
+        self._quotes = [part for part in parts if isinstance(part, SourceRun)]
+        self._lock = threading.Lock()
+        self._bound: OrderedDict[str, BoundGrammar] = OrderedDict()
+        self._variants: OrderedDict[frozenset[SourceRun], SourcelessMasks] = OrderedDict()
+        """By the quotes that a source has no run for."""
+
+    @property
+    def size_bytes(self) -> int:
+        with self._lock:
+            kept: list[BoundGrammar | SourcelessMasks] = [*self._bound.values()]
+            kept += self._variants.values()
+        return super().size_bytes + sum(each.size_bytes for each in kept)
+
+    def bind(self, source: str) -> "BoundGrammar":
+        """It takes as long as the source is, so call it off the event loop and the step thread."""
+        if (bound := self._bound.get(source)) is None:
+            runs = self._runs(SourceText(source))
+            absent = frozenset(q for q in self._quotes if not runs[q.item, q.rule].reach)
+            variant = self._variants.get(absent) or self._variant(absent, runs)
+            bound = BoundGrammar(self, variant, runs, len(source))
+            with self._lock:
+                _keep(self._variants, absent, variant, _KEPT_VARIANTS)
+                _keep(self._bound, source, bound, _KEPT_SOURCES)
+        return bound
+
+    def _runs(self, source: SourceText) -> RunsByQuote:
+        spelled = {
+            spelling: SpelledSource(source, spelling)
+            for spelling in {quote.rule.spelling for quote in self._quotes}
+        }
+        alike: dict[tuple[Expr, QuoteRule], Runs] = {}
+        found = {}
+        for quote in self._quotes:
+            if (key := (quote.item, quote.rule._replace(pointer=""))) not in alike:
+                alike[key] = Runs(spelled[quote.rule.spelling], quote.item, quote.rule)
+            found[quote.item, quote.rule] = alike[key]
+        return found
+
+    def _variant(self, absent: frozenset[SourceRun], runs: RunsByQuote) -> SourcelessMasks:
+        """The language without what needs an absent quote, so that no reply meets a dead end."""
+        language = self._quoting
+        automaton = SourceAutomaton(language, runs)
+
+        def prune(expr: Expr) -> Expr | None:
+            if expr.regular:
+                return expr
+            return NOTHING if automaton.shortest(expr) is None else None
+
+        rewrite = rewriter(prune)
+        root, rules = reachable(rewrite(language.root), lambda rule: rewrite(language.rules[rule]))
+        if root is NOTHING:
+            where = ", ".join(sorted({f"#{each.rule.pointer}" for each in self._needed(absent)}))
+            raise BadRequest(
+                f"The source has nothing that {where} could quote, and the value is required. "
+                "Let it be null, or make it optional.",
+                "structured_outputs.source",
+                "nothing_to_quote",
+            )
+        return SourcelessMasks(self.masks, replace(language, root=root, rules=rules))
+
+    def _needed(self, absent: frozenset[SourceRun]) -> list[SourceRun]:
+        """Those that are in a shortest document."""
+        marks: dict[Expr, str] = {quote: chr(_MARKS + index) for index, quote in enumerate(absent)}
+
+        def marked(expr: Expr) -> Expr | None:
+            return ex.text(marks[expr]) if expr in marks else expr if expr.regular else None
+
+        rewrite = rewriter(marked)
+        rules = {rule: rewrite(body) for rule, body in self._quoting.rules.items()}
+        shortest = Automaton(rules).shortest(rewrite(self._quoting.root)) or ""
+        return [quote for quote in absent if marks[quote] in shortest] or list(absent)
+
+
+class BoundGrammar:
+    """The contract's `Grammar`, for one source."""
+
+    def __init__(
+        self, loose: Grammar, sourceless: SourcelessMasks, runs: RunsByQuote, characters: int
+    ) -> None:
+        self.loose = loose
+        self.tracker = SourceTracker(sourceless.language, runs, sourceless.tracker)
+        self.masks = SourceMasks(loose.tokens, sourceless, self.tracker)
+        for (_, rule), each in runs.items():
+            self.masks.prepare(each, rule.follower)
+        shortest = self.tracker.shortest
+        self._shortest = None if shortest is None else loose.tokens.speller.spell(shortest)
+        self.shortest_tokens = 0 if self._shortest is None else len(self._shortest)
+        self.completeness = loose.completeness
+        self._runs_bytes = characters * _BYTES_FOR_EACH_CHARACTER * (len(set(runs.values())) + 1)
+
+    @property
+    def size_bytes(self) -> int:
+        return self._runs_bytes + self.tracker.size_bytes
+
+    @cached_property
+    def first_mask(self) -> Mask:
+        start, loose = self.tracker.start, self.loose
+        mask = self.masks.at(start, None, loose.first_mask)
+        if loose.tokens.vocabulary.drops_leading_space:
+            spaced = Position(ex.cat(ex.text(" "), start.state))
+            mask = mask & loose.tokens.unspaced | self.masks.at(spaced, None, loose.first_mask)
+        return mask
+
+    def guide(self, budget: int | None, stop_repetition: bool = False) -> Guide:
+        closer = self.loose.closer(self.tracker, self._shortest, budget)
+        return _QuotingGuide(self, closer, LoopBreaker() if stop_repetition else None)
+
+
+class _QuotingGuide(Guide):
+    """The cursor follows the compiled grammar, for its masks and hints. `_position` decides."""
+
+    def __init__(self, bound: BoundGrammar, closer: Closer | None, loops: LoopBreaker | None):
+        super().__init__(bound.loose, closer, loops)
+        self._bound = bound
+        self._tracker, self._position = bound.tracker, bound.tracker.start
+        self.complete = self._position.complete
+
+    def mask(self) -> Mask:
+        if self._fresh:
+            return self._bound.first_mask
+        return self._bound.masks.at(self._position, self._cursor.position, super().mask())
+
+    def _move(self, position: Position, text: bytes, tokens: Iterable[int]) -> None:
+        if position is UNTRACKED:
+            raise Unavailable("The reply is too deep or too ambiguous to follow in its grammar.")
+        self._cursor.move(self._grammar.tracker.after(self._cursor.position, text), tokens)
+        self._position, self.complete = position, position.complete
+
+
+def _keep(kept: OrderedDict[K, V], key: K, value: V, most: int) -> None:
+    kept[key] = value
+    kept.move_to_end(key)
+    if len(kept) > most:
+        kept.popitem(last=False)

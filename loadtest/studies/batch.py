@@ -1,0 +1,73 @@
+"""`endstop batch` in one process: its rate over a server's best, and its memory at more rows."""
+
+import argparse
+import csv
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from random import Random
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from loadtest.client import drive
+from loadtest.harness.servers import serving
+from loadtest.texts import Case, person
+from loadtest.workloads import asking_for
+
+
+def run_job(model: str, cases: list[Case]) -> tuple[float, int]:
+    """Rows a second from when the model has loaded, and the most memory that it held."""
+    body = asking_for(cases[0])
+    with TemporaryDirectory() as name:
+        rows, schema, output = (Path(name, each) for each in ("in.csv", "schema", "out.jsonl"))
+        with rows.open("w", newline="") as file:
+            csv.writer(file).writerows([["text"], *([case.text] for case in cases)])
+        schema.write_text(json.dumps(cases[0].schema))
+        command = [
+            *(sys.executable, "-m", "endstop", "batch", str(rows), f"--output={output}"),
+            *(f"--model={model}", f"--schema={schema}", f"--max-tokens={body['max_tokens']}"),
+            *("--prompt={text}", f"--system={body['messages'][0]['content']}"),
+        ]
+        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+            next(line for line in job.stderr if line.startswith("Tool calls:"))
+            started, peak = time.time(), 0
+            while job.poll() is None:
+                peak = max(peak, job.memory_info().rss)
+                time.sleep(0.2)
+        assert job.returncode == 0
+        return len(cases) / (output.stat().st_mtime - started), peak
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.studies.batch", description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--rows", type=int, default=192)
+    parser.add_argument("--clients", nargs="+", type=int, default=[16, 64])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory", action="store_true", help="Compare with ten times the rows.")
+    args = parser.parse_args(argv)
+    random = Random(0)
+
+    def cases(count: int = args.rows) -> list[Case]:
+        return [person(random) for _ in range(count)]
+
+    if args.memory:
+        for rows in (args.rows, 10 * args.rows):
+            print(f"{rows} rows: {run_job(args.model, cases(rows))[1] / 2**20:.0f} MiB", flush=True)
+        return
+    ratios = []
+    with serving(args.model) as (url, _):
+        for _ in range(args.rounds):
+            runs = (drive(url, [*map(asking_for, cases())], each, False) for each in args.clients)
+            best, job = args.rows / min(run.seconds for run in runs), run_job(args.model, cases())
+            ratios.append(job[0] / best)
+            print(f"Documents a second: server {best:.2f}, job {job[0]:.2f}", flush=True)
+    print(f"The job over the server: {median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()

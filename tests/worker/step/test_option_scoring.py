@@ -1,0 +1,54 @@
+"""Every option's score, whatever the cache, the crowd and the overlap do to its fork."""
+
+from random import Random
+
+import pytest
+
+from endstop.contract.request import BeamOptions
+from tests.worker.engines import greedy, run
+from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, hash_stepper, reference_logprobs
+
+END = 7
+
+
+def expected(layout, prompt, option):
+    table = reference_logprobs(layout, [*prompt, *option])[len(prompt) - 1 :]
+    return sum(float(table[at, token]) for at, token in enumerate([*option, END]))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("layout", [FULL, WINDOWED, HYBRID], ids=["full", "windowed", "hybrid"])
+@pytest.mark.parametrize("seed", range(8))
+def test_scores_are_those_of_each_option_read_alone(layout, overlap, seed):
+    random = Random(seed)
+
+    def tokens(least, most):
+        return tuple(random.choices(range(END), k=random.randint(least, most)))
+
+    def request():
+        options = tuple(dict.fromkeys(tokens(0, 20) for _ in range(random.randint(1, 30))))
+        return greedy(
+            random.choice(prompts),
+            random.randint(1, 9),
+            options=options,
+            choices=tuple(range(random.randint(1, 3))),
+            beam_search=random.choice([None, None, BeamOptions()]),
+        )
+
+    prompts = [tokens(1, 60) for _ in range(2)]
+    requests = [request() for _ in range(4)]
+    pages = random.choice([8, 300]) * len(layout.windows)
+    sizes = {"slots": random.choice([5, 24]), "tokens": random.choice([8, 256])}
+    stepper = hash_stepper(layout, pages, asynchronous=overlap, **sizes)
+    for asked, result in zip(requests, run(stepper, *requests), strict=True):
+        wanted = [expected(layout, asked.prompt, option) for option in asked.options]
+        assert result.error is None
+        assert result.choices
+        for choice in result.choices.values():
+            assert list(choice.end.options) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_the_prompt_is_read_once():
+    stepper = hash_stepper(FULL, sequences=16)
+    run(stepper, greedy([1] * 100, 1, options=tuple((first, 2) for first in range(END))))
+    assert sum(map(sum, stepper.model.passes)) == 100 + 2 * END
