@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from endstop.contract.events import LOWEST_LOGPROB, WEIGHED_TOKENS
 from endstop.worker.cpu.kernels.jit import Floats, Pointer, aligned_zeros, at, kernel, routine
 from endstop.worker.cpu.kernels.vectors import (
     LANES,
@@ -53,11 +54,16 @@ def _find(weights: Pointer, count: int, share: float) -> tuple[int, float]:
 
 
 @routine
-def _draw(scores: Pointer, size: int, temperature: float, share: float, work: Pointer) -> int:
+def _highest(scores: Pointer, size: int) -> float:
     highest = splat(-np.inf)
     for index in range(0, size, LANES):
         highest = maximum(load(at(scores, index)), highest)
-    best = lane_max(highest)
+    return lane_max(highest)
+
+
+@routine
+def _draw(scores: Pointer, size: int, temperature: float, share: float, work: Pointer) -> int:
+    best = _highest(scores, size)
     if not np.isfinite(best):
         return FAILED
     if temperature < GREEDY_BELOW:
@@ -99,7 +105,43 @@ def _sample(
                 )
 
 
+@kernel()
+def _weigh(
+    logits: Floats,
+    width: int,
+    masks: NDArray[np.uint32],
+    ids: NDArray[np.int64],
+    values: Floats,
+    work: Floats,
+) -> None:
+    """A row's first id is given. The best allowed ones follow it, and each gets its logprob."""
+    size, scores, last = masks.shape[1] * 32, at(work, 0), ids.shape[1] - 1
+    for index in range(width, size):
+        scores[index] = -np.inf
+    for row in range(len(ids)):
+        source = at(logits, row * (logits.strides[0] // 4))
+        _mask(source, width, at(masks, row * masks.shape[1]), scores)
+        best, total = _highest(scores, size), splat(0.0)
+        values[row, 0] = scores[ids[row, 0]]
+        for start in range(0, size, LANES):
+            some = load(at(scores, start))
+            total = total + exp(some - splat(best))
+            for token in range(start, start + LANES * (lane_max(some) > values[row, last])):
+                place = last
+                if scores[token] > values[row, last]:
+                    while place > 1 and scores[token] > values[row, place - 1]:
+                        ids[row, place], values[row, place] = (
+                            ids[row, place - 1],
+                            values[row, place - 1],
+                        )
+                        place -= 1
+                    ids[row, place], values[row, place] = token, scores[token]
+        for place in range(last + 1):
+            values[row, place] -= best + np.log(lane_sum(total))
+
+
 _SIGNATURE = "void(f4[:, :], i8, u4[:, ::1], f8[:, ::1], i8[::1], f4[:, ::1])"
+_WEIGH_SIGNATURE = "void(f4[:, :], i8, u4[:, ::1], i8[:, ::1], f4[:, ::1], f4[:, ::1])"
 
 
 class KernelSampler(Sampler):
@@ -112,6 +154,7 @@ class KernelSampler(Sampler):
         self._work = aligned_zeros((numba.get_num_threads(), 3 * self._padded), np.float32)
         # One form for any layout of the logits, compiled before a request has to wait for it.
         self._kernel = _sample.compile(_SIGNATURE)  # type: ignore[attr-defined]
+        self._weigh = _weigh.compile(_WEIGH_SIGNATURE)  # type: ignore[attr-defined]
 
     def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
         tokens = np.empty(len(rows), np.int64)
@@ -121,12 +164,18 @@ class KernelSampler(Sampler):
                 tokens[chosen] = drawn.numpy()
         return torch.from_numpy(tokens)
 
+    def odds_tables(
+        self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        ids = np.zeros((len(rows), 1 + WEIGHED_TOKENS), np.int64)
+        ids[:, 0], values = tokens.numpy().clip(0), np.full(ids.shape, -np.inf, np.float32)
+        self._weigh(logits.numpy(), self._width, self._masks(rows), ids, values, self._work)
+        found = torch.from_numpy(np.fmax(values, LOWEST_LOGPROB))
+        return found[:, 0], torch.from_numpy(ids[:, 1:]), found[:, 1:]
+
     def _sample_plain(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
-        masks = np.tile(self._usable.view(np.uint32), (len(rows), 1))
+        masks = self._masks(rows)
         for row, mask in zip(rows, masks, strict=True):
-            if row.mask is not None:
-                given = row.mask.view(np.uint32)[: len(mask)]
-                mask[: len(given)] &= given
             for token in row.banned:
                 if token < self._width:
                     mask[token // 32] &= 0xFFFFFFFF ^ 1 << token % 32
@@ -134,6 +183,14 @@ class KernelSampler(Sampler):
         tokens = np.empty(len(rows), np.int64)
         self._kernel(logits.numpy(), self._width, masks, options, tokens, self._work)
         return torch.from_numpy(tokens)
+
+    def _masks(self, rows: Sequence[Row]) -> NDArray[np.uint32]:
+        masks = np.tile(self._usable.view(np.uint32), (len(rows), 1))
+        for row, mask in zip(rows, masks, strict=True):
+            if row.mask is not None:
+                given = row.mask.view(np.uint32)[: len(mask)]
+                mask[: len(given)] &= given
+        return masks
 
 
 def _is_plain(row: Row) -> bool:

@@ -45,9 +45,8 @@ class Ranking:
         return self.sampler.logprobs(self.logits[None], [token], [alternatives])[0]
 
     def odds(self, token: int) -> Logprob:
-        sampler = self.sampler
-        masked = sampler.masked(self.logits[None], [self.row])
-        tables = sampler.logprob_tables(masked, masked.new_tensor([token]).long(), WEIGHED_TOKENS)
+        sampler, logits = self.sampler, self.logits[None]
+        tables = sampler.odds_tables(logits, [self.row], logits.new_tensor([token]).long())
         return odds_of(token, *(table[0] for table in sampler.download(*tables).wait()))
 
 
@@ -118,12 +117,14 @@ class Sampler:
         rest = iter(values)
         return [list(islice(rest, len(some))) for some in tokens]
 
-    def masked(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
-        """The model's own logits for the allowed tokens, with no bias or penalty."""
+    def odds_tables(
+        self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """`logprob_tables` among the allowed tokens, with no bias or penalty."""
         scores = logits.new_full((len(rows), self._padded), -math.inf)
         scores[:, : self._width] = logits[:, : self._width]
         self._mask(scores, rows)
-        return scores
+        return self.logprob_tables(scores, tokens, WEIGHED_TOKENS)
 
     def logprob_tables(
         self, logits: torch.Tensor, tokens: torch.Tensor, alternatives: int

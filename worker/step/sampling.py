@@ -12,7 +12,7 @@ from time import perf_counter
 import torch
 
 from endstop.contract.errors import EndstopError
-from endstop.contract.events import WEIGHED_TOKENS, Event, Logprob
+from endstop.contract.events import Event, Logprob
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import FAILED, Row
 from endstop.worker.decode.sampler import Sampler, logprob_of, odds_of
@@ -80,10 +80,8 @@ class SampledDecoding:
             tensors += sampler.logprob_tables(picked, sampler.pick(samples, reported), most)
         if weighed:
             picked = sampler.pick(logits, [indices[row] for row in weighed])
-            masked = sampler.masked(picked, [rows[row] for row in weighed])
-            tensors += sampler.logprob_tables(
-                masked, sampler.pick(samples, weighed), WEIGHED_TOKENS
-            )
+            drawn = sampler.pick(samples, weighed)
+            tensors += sampler.odds_tables(picked, [rows[row] for row in weighed], drawn)
         results = cache(sampler.download(*tensors).wait)
 
         def record() -> None:
