@@ -26,6 +26,9 @@ class LocalModel:
         gc.freeze()
         gc.enable()
 
+    async def warm_up(self) -> None:
+        await self._pipeline.grammars.warm_up()
+
     async def answer(self, route: str, body: dict[str, Any]) -> Answer:
         try:
             return Answer(200, await self._reply(route, body))

@@ -86,6 +86,8 @@ def _run(
 
     local = LocalModel(settings.serving, settings.concurrency)
     try:
+        runner.run(local.warm_up())
+        log.info("Ready, for %d rows at once", local.concurrency)
         run(local)
     finally:
         runner.run(local.aclose())

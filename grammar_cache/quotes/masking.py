@@ -13,7 +13,8 @@ from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
 from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.language.traversal import rewriter
-from endstop.grammar_cache.quotes.runs import Runs
+from endstop.grammar_cache.quotes.prefixes import token_prefixes
+from endstop.grammar_cache.quotes.runs import Runs, gather
 from endstop.grammar_cache.quotes.tracking import SourceTracker, without_begun_runs
 
 _KEPT = 192
@@ -77,7 +78,9 @@ class SourceMasks:
     def prepare(self, runs: Runs, follower: str) -> None:
         """Find a quote's first tokens. That takes as long as the source is, so no step does it."""
         if runs not in self._openings:
-            self._openings[runs] = self._next_tokens(runs, runs.reach, 0, b"", follower)
+            spans = (gather(runs.source.byte_offsets, each) for each in runs.spans)
+            pieces = token_prefixes(self._tokens.speller, runs.source.data, *spans)
+            self._openings[runs] = self._tokens_of(pieces, follower)
 
     def at(self, position: Position, loose: Position | None, loose_mask: Mask) -> Mask:
         mask, texts = (
@@ -120,10 +123,13 @@ class SourceMasks:
             while text and text not in pieces:
                 pieces.add(text)
                 text = text[:-1]
-        leaving = self._tokens.by_text_before(follower)
+        return self._tokens_of(pieces, follower)
+
+    def _tokens_of(self, pieces: set[bytes], follower: str) -> tuple[list[int], list[int]]:
+        speller, leaving = self._tokens.speller, self._tokens.by_text_before(follower)
         return (
-            [speller.ids[piece] for piece in pieces & speller.ids.keys()],
-            [token for piece in pieces & leaving.keys() for token in leaving[piece]],
+            [speller.ids[piece] for piece in pieces if piece in speller.ids],
+            [token for piece in pieces if piece in leaving for token in leaving[piece]],
         )
 
     def _viable(self, start: Position, ordered: list[int]) -> Iterator[int]:

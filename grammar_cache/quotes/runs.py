@@ -2,12 +2,12 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.language.derivatives import Derivatives, Overworked
@@ -20,7 +20,7 @@ from endstop.grammar_cache.validate.source_text import SourceText
 _MOST_STEPS = 5_000_000
 _MOST_MEMO_BYTES = 32 * MIB
 _COMPARED = 64
-"""A short ending is looked for at this many places."""
+"""A short ending is looked for at this many places, and at an eighth as many in mid-run."""
 
 
 @dataclass(eq=False, slots=True)
@@ -64,14 +64,18 @@ class SpelledSource:
             plain, edges = source.text, source.edges
         self._plain = plain
         self._is_start, self._is_end = (each.tobytes() for each in edges)
-        self._starts, self._ends = (np.flatnonzero(each).tolist() for each in edges)
+        self.starts, self.ends = map(np.flatnonzero, edges)
         self.text = escape(plain) if spelling == "json" else plain
         self.data = self.text.encode()
         self.offsets = _offsets(plain, self.text, escape)
         """Of each index."""
         self.byte_offsets = _offsets(self.text, self.data, str.encode)
         """Of each offset."""
-        self._threads = {ANY_TEXT: dict.fromkeys(self._starts, _Thread(self._ends))}
+        ends_at = np.zeros(len(self.text) + 1, bool)
+        ends_at[gather(self.offsets, self.ends)] = True
+        self.ends_at = ends_at.tobytes()
+        """For each offset, whether a word ends there."""
+        self._threads = {ANY_TEXT: dict.fromkeys(self.starts.tolist(), _Thread(self.ends.tolist()))}
 
     def threads(self, language: Expr) -> dict[int, _Thread]:
         """By the index at which each starts."""
@@ -117,29 +121,42 @@ class Runs:
                 "Anchor it, or give its counts as `maxLength`."
             ) from None
         offsets, most = source.offsets, len(source.text) if rule.most is None else rule.most
-        self.reach = {
-            offsets[index]: offsets[end]
-            for index, thread in self._threads.items()
-            if (end := thread.last_end(index + rule.least, index + most))
-        }
+        if language is ANY_TEXT:
+            starts = source.starts
+            found = np.searchsorted(source.ends, starts + min(most, len(source.text)), "right")
+            ends = np.append(0, source.ends)[found]
+        else:
+            starts = np.fromiter(self._threads, np.intp)
+            threads = self._threads.items()
+            ends = np.array(
+                [each.last_end(at + rule.least, at + most) for at, each in threads], np.intp
+            )
+        kept = ends >= starts + max(min(rule.least, len(source.text) + 1), 1)
+        self.spans = gather(offsets, starts[kept]), gather(offsets, ends[kept])
+        self.reach: dict[int, int] = dict(zip(*(each.tolist() for each in self.spans), strict=True))
         """Where the longest run from each start ends."""
-        self.by_first_char = defaultdict[str, list[int]](list)
-        for start in self.reach:
-            self.by_first_char[source.text[start]].append(start)
+        firsts = np.frombuffer(source.text.encode("utf-32-le"), np.uint32)[self.spans[0]]
+        order = np.argsort(firsts, kind="stable")
+        codes, places = np.unique(firsts[order], return_index=True)
+        groups = np.split(self.spans[0][order], places[1:])
+        self.by_first_char = dict(zip(map(chr, codes.tolist()), groups, strict=False))
 
     def extended(self, starts: Sequence[int], length: int, char: str) -> tuple[int, ...]:
         """Of the runs that begin with the `length` characters so far, those with `char` next."""
         if not length:
-            return tuple(self.by_first_char.get(char, ()))
+            found = self.by_first_char.get(char)
+            return () if found is None else tuple(found.tolist())
         text, reach = self.source.text, self.reach
         return tuple([s for s in starts if s + length < reach[s] and text[s + length] == char])
 
     def may_end(self, starts: Iterable[int], length: int) -> bool:
-        return any(self._end(start, length) == start + length for start in starts)
+        ends_at = self.source.ends_at
+        return any(self._end(s, length) == s + length for s in starts if ends_at[s + length])
 
     def ending(self, starts: Iterable[int], length: int) -> str | None:
         """A short text that completes one of them."""
-        text, some = self.source.text, islice(starts if length else self.reach, _COMPARED)
+        text = self.source.text
+        some = islice(starts, _COMPARED // 8) if length else islice(self.reach, _COMPARED)
         return min((text[s + length : self._end(s, length)] for s in some), key=len, default=None)
 
     def _end(self, start: int, length: int) -> int:
@@ -155,5 +172,14 @@ def _offsets(text: str, whole: Sized, spell: Callable[[str], Sized]) -> Sequence
     """Where each character of a text, and its end, lie in its `whole` spelling."""
     if len(whole) == len(text):
         return range(len(text) + 1)
-    widths = {char: len(spell(char)) for char in set(text)}
-    return array("i", accumulate(map(widths.__getitem__, text), initial=0))
+    codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    widths = np.zeros(codes.max() + 1, np.int32)
+    widths[codes] = 1
+    distinct = np.flatnonzero(widths)
+    widths[distinct] = [len(spell(chr(code))) for code in distinct.tolist()]
+    return array("i", bytes(4) + widths[codes].cumsum(dtype=np.int32).tobytes())
+
+
+def gather(offsets: Sequence[int], indices: NDArray[np.intp]) -> NDArray[np.intp]:
+    """`offsets` is one of a `SpelledSource`'s."""
+    return indices if isinstance(offsets, range) else np.asarray(offsets)[indices].astype(np.intp)

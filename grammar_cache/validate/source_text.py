@@ -43,8 +43,11 @@ class SourceText:
         a word. A combining mark stays with its character.
         """
         codes = np.frombuffer(f" {self.text} ".encode("utf-32-le", "surrogatepass"), np.uint32)
-        distinct, which = np.unique(codes, return_inverse=True)
-        own = np.array([_kind(chr(code)) for code in distinct.tolist()])[which]
+        table = np.zeros(codes.max() + 1, np.uint8)
+        table[codes] = 1
+        distinct = np.flatnonzero(table)
+        table[distinct] = [_kind(chr(code)) for code in distinct.tolist()]
+        own = table[codes]
         kinds = own[np.maximum.accumulate(np.where(own == _MARK, 0, np.arange(len(own))))]
         before, after = kinds[:-1], kinds[1:]
         joined = (before == _LETTER) & (after == _LETTER) | (own[1:] == _MARK)

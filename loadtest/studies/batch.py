@@ -33,7 +33,7 @@ def run_job(model: str, cases: list[Case]) -> tuple[float, int]:
             *("--prompt={text}", f"--system={body['messages'][0]['content']}"),
         ]
         with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as job:
-            next(line for line in job.stderr if line.startswith("Tool calls:"))
+            next(line for line in job.stderr if line.startswith("Ready"))
             started, peak = time.time(), 0
             while job.poll() is None:
                 peak = max(peak, job.memory_info().rss)

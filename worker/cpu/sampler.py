@@ -4,6 +4,7 @@ Torch's thirty small operations on cold caches would take a tenth of a small mod
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numba
 import numpy as np
@@ -54,7 +55,7 @@ def _find(weights: Pointer, count: int, share: float) -> tuple[int, float]:
 
 
 @routine
-def _highest(scores: Pointer, size: int) -> float:
+def _highest(scores: Pointer, size: int) -> Any:
     highest = splat(-np.inf)
     for index in range(0, size, LANES):
         highest = maximum(load(at(scores, index)), highest)
