@@ -59,6 +59,13 @@ class Guide(Protocol):
     def hint(self) -> DraftHint | None:
         """None for a Lark grammar, which only its backend can read."""
 
+    @property
+    def exhausted(self) -> bool:
+        """Whether the text is a whole match that no token can extend."""
+
+    def prepare(self, deadline: float) -> bool:
+        """Work on the mask until it is ready, or until about that time of `time.perf_counter`."""
+
     def mask(self) -> "NDArray[np.int32]":
         """The tokens that may come next, as bits. Other replies may be given the same array.
 

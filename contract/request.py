@@ -150,3 +150,6 @@ class Request(Generic[Prompt_co]):
     """The name of a LoRA adapter. Empty is the base model."""
     group: str = ""
     """The same for all prompts of one API call, which are scheduled as one. Empty means `id`."""
+    model_identity: str = ""
+    """In a cluster, the model and vocabulary that its tokens are for."""
+    traceparent: str = ""

@@ -27,6 +27,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev &
 RUN pip install -c constraints.txt -r requirements.txt
 COPY . .
 RUN pip install --no-deps .
+# GKE mounts the driver here, and leaves it to the image to look for it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 # Without a GPU that it can use, this image fails to start. It never serves on the CPU instead.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility ENDSTOP_DEVICE=cuda
 USER 1000

@@ -53,6 +53,11 @@ class GatewayOptions:
 
     api_key: tuple[str, ...] = field(default=(), repr=False)
     """If any are set, every route but the probes needs one of them as a bearer key."""
+    named_api_key: tuple[str, ...] = field(default=(), repr=False)
+    """More of them, each as NAME=KEY."""
+    max_requests_per_key: int | None = None
+    root_path: str = ""
+    allowed_origins: tuple[str, ...] = ()
     max_concurrent_requests: int = 2048
     """Requests in flight in this gateway. One more is refused before its body is read."""
     client_timeout: float = 30.0

@@ -31,7 +31,9 @@ def test_links_between_pages_lead_somewhere(page):
 
 
 def test_the_example_of_extraction_gives_quotes_with_their_spans():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/extraction.md").read_text(), re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/extraction.md").read_text(), re.DOTALL)[
+        1
+    ]
     exec(code.replace("http://127.0.0.1:8000", smol_server().url), names := {})
     start, end = names["choice"].fields[0]["span"]
     assert names["email"][start:end] == names["choice"].message.parsed.customer_name == "Ada Okafor"

@@ -14,6 +14,8 @@ model: Qwen/Qwen3-8B
 device: cuda
 # Any other flag in docs/settings.md, such as max_model_len: 8192.
 settings: {}
+# More variables for Endstop's containers, as Kubernetes takes them: {name: NAME, value: VALUE}.
+env: []
 # LoRA adapters, in the ray and server modes. A request picks one by its name.
 lora:
   # Each is {name: NAME, path: PATH}. PATH is a name on the hub, or a folder under /adapters.
@@ -26,6 +28,7 @@ shutdownTimeout: 60
 # Each is a key of a Secret that you make. With no name there is none.
 secrets:
   apiKey: {name: "", key: api-key} # Several keys are separated by commas.
+  namedApiKeys: {name: "", key: named-api-keys} # NAME=KEY,NAME=KEY
   hubToken: {name: "", key: token}
   redisUrl: {name: "", key: url} # Used in place of the bundled Redis.
 
@@ -37,6 +40,8 @@ pod:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  annotations: {}
+  runtimeClassName: ""
   sharedMemory: 2Gi
 
 # Models and compiled kernels. Without a claim, each pod downloads its own.
@@ -52,7 +57,17 @@ ray:
   # NewCluster starts a second cluster and switches over, so it needs twice the GPUs for a while.
   # None needs no more, but a change to the pods then waits for you: see docs/deploy.md.
   upgradeStrategy: NewCluster
+  # With one, its loss fails requests until Serve has replaced it.
   gateways: 2
+  # Each gateway has a pod of its own, with the model cache and no GPU.
+  gatewayPod:
+    resources:
+      requests: {cpu: "1", memory: 2Gi}
+      limits: {memory: 6Gi}
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    annotations: {}
   # Serve scales the workers between these, and Ray adds pods to the groups to hold them.
   minWorkers: 1
   maxWorkers: 4
@@ -62,6 +77,11 @@ ray:
       limits: {memory: 8Gi}
     nodeSelector: {}
     tolerations: []
+    annotations: {}
+  # With the HOST:PORT of a Redis that saves its data and evicts nothing, the cluster outlives its head.
+  faultTolerance:
+    redisAddress: ""
+    redisPassword: {name: "", key: password}
   # A pod holds one worker. A group may also have any of the keys under `pod`.
   workerGroups:
     - {name: default, minReplicas: 1, maxReplicas: 4}
@@ -72,7 +92,10 @@ replicas: 1
 vllm:
   image: vllm/vllm-openai:v0.32.0
   args: []
+  env: []
   gpus: 1
+  # vLLM's own image runs as root. A restricted namespace needs another, and a context here.
+  securityContext: {}
   sidecarResources:
     requests: {cpu: "1", memory: 512Mi}
     limits: {memory: 2Gi}
@@ -90,11 +113,14 @@ networkPolicy:
   enabled: true
   # The peers that may reach the API. With none, any may.
   clients: []
-  # The KubeRay operator, which deploys through Ray's dashboard.
+  # The KubeRay operator, which deploys through Ray's dashboard, as Helm and as kustomize label it.
   operator:
     - namespaceSelector: {}
       podSelector:
         matchLabels: {app.kubernetes.io/name: kuberay-operator}
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: kuberay, app.kubernetes.io/component: kuberay-operator}
 
 ingress:
   enabled: false

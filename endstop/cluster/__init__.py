@@ -29,10 +29,13 @@ def build_app(args: Mapping[str, Any]) -> "Application":
     reading = read_settings(ServeSettings, {**args, "ray": True}, unknown)
     reading.log_no_effect()
     settings = reading.settings
-    if args.get("api_key") or args.get("api-key") or urlsplit(args.get("redis") or "").password:
+    if settings.ssl_certfile:
+        raise StartupError("Serve's proxy ends TLS, so give ssl_certfile in its http_options.")
+    has_key = any(name.replace("-", "_").endswith("api_key") and args[name] for name in args)
+    if has_key or urlsplit(args.get("redis") or "").password:
         log.warning(
             "Ray shows an application's args in its logs and its dashboard. "
-            "Give secrets as ENDSTOP_API_KEY and ENDSTOP_REDIS instead."
+            "Give secrets as variables instead, such as ENDSTOP_API_KEY and ENDSTOP_REDIS."
         )
 
     from endstop.cluster.application import application

@@ -1,6 +1,7 @@
-"""The replica that holds a cluster's `Aggregator`, and how gateways and workers report to it."""
+"""The replica that holds a cluster's `Aggregator` and `Leases`, and how others report to it."""
 
 import asyncio
+import contextvars
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from ray.exceptions import RayError
 from ray.experimental import internal_kv
 from ray.serve.exceptions import RayServeException
 
+from endstop.cluster.key_leases import Leases
 from endstop.cluster.replica import start_replica
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import Unavailable
@@ -29,6 +31,7 @@ class AggregatorReplica:
 
     def __init__(self, settings: ServeSettings) -> None:
         start_replica(settings)
+        self._leases = Leases()
         app = serve.get_replica_context().app_name
         # Totals that other code pickled may not load, so an upgrade starts the counters again.
         code = f"{version('endstop')}/{Aggregator.__module__}"
@@ -44,10 +47,23 @@ class AggregatorReplica:
     async def report_worker(self, name: str, stats: WorkerStats) -> None:
         self._aggregator.report_worker(name, stats)
 
+    async def leases(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._leases, method)(*arguments)
+
     async def scrape(self, name: str, snapshot: Snapshot) -> bytes:
         self._aggregator.report_gateway(name, snapshot)
         internal_kv._internal_kv_put(self._key, pickle.dumps(self._aggregator))
         return self._aggregator.render()
+
+
+async def ask_ledger(method: Any, *arguments: Any) -> Any:
+    answer = contextvars.Context().run(method.remote, *arguments)
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            return await answer
+    except (TimeoutError, RayError, RayServeException, RpcError):
+        answer.cancel()
+        raise Unavailable("The metrics' ledger is being replaced.") from None
 
 
 class Reporter:
@@ -61,13 +77,7 @@ class Reporter:
 
     async def call(self, method: Any) -> Any:
         """Call one of the aggregator's methods with a fresh report."""
-        answer = method.remote(self._name, self._read())
-        try:
-            async with asyncio.timeout(ANSWER_SECONDS):
-                return await answer
-        except (TimeoutError, RayError, RayServeException, RpcError):
-            answer.cancel()
-            raise Unavailable("The metrics' ledger is being replaced.") from None
+        return await ask_ledger(method, self._name, self._read())
 
     async def aclose(self) -> None:
         self._task.cancel()

@@ -7,7 +7,7 @@ from ray import serve
 from endstop.cluster.aggregator_replica import AggregatorReplica
 from endstop.cluster.gateway_replica import Gateway
 from endstop.cluster.local_ray import QUICK_PATH
-from endstop.cluster.resources import WorkerResources
+from endstop.cluster.resources import WorkerResources, has_room_for
 from endstop.cluster.router import WorkerRouter
 from endstop.cluster.worker_replica import Worker
 from endstop.config.settings import ServeSettings
@@ -55,12 +55,15 @@ def application(
         # Serve copies the module named here into every gateway. Naming this one, which only
         # imports the class, leaves the gateway with one WorkerRouter and not two.
         request_router_config={"request_router_class": f"{__name__}:{WorkerRouter.__name__}"},
+        # With no room for a new worker beside the old, a roll would wait for ever.
+        max_surge_percent=25 if has_room_for(resources) else 0,
         **_scaling(settings, sequences),
     ).bind(settings, aggregator)
     gateways: serve.Application = deployment(
         serve.ingress()(Gateway),
         "Gateway",
         num_replicas=settings.gateways,
+        max_surge_percent=100,
         max_ongoing_requests=settings.max_concurrent_requests + SPARE_SLOTS,
         # A proxy queues only while it has no gateway, or the gateways can't refuse fast enough.
         max_queued_requests=SPARE_SLOTS,

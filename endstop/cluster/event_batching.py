@@ -4,7 +4,7 @@ Each item sent through Ray costs about a millisecond of CPU, which is more than 
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
 
 from endstop.contract.errors import EndstopError
@@ -16,6 +16,7 @@ EventBatch = list[Event | EndstopError]
 ACCEPTANCE_SECONDS = 1.0
 """How long `Accepted` is held back, so that it can share a batch with the first text."""
 STREAMS_AT_FULL_RATE = 48
+_MOST_LOGPROBS = 1024
 
 
 def scaled_interval(interval: float, streams: int) -> float:
@@ -56,14 +57,14 @@ async def batch_events(
         while not over.is_set():
             had_new = has_new.is_set()
             has_new.clear()
-            if gathered:
-                yield _take(gathered)
+            for batch in _split(_take(gathered)):
+                yield batch
             if had_new and interval:
                 await _wait(over, interval())
             await has_new.wait()
         await gathering
-        if gathered:
-            yield _take(gathered)
+        for batch in _split(_take(gathered)):
+            yield batch
     finally:
         gathering.cancel()
 
@@ -72,6 +73,16 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+def _split(batch: EventBatch) -> Iterator[EventBatch]:
+    """Pickling holds the GIL, so events with many logprobs go in batches of their own."""
+    start = held = 0
+    for end, event in enumerate(batch, 1):
+        held += len(getattr(event, "logprobs", ())) + len(getattr(event, "odds", ()))
+        if held > _MOST_LOGPROBS or end == len(batch):
+            yield batch[start:end]
+            start, held = end, 0
 
 
 def _take(gathered: EventBatch) -> EventBatch:

@@ -1,18 +1,23 @@
 """A gateway: the web application, behind Serve's proxy. It has a tokenizer and no weights."""
 
 import asyncio
+import gc
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from endstop.assembly import make_pipeline, open_model, start_grammars
-from endstop.cluster.aggregator_replica import Reporter
+from endstop.cluster.aggregator_replica import Reporter, ask_ledger
+from endstop.cluster.gateway_models import GatewayModels
+from endstop.cluster.key_leases import LeasedShares
 from endstop.cluster.remote_workers import RemoteWorkers
 from endstop.cluster.replica import start_replica
 from endstop.config.settings import ServeSettings
+from endstop.gateway.http.routes import routes
 from endstop.gateway.metrics.families import Metrics
+from endstop.gateway.metrics.tracing import flush_traces
 from endstop.server.listening import SEND_ERROR_SECONDS
 
 
@@ -20,28 +25,30 @@ class Gateway:
     async def __init__(  # type: ignore[misc]
         self, settings: ServeSettings, workers: Any, aggregator: Any
     ) -> None:
-        from endstop.gateway.http.app import create_app
+        from endstop.gateway.http.app import app_of
 
         name = start_replica(settings)
-        # A gateway needs only the adapters' names, so its node may lack their files.
-        base = settings.model_copy(update={"lora_modules": ()})
-        model = await asyncio.to_thread(open_model, base)
         if settings.seed is not None:
             # With the same seed, two gateways would give the same replies.
             rank = serve.get_replica_context().rank.rank
             settings = settings.model_copy(update={"seed": settings.seed + (rank << 64)})
-        grammars = start_grammars(settings, model)
-        await grammars.warm_up()
-        self._workers = await RemoteWorkers.connect(workers)
+        self._workers = RemoteWorkers(workers)
         self._running: set[object] = set()
         metrics = Metrics()
         self._reporter = Reporter(aggregator.report_gateway, name, metrics.snapshot)
-        self._app = create_app(
-            make_pipeline(settings, model, self._workers.max_model_len, self._workers, grammars),
-            self._workers.health,
-            metrics,
-            partial(self._reporter.call, aggregator.scrape),
+        scrape = partial(self._reporter.call, aggregator.scrape)
+        models = GatewayModels(
+            settings, self._workers, partial(routes, state=self._workers.health, scrape=scrape)
         )
+        first = await models.start()
+        served = [
+            route if route.probe else replace(route, handler=partial(models.handle, index))
+            for index, route in enumerate(first.routes)
+        ]
+        limit = settings.max_requests_per_key
+        shares = LeasedShares(limit, partial(ask_ledger, aggregator.leases)) if limit else None
+        self._app = app_of(served, first.pipeline.options, metrics, shares)
+        gc.freeze()  # Scanning all that it has loaded would stall streams.
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,6 +76,7 @@ class Gateway:
     async def __del__(self) -> None:
         if reporter := getattr(self, "_reporter", None):
             await reporter.aclose()
+        await asyncio.to_thread(flush_traces)
 
     async def _wait_for_running(self, deadline: float) -> None:
         calls, clock = set(self._running), asyncio.get_running_loop().time

@@ -38,6 +38,7 @@ from endstop.server.listening import (
     KEEP_ALIVE_SECONDS,
     SEND_ERROR_SECONDS,
     announce,
+    check_certificate,
     listen,
     warn_if_open,
 )
@@ -62,6 +63,7 @@ def serve_on_ray(settings: ServeSettings) -> None:
     if settings.ray_address:
         if not settings.port:
             raise StartupError("--port can't be 0 with --ray-address: every node uses the port.")
+        check_certificate(settings)
         check_reachable(settings.ray_address)
         model = open_model(settings)
         stop = _Stop()
@@ -166,6 +168,9 @@ def _run(
     gc.freeze()
     gc.enable()
     http = {"host": settings.host, "port": settings.port}
+    if certificate := settings.ssl_certfile:
+        http["ssl_certfile"] = os.path.abspath(certificate)
+        http["ssl_keyfile"] = os.path.abspath(settings.ssl_keyfile or certificate)
     try:
         serve.start(
             "EveryNode",

@@ -4,7 +4,8 @@ import asyncio
 import contextvars
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any
 
 from grpc import RpcError
 from ray.exceptions import RayActorError
@@ -13,8 +14,9 @@ from ray.serve.request_router import ReplicaID
 
 from endstop.cluster.event_batching import EventBatch
 from endstop.cluster.router import Dispatch, WorkerRouter
+from endstop.cluster.worker_models import Superseded, WorkerModel
 from endstop.contract.errors import EndstopError, Overloaded, Unavailable
-from endstop.contract.events import Accepted, Event, Health
+from endstop.contract.events import Accepted, Event, Health, TokenSource
 from endstop.contract.request import Request
 
 ATTEMPTS = 3
@@ -24,20 +26,26 @@ WAIT_SECONDS = 60.0
 
 
 class RemoteWorkers:
-    def __init__(self, handle: Any, max_model_len: int) -> None:
-        self._generate = handle.options(method_name="generate", stream=True)
-        self._router = WorkerRouter.in_this_process
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
         self._deadline: float | None = None
         self._waits: set[asyncio.Timeout] = set()
-        self.max_model_len = max_model_len
         self.refusing = False
 
-    @classmethod
-    async def connect(cls, handle: Any) -> Self:
-        """Waits for the first worker, which knows what context fits in its memory."""
+    async def connect(self) -> None:
+        """Waits for the first worker."""
         # The router shares its tables with this object, so they must share a thread.
-        handle._init(_run_router_in_separate_loop=False)
-        return cls(handle, await handle.max_model_len.remote())
+        self._handle._init(_run_router_in_separate_loop=False)
+        await self._handle.record_replica_metadata.remote()
+        self._generate = self._handle.options(method_name="generate", stream=True)
+        self._router = WorkerRouter.in_this_process
+
+    def models(self) -> dict[str, list[WorkerModel]]:
+        return self._router.models
+
+    def of(self, identity: str) -> TokenSource:
+        """The workers that have one model."""
+        return _OneModel(self, identity)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         """On a failure, try another worker, unless the caller has had more than `Accepted`."""
@@ -58,12 +66,12 @@ class RemoteWorkers:
                             yield event
                     return
                 except (Overloaded, Unavailable) as error:
-                    if dispatch.worker is None or isinstance(error, _ShuttingDown):
+                    if dispatch.worker is None or isinstance(error, _ShuttingDown | Superseded):
                         raise
                     tried.append(dispatch.worker)
                     if isinstance(error, Unavailable):
                         self._router.on_replica_actor_unavailable(dispatch.worker)
-                    elif set(self._router.usable()) <= set(tried):
+                    elif set(self._router.usable(dispatch.identity)) <= set(tried):
                         raise
                     if begun or len(tried) == ATTEMPTS:
                         raise
@@ -106,19 +114,35 @@ class RemoteWorkers:
                     if dispatch.call is None and not wait.expired():
                         wait.reschedule(0)
 
+                dispatch.on_superseded = give_up
                 timer = asyncio.get_running_loop().call_later(WAIT_SECONDS, give_up)
                 self._waits.add(wait)
                 try:
                     return await anext(reply, [])
                 finally:
                     timer.cancel()
+                    dispatch.on_superseded = lambda: None
                     self._waits.remove(wait)
         except (TimeoutError, DeploymentUnavailableError):
             if self._deadline:
                 raise _ShuttingDown from None
+            if self.models() and dispatch.identity not in self.models():
+                raise Superseded from None
             raise Unavailable("No worker is ready to generate.") from None
         except (RayActorError, RpcError):
             raise Unavailable("The worker was lost.") from None
+
+
+@dataclass(frozen=True)
+class _OneModel:
+    workers: RemoteWorkers
+    identity: str
+
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        return self.workers.generate(replace(request, model_identity=self.identity))
+
+    async def health(self) -> Health:
+        return await self.workers.health()
 
 
 class _ShuttingDown(Unavailable):

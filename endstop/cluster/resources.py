@@ -39,6 +39,13 @@ def resources_on_cluster(settings: ServeSettings) -> WorkerResources:
     return choose_resources(settings, cores, int(sum(node.get("GPU", 0) for node in nodes)))
 
 
+def has_room_for(worker: WorkerResources) -> bool:
+    import ray
+
+    free = ray.available_resources() if ray.is_initialized() else {}
+    return bool(free.get("CPU", 0) >= worker.cores and (worker.device == "cpu" or free.get("GPU")))
+
+
 def resources_on_this_machine(settings: ServeSettings) -> WorkerResources:
     gpus = local_gpus()
     resources = choose_resources(settings, [usable_cores()], gpus)

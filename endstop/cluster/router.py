@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from endstop.cluster.affinity import Affinity, CacheKeys
+from endstop.cluster.worker_models import WorkerModel
 from endstop.contract.request import Request
 
 log = logging.getLogger("endstop")
@@ -27,6 +28,9 @@ class Dispatch:
 
     keys: CacheKeys
     tried: Collection[ReplicaID]
+    identity: str
+    on_superseded: Callable[[], None] = lambda: None
+    """Called when there are workers, and none has its model."""
     worker: ReplicaID | None = None
     call: Any = None
     """Serve's own record of the call, once the worker has it."""
@@ -44,18 +48,23 @@ class WorkerRouter(RequestRouter):
         self._ours: Counter[ReplicaID] = Counter()
         self._others: dict[ReplicaID, tuple[int, float]] = {}
         self._excluded_until: dict[ReplicaID, float] = {}
+        self._identities: dict[ReplicaID, str] = {}
+        self.models: dict[str, list[WorkerModel]] = {}
+        """By identity, an entry for each worker."""
         WorkerRouter.in_this_process = self
 
-    def usable(self) -> list[ReplicaID]:
-        if not self._excluded_until:
-            return list(self.curr_replicas)
-        now = time.monotonic()
-        return [each for each in self.curr_replicas if self._excluded_until.get(each, 0) < now]
+    def usable(self, identity: str | None = None) -> list[ReplicaID]:
+        now, excluded = time.monotonic(), self._excluded_until
+        matching = (each for each, its in self._identities.items() if identity in (None, its))
+        return [
+            each for each in matching if each in self.curr_replicas and excluded.get(each, 0) < now
+        ]
 
     @contextmanager
     def dispatch(self, request: Request, tried: Collection[ReplicaID]) -> Iterator[Dispatch]:
         """Send `request` inside this. It goes to a worker not yet `tried`, if there is one."""
-        dispatch = self._dispatches[id(request)] = Dispatch(CacheKeys.of(request), tried)
+        dispatch = Dispatch(CacheKeys.of(request), tried, request.model_identity)
+        self._dispatches[id(request)] = dispatch
         try:
             yield dispatch
         finally:
@@ -73,7 +82,9 @@ class WorkerRouter(RequestRouter):
         if dispatch is None:
             return [candidate_replicas]
         self._assign(dispatch, None)
-        usable, now = self.usable(), time.monotonic()
+        if self.models and dispatch.identity not in self.models:
+            dispatch.on_superseded()
+        usable, now = self.usable(dispatch.identity), time.monotonic()
         if not (workers := [each for each in usable if each not in dispatch.tried] or usable):
             return []
         loads = {each.unique_id: self._load(each, now) for each in workers}
@@ -101,6 +112,11 @@ class WorkerRouter(RequestRouter):
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
+        self._identities, self.models = {}, {}
+        for each in replicas:
+            model = WorkerModel(**each.replica_metadata)
+            self._identities[each.replica_id] = model.identity
+            self.models.setdefault(model.identity, []).append(model)
         self._affinity.keep_only([each.unique_id for each in self.curr_replicas])
         for table in (self._others, self._excluded_until):
             for gone in table.keys() - self.curr_replicas.keys():

@@ -1,19 +1,23 @@
 """A worker: the engine, behind a handle."""
 
 import asyncio
+import gc
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import asdict
 from typing import Any, Protocol
 
-from endstop.assembly import open_model, start_engine, start_grammars
+from endstop.assembly import ModelAssets, open_model, start_engine, start_grammars
 from endstop.cluster.aggregator_replica import Reporter
 from endstop.cluster.event_batching import EventBatch, batch_events, scaled_interval
 from endstop.cluster.replica import start_replica
+from endstop.cluster.worker_models import Superseded, WorkerModel
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import Unavailable
 from endstop.contract.events import TokenSource
 from endstop.contract.request import Request
 from endstop.contract.stats import WorkerStats
+from endstop.gateway.metrics.tracing import TracedSource, flush_traces
 
 
 class ReplicaEngine(TokenSource, Protocol):
@@ -27,24 +31,31 @@ class Worker:
         self.name = start_replica(settings)
         self._interval = settings.stream_interval
         self._streams = 0
-        self._engine = await self.load(settings)
-        self._reporter = Reporter(aggregator.report_worker, self.name, self._engine.stats)
-
-    async def load(self, settings: ServeSettings) -> ReplicaEngine:
         model = await asyncio.to_thread(open_model, settings)
+        self._engine = await self.load(settings, model)
+        self._source = TracedSource(self._engine, "worker.generate", "SERVER")
+        self._model = WorkerModel.of(settings, model, self._engine.max_model_len)
+        self._reporter = Reporter(aggregator.report_worker, self.name, self._engine.stats)
+        gc.freeze()  # Scanning all that it has loaded would stall streams.
+
+    async def load(self, settings: ServeSettings, model: ModelAssets) -> ReplicaEngine:
         grammars = start_grammars(settings, model)
         engine = await asyncio.to_thread(start_engine, settings, model, grammars)
         await grammars.warm_up()
         return engine
 
-    async def max_model_len(self) -> int:
-        return self._engine.max_model_len
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        """Serve hands this to every gateway's router."""
+        return asdict(self._model)
 
     async def generate(self, request: Request) -> AsyncGenerator[EventBatch, None]:
         def interval() -> float:
             return scaled_interval(self._interval, self._streams)
 
-        batches = batch_events(self._engine.generate(request), interval if request.stream else None)
+        if request.model_identity != self._model.identity:
+            yield [Superseded()]
+            return
+        batches = batch_events(self._source.generate(request), interval if request.stream else None)
         self._streams += request.stream
         try:
             async with aclosing(batches):
@@ -61,3 +72,4 @@ class Worker:
         """Serve calls this when the last request is over, and then ends the process."""
         if reporter := getattr(self, "_reporter", None):
             await reporter.aclose()
+        await asyncio.to_thread(flush_traces)

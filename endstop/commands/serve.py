@@ -8,6 +8,7 @@ from endstop.config.setting_kinds import flag
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.metrics.families import Metrics
+from endstop.gateway.metrics.tracing import TracedSource
 from endstop.server.listening import listen
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class _Service:
         model = open_model(settings)
         grammars = start_grammars(settings, model)
         self._engine = engine = start_engine(settings, model, grammars)
-        self.pipeline = make_pipeline(settings, model, engine.max_model_len, engine, grammars)
+        source = TracedSource(engine, "worker.generate")
+        self.pipeline = make_pipeline(settings, model, engine.max_model_len, source, grammars)
         self.metrics = Metrics()
         self.can_chat = model.can_chat
 

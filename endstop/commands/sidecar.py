@@ -10,6 +10,7 @@ from endstop.contract.request import ForwardedPrompt
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.metrics.aggregator import Aggregator
 from endstop.gateway.metrics.families import Metrics, Snapshot
+from endstop.gateway.metrics.tracing import TracedSource
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.tools.syntax import syntax_of
 from endstop.gateway.upstream.encoder import ForwardingEncoder
@@ -55,7 +56,7 @@ class _Service:
             options,
             UpstreamModels(fleet),
             ForwardingEncoder(options, fleet),
-            self._source,
+            TracedSource(self._source, "upstream.generate", "CLIENT"),
             grammars,
         )
 

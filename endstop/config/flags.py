@@ -95,7 +95,7 @@ def shown_default(name: str, field: FieldInfo) -> str:
     value = field.default
     if isinstance(value, bool):
         return "on" if value else "off"
-    if value is None or value == ():
+    if value in (None, ()):
         return ""
     if name.endswith("_bytes") and value % 2**20 == 0:
         return f"{value // 2**20}MiB"
@@ -109,9 +109,13 @@ def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
     kind = field.annotation
     if kind is bool:
         return {"help": text, "action": argparse.BooleanOptionalAction}
-    if name == "api_key" and get_origin(kind) is tuple:
+    if name.endswith("api_key") and get_origin(kind) is tuple:
         # Were it to take several, a MODEL that followed would become a key.
-        return {"help": text, "action": "append", "metavar": "KEY"}
+        return {
+            "help": text,
+            "action": "append",
+            "metavar": "KEY" if name == "api_key" else "NAME=KEY",
+        }
     if name in JSON_SETTINGS:
         return {"help": text, "metavar": "JSON"}
     if get_origin(kind) is tuple:

@@ -14,6 +14,7 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from endstop.config.cluster_settings import ClusterSettings
+from endstop.config.edge_settings import EdgeSettings
 from endstop.config.lora_modules import LoraModules
 from endstop.config.setting_kinds import (
     Count,
@@ -258,7 +259,7 @@ class WorkerSettings(Settings):
     """Seconds after which a step counts as stuck, and /health fails."""
 
 
-class ListenerSettings(Settings):
+class ListenerSettings(EdgeSettings):
     """Server"""
 
     host: str = "127.0.0.1"
@@ -266,7 +267,7 @@ class ListenerSettings(Settings):
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """0 takes any free port."""
     api_key: Keys = Field((), repr=False)
-    """Require this bearer key, except on /health, /ready and /metrics. May repeat."""
+    """Require this bearer key, except on the probes and the pages. May repeat."""
     shutdown_timeout: Annotated[int, Field(ge=0)] = 25
     """Seconds that running requests get to finish after Ctrl-C or SIGTERM."""
     metrics_prefix: Annotated[str, Field(pattern=r"^([a-zA-Z_:][a-zA-Z0-9_:]*)?$")] = "endstop_"
@@ -279,6 +280,18 @@ class ListenerSettings(Settings):
     def _skip_service_link(cls, value: Any) -> Any:
         # Kubernetes sets ENDSTOP_PORT=tcp://... in every pod beside a service named endstop.
         return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @model_validator(mode="after")
+    def _edge_is_whole(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile.")
+        if self.max_requests_per_key and not self.is_keyed:
+            raise StartupError("--max-requests-per-key needs --api-key or --named-api-key.")
+        return self
+
+    @property
+    def is_keyed(self) -> bool:
+        return bool(self.api_key or self.named_api_key)
 
 
 class UpstreamSettings(Settings):

@@ -198,21 +198,18 @@ FLAGS: dict[str, Inert | Alias] = {
     ),
     **_lacks(
         "this change to the routes",
-        root_path="",
         disable_fastapi_docs=False,
         enable_server_load_tracking=False,
         enable_tokenizer_info_endpoint=False,
     ),
     **_lacks(
-        "TLS (put a proxy in front)",
-        ssl_keyfile="",
-        ssl_certfile="",
+        "this option of TLS (put a proxy in front)",
         ssl_ca_certs="",
         ssl_ciphers="",
         ssl_cert_reqs="0",
         enable_ssl_refresh=False,
     ),
-    **_lacks("CORS (put a proxy in front)", allowed_origins="", allow_credentials=False),
+    **_lacks("cookies across origins", allow_credentials=False),
     **_lacks("gRPC", grpc=False, grpc_port=""),
     **_lacks("Unix sockets", uds=""),
     **_lacks(
@@ -224,8 +221,7 @@ FLAGS: dict[str, Inert | Alias] = {
         enable_logging_iteration_details=False,
     ),
     **_lacks(
-        "tracing or profiling",
-        otlp_traces_endpoint="",
+        "detailed traces or profiling",
         collect_detailed_traces="",
         profiler_config="",
         enable_layerwise_nvtx_tracing=False,

@@ -16,7 +16,9 @@ from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.http.app import create_app
 from endstop.gateway.metrics.aggregator import Aggregator
 from endstop.gateway.metrics.families import Metrics
+from endstop.gateway.metrics.tracing import flush_traces, start_tracing
 from endstop.server.listening import KEEP_ALIVE_SECONDS, SEND_ERROR_SECONDS, announce
+from endstop.server.memory import keep_trimming
 
 log = logging.getLogger("endstop")
 
@@ -37,6 +39,7 @@ class Service(Protocol):
 
 
 def run(service: Service, settings: ListenerSettings, listener: socket.socket) -> None:
+    start_tracing(settings.otlp_traces_endpoint)
     server = _Server(service, settings)
     # Uvicorn puts these handlers back when it has stopped, and raises the signal again.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -44,6 +47,7 @@ def run(service: Service, settings: ListenerSettings, listener: socket.socket) -
     try:
         server.run([listener])
     finally:
+        flush_traces()
         # Native libraries report what is still frozen at exit as leaks.
         gc.unfreeze()
 
@@ -60,6 +64,8 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
         )
         super().__init__(config)
 
@@ -79,6 +85,7 @@ class _Server(uvicorn.Server):
         gc.collect()
         gc.freeze()
         gc.enable()
+        keep_trimming()
         await super().startup(sockets)
         address, port = sockets[0].getsockname()[:2]
         announce(address, port, self._settings, self._service.can_chat)

@@ -15,8 +15,11 @@ async def wait_until_accepted(streams: Sequence[AsyncIterator[Event]]) -> None:
     if len(streams) == 1:
         await anext(streams[0])
         return
-    firsts = [asyncio.ensure_future(anext(stream)) for stream in streams]
+    firsts: list[asyncio.Future[Event]] = []
     try:
+        for stream in streams:
+            firsts.append(asyncio.ensure_future(anext(stream)))
+            await asyncio.sleep(0)  # Starting a thousand in one turn of the loop would stall it.
         await asyncio.gather(*firsts)
     finally:
         await stop(firsts)

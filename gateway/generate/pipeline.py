@@ -11,6 +11,7 @@ from endstop.contract.events import TokenSource
 from endstop.contract.request import BeamOptions, PromptT, Request, Sampling
 from endstop.gateway.generate.redraws import RedrawingSource
 from endstop.gateway.generate.replies import Reply
+from endstop.gateway.metrics.tracing import span
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare import normalising, value_options
@@ -21,6 +22,7 @@ from endstop.gateway.prepare.constraints import (
 )
 from endstop.gateway.prepare.encoder import Encoded, Encoder
 from endstop.gateway.prepare.models import Models
+from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
 from endstop.gateway.protocol.request_bodies import (
     ChatBody,
@@ -63,11 +65,11 @@ class Pipeline(Generic[PromptT]):
 
     async def chat(self, body: ChatBody, user_agent: bytes = b"") -> Reply:
         logprobs = normalising.read_top_logprobs(body, self.options)
-        samplings = self._check_and_read_sampling(body, prompts=1)
-        requested = self._constraint(body, user_agent)
+        samplings = await self._check_and_read_sampling(body, prompts=1)
+        requested = await offload(lambda: self._constraint(body, user_agent))
         value_options.check_value_options(body, requested)
         with_tools = bool(requested and requested.tools)
-        shown = value_options.with_schema_shown(body, requested)
+        shown = await offload(lambda: value_options.with_schema_shown(body, requested))
         encoded = await self.encoder.encode_chat(shown, requested is not None, with_tools)
         requested, prepared = await self._prepare(requested)
         [request] = _requests(
@@ -89,8 +91,8 @@ class Pipeline(Generic[PromptT]):
 
     async def complete(self, body: CompletionBody) -> Reply:
         normalising.check_logprobs(body.logprobs, "logprobs", self.options)
-        samplings = self._check_and_read_sampling(body, len(body.prompts))
-        requested = read_constraint(body, self.options)
+        samplings = await self._check_and_read_sampling(body, len(body.prompts))
+        requested = await offload(lambda: read_constraint(body, self.options))
         value_options.check_value_options(body, requested)
         prompts = await self.encoder.encode_completion(body, constrained=requested is not None)
         requested, prepared = await self._prepare(requested)
@@ -125,7 +127,7 @@ class Pipeline(Generic[PromptT]):
 
     async def explain(self, body: GrammarBody) -> tuple[Prepared, dict[str, Any]]:
         self.models.resolve(body.model)
-        requested = self._constraint(body)
+        requested = await offload(lambda: self._constraint(body))
         if requested is None:
             raise BadRequest(
                 "There is no constraint to check. Give one as in a completion request, "
@@ -144,7 +146,7 @@ class Pipeline(Generic[PromptT]):
         if body.model:
             self.models.resolve(body.model)
 
-    def _check_and_read_sampling(self, body: GenerationBody, prompts: int) -> list[Sampling]:
+    async def _check_and_read_sampling(self, body: GenerationBody, prompts: int) -> list[Sampling]:
         """One for each prompt.
 
         It comes before any tokenising or compiling: the checks are cheap, and seeds then go by
@@ -152,7 +154,7 @@ class Pipeline(Generic[PromptT]):
         """
         self._check_model(body)
         normalising.check_limits(body, prompts, self.options)
-        sampling = self.encoder.read_sampling(body)
+        sampling = await offload(lambda: self.encoder.read_sampling(body))
         greedy = sampling.temperature == 0 or sampling.top_k == 1
         if self._seeds is None or sampling.seed is not None or greedy:
             return [sampling] * prompts
@@ -177,8 +179,10 @@ class Pipeline(Generic[PromptT]):
     ) -> tuple[RequestedConstraint | None, Prepared | None]:
         if not requested:
             return None, None
-        with with_error_param(requested.param):
+        with with_error_param(requested.param), span("grammar.prepare") as notes:
             prepared = await self.grammars.prepare(requested.constraint)
+            notes.attributes["endstop.backend"] = prepared.plan.backend
+            notes.attributes["endstop.grammar_cache"] = prepared.source
         if requested.tools:
             tools = replace(requested.tools, value_types=dict(prepared.plan.value_types))
             requested = replace(requested, tools=tools)
@@ -220,6 +224,7 @@ class Pipeline(Generic[PromptT]):
                 )
                 for each, source in zip(requests, sources, strict=True)
             ]
+        requests = normalising.within_limits(body, requests)
         return Reply(
             id=requests[0].group,
             model=self.models.resolve(body.model),

@@ -14,8 +14,10 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.generate.documents import ReplyDocument, documents_in
 from endstop.gateway.generate.field_reports import Reported, report_values
 from endstop.gateway.generate.json_values import finished_part
+from endstop.gateway.metrics.tracing import span
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.prepare.constraints import RequestedConstraint, with_error_param
+from endstop.gateway.protocol.offloading import offload
 from endstop.grammar_cache.cache import GrammarCache
 from endstop.grammar_cache.validate.checking import Spans, Violation
 
@@ -122,9 +124,10 @@ class RedrawingSource(Generic[PromptT]):
         if request.stops.include_in_output and end.stop_reason is not None:
             text = text.removesuffix(self._stop_text(end.stop_reason))
         cut_off = end.reason == "length" and not end.closed_early
-        documents, spans = documents_in(text, self.requested, cut_off), {}
+        documents = await offload(lambda: documents_in(text, self.requested, cut_off), len(text))
+        spans = {}
         for document in documents:
-            with with_error_param(self.requested.param):
+            with with_error_param(self.requested.param), span("grammar.check"):
                 found = await self._check(request, document, is_last)
             if isinstance(found, Violation):
                 where = found.pointer or "the root"

@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from endstop.contract.request import Prompt, Request
 from endstop.gateway.generate.field_reports import Reported
 from endstop.gateway.generate.merging import Numbered, merge, wait_until_accepted
 from endstop.gateway.metrics.usage import UsageCounter
+from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import Ending, Envelope, ValueReports
 from endstop.gateway.protocol.request_bodies import StreamOptions
 from endstop.gateway.writers.completion import ChoiceWriter
@@ -42,7 +44,10 @@ class Reply:
         """Whether a stream's text waits for the final check, or for a search to end."""
         return not self.requests[0].stream
 
-    async def whole(self) -> Envelope[Ending]:
+    async def whole(
+        self, finish: Callable[[Ending], Ending] = lambda choice: choice
+    ) -> Envelope[Ending]:
+        """`finish` is applied to each choice as it ends."""
         usage = self.usage
         deltas: dict[tuple[int, int], list[Delta]] = {}
         choices: dict[tuple[int, int], Ending] = {}
@@ -53,14 +58,12 @@ class Reply:
                 elif isinstance(event, Finished):
                     usage.finish(prompt, event)
                     drawn = deltas.pop((prompt, event.choice), [])
-                    choices[prompt, event.choice] = self.writers[prompt][event.choice].whole(
-                        drawn,
-                        [*(each for delta in drawn for each in delta.logprobs), *event.logprobs],
-                        self._ending(event),
-                    )
+                    writer, ending = self.writers[prompt][event.choice], self._ending(event)
+                    work = partial(_whole, writer, drawn, event, ending, finish)
+                    size = self._size(prompt, event.completion_tokens, echoed=True)
+                    choices[prompt, event.choice] = await offload(work, size)
                 elif isinstance(event, PromptScores):
-                    for writer in self.writers[prompt]:
-                        writer.scored_prompt(event.logprobs)
+                    await self._scored_prompt(prompt, event)
         return {
             **self._envelope(self.writers[0][0].whole_object),
             "choices": [choices[place] for place in sorted(choices)],
@@ -108,7 +111,12 @@ class Reply:
             if isinstance(event, Delta):
                 usage.stream(prompt, event)
                 writer = writers[event.choice]
-                choices = prefaces.pop(writer, []) + writer.chunks(event)
+                if len(event.logprobs) > 1:
+                    size = self._size(prompt, len(event.logprobs))
+                    choices = await offload(partial(writer.chunks, event), size)
+                else:
+                    choices = writer.chunks(event)
+                choices = prefaces.pop(writer, []) + choices
             elif isinstance(event, Finished):
                 usage.finish(prompt, event)
                 writer = writers[event.choice]
@@ -118,14 +126,30 @@ class Reply:
                 except Unsatisfied as error:
                     failure = error  # The other choices may finish first.
             elif isinstance(event, PromptScores):
-                for writer in writers:
-                    prefaces.get(writer, choices).extend(writer.scored_prompt(event.logprobs))
+                for writer, opening in zip(
+                    writers, await self._scored_prompt(prompt, event), strict=True
+                ):
+                    prefaces.get(writer, choices).extend(opening)
             for choice in choices:
                 yield chunk(choice)
         if failure:
             raise failure
         if options.include_usage:
             yield {**envelope, "usage": usage.totals()}
+
+    async def _scored_prompt(self, prompt: int, event: PromptScores) -> list[list[Ending]]:
+        """Each choice's chunks. The scores are written once for them all."""
+        writers = self.writers[prompt]
+        work = partial(writers[0].prompt_logprobs, event.logprobs)
+        scores = await offload(work, self._size(prompt, len(event.logprobs)))
+        return [writer.scored_prompt(scores) for writer in writers]
+
+    def _size(self, prompt: int, tokens: int, echoed: bool = False) -> int:
+        """About the bytes of a choice, or of some of its tokens."""
+        request = self.requests[prompt]
+        if echoed and request.score_prompt and isinstance(request.prompt, tuple):
+            tokens += len(request.prompt)
+        return tokens * (8 if request.logprobs is None else 64 * (1 + request.logprobs))
 
     def _envelope(self, kind: str) -> Envelope[Ending]:
         return {
@@ -143,3 +167,14 @@ class Reply:
             "closed_early": end.closed_early,
             **(end.reports if isinstance(end, Reported) else ValueReports()),
         }
+
+
+def _whole(
+    writer: ChoiceWriter,
+    drawn: list[Delta],
+    end: Finished,
+    ending: Ending,
+    finish: Callable[[Ending], Ending],
+) -> Ending:
+    logprobs = [*(each for delta in drawn for each in delta.logprobs), *end.logprobs]
+    return finish(writer.whole(drawn, logprobs, ending))

@@ -1,4 +1,4 @@
-"""When a request ends: its metrics, and one log line that holds none of the caller's text."""
+"""When a request ends: its metrics, span and log line, which hold none of the caller's text."""
 
 import logging
 import time
@@ -12,6 +12,12 @@ log = logging.getLogger("gateway.requests")
 
 # nginx's status for a client that disconnected. It is logged, and never sent.
 _CLIENT_LEFT = 499
+_ATTRIBUTES = {
+    "route": "http.route",
+    "status": "http.response.status_code",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+}
 
 
 def log_request(exchange: Exchange, route: str, metrics: Metrics, quiet: bool = False) -> None:
@@ -47,6 +53,17 @@ def log_request(exchange: Exchange, route: str, metrics: Metrics, quiet: bool = 
         fields |= {"stream": exchange.streaming, **_record_usage(exchange, exchange.usage, metrics)}
         if outcome == "ok":
             metrics.observe("e2e_request_latency_seconds", seconds)
+    if exchange.holder:
+        fields["key"] = name = exchange.holder.name
+        metrics.count("key_requests", name, str(status))
+        metrics.count("key_prompt_tokens", name, amount=fields.get("prompt_tokens", 0))
+        metrics.count("key_generation_tokens", name, amount=fields.get("completion_tokens", 0))
+    if (span := exchange.span).traceparent:
+        # A request's id may be the caller's own text.
+        shown = (name for name in fields if name != "request_id")
+        span.attributes = {_ATTRIBUTES.get(name, f"endstop.{name}"): fields[name] for name in shown}
+        span.error = str(status) if outcome == "failed" else None
+        fields["trace_id"] = span.traceparent.split("-")[1]
     level = logging.DEBUG if quiet else logging.INFO
     log.log(level, "%s %d", route, status, extra={"fields": fields})
 

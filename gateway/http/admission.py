@@ -13,7 +13,9 @@ from endstop.contract.errors import BadRequest, EndstopError, Overloaded, TooLar
 from endstop.gateway.generate.merging import stop
 from endstop.gateway.http.access_log import log_request
 from endstop.gateway.http.exchange import Exchange, header
+from endstop.gateway.http.key_shares import KeyShares
 from endstop.gateway.metrics.families import Metrics
+from endstop.gateway.metrics.tracing import span, working_for
 from endstop.gateway.options import GatewayOptions
 
 # The JSON log shows this name, so it must stay the same wherever the module is.
@@ -32,8 +34,9 @@ class TooSlow(BadRequest):
 
 
 class Admission:
-    def __init__(self, options: GatewayOptions, metrics: Metrics) -> None:
+    def __init__(self, options: GatewayOptions, metrics: Metrics, shares: KeyShares) -> None:
         self._options = options
+        self._shares = shares
         self._metrics = metrics
         self._held_bytes = 0
 
@@ -45,6 +48,8 @@ class Admission:
             if limited:
                 try:
                     self._take_slot(held)
+                    if exchange.holder:
+                        await self._shares.take(exchange.holder.share, held)
                     if not await self._read(exchange, receive, held):
                         return
                 except EndstopError as error:
@@ -136,10 +141,14 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, send)
-        try:
+        with ExitStack() as stack:
+            if not self.quiet:
+                parent = header(scope, b"traceparent").decode("latin-1")
+                name = f"{scope['method']} {self.route}"
+                exchange.span = stack.enter_context(span(name, parent, "SERVER"))
+                stack.enter_context(working_for(exchange.span))
+            stack.callback(self.admission.log_request, exchange, self.route, self.quiet)
             await self.admission.answer(exchange, receive, self.handler, self.limited)
-        finally:
-            self.admission.log_request(exchange, self.route, self.quiet)
 
 
 async def _run(handler: Handler, exchange: Exchange) -> None:

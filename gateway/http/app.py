@@ -1,6 +1,6 @@
 """The web application."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette import routing
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from endstop.contract.errors import BadRequest, NotFound
@@ -16,10 +17,12 @@ from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.http.admission import Admission, Endpoint
 from endstop.gateway.http.auth import RequireKey
 from endstop.gateway.http.exchange import Exchange
+from endstop.gateway.http.key_shares import KeyShares
 from endstop.gateway.http.openapi import openapi_document
 from endstop.gateway.http.pages import pages
-from endstop.gateway.http.routes import routes
+from endstop.gateway.http.routes import Route, routes
 from endstop.gateway.metrics.families import Metrics
+from endstop.gateway.options import GatewayOptions
 
 
 def create_app(
@@ -29,13 +32,27 @@ def create_app(
     scrape: Callable[[], Awaitable[bytes]],
 ) -> FastAPI:
     """`metrics` collects this gateway's counts. `scrape` renders all replicas', for /metrics."""
-    served, options = routes(pipeline, health, scrape), pipeline.options
-    admission = Admission(options, metrics)
+    served = routes(pipeline, health, scrape)
+    return app_of(served, pipeline.options, metrics)
+
+
+def app_of(
+    served: Sequence[Route],
+    options: GatewayOptions,
+    metrics: Metrics,
+    shares: KeyShares | None = None,
+) -> FastAPI:
+    admission = Admission(options, metrics, shares or KeyShares(options.max_requests_per_key))
 
     async def no_route(_request: Request, error: HTTPException) -> Response:
         return _NoRoute(admission, error)
 
-    app = FastAPI(docs_url=None, redoc_url=None, exception_handlers={HTTPException: no_route})
+    app = FastAPI(
+        root_path=options.root_path,
+        docs_url=None,
+        redoc_url=None,
+        exception_handlers={HTTPException: no_route},
+    )
     for route in served:
         endpoint = Endpoint(
             admission, route.name, route.handler, limited=bool(route.body), quiet=route.probe
@@ -44,10 +61,15 @@ def create_app(
     for path, page in (shown := pages()).items():
         endpoint = Endpoint(admission, path, page, limited=False, quiet=True)
         app.router.routes.append(routing.Route(path, endpoint, methods=["GET"]))
-    if options.api_key:
+    if keyed := bool(options.api_key or options.named_api_key):
         public = {*shown, "", "/openapi.json", *(route.path for route in served if route.probe)}
-        app.add_middleware(RequireKey, options.api_key, public, admission)
-    document = partial(openapi_document, served, keyed=bool(options.api_key))
+        app.add_middleware(RequireKey, options, public, admission)
+    if options.allowed_origins:
+        # It goes outside the key's check, since a preflight has no key.
+        app.add_middleware(
+            CORSMiddleware, options.allowed_origins, ["*"], ["*"], expose_headers=["*"]
+        )
+    document = partial(openapi_document, served, keyed)
     app.openapi = cache(document)  # type: ignore[method-assign]
     return app
 

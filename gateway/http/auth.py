@@ -1,14 +1,15 @@
 """Bearer keys, checked before anything else is done for a request."""
 
 import hashlib
-import hmac
-from collections.abc import Collection
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.http.admission import Admission
-from endstop.gateway.http.exchange import Exchange, header
+from endstop.gateway.http.exchange import KEY_HOLDER, Exchange, KeyHolder, header
+from endstop.gateway.options import GatewayOptions
+
+UNNAMED = "(unnamed)"
 
 
 class Unauthorized(BadRequest):
@@ -19,10 +20,15 @@ class RequireKey:
     """ASGI middleware, so that every path needs a key unless it is in `open_paths`."""
 
     def __init__(
-        self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str], admission: Admission
+        self, app: ASGIApp, options: GatewayOptions, open_paths: set[str], admission: Admission
     ) -> None:
         self._app = app
-        self._digests = [_digest(key.encode()) for key in keys]
+        self._holders = {
+            (digest := _digest(key.encode())): KeyHolder(UNNAMED, digest.hex())
+            for key in options.api_key
+        }
+        for name, _, key in (pair.partition("=") for pair in options.named_api_key):
+            self._holders[_digest(key.encode())] = KeyHolder(name, name)
         self._open_paths = open_paths
         self._admission = admission
 
@@ -35,12 +41,14 @@ class RequireKey:
         await self._admission.refuse(Exchange(scope, send), error)
 
     def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths:
+        path, root = scope["path"], scope.get("root_path", "")
+        if (
+            path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
+        ) in self._open_paths:
             return True
-        given = _digest(bearer_key(scope))
-        # Every digest is compared and all have one length, so timing reveals nothing of a key.
-        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return matches > 0
+        # Only a digest is looked up, so timing reveals nothing of a key.
+        scope[KEY_HOLDER] = self._holders.get(_digest(bearer_key(scope)))
+        return scope[KEY_HOLDER] is not None
 
 
 def bearer_key(scope: Scope) -> bytes:

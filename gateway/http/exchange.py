@@ -1,21 +1,24 @@
 """One HTTP request and its response, on raw ASGI, since each layer adds to a chunk's cost."""
 
-import json
+import asyncio
 import re
 import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import orjson
 from starlette.types import Scope, Send
 
 from endstop.contract.errors import EndstopError
+from endstop.gateway.http.encoding import dumps, pieces_of
+from endstop.gateway.metrics.tracing import SpanNotes
 from endstop.gateway.metrics.usage import UsageCounter
+from endstop.gateway.protocol.offloading import LARGE_BYTES, offload
 from endstop.grammar_cache.cache import Prepared
 
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 _KEEP_ALIVE = b": keep-alive\n\n"
+_JSON = "application/json"
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -27,6 +30,16 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 _PIECE_BYTES = 256 * 1024
 
 
+KEY_HOLDER = "endstop.key_holder"
+"""Where a scope has its `KeyHolder`."""
+
+
+class KeyHolder(NamedTuple):
+    name: str
+    share: str
+    """What `max_requests_per_key` counts by. Keys of one name have one share."""
+
+
 class Exchange:
     def __init__(self, scope: Scope, send: Send) -> None:
         self.scope = scope
@@ -35,6 +48,8 @@ class Exchange:
         given = header(scope, b"x-request-id")
         self.id = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
         self.headers = {"x-request-id": self.id}
+        self.holder: KeyHolder | None = scope.get(KEY_HOLDER)
+        self.span = SpanNotes()
         self.body = b""
         self.grammar: Prepared | None = None
         self.usage: UsageCounter | None = None
@@ -48,16 +63,27 @@ class Exchange:
         self._held = False
         self._named_events: int | None = None
 
-    async def send_json(self, value: object, status: int = 200) -> None:
-        await self.send_bytes(_dumps(value), status=status)
+    async def send_json(self, value: object, status: int = 200, in_pieces: bool = False) -> None:
+        """`in_pieces` is for a value that may be very large."""
+        if in_pieces:
+            pieces = await offload(lambda: list(pieces_of(value)), LARGE_BYTES)
+            await self._send_pieces(pieces, _JSON, status)
+        else:
+            await self._send_pieces([dumps(value)], _JSON, status)
 
-    async def send_bytes(
-        self, body: bytes, media_type: str = "application/json", status: int = 200
-    ) -> None:
-        await self._start(status, {"content-type": media_type, "content-length": str(len(body))})
-        for start in range(0, len(body) or 1, _PIECE_BYTES):
-            end = start + _PIECE_BYTES
-            await self._write(body[start:end], more=end < len(body))
+    async def send_bytes(self, body: bytes, media_type: str) -> None:
+        await self._send_pieces([body], media_type, 200)
+
+    async def _send_pieces(self, pieces: list[bytes], media_type: str, status: int) -> None:
+        left, unsent = sum(map(len, pieces)), bytearray()
+        await self._start(status, {"content-type": media_type, "content-length": str(left)})
+        for piece in pieces:
+            unsent += piece
+            while len(unsent) >= _PIECE_BYTES < left:
+                await self._write(bytes(unsent[:_PIECE_BYTES]), more=True)
+                del unsent[:_PIECE_BYTES]
+                left -= _PIECE_BYTES
+        await self._write(bytes(unsent), more=False)
 
     async def send_events(self, events: AsyncIterator[object], held: bool) -> None:
         await self._start_stream(held)
@@ -116,6 +142,8 @@ class Exchange:
         self.writing_since = None
         self.sent_bytes += len(body)
         self.complete = not more
+        if more and self.sent_bytes // _PIECE_BYTES > (self.sent_bytes - len(body)) // _PIECE_BYTES:
+            await asyncio.sleep(0)  # A write to a quick reader never waits.
 
 
 def header(scope: Scope, wanted: bytes) -> bytes:
@@ -123,12 +151,4 @@ def header(scope: Scope, wanted: bytes) -> bytes:
 
 
 def _event(value: object) -> bytes:
-    return b"data: %b\n\n" % _dumps(value)
-
-
-def _dumps(value: object) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError:
-        # A reply may quote a schema, with integers beyond the 64 bits that orjson can write.
-        return json.dumps(value).encode()
+    return b"data: %b\n\n" % dumps(value)

@@ -14,9 +14,11 @@ from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.generate.replies import Reply
 from endstop.gateway.http.admission import Handler
 from endstop.gateway.http.auth import bearer_key
+from endstop.gateway.http.encoding import encoded_ahead
 from endstop.gateway.http.exchange import Exchange, header
 from endstop.gateway.protocol import reply_bodies, request_bodies
 from endstop.gateway.protocol.field_types import Body
+from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.parsing import B, parse_body, parse_json
 from endstop.gateway.protocol.unknown_fields import ignored_header
 from endstop.gateway.responses.bodies import ResponsesBody
@@ -58,22 +60,22 @@ def routes(
     responses = Responses(pipeline)
 
     async def chat(exchange: Exchange) -> None:
-        body = _body(chat_body, exchange)
+        body = await _body(chat_body, exchange)
         await _send(
             await pipeline.chat(body, header(exchange.scope, b"user-agent")), body, exchange
         )
 
     async def complete(exchange: Exchange) -> None:
-        body = _body(completion_body, exchange)
+        body = await _body(completion_body, exchange)
         await _send(await pipeline.complete(body), body, exchange)
 
     async def grammars(exchange: Exchange) -> None:
-        body = _body(request_bodies.GrammarBody, exchange)
+        body = await _body(request_bodies.GrammarBody, exchange)
         exchange.grammar, explanation = await pipeline.explain(body)
         await exchange.send_json(explanation)
 
     async def respond(exchange: Exchange) -> None:
-        body = _body(ResponsesBody, exchange)
+        body = await _body(ResponsesBody, exchange)
         with with_responses_field_names():
             response = await responses.create(body, bearer_key(exchange.scope))
             _note(reply := response.reply, body, exchange)
@@ -81,7 +83,8 @@ def routes(
                 async with reply.stream() as chunks, aclosing(response.events(chunks)) as events:
                     await exchange.send_named_events(events, reply.held)
             else:
-                await exchange.send_json(await response.whole())
+                whole = await response.whole()
+                await exchange.send_json(whole, in_pieces=reply.requests[0].logprobs is not None)
 
     async def stored(exchange: Exchange) -> None:
         scope = exchange.scope
@@ -89,13 +92,12 @@ def routes(
         await exchange.send_json(await act(scope["path_params"]["id"], bearer_key(scope)))
 
     async def tokenize(exchange: Exchange) -> None:
-        await exchange.send_json(
-            await pipeline.tokenize(_body(request_bodies.TokenizeBody, exchange))
-        )
+        body = await _body(request_bodies.TokenizeBody, exchange)
+        await exchange.send_json(await pipeline.tokenize(body), in_pieces=True)
 
     async def detokenize(exchange: Exchange) -> None:
         await exchange.send_json(
-            await pipeline.detokenize(_body(request_bodies.DetokenizeBody, exchange))
+            await pipeline.detokenize(await _body(request_bodies.DetokenizeBody, exchange))
         )
 
     async def models(exchange: Exchange) -> None:
@@ -187,12 +189,19 @@ async def _send(reply: Reply, body: request_bodies.ConstraintBody, exchange: Exc
     if reply.stream_options:
         async with reply.stream() as chunks:
             await exchange.send_events(chunks, reply.held)
-    else:
+    elif reply.requests[0].logprobs is None:
         await exchange.send_json(await reply.whole())
+    else:
+        # As objects, logprobs take ten times the memory. So each choice is encoded as it ends.
+        await exchange.send_json(await reply.whole(encoded_ahead), in_pieces=True)
 
 
-def _body(kind: type[B], exchange: Exchange) -> B:
-    body = parse_body(kind, fields := parse_json(exchange.body))
-    if ignored := ignored_header(body, fields):
-        exchange.headers[_IGNORED] = ignored
-    return body
+async def _body(kind: type[B], exchange: Exchange) -> B:
+    def read() -> B:
+        body = parse_body(kind, fields := parse_json(exchange.body))
+        if ignored := ignored_header(body, fields):
+            exchange.headers[_IGNORED] = ignored
+        return body
+
+    request_bytes.set(len(exchange.body))
+    return await offload(read)

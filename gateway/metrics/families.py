@@ -59,6 +59,9 @@ FAMILIES = {
     "grammar_compile_seconds": MetricFamily("histogram", "The time to plan and compile a grammar."),
     "early_closes": MetricFamily("counter", "Choices that were closed to fit their budget."),
     "redraws": MetricFamily("counter", "Choices drawn again after they failed the final check."),
+    "key_requests": MetricFamily("counter", "Requests that have ended, by key.", ("key", "status")),
+    "key_prompt_tokens": MetricFamily("counter", "Prompt tokens in `usage`, by key.", ("key",)),
+    "key_generation_tokens": MetricFamily("counter", "Tokens drawn in `usage`, by key.", ("key",)),
 }
 
 Series = tuple[str, tuple[str, ...], int | None]

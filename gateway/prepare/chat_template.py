@@ -5,21 +5,26 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Literal, Protocol, cast
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
 from endstop.gateway.prepare.abilities import Abilities, Turn, find_abilities
 from endstop.gateway.prepare.conversation import adapted, read_turns, tool_definitions
+from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted, encode_wanted
 from endstop.gateway.prepare.reasoning import Markers, markers_in
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.messages import Message
+from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import TemplateBody
 from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import HERMES, Syntax, syntax_in, syntax_of
 
 log = logging.getLogger("endstop")
+
+MAX_CONTROL_TOKENS = 50_000
 
 
 class Template(Protocol):
@@ -34,7 +39,11 @@ class Template(Protocol):
         """Those of the chosen style of reasoning, or else of the model's own, if it has one."""
 
     async def encode(
-        self, messages: Sequence[Message], body: TemplateBody, tools: Sequence[Tool] = ()
+        self,
+        messages: Sequence[Message],
+        body: TemplateBody,
+        tools: Sequence[Tool] = (),
+        wanted: Wanted = ALL_TOKENS,
     ) -> list[int]:
         """Only the template can write a control token. In a message, its text stays text."""
 
@@ -88,7 +97,11 @@ class ChatTemplate:
         return markers_in(self.text, chosen, self._try)
 
     async def encode(
-        self, messages: Sequence[Message], body: TemplateBody, tools: Sequence[Tool] = ()
+        self,
+        messages: Sequence[Message],
+        body: TemplateBody,
+        tools: Sequence[Tool] = (),
+        wanted: Wanted = ALL_TOKENS,
     ) -> list[int]:
         if not self.text:
             raise BadRequest(
@@ -101,18 +114,33 @@ class ChatTemplate:
             raise BadRequest(
                 f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs"
             )
-        parts = {
-            "messages": read_turns(messages, self.syntax),
-            "tools": tool_definitions(tools),
-            "chat_template_kwargs": body.chat_template_kwargs,
-        }
-        given = "".join(compact_json(part, param) for param, part in parts.items())
-        ids = await self._run(len(given), lambda: self._encode(parts, body, given))
+
+        def read() -> tuple[dict[str, Any], str]:
+            parts = {
+                "messages": read_turns(messages, self.syntax),
+                "tools": tool_definitions(tools),
+                "chat_template_kwargs": body.chat_template_kwargs,
+            }
+            lists = (
+                (param, part if isinstance(part, list) else [part]) for param, part in parts.items()
+            )
+            return parts, "".join(
+                compact_json(item, param) for param, items in lists for item in items
+            )
+
+        parts, given = await offload(read)
+        ids = await self._run(len(given), lambda: self._encode(parts, body, given, wanted))
         return self._bos + ids if body.add_special_tokens and ids[:1] != self._bos else ids
 
-    def _encode(self, parts: dict[str, Any], body: TemplateBody, given: str) -> list[int]:
+    def _encode(
+        self, parts: dict[str, Any], body: TemplateBody, given: str, wanted: Wanted
+    ) -> list[int]:
         # Only where needed: it is slower, and drops the characters that it uses as sentinels.
-        if sanitizes := bool(self._control.search(given.replace('\\"', '"'))):
+        found = self._control.finditer(given.replace('\\"', '"'))
+        if sanitizes := len(list(islice(found, MAX_CONTROL_TOKENS + 1))):
+            if sanitizes > MAX_CONTROL_TOKENS:
+                message = f"The text has over {MAX_CONTROL_TOKENS} special tokens' names in it."
+                raise BadRequest(message, "messages")
             parts = self._marked(parts)
         starts_turn = body.add_generation_prompt is not False and not body.continue_final_message
         options = {
@@ -120,14 +148,19 @@ class ChatTemplate:
             "continue_final_message": body.continue_final_message,
             **parts["chat_template_kwargs"],
         }
+
+        def encode(text: str) -> list[int]:
+            flags = {"sanitize_control_tokens": bool(sanitizes), "verbose": False}
+            return cast(
+                list[int], self._tokenizer(text, add_special_tokens=False, **flags)["input_ids"]
+            )
+
         try:
-            text = self._render(parts["messages"], parts["tools"], options)
-            encoded = self._tokenizer(
-                text, add_special_tokens=False, sanitize_control_tokens=sanitizes, verbose=False
+            return encode_wanted(
+                encode, self._render(parts["messages"], parts["tools"], options), wanted
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRequest(f"The chat template failed: {error!s:.500}", "messages") from None
-        return cast(list[int], encoded["input_ids"])
 
     def _marked(self, parts: dict[str, Any]) -> dict[str, Any]:
         """The caller's control tokens marked as text. Our own text is added after this."""

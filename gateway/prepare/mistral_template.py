@@ -8,11 +8,19 @@ from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
 from endstop.gateway.prepare.abilities import Abilities, Turn
 from endstop.gateway.prepare.chat_template import check_one_ending
-from endstop.gateway.prepare.conversation import BRIDGE, adapted, read_turns, tool_definitions
+from endstop.gateway.prepare.conversation import (
+    BRIDGE,
+    adapted,
+    check_past_calls,
+    read_turns,
+    tool_definitions,
+)
+from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
 from endstop.gateway.prepare.mistral_tokenizer import MistralTokenizer
 from endstop.gateway.prepare.reasoning import MARKERS, Markers
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.messages import Message
+from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import TemplateBody
 from endstop.gateway.protocol.tool_bodies import Tool
@@ -54,7 +62,11 @@ class MistralTemplate:
         return MARKERS[chosen or "mistral"] if reasons else None
 
     async def encode(
-        self, messages: Sequence[Message], body: TemplateBody, tools: Sequence[Tool] = ()
+        self,
+        messages: Sequence[Message],
+        body: TemplateBody,
+        tools: Sequence[Tool] = (),
+        wanted: Wanted = ALL_TOKENS,
     ) -> list[int]:
         check_one_ending(body)
         if body.chat_template_kwargs.keys() - {"reasoning_effort"} or (
@@ -65,6 +77,13 @@ class MistralTemplate:
                 "by mistral-common.",
                 "chat_template_kwargs",
             )
+        turns, shown, size = await offload(lambda: self._read(messages, tools))
+        return await self._run(size, lambda: self._render(turns, shown, body))
+
+    def _read(
+        self, messages: Sequence[Message], tools: Sequence[Tool]
+    ) -> tuple[list[Turn], list[Any], int]:
+        check_past_calls(messages)
         has_tools = tools or any(each.tool_calls or each.role == "tool" for each in messages)
         if has_tools and self.is_fallback:
             given = read_turns(messages, self.syntax), tool_definitions(tools)
@@ -78,7 +97,7 @@ class MistralTemplate:
                 )
                 turns.append(self._turn(message))
         size = len(compact_json(turns, "messages")) + len(compact_json(shown, "tools"))
-        return await self._run(size, lambda: self._render(turns, shown, body))
+        return turns, shown, size
 
     def _turn(self, message: Message) -> Turn:
         # Each version joins a message's parts in its own way, so several are passed on as parts.

@@ -1,12 +1,13 @@
 """Reads a body's sampling, stop and length fields, and checks them against the server's limits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from endstop.contract.errors import BadRequest
-from endstop.contract.request import Sampling, Stops
+from endstop.contract.request import PromptT, Request, Sampling, Stops
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
+from endstop.gateway.prepare.long_texts import Wanted
 from endstop.gateway.protocol.request_bodies import ChatBody, GenerationBody
 
 _SAMPLING_FIELDS = (
@@ -21,6 +22,11 @@ _SAMPLING_FIELDS = (
 )
 # Dividing by less than this could overflow, and would pick the likeliest token anyway.
 _LEAST_TEMPERATURE = 1e-5
+MAX_LOGPROBS_HELD = 2**22
+MAX_REPEATED_BYTES = 2**25
+_BYTES_FOR_AN_ID = 32
+_COUNTED_EXCESS = 65_536
+"""Tokenising stops this far past the context."""
 
 
 def read_sampling(body: GenerationBody, defaults: Sampling, vocabulary: Vocabulary) -> Sampling:
@@ -75,6 +81,42 @@ def check_logprobs(alternatives: int | None, param: str, options: GatewayOptions
         raise BadRequest(f"{param} may be at most {options.max_logprobs}.", param)
 
 
+def within_limits(
+    body: GenerationBody, requests: Sequence[Request[PromptT]]
+) -> Sequence[Request[PromptT]]:
+    """Bounds the products of fields. A budget that the caller left open is cut to fit."""
+    first = requests[0]
+    ids = len(body.logit_bias) + len(body.stop_token_ids) + sum(map(len, first.options))
+    texts = len(body.structured_outputs.source or "") + len(first.plan.source if first.plan else "")
+    if (len(requests) - 1) * (_BYTES_FOR_AN_ID * ids + texts) > MAX_REPEATED_BYTES:
+        raise BadRequest(
+            "Each prompt takes a copy of the grammar, source, logit_bias and stop_token_ids, and "
+            f"together those are over {MAX_REPEATED_BYTES >> 20} MiB. Send fewer prompts at once.",
+            "prompt",
+        )
+    if first.logprobs is None:
+        return requests
+    room = MAX_LOGPROBS_HELD // (body.n * (1 + first.logprobs))
+    room -= sum(len(r.prompt) for r in requests if r.score_prompt and isinstance(r.prompt, tuple))
+    if room >= (0 if first.stream else sum(each.max_tokens for each in requests)):
+        return requests
+    is_open = body.max_tokens is None and body.max_completion_tokens is None
+    if is_open and (budget := room // len(requests)) >= max(body.min_tokens, 1):
+        return [replace(each, max_tokens=min(each.max_tokens, budget)) for each in requests]
+    raise BadRequest(
+        f"The reply could hold over {MAX_LOGPROBS_HELD} logprobs: its tokens, echoed ones too, "
+        "times n, times the alternatives. Ask for fewer.",
+        "logprobs",
+    )
+
+
+def wanted_tokens(body: GenerationBody, context: int) -> Wanted:
+    if body.truncate_prompt_tokens is None:
+        return Wanted(context + _COUNTED_EXCESS)
+    keep = body.truncate_prompt_tokens if body.truncate_prompt_tokens > 0 else context
+    return Wanted(min(keep, context + _COUNTED_EXCESS), body.truncation_side == "left")
+
+
 def read_top_logprobs(body: ChatBody, options: GatewayOptions) -> int | None:
     if body.top_logprobs and not body.logprobs:
         raise BadRequest("top_logprobs needs logprobs: true.", "top_logprobs")
@@ -102,7 +144,8 @@ def fit_context(
 
     room = context - len(prompt)
     if room < min(1, least):
-        raise too_long(f"the prompt has {len(prompt)}", context, param)
+        about = "at least " * (room < -_COUNTED_EXCESS)
+        raise too_long(f"the prompt has {about}{len(prompt)}", context, param)
     if budget is None:
         budget = min(room, max(default_max_tokens, least))
     elif budget > room:

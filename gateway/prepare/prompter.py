@@ -11,6 +11,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat_template import Template
 from endstop.gateway.prepare.encoder import Encoded
+from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
 from endstop.gateway.prepare.reasoning import Reasoning, effort_variables, refuse_budget
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.request_bodies import ChatBody, TemplateBody, TokenizeBody
@@ -54,9 +55,9 @@ class Prompter:
         implied = effort_variables(effort, self._template.abilities) if effort else {}
         return {**self._defaults, **implied, **body.chat_template_kwargs}
 
-    async def encode(self, body: ChatBody | TokenizeBody) -> list[int]:
+    async def encode(self, body: ChatBody | TokenizeBody, wanted: Wanted = ALL_TOKENS) -> list[int]:
         body = body.model_copy(update={"chat_template_kwargs": self.variables(body)})
-        return await self._template.encode(body.messages or (), body, body.shown_tools)
+        return await self._template.encode(body.messages or (), body, body.shown_tools, wanted)
 
     def with_reasoning(
         self, encoded: Encoded[PromptT], ids: Sequence[int], body: ChatBody, with_tools: bool

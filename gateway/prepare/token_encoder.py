@@ -10,8 +10,10 @@ from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare import normalising
 from endstop.gateway.prepare.chat_template import Template
 from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
+from endstop.gateway.prepare.long_texts import refuse_excess
 from endstop.gateway.prepare.prompter import Prompter
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
 from endstop.gateway.protocol.request_bodies import (
     ChatBody,
@@ -50,9 +52,10 @@ class TokenEncoder:
     async def encode_chat(
         self, body: ChatBody, constrained: bool, with_tools: bool
     ) -> Encoded[TokenPrompt]:
-        self._refuse_oversized(body, sum(len(each.text) for each in body.messages), "messages")
-        ids = await self.prompter.encode(body)
+        characters = await offload(lambda: sum(len(each.text) for each in body.messages))
+        self._refuse_oversized(body, characters, "messages")
         context, default = self._options.max_model_len, self._options.default_max_tokens
+        ids = await self.prompter.encode(body, normalising.wanted_tokens(body, context))
         prompt, budget = normalising.fit_context(body, ids, "messages", context, default)
         return self.prompter.with_reasoning(Encoded(prompt, budget), prompt, body, with_tools)
 
@@ -61,17 +64,18 @@ class TokenEncoder:
     ) -> list[Encoded[TokenPrompt]]:
         context, default = self._options.max_model_len, self._options.default_max_tokens
         default = default if constrained or body.unlimited else min(default, TEXT_MAX_TOKENS)
-        encoded: list[Encoded[TokenPrompt]] = []
+        encoded, tokens = list[Encoded[TokenPrompt]](), 0
         for given in body.prompts:
             if encoded:
                 await asyncio.sleep(0)  # Many short prompts would add up to a stall.
             ids = await self._ids(body, given)
             prompt, budget = normalising.fit_context(body, ids, "prompt", context, default)
+            refuse_excess(tokens := tokens + len(prompt), "prompt")
             if isinstance(given, str) and len(prompt) == len(ids):
                 text = given
             else:
                 needed = constrained or body.echo or body.logprobs is not None
-                text = await self._tokenizer.decode(prompt) if needed else ""
+                text = await self._tokenizer.decode(prompt, self.vocabulary) if needed else ""
             encoded.append(Encoded(prompt, budget, text=text))
         return encoded
 
@@ -95,6 +99,7 @@ class TokenEncoder:
             ids = await tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         else:
             raise BadRequest("Give either prompt or messages.", "prompt")
+        refuse_excess(len(ids), "prompt" if body.prompt else "messages")
         return {
             "count": len(ids),
             "max_model_len": self._options.max_model_len,
@@ -103,13 +108,20 @@ class TokenEncoder:
         }
 
     async def detokenize(self, body: DetokenizeBody) -> Detokenized:
-        normalising.check_token_ids(body.tokens, self.vocabulary, "tokens")
-        return {"prompt": await self._tokenizer.decode(body.tokens)}
+        def check() -> None:
+            normalising.check_token_ids(body.tokens, self.vocabulary, "tokens")
+            size = sum(len(self.vocabulary.tokens[token]) for token in body.tokens)
+            if size > (limit := 4 * self._options.max_body_bytes):
+                raise BadRequest(f"The text would be over {limit} bytes.", "tokens")
+
+        await offload(check)
+        return {"prompt": await self._tokenizer.decode(body.tokens, self.vocabulary)}
 
     async def _ids(self, body: CompletionBody, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
             self._refuse_oversized(body, len(prompt), "prompt")
-            return await self._tokenizer.encode(prompt, body.add_special_tokens)
+            wanted = normalising.wanted_tokens(body, self._options.max_model_len)
+            return await self._tokenizer.encode(prompt, body.add_special_tokens, wanted)
         normalising.check_token_ids(prompt, self.vocabulary, "prompt")
         return prompt
 

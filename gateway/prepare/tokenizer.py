@@ -1,16 +1,18 @@
 """From text to token ids and back, without stalling the event loop."""
 
-import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Protocol, TypeVar
+
+from endstop.contract.vocabulary import Vocabulary
+from endstop.gateway.prepare.long_texts import ALL_TOKENS, PIECE_CHARACTERS, Wanted, encode_wanted
+from endstop.gateway.protocol.offloading import LARGE_BYTES, offload
 
 T = TypeVar("T")
 
-# Below this many characters, handing the work to a thread costs about as much as doing it.
-_INLINE_SIZE = 2_000
-# Above this many, tokenising takes so much memory that texts are done one at a time.
-_HUGE_SIZE = 500_000
+_WEIGHT = 16
+"""Tokenising a character costs about as much as parsing this many bytes."""
+_LONGEST_DECODE = 65_536
 
 
 class Tokenizer(Protocol):
@@ -29,27 +31,42 @@ class AsyncTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.blocking = tokenizer
         """Once the server has started, call it only through `run`."""
-        self._huge_texts = ThreadPoolExecutor(1, "tokenize")
 
-    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    async def encode(
+        self, text: str, add_special_tokens: bool, wanted: Wanted = ALL_TOKENS
+    ) -> list[int]:
         """Encode a raw prompt. A special token's text becomes that token, except for Mistral's."""
-        encode = self.blocking.encode
-        return await self.run(
-            len(text), lambda: encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        )
+        encode = partial(self.blocking.encode, add_special_tokens=add_special_tokens, verbose=False)
+        if len(text) <= PIECE_CHARACTERS:
+            return await self.run(len(text), lambda: encode(text))
 
-    async def decode(self, ids: Sequence[int]) -> str:
-        decode = self.blocking.decode
-        return await self.run(
-            len(ids), lambda: decode(list(ids), clean_up_tokenization_spaces=False)
-        )
+        def in_pieces() -> list[int]:
+            bare = partial(encode, add_special_tokens=False)
+            ids, framed, inner = encode_wanted(bare, text, wanted), encode("a"), bare("a")
+            start = framed.index(inner[0])
+            return framed[:start] + ids + framed[start + len(inner) :]
+
+        return await self.run(len(text), in_pieces)
+
+    async def decode(self, ids: Sequence[int], vocabulary: Vocabulary) -> str:
+        def work() -> str:
+            if len(ids) <= _LONGEST_DECODE:
+                return self.blocking.decode(list(ids), clean_up_tokenization_spaces=False)
+            # The tokenizer would hold the GIL throughout.
+            parts = (ids[at : at + _LONGEST_DECODE] for at in range(0, len(ids), _LONGEST_DECODE))
+            data = b"".join([b"".join([vocabulary.tokens[t] for t in part]) for part in parts])
+            return data.decode(errors="replace").removeprefix(" " * vocabulary.drops_leading_space)
+
+        return await self.run(len(ids), work)
 
     async def token_names(self, ids: list[int]) -> list[str]:
-        return await self.run(len(ids), lambda: self.blocking.convert_ids_to_tokens(ids))
+        def work() -> list[str]:
+            distinct = list(set(ids))
+            names = dict(zip(distinct, self.blocking.convert_ids_to_tokens(distinct), strict=True))
+            return [names[token] for token in ids]
+
+        return await self.run(len(ids), work)
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
         """Do `work` on an input of `size` characters or tokens, in a thread unless it is small."""
-        if size < _INLINE_SIZE:
-            return work()
-        executor = self._huge_texts if size > _HUGE_SIZE else None
-        return await asyncio.get_running_loop().run_in_executor(executor, work)
+        return await offload(work, max(size, min(size * _WEIGHT, LARGE_BYTES)))

@@ -4,9 +4,10 @@ import json
 import re
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 from pydantic import ValidationError
 
-from endstop.contract.errors import BadRequest
+from endstop.contract.errors import BadRequest, TooLarge
 from endstop.gateway.protocol.field_types import Body
 from endstop.gateway.protocol.unknown_fields import refuse_lost_constraints
 from endstop.gateway.protocol.unsupported import refuse_unsupported
@@ -15,6 +16,15 @@ B = TypeVar("B", bound=Body)
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _MAX_PARAM_LENGTH = 200
+MAX_CONTAINERS = 125_000
+MAX_VALUES = 2_000_000
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[{,'))
+_YIELDING: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+    "object_hook": lambda fields: fields,
+}
+"""They change nothing, but the parser can give up the GIL only inside Python."""
 
 
 def parse_json(source: str | bytes, param: str | None = None) -> Any:
@@ -22,7 +32,10 @@ def parse_json(source: str | bytes, param: str | None = None) -> Any:
     subject = param or "The request body"
     try:
         text = source if isinstance(source, str) else source.decode()
-        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant)
+        hooks = _YIELDING if len(text) > MAX_CONTAINERS else {}
+        if hooks:
+            _check_counts(text, subject, param)
+        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant, **hooks)
         if _SURROGATE_ESCAPE.search(text):
             json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError:
@@ -32,6 +45,17 @@ def parse_json(source: str | bytes, param: str | None = None) -> Any:
     except ValueError as error:
         raise BadRequest(f"{subject} is not valid JSON: {error}.", param) from None
     return value
+
+
+def _check_counts(text: str, subject: str, param: str | None) -> None:
+    """Parsed, a byte of JSON can take fifty. This counts the marks that are outside strings."""
+    data = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(data.translate(None, _NOT_MARKS), np.uint8)
+    outside = marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()
+    if outside.count(b"[") + outside.count(b"{") > MAX_CONTAINERS:
+        raise TooLarge(f"{subject} has over {MAX_CONTAINERS} lists and objects.", param)
+    if outside.count(b",") >= MAX_VALUES:
+        raise TooLarge(f"{subject} has over {MAX_VALUES} values.", param)
 
 
 def compact_json(value: Any, param: str) -> str:

@@ -6,12 +6,15 @@ from typing import Any
 from endstop.contract.errors import BadRequest, NotFound
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.generate.replies import Reply
+from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.responses.bodies import Item, ResponsesBody
 from endstop.gateway.responses.replies import Response, response_of
 from endstop.gateway.responses.requests import as_chat, stateless
 from endstop.gateway.responses.store import Json, ResponseStore
 from endstop.gateway.responses.toolbox import Toolbox
+
+_ITEM_BYTES = 512
 
 
 class Responses:
@@ -23,12 +26,14 @@ class Responses:
 
     async def create(self, body: ResponsesBody, owner: bytes) -> Response:
         items = [*await self._earlier(body, owner), *await self._resolved(body.input, owner)]
-        toolbox = Toolbox(body)
-        chat = as_chat(body, items, toolbox, self._pipeline.encoder.chat_body)
+        toolbox = await offload(lambda: Toolbox(body))
+        chat = await offload(
+            lambda: as_chat(body, items, toolbox, self._pipeline.encoder.chat_body)
+        )
         reply = await self._reply(chat, truncates=body.truncation == "auto")
         keep = None
         if self._store and body.store:
-            given = [item.model_dump(exclude_unset=True) for item in items]
+            given = await offload(lambda: [item.model_dump(exclude_unset=True) for item in items])
             keep = partial(self._store.put, owner, items=given)
         return Response(body, reply, toolbox, keep)
 
@@ -49,7 +54,8 @@ class Responses:
             return []
         if (items := await self._needed(param, param).conversation(owner, wanted)) is None:
             raise BadRequest(_missing("response", wanted), param, "previous_response_not_found")
-        return list(map(Item.model_validate, items))
+        request_bytes.set(request_bytes.get() + _ITEM_BYTES * len(items))
+        return await offload(lambda: list(map(Item.model_validate, items)))
 
     async def _resolved(self, items: list[Item], owner: bytes) -> list[Item]:
         """Each reference is replaced by the item that it names."""

@@ -20,8 +20,10 @@ from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.abilities import Abilities, Turn
 from endstop.gateway.prepare.conversation import adapted, read_turns, tool_definitions
 from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
+from endstop.gateway.prepare.long_texts import refuse_excess
 from endstop.gateway.prepare.normalising import read_stops, too_long
 from endstop.gateway.prepare.prompter import Prompter
+from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.request_bodies import (
     MAX_STOPS,
     ChatBody,
@@ -68,7 +70,8 @@ class ForwardingEncoder:
     async def encode_chat(
         self, body: ChatBody, constrained: bool, with_tools: bool
     ) -> Encoded[ForwardedPrompt]:
-        fields, prompter = _fields(body, constrained), self._fleet.prompter(body.model)
+        fields = await offload(lambda: _fields(body, constrained))
+        prompter = self._fleet.prompter(body.model)
         marks = marks_in(self.syntax(body.model).sample) * with_tools
         if (
             prompter
@@ -87,7 +90,7 @@ class ForwardingEncoder:
             fields["chat_template_kwargs"] = variables
         if prompter and not prompter.reasoning:
             fields.pop("reasoning_effort", None)
-        chat = ForwardedChat(self._turns(body), fields, marks)
+        chat = ForwardedChat(await offload(lambda: self._turns(body)), fields, marks)
         return Encoded(await self._with_stops(chat, body, constrained), self._budget(fields))
 
     async def _as_ids(
@@ -99,6 +102,7 @@ class ForwardingEncoder:
     ) -> Encoded[ForwardedPrompt]:
         cards = [each.models[0] for each in self._fleet.serving(body.model)]
         ids = await prompter.encode(body)
+        refuse_excess(len(ids), "messages")
         fields = {name: value for name, value in text.fields.items() if name not in _ONLY_FOR_CHAT}
         if body.logprobs:
             fields["logprobs"] = body.top_logprobs
@@ -122,7 +126,7 @@ class ForwardingEncoder:
     ) -> list[Encoded[ForwardedText]]:
         if body.echo and (body.logprobs is not None or not isinstance(body.prompts[0], str)):
             raise _cannot("echo with logprobs or with token ids", "echo")
-        fields = _fields(body, constrained)
+        fields = await offload(lambda: _fields(body, constrained))
         if not (constrained or body.unlimited):
             fields.setdefault("max_tokens", TEXT_MAX_TOKENS)
         budget = self._budget(fields)
@@ -145,11 +149,12 @@ class ForwardingEncoder:
         )
         if (prompter := self._fleet.prompter(body.model)) and body.messages and body.shown_tools:
             ids = await prompter.encode(body)
+            refuse_excess(len(ids), "messages")
             names = await prompter.tokenizer.token_names(ids) if body.return_token_strs else None
             context = self._fleet.serving(body.model)[0].models[0].get("max_model_len")
             return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
         if body.messages:
-            fields["messages"] = self._turns(body)
+            fields["messages"] = await offload(lambda: self._turns(body))
         return await self._call("tokenize", fields)
 
     async def detokenize(self, body: DetokenizeBody) -> Any:

@@ -26,6 +26,7 @@ from endstop.contract.errors import (
     Unsatisfied,
 )
 from endstop.contract.events import LOWEST_LOGPROB, Logprob
+from endstop.gateway.metrics.tracing import traceparent
 
 _PASSED_ON: dict[object, type[EndstopError]] = {
     kind.status: kind for kind in (BadRequest, NotFound, TooLarge, Unsatisfied, Overloaded)
@@ -142,7 +143,10 @@ class Client:
 
     async def _send(self, path: str, body: dict[str, Any] | None) -> aiohttp.ClientResponse:
         method, url = "GET" if body is None else "POST", self._base / path
-        send = partial(self._session.request, method, url, json=body, allow_redirects=False)
+        headers = {"traceparent": parent} if (parent := traceparent.get()) else {}
+        send = partial(
+            self._session.request, method, url, json=body, headers=headers, allow_redirects=False
+        )
         # llama.cpp closes a connection after a stream without saying so, and we may have reused it.
         for _ in range(_RESENDS):
             with suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):

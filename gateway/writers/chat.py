@@ -15,6 +15,7 @@ from endstop.gateway.protocol.reply_bodies import (
     FunctionDelta,
     MessageDelta,
     ReplyMessage,
+    TextLogprobs,
     ToolCall,
 )
 from endstop.gateway.tools.parser import Call, CallParser
@@ -48,7 +49,10 @@ class ChatWriter:
         role = self._chunk({"role": "assistant", "content": ""})
         return [role, self._chunk({"content": self._echo})] if self._echo else [role]
 
-    def scored_prompt(self, scores: Sequence[Logprob]) -> list[Ending]:
+    def prompt_logprobs(self, scores: Sequence[Logprob]) -> None:
+        return None
+
+    def scored_prompt(self, scores: TextLogprobs | None) -> list[Ending]:
         return []
 
     def chunks(self, delta: Delta) -> list[Ending]:

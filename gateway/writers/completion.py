@@ -20,7 +20,9 @@ class ChoiceWriter(Protocol):
     def opening(self) -> list[Ending]:
         """The chunks that need nothing from the model."""
 
-    def scored_prompt(self, scores: Sequence[Logprob]) -> list[Ending]:
+    def prompt_logprobs(self, scores: Sequence[Logprob]) -> TextLogprobs | None: ...
+
+    def scored_prompt(self, scores: TextLogprobs | None) -> list[Ending]:
         """Take the prompt's logprobs, and give the chunks that waited for them."""
 
     def chunks(self, delta: Delta) -> list[Ending]: ...
@@ -55,11 +57,13 @@ class TextWriter:
             return [self._choice(self._echo, None, UNFINISHED)]
         return []
 
-    def scored_prompt(self, scores: Sequence[Logprob]) -> list[Ending]:
+    def prompt_logprobs(self, scores: Sequence[Logprob]) -> TextLogprobs:
         prompt = self._request.prompt
         assert isinstance(prompt, tuple)  # A sidecar refuses to score a prompt.
-        first = prompt[0]
-        self._echo_scores = TextScorer.score_prompt(self._vocabulary, self._echo, first, scores)
+        return TextScorer.score_prompt(self._vocabulary, self._echo, prompt[0], scores)
+
+    def scored_prompt(self, scores: TextLogprobs | None) -> list[Ending]:
+        self._echo_scores = scores
         return [self._choice(self._echo, self._echo_scores, UNFINISHED)]
 
     def chunks(self, delta: Delta) -> list[Ending]:

@@ -11,10 +11,13 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def chat_logprobs(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> ChatLogprobs:
+    spelled: dict[int | bytes, tuple[str, list[int]]] = {}
+
     def entry(token: int | bytes, value: float) -> Alternative:
-        data = _bytes(token, vocabulary)
-        text = data.decode(errors="backslashreplace")
-        return {"token": text, "logprob": value, "bytes": list(data)}
+        if token not in spelled:
+            data = _bytes(token, vocabulary)
+            spelled[token] = data.decode(errors="backslashreplace"), list(data)
+        return {"token": spelled[token][0], "logprob": value, "bytes": spelled[token][1]}
 
     return {
         "content": [

@@ -1,6 +1,7 @@
 """A loaded grammar and its replies, with closing and the leading space that decoding may drop."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -13,7 +14,7 @@ from endstop.grammar_cache.decode.draft_hints import DraftHints, PositionHint
 from endstop.grammar_cache.decode.loops import LoopBreaker
 from endstop.grammar_cache.decode.masking import Cursor, Masks
 from endstop.grammar_cache.decode.spelling import Spelling
-from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position, Tracker
+from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, UNTRACKED, Position, Tracker
 from endstop.grammar_cache.language import expressions as ex
 
 
@@ -123,6 +124,25 @@ class Guide:
     @property
     def hint(self) -> PositionHint | None:
         return self._grammar.hints.at(self._cursor.position)
+
+    @property
+    def exhausted(self) -> bool:
+        """The automaton can mostly tell that it isn't, which spares a mask that may be slow."""
+        if not self.complete:
+            return False
+        if self._cursor.mask is None and self._position is not UNTRACKED:
+            self._tracker.allow()
+            with suppress(*TOO_HARD):
+                for ranges in self._tracker.moves(self._position.state).values():
+                    if (
+                        ranges[0][0] < 128
+                        and bytes(ranges[0][:1]) in self._grammar.tokens.speller.ids
+                    ):
+                        return False
+        return not self.mask().any()
+
+    def prepare(self, deadline: float) -> bool:
+        return self._fresh or self._grammar.masks.until(self._cursor, deadline) is not None
 
     def mask(self) -> Mask:
         return self._grammar.first_mask if self._fresh else self._grammar.masks.at(self._cursor)

@@ -1,14 +1,17 @@
 """Gives the mask at a position: from a cache, from the backend, or from our own automaton."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from copy import copy
 from functools import cached_property
+from time import perf_counter, thread_time
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from endstop.contract.errors import Unavailable
+from endstop.contract.errors import Unsatisfied
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.backends.interface import GaveUp, Library, Mask, Matcher
 from endstop.grammar_cache.decode.spelling import Speller
@@ -21,6 +24,12 @@ from endstop.grammar_cache.language.traversal import irregular_parts
 
 _KEPT_MASKS = 192
 _MOST_UNREAD = 32
+_SLOW_SECONDS = 0.02
+_WAITED_SECONDS = 0.002
+_HOPELESS_SECONDS = 0.1
+"""A matcher holds the GIL while it reads tokens. One that needs this long is given up."""
+
+_slow_masks = ThreadPoolExecutor(2, "slow-masks")
 
 
 class TokenTables:
@@ -107,24 +116,44 @@ class Masks:
         return len(self._kept) * self.tokens.ordinary.nbytes
 
     def at(self, cursor: "Cursor") -> Mask:
-        position = cursor.position
-        if position is UNTRACKED:
-            return _last_resort(cursor)
-        if (mask := self._kept.get(position)) is None:
+        mask = self.until(cursor, math.inf)
+        assert mask is not None
+        return mask
+
+    def until(self, cursor: "Cursor", deadline: float) -> Mask | None:
+        """None if it isn't done by that time of `perf_counter`. The next call resumes it."""
+        if cursor.mask is None and cursor.position is not UNTRACKED:
+            cursor.mask = self._kept.get(cursor.position)
+        cursor.deadline = deadline
+        while cursor.mask is None:
+            cursor.work = cursor.work or self._fill(cursor)
+            if next(cursor.work, True) is None and perf_counter() > deadline:
+                break
+        return cursor.mask
+
+    def _fill(self, cursor: "Cursor") -> Iterator[None]:
+        position, mask = cursor.position, None
+        try:
+            if position is UNTRACKED:
+                cursor.mask = yield from _last_resort(cursor)
+                return
             if not (self._blind_spots and self._blind_spots(position)):
-                mask = cursor.backend_mask()
+                mask = yield from cursor.backend_mask()
             if mask is None:
                 try:
-                    allowed = allowed_tokens(self.tokens.trie, self.tracker, position)
+                    allowed = yield from allowed_tokens(self.tokens.trie, self.tracker, position)
                 except TOO_HARD:
-                    return _last_resort(cursor)
+                    cursor.mask = yield from _last_resort(cursor)
+                    return
                 mask = self.tokens.mask(allowed).copy()
-            self._add_markers(mask, position)
-            mask.flags.writeable = False
-            if len(self._kept) >= _KEPT_MASKS:
-                del self._kept[next(iter(self._kept))]
-            self._kept[position] = mask
-        return mask
+        except Exception:
+            cursor.work = None
+            raise
+        self._add_markers(mask, position)
+        mask.flags.writeable = False
+        if len(self._kept) >= _KEPT_MASKS:
+            del self._kept[next(iter(self._kept))]
+        cursor.mask = self._kept[position] = mask
 
     def _add_markers(self, mask: Mask, position: Position) -> None:
         """A marker that would be read like any other text, as in a JSON string, isn't added."""
@@ -135,9 +164,15 @@ class Masks:
                 mask.view(np.uint32)[token // 32] |= 1 << token % 32
 
 
-def _last_resort(cursor: "Cursor") -> Mask:
-    if (mask := cursor.backend_mask()) is None:
-        raise Unavailable("The reply is too deep or too ambiguous to follow in its grammar.")
+def too_ambiguous() -> Unsatisfied:
+    """It is the request's fault, so no cluster may take it for a worker's."""
+    message = "The reply is too deep or too ambiguous to follow in its grammar."
+    return Unsatisfied(message, code="grammar_too_ambiguous")
+
+
+def _last_resort(cursor: "Cursor") -> Generator[None, None, Mask]:
+    if (mask := (yield from cursor.backend_mask())) is None:
+        raise too_ambiguous()
     return mask
 
 
@@ -150,6 +185,11 @@ class Cursor:
         self._matcher = matcher
         self._shared = True
         self._unread: tuple[int, ...] = ()
+        self._is_slow = position is UNTRACKED
+        self.mask: Mask | None = None
+        self.work: Iterator[None] | None = None
+        """The mask's, if that has been paused."""
+        self.deadline = math.inf
 
     @property
     def complete(self) -> bool:
@@ -158,13 +198,37 @@ class Cursor:
         return self._matcher is not None and self._matcher.complete
 
     def move(self, position: Position, tokens: Iterable[int]) -> None:
-        self.position = position
+        self.position, self.mask, self.work = position, None, None
         if self._matcher:
             self._unread += tuple(tokens)
             if position is UNTRACKED or len(self._unread) >= _MOST_UNREAD:
                 self._catch_up()
 
-    def backend_mask(self) -> Mask | None:
+    def backend_mask(self) -> Generator[None, None, Mask | None]:
+        """A call can't be paused, so a slow matcher's runs in a thread, on a copy of it."""
+        started = perf_counter()
+        if self._is_slow and self._matcher and self.deadline < math.inf:
+            twin = copy(self)
+            twin._matcher, twin._shared = self._matcher.fork(), False
+            future = _slow_masks.submit(twin._ask_backend)
+            while not future.done():
+                wait([future], min(max(self.deadline - perf_counter(), 0), _WAITED_SECONDS))
+                yield
+            mask = future.result()
+            self._matcher, self._unread, self._shared = twin._matcher, (), False
+            self.position = twin.position
+        else:
+            mask = self._ask_backend()
+        self._is_slow = self.position is UNTRACKED or perf_counter() - started > _SLOW_SECONDS
+        return mask
+
+    def fork(self) -> "Cursor":
+        self._shared = True
+        forked = copy(self)
+        forked.work = None
+        return forked
+
+    def _ask_backend(self) -> Mask | None:
         self._catch_up()
         if self._matcher is None:
             return None
@@ -176,14 +240,13 @@ class Cursor:
         mask &= self._tokens.ordinary
         return mask
 
-    def fork(self) -> "Cursor":
-        self._shared = True
-        return copy(self)
-
     def _catch_up(self) -> None:
         if self._matcher and self._shared:
             self._matcher, self._shared = self._matcher.fork(), False
+        started = thread_time()
         if self._matcher and not all(map(self._matcher.accept, self._unread)):
             self._matcher = None
             self.position = LOST if self.position is UNTRACKED else self.position
+        elif thread_time() - started > _HOPELESS_SECONDS:
+            self._matcher = None
         self._unread = ()

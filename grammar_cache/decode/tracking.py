@@ -1,6 +1,7 @@
 """Follows a reply through its grammar in bytes, whichever backend computes its masks."""
 
 import codecs
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from endstop.grammar_cache.language.automaton import LONGEST, Automaton
@@ -56,6 +57,12 @@ class Tracker:
         if automaton.memo_bytes > _MOST_MEMO_BYTES:
             automaton.forget()
         automaton.memo_limit = automaton.memo_bytes + work * _MOST_MEMO_BYTES
+
+    def pause(self) -> Iterator[None]:
+        """Other tasks may run inside this one's `yield from`, which then has what it had left."""
+        left = self._automaton.memo_limit - self._automaton.memo_bytes
+        yield
+        self.allow(left / _MOST_MEMO_BYTES)
 
     def after(self, position: Position, data: bytes) -> Position:
         if position is UNTRACKED:

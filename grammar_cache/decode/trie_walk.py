@@ -1,7 +1,7 @@
 """Computes a mask from our own automaton, for the positions where a backend can't be relied on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -17,8 +17,10 @@ _DEEPER_WORK = 0.25
 _FEW_NODES = 12
 
 
-def allowed_tokens(trie: TokenTrie, tracker: Tracker, position: Position) -> NDArray[np.bool_]:
-    """Raises `TOO_HARD` if it can't even tell which characters may come next."""
+def allowed_tokens(
+    trie: TokenTrie, tracker: Tracker, position: Position
+) -> Generator[None, None, NDArray[np.bool_]]:
+    """It yields where it can be paused, and raises `TOO_HARD` if it can't tell what may be next."""
     allowed = np.zeros(len(trie.node_of), bool)
     tracker.allow(4)
     if position.partial:
@@ -26,7 +28,7 @@ def allowed_tokens(trie: TokenTrie, tracker: Tracker, position: Position) -> NDA
             allowed[token] = tracker.is_viable(tracker.step(position, data))
         return allowed
     first_moves = tracker.moves(position.state)
-    states, state_of = _walk(trie, tracker, position.state)
+    states, state_of = yield from _walk(trie, tracker, position.state)
     allowed[trie.whole] = state_of[trie.node_of[trie.whole]] >= 0
     tokens, lows, highs = trie.unfinished.T
     before = state_of[trie.node_of[tokens]]
@@ -41,24 +43,27 @@ def allowed_tokens(trie: TokenTrie, tracker: Tracker, position: Position) -> NDA
     return allowed
 
 
-def _walk(trie: TokenTrie, tracker: Tracker, start: Expr) -> tuple[list[Expr], NDArray[np.int32]]:
+def _walk(
+    trie: TokenTrie, tracker: Tracker, start: Expr
+) -> Generator[None, None, tuple[list[Expr], NDArray[np.int32]]]:
     """The states that were reached, and for each node the index of its state, or -1."""
     states, state_of = {start: 0}, np.full(len(trie.codes), -1, np.int32)
     state_of[0] = 0
 
-    def descend(level: dict[Expr, Indices]) -> dict[Expr, Indices]:
+    def descend(level: dict[Expr, Indices]) -> Generator[None, None, dict[Expr, Indices]]:
         reached = defaultdict(list)
         for state, nodes in level.items():
             for after, children in _split(trie, tracker, state, trie.children(nodes)):
                 state_of[children] = states.setdefault(after, len(states))
                 reached[after].append(children)
+            yield from tracker.pause()
         return {state: np.concatenate(parts) for state, parts in reached.items()}
 
-    level = descend({start: np.zeros(1, np.intp)})
+    level = yield from descend({start: np.zeros(1, np.intp)})
     tracker.allow(_DEEPER_WORK)
     with suppress(*TOO_HARD):
         while level and len(states) < _MOST_STATES:
-            level = descend(level)
+            level = yield from descend(level)
     return list(states), state_of
 
 

@@ -10,14 +10,15 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from endstop.contract.errors import EndstopError, Unavailable
 from endstop.grammar_cache.processes.forkserver import LENGTH, frame
 
 RETIRE_SECONDS = 1.0
-"""A child that spent this long on one call may hold much memory, so it isn't reused."""
+RETIRE_BYTES = 512 * 1024
+"""A child that had so long or large a call may hold much memory, so it isn't reused."""
 START_SECONDS = 120.0
 
 
@@ -56,7 +57,7 @@ class Child:
             if isinstance(failure, ConnectionError):
                 raise Crashed from None
             raise
-        self.retired |= time.monotonic() - started > RETIRE_SECONDS
+        self.retired |= time.monotonic() - started > RETIRE_SECONDS or len(request) > RETIRE_BYTES
         if isinstance(error, EndstopError):
             raise error
         return result
@@ -167,8 +168,17 @@ class Pool:
                 self._trim(1 if self._busy == 0 else len(self._idle))
 
     async def call(self, seconds: float, method: str, *arguments: object) -> Any:
-        """Raises `TimeoutError` or `Crashed`, and by then the child is dead."""
-        child = await self._take()
+        """Raises `TimeoutError` or `Crashed`, and by then the child is dead.
+
+        A child may be killed for no fault of its job, so the job gets a second, fresh one.
+        """
+        with contextlib.suppress(Crashed, Unavailable):
+            return await self._call(await self._take(), seconds, method, arguments)
+        return await self._call(await self._fresh(), seconds, method, arguments)
+
+    async def _call(
+        self, child: Child, seconds: float, method: str, arguments: Iterable[object]
+    ) -> Any:
         try:
             async with asyncio.timeout(seconds):
                 return await child.call(method, *arguments)
@@ -187,6 +197,9 @@ class Pool:
             if child.alive:
                 return child
             child.kill()
+        return await self._fresh()
+
+    async def _fresh(self) -> Child:
         return await self._fork_server.fork(self._niceness)
 
     def _trim(self, keep: int) -> None:

@@ -1,18 +1,20 @@
 """Binds a compiled grammar to a source, and guides replies under both."""
 
+import math
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from time import perf_counter
+from typing import Self, TypeVar
 
-from endstop.contract.errors import BadRequest, Unavailable
+from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.backends.interface import Mask, Matcher
 from endstop.grammar_cache.decode.closing import Closer
 from endstop.grammar_cache.decode.guides import Grammar, Guide
 from endstop.grammar_cache.decode.loops import LoopBreaker
-from endstop.grammar_cache.decode.masking import Masks
+from endstop.grammar_cache.decode.masking import Masks, too_ambiguous
 from endstop.grammar_cache.decode.tracking import UNTRACKED, Position
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton
@@ -28,6 +30,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _KEPT_SOURCES = 4
+_LONGEST_KEPT = 100_000
 _KEPT_VARIANTS = 16
 _BYTES_FOR_EACH_CHARACTER = 40
 """About what the runs of one rule take, for each character of the source."""
@@ -65,7 +68,8 @@ class QuotingGrammar(Grammar):
             bound = BoundGrammar(self, variant, runs, len(source))
             with self._lock:
                 _keep(self._variants, absent, variant, _KEPT_VARIANTS)
-                _keep(self._bound, source, bound, _KEPT_SOURCES)
+                if len(source) <= _LONGEST_KEPT:
+                    _keep(self._bound, source, bound, _KEPT_SOURCES)
         return bound
 
     def _runs(self, source: SourceText) -> RunsByQuote:
@@ -159,17 +163,38 @@ class _QuotingGuide(Guide):
         self._bound = bound
         self._tracker, self._position = bound.tracker, bound.tracker.start
         self.complete = self._position.complete
+        self._mask: Mask | None = None
+        self._work: Iterator[Mask | None] | None = None
+
+    def prepare(self, deadline: float) -> bool:
+        if self._fresh or self._mask is not None:
+            return True
+        if not super().prepare(deadline):
+            return False
+        if not self._work:
+            loose = self._cursor.position
+            self._work = self._bound.masks.fill(self._position, loose, super().mask())
+        while (mask := next(self._work)) is None:
+            if perf_counter() > deadline:
+                return False
+        self._mask, self._work = mask, None
+        return True
 
     def mask(self) -> Mask:
-        if self._fresh:
-            return self._bound.first_mask
-        return self._bound.masks.at(self._position, self._cursor.position, super().mask())
+        self.prepare(math.inf)
+        return self._bound.first_mask if self._mask is None else self._mask
+
+    def fork(self) -> Self:
+        forked = super().fork()
+        forked._work = None
+        return forked
 
     def _move(self, position: Position, text: bytes, tokens: Iterable[int]) -> None:
         if position is UNTRACKED:
-            raise Unavailable("The reply is too deep or too ambiguous to follow in its grammar.")
+            raise too_ambiguous()
         self._cursor.move(self._grammar.tracker.after(self._cursor.position, text), tokens)
         self._position, self.complete = position, position.complete
+        self._mask = self._work = None
 
 
 def _keep(kept: OrderedDict[K, V], key: K, value: V, most: int) -> None:

@@ -1,6 +1,6 @@
 """A mask under quotes: the shared tokens that read none, and those that this source adds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
@@ -18,6 +18,7 @@ from endstop.grammar_cache.quotes.runs import Runs, gather
 from endstop.grammar_cache.quotes.tracking import SourceTracker, without_begun_runs
 
 _KEPT = 192
+_FEW_STARTS = 256
 _MOST_TRIED = 4096
 """If more tokens than this might enter a quote, none may. Shorter ones can spell the same."""
 
@@ -38,7 +39,9 @@ class SourcelessMasks:
         entering = 40 * sum(map(len, list(self._entering.values())))
         return self._masks.size_bytes + self.tracker.size_bytes + entering
 
-    def at(self, position: Position, loose: Position | None, loose_mask: Mask) -> Mask:
+    def fill(
+        self, position: Position, loose: Position | None, loose_mask: Mask
+    ) -> Generator[None, None, Mask]:
         """`loose` is the reply's position in the compiled grammar, which knows no source."""
         state = without_begun_runs(position.state)
         if state is NOTHING:
@@ -47,7 +50,9 @@ class SourcelessMasks:
         if loose and np.count_nonzero(loose_mask) > len(loose_mask) // 2:
             state = self._uncounted(state, loose.state)
         cursor = Cursor(self._tokens, Position(state, position.partial), None)
-        return self._masks.at(cursor) & loose_mask
+        while (mask := self._masks.until(cursor, 0)) is None:
+            yield
+        return mask & loose_mask
 
     def entering(
         self, position: Position, loose: Position | None, loose_mask: Mask, own: Mask
@@ -83,24 +88,28 @@ class SourceMasks:
             self._openings[runs] = self._tokens_of(pieces, follower)
 
     def at(self, position: Position, loose: Position | None, loose_mask: Mask) -> Mask:
-        mask, texts = (
-            self._sourceless.at(position, loose, loose_mask),
-            self._tokens.vocabulary.tokens,
-        )
+        return next(mask for mask in self.fill(position, loose, loose_mask) if mask is not None)
+
+    def fill(
+        self, position: Position, loose: Position | None, loose_mask: Mask
+    ) -> Iterator[Mask | None]:
+        """It yields None where it can be paused, and then the mask."""
+        mask = yield from self._sourceless.fill(position, loose, loose_mask)
+        texts = self._tokens.vocabulary.tokens
         self._tracker.allow()
         quotes, allowed, doubtful = self._tracker.runs_at(position.state), list[int](), list[int]()
         for run, runs in quotes:
             inside, leaving = self._of_run(run, runs, position.partial)
             allowed += inside
             doubtful += (t for t in leaving if int(loose_mask[t // 32]) >> t % 32 & 1)
-        allowed += self._viable(position, sorted(doubtful, key=texts.__getitem__))
+        allowed += yield from self._viable(position, sorted(doubtful, key=texts.__getitem__))
         if not any(run.length for run, _ in quotes):
             entering = self._sourceless.entering(position, loose, loose_mask, mask)
-            allowed += self._viable(position, entering)
+            allowed += yield from self._viable(position, entering)
         if allowed:
             ids = np.array(allowed, np.uint32)
             np.bitwise_or.at(mask.view(np.uint32), ids >> 5, np.uint32(1) << (ids & 31))
-        return mask
+        yield mask
 
     def _of_run(self, run: SourceRun, runs: Runs, partial: bytes) -> tuple[list[int], list[int]]:
         if not (run.length or partial):
@@ -109,10 +118,14 @@ class SourceMasks:
         return self._next_tokens(runs, starts, run.length, partial, run.rule.follower)
 
     def _next_tokens(
-        self, runs: Runs, starts: Iterable[int], length: int, partial: bytes, follower: str
+        self, runs: Runs, starts: Collection[int], length: int, partial: bytes, follower: str
     ) -> tuple[list[int], list[int]]:
         """The tokens that stay in one of the runs, and those that may end it and go on."""
         data, offsets, speller = runs.source.data, runs.source.byte_offsets, self._tokens.speller
+        if not partial and len(starts) > _FEW_STARTS:
+            first, last = np.array(starts) + length, np.array([runs.reach[s] for s in starts])
+            found = token_prefixes(speller, data, gather(offsets, first), gather(offsets, last))
+            return self._tokens_of(found, follower)
         ahead, pieces = set(), set()
         for start in starts:
             if data.startswith(partial, at := offsets[start + length]):
@@ -132,9 +145,10 @@ class SourceMasks:
             [token for piece in pieces if piece in leaving for token in leaving[piece]],
         )
 
-    def _viable(self, start: Position, ordered: list[int]) -> Iterator[int]:
+    def _viable(self, start: Position, ordered: list[int]) -> Generator[None, None, list[int]]:
         """Tokens in the order of their text, so that all with one dead prefix are skipped."""
         tracker, dead, known = self._tracker, None, {b"": start}
+        viable = []
         for token in ordered:
             text = self._tokens.vocabulary.tokens[token]
             if dead and text.startswith(dead):
@@ -148,7 +162,9 @@ class SourceMasks:
                         break
                 else:
                     if tracker.is_viable(known[text]):
-                        yield token
+                        viable.append(token)
+            yield from tracker.pause()
+        return viable
 
 
 def _uncounted(state: Expr, loose: Expr) -> Expr:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import ResponseError
 
 from endstop.contract.constraint import Constraint, Plan
 from endstop.contract.errors import StartupError
@@ -100,7 +101,7 @@ class RedisTier:
         self._max_entry = min(options.redis_max_entry_bytes, options.redis_max_bytes)
         self._commands: set[asyncio.Task[Any]] = set()
         self._skip_until = 0.0
-        self._failing = False
+        self._failing = self._has_refused = False
 
     async def get(self, key: str, constraint: Constraint) -> tuple[Plan, bytes | None] | None:
         if time.monotonic() < self._skip_until:
@@ -146,6 +147,16 @@ class RedisTier:
         try:
             async with asyncio.timeout(COMMAND_SECONDS):
                 result = await command()
+        except ResponseError as error:
+            # It is up, and will refuse this again, while other commands still work.
+            if not self._has_refused:
+                log.warning(
+                    "Redis refuses a command (%s), so grammars may not be shared. It must be "
+                    "writable, allow EVAL, and not be in cluster mode.",
+                    str(error).partition(", with args")[0][:200],
+                )
+            self._has_refused = True
+            return None
         except Exception as error:
             if not self._failing:
                 cause = str(error) or "no answer"

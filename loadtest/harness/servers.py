@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from tempfile import TemporaryFile
 
 import httpx
+import psutil
 
 
 def wait_until_ready(url: str, server: subprocess.Popen[bytes], seconds: float) -> None:
@@ -38,3 +39,12 @@ def serving(*arguments: str, module: str = "endstop") -> Iterator[tuple[str, int
             raise
         finally:
             server.terminate()
+
+
+def resident_bytes(pid: int) -> int:
+    """Of a process and all under it."""
+    server, total = psutil.Process(pid), 0
+    for process in (server, *server.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total

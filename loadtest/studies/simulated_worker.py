@@ -10,6 +10,7 @@ import sys
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from endstop.assembly import ModelAssets
 from endstop.cli import build_parser
 from endstop.cluster.launch import serve_locally
 from endstop.cluster.resources import WorkerResources
@@ -62,7 +63,7 @@ def _application(settings: ServeSettings, resources: WorkerResources) -> Any:
     from endstop.cluster.worker_replica import Worker
 
     class SimulatedWorker(Worker):
-        async def load(self, settings: ServeSettings) -> SimulatedEngine:
+        async def load(self, settings: ServeSettings, model: ModelAssets) -> SimulatedEngine:
             return SimulatedEngine()
 
     return application(settings, resources, SimulatedWorker)

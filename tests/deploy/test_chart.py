@@ -2,12 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from copy import deepcopy
 
 import pytest
 import yaml
 
 from endstop.cluster.local_ray import QUICK_PATH
 from endstop.config.settings import ServeSettings, SidecarSettings
+from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
 from tests.deploy.tools import CHART, ROOT, need, only, output, rendered
 from tests.processes import free_port, wait_until
 from tests.servers import tiny_server
@@ -18,12 +20,18 @@ EVERYTHING = (
     *("secrets.apiKey.name=k", "secrets.hubToken.name=h", "secrets.redisUrl.name=r"),
     *("modelCache.existingClaim=m", "ingress.enabled=true", "ingress.host=a.example.com"),
     "networkPolicy.clients[0].podSelector.matchLabels.role=client",
+    *("secrets.namedApiKeys.name=n", "env[0].name=A", "env[0].value=b", "pod.annotations.c=d"),
+    "settings.root_path=/llm",
 )
 VARIANTS = {
     "cpu": ("cpu",),
     "gpu": ("gpu",),
     "sidecar": ("sidecar",),
     "in place": ("gpu", "ray.upgradeStrategy=None", "redis.url=redis://elsewhere"),
+    "tolerant": (
+        *("gpu", "ray.faultTolerance.redisAddress=r:6379", "pod.runtimeClassName=nvidia"),
+        *("ray.faultTolerance.redisPassword.name=p", *EVERYTHING),
+    ),
     "server": ("gpu", "mode=server", *EVERYTHING),
     "guarded sidecar": ("sidecar", *EVERYTHING),
 }
@@ -84,11 +92,17 @@ def test_a_real_api_server_takes_it_under_strict_validation(kubectl, name):
     assert (result := create(objects)).returncode == 0, result.stderr
     if name == "gpu":
         # A RayService's pod templates get their full checks only when pods are made of them.
+        kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
         pods = [
             {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"p{index}"}, "spec": spec}
-            for index, spec in enumerate(ray_pods(objects))
+            for index, spec in enumerate(deepcopy(ray_pods(objects)))
         ]
-        assert (result := create(pods)).returncode == 0, result.stderr
+        # KubeRay adds this container to the head, with the context in `autoscalerOptions`.
+        pods[0]["spec"]["containers"].append(autoscaler := {"name": "autoscaler", "image": "any"})
+        assert "violates PodSecurity" in create(pods).stderr
+        autoscaler |= only("RayService", objects)["spec"]["rayClusterConfig"]["autoscalerOptions"]
+        assert (result := create(pods + objects)).returncode == 0, result.stderr
+        assert "PodSecurity" not in result.stderr
         only("RayService", objects)["spec"]["misspelt"] = 1
         assert "unknown field" in create(objects).stderr
 
@@ -98,22 +112,25 @@ def ray_pods(objects):
     return [g["template"]["spec"] for g in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
 
 
-def test_only_workers_get_a_gpu_and_the_model_cache_and_secrets_stay_out_of_the_args():
+def test_only_workers_get_a_gpu_the_head_gets_no_model_and_secrets_stay_out_of_the_args():
     objects = rendered("gpu")
     head, *workers = pods = ray_pods(objects)
     assert [pod["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") for pod in pods] == [
         None,
         1,
         1,
+        None,
     ]
-    assert ["a-endstop-models" in json.dumps(pod) for pod in pods] == [False, True, True]
+    assert ["a-endstop-models" in json.dumps(pod) for pod in pods] == [False, True, True, True]
     assert workers[0]["nodeSelector"] != workers[1]["nodeSelector"]
     env = {each["name"]: each.get("value") for each in head["containers"][0]["env"]}
     secrets = {"ENDSTOP_API_KEY": None, "HF_TOKEN": None}
     assert env == QUICK_PATH | secrets | {"ENDSTOP_REDIS": "redis://a-endstop-redis:6379"}
     config = yaml.safe_load(only("RayService", objects)["spec"]["serveConfigV2"])
     settings = ServeSettings.read(**config["applications"][0]["args"])
-    assert (settings.replicas, settings.max_replicas, settings.max_model_len) == (2, 8, 16384)
+    scaling = config["applications"][0]["deployments"][0]["autoscaling_config"]
+    assert scaling == {"min_replicas": 2, "max_replicas": 8, "target_ongoing_requests": 128}
+    assert (settings.max_model_len, DEFAULT_MAX_NUM_SEQS) == (16384, {"cpu": 64, "cuda": 256})
     assert (settings.served_model_name, settings.api_key) == (("qwen3",), ())
     assert only("PrometheusRule", objects)["spec"] == yaml.safe_load(
         (CHART / "files/alerts.yml").read_bytes()

@@ -32,7 +32,12 @@ def test_on_ray_the_builder_gets_the_adapters_and_only_workers_get_their_files()
     check_settings(yaml.safe_load(spec["serveConfigV2"])["applications"][0]["args"])
     cluster = spec["rayClusterConfig"]
     groups = (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])
-    assert [has_adapters(group["template"]["spec"]) for group in groups] == [False, True, True]
+    assert [has_adapters(group["template"]["spec"]) for group in groups] == [
+        False,
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_deployment_gets_them_as_variables(monkeypatch):

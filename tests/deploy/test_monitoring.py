@@ -12,9 +12,10 @@ import yaml
 from endstop.gateway.metrics.families import FAMILIES
 from loadtest.client import drive
 from loadtest.workloads import new_schema
+from tests.conftest import SMOL
 from tests.deploy.tools import CHART, ROOT, compose, output
 from tests.prometheus_server import needs_prometheus, prometheus
-from tests.servers import smol_server
+from tests.servers import serve
 
 ALERTS = CHART / "files" / "alerts.yml"
 DASHBOARD = json.loads((CHART / "files" / "dashboards" / "endstop.json").read_bytes())
@@ -30,10 +31,17 @@ def test_each_alert_fires_for_its_fault_alone_and_has_a_runbook_entry():
     assert set(named) <= FAMILIES.keys()
 
 
+@pytest.fixture
+def url():
+    with serve(SMOL, "--named-api-key", "team=sesame", "--cpu-threads", 1) as server:
+        yield server.url
+
+
 @needs_prometheus
 @pytest.mark.slow
-def test_with_the_shipped_configuration_every_panel_has_data(tmp_path):
-    url, random = smol_server().url, Random()
+def test_with_the_shipped_configuration_every_panel_has_data(tmp_path, url, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    random = Random()
     empty = {
         target["expr"].replace("$job", "endstop").replace("$__rate_interval", "1m")
         for panel in DASHBOARD["panels"]

@@ -77,7 +77,10 @@ def test_a_request_that_fails_fails_alone(fault, tiny_llama, monkeypatch):
         return logits
 
     class BrokenGrammar:
-        complete = False
+        exhausted = False
+
+        def prepare(self, deadline):
+            return True
 
         def guide(self, budget, stop_repetition):
             return self

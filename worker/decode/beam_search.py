@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -65,15 +65,21 @@ class BeamSearch:
     def is_ranked(self, choice: Choice) -> bool:
         return self._live[choice].ranking is not None
 
-    def advance(self, now: float) -> dict[Choice, list[Choice]]:
+    def advance(self, now: float) -> Generator[None, None, dict[Choice, list[Choice]]]:
         """Take a step, once every beam is ranked. Say which new beams follow from each old one.
 
-        Any other beam in `choices` has been revived, and has to be computed again.
+        It yields where it can be paused. Any other beam in `choices` has been revived, and has to
+        be computed again.
         """
         children: dict[Choice, list[Choice]] = {choice: [] for choice in self._live}
         parents, self._live = list(self._live.values()), {}
         self._repeat = None
-        for rank, (parent, beam) in enumerate(self._successors(parents, now)):
+        ranks = count()
+        for successor in self._successors(parents, now):
+            if successor is None:
+                yield
+                continue
+            rank, (parent, beam) = next(ranks), successor
             if not beam.choice.finished:
                 children[parent.choice].append(beam.choice)
             # Transformers drops an ending outside the top `width`. A constraint may have too few.
@@ -107,8 +113,8 @@ class BeamSearch:
         assert isinstance(last, Finished)
         return [*events[:-1], replace(last, last=True)]
 
-    def _successors(self, parents: list[_Beam], now: float) -> Iterator[tuple[_Beam, _Beam]]:
-        """Best first. Forking is costly, so a candidate is forked only when it is reached."""
+    def _successors(self, parents: list[_Beam], now: float) -> Iterator[tuple[_Beam, _Beam] | None]:
+        """Best first, with a None for each try. A candidate is forked only when it is reached."""
         order = count()
         queue: list[tuple[float, int, _Beam, int | _Beam]] = []
 
@@ -121,6 +127,7 @@ class BeamSearch:
             offer_next(parent)
         taken: set[tuple[_Beam, int | None]] = set()
         while queue:
+            yield None
             _, _, parent, step = heapq.heappop(queue)
             if isinstance(step, _Beam):
                 beam = step
@@ -189,11 +196,10 @@ class BeamSearch:
 
     def _is_decided(self) -> bool:
         """Whether the best live beam, if it ended now, would lose to a full set of others."""
-        return len(self._finished) == self._width and all(
-            self._normalised_score(beam)
-            <= min(map(self._normalised_score, self._finished.values()))
-            for beam in self._live.values()
-        )
+        if len(self._finished) < self._width:
+            return False
+        worst = min(map(self._normalised_score, self._finished.values()))
+        return all(self._normalised_score(beam) <= worst for beam in self._live.values())
 
     def _normalised_score(self, beam: _Beam) -> float:
         return float(beam.score / max(beam.choice.drawn, 1) ** self._length_penalty)

@@ -1,8 +1,10 @@
 """One choice of one request: what it may say next, and when it ends."""
 
+import math
 import secrets
 from collections import abc
 from copy import copy
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,6 +18,8 @@ from endstop.worker.decode.detokenizer import Detokenizer
 from endstop.worker.decode.reasoning import ReasoningState, Undecided, starting_state
 from endstop.worker.decode.rows import Row, uniform
 from endstop.worker.schedule.sequence import Sequence
+
+_FEW_TOKENS = 16
 
 
 class _Link(NamedTuple):
@@ -54,7 +58,8 @@ class Choice(Sequence):
         """Whether its last token is a closing's or a marker's, and not the one that was sampled."""
 
         stops = request.stops
-        self._end_tokens = stops.token_ids | (frozenset() if stops.ignore_eos else vocabulary.eos)
+        ends = frozenset[int]() if stops.ignore_eos else vocabulary.eos
+        self._end_tokens, self._end_mask = _end_tokens(stops.token_ids, ends, vocabulary.mask_words)
         self._hidden = vocabulary.special if request.skip_special_tokens else frozenset()
         self._grammar = grammar
         self.option_scores: abc.Sequence[float] = ()
@@ -94,18 +99,21 @@ class Choice(Sequence):
         """Whether its next token may be the answer's first."""
         return self._answer_start == self.drawn and not self._reasoning and not self._in_header
 
-    def rows(self, draft: list[int]) -> list[Row]:
+    def rows(self, draft: list[int], deadline: float = math.inf) -> list[Row]:
         """The next token's row, and one after each draft token, up to the first that is ruled out.
 
-        A clone walks the draft, so a rejected draft leaves nothing here to undo.
+        A clone walks the draft, so a rejected draft leaves nothing here to undo. The rows end at
+        the first whose mask isn't ready by the deadline.
         """
+        if self._guide and not self._guide.prepare(deadline):
+            return []
         rows = [self.row()]
         clone = self.fork() if draft else self
         for token in draft:
             if not rows[-1].allows(token) or clone.accept(token) != token:
                 break
             clone.record(token, None)
-            if clone.finished:
+            if clone.finished or (clone._guide and not clone._guide.prepare(deadline)):
                 break
             rows.append(row := clone.row())
             row.history, row.draft = self.tokens, draft[: len(rows) - 1]
@@ -121,10 +129,15 @@ class Choice(Sequence):
         elif self._guide:
             row.mask = self._guide.mask()
             # Reasoning comes before the match and a stop after it, so the mask must allow both.
-            if others := (*opening, *(self._end_tokens if self._may_end() else ())):
-                row.mask = _with_tokens(row.mask.copy(), others)
+            if opening:
+                row.mask = _with_tokens(row.mask.copy(), opening)
+            if self._end_tokens and self._may_end():
+                row.mask = row.mask | self._end_mask
         elif not self._may_end():
-            row.banned = self._end_tokens
+            if len(self._end_tokens) > _FEW_TOKENS:
+                row.mask = ~self._end_mask
+            else:
+                row.banned = self._end_tokens
         return row
 
     def accept(self, token: int) -> int | None:
@@ -225,7 +238,11 @@ class Choice(Sequence):
 
     def _shows(self, end_token: int) -> bool:
         stops = self.request.stops
-        return stops.include_in_output and end_token in stops.token_ids - self._hidden
+        return (
+            stops.include_in_output
+            and end_token in stops.token_ids
+            and end_token not in self._hidden
+        )
 
     def _may_end(self) -> bool:
         return self.drawn >= self.request.stops.min_tokens and (
@@ -238,7 +255,7 @@ class Choice(Sequence):
 
     def _end_if_spent(self) -> list[Event]:
         # A grammar that can go no further ends the reply here, without a pass for an end token.
-        if self._guide and self._guide.complete and not self._guide.mask().any():
+        if self._guide and self._guide.exhausted:
             return self._end(True)
         return self._end(False) if self.drawn >= self.request.max_tokens else []
 
@@ -270,6 +287,16 @@ class Choice(Sequence):
             options=self.option_scores,
         )
         return [delta, finished] if delta else [finished]
+
+
+@lru_cache(maxsize=16)
+def _end_tokens(
+    stops: frozenset[int], ends: frozenset[int], words: int
+) -> tuple[frozenset[int], NDArray[np.int32]]:
+    """As a set and as a mask. A request's choices share both."""
+    bits = np.zeros(32 * words, bool)
+    bits[[token for token in stops | ends if token < len(bits)]] = True
+    return stops | ends, np.packbits(bits, bitorder="little").view(np.int32)
 
 
 def _with_tokens(mask: NDArray[np.int32], tokens: abc.Iterable[int]) -> NDArray[np.int32]:

@@ -5,6 +5,7 @@ the same however long the prompt is.
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from endstop.contract.request import Sampling
 from endstop.worker.decode.rows import HUGE, Row
-from endstop.worker.model.transfer import Mirror, upload_values
+from endstop.worker.model.transfer import Mirror, upload, upload_values
 
 
 class _Entries(NamedTuple):
@@ -27,7 +29,14 @@ class _Entries(NamedTuple):
 
 _Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
 """It is given the flat logits, places in them, and an amount for each place."""
-Adjustments = list[tuple[_Rule, Callable[[], _Entries]]]
+_Sparse = list[tuple[_Rule, Callable[[], _Entries]]]
+_FEW_BIASES = 256
+
+
+class Adjustments(NamedTuple):
+    dense: list[tuple[int, torch.Tensor]]
+    """Rows, each with an amount for every token."""
+    sparse: _Sparse
 
 
 def _add_each_time(logits: torch.Tensor, places: torch.Tensor, amounts: torch.Tensor) -> None:
@@ -47,13 +56,16 @@ class Penalties:
     def __init__(self, width: int, device: torch.device) -> None:
         self._width, self._device = width, device
         self._histories = Mirror(device)
+        self._tables: dict[int, torch.Tensor] = {}
 
     def prepare(self, rows: Sequence[Row]) -> Adjustments:
         """The host's share of the work, in the order in which the changes apply."""
-        biases, bans, penalised = [], [], []
+        biases, bans, penalised, dense = [], [], [], []
         for index, row in enumerate(rows):
             options = row.sampling
-            if options.logit_bias:
+            if len(options.logit_bias) > _FEW_BIASES:
+                dense.append((index, self._table(options)))
+            elif options.logit_bias:
                 biases += [(index, token, bias) for token, bias in options.logit_bias]
             if row.banned:
                 bans += [(index, token, -math.inf) for token in row.banned]
@@ -63,9 +75,21 @@ class Penalties:
                 or options.frequency_penalty
             ):
                 penalised.append((index, row))
-        return [*self._listed(biases), *self._from_histories(penalised), *self._listed(bans)]
+        sparse = [*self._listed(biases), *self._from_histories(penalised), *self._listed(bans)]
+        return Adjustments(dense, sparse)
 
-    def _listed(self, entries: list[tuple[int, int, float]]) -> Adjustments:
+    def _table(self, options: Sampling) -> torch.Tensor:
+        """A bias for every token. It is made once, and kept for as long as its request is."""
+        if (key := id(options)) not in self._tables:
+            table = np.zeros(self._width, np.float32)
+            for token, bias in options.logit_bias:
+                if token < self._width:
+                    table[token] = bias
+            self._tables[key] = upload(torch.from_numpy(table), self._device)
+            weakref.finalize(options, self._tables.pop, key)
+        return self._tables[key]
+
+    def _listed(self, entries: list[tuple[int, int, float]]) -> _Sparse:
         if not (entries := [entry for entry in entries if entry[1] < self._width]):
             return []
         rows, tokens, amounts = zip(*entries, strict=True)
@@ -73,7 +97,7 @@ class Penalties:
         found = _Entries(places[0], places[1], upload_values(amounts, self._device, np.float32))
         return [(_add_each_time, lambda: found)]
 
-    def _from_histories(self, penalised: list[tuple[int, Row]]) -> Adjustments:
+    def _from_histories(self, penalised: list[tuple[int, Row]]) -> _Sparse:
         if not penalised:
             return []
         # The rows of one draft share a history, and the last has the most of the draft.
@@ -118,8 +142,11 @@ def adjusted(logits: torch.Tensor, adjustments: Adjustments) -> Iterator[None]:
     """Change the logits in place, and put them back afterwards. That spares a copy of them."""
     stride, undo = logits.stride(0), []
     flat = logits.as_strided(((len(logits) - 1) * stride + logits.shape[1],), (1,))
+    whole = [(row, logits[row].clone()) for row, _ in adjustments.dense]
     try:
-        for rule, entries in adjustments:
+        for row, table in adjustments.dense:
+            logits[row, : len(table)] += table
+        for rule, entries in adjustments.sparse:
             rows, tokens, amounts = entries()
             places = rows * stride + tokens
             undo.append((places, flat.index_select(0, places)))
@@ -128,3 +155,5 @@ def adjusted(logits: torch.Tensor, adjustments: Adjustments) -> Iterator[None]:
     finally:
         for places, before in reversed(undo):
             flat.index_copy_(0, places, before)
+        for row, before in whole:
+            logits[row] = before

@@ -116,6 +116,7 @@ class CacheManager:
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         child.computed = parent.computed
+        child.take_digests(parent)
         child.tables = [table[: pages_for(parent.computed)] for table in parent.tables]
         self.pool.share(self.pages_of(child))
 

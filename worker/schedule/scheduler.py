@@ -121,6 +121,9 @@ class Scheduler(Generic[S]):
         )
         counts = {sequence: min(limit, 1) for sequence, limit in limits.items()}
         spare, outputs = self._max_tokens - len(counts), self.max_outputs - len(counts)
+        if not all(each.scores_prompt for each in counts):
+            # Scoring a token costs a row of logits, which the streams would wait for.
+            outputs = min(outputs, self._max_tokens // 4)
         prompts = [sequence for sequence, limit in limits.items() if limit > 1]
         # Half of the rest is the oldest prompt's. Then the shortest go first.
         offers = [(oldest, spare // 2) for oldest in prompts[:1]]
@@ -138,7 +141,7 @@ class Scheduler(Generic[S]):
         held = Counter([sequence.group for sequence in self.running])
         if len(held) == self.max_sequences:
             return False
-        candidates = nsmallest(_LOOKAHEAD, self.waiting, key=lambda each: held[each.group])
+        candidates = nsmallest(_LOOKAHEAD, self.waiting, key=lambda each: held.get(each.group, 0))
         for index, candidate in enumerate(candidates):
             if self._admit(candidate, held):
                 for overtaken in candidates[:index]:

@@ -58,6 +58,11 @@ class Sequence:
         clone.hold_nothing()
         return clone
 
+    def take_digests(self, parent: "Sequence") -> None:
+        """For a fork, which would otherwise hash the whole prompt again."""
+        if len(self._digests) == 1:
+            self._digests = parent._digests[: 1 + parent.computed // PAGE]
+
     def digest(self, page: int) -> bytes:
         while (known := len(self._digests) - 1) <= page:
             tokens = self.tokens[known * PAGE : (known + 1) * PAGE]

@@ -1,6 +1,8 @@
 """Beam searches in the step loop: rank each beam, then move a search on when all are ranked."""
 
+from collections.abc import Generator
 from time import perf_counter
+from typing import cast
 
 import torch
 
@@ -10,14 +12,19 @@ from endstop.worker.decode.sampler import Sampler
 from endstop.worker.step.decoding import Draw, Submitted
 from endstop.worker.step.jobs import Job, JobTable
 from endstop.worker.step.meter import Meter
+from endstop.worker.step.pacing import Pacer
+
+_Children = dict[Choice, list[Choice]]
 
 
 class BeamDecoding:
-    def __init__(self, jobs: JobTable, sampler: Sampler, meter: Meter) -> None:
+    def __init__(self, jobs: JobTable, sampler: Sampler, meter: Meter, pacer: Pacer) -> None:
         self._jobs = jobs
         self._sampler = sampler
         self._meter = meter
+        self._pacer = pacer
         self._searches: dict[Job, BeamSearch] = {}
+        self._advancing: dict[Job, Generator[None, None, _Children]] = {}
         jobs.on_retire.append(self._forget)
 
     def begin(self, job: Job, first: Choice) -> list[Choice]:
@@ -33,7 +40,7 @@ class BeamDecoding:
 
         def record() -> None:
             for draw, ranking in zip(draws, rankings, strict=True):
-                if not draw.job.failed:
+                if not (draw.job.failed or draw.job in self._advancing):
                     self._searches[draw.job].offer(draw.choice, ranking)
 
         return Submitted(draws, None, lambda: None, record)
@@ -41,8 +48,9 @@ class BeamDecoding:
     def end_step(self) -> None:
         for job, search in list(self._searches.items()):
             with self._jobs.isolating(job):
-                if all(map(search.is_ranked, search.choices)):
-                    self._advance(job, search)
+                if job in self._advancing or all(map(search.is_ranked, search.choices)):
+                    if (children := self._go_on(job, search)) is not None:
+                        self._hand_over(job, search, children)
                 else:
                     self._make_way(search)
 
@@ -50,6 +58,7 @@ class BeamDecoding:
         """Beams are retired only together, when their search ends."""
         if sequence not in job.side_sequences:
             self._searches.pop(job, None)
+            self._advancing.pop(job, None)
 
     def _make_way(self, search: BeamSearch) -> None:
         """A beam was preempted. Its ranked siblings must not hold the pages that it waits for."""
@@ -57,8 +66,24 @@ class BeamDecoding:
             for beam in filter(search.is_ranked, search.choices):
                 self._jobs.scheduler.remove(beam)
 
-    def _advance(self, job: Job, search: BeamSearch) -> None:
-        jobs, children = self._jobs, search.advance(perf_counter())
+    def _go_on(self, job: Job, search: BeamSearch) -> _Children | None:
+        """Work on the search's step for as long as the pacer allows. None if it isn't over."""
+        if (deadline := self._pacer.deadline(job)) is None:
+            return None
+        started = perf_counter()
+        work = self._advancing.pop(job, None) or search.advance(started)
+        try:
+            while perf_counter() < deadline:
+                next(work)
+        except StopIteration as done:
+            return cast(_Children, done.value)
+        finally:
+            self._pacer.charge(job, perf_counter() - started, len(job.choices) // 4)
+        self._advancing[job] = work
+        return None
+
+    def _hand_over(self, job: Job, search: BeamSearch, children: _Children) -> None:
+        jobs = self._jobs
         self._meter.generation_tokens += len(children)
         if not search.choices:
             jobs.emit(job, search.results())

@@ -1,6 +1,6 @@
 """A forward pass, from a scheduler's plan to its launch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from endstop.worker.step.meter import Meter
 Work = list[tuple[Choice, int]]
 """How many of each choice's tokens to compute. With 0, its token comes from the device."""
 Drafts = Mapping[Choice, list[int]]
+MakeRows = Callable[[Choice, list[int]], list[Row]]
 
 _UNKNOWN = [0]
 
@@ -49,7 +50,7 @@ class Launcher:
         cache: CacheManager,
         meter: Meter,
         adapters: Sequence[str],
-        masks_first: bool,
+        masks_first: MakeRows | None,
     ) -> None:
         """With `masks_first`, the model is told which logits it can leave out."""
         self._meter, self._masks_first = meter, masks_first
@@ -70,7 +71,7 @@ class Launcher:
             batch = Batch.of(spans, feed)
             if self._masks_first:
                 started = perf_counter()
-                rows, batch = _with_masks(batch, work, drafts, spans)
+                rows, batch = _with_masks(batch, work, drafts, spans, self._masks_first)
                 self._meter.mask_seconds += perf_counter() - started
             return Pass(work, drafts, spans, self._model.forward(batch), rows)
         except Exception as error:
@@ -96,7 +97,7 @@ class Launcher:
 
 
 def _with_masks(
-    batch: Batch, work: Work, drafts: Drafts, spans: list[Span]
+    batch: Batch, work: Work, drafts: Drafts, spans: list[Span], make_rows: MakeRows
 ) -> tuple[dict[Choice, list[Row]], Batch]:
     made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
     for (choice, count), span in zip(work, spans, strict=True):
@@ -105,7 +106,7 @@ def _with_masks(
         scored = request.logprobs is not None or request.beam_search or request.options
         plain = request.plan and not scored
         if plain and choice.drawn and count == choice.pending == 1:
-            made[choice] = rows = choice.rows(drafts.get(choice, []))
+            made[choice] = rows = make_rows(choice, drafts.get(choice, []))
             masks |= {at: row.mask for at, row in enumerate(rows, first) if row.mask is not None}
         first += span.outputs
     return made, batch._replace(masks=masks)

@@ -20,6 +20,7 @@ from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.step.decoding import Draw, Submitted
 from endstop.worker.step.jobs import Job, JobTable
 from endstop.worker.step.meter import Meter
+from endstop.worker.step.pacing import Pacer
 
 _CHUNKS_A_SECOND = 2000
 """For all streams together. Sending one takes as long as all the other work on its token, under
@@ -29,12 +30,13 @@ _FEW_STREAMS = 16  # These get a chunk for every step, however quick it is.
 
 class SampledDecoding:
     def __init__(
-        self, jobs: JobTable, sampler: Sampler, meter: Meter, drafter: Drafter | None
+        self, jobs: JobTable, sampler: Sampler, meter: Meter, drafter: Drafter | None, pacer: Pacer
     ) -> None:
         self.drafter = drafter
         self._jobs = jobs
         self._sampler = sampler
         self._meter = meter
+        self._pacer = pacer
         jobs.on_retire.append(self._forget)
 
     def propose(self, work: list[tuple[Choice, int]]) -> dict[Choice, list[int]]:
@@ -47,6 +49,7 @@ class SampledDecoding:
             if choice.drawn and choice.pending == 1
             # Options are scored where the answer starts, which must be a pass's first position.
             if not (choice.request.beam_search or choice.request.options)
+            and not self._pacer.is_slow(choice)
         ]
         tokens = sum(count for _, count in work)
         scheduler = self._jobs.scheduler
@@ -117,7 +120,7 @@ class SampledDecoding:
         now: float,
     ) -> None:
         choice, meter, events = draw.choice, self._meter, list[Event]()
-        gap, before = choice.clock(now), len(choice.tokens)
+        gap, before, began = choice.clock(now), len(choice.tokens), perf_counter()
         for offset, sampled in enumerate(tokens):
             if offset:  # The token before was the draft's, so the pass has computed it.
                 self._jobs.scheduler.cache.accept_draft_token(choice)
@@ -144,6 +147,7 @@ class SampledDecoding:
                 meter.inter_token.add(gap, among=len(drawn))
             if self.drafter:
                 self.drafter.learn(choice, drawn)
+        self._pacer.charge_tokens(draw.job, perf_counter() - began, len(tokens))
         streams = len(self._jobs.live)
         credit = (gap or 0) * _CHUNKS_A_SECOND / streams if streams > _FEW_STREAMS else 1
         self._report(draw.job, choice, events + choice.stream_deltas(credit))

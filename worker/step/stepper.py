@@ -18,6 +18,7 @@ from endstop.worker.step.jobs import Job, JobTable, Outcome
 from endstop.worker.step.lookahead import DeviceLookahead, Lookahead
 from endstop.worker.step.meter import Meter
 from endstop.worker.step.option_scoring import OptionScoring
+from endstop.worker.step.pacing import Pacer
 from endstop.worker.step.passes import Drafts, Launcher, Pass, Work
 from endstop.worker.step.prompt_scoring import score_chunk
 from endstop.worker.step.sampling import SampledDecoding
@@ -43,12 +44,14 @@ class Stepper:
         self.scheduler = scheduler
         self.model = model
         self.meter = Meter()
-        self._launcher = Launcher(model, scheduler.cache, self.meter, adapters, not asynchronous)
+        self._jobs = JobTable(scheduler, vocabulary, check_device)
+        self._pacer = pacer = Pacer(self._jobs)
+        masks_first = None if asynchronous else pacer.rows
+        self._launcher = Launcher(model, scheduler.cache, self.meter, adapters, masks_first)
         self.adapters = self._launcher.adapters
         self._sampler = sampler
-        self._jobs = JobTable(scheduler, vocabulary, check_device)
-        self.sampling = SampledDecoding(self._jobs, sampler, self.meter, drafter)
-        self._beams = BeamDecoding(self._jobs, sampler, self.meter)
+        self.sampling = SampledDecoding(self._jobs, sampler, self.meter, drafter, pacer)
+        self._beams = BeamDecoding(self._jobs, sampler, self.meter, pacer)
         self._options = OptionScoring(self._jobs, sampler)
         self._lookahead = (
             DeviceLookahead(scheduler, self._launcher, self.sampling)
@@ -79,6 +82,8 @@ class Stepper:
 
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
+        self._pacer.begin_step()
+        self._resume()
         if ahead := self._ahead:
             self._ahead = None
             self._finish(ahead, is_last=True)
@@ -97,6 +102,14 @@ class Stepper:
     def _decoding(self, job: Job) -> Decoding:
         return self._beams if job.request.beam_search else self.sampling
 
+    def _resume(self) -> None:
+        if resumed := self._pacer.resume():
+            draws, logits = resumed
+            for decoding in (self.sampling, self._beams):
+                its = [draw for draw in draws if self._decoding(draw.job) is decoding]
+                for each in self._submit(decoding, its, logits):
+                    each.record()
+
     def _run_each(self, work: Work, drafts: Drafts) -> None:
         for choice, count in work:
             if choice in self._jobs.live:
@@ -111,7 +124,7 @@ class Stepper:
         self._options.begin(drawing, logits)
         # On a GPU the pass is still running here, so the masks fill while it computes.
         started = perf_counter()
-        draws = self._fill_masks(drawing, current)
+        draws = self._fill_masks(drawing, current, logits)
         self.meter.mask_seconds += perf_counter() - started
         submitted = [each for item in draws.items() for each in self._submit(*item, logits)]
         self._lookahead.note_masks(current, started)
@@ -174,15 +187,17 @@ class Stepper:
         return self._decoding(job).begin(job, choice)
 
     def _fill_masks(
-        self, drawing: list[tuple[Choice, int]], current: Pass
+        self, drawing: list[tuple[Choice, int]], current: Pass, logits: torch.Tensor
     ) -> dict[Decoding, list[Draw]]:
         draws: dict[Decoding, list[Draw]] = {self.sampling: [], self._beams: []}
         for choice, row in drawing:
             if job := self._jobs.live.get(choice):
                 try:
                     draft = current.drafts.get(choice, [])
-                    rows = current.rows.get(choice) or choice.rows(draft)
-                    draws[self._decoding(job)].append(Draw(job, choice, row, draft, rows))
+                    if rows := current.rows.get(choice) or self._pacer.rows(choice, draft):
+                        draws[self._decoding(job)].append(Draw(job, choice, row, draft, rows))
+                    else:
+                        self._pacer.put_off(choice, logits[row])
                 except Exception as error:
                     self._jobs.fail(job, error)
         return draws

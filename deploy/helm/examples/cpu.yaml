@@ -9,7 +9,6 @@ pod:
     requests: {cpu: "2", memory: 4Gi}
     limits: {memory: 6Gi}
 ray:
-  gateways: 1
   maxWorkers: 2
   workerGroups:
     - {name: cpu, minReplicas: 1, maxReplicas: 2}

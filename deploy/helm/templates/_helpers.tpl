@@ -24,12 +24,11 @@
 {{- define "endstop.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 1000
-  allowPrivilegeEscalation: false
-  capabilities: {drop: [ALL]}
-  seccompProfile: {type: RuntimeDefault}
+securityContext: {{ include "endstop.restricted" . }}
+{{- end }}
+
+{{- define "endstop.restricted" -}}
+{runAsNonRoot: true, runAsUser: 1000, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}, seccompProfile: {type: RuntimeDefault}}
 {{- end }}
 
 {{/* Takes a variable's name and an entry of `secrets`. */}}
@@ -41,6 +40,10 @@ securityContext:
 
 {{- define "endstop.accessEnv" -}}
 {{ include "endstop.secret" (list "ENDSTOP_API_KEY" .Values.secrets.apiKey) }}
+{{ include "endstop.secret" (list "ENDSTOP_NAMED_API_KEY" (.Values.secrets.namedApiKeys | default dict)) }}
+{{- range .Values.env }}
+- {{ toJson . }}
+{{- end }}
 {{ include "endstop.secret" (list "ENDSTOP_REDIS" .Values.secrets.redisUrl) }}
 {{- if include "endstop.bundlesRedis" . }}
 - {name: ENDSTOP_REDIS, value: "redis://{{ include "endstop.name" . }}-redis:6379"}
@@ -69,6 +72,11 @@ securityContext:
 {{- with .Values.lora.modules }}{{ dict "enable_lora" true "lora_modules" (toJson .) | toJson }}{{ else }}{}{{ end }}
 {{- end }}
 
+{{/* Takes the root and values like those of `pod`. */}}
+{{- define "endstop.podMetadata" -}}
+{labels: {{ include "endstop.selector" (list (first .) "server") }}, annotations: {{ (last .).annotations | default dict | toJson }}}
+{{- end }}
+
 {{/* All of a pod's spec but its containers. Takes the root and values like those of `pod`. */}}
 {{- define "endstop.pod" -}}
 {{- $values := (first .).Values -}}
@@ -77,6 +85,9 @@ enableServiceLinks: false
 terminationGracePeriodSeconds: {{ add $values.shutdownTimeout 20 }}
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+{{- with $pod.runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
 nodeSelector: {{ toJson $pod.nodeSelector }}
 tolerations: {{ toJson $pod.tolerations }}
 affinity: {{ toJson ($pod.affinity | default dict) }}
@@ -90,7 +101,7 @@ volumes:
     {{- else }}
     emptyDir: {}
     {{- end }}
-  {{- if and $values.lora.existingClaim (not $pod.noModel) }}
+  {{- if and $values.lora.existingClaim (not (or $pod.noModel $pod.noAdapters)) }}
   - name: adapters
     persistentVolumeClaim: {claimName: {{ quote $values.lora.existingClaim }}, readOnly: true}
   {{- end }}

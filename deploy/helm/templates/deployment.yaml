@@ -17,8 +17,7 @@ spec:
   selector:
     matchLabels: {{ include "endstop.selector" (list . "server") }}
   template:
-    metadata:
-      labels: {{ include "endstop.selector" (list . "server") }}
+    metadata: {{ include "endstop.podMetadata" (list . .Values.pod) }}
     spec:
       automountServiceAccountToken: false
       {{- include "endstop.pod" (list . .Values.pod) | nindent 6 }}
@@ -50,12 +49,21 @@ spec:
           volumeMounts: [{name: models, mountPath: /models}]
         - name: vllm
           image: {{ quote .Values.vllm.image }}
-          # On loopback, so the sidecar is the only way in. Its /ready speaks for both.
+          # On loopback, so the sidecar is the only way in. Its /ready speaks for both,
+          # and vLLM's own probes run inside the container.
           command: [vllm, serve, {{ quote .Values.model }}, --host=127.0.0.1, --port=8001]
           args: {{ toJson .Values.vllm.args }}
           env:
             - {name: HF_HOME, value: /models/huggingface}
             {{- include "endstop.secret" (list "HF_TOKEN" .Values.secrets.hubToken) | nindent 12 }}
+            {{- range .Values.vllm.env }}
+            - {{ toJson . }}
+            {{- end }}
+          securityContext: {{ .Values.vllm.securityContext | default dict | toJson }}
+          {{- $health := list "python3" "-c" "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8001/health')" }}
+          startupProbe: {exec: {command: {{ toJson $health }}}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 720}
+          livenessProbe: {exec: {command: {{ toJson $health }}}, timeoutSeconds: 10}
+          readinessProbe: {exec: {command: {{ toJson $health }}}, timeoutSeconds: 10}
           lifecycle:
             # It must outlast the sidecar's last streams.
             preStop: {exec: {command: [sleep, {{ add .Values.shutdownTimeout 7 | quote }}]}}

@@ -22,8 +22,9 @@ spec:
       http:
         paths:
           {{- /* Not /metrics, which needs no key. */}}
+          {{- $root := or .Values.settings.root_path (get .Values.settings "root-path") | trimAll "/" }}
           {{- range list "/v1" "/tokenize" "/detokenize" }}
-          - path: {{ . }}
+          - path: {{ with $root }}/{{ . }}{{ end }}{{ . }}
             pathType: Prefix
             backend:
               service: {name: {{ include "endstop.service" $ }}, port: {number: 8000}}

@@ -8,6 +8,18 @@
 {{ include "endstop.accessEnv" . }}
 {{- end }}
 
+{{- define "endstop.drain" -}}
+# Serve sends a draining node no more requests, and starts its replica elsewhere.
+preStop:
+  exec:
+    command:
+      - sh
+      - -c
+      - >-
+        ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message stopping
+        --deadline-remaining-seconds {{ .Values.shutdownTimeout }}; sleep {{ add .Values.shutdownTimeout 5 }}
+{{- end }}
+
 {{- if eq .Values.mode "ray" }}
 {{- $ray := .Values.ray }}
 {{- $room := 0 }}
@@ -16,7 +28,10 @@
 {{- fail "ray.maxWorkers must be at least ray.minWorkers, and at most the worker groups' maxReplicas together" }}
 {{- end }}
 {{- $args := dict "model" .Values.model "device" .Values.device "shutdown_timeout" .Values.shutdownTimeout }}
-{{- $args = merge $args (dict "replicas" $ray.minWorkers "max_replicas" $ray.maxWorkers "gateways" $ray.gateways) (include "endstop.loraSettings" . | fromJson) .Values.settings }}
+{{- $settings := dict }}
+{{- range $name, $value := .Values.settings }}{{ $_ := set $settings (replace "-" "_" $name) $value }}{{ end }}
+{{- $args = merge $args (include "endstop.loraSettings" . | fromJson) (omit $settings "target_ongoing_requests") }}
+{{- $sequences := $settings.max_num_seqs | default (ternary 256 64 (eq .Values.device "cuda")) }}
 {{- if and (eq .Values.device "cpu") (not $args.cpu_threads) }}
 {{- fail "With device cpu, set settings.cpu_threads to the cores of a worker pod" }}
 {{- end }}
@@ -35,17 +50,39 @@ spec:
     applications:
       - name: endstop
         import_path: endstop.cluster:build_app
+        # Any change to args replaces every replica, so the numbers of replicas aren't in it.
         args: {{ toJson $args }}
+        deployments:
+          - name: Worker
+            num_replicas: auto
+            autoscaling_config:
+              min_replicas: {{ $ray.minWorkers }}
+              max_replicas: {{ $ray.maxWorkers }}
+              target_ongoing_requests: {{ $settings.target_ongoing_requests | default (max 1 (div $sequences 2)) }}
+            max_surge_percent: {{ ternary 25 0 (gt (int $room) (int $ray.minWorkers)) }}
+          - name: Gateway
+            num_replicas: {{ $ray.gateways }}
+            ray_actor_options: {num_cpus: 0, resources: {gateway: 1}}
+          - name: Ledger
+            ray_actor_options: {num_cpus: 0, resources: {"node:__internal_head__": 0.001}}
   # KubeRay adds its own probes of Ray and of Serve's proxy to each pod.
   rayClusterConfig:
     rayVersion: {{ quote $ray.version }}
     enableInTreeAutoscaling: true
+    autoscalerOptions:
+      securityContext: {{ include "endstop.restricted" . }}
+    {{- with ($ray.faultTolerance).redisAddress }}
+    gcsFaultToleranceOptions:
+      redisAddress: {{ quote . }}
+      {{- if ($ray.faultTolerance.redisPassword).name }}
+      redisPassword: {valueFrom: {secretKeyRef: {{ toJson $ray.faultTolerance.redisPassword }}}}
+      {{- end }}
+    {{- end }}
     headGroupSpec:
-      # A worker claims a core, so none lands here.
+      # A worker claims a core, and a gateway its own resource, so neither lands here.
       rayStartParams: {num-cpus: "0", num-gpus: "0", dashboard-host: 0.0.0.0}
       template:
-        metadata:
-          labels: {{ include "endstop.selector" (list . "server") }}
+        metadata: {{ include "endstop.podMetadata" (list . $ray.head) }}
         spec:
           {{- include "endstop.pod" (list . (merge (dict "noModel" true) $ray.head)) | nindent 10 }}
           containers:
@@ -66,8 +103,7 @@ spec:
         maxReplicas: {{ .maxReplicas }}
         rayStartParams: {num-cpus: {{ $args.cpu_threads | default 1 | quote }}}
         template:
-          metadata:
-            labels: {{ include "endstop.selector" (list $ "server") }}
+          metadata: {{ include "endstop.podMetadata" (list $ $pod) }}
           spec:
             {{- include "endstop.pod" (list $ $pod) | nindent 12 }}
             containers:
@@ -79,8 +115,28 @@ spec:
                 resources: {{ include "endstop.resources" (list $ $pod.resources 1) }}
                 volumeMounts: {{ include "endstop.mounts" $.Values.lora.existingClaim }}
                 lifecycle:
-                  preStop:
-                    exec:
-                      command: [sleep, {{ quote $.Values.shutdownTimeout }}]
+                  {{- include "endstop.drain" $ | nindent 18 }}
       {{- end }}
+      {{- /* A claim for one node stays with the workers, and gateways fetch their own tokenizer. */}}
+      {{- $volumes := dict "noAdapters" true "noModel" (eq .Values.modelCache.accessMode "ReadWriteOnce") }}
+      {{- $pod := merge $volumes ($ray.gatewayPod | default $ray.head) }}
+      - groupName: endstop-gateways
+        minReplicas: {{ $ray.gateways }}
+        # In a roll, the new ones start before the old ones stop.
+        maxReplicas: {{ mul 2 $ray.gateways }}
+        rayStartParams: {num-cpus: "0", num-gpus: "0", resources: '"{\"gateway\": 1}"'}
+        template:
+          metadata: {{ include "endstop.podMetadata" (list . $pod) }}
+          spec:
+            {{- include "endstop.pod" (list . $pod) | nindent 12 }}
+            containers:
+              - name: ray-gateway
+                {{- include "endstop.image" . | nindent 16 }}
+                ports:
+                  - {name: serve, containerPort: 8000}
+                env: {{ include "endstop.rayEnv" . | fromYamlArray | toJson }}
+                resources: {{ toJson $pod.resources }}
+                volumeMounts: {{ include "endstop.mounts" "" }}
+                lifecycle:
+                  {{- include "endstop.drain" . | nindent 18 }}
 {{- end }}

@@ -16,12 +16,14 @@ spec:
       env:
         - {name: URL, value: "http://{{ include "endstop.service" . }}:8000"}
         {{- include "endstop.secret" (list "KEYS" .Values.secrets.apiKey) | nindent 8 }}
+        {{- include "endstop.secret" (list "NAMED_KEYS" (.Values.secrets.namedApiKeys | default dict)) | nindent 8 }}
       command:
         - python
         - -c
         - |
           import os, httpx
-          key = (os.environ.get("KEYS") or "none").replace(",", " ").split()[0]
+          named = os.environ.get("NAMED_KEYS", "").partition("=")[2]
+          key = (os.environ.get("KEYS") or named or "none").replace(",", " ").split()[0]
           reply = httpx.post(
               os.environ["URL"] + "/v1/chat/completions",
               headers={"Authorization": "Bearer " + key},

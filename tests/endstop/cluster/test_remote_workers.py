@@ -11,8 +11,8 @@ from endstop.contract.errors import Unavailable
 
 def test_a_gateway_gives_up_waiting_only_if_no_worker_has_taken_the_call(monkeypatch):
     monkeypatch.setattr(remote_workers, "WAIT_SECONDS", 0.01)
-    monkeypatch.setattr(remote_workers.WorkerRouter, "in_this_process", None, raising=False)
-    workers = remote_workers.RemoteWorkers(SimpleNamespace(options=dict), 1)
+    monkeypatch.setattr(remote_workers.RemoteWorkers, "models", lambda _: {})
+    workers = remote_workers.RemoteWorkers(None)
 
     async def slow():
         await asyncio.sleep(0.5)

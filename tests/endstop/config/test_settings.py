@@ -3,9 +3,9 @@ from dataclasses import fields
 
 import pytest
 
+from endstop.config.batch_settings import BatchSettings
 from endstop.config.flags import shown_default
 from endstop.config.setting_kinds import flag
-from endstop.config.batch_settings import BatchSettings
 from endstop.config.settings import CheckSettings, ServeSettings, SidecarSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.options import GatewayOptions
@@ -29,7 +29,10 @@ def test_the_docs_list_every_setting_with_its_default_and_no_other():
     rows = re.findall(r"^\| `(--[\w-]+)[^|]*\| *([^|]*?) *\|", DOCS.read_text(), re.MULTILINE)
     documented = {name: default.strip("`") for name, default in rows}
     declared = (
-        BatchSettings.model_fields | ServeSettings.model_fields | CheckSettings.model_fields | SidecarSettings.model_fields
+        BatchSettings.model_fields
+        | ServeSettings.model_fields
+        | CheckSettings.model_fields
+        | SidecarSettings.model_fields
     )
     others = {"--config": "", "--structured-outputs-config": ""}
     assert documented == others | {

@@ -32,7 +32,9 @@ def test_a_call_s_argument_is_held_to_the_source(family):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
 
     def call(value):
-        puppet.say = puppet.encoder.syntax(None).write([("f", json.dumps({"text": value}, ensure_ascii=False))])
+        puppet.say = puppet.encoder.syntax(None).write(
+            [("f", json.dumps({"text": value}, ensure_ascii=False))]
+        )
         fields = {"tool_choice": "required", "structured_outputs": {"field_report": True}}
         return puppet.chat(messages=user(f"Please {QUOTED} now"), tools=tools, **fields)
 

@@ -147,7 +147,7 @@ class Overruling:
     """A grammar and its guide. It allows anything, and replaces some tokens as a closing does."""
 
     shortest_tokens, complete, closed_early, hint = 0, False, False, None
-    closed_at, loop_ends = None, ()
+    closed_at, loop_ends, exhausted = None, (), False
 
     def guide(self, budget=None, stop_repetition=False):
         return self
@@ -156,6 +156,9 @@ class Overruling:
 
     def completeness(self):
         return lambda text: True
+
+    def prepare(self, deadline):
+        return True
 
     def mask(self):
         return np.array([127], np.int32)

@@ -1,0 +1,28 @@
+"""Gives freed memory back to the system. glibc would keep a large request's for good."""
+
+import ctypes
+import platform
+import threading
+import time
+from collections import deque
+
+import psutil
+
+_PERIOD_SECONDS = 2
+_GROWTH_BYTES = 16 * 2**20
+_REMEMBERED = 30
+
+
+def keep_trimming() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        threading.Thread(target=_trim, name="endstop-trim", daemon=True).start()
+
+
+def _trim() -> None:
+    """Whenever it holds more than it has lately."""
+    libc, process, held = ctypes.CDLL(None), psutil.Process(), deque[int](maxlen=_REMEMBERED)
+    while True:
+        held.append(process.memory_info().rss)
+        if held[-1] > min(held) + _GROWTH_BYTES:
+            libc.malloc_trim(0)
+        time.sleep(_PERIOD_SECONDS)

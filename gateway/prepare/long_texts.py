@@ -1,0 +1,75 @@
+"""Tokenises a long text in pieces, and no more of it than is wanted.
+
+Whole, a text takes a tokenizer some hundreds of bytes for each character.
+"""
+
+import re
+from collections.abc import Callable
+from itertools import chain, islice
+from typing import NamedTuple
+
+from endstop.contract.errors import BadRequest
+
+Encode = Callable[[str], list[int]]
+
+MAX_TOKENS = 2**21
+"""For all of a request's prompts together, and for a text that has no context to fit."""
+PIECE_CHARACTERS = 65_536
+_CONTEXT = 256
+_TRIED_CUTS = 32
+_WORD_END = re.compile(r"(?<=\w)\W")
+
+
+class Wanted(NamedTuple):
+    """How many of a text's tokens are of use. Some more may be made."""
+
+    tokens: int = MAX_TOKENS
+    from_end: bool = False
+
+
+ALL_TOKENS = Wanted()
+
+
+def encode_wanted(encode: Encode, text: str, wanted: Wanted) -> list[int]:
+    """`encode` adds no special token."""
+    size = max(PIECE_CHARACTERS, 8 * wanted.tokens)
+    while wanted.from_end and size < len(text):
+        start, _ = _cut(encode, text, len(text) - size)
+        ids = _in_pieces(encode, text[start:], len(text))
+        # The first few may differ from those of the whole text.
+        if len(ids) > wanted.tokens + _CONTEXT:
+            return ids
+        size *= 4
+    return _in_pieces(encode, text, len(text) if wanted.from_end else wanted.tokens)
+
+
+def refuse_excess(tokens: int, param: str) -> None:
+    if tokens > MAX_TOKENS:
+        raise BadRequest(
+            f"The request has over {MAX_TOKENS} tokens.", param, "context_length_exceeded"
+        )
+
+
+def _in_pieces(encode: Encode, text: str, enough: int) -> list[int]:
+    ids, start, before, dropped = list[int](), 0, "", 0
+    while start < len(text) and len(ids) <= enough:
+        end, shared = _cut(encode, text, start + PIECE_CHARACTERS)
+        ids += encode(before + text[start:end])[dropped:]
+        start, before, dropped = end, text[end - _CONTEXT : end] if shared else "", shared
+    return ids
+
+
+def _cut(encode: Encode, text: str, near: int) -> tuple[int, int]:
+    """A place that no token spans, and how many tokens the context before it has.
+
+    A piece is read after that context, so that nothing treats it as a text's start.
+    """
+    if near + _CONTEXT >= len(text):
+        return len(text), 0
+    ends = (found.start() for found in _WORD_END.finditer(text, near, near + PIECE_CHARACTERS))
+    for place in chain(islice(ends, _TRIED_CUTS), range(near, near + _CONTEXT)):
+        start = max(place - _CONTEXT, 0)
+        before = encode(text[start:place])
+        if encode(text[start : place + _CONTEXT])[: len(before)] == before:
+            return place, len(before)
+    return near, 0
