@@ -1,7 +1,7 @@
 """Legal requests at the largest that each field allows."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pydoc_data.topics import topics
 from random import Random
 from typing import Any
@@ -42,8 +42,19 @@ def _tools(count: int, parameters: int, description: str = "") -> list[Any]:
     return [{"type": "function", "function": function | {"name": f"f{at}"}} for at in range(count)]
 
 
-def extremes(vocabulary: int, context: int) -> dict[str, Callable[[], tuple[str, Body]]]:
-    """By name, what makes each one's route and body."""
+def encoded_extremes(
+    vocabulary: int, context: int, only: Sequence[str] = ()
+) -> dict[str, tuple[str, bytes]]:
+    """By name, each one's route and body. `only` has words to look for in the names."""
+    found = {}
+    for name, make in _extremes(vocabulary, context).items():
+        if not only or any(word in name for word in only):
+            route, body = make()
+            found[name] = route, json.dumps(body).encode()
+    return found
+
+
+def _extremes(vocabulary: int, context: int) -> dict[str, Callable[[], tuple[str, Body]]]:
     random, long = Random(0), min(context - 32, 8000)
 
     def ids(count: int) -> list[int]:

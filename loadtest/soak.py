@@ -1,4 +1,4 @@
-"""Soak a server with mixed requests, cancels and new schemas, and check that nothing leaks.
+"""Soak a server with mixed requests, cancels, new schemas and extremes, and check for leaks.
 
     python -m loadtest.soak http://127.0.0.1:8000 --pid PID
 
@@ -14,25 +14,34 @@ import json
 import re
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import cycle, takewhile
 from random import Random
 
 import httpx
 import jsonschema
-import psutil
 from httpx_sse import EventSource
 
 from loadtest.client import connection
+from loadtest.extremes import encoded_extremes
+from loadtest.harness.servers import resident_bytes
+from loadtest.scoring import schema_of
 from loadtest.studies.grammar_latency import made_up_schemas
-from loadtest.workloads import Body, extraction, free_text
+from loadtest.workloads import Body, extraction, free_text, tool_calls, with_quotes
 
-EXPECTED = frozenset({"ok", "hung up", "refused as expected", "429"})
+EXPECTED = frozenset(
+    {"ok", "hung up", "refused as expected", "429", "extreme answered", "extreme hung up"}
+)
+_PATIENCE_FOR_EXTREMES = 60
+_VOCABULARY = 32_000
+"""Any model has this many tokens."""
 HELD = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 
 
 def _request(random: Random) -> tuple[str, Body]:
     kinds = {"extraction": 4, "free text": 2, "new schema": 2, "choices": 1, "bad schema": 1}
+    kinds |= {"quotes": 2, "tool": 2}
     (kind,) = random.choices(list(kinds), list(kinds.values()))
     body = extraction(random)
     if kind == "free text":
@@ -42,6 +51,11 @@ def _request(random: Random) -> tuple[str, Body]:
     elif kind == "new schema":
         body["response_format"]["json_schema"]["schema"] = next(made_up_schemas())
         body["max_tokens"] = random.randint(40, 120)
+    elif kind == "quotes":
+        body["response_format"]["json_schema"]["schema"] = with_quotes(schema_of(body))
+        body["structured_outputs"] = {"field_report": True, "stop_repetition": True}
+    elif kind == "tool":
+        body = tool_calls(random) | {"structured_outputs": {"on_length": "close"}}
     elif kind == "bad schema":
         body["response_format"]["json_schema"]["schema"] = {"$ref": f"#/{random.random()}"}
     return kind, body | {"stream": random.random() < 0.5}
@@ -62,16 +76,20 @@ def judge(body: Body, response: httpx.Response) -> str:
             return "error in a stream"
         for choice in message["choices"]:
             part = choice["delta" if body["stream"] else "message"]
-            texts[choice["index"]] += part.get("content") or ""
+            calls = [call["function"]["arguments"] for call in part.get("tool_calls") or ()]
+            texts[choice["index"]] += "".join(calls) or part.get("content") or ""
             if reason := choice.get("finish_reason"):
-                whole[choice["index"]] = reason == "stop" or choice.get("closed_early")
+                whole[choice["index"]] = reason != "length" or choice.get("closed_early")
     if len(whole) < len(texts):
         return "choice missing"
-    if "response_format" in body:
-        schema = body["response_format"]["json_schema"]["schema"]
+    if schema := schema_of(body):
         try:
             for index in filter(whole.get, whole):
-                jsonschema.validate(json.loads(texts[index]), schema)
+                jsonschema.validate(document := json.loads(texts[index]), schema)
+                fields = schema.get("properties", {}).items()
+                quotes = [document.get(name, "") for name, its in fields if "x-quote" in its]
+                if any(quote not in body["messages"][-1]["content"] for quote in quotes):
+                    return "invented quote"
         except (ValueError, jsonschema.ValidationError):
             return "invalid document"
     return "ok"
@@ -81,11 +99,14 @@ def judge(body: Body, response: httpx.Response) -> str:
 class Soak:
     client: httpx.AsyncClient
     deadline: float
+    models: list[str]
+    """The base model and its adapters."""
     outcomes: Counter[str] = field(default_factory=Counter)
 
     async def work(self, random: Random) -> None:
         while time.monotonic() < self.deadline:
             kind, body = _request(random)
+            body["model"] = random.choice(self.models)
             patience = random.expovariate(0.3) if random.random() < 0.2 else None
             try:
                 async with asyncio.timeout(patience):
@@ -98,6 +119,23 @@ class Soak:
             if outcome not in ("ok", "hung up", "refused as expected"):
                 await asyncio.sleep(1)
 
+    async def send_extremes(self, requests: Iterator[tuple[str, bytes]]) -> None:
+        """A refusal is as good as a reply. It hangs up on one that is slow."""
+        for route, body in takewhile(lambda _: time.monotonic() < self.deadline, requests):
+            try:
+                async with (
+                    asyncio.timeout(_PATIENCE_FOR_EXTREMES),
+                    self.client.stream("POST", route, content=body) as reply,
+                ):
+                    failed = [b'"server_error"' in piece async for piece in reply.aiter_raw()]
+                status = 500 if any(failed) and reply.is_success else reply.status_code
+                self.outcomes["extreme answered" if status < 500 else f"extreme {status}"] += 1
+            except TimeoutError:
+                self.outcomes["extreme hung up"] += 1
+            except httpx.HTTPError as error:
+                self.outcomes[f"extreme {type(error).__name__}"] += 1
+            await asyncio.sleep(1)
+
     async def _ask(self, kind: str, body: Body) -> str:
         reply = await self.client.post("v1/chat/completions", json=body)
         if kind == "bad schema" and reply.status_code == 400:
@@ -108,7 +146,7 @@ class Soak:
         started = time.monotonic()
         while time.monotonic() < self.deadline:
             await asyncio.sleep(min(interval, self.deadline - time.monotonic()))
-            memory = f", {_resident(pid) / 1e6:.0f} MB resident" if pid else ""
+            memory = f", {resident_bytes(pid) / 1e6:.0f} MB resident" if pid else ""
             elapsed = time.monotonic() - started
             print(f"{elapsed:4.0f} s: {self.outcomes.total()} requests{memory}", flush=True)
 
@@ -125,18 +163,13 @@ class Soak:
         return held
 
 
-def _resident(pid: int) -> int:
-    server, total = psutil.Process(pid), 0
-    for process in (server, *server.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
-    return total
-
-
 async def soak(url: str, seconds: float, clients: int, pid: int | None) -> bool:
     async with httpx.AsyncClient(**connection(url)) as client:
-        run = Soak(client, time.monotonic() + seconds)
-        workers = (run.work(Random()) for _ in range(clients))
+        cards = (await client.get("v1/models")).raise_for_status().json()["data"]
+        turns = cycle(encoded_extremes(_VOCABULARY, cards[0]["max_model_len"]).values())
+        run = Soak(client, time.monotonic() + seconds, [card["id"] for card in cards])
+        workers = [run.work(Random()) for _ in range(clients)]
+        workers += [run.send_extremes(turns) for _ in range(1 + clients // 64)]
         await asyncio.gather(run.watch(pid, seconds / 10), *workers)
         held = await run.still_held()
     for outcome, count in run.outcomes.most_common():

@@ -38,6 +38,13 @@ def new_schema(random: Random) -> Body:
     return asking_for(case._replace(schema=schema))
 
 
+def with_quotes(schema: dict[str, Any]) -> dict[str, Any]:
+    """Each of its objects' strings is a quote."""
+    if "properties" in schema:
+        return schema | {"properties": {k: with_quotes(v) for k, v in schema["properties"].items()}}
+    return schema | ({"x-quote": True} if schema.get("type") == "string" else {})
+
+
 def tool_calls(random: Random) -> Body:
     """The same texts, as a call of a named tool."""
     body = extraction(random)

@@ -33,7 +33,7 @@ class Server:
     def url(self):
         """The address, without /v1. The server prints it once it is ready."""
         deadline = time.monotonic() + START_SECONDS
-        while not (ready := re.search(r"Ready at (http://\S+)/v1", self.output())):
+        while not (ready := re.search(r"Ready at (https?://\S+)/v1", self.output())):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"The server didn't start:\n{self.output()}")
             time.sleep(0.05)

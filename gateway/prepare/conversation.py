@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from endstop.contract.errors import BadRequest, TooLarge
+from endstop.contract.errors import BadRequest
 from endstop.gateway.prepare.abilities import Abilities, Turn
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.parsing import MAX_CONTAINERS, parse_json
@@ -24,9 +24,9 @@ def check_past_calls(messages: Sequence[Message]) -> None:
     """Their arguments are JSON inside strings, which the limits on a body don't see."""
     texts = [call.function.arguments for message in messages for call in message.tool_calls]
     if len(texts) > MAX_PAST_CALLS:
-        raise TooLarge(f"The messages have over {MAX_PAST_CALLS} calls.", "messages")
+        raise BadRequest(f"The messages have over {MAX_PAST_CALLS} calls.", "messages")
     if sum(text.count("[") + text.count("{") for text in texts) > (limit := 4 * MAX_CONTAINERS):
-        raise TooLarge(f"Past calls' arguments have over {limit} brackets.", "messages")
+        raise BadRequest(f"Past calls' arguments have over {limit} brackets.", "messages")
 
 
 def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:

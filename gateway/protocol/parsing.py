@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from pydantic import ValidationError
 
-from endstop.contract.errors import BadRequest, TooLarge
+from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.field_types import Body
 from endstop.gateway.protocol.unknown_fields import refuse_lost_constraints
 from endstop.gateway.protocol.unsupported import refuse_unsupported
@@ -53,9 +53,9 @@ def _check_counts(text: str, subject: str, param: str | None) -> None:
     marks = np.frombuffer(data.translate(None, _NOT_MARKS), np.uint8)
     outside = marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()
     if outside.count(b"[") + outside.count(b"{") > MAX_CONTAINERS:
-        raise TooLarge(f"{subject} has over {MAX_CONTAINERS} lists and objects.", param)
+        raise BadRequest(f"{subject} has over {MAX_CONTAINERS} lists and objects.", param)
     if outside.count(b",") >= MAX_VALUES:
-        raise TooLarge(f"{subject} has over {MAX_VALUES} values.", param)
+        raise BadRequest(f"{subject} has over {MAX_VALUES} values.", param)
 
 
 def compact_json(value: Any, param: str) -> str:

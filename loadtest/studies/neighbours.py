@@ -5,7 +5,6 @@ cap. Use a tiny model, so that a pause isn't the model's own time.
 """
 
 import argparse
-import json
 import threading
 import time
 from contextlib import suppress
@@ -16,7 +15,7 @@ import httpx
 import psutil
 
 from loadtest.client import connection, measure
-from loadtest.extremes import TEXT, extremes
+from loadtest.extremes import TEXT, encoded_extremes
 from loadtest.harness.servers import resident_bytes, serving
 from loadtest.workloads import extraction
 
@@ -80,16 +79,7 @@ def _fill_caches(url: str, context: int) -> None:
 def study(url: str, pid: int, vocabulary: int, cap: float, only: list[str]) -> bool:
     with httpx.Client(**connection(url)) as client:
         context = client.get("v1/models").json()["data"][0]["max_model_len"]
-        made = {
-            name: make()
-            for name, make in extremes(vocabulary, context).items()
-            if not only or any(word in name for word in only)
-        }
-        # Encoding is done first, since it would hold up this process's own stream.
-        requests = {
-            name: (route, json.dumps(body).encode()) for name, (route, body) in made.items()
-        }
-        del made
+        requests = encoded_extremes(vocabulary, context, only)
         neighbour, passed = Neighbour(url, pid, cap), True
         try:
             _fill_caches(url, context)

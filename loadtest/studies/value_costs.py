@@ -7,13 +7,12 @@ from functools import partial
 from pydoc_data.topics import topics
 from random import Random
 from statistics import quantiles
-from typing import Any
 
 import httpx
 
 from loadtest.client import connection, drive
 from loadtest.texts import CASES
-from loadtest.workloads import Body, asking_for
+from loadtest.workloads import Body, asking_for, with_quotes
 
 _LABELS = [
     "billing",
@@ -32,12 +31,6 @@ def _passage(url: str, tokens: int) -> str:
         ids = client.post("tokenize", json={"prompt": "".join(topics.values())[: 8 * tokens]})
         body = {"tokens": ids.raise_for_status().json()["tokens"][:tokens]}
         return str(client.post("detokenize", json=body).json()["prompt"])
-
-
-def _quoted(schema: dict[str, Any]) -> dict[str, Any]:
-    if "properties" in schema:
-        return schema | {"properties": {k: _quoted(v) for k, v in schema["properties"].items()}}
-    return schema | ({"x-quote": True} if schema.get("type") == "string" else {})
 
 
 def _compare(name: str, rounds: int, ratio: Callable[[], float]) -> None:
@@ -69,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
         plain, quoted = [], []
         for case in (random.choice(CASES)(random) for _ in range(clients)):
             plain.append(body := asking_for(case))
-            options = {"json": _quoted(case.schema), "source": f"{case.text}\n{passage}"}
+            options = {"json": with_quotes(case.schema), "source": f"{case.text}\n{passage}"}
             quoted.append(body | {"response_format": None, "structured_outputs": options})
         (_, free), (_, held) = runs(plain, quoted)
         return held / free

@@ -33,7 +33,11 @@ from tests.conftest import SMOL
 from tests.endstop.cluster.clusters import check_confined, on_ray, sabotaged, serve_on_ray
 from tests.worker.engines import hub_model
 
-pytestmark = [on_ray, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
+pytestmark = [
+    on_ray,
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
+]
 
 
 @pytest.fixture(scope="module")

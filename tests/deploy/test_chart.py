@@ -6,6 +6,8 @@ from copy import deepcopy
 
 import pytest
 import yaml
+from ray.serve._private.deploy_utils import get_app_code_version
+from ray.serve.schema import ServeApplicationSchema
 
 from endstop.cluster.local_ray import QUICK_PATH
 from endstop.config.settings import ServeSettings, SidecarSettings
@@ -20,7 +22,7 @@ EVERYTHING = (
     *("secrets.apiKey.name=k", "secrets.hubToken.name=h", "secrets.redisUrl.name=r"),
     *("modelCache.existingClaim=m", "ingress.enabled=true", "ingress.host=a.example.com"),
     "networkPolicy.clients[0].podSelector.matchLabels.role=client",
-    *("secrets.namedApiKeys.name=n", "env[0].name=A", "env[0].value=b", "pod.annotations.c=d"),
+    *("secrets.namedApiKeys.name=named", "env[0].name=A", "env[0].value=b", "pod.annotations.c=d"),
     "settings.root_path=/llm",
 )
 VARIANTS = {
@@ -169,6 +171,18 @@ def test_a_mistake_in_the_values_is_named(mistake):
         AssertionError, match=mistake.partition("=")[0].replace("enabled", "host").split(".")[-1]
     ):
         rendered("cpu", mistake)
+
+
+def test_scaling_changes_nothing_for_which_serve_or_kuberay_replaces_a_replica():
+    def versions(*values):
+        objects = rendered("gpu", *values)
+        config = yaml.safe_load(only("RayService", objects)["spec"]["serveConfigV2"])
+        application = ServeApplicationSchema(**config["applications"][0])
+        return get_app_code_version(application), ray_pods(objects)
+
+    scaled = ("ray.minWorkers=3", "ray.maxWorkers=3", "ray.gateways=5")
+    assert versions(*scaled, "settings.target-ongoing-requests=7") == versions()
+    assert versions("model=another") != versions()
 
 
 def test_the_script_of_helm_test_passes_against_a_server():

@@ -118,6 +118,17 @@ async def test_concurrent_callers_share_a_compile_that_outlives_the_first_of_the
     assert caches.steps() == ["slow"]
 
 
+@pytest.mark.parametrize("with_its_parent", [False, True])
+async def test_a_compile_that_is_killed_is_done_again(separate_caches, with_its_parent):
+    caches = separate_caches
+    compiling = asyncio.create_task(caches.new().prepare(scripted("slow")))
+    await until(caches.steps)
+    [pid] = caches.pids()
+    os.kill(-os.getpgid(pid) if with_its_parent else pid, signal.SIGKILL)
+    assert (await compiling).source == "compiled"
+    assert caches.steps() == ["slow", "slow"]
+
+
 async def test_a_hanging_compile_holds_up_no_other_and_dies_with_its_last_caller(caches):
     cache = caches.new(compile_timeout=600)
     hostile = asyncio.create_task(cache.prepare(scripted("hang")))

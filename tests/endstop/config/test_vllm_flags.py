@@ -103,7 +103,7 @@ def test_a_flag_with_no_effect_is_listed_and_leaves_the_model_after_it_alone(fla
         ("--hf-overrides.rope_parameters.factor 4", "config.json"),
         ("--enable-sleep-mode", "sleep mode"),
         ("--no-exclude-tools-when-tool-choice-none", "tool_choice none"),
-        ("--ssl-keyfile key.pem", "TLS"),
+        ("--ssl-ca-certs ca.pem", "TLS"),
         ("--revision v2 --tokenizer-revision main", "another revision"),
         ("--tool-call-parser no_such_family", "'no_such_family', only 'auto', 'hermes'"),
         ("--structured-outputs-config.enable_in_reasoning true", "constraints on reasoning"),

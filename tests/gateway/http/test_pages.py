@@ -1,4 +1,4 @@
-"""The playground and the API reference, in Chromium, on a real server with a key."""
+"""The playground and the API reference, in Chromium, on a real server with a key and a prefix."""
 
 import json
 import os
@@ -25,7 +25,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def root():
-    with serve(SMOL, "--api-key", KEY, "--cpu-threads", 1) as server:
+    with serve(SMOL, "--api-key", KEY, "--root-path", "/llm", "--cpu-threads", 1) as server:
         yield server.url
 
 

@@ -23,7 +23,7 @@ either_way = pytest.mark.parametrize("stream", [False, True])
         (b'{"prompt": "a", "temperature": NaN}', "NaN"),
         (b'{"prompt": "a", "temperature": 1e999}', "finite"),
         (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", "digits"),
-        (b'{"x":' * 200_000, "deep"),
+        (b'{"x":' * 100_000, "deep"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -234,3 +234,11 @@ def test_each_prompt_of_a_completion_is_forwarded_and_echoed(caller, upstream, f
     sent = sorted((each["prompt"], each["max_tokens"]) for each in upstream.bodies)
     assert sent == [("a", budget)] * 2 + [("b", budget)] * 2
     assert reply.json()["usage"]["prompt_tokens"] == 2 * 7
+
+
+def test_a_quote_that_the_upstream_invents_is_never_a_success(caller, upstream):
+    options = {"json": {"type": "string", "x-quote": True}, "field_report": True}
+    upstream.play(saying('"Ada"'))
+    [choice] = caller.chat("I am Ada.", structured_outputs=options).json()["choices"]
+    assert choice["fields"] == [{"pointer": "", "confidence": None, "span": [5, 8]}]
+    assert refusal(caller.chat("I am Adam.", structured_outputs=options), 422)

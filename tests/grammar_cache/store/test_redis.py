@@ -162,3 +162,16 @@ def test_a_malformed_url_is_refused_without_being_repeated(url):
     with pytest.raises(StartupError, match="--redis must look like") as raised:
         RedisTier(url, CacheOptions(redis=url))
     assert "hunter2" not in raised.value.message + repr(CacheOptions(redis=url))
+
+
+async def test_a_redis_without_eval_is_named_once_and_still_read(redis, caplog):
+    caplog.set_level("INFO", "endstop")
+    tier = RedisTier(redis.url, CacheOptions())
+    await tier._store(KEY, PLAN, b"kept")
+    await tier._client.execute_command("ACL", "SETUSER", "default", "-eval")
+    for _ in range(3):
+        tier.put("other", PLAN, b"")
+        await asyncio.gather(*tier._commands)
+        assert await tier.get(KEY, CONSTRAINT) == (PLAN, b"kept")
+    await tier.aclose()
+    assert ["allow EVAL" in each.message for each in caplog.records] == [True]

@@ -53,7 +53,7 @@ def test_the_device_is_stalled_for_drafts_only_while_they_pay(wrong, least, most
 
 
 def test_a_pass_never_has_more_rows_of_logits_than_the_memory_trial_had():
-    stepper = hash_stepper(FULL, tokens=1024, guesser=Prophet({("r", 0): [1] * 30}, 0))
+    stepper = hash_stepper(FULL, tokens=2048, guesser=Prophet({("r", 0): [1] * 30}, 0))
     forward, rows = stepper.model.forward, []
     stepper.model.forward = lambda batch: rows.append(len(batch.outputs)) or forward(batch)
     scored = [Request(str(n), (n,) * 700, 1, logprobs=0, score_prompt=True) for n in range(2)]

@@ -1,0 +1,98 @@
+"""A slow grammar or search waits its turn, and its reply is what it would have been."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+from endstop.contract.constraint import Constraint, GrammarText, JsonSchema
+from endstop.contract.request import BeamOptions, Sampling, Stops
+from endstop.grammar_cache.compile.compiler import Compiler
+from endstop.worker.step import pacing
+from endstop.worker.step.jobs import Job
+from tests.grammar_cache.grammars import record
+from tests.worker.engines import BYTES, Result, greedy, run, stepper_for
+from tests.worker.step.hash_model import FULL, HYBRID, Overruling, hash_stepper
+
+KEYS = {"type": "object", "properties": {f"k{at}": {"type": "boolean"} for at in range(70)}}
+SHAPES = [
+    JsonSchema(json.dumps(KEYS)),
+    JsonSchema(json.dumps(record(a={"type": "string", "x-quote": True}, b=KEYS))),
+    GrammarText('start: a "."\na: a a | /[a-z ]/'),
+]
+
+
+class Dawdling(Overruling):
+    """Each mask is ready at the third try, or not until `waits` is over."""
+
+    def __init__(self, waits=lambda: False):
+        self.waits, self.tries = waits, 0
+
+    def prepare(self, deadline):
+        self.tries += 1
+        return deadline == math.inf or not (self.waits() or self.tries % 3)
+
+
+def outcome(results):
+    assert [each.error for each in results] == [None] * len(results)
+    return [[choice.tokens for _, choice in sorted(each.choices.items())] for each in results]
+
+
+def test_a_stream_runs_to_its_end_while_another_s_mask_is_not_ready():
+    stepper, results = hash_stepper(FULL), [Result(), Result()]
+    plain = Job(greedy([1, 2], 30))
+    slow = Job(greedy([3], 5), Dawdling(lambda: not results[0].choices[0].end))
+    for job in (plain, slow):
+        stepper.add(job)
+    for _ in range(200):
+        for job, event in stepper.step():
+            results[job is slow].add(event)
+    assert [each.choices[0].end.completion_tokens for each in results] == [30, 5]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("layout", [FULL, HYBRID], ids=["full", "hybrid"])
+@pytest.mark.parametrize("pages", [5, 300])
+def test_a_draw_that_is_put_off_gives_the_same_token(layout, asynchronous, pages):
+    def replies(grammar):
+        sampled = {"sampling": Sampling(seed=1), "choices": (0, 1, 2)}
+        beams = {"beam_search": BeamOptions(), "choices": (0, 1)}
+        jobs = [Job(greedy([1, 2] * 9, 20, **each), grammar()) for each in (sampled, beams, {})]
+        return outcome(run(hash_stepper(layout, pages, asynchronous=asynchronous), *jobs))
+
+    assert replies(Dawdling) == replies(Overruling)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=["own masks", "quotes", "lark"])
+def test_real_masks_and_searches_are_the_same_when_paused_at_every_chance(
+    tiny_llama, shape, monkeypatch
+):
+    stepper, compiler = stepper_for(tiny_llama), Compiler(BYTES)
+    plan = compiler.plans(Constraint(shape))[0]
+
+    def replies():
+        grammar = compiler.load(plan, compiler.compile(plan))
+        grammar = grammar.bind("one two, three") if plan.quotes else grammar
+        request = greedy(b"Hi", 24, plan=plan, close=True, choices=(0, 1), stops=Stops())
+        ways = ({"sampling": Sampling(seed=2)}, {"beam_search": BeamOptions()})
+        return outcome(run(stepper, *(Job(replace(request, **way), grammar) for way in ways)))
+
+    unhurried = replies()
+    monkeypatch.setattr(pacing, "MOST_CREDIT", 2e-5)
+    monkeypatch.setattr(pacing, "FREE_SECONDS", 0)
+    assert replies() == unhurried
+
+
+def test_many_biases_and_stop_tokens_act_as_a_few_do(tiny_llama):
+    stepper, bias, stops = stepper_for(tiny_llama), {97: 3.5, 98: 3.0}, set(range(97, 105))
+
+    def reply(bias, stops):
+        sampling = Sampling(seed=3, logit_bias=tuple(bias.items()), presence_penalty=1)
+        ending = Stops(token_ids=frozenset(stops), min_tokens=12)
+        [result] = run(stepper, greedy(b"Hi", 60, sampling=sampling, stops=ending))
+        return result.choices[0].tokens, result.choices[0].logprobs
+
+    tokens, logprobs = reply(dict.fromkeys(range(258), 0.0) | bias, stops | set(range(300, 330)))
+    assert (tokens, logprobs) == reply(bias, stops)
+    assert 12 < len(tokens) < 60
