@@ -8,6 +8,9 @@ from endstop.contract.events import Event
 
 Numbered = AsyncGenerator[tuple[int, Event], None]
 """Events, each with the index of its prompt."""
+_STARTED_AT_ONCE = 32
+_SECONDS_BETWEEN_STARTS = 0.003
+"""A thousand prompts at once would stall the event loop, and on Ray a worker's too."""
 
 
 async def wait_until_accepted(streams: Sequence[AsyncIterator[Event]]) -> None:
@@ -19,7 +22,8 @@ async def wait_until_accepted(streams: Sequence[AsyncIterator[Event]]) -> None:
     try:
         for stream in streams:
             firsts.append(asyncio.ensure_future(anext(stream)))
-            await asyncio.sleep(0)  # Starting a thousand in one turn of the loop would stall it.
+            if len(firsts) > _STARTED_AT_ONCE:
+                await asyncio.sleep(_SECONDS_BETWEEN_STARTS)
         await asyncio.gather(*firsts)
     finally:
         await stop(firsts)

@@ -28,6 +28,8 @@ _STREAM_HEADERS = {
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 # The server buffers all of a write, so a large body is sent in pieces to get backpressure.
 _PIECE_BYTES = 256 * 1024
+_BYTES_A_SECOND = 100e6
+"""For large writes. One to a quick reader, or to Ray's proxy, never waits by itself."""
 
 
 KEY_HOLDER = "endstop.key_holder"
@@ -142,8 +144,8 @@ class Exchange:
         self.writing_since = None
         self.sent_bytes += len(body)
         self.complete = not more
-        if more and self.sent_bytes // _PIECE_BYTES > (self.sent_bytes - len(body)) // _PIECE_BYTES:
-            await asyncio.sleep(0)  # A write to a quick reader never waits.
+        if more and len(body) >= LARGE_BYTES:
+            await asyncio.sleep(len(body) / _BYTES_A_SECOND)
 
 
 def header(scope: Scope, wanted: bytes) -> bytes:
