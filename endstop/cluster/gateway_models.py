@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.2
 _RETRY_SECONDS = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class Served:
     pipeline: Pipeline[TokenPrompt]
     routes: list[Route]
@@ -59,7 +59,7 @@ class GatewayModels:
         deadline = time.monotonic() + WAIT_SECONDS
         while time.monotonic() < deadline:
             unknown = None
-            for served in self._in_turn():
+            for served in (each for each in self._in_turn() if each in self._served.values()):
                 served.requests += 1
                 try:
                     return await served.routes[route].handler(exchange)

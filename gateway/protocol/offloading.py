@@ -13,18 +13,17 @@ T = TypeVar("T")
 
 LARGE_BYTES = 32 * 1024
 """Below this, handing work to a thread costs about as much as doing it."""
-_HUGE_BYTES = 1024 * 1024
+_HUGE_BYTES = 512 * 1024
 """Above this, work takes so much memory that one request's is done at a time."""
 
 request_bytes: ContextVar[int] = ContextVar("request_bytes", default=0)
 
-# Each busy thread is one more that a step or the event loop must wait behind for the GIL.
-_large, _huge = ThreadPoolExecutor(2, "large"), ThreadPoolExecutor(1, "huge")
+_huge = ThreadPoolExecutor(1, "huge")
 
 
 async def offload(work: Callable[[], T], size: int | None = None) -> T:
     """`size` is in bytes, and is by default that of the running task's request."""
     if (size := request_bytes.get() if size is None else size) < LARGE_BYTES:
         return work()
-    executor = _huge if size > _HUGE_BYTES else _large
+    executor = _huge if size > _HUGE_BYTES else None
     return await asyncio.get_running_loop().run_in_executor(executor, work)

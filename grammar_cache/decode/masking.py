@@ -29,7 +29,7 @@ _WAITED_SECONDS = 0.002
 _HOPELESS_SECONDS = 0.1
 """A matcher holds the GIL while it reads tokens. One that needs this long is given up."""
 
-_slow_masks = ThreadPoolExecutor(2, "slow-masks")
+_slow_masks = ThreadPoolExecutor(16, "slow-masks")
 
 
 class TokenTables:
@@ -205,11 +205,13 @@ class Cursor:
                 self._catch_up()
 
     def backend_mask(self) -> Generator[None, None, Mask | None]:
-        """A call can't be paused, so a slow matcher's runs in a thread, on a copy of it."""
+        """A call can't be paused, so a slow matcher's runs in a thread."""
         started = perf_counter()
         if self._is_slow and self._matcher and self.deadline < math.inf:
             twin = copy(self)
-            twin._matcher, twin._shared = self._matcher.fork(), False
+            # A tracked cursor may get its mask from another, and move on while the thread runs.
+            if self._shared or self.position is not UNTRACKED:
+                twin._matcher, twin._shared = self._matcher.fork(), False
             future = _slow_masks.submit(twin._ask_backend)
             while not future.done():
                 wait([future], min(max(self.deadline - perf_counter(), 0), _WAITED_SECONDS))

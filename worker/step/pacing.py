@@ -101,10 +101,9 @@ class Pacer:
         """The draws that were put off and can now be made, with their logits."""
         draws, logits = list[Draw](), []
         for choice in list(self._put_off):
-            if choice not in self._put_off:
-                continue
-            if choice.pending:  # It was preempted, and will get its logits again.
-                del self._put_off[choice]
+            # One that was preempted gets its logits again, and a beam may since have been replaced.
+            if choice.pending or choice not in self._jobs.live:
+                self._put_off.pop(choice, None)
                 continue
             with self._jobs.isolating(job := self._jobs.live[choice]):
                 if rows := self.rows(choice, []):

@@ -13,7 +13,7 @@ from endstop.worker.step import pacing
 from endstop.worker.step.jobs import Job
 from tests.grammar_cache.grammars import record
 from tests.worker.engines import BYTES, Result, greedy, run, stepper_for
-from tests.worker.step.hash_model import FULL, HYBRID, Overruling, hash_stepper
+from tests.worker.step.hash_model import FULL, HYBRID, Overruling, Prophet, hash_stepper
 
 KEYS = {"type": "object", "properties": {f"k{at}": {"type": "boolean"} for at in range(70)}}
 SHAPES = [
@@ -53,15 +53,19 @@ def test_a_stream_runs_to_its_end_while_another_s_mask_is_not_ready():
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("layout", [FULL, HYBRID], ids=["full", "hybrid"])
-@pytest.mark.parametrize("pages", [5, 300])
+@pytest.mark.parametrize("pages", [4, 5, 7, 300])
 def test_a_draw_that_is_put_off_gives_the_same_token(layout, asynchronous, pages):
-    def replies(grammar):
+    def replies(grammar, guesser=None):
         sampled = {"sampling": Sampling(seed=1), "choices": (0, 1, 2)}
         beams = {"beam_search": BeamOptions(), "choices": (0, 1)}
-        jobs = [Job(greedy([1, 2] * 9, 20, **each), grammar()) for each in (sampled, beams, {})]
-        return outcome(run(hash_stepper(layout, pages, asynchronous=asynchronous), *jobs))
+        ways = (sampled, beams, {"id": "drafted"})
+        jobs = [Job(greedy([1, 2] * 9, 20, **each), grammar()) for each in ways]
+        stepper = hash_stepper(layout, pages, guesser=guesser, asynchronous=asynchronous)
+        return outcome(run(stepper, *jobs))
 
-    assert replies(Dawdling) == replies(Overruling)
+    expected = replies(Overruling)
+    assert replies(Dawdling) == expected
+    assert replies(Dawdling, Prophet({("drafted", 0): expected[2][0]}, 0.2)) == expected
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=["own masks", "quotes", "lark"])
