@@ -28,7 +28,7 @@ _STREAM_HEADERS = {
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 # The server buffers all of a write, so a large body is sent in pieces to get backpressure.
 _PIECE_BYTES = 256 * 1024
-_BYTES_A_SECOND = 100e6
+_BYTES_A_SECOND = 50e6
 """For large writes. One to a quick reader, or to Ray's proxy, never waits by itself."""
 
 
@@ -77,14 +77,13 @@ class Exchange:
         await self._send_pieces([body], media_type, 200)
 
     async def _send_pieces(self, pieces: list[bytes], media_type: str, status: int) -> None:
-        left, unsent = sum(map(len, pieces)), bytearray()
-        await self._start(status, {"content-type": media_type, "content-length": str(left)})
+        size, unsent = sum(map(len, pieces)), bytearray()
+        await self._start(status, {"content-type": media_type, "content-length": str(size)})
         for piece in pieces:
+            if len(unsent) >= _PIECE_BYTES:
+                await self._write(bytes(unsent), more=True)
+                unsent.clear()
             unsent += piece
-            while len(unsent) >= _PIECE_BYTES < left:
-                await self._write(bytes(unsent[:_PIECE_BYTES]), more=True)
-                del unsent[:_PIECE_BYTES]
-                left -= _PIECE_BYTES
         await self._write(bytes(unsent), more=False)
 
     async def send_events(self, events: AsyncIterator[object], held: bool) -> None:
@@ -139,13 +138,16 @@ class Exchange:
         self.writing_since = None
 
     async def _write(self, body: bytes, more: bool) -> None:
-        self.writing_since = time.monotonic()
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        for start in range(0, len(body) or 1, _PIECE_BYTES):
+            piece = body[start : start + _PIECE_BYTES]
+            goes_on = more or start + _PIECE_BYTES < len(body)
+            self.writing_since = time.monotonic()
+            await self._send({"type": "http.response.body", "body": piece, "more_body": goes_on})
+            self.sent_bytes += len(piece)
+            if goes_on and len(piece) >= LARGE_BYTES:
+                await asyncio.sleep(len(piece) / _BYTES_A_SECOND)
         self.writing_since = None
-        self.sent_bytes += len(body)
         self.complete = not more
-        if more and len(body) >= LARGE_BYTES:
-            await asyncio.sleep(len(body) / _BYTES_A_SECOND)
 
 
 def header(scope: Scope, wanted: bytes) -> bytes:
