@@ -6,17 +6,29 @@ Each item sent through Ray costs about a millisecond of CPU, which is more than 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 from endstop.contract.errors import EndstopError
-from endstop.contract.events import Accepted, Delta, Event
+from endstop.contract.events import Accepted, Delta, Event, Logprob
 
-EventBatch = list[Event | EndstopError]
+
+@dataclass(frozen=True)
+class _Part:
+    """Some of the next event's logprobs, which are too many to pickle at once."""
+
+    field: str
+    logprobs: tuple[Logprob, ...]
+
+
+EventBatch = list[Event | _Part | EndstopError]
 """An error is sent as the last item of the last batch. If it were raised, Ray would wrap it."""
 
 ACCEPTANCE_SECONDS = 1.0
 """How long `Accepted` is held back, so that it can share a batch with the first text."""
 STREAMS_AT_FULL_RATE = 48
-_MOST_LOGPROBS = 1024
+_MOST_LOGPROBS = 512
+_LOGPROB_FIELDS = ("logprobs", "odds")
 
 
 def scaled_interval(interval: float, streams: int) -> float:
@@ -75,14 +87,45 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
             await event.wait()
 
 
-def _split(batch: EventBatch) -> Iterator[EventBatch]:
-    """Pickling holds the GIL, so events with many logprobs go in batches of their own."""
-    start = held = 0
-    for end, event in enumerate(batch, 1):
-        held += len(getattr(event, "logprobs", ())) + len(getattr(event, "odds", ()))
-        if held > _MOST_LOGPROBS or end == len(batch):
-            yield batch[start:end]
-            start, held = end, 0
+class BatchReader:
+    """Gives back one reply's events, and raises its error."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, list[Logprob]] = {}
+
+    def events(self, batch: EventBatch) -> Iterator[Event]:
+        for item in batch:
+            if isinstance(item, EndstopError):
+                raise item
+            if isinstance(item, _Part):
+                self._parts.setdefault(item.field, []).extend(item.logprobs)
+                continue
+            whole: dict[str, Any] = {name: tuple(parts) for name, parts in self._parts.items()}
+            self._parts.clear()
+            yield replace(item, **whole) if whole else item
+
+
+def _split(events: EventBatch) -> Iterator[EventBatch]:
+    """Pickling holds the GIL, so a batch has a bounded number of logprobs."""
+    batch: EventBatch = []
+    held = 0
+    for item in (item for event in events for item in _in_parts(event)):
+        batch.append(item)
+        held += sum(len(getattr(item, name, ())) for name in _LOGPROB_FIELDS)
+        if held >= _MOST_LOGPROBS:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch
+
+
+def _in_parts(event: Any) -> Iterator[Event | _Part | EndstopError]:
+    for name in _LOGPROB_FIELDS:
+        if len(logprobs := getattr(event, name, ())) > _MOST_LOGPROBS:
+            for start in range(0, len(logprobs), _MOST_LOGPROBS):
+                yield _Part(name, logprobs[start : start + _MOST_LOGPROBS])
+            event = replace(event, **{name: ()})
+    yield event
 
 
 def _take(gathered: EventBatch) -> EventBatch:

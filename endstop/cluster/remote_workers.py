@@ -12,10 +12,10 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.request_router import ReplicaID
 
-from endstop.cluster.event_batching import EventBatch
+from endstop.cluster.event_batching import BatchReader, EventBatch
 from endstop.cluster.router import Dispatch, WorkerRouter
 from endstop.cluster.worker_models import Superseded, WorkerModel
-from endstop.contract.errors import EndstopError, Overloaded, Unavailable
+from endstop.contract.errors import Overloaded, Unavailable
 from endstop.contract.events import Accepted, Event, Health, TokenSource
 from endstop.contract.request import Request
 
@@ -91,11 +91,10 @@ class RemoteWorkers:
         # In the HTTP request's context, the calls for its prompts would all get the same id,
         # and Serve's router finds a waiting call by its id.
         reply = contextvars.Context().run(self._generate.remote, request)
+        reader = BatchReader()
         try:
             while batch := await self._next(reply, dispatch):
-                for event in batch:
-                    if isinstance(event, EndstopError):
-                        raise event
+                for event in reader.events(batch):
                     yield event
         except BaseException:
             reply.cancel()

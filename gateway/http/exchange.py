@@ -19,6 +19,7 @@ from endstop.grammar_cache.cache import Prepared
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 _KEEP_ALIVE = b": keep-alive\n\n"
 _JSON = "application/json"
+_EVENT = b"data: %b\n\n"
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -68,8 +69,7 @@ class Exchange:
     async def send_json(self, value: object, status: int = 200, in_pieces: bool = False) -> None:
         """`in_pieces` is for a value that may be very large."""
         if in_pieces:
-            pieces = await offload(lambda: list(pieces_of(value)), LARGE_BYTES)
-            await self._send_pieces(pieces, _JSON, status)
+            await self._send_pieces(await _encode_in_pieces(value), _JSON, status)
         else:
             await self._send_pieces([dumps(value)], _JSON, status)
 
@@ -86,10 +86,11 @@ class Exchange:
             unsent += piece
         await self._write(bytes(unsent), more=False)
 
-    async def send_events(self, events: AsyncIterator[object], held: bool) -> None:
+    async def send_events(self, events: AsyncIterator[object], held: bool, in_pieces: bool) -> None:
         await self._start_stream(held)
         async for event in events:
-            await self._write(_event(event), more=True)
+            data = b"".join(await _encode_in_pieces(event)) if in_pieces else dumps(event)
+            await self._write(_EVENT % data, more=True)
         await self._write(_DONE, more=False)
 
     async def send_named_events(self, events: AsyncIterator[dict[str, Any]], held: bool) -> None:
@@ -154,5 +155,9 @@ def header(scope: Scope, wanted: bytes) -> bytes:
     return next((value for name, value in scope["headers"] if name == wanted), b"")
 
 
+async def _encode_in_pieces(value: object) -> list[bytes]:
+    return await offload(lambda: list(pieces_of(value)), LARGE_BYTES)
+
+
 def _event(value: object) -> bytes:
-    return b"data: %b\n\n" % dumps(value)
+    return _EVENT % dumps(value)

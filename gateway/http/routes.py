@@ -188,7 +188,7 @@ async def _send(reply: Reply, body: request_bodies.ConstraintBody, exchange: Exc
     _note(reply, body, exchange)
     if reply.stream_options:
         async with reply.stream() as chunks:
-            await exchange.send_events(chunks, reply.held)
+            await exchange.send_events(chunks, reply.held, reply.requests[0].score_prompt)
     elif reply.requests[0].logprobs is None:
         await exchange.send_json(await reply.whole())
     else:

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endstop.cluster import event_batching
-from endstop.cluster.event_batching import batch_events, scaled_interval
+from endstop.cluster.event_batching import BatchReader, batch_events, scaled_interval
 from endstop.contract.errors import BadRequest, Unavailable
-from endstop.contract.events import Accepted, Delta, Finished, Logprob
+from endstop.contract.events import Accepted, Delta, Finished, Logprob, PromptScores
 
 PAUSE = "pause"
 NEVER = 3600
@@ -126,3 +126,14 @@ def test_each_choice_keeps_its_text_tokens_and_logprobs_in_order(steps, interval
         assert all(each == delta(each.text, choice) for each in deltas)
         sent = [step.text for step in steps if step != PAUSE and step.choice == choice]
         assert "".join(each.text for each in deltas) == "".join(sent)
+
+
+@pytest.mark.parametrize("interval", [None, 0])
+@pytest.mark.parametrize("count", [1, 512, 513, 1024, 5000])
+def test_many_logprobs_cross_in_small_batches_and_arrive_whole(count, interval):
+    many = tuple(Logprob(at, -1.0) for at in range(count))
+    end = Finished(0, "stop", count, logprobs=many[::-1], odds=many)
+    script = [Accepted(), PromptScores(many), Delta(0, "a", (1,), many), delta("b", 1), end]
+    reader, batches = BatchReader(), batched(script, interval)
+    assert [event for batch in batches for event in reader.events(batch)] == script
+    assert max(len(pickle.dumps(batch)) for batch in batches) < 50_000
