@@ -12,6 +12,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 _SYSTEM_STEPS = ("apt-get", "useradd")
 _AUTHOR = "-c user.name=test -c user.email=test@localhost"
+# pip compiles nothing, since few modules are ever imported. This compiles most of those that are.
+_COMPILE_IMPORTS = (
+    "PYTHONDONTWRITEBYTECODE= python -c 'import endstop.cluster.application,"
+    " endstop.worker.cpu.precompile, pip._internal.commands.install,"
+    " transformers.models.llama.modeling_llama'"
+)
 # Each runs in a clone of its own, since a build leaves files behind that the next would use.
 _FROM_A_CLONE = {
     "wheel": "python -m pip wheel --no-deps -w dist . && python -m pip install dist/*.whl",
@@ -42,7 +48,7 @@ def copy(source, target, *ignored):
 
 def run(command, environment, cwd):
     path = f"{environment / 'bin'}:{os.environ['PATH']}"
-    env = os.environ | {"PATH": path, "PIP_QUIET": "1", "PYTHONPATH": ""}
+    env = os.environ | {"PATH": path, "PIP_QUIET": "1", "PIP_COMPILE": "0", "PYTHONPATH": ""}
     subprocess.run(command, shell=True, cwd=cwd, env=env, check=True, stdout=subprocess.DEVNULL)
 
 
@@ -61,6 +67,7 @@ def follow_dockerfile(folder):
             run(rest, image, workdir)
             continue
         if rest == ". .":  # The dependencies are in by now, and Endstop is not.
+            run(_COMPILE_IMPORTS, image, ROOT)
             for name in _FROM_A_CLONE:
                 share_dependencies(image, folder / name)
         for name in context if rest == ". ." else rest.split()[:-1]:

@@ -112,7 +112,6 @@ def test_a_script_beside_modules_with_our_names_gets_a_constrained_reply(name, p
 @pytest.mark.skipif(not HAS_AVX2, reason="the kernels need AVX2")
 def test_both_commands_that_precompile_work_and_share_their_kernels(tmp_path):
     env = {"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), "NUMBA_DEBUG_CACHE": "1"}
-    env["NUMBA_OPT"] = "0"  # The kernels aren't run here, and this halves the compile.
     first = run("wheel", "endstop", "precompile", cwd=tmp_path, env=env)
     second = run("wheel", "python", "-m", "worker.cpu.precompile", cwd=tmp_path, env=env)
     assert "data saved to" in first

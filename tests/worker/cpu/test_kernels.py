@@ -242,6 +242,7 @@ def test_attention_matches_torch(sequences, kv_heads, group, size, window, softc
 @pytest.mark.skipif(LANES != 16, reason="the tests above already ran with 8 lanes")
 def test_the_kernels_are_right_without_avx512():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    avx2["NUMBA_OPT"] = "0"  # The vector code is written out, so optimising would only take time.
     selection = "attention_matches or linear_matches"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", selection]
     result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)

@@ -8,7 +8,8 @@ import pytest
 from tests.conftest import ROOT
 
 # An A100 has 163 KiB of shared memory for a block and an H100 227, but an A10 and an L4 only 99.
-SHARED_KIB = {80: 99, 89: 99, 90: 227}
+# Those two use the A100's matrix instructions, so its kernels are held to their limit.
+SHARED_KIB = {80: 99, 90: 227}
 
 
 @pytest.mark.slow
