@@ -20,6 +20,8 @@ RETIRE_SECONDS = 1.0
 RETIRE_BYTES = 512 * 1024
 """A child that had so long or large a call may hold much memory, so it isn't reused."""
 START_SECONDS = 120.0
+FORK_TRIES = 3
+"""A dying fork server can lose a request that it has read, and one more before its socket shuts."""
 
 
 class Crashed(Exception):
@@ -110,6 +112,15 @@ class ForkServer:
         self._control.recv(1)
 
     async def fork(self, niceness: int) -> Child:
+        try:
+            for _ in range(FORK_TRIES - 1):
+                with contextlib.suppress(ConnectionError):
+                    return await self._fork(niceness)
+            return await self._fork(niceness)
+        except OSError as failure:
+            raise Unavailable("The process that compiles grammars didn't start.") from failure
+
+    async def _fork(self, niceness: int) -> Child:
         if self._closed:
             raise Unavailable("The server is shutting down.")
         ours, theirs = socket.socketpair()
@@ -119,10 +130,8 @@ class ForkServer:
                 self._request(theirs)
             async with asyncio.timeout(START_SECONDS):
                 await child.start(niceness)
-        except BaseException as failure:
+        except BaseException:
             child.kill()
-            if isinstance(failure, OSError):
-                raise Unavailable("The process that compiles grammars didn't start.") from failure
             raise
         return child
 

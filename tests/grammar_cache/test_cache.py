@@ -129,6 +129,23 @@ async def test_a_compile_that_is_killed_is_done_again(separate_caches, with_its_
     assert caches.steps() == ["slow", "slow"]
 
 
+async def test_a_killed_compile_is_done_again_though_its_parent_dies_a_moment_later(
+    separate_caches,
+):
+    caches = separate_caches
+    compiling = asyncio.create_task(caches.new().prepare(scripted("slow")))
+    await until(caches.steps)
+    [pid] = caches.pids()
+    parent = os.getpgid(pid)
+    os.kill(parent, signal.SIGSTOP)
+    os.kill(pid, signal.SIGKILL)
+    # Meanwhile the parent is asked for another child, and can't answer.
+    await asyncio.sleep(0.3)
+    os.kill(parent, signal.SIGKILL)
+    assert (await compiling).source == "compiled"
+    assert caches.steps() == ["slow", "slow"]
+
+
 async def test_a_hanging_compile_holds_up_no_other_and_dies_with_its_last_caller(caches):
     cache = caches.new(compile_timeout=600)
     hostile = asyncio.create_task(cache.prepare(scripted("hang")))
