@@ -1,6 +1,7 @@
 """A Ray on loopback with nothing on it. It prints its address, and then obeys a line at a time.
 
 A line of JSON adds a node with those resources, and gives its id. An empty one gives the replicas.
+`fill` takes a core, and `free` gives it back.
 """
 
 import json
@@ -34,7 +35,12 @@ if __name__ == "__main__":
         utils.get_dashboard_dependency_error = ImportError
         print(address, flush=True)
         for line in sys.stdin:
-            if line.strip():
+            if line == "fill\n":
+                filler = ray.util.placement_group([{"CPU": 1}])
+                answer = filler.wait(60)
+            elif line == "free\n":
+                answer = ray.util.remove_placement_group(filler)
+            elif line.strip():
                 answer = add_node(address, json.loads(line))
             else:
                 applications = serve.status().applications.values()

@@ -60,6 +60,14 @@ class Ray:
     def add_node(self, **resources):
         return self._ask(json.dumps(resources))
 
+    @contextmanager
+    def one_core_fewer(self):
+        assert self._ask("fill")
+        try:
+            yield
+        finally:
+            self._ask("free")
+
     def pids(self, deployment):
         return {each.pid for each in replicas(self.process.pid, deployment)}
 
@@ -206,12 +214,13 @@ def test_scaling_another_model_and_a_stopping_pod_lose_no_request(ray, run, depl
         eventually(lambda: is_serving(client))
     with under_load(url) as outcomes:
         workers, gateways = ray.pids("Worker"), ray.pids("Gateway")
-        # Serve spreads replicas, so the second goes to this node.
-        node = ray.add_node(CPU=1)
         room = ("ray.workerGroups[0].name=cpu", "ray.workerGroups[0].minReplicas=1")
         room += ("ray.workerGroups[0].maxReplicas=3", "ray.maxWorkers=3", steady)
-        pre_stop = deploy(old, *room, "ray.minWorkers=2")
-        eventually(lambda: ray.states()["Worker"] == {"RUNNING": 2})
+        # With the head full, the second replica can only go to the new node.
+        with ray.one_core_fewer():
+            node = ray.add_node(CPU=1)
+            pre_stop = deploy(old, *room, "ray.minWorkers=2")
+            eventually(lambda: ray.states()["Worker"] == {"RUNNING": 2})
         assert (workers < ray.pids("Worker"), gateways) == (True, ray.pids("Gateway"))
 
         [on_node] = [
