@@ -21,7 +21,8 @@ RETIRE_BYTES = 512 * 1024
 """A child that had so long or large a call may hold much memory, so it isn't reused."""
 START_SECONDS = 120.0
 FORK_TRIES = 3
-"""A dying fork server can lose a request that it has read, and one more before its socket shuts."""
+"""A dying fork server can drop two requests: one that it has read, and one sent before its socket
+closes. The third finds the socket closed, and restarts it."""
 
 
 class Crashed(Exception):
@@ -181,7 +182,7 @@ class Pool:
 
         A child may be killed for no fault of its job, so the job gets a second, fresh one.
         """
-        with contextlib.suppress(Crashed, Unavailable):
+        with contextlib.suppress(Crashed):
             return await self._call(await self._take(), seconds, method, arguments)
         return await self._call(await self._fresh(), seconds, method, arguments)
 
