@@ -1,7 +1,7 @@
 """A Ray on loopback with nothing on it. It prints its address, and then obeys a line at a time.
 
 A line of JSON adds a node with those resources, and gives its id. An empty one gives the replicas.
-`fill` takes a core, and `free` gives it back.
+`reserve` takes a core with a placement group, and `release` gives it back.
 """
 
 import json
@@ -35,11 +35,11 @@ if __name__ == "__main__":
         utils.get_dashboard_dependency_error = ImportError
         print(address, flush=True)
         for line in sys.stdin:
-            if line == "fill\n":
-                filler = ray.util.placement_group([{"CPU": 1}])
-                answer = filler.wait(60)
-            elif line == "free\n":
-                answer = ray.util.remove_placement_group(filler)
+            if line == "reserve\n":
+                group = ray.util.placement_group([{"CPU": 1}])
+                answer = group.wait(60)
+            elif line == "release\n":
+                answer = ray.util.remove_placement_group(group)
             elif line.strip():
                 answer = add_node(address, json.loads(line))
             else:

@@ -61,12 +61,12 @@ class Ray:
         return self._ask(json.dumps(resources))
 
     @contextmanager
-    def one_core_fewer(self):
-        assert self._ask("fill")
+    def reserved_core(self):
+        assert self._ask("reserve")
         try:
             yield
         finally:
-            self._ask("free")
+            self._ask("release")
 
     def pids(self, deployment):
         return {each.pid for each in replicas(self.process.pid, deployment)}
@@ -217,7 +217,7 @@ def test_scaling_another_model_and_a_stopping_pod_lose_no_request(ray, run, depl
         room = ("ray.workerGroups[0].name=cpu", "ray.workerGroups[0].minReplicas=1")
         room += ("ray.workerGroups[0].maxReplicas=3", "ray.maxWorkers=3", steady)
         # With the head full, the second replica can only go to the new node.
-        with ray.one_core_fewer():
+        with ray.reserved_core():
             node = ray.add_node(CPU=1)
             pre_stop = deploy(old, *room, "ray.minWorkers=2")
             eventually(lambda: ray.states()["Worker"] == {"RUNNING": 2})

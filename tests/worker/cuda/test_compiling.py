@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import ROOT
 
 # An A100 has 163 KiB of shared memory for a block and an H100 227, but an A10 and an L4 only 99.
-# Those two use the A100's matrix instructions, so its kernels are held to their limit.
+# The sm80 build stands in for the A10 and the L4, so it is held to their limit.
 SHARED_KIB = {80: 99, 90: 227}
 
 
