@@ -22,7 +22,7 @@ from endstop.contract.guide import GrammarSource
 from endstop.contract.request import TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.chat_template import Template
+from endstop.gateway.prepare.chat.chat_template import Template
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer, Tokenizer
 from endstop.grammar_cache.compile.whitespace import check_whitespace
 from endstop.grammar_cache.options import CacheOptions

@@ -18,7 +18,7 @@ from endstop.config.settings import ModelSettings
 from endstop.contract.errors import StartupError
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import ToolCallFamily
-from endstop.gateway.prepare.chat_template import ChatTemplate, Template
+from endstop.gateway.prepare.chat.chat_template import ChatTemplate, Template
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer, Tokenizer
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 
@@ -90,7 +90,7 @@ def _load_mistral(
         raise StartupError(
             f"{model.name} has no tekken.json or tokenizer.model for --tokenizer-mode mistral."
         )
-    from endstop.gateway.prepare.mistral_template import MistralTemplate, call_syntax
+    from endstop.gateway.prepare.chat.mistral_template import MistralTemplate, call_syntax
     from endstop.gateway.prepare.mistral_tokenizer import MistralTokenizer
 
     try:

@@ -8,7 +8,7 @@ from endstop.cluster.aggregator_replica import AggregatorReplica
 from endstop.cluster.gateway_replica import Gateway
 from endstop.cluster.local_ray import QUICK_PATH
 from endstop.cluster.resources import WorkerResources, has_room_for
-from endstop.cluster.router import WorkerRouter
+from endstop.cluster.routing.router import WorkerRouter
 from endstop.cluster.worker_replica import Worker
 from endstop.config.settings import ServeSettings
 from endstop.worker.options import DEFAULT_MAX_NUM_SEQS

@@ -10,10 +10,10 @@ from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from endstop.cluster.aggregator_replica import Reporter, ask_ledger
-from endstop.cluster.gateway_models import GatewayModels
 from endstop.cluster.key_leases import LeasedShares
-from endstop.cluster.remote_workers import RemoteWorkers
 from endstop.cluster.replica import start_replica
+from endstop.cluster.routing.gateway_models import GatewayModels
+from endstop.cluster.routing.remote_workers import RemoteWorkers
 from endstop.config.settings import ServeSettings
 from endstop.gateway.http.routes import routes
 from endstop.gateway.metrics.families import Metrics

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from endstop.assembly import ModelAssets, open_model, start_engine, start_grammars
 from endstop.cluster.aggregator_replica import Reporter
-from endstop.cluster.event_batching import EventBatch, batch_events, scaled_interval
 from endstop.cluster.replica import start_replica
-from endstop.cluster.worker_models import Superseded, WorkerModel
+from endstop.cluster.routing.event_batching import EventBatch, batch_events, scaled_interval
+from endstop.cluster.routing.worker_models import Superseded, WorkerModel
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import Unavailable
 from endstop.contract.events import TokenSource

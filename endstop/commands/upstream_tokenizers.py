@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from endstop.config.settings import ModelSettings, SidecarSettings
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.prompter import Prompter
+from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.upstream.fleet import Tokenizers
 

@@ -8,10 +8,10 @@ from endstop.contract.request import Sampling, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare import normalising
-from endstop.gateway.prepare.chat_template import Template
+from endstop.gateway.prepare.chat.chat_template import Template
+from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
 from endstop.gateway.prepare.long_texts import refuse_excess
-from endstop.gateway.prepare.prompter import Prompter
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized

@@ -17,12 +17,12 @@ from endstop.contract.request import (
     TokenPrompt,
 )
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.abilities import Abilities, Turn
-from endstop.gateway.prepare.conversation import adapted, read_turns, tool_definitions
+from endstop.gateway.prepare.chat.abilities import Abilities, Turn
+from endstop.gateway.prepare.chat.conversation import adapted, read_turns, tool_definitions
+from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
 from endstop.gateway.prepare.long_texts import refuse_excess
 from endstop.gateway.prepare.normalising import read_stops, too_long
-from endstop.gateway.prepare.prompter import Prompter
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.request_bodies import (
     MAX_STOPS,

@@ -15,7 +15,7 @@ from endstop.contract.errors import (
     TimedOut,
     Unavailable,
 )
-from endstop.gateway.prepare.prompter import Prompter
+from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.tools.syntax import Syntax
 from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.dialects import DIALECTS, Dialect, marks_in

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from endstop.contract.errors import BadGateway, BadRequest
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText
-from endstop.gateway.prepare.prompter import Prompter
+from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.tools.syntax import Syntax
 from endstop.gateway.upstream import wire

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Thinking
 from endstop.contract.stops import StopMatcher
-from endstop.gateway.prepare.prompter import Prompter
+from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.upstream.dialects import NO_THINKING
 from endstop.gateway.upstream.wire import Piece, Pieces, TokenCounts
 

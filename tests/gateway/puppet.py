@@ -13,7 +13,7 @@ from endstop.gateway.http.app import create_app
 from endstop.gateway.metrics.aggregator import Aggregator
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.chat_template import ChatTemplate
+from endstop.gateway.prepare.chat.chat_template import ChatTemplate
 from endstop.gateway.prepare.models import ServedModels
 from endstop.gateway.prepare.token_encoder import TokenEncoder
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer

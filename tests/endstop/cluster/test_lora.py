@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from endstop.cluster.affinity import Affinity, CacheKeys
+from endstop.cluster.routing.affinity import Affinity, CacheKeys
 from endstop.contract.request import Request
 from tests.endstop.cluster.clusters import Client, serve_on_ray
 from tests.endstop.lora_models import SCORING, expected_scores, save_model_and_adapters, scores

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from endstop.gateway.prepare.chat_template import ChatTemplate
+from endstop.gateway.prepare.chat.chat_template import ChatTemplate
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.request_bodies import ChatBody
 from tests.conftest import SMOL

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from endstop.assembly import ModelAssets, make_pipeline, open_model, start_grammars
-from endstop.cluster.remote_workers import WAIT_SECONDS, RemoteWorkers
-from endstop.cluster.worker_models import Superseded, WorkerModel
+from endstop.cluster.routing.remote_workers import WAIT_SECONDS, RemoteWorkers
+from endstop.cluster.routing.worker_models import Superseded, WorkerModel
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import NotFound, StartupError, Unavailable
 from endstop.contract.request import TokenPrompt

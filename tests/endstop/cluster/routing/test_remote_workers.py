@@ -5,7 +5,7 @@ import pytest
 
 pytest.importorskip("ray")
 
-from endstop.cluster import remote_workers
+from endstop.cluster.routing import remote_workers
 from endstop.contract.errors import Unavailable
 
 

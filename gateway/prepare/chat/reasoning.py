@@ -8,7 +8,7 @@ from endstop.contract.errors import BadRequest
 from endstop.contract.request import Thinking
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import ReasoningStyle
-from endstop.gateway.prepare.abilities import PROBE, USER, Abilities, Render
+from endstop.gateway.prepare.chat.abilities import PROBE, USER, Abilities, Render
 from endstop.gateway.protocol.request_bodies import EFFORTS, ChatBody
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from endstop.contract.request import PromptT
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.chat_template import Template
+from endstop.gateway.prepare.chat.chat_template import Template
+from endstop.gateway.prepare.chat.reasoning import Reasoning, effort_variables, refuse_budget
 from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
-from endstop.gateway.prepare.reasoning import Reasoning, effort_variables, refuse_budget
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.request_bodies import ChatBody, TemplateBody, TokenizeBody
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.prepare.abilities import Abilities, Turn
+from endstop.gateway.prepare.chat.abilities import Abilities, Turn
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.parsing import MAX_CONTAINERS, parse_json
 from endstop.gateway.protocol.tool_bodies import Tool

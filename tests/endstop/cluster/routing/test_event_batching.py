@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endstop.cluster import event_batching
-from endstop.cluster.event_batching import BatchReader, batch_events, scaled_interval
+from endstop.cluster.routing import event_batching
+from endstop.cluster.routing.event_batching import BatchReader, batch_events, scaled_interval
 from endstop.contract.errors import BadRequest, Unavailable
 from endstop.contract.events import Accepted, Delta, Finished, Logprob, PromptScores
 

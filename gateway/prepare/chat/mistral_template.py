@@ -6,18 +6,18 @@ from typing import Any, Literal
 
 from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
-from endstop.gateway.prepare.abilities import Abilities, Turn
-from endstop.gateway.prepare.chat_template import check_one_ending
-from endstop.gateway.prepare.conversation import (
+from endstop.gateway.prepare.chat.abilities import Abilities, Turn
+from endstop.gateway.prepare.chat.chat_template import check_one_ending
+from endstop.gateway.prepare.chat.conversation import (
     BRIDGE,
     adapted,
     check_past_calls,
     read_turns,
     tool_definitions,
 )
+from endstop.gateway.prepare.chat.reasoning import MARKERS, Markers
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
 from endstop.gateway.prepare.mistral_tokenizer import MistralTokenizer
-from endstop.gateway.prepare.reasoning import MARKERS, Markers
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import offload

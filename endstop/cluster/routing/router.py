@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from endstop.cluster.affinity import Affinity, CacheKeys
-from endstop.cluster.worker_models import WorkerModel
+from endstop.cluster.routing.affinity import Affinity, CacheKeys
+from endstop.cluster.routing.worker_models import WorkerModel
 from endstop.contract.request import Request
 
 log = logging.getLogger("endstop")

@@ -1,7 +1,7 @@
 from collections import Counter
 from random import Random
 
-from endstop.cluster.affinity import KEYS_PER_WORKER, Affinity, CacheKeys
+from endstop.cluster.routing.affinity import KEYS_PER_WORKER, Affinity, CacheKeys
 from endstop.contract.constraint import Constraint, Plan, Regex
 from endstop.contract.request import Request
 
