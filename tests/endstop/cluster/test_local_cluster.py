@@ -170,6 +170,8 @@ def generated(client, after=0):
 
 
 def test_overload_fills_both_workers_and_then_answers_429(client):
+    from endstop.cluster.routing.router import LOAD_STALE_SECONDS
+
     with ExitStack() as streams, ThreadPoolExecutor(32) as pool:
         burst = [client.streaming(ENDLESS) for _ in range(32)]
         replies = list(pool.map(streams.enter_context, burst))
@@ -180,6 +182,8 @@ def test_overload_fills_both_workers_and_then_answers_429(client):
         assert client.get("/ready").status_code == 200
     wait_until(client.is_idle)
     assert client.complete(SHORT).status_code == 200
+    # Until the gateways forget the burst, they would send the next test's requests to one worker.
+    time.sleep(LOAD_STALE_SECONDS)
 
 
 def load_both_workers(client, pool, body):
