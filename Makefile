@@ -55,6 +55,7 @@ FETCH := import sys, huggingface_hub as hub; [hub.hf_hub_download(sys.argv[1], f
 MODEL_FILES := config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json
 .venv/models.fetched: .venv/client.installed
 	$(BIN)/python -c '$(FETCH)' HuggingFaceTB/SmolLM2-135M-Instruct $(MODEL_FILES) special_tokens_map.json
+	$(BIN)/python -c '$(FETCH)' ibm-granite/granite-4.0-350m $(MODEL_FILES) special_tokens_map.json chat_template.jinja
 	$(BIN)/python -c '$(FETCH)' distilbert/distilgpt2 $(MODEL_FILES)
 	@touch $@
 
