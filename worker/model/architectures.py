@@ -57,6 +57,7 @@ FAMILIES = {
     "gpt_neox": Family(norms=None),
     "gpt_oss": Family(),
     "granite": Family(),
+    "granitemoehybrid": Family(),
     "llama": Family(),
     "ministral": Family(),
     "ministral3": Family(window_in_config=True),
@@ -105,6 +106,18 @@ def check_supported(config: "PreTrainedConfig") -> None:
         )
     if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):
         raise Unservable("this model attends in both directions, so it can't generate text")
+    if (text := config.get_text_config()).model_type == "granitemoehybrid":
+        _check_dense_granite(text)
+
+
+def _check_dense_granite(config: "PreTrainedConfig") -> None:
+    """Granite 4's dense models share one architecture with its Mamba hybrids and mixtures."""
+    has_mamba = set(config.layer_types) != {"full_attention"}
+    if has_mamba or config.num_local_experts:
+        raise Unservable(
+            f"this {config.model_type} model has {'Mamba layers' if has_mamba else 'experts'}, and "
+            "the worker runs only the dense ones with attention alone, such as granite-4.0-micro"
+        )
 
 
 def check_float16(config: "PreTrainedConfig") -> None:

@@ -148,19 +148,21 @@ class _Translator:
     def _feed_forward(self, layer: Any, norm: Norm | None, out: Buffer, add: bool) -> Operations:
         if hasattr(layer, "experts"):
             return self._mlp_beside_experts(layer, norm, out)
-        body = self._mixture if hasattr(layer.mlp, "experts") else self._mlp
-        return body(layer.mlp, norm, out, add)
+        [mlp] = _present(layer, "mlp", "shared_mlp")
+        body = self._mixture if hasattr(mlp, "experts") else self._mlp
+        return body(mlp, norm, out, add)
 
     def _mlp(self, mlp: Any, norm: Norm | None, out: Buffer, add: bool) -> Operations:
-        parts = self._read(mlp, "gate_up_proj", "gate_proj", "up_proj")
-        gated = Buffer("gated", mlp.down_proj.in_features)
+        parts = self._read(mlp, "gate_up_proj", "input_linear", "gate_proj", "up_proj")
+        [down] = _present(mlp, "down_proj", "output_linear")
+        gated = Buffer("gated", down.in_features)
         try:
             yield Linear(self._hidden, gated, join(parts), norm, glu=self._glu)
         except CannotJoin:
             yield from self._side_by_side(parts[::-1], norm, gated.name)
             yield Gate(gated, gated.part(gated.width, gated.width), self._glu)
         del parts
-        yield Linear(gated, out, self._weights.projection(mlp.down_proj), add=add)
+        yield Linear(gated, out, self._weights.projection(down), add=add)
 
     def _mixture(self, block: Any, norm: Norm | None, out: Buffer, add: bool) -> Operations:
         [router], shared = _present(block, "gate", "router"), Buffer("shared", out.width)
@@ -239,9 +241,9 @@ class _Translator:
         return Norm(gains, float(self._config.rms_norm_eps))
 
     def _rope(self, attention: Any) -> Rope | None:
-        if not getattr(attention, "use_rope", True):
-            return None
         module, prefix = self._decoder.rotary_emb, ""
+        if module is None or not getattr(attention, "use_rope", True):
+            return None
         if not hasattr(module, "inv_freq"):
             prefix = f"{self._config.layer_types[attention.layer_idx]}_"
         frequencies, scaling = (

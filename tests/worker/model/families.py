@@ -26,6 +26,20 @@ GEMMA4 = {
     "global_head_dim": 32,
     "final_logit_softcapping": 9.0,
 }
+GRANITE = {
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+}
+GRANITE4 = GRANITE | {
+    "layer_types": ["attention", "attention"],
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 88,
+    "mamba_n_heads": 8,
+    "tie_word_embeddings": True,
+}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
 SIGLIP |= {"num_attention_heads": 1}
@@ -162,13 +176,9 @@ TINY = {
     ),
     "gpt2": tiny("gpt2", num_key_value_heads=None, scale_attn_by_inverse_layer_idx=True),
     "gpt_neox": tiny("gpt_neox", num_key_value_heads=None, hidden_size=96),
-    "granite": tiny(
-        "granite",
-        attention_multiplier=0.2,
-        logits_scaling=2.0,
-        embedding_multiplier=3.0,
-        residual_multiplier=0.5,
-    ),
+    "granite": tiny("granite", **GRANITE),
+    "granite4": tiny("granitemoehybrid", position_embedding_type="rope", **GRANITE4),
+    "granite4-nope": tiny("granitemoehybrid", position_embedding_type="nope", **GRANITE4),
     "smollm3": tiny("smollm3", no_rope_layers=[1, 0]),
 }
 BY_LAYER = {"gpt2", "gpt_neox", "phi"}

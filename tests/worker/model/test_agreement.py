@@ -2,15 +2,26 @@
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from endstop.assembly import open_model
+from endstop.config.settings import ServeSettings
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 from endstop.worker.cpu.program import ProgramModel
 from endstop.worker.model.architectures import FAMILIES, text_model_config
 from tests.conftest import SMOL
-from tests.worker.engines import BYTES, hub_model, save_random_model
-from tests.worker.model.agreement import PATHS, check_agreement, random_prompts
+from tests.worker.engines import BYTES, greedy, hub_model, run, save_random_model, stepper_for
+from tests.worker.model.agreement import (
+    PATHS,
+    check_agreement,
+    random_prompts,
+    reference_logprobs,
+    reference_model,
+)
 from tests.worker.model.families import BY_LAYER, TINY, mostly_slow
+
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 def test_every_supported_architecture_is_tested():
@@ -46,3 +57,24 @@ def test_real_models_agree_with_transformers(name, options):
     vocabulary = read_vocabulary(tokenizer, frozenset({tokenizer.eos_token_id}))
     options = options | {"max_model_len": 256, "kv_cache_memory_bytes": 2**28}
     check_agreement(folder, vocabulary, prompts, 8, options)
+
+
+@pytest.mark.slow
+def test_granite_4_has_transformers_tokens_and_logprobs():
+    """The one check of its real weights: from the settings to a reply, as a server starts."""
+    folder = hub_model(GRANITE)
+    model = open_model(ServeSettings(model=str(folder)))
+    text = "<|start_of_role|>user<|end_of_role|>I'VE 1234567 naïve  HTMLParsers/\r\n\n 🦙. Say hi."
+    text += "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
+    prompt = model.tokenizer.encode(text)
+    # The class that tokenizer_config.json names, GPT-2's, would split this text in other places.
+    assert prompt == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+
+    stepper = stepper_for(folder, model.vocabulary, max_model_len=256, cpu_kernels="on")
+    assert isinstance(stepper.model, ProgramModel)
+    [choice] = run(stepper, greedy(prompt, 8))[0].choices.values()
+    table = reference_logprobs(reference_model(folder), prompt + choice.tokens)
+    best = table[len(prompt) - 1 : -1].max(1)
+    assert choice.tokens == best.indices.tolist()
+    values = torch.tensor([each.value for each in choice.logprobs])
+    torch.testing.assert_close(values, best.values, atol=1e-3, rtol=0)
