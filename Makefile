@@ -36,11 +36,13 @@ $(BIN)/pip:
 		"$$($(PYTHON) -V 2>&1). Try: make run PYTHON=/path/to/python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
+# Torch's index lacks the pinned versions of what torch needs, so only torch comes from there.
+TORCH_FROM := -i https://download.pytorch.org/whl/cpu
 # Several extras, with commas between, are installed in one go.
 comma := ,
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
 ifeq ($(TORCH),cpu)
-	$(PIP) torch -i https://download.pytorch.org/whl/cpu
+	$(PIP) --no-deps $(TORCH_FROM) torch
 endif
 	$(PIP) -e ".[$*]"
 	@touch $@ $(patsubst %,.venv/%.installed,$(subst $(comma), ,$*))
@@ -71,7 +73,7 @@ MODEL_FILES := config.json generation_config.json model.safetensors tokenizer.js
 	@touch $@
 
 .venv/installs.built: $(SOURCE) pyproject.toml constraints.txt deploy/Dockerfile .dockerignore \
-		tests/deploy/build_installs.py | $(BIN)/pip
+		tests/deploy/build_installs.py tests/deploy/image.py | $(BIN)/pip
 	rm -rf .venv/installs
 	$(BIN)/python -m tests.deploy.build_installs .venv/installs
 	@touch $@

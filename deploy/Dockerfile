@@ -5,7 +5,9 @@ FROM python:3.11-slim-bookworm AS base
 # KubeRay's probes call wget.
 RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 1000 --create-home endstop && install -d -o endstop /models
-# No virtual environment: KubeRay starts Ray in a login shell, which would drop it from PATH.
+# Without this file, Ray's head asks three clouds' metadata services where it is.
+RUN echo {} > /home/endstop/ray_bootstrap_config.yaml
+# No virtual environment: KubeRay can start Ray in a login shell, which would drop it from PATH.
 # Compiled kernels are kept with the models, since they are made for the machine that runs them.
 ENV PIP_NO_CACHE_DIR=1 \
     PYTHONUNBUFFERED=1 \
@@ -37,7 +39,8 @@ VOLUME /models
 
 FROM base AS cpu
 ARG TORCH_FROM="-i https://download.pytorch.org/whl/cpu"
-RUN pip install -c constraints.txt $TORCH_FROM torch
+# That index lacks the pinned versions of what torch needs, so only torch comes from there.
+RUN pip install -c constraints.txt --no-deps $TORCH_FROM torch
 RUN pip install -c constraints.txt -r requirements.txt
 COPY . .
 RUN pip install --no-deps .

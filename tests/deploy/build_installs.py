@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.deploy.image import HOME, instructions
+
 ROOT = Path(__file__).parents[2]
 _SYSTEM_STEPS = ("apt-get", "useradd")
 _AUTHOR = "-c user.name=test -c user.email=test@localhost"
@@ -28,12 +30,9 @@ _FROM_A_CLONE = {
 }
 
 
-def dockerfile_steps(*stages):
-    stage = None
-    for line in (ROOT / "deploy" / "Dockerfile").read_text().replace("\\\n", "").splitlines():
-        verb, _, rest = line.partition(" ")
-        stage = rest.split()[-1] if verb == "FROM" else stage
-        if stage in stages and verb in ("RUN", "COPY") and not rest.startswith(_SYSTEM_STEPS):
+def dockerfile_steps():
+    for verb, rest in instructions("cpu"):
+        if verb in ("RUN", "COPY") and not (rest.startswith(_SYSTEM_STEPS) or HOME in rest):
             yield verb, rest
 
 
@@ -62,7 +61,7 @@ def follow_dockerfile(folder):
     image, workdir = folder / "image", folder / "sources" / "image"
     context = [line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line[0] == "!"]
     subprocess.run([sys.executable, "-m", "venv", image], check=True)
-    for verb, rest in dockerfile_steps("base", "cpu"):
+    for verb, rest in dockerfile_steps():
         if verb == "RUN":
             run(rest, image, workdir)
             continue
