@@ -17,6 +17,22 @@
 {app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}, app.kubernetes.io/component: {{ last . }}}
 {{- end }}
 
+{{/* Takes the root and a setting's name. Gives what `settings` and `env` say of it, as a JSON list. */}}
+{{- define "endstop.given" -}}
+{{- $values := (first .).Values }}
+{{- $name := last . }}
+{{- $found := list }}
+{{- range $key, $value := $values.settings }}
+{{- if eq (replace "-" "_" $key | lower) $name }}{{ $found = append $found (toJson $value | trimAll "\"") }}{{ end }}
+{{- end }}
+{{- range $values.env }}
+{{- if eq (upper .name) (print "ENDSTOP_" (upper $name)) }}
+{{- $found = append $found (ternary "a valueFrom" (.value | default "" | toString) (hasKey . "valueFrom")) }}
+{{- end }}
+{{- end }}
+{{- compact $found | toJson }}
+{{- end }}
+
 {{- define "endstop.bundlesRedis" -}}
 {{ if and .Values.redis.bundled (not (or .Values.redis.url .Values.secrets.redisUrl.name)) }}yes{{ end }}
 {{- end }}

@@ -1,3 +1,19 @@
+{{- /*
+vLLM writes the model cache as root, so the sidecar can add nothing to it. It reads what vLLM has
+fetched, or else has a cache of its own: vLLM's has no other tokenizer, and no `main` if it is pinned.
+*/}}
+{{- define "endstop.sidecarCacheEnv" -}}
+{{- $names := list }}
+{{- range .Values.env }}{{ $names = append $names .name }}{{ end }}
+{{- $named := without (include "endstop.given" (list . "tokenizer") | fromJsonArray) "auto" }}
+{{- if or (has "HF_HOME" $names) (has "HF_HUB_OFFLINE" $names) }}
+{{- else if or $named (contains "--revision" (join " " .Values.vllm.args)) -}}
+- {name: HF_HOME, value: /home/endstop/huggingface}
+{{- else -}}
+- {name: HF_HUB_OFFLINE, value: "1"}
+{{- end }}
+{{- end }}
+
 {{- if ne .Values.mode "ray" }}
 {{- $sidecar := eq .Values.mode "sidecar" }}
 {{- $settings := dict "host" "0.0.0.0" "port" 8000 "shutdown_timeout" .Values.shutdownTimeout }}
@@ -36,6 +52,7 @@ spec:
             {{- end }}
             {{- include "endstop.accessEnv" . | nindent 12 }}
             {{- include "endstop.secret" (list "HF_TOKEN" .Values.secrets.hubToken) | nindent 12 }}
+            {{- if $sidecar }}{{ include "endstop.sidecarCacheEnv" . | nindent 12 }}{{ end }}
           # The first start downloads the model.
           startupProbe: {httpGet: {path: /health, port: serve}, periodSeconds: 5, failureThreshold: 720}
           livenessProbe: {httpGet: {path: /health, port: serve}, timeoutSeconds: 5}
