@@ -20,6 +20,7 @@ services:
       ENDSTOP_MODEL: ${ENDSTOP_MODEL:-}
       ENDSTOP_REPLICAS: ${ENDSTOP_REPLICAS:-}
       ENDSTOP_API_KEY: ${ENDSTOP_API_KEY:-}
+      ENDSTOP_STORE_RESPONSES: ${ENDSTOP_STORE_RESPONSES:-}
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["models:/models"]
@@ -36,10 +37,15 @@ services:
   redis:
     <<: *service
     image: redis:7.4-alpine
-    command: [redis-server, --save, "", --maxmemory, 384mb, --maxmemory-policy, allkeys-lru]
+    # Endstop keeps grammars and responses each within its own budget, so Redis evicts nothing.
+    # The memory is 1.5 times the two budgets, of 256 MiB each, and 64 MiB more.
+    command: [redis-server, --save, "", --maxmemory, 832mb, --maxmemory-policy, noeviction,
+      --dir, /data, --appendonly, "yes", --appendfsync, always]
+    volumes: ["redis:/data"]
     healthcheck:
       <<: *check
-      test: [CMD, redis-cli, ping]
+      test: [CMD, redis-cli, -e, ping]
+      start_period: 2m # It reads its file first.
 
   prometheus:
     <<: *service
@@ -77,4 +83,5 @@ services:
 
 volumes:
   models:
+  redis:
   metrics:

@@ -105,9 +105,14 @@ redis:
   # An external one that has no password. Otherwise use secrets.redisUrl.
   url: ""
   image: redis:7.4-alpine
+  # Memory that isn't given follows settings.redis_max_bytes and settings.stored_response_bytes.
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
-    limits: {memory: 512Mi}
+    requests: {cpu: 50m}
+  # With settings.store_responses, Redis saves to a claim. With no size, that too follows the budgets.
+  storage:
+    existingClaim: ""
+    storageClass: ""
+    size: ""
 
 networkPolicy:
   enabled: true

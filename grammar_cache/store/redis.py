@@ -31,19 +31,24 @@ BACKOFF_SECONDS = 1.0
 """How long requests skip Redis after it has failed."""
 _MAX_COMMANDS = 64
 _FORMAT = b"endstop-grammar-1\n"
+_ENTRY_OVERHEAD_BYTES = 300
+"""About what an entry's name and its places in Redis's tables and in the index take."""
 
 # The entries form a ring buffer. Each one's score in the index is the bytes written before it.
-# An entry is dropped when it starts more than `bound` bytes before the end of the newest.
+# An entry is dropped when it starts more than `bound` bytes before the end of the newest. That
+# comes first, since a Redis that is out of memory refuses a script that begins by adding.
 _STORE = """
-local index, key, value, ttl, bound = KEYS[1], KEYS[2], ARGV[1], ARGV[2], tonumber(ARGV[3])
+local index, key, value, ttl = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+local bound, overhead = tonumber(ARGV[3]), tonumber(ARGV[4])
 local last = redis.call('ZRANGE', index, -1, -1, 'WITHSCORES')
-local start = last[1] and last[2] + (tonumber(redis.pcall('STRLEN', last[1])) or 0) or 0
-redis.call('SET', key, value, 'PX', ttl)
-redis.call('ZADD', index, start, key)
-for _, old in ipairs(redis.call('ZRANGEBYSCORE', index, '-inf', start + #value - bound - 1)) do
+local start = last[1] and last[2] + overhead + (tonumber(redis.pcall('STRLEN', last[1])) or 0) or 0
+local newest_dropped = start + overhead + #value - bound - 1
+for _, old in ipairs(redis.call('ZRANGEBYSCORE', index, '-inf', newest_dropped)) do
     redis.call('DEL', old)
     redis.call('ZREM', index, old)
 end
+redis.call('SET', key, value, 'PX', ttl)
+redis.call('ZADD', index, start, key)
 redis.call('PEXPIRE', index, ttl)
 """
 
@@ -91,7 +96,8 @@ class Ring:
 
     async def put(self, key: str, entry: bytes) -> None:
         ttl = max(1, round(self.seconds * 1000))
-        await self.client.eval(_STORE, 2, self.index, key, entry, ttl, self.max_bytes)
+        bounds = ttl, self.max_bytes, _ENTRY_OVERHEAD_BYTES
+        await self.client.eval(_STORE, 2, self.index, key, entry, *bounds)
 
 
 class RedisTier:

@@ -27,7 +27,7 @@ EVERYTHING = (
 )
 VARIANTS = {
     "cpu": ("cpu",),
-    "gpu": ("gpu",),
+    "gpu": ("gpu", "settings.store_responses=true"),
     "sidecar": ("sidecar",),
     "in place": ("gpu", "ray.upgradeStrategy=None", "redis.url=redis://elsewhere"),
     "tolerant": (

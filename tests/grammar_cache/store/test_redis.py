@@ -12,7 +12,15 @@ from endstop.contract.errors import StartupError
 from endstop.grammar_cache.cache import CacheOptions, GrammarCache
 from endstop.grammar_cache.store import keys
 from endstop.grammar_cache.store import redis as redis_tier
-from endstop.grammar_cache.store.redis import INDEX, PREFIX, RedisTier, decode_entry, encode_entry
+from endstop.grammar_cache.store.redis import (
+    INDEX,
+    PREFIX,
+    RedisTier,
+    Ring,
+    decode_entry,
+    encode_entry,
+    redis_client,
+)
 from tests.grammar_cache.scripted import BYTES
 from tests.processes import until
 from tests.redis_server import PASSWORD, redis_server
@@ -115,10 +123,32 @@ async def test_the_oldest_entries_go_to_keep_redis_within_its_bound(redis):
     for number in range(40):
         await store(redis, str(number % 25), number * 97 % 3000, redis_max_bytes=10_000)
         assert redis.client.exists(PREFIX + str(number % 25))
-        held = sum(map(redis.client.strlen, redis.entries()))
+        held = sum(redis.client.strlen(key) + 300 for key in redis.entries())
         assert (5000 if number > 20 else 0) < held <= 10_000
     assert redis.client.zcard(INDEX) == len(redis.entries())
     assert redis.client.get("someone else's") == b"stays"
+
+
+@pytest.mark.parametrize("size", [30, 450, 4100])
+async def test_a_full_ring_takes_at_most_half_as_much_again_as_its_bound(redis, size):
+    """The chart and Compose size Redis by this."""
+    async with contextlib.aclosing(redis_client(redis.url)) as client:
+        ring = Ring(client, INDEX, 600, 60_000)
+        for number in range(120_000 // (size + 300)):
+            await ring.put(f"{PREFIX}{number:064}-llguidance", bytes(size))
+    keys = [INDEX, *redis.entries()]
+    used = sum(redis.client.memory_usage(key, samples=0) for key in keys)
+    # That leaves out each key's place in the table of expiry times.
+    assert 45_000 < used + 48 * len(keys) < 90_000
+
+
+async def test_a_redis_that_is_out_of_memory_takes_an_entry_in_place_of_the_oldest(redis):
+    async with contextlib.aclosing(redis_client(redis.url)) as client:
+        ring = Ring(client, INDEX, 600, 10_000)
+        await ring.put(f"{PREFIX}old", bytes(6000))
+        redis.client.config_set("maxmemory", 1)
+        await ring.put(f"{PREFIX}new", bytes(6000))
+    assert redis.entries() == [f"{PREFIX}new".encode()]
 
 
 @pytest.mark.parametrize("fault", ["down", "hanging"])
