@@ -2,13 +2,17 @@
 
 import re
 from functools import cache
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from tests.conftest import ROOT, SHARED, SMOL
 
+GRANITE = "ibm-granite/granite-4.0-350m"
 DATA = ROOT / ".venv/data"
 _RANKS = {
     "qwen": ("qwen_agent/utils/qwen.tiktoken", r"\p{N}"),
@@ -39,6 +43,11 @@ _ORDINARY = [
 def real_tokenizer(name):
     if name == "smol":
         tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    elif name == "olmo":
+        # Granite's vocabulary is cl100k's, as OLMo 3's is, but OLMo 3 spells its think tags out.
+        text = Path(hf_hub_download(GRANITE, "tokenizer.json")).read_text()
+        spelled = Tokenizer.from_str(re.sub('"<(/?)think>"', r'"<\1unused>"', text))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=spelled)
     else:
         file, digits = _RANKS[name]
         if not (DATA / file).exists():
@@ -46,7 +55,7 @@ def real_tokenizer(name):
         converter = TikTokenConverter(str(DATA / file), _PIECES.replace("DIGITS", digits))
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=converter.converted())
     tokenizer.add_tokens(ENDS + _SPECIAL, special_tokens=True)
-    tokenizer.add_tokens(_ORDINARY)
+    tokenizer.add_tokens([each for each in _ORDINARY if name != "olmo" or "think" not in each])
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     return tokenizer
 

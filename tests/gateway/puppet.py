@@ -57,7 +57,8 @@ class Grammars:
 class Puppet(Rig):
     """`say` is the reply, or a function from the prompt's text to it. An end token follows it.
 
-    `forced` has the markers that were put in although the script didn't have them.
+    `forced` has the markers that were put in although the script didn't have them, and `written`
+    has the reply's tokens.
     """
 
     def __init__(self, template, say="", vocabulary="smol", **options):
@@ -102,16 +103,20 @@ class Puppet(Rig):
                 self.forced += b"" if rest.startswith(taken) else taken.encode()
                 script = self._encode(rest.removeprefix(taken))
             for event in choice.record(token, None) + choice.stream_deltas():
+                self.written = choice.tokens[len(request.prompt) :]
                 yield event
 
     def _encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
 
-@contextlib.contextmanager
 def serving(say, model="tiny", **options):
     """The base URL of a server with Qwen 3.6's template."""
-    puppet = Puppet(real_template("qwen3_6"), say, model_names=(model,), **options)
+    return served(Puppet(real_template("qwen3_6"), say, model_names=(model,), **options))
+
+
+@contextlib.contextmanager
+def served(puppet):
     server = uvicorn.Server(uvicorn.Config(puppet.app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()

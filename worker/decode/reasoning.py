@@ -6,36 +6,66 @@ from typing import Self
 from endstop.contract.request import Thinking
 from endstop.contract.vocabulary import Vocabulary
 
+_TAIL_BYTES = 64
+"""More than any end mark has."""
+
 
 @dataclass
 class ReasoningState:
     """Reasoning that has begun."""
 
     thinking: Thinking
+    vocabulary: Vocabulary
     allowance: int
     """The tokens that it may still take, besides its markers."""
     ending: bool = False
     forced: tuple[int, ...] = ()
     """Marker tokens that replace the next tokens drawn."""
+    _tail: bytes = b""
+    """The thought's last bytes."""
+    _completes_mark: bool = False
+    """True if `forced` finishes an end mark that the model began."""
 
     @property
     def over(self) -> bool:
         return self.ending and not self.forced
 
     def steer(self, token: int, ends_reply: bool) -> tuple[int, bool]:
-        """Return the token to take, and whether it is a marker. An end token ends the reasoning."""
-        if not self.forced and (ends_reply or self.allowance <= 0):
-            self.ending, self.forced = True, self.thinking.closing + self.thinking.gap
+        """Return the token to take, and whether to hide it. An end token ends the reasoning."""
+        thinking = self.thinking
         if not self.forced:
-            self.allowance -= 1
-            return token, False
+            text = self._tail + self.vocabulary.tokens[token]
+            must_end = ends_reply or self.allowance <= 0
+            if must_end or thinking.end.encode() in text:
+                rest, self._completes_mark = self._rest_of_closing()
+                # The model's own last token of a mark may run on into the answer, as ">{" does.
+                if must_end or self._completes_mark:
+                    self.ending, self.forced = True, rest + thinking.gap
+            if not self.forced:
+                self.allowance, self._tail = self.allowance - 1, text[-_TAIL_BYTES:]
+                return token, False
+        # The detokenizer holds the start of the mark, and drops it once it sees the rest.
+        hidden = not self._completes_mark or len(self.forced) <= len(thinking.gap)
         token, self.forced = self.forced[0], self.forced[1:]
-        return token, True
+        return token, hidden
 
     def note_closed(self) -> None:
         """The model has written the closing marker itself."""
         if not self.ending:
             self.ending, self.forced = True, self.thinking.gap
+
+    def _rest_of_closing(self) -> tuple[tuple[int, ...], bool]:
+        """The closing less what the thought already ends with, and whether that began the mark."""
+        closing = self.thinking.closing
+        for count in range(len(closing) - 1, 0, -1):
+            written = _text(closing[:count], self.vocabulary)
+            if mark := written.lstrip():
+                if self._tail.endswith(mark):
+                    return closing[count:], True
+            # A line break that is the whole thought belongs to the opening.
+            elif self._tail.endswith(written) and self._tail != written:
+                return closing[count:], False
+        return closing, False
 
 
 @dataclass(frozen=True)
@@ -43,30 +73,43 @@ class Undecided:
     """A reply's start, for as long as it could be either an answer or the opening of reasoning."""
 
     thinking: Thinking
-    allowance: int
     vocabulary: Vocabulary
+    max_tokens: int
+    shortest_answer: int
     seen: bytes = b""
+    drawn: int = 0
 
     def next_tokens(self) -> set[int]:
         """Those that go on with a marker, in the tokenizer's own spelling of it."""
         return {rest[0] for rest in (*self._rests(False), *self._rests(True))}
 
     def after(self, token: int, may_answer: bool) -> Self | ReasoningState | None:
-        """None if it is an answer. Reasoning has `token` as the first of its forced markers."""
-        thinking, tokens = self.thinking, self.vocabulary.tokens
-        moved = replace(self, seen=self.seen + tokens[token])
-        opening, seen = b"".join(tokens[each] for each in thinking.opening), moved.seen.lstrip()
-        if seen.startswith(opening.lstrip()):
-            return ReasoningState(thinking, self.allowance, forced=(token,))
+        """None if it is an answer. Reasoning has the next token as the first of its markers."""
+        thinking, text = self.thinking, self.vocabulary.tokens[token]
+        moved = replace(self, seen=self.seen + text, drawn=self.drawn + 1)
+        opening, seen = _text(thinking.opening, self.vocabulary).lstrip(), moved.seen.lstrip()
+        if seen.startswith(opening):
+            # A marker isn't shown, so a token such as ">The" would lose the thought's first word.
+            respelled = self._rests(False) if seen[len(opening) :].strip() else []
+            return self._reasoning(respelled[-1] if respelled else (token,))
         if may_answer and not thinking.header:
             # A model may start with a line break or two.
-            still = opening.lstrip().startswith(seen) and len(moved.seen) - len(seen) <= 2
-            return moved if still and tokens[token] else None
+            still = text and opening.startswith(seen) and len(moved.seen) - len(seen) <= 2
+            rest = next(iter(moved._rests(False)), thinking.opening)
+            return moved if still and moved._allowance(rest) is not None else None
         reasons, answers = ([r for r in self._rests(h) if r[0] == token] for h in (False, True))
         if reasons and answers:
             return moved
-        forced = next(iter(reasons + answers), thinking.opening)
-        return ReasoningState(thinking, self.allowance, ending=bool(answers), forced=forced)
+        return self._reasoning(next(iter(reasons + answers), thinking.opening), bool(answers))
+
+    def _reasoning(self, forced: tuple[int, ...], ending: bool = False) -> ReasoningState:
+        allowance = self._allowance(forced) or 0
+        return ReasoningState(self.thinking, self.vocabulary, allowance, ending, forced)
+
+    def _allowance(self, rest: tuple[int, ...]) -> int | None:
+        """The thought pays for line breaks before the opening, and for a longer spelling of it."""
+        extra = max(self.drawn + len(rest) - len(self.thinking.opening), 0)
+        return self.thinking.allowance(self.max_tokens - extra, self.shortest_answer)
 
     def _rests(self, of_header: bool) -> list[tuple[int, ...]]:
         marker, text, rests = self.thinking.header if of_header else self.thinking.opening, b"", []
@@ -82,7 +125,12 @@ def starting_state(
 ) -> Undecided | ReasoningState | None:
     allowance = thinking.allowance(max_tokens, shortest_answer)
     if allowance is None:
-        return ReasoningState(thinking, 0, True, thinking.header) if thinking.header else None
+        header = thinking.header
+        return ReasoningState(thinking, vocabulary, 0, True, header) if header else None
     if thinking.opening:
-        return Undecided(thinking, allowance, vocabulary)
-    return ReasoningState(thinking, allowance)
+        return Undecided(thinking, vocabulary, max_tokens, shortest_answer)
+    return ReasoningState(thinking, vocabulary, allowance)
+
+
+def _text(tokens: tuple[int, ...], vocabulary: Vocabulary) -> bytes:
+    return b"".join(vocabulary.tokens[token] for token in tokens)

@@ -75,7 +75,9 @@ class ChatTemplate:
         syntax = chosen or syntax_in(self.text)
         self.syntax, self.is_fallback = syntax or HERMES, syntax is None
         self.abilities = find_abilities(self._try, self.text, syntax is not None)
-        written = f"{self.text} {self.syntax.sample} <tool_response></tool_response>"
+        own = self.markers(None)
+        marks = f"{self.syntax.sample} <tool_response></tool_response> {own.end if own else ''}"
+        written = f"{self.text} {marks}"
         controls = {
             token.content
             for token in tokenizer.added_tokens_decoder.values()
@@ -83,7 +85,6 @@ class ChatTemplate:
         }
         self._control = _any_of(controls)
         # An assistant's own reasoning may be inline, where the template looks for its markers.
-        own = self.markers(None)
         inline = {own.opening.strip(), own.end} if own and not own.header else set()
         self._control_for_assistant = _any_of(controls - inline)
         self._bos = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]

@@ -1,7 +1,9 @@
 """How a model marks its reasoning, how long it may go on, and whether a prompt has opened it."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from endstop.contract.errors import BadRequest
@@ -19,6 +21,10 @@ class Markers:
     end: str
     gap: str = ""
     """What lies between the end and the answer."""
+    before_end: str = ""
+    """The whitespace between a thought and the end."""
+    empty: str = ""
+    """The whitespace between the opening and the end where there is no thought."""
     header: str = ""
     """It starts every answer, with or without reasoning. Beside tools, their grammar has it."""
     answer_end: str = ""
@@ -36,7 +42,7 @@ MARKERS = {
             "<|start|>assistant",
             header="<|channel|>final<|message|>",
         ),
-        Markers("gemma4", "<|channel>thought\n", "<channel|>"),
+        Markers("gemma4", "<|channel>thought\n", "<channel|>", before_end="\n"),
         Markers(
             "granite",
             "Here is my thought process:",
@@ -44,7 +50,8 @@ MARKERS = {
             "\n",
             switch="thinking",
         ),
-        Markers("think", "<think>", "</think>", "\n\n"),
+        # Where a template doesn't show the whitespace, it is taken to be DeepSeek R1's.
+        Markers("think", "<think>", "</think>", "\n\n", before_end="\n", empty="\n\n"),
         Markers("mistral", "[THINK]", "[/THINK]"),
     )
 }
@@ -54,25 +61,54 @@ _GRANITE_3_3 = Markers(
 _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 """Thinking tokens, for a template that has no `reasoning_effort`. Higher efforts have no bound."""
 _TAIL_TOKENS = 16
+_THOUGHT = "endstop_thought"
 
 
 def markers_in(source: str, chosen: ReasoningStyle | None, render: Render) -> Markers | None:
     """The chosen style, or else the template's own, with the template's own whitespace."""
     if chosen in (None, "granite") and "<response></response>" in source:
         return _GRANITE_3_3
-    found = (m for m in MARKERS.values() if m.end.rstrip(":") in source and (m.header in source))
-    if (markers := MARKERS[chosen] if chosen else next(found, None)) != MARKERS["think"]:
-        return markers
-    answer = {"role": "assistant", "content": PROBE, "reasoning_content": "So"}
-    prompt = render([USER], None, enable_thinking=True)
-    whole = render([USER, answer], None, enable_thinking=True, add_generation_prompt=False)
-    _, end, gap = whole.partition(PROBE)[0].rpartition("</think>")
-    lead = whole.removeprefix(prompt).partition("<think>")[0]
-    return Markers(
-        "think",
-        lead * lead.isspace() + "<think>",
-        "</think>",
-        gap if end and not gap.strip() else "\n\n",
+    found = (each for each in MARKERS.values() if _is_named(each, source))
+    markers = MARKERS[chosen] if chosen else next(found, None)
+    return _with_whitespace(markers, render) if markers and not markers.header else markers
+
+
+def _is_named(markers: Markers, source: str) -> bool:
+    """One mark is enough: OLMo 3's template opens a thought and never shows its end."""
+    marks = (markers.opening.strip(), markers.end.rstrip(":"))
+    return markers.header in source and any(mark in source for mark in marks)
+
+
+def _with_whitespace(markers: Markers, render: Render) -> Markers:
+    """Read the whitespace from a past turn that has a thought, or else from an empty thought."""
+    opening, end = re.escape(markers.opening), re.escape(markers.end)
+    on, off = ({"enable_thinking": each, "thinking": each} for each in (True, False))
+    answer = {"role": "assistant", "content": PROBE, "reasoning_content": _THOUGHT}
+    function = {"name": "f", "arguments": {}}
+    call = answer | {"tool_calls": [{"id": "123456789", "type": "function", "function": function}]}
+    answered, called = (
+        render([USER, turn], None, add_generation_prompt=False, **on) for turn in (answer, call)
+    )
+    switched_off = render([USER], None, **off)
+
+    def first(default: str, *searches: tuple[str, str]) -> str:
+        found = (re.search(pattern, text) for pattern, text in searches)
+        return next((match[1] for match in found if match), default)
+
+    # Gemma 4's older templates show a thought only before a call. SmolLM3's shows only an empty
+    # one, whose last line break is the end's.
+    before_end = first(
+        markers.before_end,
+        (rf"{_THOUGHT}(\s*){end}", answered + called),
+        (rf"(\s?){end}\s*\Z", switched_off),
+    )
+    lead = answered.removeprefix(render([USER], None, **on))
+    return replace(
+        markers,
+        opening=first("", (rf"\A(\s*){opening}", lead)) + markers.opening,
+        before_end=before_end,
+        empty=first(before_end and markers.empty, (rf"{opening}(\s*){end}\s*\Z", switched_off)),
+        gap=first(markers.gap, (rf"{end}(\s*){PROBE}", answered), (rf"{end}(\s*)\Z", switched_off)),
     )
 
 
@@ -109,11 +145,18 @@ class Reasoning:
             # SentencePiece puts a space before whatever it is given.
             return tuple(ids[bool(ids) and vocabulary.tokens[ids[0]] == b" " :])
 
-        opening, closing, gap, header = map(
-            tokens, (markers.opening, markers.end, markers.gap, markers.header)
-        )
-        self._beside_tools = Thinking(opening, markers.end, closing, gap)
-        self._alone = replace(self._beside_tools, gap=gap + header, header=header)
+        def ending(before: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+            """The tokens up to the one that completes the end mark, and the tokens after it."""
+            if len(end := tokens(markers.end)) == 1:
+                return tokens(before) + end, tokens(markers.gap)
+            # A mark that is spelled out shares tokens with its neighbours, as in ">\n\n".
+            ids = tokens(before + markers.end + markers.gap)
+            texts = accumulate(vocabulary.tokens[token] for token in ids)
+            count = 1 + sum(markers.end.encode() not in text for text in texts)
+            return ids[:count], ids[count:]
+
+        self._opening, self._header = tokens(markers.opening), tokens(markers.header)
+        self._ending, self._empty_ending = ending(markers.before_end), ending(markers.empty)
 
     def after(self, prompt: Sequence[int], body: ChatBody, with_tools: bool) -> Thinking | None:
         """None if the reasoning is over."""
@@ -130,8 +173,9 @@ class Reasoning:
         budget: int | None = body.thinking_token_budget
         if body.thinking_token_budget < 0:
             budget = self._budgets.get(body.reasoning_effort or "")
-        thinking = replace(self._beside_tools if with_tools else self._alone, budget=budget)
-        return replace(thinking, opening=()) if opened else thinking
+        closing, gap = self._empty_ending if budget == 0 and not opened else self._ending
+        header = () if with_tools else self._header
+        return Thinking(() if opened else self._opening, end, closing, gap + header, budget, header)
 
 
 def refuse_budget(body: ChatBody) -> None:

@@ -111,6 +111,29 @@ def test_endless_reasoning_leaves_room_for_a_valid_answer(style, opened, max_tok
 
 
 @every_style
+@pytest.mark.parametrize("start", ["\n<", "\n\n<", "\n(t<", "(think)"])
+def test_the_thought_pays_for_every_token_before_it(style, start):
+    shape = Regex(r"[\n<think]*a{20}")
+    for max_tokens in range(20, 50):
+        _, answer, end = think(style, start, shape=shape, close=True, max_tokens=max_tokens)
+        assert answer.endswith("a" * 20), max_tokens
+        assert end.completion_tokens <= max_tokens
+
+
+@every_style
+def test_line_breaks_before_the_opening_take_nothing_from_a_budget(style):
+    assert think(style, "\n\n<", budget=5, max_tokens=80)[0] == "zzzzz"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("budget", range(2, 11))
+def test_a_budget_that_ends_inside_the_models_own_mark_finishes_it(budget, stream):
+    fields = {"opened": True, "budget": budget, "shape": Regex("ok"), "stream": stream}
+    reasoning, answer, end = think("spelled out", "hm>", **fields)
+    assert (reasoning, answer, end.reasoning_tokens) == ("hm", "ok", len("hm</think>\n"))
+
+
+@every_style
 def test_endless_reasoning_leaves_half_of_the_budget_for_free_text(style):
     reasoning, answer, end = think(style, "<", max_tokens=80)
     assert (bool(reasoning), answer, end.reason) == (True, "z" * 40, "length")

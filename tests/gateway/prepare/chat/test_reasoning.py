@@ -17,10 +17,9 @@ def thinking(server, **fields):
 
 def test_the_prompt_says_whether_the_block_is_open_closed_or_yet_to_come():
     server = rig(chat_template=THINKER)
-    opening, closing = with_markers().convert_tokens_to_ids(["<think>", "</think>"])
     unopened = thinking(server, thinking_token_budget=7)
-    assert (unopened.opening, unopened.closing, unopened.budget) == ((opening,), (closing,), 7)
-    assert with_markers().decode(unopened.gap) == "\n\n"
+    marks = map(with_markers().decode, (unopened.opening, unopened.closing, unopened.gap))
+    assert (*marks, unopened.budget) == ("<think>", "\n</think>", "\n\n", 7)
     assert thinking(server, chat_template_kwargs={"start": "open"}).opening == ()
     assert thinking(server, chat_template_kwargs={"start": "closed"}) is None
 
