@@ -17,59 +17,75 @@ WORDS = tl.constexpr(16)
 
 @triton.jit
 def decode(
-    words: tl.tensor, field: tl.tensor, zeros: tl.tensor, KIND: tl.constexpr, BITS: tl.constexpr
+    words: tl.tensor, both: tl.tensor, FIELD: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """Each word's field as float32, before its scale. A new kind of value is a branch here."""
+    """Each word's field as float32. `both` holds the scale and the zero point, as in `Stack`.
+
+    A new kind of value is a branch here. Every tensor must come from a load or a constant, or
+    Triton will decode in the load's layout and move the result through shared memory.
+    """
     if KIND == "fp8":
         # With the sign, exponent and mantissa in float32's places, only the bias is left to mend.
-        bits = (words << (24 - 8 * field) >> 4) & -0x78100000  # 0x87F00000
+        bits = (words << (24 - 8 * FIELD) >> 4) & -0x78100000  # 0x87F00000
         values = bits.to(tl.float32, bitcast=True) * 2.0**120
     elif KIND == "mxfp4":
-        bits = (words << (28 - 4 * field) >> 6) & -0x7E400000  # 0x81C00000
+        bits = (words << (28 - 4 * FIELD) >> 6) & -0x7E400000  # 0x81C00000
         values = bits.to(tl.float32, bitcast=True) * 2.0**126
     else:
         # A conversion from an integer is slower than memory. So the field stays where it is, as
         # the mantissa of a power of two in which its lowest bit is worth 1.
-        low, half = field * BITS % 16, field * BITS // 16 * 16
-        # The last term is 0, but not to the compiler. So `power` stays in a register, and the mask
-        # and the `or` are one instruction.
-        power = ((127 + 23 - low) << 23) + (tl.num_programs(0) == 1 << 30).to(tl.int32)
+        low, half = FIELD * BITS % 16, FIELD * BITS // 16 * 16
+        # The last term is 0 unless the scale is NaN, which the compiler can't know. So `power`
+        # stays in a register, and the mask and the `or` are one instruction.
+        power = ((127 + 23 - low) << 23) + (both == -1).to(tl.int32)
         bits = (words >> half) & ((15 if BITS == 4 else 255) << low) | power
-        values = bits.to(tl.float32, bitcast=True) - (power.to(tl.float32, bitcast=True) + zeros)
-    return values
+        zeros = power.to(tl.float32, bitcast=True) + (both & 255).to(tl.float32)
+        values = bits.to(tl.float32, bitcast=True) - zeros
+    return values * (both & -256).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def read_span(
+def read_field(
     values: tl.tensor,
     scales: tl.tensor,
     output: tl.tensor,
     step: tl.tensor,
     outputs: tl.tensor,
-    inputs: tl.tensor,
-    START: tl.constexpr,
+    FIELD: tl.constexpr,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, SPAN]: the part of a step from input START on, which lies in one group.
+    """[WORDS, outputs]: the weights in one field of a step's words.
 
-    With several scales for a row, Triton would pass the result through shared memory.
+    The compiler merges the fields' loads: those of the words, and those of the scales within each
+    SPAN of inputs. If fields were joined by a reshape, it would pass them through shared memory.
     """
-    if KIND == "dense":
-        row, column = output[:, None].to(tl.int64), step * STEP + tl.arange(0, STEP)[None, :]
-        weights = tl.load(values + row * inputs + column, (row < outputs) & (column < inputs), 0.0)
-    else:
-        row, group = output[:, None, None], (step * STEP + START) // GROUP
-        field = START // WORDS + tl.arange(0, SPAN // WORDS)[None, :, None]
-        place = (step * outputs + row) * WORDS + tl.arange(0, WORDS)[None, None, :]
-        words = tl.load(values + place, row < outputs)
-        both = tl.load(scales + group * outputs + row, row < outputs)
-        scale, zeros = (both & -256).to(tl.float32, bitcast=True), (both & 255).to(tl.float32)
-        weights = decode(words, field, zeros, KIND, 32 * WORDS // STEP) * scale
-        weights = tl.reshape(weights, (output.shape[0], SPAN))
-    return weights
+    output, group = output[None, :], (step * STEP + FIELD * WORDS // SPAN * SPAN) // GROUP
+    place = (step * outputs + output) * WORDS + tl.arange(0, WORDS)[:, None]
+    words = tl.load(values + place, output < outputs)
+    both = tl.load(scales + group * outputs + output, output < outputs)
+    return decode(words, both, FIELD, KIND, 32 * WORDS.value // STEP)
+
+
+@triton.jit
+def accumulate(
+    sums: tl.tuple,
+    sources: tl.tuple,
+    bands: tl.tuple,
+    rows: tl.tensor,
+    column: tl.tensor,
+    inputs: tl.tensor,
+    weights: tl.tensor,
+) -> tl.tuple:
+    """Each band's sums, plus the product of its inputs at `column` and their `weights`."""
+    added = ()
+    for band in tl.static_range(len(bands)):
+        inside = (bands[band] < rows) & (column < inputs)[None, :]
+        part = tl.load(sources[band] + column[None, :], inside, 0.0)
+        added += (tl.dot(part, weights, sums[band], input_precision="ieee"),)
+    return added
 
 
 @triton.jit(do_not_specialize=["rows", "fan_out", "steps", "groups", "add"])
@@ -95,54 +111,64 @@ def multiply(
     SPAN: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
+    BAND: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
     """A block of rows times a block of outputs, over one split of the inputs.
 
     `out` is [splits, rows, outputs]. With `experts`, each block has its own matrix, and
     `fan_out` rows in a run read the same row of `x`. Its rows are then its `members`, or without
-    those, only the row with its own number.
+    those, only the row with its own number. Each BAND of its rows is a product of its own.
     """
     block, split = tl.program_id(0), tl.program_id(2)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    row = block * ROWS + tl.arange(0, ROWS)
-    source = row
     if experts is not None:
         expert = tl.load(experts + block).to(tl.int64)
-        if members is None:
-            unused = expert == NO_EXPERT
-            row = tl.where(row == block * ROWS, block, rows)
-        else:
-            unused = tl.load(members + block * ROWS) >= rows
-            row = tl.load(members + row)
+        unused = expert == NO_EXPERT if members is None else tl.load(members + block * ROWS) >= rows
         if unused:
             return
-        source = row // fan_out
         values += expert * outputs * (inputs if KIND == "dense" else steps * WORDS)
         if scales is not None:
             scales += expert * outputs * groups
         if biases is not None:
             biases += expert * outputs
 
-    x += source.to(tl.int64)[:, None] * x_stride
-    share = (steps + tl.num_programs(2) - 1) // tl.num_programs(2)
-    # The weights are the left operand, which a matrix unit takes from registers, 64 rows at a time.
-    sums = tl.full([OUTPUTS, ROWS], 0, tl.float32)
-    for step in range(split * share, tl.minimum(split * share + share, steps)):
-        for start in tl.static_range(0, STEP, SPAN):
-            column = step * STEP + start + tl.arange(0, SPAN)[None, :]
-            part = tl.load(x + column, (row < rows)[:, None] & (column < inputs), 0.0)
-            weights = read_span(
-                values, scales, output, step, outputs, inputs, start, KIND, GROUP, SPAN, STEP
-            )
-            sums = tl.dot(weights.to(part.dtype), tl.trans(part), sums, input_precision="ieee")
+    bands, sources, sums = (), (), ()
+    for top in tl.static_range(0, ROWS, BAND):
+        row = block * ROWS + top + tl.arange(0, BAND)[:, None]
+        if members is not None:
+            row = tl.load(members + row)
+        elif experts is not None:
+            row = tl.where(row == block * ROWS, block, rows)
+        bands += (row,)
+        sources += (x + (row if experts is None else row // fan_out).to(tl.int64) * x_stride,)
+        sums += (tl.zeros([BAND, OUTPUTS], tl.float32),)
 
-    if biases is not None:
-        sums += tl.load(biases + output, (output < outputs) & (split == 0), 0.0)[:, None]
-    out += (split * rows + row).to(tl.int64)[None, :] * out_stride + output[:, None]
-    inside = (row < rows)[None, :] & (output < outputs)[:, None]
-    sums += tl.load(out, inside & (add != 0), 0.0)
-    tl.store(out, sums.to(out.dtype.element_ty), inside)
+    share = (steps + tl.num_programs(2) - 1) // tl.num_programs(2)
+    for step in range(split * share, tl.minimum(split * share + share, steps)):
+        if KIND == "dense":
+            column = step * STEP + tl.arange(0, STEP)
+            place = output[None, :].to(tl.int64) * inputs + column[:, None]
+            inside = (output < outputs)[None, :] & (column < inputs)[:, None]
+            weights = tl.load(values + place, inside, 0.0)
+            sums = accumulate(sums, sources, bands, rows, column, inputs, weights)
+        else:
+            for field in tl.static_range(STEP // WORDS):
+                weights = read_field(
+                    values, scales, output, step, outputs, field, KIND, GROUP, SPAN, STEP
+                )
+                column = step * STEP + field * WORDS + tl.arange(0, WORDS)
+                weights = weights.to(x.dtype.element_ty)
+                sums = accumulate(sums, sources, bands, rows, column, inputs, weights)
+
+    for band in tl.static_range(len(bands)):
+        total, row = sums[band], bands[band]
+        if biases is not None:
+            total += tl.load(biases + output, (output < outputs) & (split == 0), 0.0)[None, :]
+        target = out + (split * rows + row).to(tl.int64) * out_stride + output[None, :]
+        inside = (row < rows) & (output < outputs)[None, :]
+        total += tl.load(target, inside & (add != 0), 0.0)
+        tl.store(target, total.to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["splits", "add"])
@@ -183,13 +209,13 @@ def dequantise(
 ) -> None:
     """The matrix's rows from `first` up to `last`, as [last - first, inputs]."""
     step, row = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    for start in tl.static_range(0, STEP, SPAN):
-        weights = read_span(
-            values, scales, first + row, step, outputs, inputs, start, KIND, GROUP, SPAN, STEP
+    for field in tl.static_range(STEP // WORDS):
+        weights = read_field(
+            values, scales, first + row, step, outputs, field, KIND, GROUP, SPAN, STEP
         )
-        column = step * STEP + start + tl.arange(0, SPAN)[None, :]
-        inside = (first + row < last)[:, None] & (column < inputs)
-        tl.store(out + row[:, None] * inputs + column, weights.to(out.dtype.element_ty), inside)
+        column = step * STEP + field * WORDS + tl.arange(0, WORDS)[:, None]
+        inside = (first + row < last)[None, :] & (column < inputs)
+        tl.store(out + row[None, :] * inputs + column, weights.to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["fan_out"])

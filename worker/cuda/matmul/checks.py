@@ -51,7 +51,8 @@ class Checks:
 def check_linear(projection: Projection, dtype: torch.dtype, device: torch.device) -> None:
     sample = _sample(projection)
     stack = Stack.of(sample, dtype, device)
-    counts = [*(tile.rows - 1 for tile in products.tiles(dtype)), products.MOST_PACKED_ROWS + 1]
+    tiles = products.tiles(dtype, stack.layout)
+    counts = [*(tile.rows - 1 for tile in tiles), products.MOST_PACKED_ROWS + 1]
     for rows, out_type in itertools.product(counts, {dtype, torch.float32}):
         x = _inputs(rows, stack.layout, dtype, device)
         expected = _reference(x, sample)
@@ -63,7 +64,7 @@ def check_linear(projection: Projection, dtype: torch.dtype, device: torch.devic
 
 def check_experts(projection: Projection, dtype: torch.dtype, device: torch.device) -> None:
     stack, samples = _two_experts(projection, dtype, device)
-    for tile in (None, *products.tiles(dtype)):
+    for tile in (None, *products.tiles(dtype, stack.layout)):
         x = _inputs(tile.rows + 1 if tile else 2, stack.layout, dtype, device)
         chosen = (torch.arange(len(x), device=device) % 3 == 0).int()
         blocks = Blocks.sorted(chosen, 2, tile) if tile else Blocks.unsorted(chosen)

@@ -69,7 +69,8 @@ class GroupedExperts:
         if len(chosen) <= self._count // 4:  # So few seldom share an expert.
             blocks = Blocks.unsorted(chosen)
         else:  # With room for half as many again as the mean, most experts are read once.
-            tile = tile_for(3 * len(chosen) // (2 * self._count), x.dtype)
+            rows = 3 * len(chosen) // (2 * self._count)
+            tile = tile_for(rows, x.dtype, self._gate_up.layout, self._down.layout)
             blocks = Blocks.sorted(chosen, self._count, tile)
         inner = _gated(routed_product(x, self._gate_up, blocks), self._glu)
         return routed_parts(inner, self._down, blocks)

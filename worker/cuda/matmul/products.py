@@ -22,6 +22,13 @@ _WIDENED_WEIGHTS = 2**25
 _WIDENED_OUTPUTS = 64
 _MOST_SPLITS = 16
 _LEAST_STEPS = 4  # in a split, so that its loads overlap its arithmetic
+_PACKED_BAND = 32
+"""The most rows in one product with decoded weights. Below 64, Triton uses `mma` on every card.
+
+The newer instructions run asynchronously, and Triton is wrong with both. On Hopper it overwrites
+registers that a `wgmma` still reads (triton#9433), and on Blackwell it mishandles two products
+that share their sums (triton#10821).
+"""
 _SUM_BLOCK = 512
 _BLOCK = 1024
 
@@ -45,13 +52,17 @@ _TILES = (
 )
 
 
-def tiles(dtype: torch.dtype) -> tuple[Tile, ...]:
-    """No matrix unit multiplies float32 exactly, so it has no use for a large tile."""
-    return _TILES[:1] if dtype == torch.float32 else _TILES
+def tiles(dtype: torch.dtype, *layouts: StackLayout) -> tuple[Tile, ...]:
+    """Those that suit all of these matrices."""
+    if dtype == torch.float32:  # No matrix unit multiplies it exactly, so a large tile is no use.
+        return _TILES[:1]
+    # With packed weights, the largest tile takes longer to compile than the others together.
+    return _TILES if all(layout.kind == "dense" for layout in layouts) else _TILES[:-1]
 
 
-def tile_for(rows: int, dtype: torch.dtype) -> Tile:
-    return next((tile for tile in tiles(dtype) if tile.rows >= rows), tiles(dtype)[-1])
+def tile_for(rows: int, dtype: torch.dtype, *layouts: StackLayout) -> Tile:
+    choices = tiles(dtype, *layouts)
+    return next((tile for tile in choices if tile.rows >= rows), choices[-1])
 
 
 class Blocks(NamedTuple):
@@ -88,7 +99,7 @@ def product(
     elif by_torch and len(x) > MOST_PACKED_ROWS:
         _multiply_widened(x, stack, out, add)
     else:
-        tile = tile_for(len(x), x.dtype)
+        tile = tile_for(len(x), x.dtype, layout)
         splits = splits or _splits(layout, tile, cdiv(len(x), tile.rows))
         if splits == 1:
             _multiply(x, stack, out[None], tile, add)
@@ -186,9 +197,6 @@ def _multiply(
 ) -> None:
     layout, (splits, rows, _) = stack.layout, parts.shape
     count = len(blocks.experts) if blocks else cdiv(rows, tile.rows)
-    # Given two products in a step, Triton gives each warp its own outputs. Given one and many
-    # rows, it has several warps decode the same weights.
-    longest_span = layout.step // (2 if tile.rows >= 64 and layout.kind != "dense" else 1)
     kernels.multiply[count, cdiv(layout.outputs, tile.outputs), splits](
         *(x, stack.values, stack.scales, stack.biases),
         *((blocks.members, blocks.experts) if blocks else (None, None)),
@@ -196,10 +204,11 @@ def _multiply(
         steps=layout.steps,
         groups=layout.groups,
         ROWS=tile.rows,
+        BAND=tile.rows if layout.kind == "dense" else min(tile.rows, _PACKED_BAND),
         OUTPUTS=tile.outputs,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **_arguments(layout, longest_span),
+        **_arguments(layout),
     )
 
 
@@ -220,20 +229,20 @@ def _multiply_widened(x: torch.Tensor, stack: Stack, out: torch.Tensor, add: boo
         kernels.dequantise[layout.steps, cdiv(last - first, _WIDENED_OUTPUTS)](
             *(stack.values, stack.scales, wide, first, last),
             OUTPUTS=_WIDENED_OUTPUTS,
-            **_arguments(layout, layout.step),
+            **_arguments(layout),
         )
         _addmm(x, wide[: last - first], out[:, first:last], add)
     if stack.biases is not None:
         out += stack.biases
 
 
-def _arguments(layout: StackLayout, longest_span: int) -> dict[str, Any]:
+def _arguments(layout: StackLayout) -> dict[str, Any]:
     return {
         "outputs": layout.outputs,
         "inputs": layout.inputs,
         "KIND": layout.kind,
         "GROUP": layout.group,
-        "SPAN": gcd(layout.group, longest_span),
+        "SPAN": gcd(layout.group, layout.step),
         "STEP": layout.step,
     }
 
