@@ -32,6 +32,8 @@ class TorchBackend:
     description = "the CPU with plain torch"
     asynchronous = False
     """Whether the device computes while the host goes on."""
+    batch_invariant = True
+    """Whether a token's logits are the same in a pass of any size, to float32's rounding."""
     computes_in_float32 = False
     """Whatever the type that the weights are kept in."""
     has_bfloat16_dot = False

@@ -156,7 +156,12 @@ class CacheManager:
 
     def begin_pass(self, sequences: list[S]) -> dict[S, int]:
         """Say which of them can be in the next pass, and with how many tokens at most."""
-        return {sequence: sequence.pending for sequence in sequences}
+        limits = {sequence: sequence.pending for sequence in sequences}
+        for each in sequences:
+            # A repeat will start from the cache, so the first run starts a chunk there too.
+            if each.repeatable and each.computed < each.longest_hit:
+                limits[each] = each.longest_hit - each.computed
+        return limits
 
     def recurrence(self, sequence: Sequence, draft: int) -> Recurrence:
         return NO_RECURRENCE

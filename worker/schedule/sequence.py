@@ -22,6 +22,8 @@ class Sequence:
         """If it scores, it needs the logits of each token from here, so those aren't reused."""
         self.cached_tokens: int | None = None
         """How many tokens the prefix cache spared it when it first ran."""
+        self.repeatable = False
+        """Whether its passes must be the same each time that it runs alone."""
         self.group = group
         """The call that it belongs to. Groups share the batch evenly when it is full."""
         self.overtaken = 0
@@ -50,6 +52,11 @@ class Sequence:
     def last_boundary(self) -> int:
         """The last page boundary before its last token."""
         return (len(self.tokens) - 1) // PAGE * PAGE
+
+    @property
+    def longest_hit(self) -> int:
+        """The most tokens that cached pages can spare it. The last token is always computed."""
+        return min(len(self.tokens) // PAGE * PAGE, len(self.tokens) - 1)
 
     def fork(self) -> Self:
         """A sequence of the same tokens, which holds no memory yet."""

@@ -39,7 +39,7 @@ class DeviceLookahead(Lookahead):
         self._results_at = 0.0
 
     def launch_after(self, last: Pass, submitted: list[Submitted]) -> Pass | None:
-        if drafter := self._sampling.drafter:
+        if drafter := self._sampling.drafter_for(last.work):
             tokens = last.tokens
             # How far a draft takes its choice isn't known until its samples are read.
             self._stalling = bool(last.drafts) or drafter.is_worth_a_stall(tokens)

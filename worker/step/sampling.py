@@ -39,9 +39,13 @@ class SampledDecoding:
         self._pacer = pacer
         jobs.on_retire.append(self._forget)
 
+    def drafter_for(self, work: list[tuple[Choice, int]]) -> Drafter | None:
+        """Drafts depend on timing, so a pass that has to repeat gets none."""
+        return None if len(work) == 1 and work[0][0].repeatable else self.drafter
+
     def propose(self, work: list[tuple[Choice, int]]) -> dict[Choice, list[int]]:
         """Drafts to add to a pass that computes this many tokens of each choice."""
-        if not self.drafter:
+        if not (drafter := self.drafter_for(work)):
             return {}
         decoding = [
             choice
@@ -54,7 +58,7 @@ class SampledDecoding:
         tokens = sum(count for _, count in work)
         scheduler = self._jobs.scheduler
         room = scheduler.max_outputs - sum(n if each.scores_prompt else 1 for each, n in work)
-        drafts = self.drafter.propose(decoding, tokens, room, scheduler.reserve)
+        drafts = drafter.propose(decoding, tokens, room, scheduler.reserve)
         self._meter.draft_tokens += sum(map(len, drafts.values()))
         return drafts
 

@@ -39,8 +39,10 @@ class Stepper:
         adapters: Sequence[str] = (),
         asynchronous: bool = False,
         check_device: Callable[[Exception], None] = lambda error: None,
+        batch_invariant: bool = True,
     ) -> None:
-        """An `asynchronous` device computes while the host goes on."""
+        """The last three arguments are the backend's, and `TorchBackend` describes them."""
+        self._batch_invariant = batch_invariant
         self.scheduler = scheduler
         self.model = model
         self.meter = Meter()
@@ -75,6 +77,7 @@ class Stepper:
         with self._jobs.isolating(job):
             first = self._jobs.start(job, job.request.choices[0])
             first.scores_prompt = job.request.score_prompt
+            first.repeatable = job.request.sampling.seed is not None and not self._batch_invariant
             self.scheduler.add(first)
 
     def cancel(self, job: Job) -> None:

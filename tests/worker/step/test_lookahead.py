@@ -9,7 +9,7 @@ from endstop.worker.decode.choice import Choice
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.step.jobs import Job
 from tests.worker.engines import run
-from tests.worker.step.hash_model import FULL, HYBRID, Overruling, Prophet, hash_stepper
+from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, Overruling, Prophet, hash_stepper
 from tests.worker.step.test_any_order import outcome
 
 REQUEST = Request("r", (1, 2, 3), 30, sampling=Sampling(seed=1), stops=Stops(ignore_eos=True))
@@ -50,6 +50,32 @@ def test_the_device_is_stalled_for_drafts_only_while_they_pay(wrong, least, most
     stepper.sampling.drafter = Drafter(Prophet(replies, wrong), [1000.0] * 257)
     assert run(stepper, request)[0].choices[0].tokens == replies["r", 0]
     assert least <= 1 - stepper.model.fed / len(stepper.model.passes) <= most
+
+
+@pytest.mark.parametrize("layout", [FULL, WINDOWED, HYBRID])
+@pytest.mark.parametrize("length", [1, 5, 16, 17, 48, 70, 300, 512])
+def test_a_seeded_request_that_runs_alone_repeats_its_passes(layout, length):
+    """A GPU rounds by the size of a pass, which neither drafts nor the prefix cache may change."""
+    request = replace(REQUEST, prompt=tuple(n % 7 for n in range(length)), max_tokens=20)
+    reply = run(hash_stepper(layout), request)[0].choices[0].tokens
+    guesser = Prophet({("r", 0): reply}, 0)
+    stepper = hash_stepper(layout, guesser=guesser, asynchronous=True, batch_invariant=False)
+    passes, runs = stepper.model.passes, []
+    for _ in range(3):
+        passes.clear()
+        assert run(stepper, request)[0].choices[0].tokens == reply
+        runs.append(passes.copy())
+    cold, warm, again = runs
+    assert warm == again == cold[-len(warm) :]
+    assert (len(warm), stepper.model.fed) == (20, 3 * 19)
+
+
+@pytest.mark.parametrize("seeds", [(None,), (1, 2)])
+def test_other_requests_keep_their_drafts(seeds):
+    guesser = Prophet({("r", 0): [1] * 30}, 0)
+    stepper = hash_stepper(FULL, guesser=guesser, asynchronous=True, batch_invariant=False)
+    run(stepper, *(replace(REQUEST, sampling=Sampling(seed=seed)) for seed in seeds))
+    assert stepper.meter.draft_tokens
 
 
 def test_a_pass_never_has_more_rows_of_logits_than_the_memory_trial_had():
