@@ -1,5 +1,6 @@
 """The backend for NVIDIA GPUs: the Triton kernels, in CUDA graphs."""
 
+import gc
 from collections.abc import Sequence
 
 import torch
@@ -31,6 +32,7 @@ _HIGHEST_SHARE = 0.95  # The graphs and CUDA itself need the rest.
 class TritonBackend(TorchBackend):
     device = torch.device("cuda")
     asynchronous = True
+    batch_invariant = False
 
     def dtype(self, stored: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if self.options.dtype == "auto" else super().dtype(stored)
@@ -42,6 +44,9 @@ class TritonBackend(TorchBackend):
         card.check_device(error)
 
     def free_memory(self) -> int:
+        # An earlier model of this process holds its memory until it is collected.
+        gc.collect()
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
     def read_weights(self, weights: WeightReader) -> None:
@@ -59,13 +64,16 @@ class TritonBackend(TorchBackend):
             self._layers = ModuleLayers(weights, linears)
 
     def default_pool_bytes(self, free: int, one_context: int) -> int:
-        """Our share of the card, less what torch has reserved after a trial of the largest step."""
+        """Our share of the card, less the weights and the working memory of the largest step."""
         torch.cuda.empty_cache()
+        tokens = min(self.max_tokens, self._limits.context)
         try:
-            self._try_largest_step()
+            self._try_largest_step(tokens)
         except torch.OutOfMemoryError:
             return 0
-        return min(self._unreserved())
+        # Torch has also reserved the trial's pages and slot, whose place the pool takes.
+        pages = pages_for(tokens) * self.page_bytes(self._layout, self._linears.dtype)
+        return min(self._unreserved()) + pages + self._layout.slot_bytes
 
     def ways_to_make_room(self) -> list[str]:
         free, share = self._unreserved()
@@ -79,8 +87,7 @@ class TritonBackend(TorchBackend):
         free, total = torch.cuda.mem_get_info(self.device)
         return free, int(total * self.options.gpu_memory_utilization) - torch.cuda.memory_reserved()
 
-    def _try_largest_step(self) -> None:
-        tokens = min(self.max_tokens, self._limits.context)
+    def _try_largest_step(self, tokens: int) -> None:
         rows = most_outputs(self.max_sequences, self.max_tokens)
         batch = Batch.dummy(tokens, len(self._layout.groups), rows)
         model = self.uncaptured_model(self._layout, pages_for(tokens), 1)

@@ -1,7 +1,9 @@
 """A pass as one upload and one replay of a CUDA graph."""
 
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
 
@@ -75,12 +77,15 @@ class Recorder:
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
+        # cuBLAS has a workspace for each stream, which is freed with any graph that was captured
+        # there. On torch's shared stream, another model's end would free ours (pytorch#193402).
+        self._stream = torch.cuda.Stream()
 
     def __call__(self, run: Pass) -> Pass:
         graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local")
+        capture = torch.cuda.graph(graph, self._memory, self._stream, "thread_local")
         # The outer block restores the stream, which a failed capture doesn't.
-        with torch.cuda.stream(torch.cuda.current_stream()), capture:
+        with _no_collection(), torch.cuda.stream(torch.cuda.current_stream()), capture:
             result = run()
 
         def replay() -> torch.Tensor:
@@ -88,3 +93,15 @@ class Recorder:
             return result
 
         return replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting another model's graph in the middle of a capture spoils it (pytorch#161037)."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -18,19 +18,19 @@ _TILE = 8192
 
 class DeviceRows(NamedTuple):
     masks: torch.Tensor
-    options: torch.Tensor
+    settings: torch.Tensor
     adjustments: Adjustments
 
 
 class TritonSampler(Sampler):
     def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
-        masks, options, adjustments = self.send(rows)
+        masks, settings, adjustments = self.send(rows)
         tiles = cdiv(self._width, _TILE)
         scratch = logits.new_empty(len(rows), tiles * _TILE)
         tokens = logits.new_empty(len(rows), dtype=torch.int64)
         with adjusted(logits, adjustments):
             kernels.sample[(len(rows),)](
-                *(logits, masks, options, scratch, tokens),
+                *(logits, masks, settings, scratch, tokens),
                 *(logits.stride(0), masks.stride(0), self._width, _TILE, next_power_of_2(tiles)),
                 num_warps=16,
             )
@@ -38,7 +38,7 @@ class TritonSampler(Sampler):
 
     def send(self, rows: Sequence[Row]) -> DeviceRows:
         """The host's share of the work."""
-        masks, options, width = [self._usable], list[float](), self._width
+        masks, settings, width = [self._usable], list[float](), self._width
         numbers = {id(None): 0}  # Replies at one place in a grammar share a mask.
         for row in rows:
             s, number = row.sampling, numbers.setdefault(id(row.mask), len(masks))
@@ -46,13 +46,13 @@ class TritonSampler(Sampler):
                 masks.append(row.mask[: len(self._usable)])
             temperature = 0 if s.temperature < GREEDY_BELOW else min(s.temperature, HUGE)
             top_k = s.top_k if 0 < s.top_k < width else 0
-            options += (temperature, s.min_p, top_k, s.top_p, row.uniform, number)
+            settings += (temperature, s.min_p, top_k, s.top_p, row.uniform, number)
         # Masks are megabytes, so they are gathered straight into the memory that the device reads.
         shape, pinned = (len(masks), len(self._usable)), self._device.type == "cuda"
         stacked = torch.empty(shape, dtype=torch.int32, pin_memory=pinned)
         np.concatenate(masks, out=stacked.numpy().reshape(-1))
         return DeviceRows(
             upload(stacked, self._device),
-            self._tensor(options, np.float64),
+            self._tensor(settings, np.float64),
             self._penalties.prepare(rows),
         )

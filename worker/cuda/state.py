@@ -1,6 +1,6 @@
 """The pages and the recurrent slots on the device, and one pass's use of them."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -34,10 +34,11 @@ class TritonState(TorchState):
         limits: Limits,
     ) -> None:
         super().__init__(layout, pages, 0, dtype, device)
-        self.limits, self._heads = limits, heads
+        self.limits = limits
         self.tables = Mirror(device, len(layout.groups) * limits.spans, pages_for(limits.context))
         """The page tables. A step sends only the entries that its tokens are written to."""
-        self.packing = lru_cache(2 * len(BUCKETS))(self._packing)
+        # A cached method would be a reference cycle, which would keep the pages after their use.
+        self.packing = lru_cache(2 * len(BUCKETS))(partial(_packing, layout, heads, dtype, limits))
         self.states: dict[int, torch.Tensor] = {}
         self.logs: dict[int, torch.Tensor] = {}
         """Value heads share their queries and keys here, so a slot is within `slot_bytes`."""
@@ -54,10 +55,13 @@ class TritonState(TorchState):
         packing = self.packing(padded_size(len(batch.tokens)))
         return packing.pack(batch, starts.reshape(-1, groups).T)
 
-    def _packing(self, size: int) -> Packing:
-        like = (self._heads, self.pages.dtype, size, self.limits.spans)
-        cuts = {shape: Cut(shape, *like) for shape in dict.fromkeys(self.layout.kv.values())}
-        return Packing(size, len(self.layout.groups), cuts)
+
+def _packing(
+    layout: StateLayout, heads: int, dtype: torch.dtype, limits: Limits, size: int
+) -> Packing:
+    shapes = dict.fromkeys(layout.kv.values())
+    cuts = {shape: Cut(shape, heads, dtype, size, limits.spans) for shape in shapes}
+    return Packing(size, len(layout.groups), cuts)
 
 
 def _width(shape: DeltaShape) -> int:

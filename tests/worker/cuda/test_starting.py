@@ -1,92 +1,37 @@
 """Published models start on stand-ins for rented cards, or fail with advice that would help."""
 
+import gc
 import json
-import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from endstop.contract.errors import StartupError
 from endstop.worker import loading
 from endstop.worker.cuda import card
 from endstop.worker.cuda.backend import TritonBackend
+from endstop.worker.cuda.graphs import Recorder
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PAGE
+from tests.worker.cuda.card import CARD_24, GIB, H100, Card
 from tests.worker.cuda.meta import divert_launches
 from tests.worker.engines import BYTES
 from tests.worker.model.outlines import PUBLISHED
 
-GIB = 2**30
-# What torch reports as the total of an L4, the least of the cards that are sold as 24 GB.
-CARD_24, H100 = int(21.95 * GIB), int(79.1 * GIB)
-_CONTEXT_BYTES = GIB // 2
-_ALLOCATOR_WASTE = 1.25  # of all but the weights
-
-
-class Card(TorchDispatchMode):
-    """Counts meta tensors as torch's allocator would: it keeps the most that it has ever held."""
-
-    def __init__(self, total, patch):
-        super().__init__()
-        self.total, self._sizes = total, {}
-        self._held = self._floor = self._peak = 0
-        patch.setattr(torch.cuda, "memory_reserved", self.reserved)
-        patch.setattr(torch.cuda, "mem_get_info", lambda _: (self.free(), self.total))
-        patch.setattr(torch.cuda, "empty_cache", self.empty_cache)
-        patch.setattr(torch.cuda, "synchronize", lambda: None)
-
-    def reserved(self):
-        return self._floor + int((self._peak - self._floor) * _ALLOCATOR_WASTE)
-
-    def free(self):
-        return self.total - _CONTEXT_BYTES - self.reserved()
-
-    def empty_cache(self):
-        self._floor = self._peak = self._held
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            storage = tensor.untyped_storage()
-            if tensor.is_meta and id(storage) not in self._sizes:
-                self._sizes[id(storage)] = storage.nbytes()
-                self._held += storage.nbytes()
-                weakref.finalize(storage, self._release, id(storage))
-        self._peak = max(self._peak, self._held)
-        return result
-
-    def _release(self, key):
-        self._held -= self._sizes.pop(key)
-
 
 @pytest.fixture
 def start(monkeypatch, tmp_path):
-    def start(name, total, **options):
-        fake, read = Card(total, monkeypatch), TritonBackend.read_weights
+    def start(name, total, layers=None, **options):
+        start.card = Card(monkeypatch, total)
         config = json.loads(PUBLISHED[name].read_bytes())["config"]
+        config |= {"num_hidden_layers": layers} if layers else {}
         (tmp_path / "config.json").write_text(json.dumps(config))
-
-        def read_onto_the_card(backend, weights):
-            fake.__enter__()
-            read(backend, weights)
-
         divert_launches(monkeypatch, lambda *_, **__: None)
-        monkeypatch.setattr(torch, "Generator", lambda _, real=torch.Generator: real())
-        monkeypatch.setattr(loading, "use_gpu", lambda asked: True)
-        monkeypatch.setattr(TritonBackend, "device", torch.device("meta"))
-        monkeypatch.setattr(TritonBackend, "read_weights", read_onto_the_card)
         monkeypatch.setattr("endstop.worker.cuda.graphs.BUCKETS", (1, 512))
-        monkeypatch.setattr("endstop.worker.backend.DEFAULT_MAX_NUM_SEQS", {"meta": 256})
-        monkeypatch.setattr("endstop.worker.backend.DEFAULT_MAX_NUM_BATCHED_TOKENS", {"meta": 4096})
         options = {"load_format": "dummy", "enforce_eager": True, "drafts": False} | options
-        try:
+        with start.card:
             loaded = loading.load(tmp_path, BYTES, WorkerOptions(**options))
-        finally:
-            if fake.reserved():
-                fake.__exit__(None, None, None)
-        assert fake.free() > 0
+        assert start.card.free() > 0
         return loaded.stepper.scheduler.pool.size * PAGE
 
     return start
@@ -102,6 +47,40 @@ def start(monkeypatch, tmp_path):
 )
 def test_a_model_starts_with_the_defaults_and_room_to_work(start, name, total, tokens):
     assert tokens <= start(name, total) < 2 * tokens
+
+
+def test_the_pool_gets_the_pages_of_the_sizing_trial(start, monkeypatch):
+    """More layers add to the trial's pages, and leave its working memory as it was."""
+    unpooled = []
+
+    def measure(backend, *sizes, real=TritonBackend.default_pool_bytes):
+        weights, room = start.card.held, real(backend, *sizes)
+        assert start.card.held - weights < 2**20
+        unpooled.append(0.9 * CARD_24 - weights - room)
+        return room
+
+    monkeypatch.setattr(TritonBackend, "default_pool_bytes", measure)
+    monkeypatch.setattr("tests.worker.cuda.card._ALLOCATOR_WASTE", 1)
+    gc.disable()  # The trial's pages must go without a collection.
+    try:
+        for layers in (2, 4):
+            start("llama-3.1-8b", CARD_24, layers)
+    finally:
+        gc.enable()
+    assert unpooled[0] == pytest.approx(unpooled[1], abs=2**20)
+
+
+def test_each_model_captures_on_a_stream_of_its_own_with_no_collection(monkeypatch):
+    fake = Card(monkeypatch, CARD_24)
+    first, second = Recorder(), Recorder()
+    for record in (first, first, second):
+        record(lambda: None)
+    with pytest.raises(RuntimeError, match="capturing"):
+        second(torch.cuda.synchronize)
+    assert gc.isenabled()
+    (a, b, c, d), collecting = zip(*fake.captures, strict=True)
+    assert None is not a is b is not c is d
+    assert not any(collecting)
 
 
 @pytest.mark.parametrize(

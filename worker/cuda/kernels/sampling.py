@@ -11,7 +11,7 @@ a range. Weights are from 0 to 1, so their bits are in the same order as they ar
 import triton
 import triton.language as tl
 
-OPTION_FIELDS = tl.constexpr(6)
+SETTING_FIELDS = tl.constexpr(6)
 """Temperature (0 is greedy), `min_p`, `top_k` (0 is all), `top_p`, the uniform number, the mask."""
 _BINS = tl.constexpr(16)
 _NARROW = tl.constexpr(1024)
@@ -92,7 +92,7 @@ def find(weights: tl.tensor, point: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def sample(
     logits: tl.tensor,
     masks: tl.tensor,
-    options: tl.tensor,
+    settings: tl.tensor,
     scratch: tl.tensor,
     tokens: tl.tensor,
     logit_stride: tl.tensor,
@@ -105,10 +105,10 @@ def sample(
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     logits += row * logit_stride
     scratch += row * tl.cdiv(width, TILE) * TILE
-    options += row * OPTION_FIELDS
-    mask = masks + tl.load(options + 5).to(tl.int64) * mask_stride
-    temperature, floor = tl.load(options).to(tl.float32), tl.load(options + 1).to(tl.float32)
-    top_k, top_p = tl.load(options + 2).to(tl.float32), tl.load(options + 3).to(tl.float32)
+    settings += row * SETTING_FIELDS
+    mask = masks + tl.load(settings + 5).to(tl.int64) * mask_stride
+    temperature, floor = tl.load(settings).to(tl.float32), tl.load(settings + 1).to(tl.float32)
+    top_k, top_p = tl.load(settings + 2).to(tl.float32), tl.load(settings + 3).to(tl.float32)
 
     tops, places = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.int32)
     nans = tl.zeros([TILE], tl.int32)
@@ -153,7 +153,7 @@ def sample(
         _, scores = read_scores(logits, masks, mask, start + lane, width)
         weights = tl.exp((scores - best) / temperature)
         sums = tl.where(tile == start // TILE, tl.sum(weights * (weights >= floor), 0), sums)
-    found, point = find(sums, tl.load(options + 4) * tl.sum(sums.to(tl.float64), 0), TILES_P2)
+    found, point = find(sums, tl.load(settings + 4) * tl.sum(sums.to(tl.float64), 0), TILES_P2)
     _, scores = read_scores(logits, masks, mask, found * TILE + lane, width)
     weights = tl.exp((scores - best) / temperature)
     offset, point = find(weights * (weights >= floor), point, TILE)
