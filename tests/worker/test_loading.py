@@ -13,6 +13,7 @@ from endstop.worker.model.architectures import check_supported, context_length
 from endstop.worker.options import WorkerOptions
 from endstop.worker.resources import free_memory, usable_cores
 from tests.worker.engines import BYTES, greedy, run, stepper_for, tiny_config
+from tests.worker.model.families import GRANITE4
 
 ON_ANOTHER_CPU = """
 import sys
@@ -22,6 +23,10 @@ loaded = load(Path(sys.argv[1]), BYTES, WorkerOptions(device="cpu"))
 print(loaded.summary)
 print(run(loaded.stepper, greedy(range(40)))[0].choices[0].tokens)
 """
+
+
+def granite4(**fields):
+    return tiny_config("granitemoehybrid", **GRANITE4 | fields)
 
 
 def test_a_cpu_without_avx2_falls_back_to_torch_and_says_the_same(tiny_llama):
@@ -44,11 +49,18 @@ def test_a_cpu_without_avx2_falls_back_to_torch_and_says_the_same(tiny_llama):
         (lambda: AutoConfig.for_model("jamba"), "jamba"),
         (lambda: AutoConfig.for_model("t5"), "t5"),
         (lambda: tiny_config("gemma3_text", use_bidirectional_attention=True), "both directions"),
+        (lambda: granite4(layer_types=["mamba", "attention"]), "has Mamba layers"),
+        (lambda: granite4(num_local_experts=4, num_experts_per_tok=2), "has experts"),
     ],
 )
 def test_what_cannot_be_served_exactly_is_refused_by_name(config, cause):
     with pytest.raises(Unservable, match=cause):
         check_supported(config())
+
+
+def test_granite_4_is_refused_in_float16_which_its_activations_overflow(tiny_model):
+    with pytest.raises(StartupError, match="can't run in float16"):
+        stepper_for(tiny_model("granite4"), cpu_kernels="off", dtype="float16")
 
 
 def test_longrope_is_served_only_up_to_where_its_positions_change():

@@ -57,7 +57,7 @@ FAMILIES = {
     "gpt_neox": Family(norms=None),
     "gpt_oss": Family(),
     "granite": Family(),
-    "granitemoehybrid": Family(),
+    "granitemoehybrid": Family(overflows_float16=True),
     "llama": Family(),
     "ministral": Family(),
     "ministral3": Family(window_in_config=True),

@@ -33,8 +33,9 @@ TARGETS = {
     "mixtral": ["q_proj", "v_proj"],
     "glm4": ["q_proj", "gate_up_proj"],
     "qwen3_5": ["in_proj_z", "q_proj"],
+    "granite4": ["k_proj", "input_linear"],
 }
-SLOW = ("qwen3", "gemma3", "gpt_neox", "mixtral", "glm4", "gemma")
+SLOW = ("qwen3", "gemma3", "gpt_neox", "mixtral", "glm4", "gemma", "granite4")
 PROMPT = random.Random(0).choices(range(256), k=37)
 KERNELS = pytest.mark.parametrize("kernels", ["on", "off"])
 
