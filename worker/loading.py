@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from endstop.contract.errors import StartupError, Unservable
+from endstop.contract.errors import StartupError
 from endstop.contract.guide import GrammarSource
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.backend import TorchBackend
@@ -184,12 +184,12 @@ def open_weights(
     else:
         tensors = TensorFiles(layout.files(folder), backend.device)
     if layout is MISTRAL:
-        if stored_format:
-            raise Unservable(f"the worker can't read {layout.single_file} as {stored_format.name}")
-        tensors = MistralTensors(tensors, outline.config.head_dim)
+        tensors = MistralTensors(tensors, outline.config.head_dim, stored_format)
     rounding = None if stored_format else ROUNDINGS.get(options.quantization or "")
     adapters = [read_adapter(name, path) for name, path in options.adapters]
-    return WeightReader(outline, tensors, dtype, stored_format, rounding, adapters)
+    weights = WeightReader(outline, tensors, dtype, stored_format, rounding, adapters)
+    weights.check_names()
+    return weights
 
 
 def _stored_dtype(folder: Path, config: Any, backend: TorchBackend) -> torch.dtype:

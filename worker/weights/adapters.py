@@ -27,8 +27,11 @@ _VARIANTS = (
 )
 # Other ways to start training, such as PiSSA, change the base model's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-# PEFT adapts an image encoder's layers too, if their names match. No request runs those.
-_NEVER_RUN = re.compile(r"(.*\.)?(vision_tower|multi_modal_projector)\.")
+# PEFT adapts an image or audio encoder's layers too, if their names match. No request runs those.
+_NEVER_RUN = re.compile(
+    r"(.*\.)?(vision_tower|vision_model|visual|audio_tower"
+    r"|multi_modal_projector|connector|embed_vision|embed_audio)\."
+)
 _HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
 

@@ -14,7 +14,9 @@ Tensors = Mapping[str, torch.Tensor]
 """By `plain_name`."""
 
 _HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
-_WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|transformer|gpt_neox)\.)+")
+_WRAPPERS = re.compile(
+    r"^(?:(?:base_model|model|language_model|text_model|transformer|gpt_neox)\.)+"
+)
 # Where published checkpoints have other names than transformers' modules.
 _RENAMES = {
     "embed_out.": "lm_head.",

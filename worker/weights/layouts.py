@@ -31,13 +31,17 @@ class FileLayout:
     def is_in(self, folder: Path) -> bool:
         return any(path.exists() for path in self.files(folder))
 
-    def _shards(self, folder: Path) -> list[str]:
-        index = folder / f"{self.single_file}.index.json"
+    def index(self, folder: Path) -> dict[str, str]:
+        """Each tensor's shard. It is empty if there is no index."""
+        path = folder / f"{self.single_file}.index.json"
         try:
-            shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
-            return sorted({str(name) for name in shards})
+            shards = json.loads(path.read_bytes())["weight_map"] if path.exists() else {}
+            return {tensor: str(shard) for tensor, shard in shards.items()}
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise StartupError(f"Can't read {index}: {error!r}") from None
+            raise StartupError(f"Can't read {path}: {error!r}") from None
+
+    def _shards(self, folder: Path) -> list[str]:
+        return sorted(set(self.index(folder).values()))
 
 
 TRANSFORMERS = FileLayout("model.safetensors", "model.safetensors")

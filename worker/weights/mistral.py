@@ -5,7 +5,10 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from endstop.contract.errors import Unservable
 from endstop.worker.weights.files import Tensors
+from endstop.worker.weights.formats import StoredFormat
+from endstop.worker.weights.layouts import MISTRAL
 
 # `plain_name` has already renamed w1, w2 and w3.
 _RENAMES = {
@@ -20,7 +23,11 @@ _ROTATED = (".q_proj.weight", ".k_proj.weight")
 
 
 class MistralTensors(Mapping[str, torch.Tensor]):
-    def __init__(self, stored: Tensors, head_size: int) -> None:
+    def __init__(
+        self, stored: Tensors, head_size: int, stored_format: StoredFormat | None = None
+    ) -> None:
+        if stored_format:
+            raise Unservable(f"the worker can't read {MISTRAL.single_file} as {stored_format.name}")
         self._stored = stored
         self._head_size = head_size
         self._stored_names = {_renamed(name): name for name in stored}

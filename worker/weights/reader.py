@@ -5,7 +5,9 @@ filled in, and a backend asks for each linear layer in turn and packs it.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,10 +21,12 @@ from endstop.worker.weights.files import Tensors, plain_name
 from endstop.worker.weights.formats import StoredFormat
 from endstop.worker.weights.matrix import CannotJoin, Matrix, Projection, join
 from endstop.worker.weights.rounding import ROUNDINGS, Rounding
+from endstop.worker.weights.stacks import ExpertStack
 
 # They are tiny, and decide which experts run or how fast a state decays.
 _NEVER_ROUNDED = (".router.proj", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
 _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+_MOST_NAMED = 3
 
 
 class WeightReader:
@@ -60,14 +64,25 @@ class WeightReader:
     def expert_layers(self) -> list[tuple[str, Any]]:
         return [(name, each) for name, each in self.module.named_modules() if _is_experts(each)]
 
+    def check_names(self) -> None:
+        """Call it before anything is read. It reads no tensor, so their names alone will do."""
+        missing = list(dict.fromkeys(self._missing()))
+        if missing:
+            others = len(missing) - _MOST_NAMED
+            raise StartupError(
+                f"the checkpoint lacks {', '.join(missing[:_MOST_NAMED])}"
+                + (f" and {others:,} more of the model's tensors" if others > 0 else "")
+            )
+
     def size(self) -> int:
         """About how many bytes the weights take once they are read. It reads none."""
         bits = 0.0
         for module, name in self._names.items():
             each = 8.0 * self.dtype.itemsize
             if _is_linear(module) or _is_experts(module):
-                layers = (name, f"{name}.down_proj", f"{name}.0.down_proj")
-                stored = next(filter(None, map(self._stored_bits, layers)), None)
+                stored = (
+                    self._stored_bits(name) if _is_linear(module) else self._expert_bits(module)
+                )
                 each = stored or (self._rounding.bits if self._rounding else each)
                 if self._rounding and module is self.module.get_output_embeddings():
                     each = ROUNDINGS["int8"].bits
@@ -100,11 +115,45 @@ class WeightReader:
         """Each expert's gate and up projections as one, and its down projection."""
         name, (count, hidden, inner) = self._names[layer], layer.down_proj.shape
         if hasattr(layer, "down_proj_bias"):
-            return self._biased_experts(name, count, hidden=inner, inner=hidden)
-        if f"{name}.down_proj" in self._tensors:
-            stacks = self._stacks(name, count, hidden, inner)
-            return ((Projection(gate_up), Projection(down)) for gate_up, down in stacks)
+            return self._biased_experts(name, self._stacks(layer))
+        if stacks := self._stacks(layer):
+            return ((Projection(first), Projection(down)) for first, down in self._unstack(stacks))
         return (self._expert(f"{name}.{index}", hidden, inner) for index in range(count))
+
+    def _missing(self) -> Iterator[str]:
+        stored = {plain_name(name) for name in self.module.state_dict()}
+        for module, prefix in self._names.items():
+            tensors = (
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            )
+            names = [f"{prefix}.{name}" for name, _ in tensors if f"{prefix}.{name}" in stored]
+            if _is_experts(module):
+                yield from self._missing_experts(module)
+                names = [name for name in names if name.endswith("_bias")]
+            for name in names:
+                if name.endswith(".weight"):
+                    yield from self._missing_weight(self._tensors, prefix)
+                elif name not in self._tensors:
+                    yield name
+
+    def _missing_experts(self, layer: Any) -> Iterator[str]:
+        if not (stacks := self._stacks(layer)):
+            for index, part in product(range(len(layer.down_proj)), _EXPERT_PARTS):
+                yield from self._missing_weight(
+                    self._tensors, f"{self._names[layer]}.{index}.{part}"
+                )
+        for stack in stacks:
+            names = self._tensors if self._is_quantised(stack.name) else stack.expert_names
+            yield from map(stack.stored_name, self._missing_weight(names, stack.name))
+
+    def _missing_weight(self, names: Container[str], layer: str) -> list[str]:
+        if self._format and self._format.bits(names, layer):
+            return [name for name in self._format.needs(names, layer) if name not in names]
+        if (weight := f"{layer}.weight") in names or (tied := self._tied_to(weight)) in names:
+            return []
+        # A tied head can use a quantised embedding, which is widened as it is read.
+        return [] if tied == self._ends[0] != weight else [weight]
 
     def _expert(self, name: str, hidden: int, inner: int) -> tuple[Projection, Projection]:
         shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
@@ -117,41 +166,51 @@ class WeightReader:
         except CannotJoin:
             raise StartupError(f"{name} has its gate and `up` quantised in two ways") from None
 
-    def _stacks(self, name: str, count: int, hidden: int, inner: int) -> Iterator[Sequence[Matrix]]:
-        """Each expert's two matrices, from two tensors that hold all the experts'."""
-        shapes = {f"{name}.gate_up_proj": (2 * inner, hidden), f"{name}.down_proj": (hidden, inner)}
-        quantised = all(map(self._is_quantised, shapes))
-        if quantised and f"{name}.down_proj" not in self._tensors:  # They are one tall matrix.
-            packed = [(self._matrix(n, (count * r, c)), r) for n, (r, c) in shapes.items()]
-            for index in range(count):
-                yield [stack[index * rows : (index + 1) * rows] for stack, rows in packed]
-            return
-        stacks = {n: self._tensors[n] if quantised else self._stored(n) for n in shapes}
-        if quantised:
-            stacks |= {f"{n}_scale_inv": self._stored(f"{n}_scale_inv") for n in shapes}
-        if any(stacks[part].shape[1:] != shape for part, shape in shapes.items()):
-            stacks = {part: stack.mT for part, stack in stacks.items()}  # Inputs come first.
-        for part, shape in shapes.items():
-            _check_shape(part, stacks[part].shape, (count, *shape))
-        for index in range(count):
-            yield [self._unstacked(stacks, part, index) for part in shapes]
+    def _stacks(self, layer: Any) -> list[ExpertStack]:
+        """`gate_up_proj` and `down_proj`, or nothing if each expert has tensors of its own."""
+        name, (count, hidden, inner) = self._names[layer], layer.down_proj.shape
+        if biased := hasattr(layer, "down_proj_bias"):  # gpt-oss's module has the inputs first.
+            hidden, inner = inner, hidden
+        stacks = [
+            ExpertStack(self._tensors, f"{name}.gate_up_proj", count, (2 * inner, hidden)),
+            ExpertStack(self._tensors, f"{name}.down_proj", count, (hidden, inner)),
+        ]
+        return stacks if biased or any(stack.is_stored for stack in stacks) else []
 
-    def _unstacked(self, stacks: Tensors, name: str, index: int) -> Matrix:
-        weight, scales = stacks[name][index].contiguous(), stacks.get(f"{name}_scale_inv")
-        if not self._format or scales is None:
-            return self._rounded(weight.to(self.dtype))
-        layer = {f"{name}.weight": weight, f"{name}.weight_scale_inv": scales[index]}
-        return self._format.read(layer, name)
+    def _unstack(self, stacks: list[ExpertStack]) -> Iterator[Sequence[Matrix]]:
+        """Each expert's two matrices."""
+        stored = [stack.read() for stack in stacks]
+        inputs_first = any(map(ExpertStack.has_inputs_first, stacks, stored))
+        matrices = map(partial(self._stacked_matrices, inputs_first=inputs_first), stacks, stored)
+        return zip(*matrices, strict=True)
+
+    def _stacked_matrices(
+        self, stack: ExpertStack, stored: Tensors, inputs_first: bool
+    ) -> Iterator[Matrix]:
+        name, (rows, columns) = stack.name, stack.shape
+        if self._is_quantised(name):  # MXFP4 reads all the experts as one tall matrix.
+            tall = self._matrix(name, (stack.count * rows, columns))
+            yield from (tall[top : top + rows] for top in range(0, tall.shape[0], rows))
+            return
+        for expert in stack.experts(stored, inputs_first):
+            if self._format and self._format.bits(expert, name):
+                matrix = self._format.read(expert, name)
+                _check_shape(name, matrix.shape, stack.shape)
+                yield matrix
+            else:
+                weight = _checked(name, expert[f"{name}.weight"], stack.shape)
+                yield self._rounded(weight.to(self.dtype))
 
     def _biased_experts(
-        self, name: str, count: int, hidden: int, inner: int
+        self, name: str, stacks: list[ExpertStack]
     ) -> Iterator[tuple[Projection, Projection]]:
         """gpt-oss's, in which the gate's outputs alternate with those of `up`."""
+        count, (hidden, inner) = stacks[-1].count, stacks[-1].shape
         firsts = self._tensor(name, "gate_up_proj_bias", (count, 2 * inner))
         seconds = self._tensor(name, "down_proj_bias", (count, hidden))
         apart = torch.arange(2 * inner, device=firsts.device).view(inner, 2).T.flatten()
-        stacks = self._stacks(name, count, hidden, inner)
-        for (gate_up, down), first, second in zip(stacks, firsts, seconds, strict=True):
+        matrices = self._unstack(stacks)
+        for (gate_up, down), first, second in zip(matrices, firsts, seconds, strict=True):
             yield Projection(gate_up, first).select(apart), Projection(down, second)
 
     def _projection(self, layer: Any) -> Projection:
@@ -170,10 +229,7 @@ class WeightReader:
 
     def _matrix(self, name: str, shape: tuple[int, int], transposed: bool = False) -> Matrix:
         if self._format and self._is_quantised(name):
-            try:
-                matrix = self._format.read(self._tensors, name)
-            except KeyError as error:
-                raise StartupError(f"the checkpoint lacks {error.args[0]}") from None
+            matrix = self._format.read(self._tensors, name)
             _check_shape(name, matrix.shape, shape)
             return matrix
         weight = self._tensor(name, "weight", shape[::-1] if transposed else shape)
@@ -185,6 +241,12 @@ class WeightReader:
 
     def _stored_bits(self, name: str) -> float | None:
         return self._format.bits(self._tensors, name) if self._format else None
+
+    def _expert_bits(self, layer: Any) -> float | None:
+        if not (self._format and (stacks := self._stacks(layer))):
+            return self._stored_bits(f"{self._names[layer]}.0.down_proj")
+        down = stacks[-1]
+        return self._stored_bits(down.name) or self._format.bits(down.expert_names, down.name)
 
     def _is_quantised(self, name: str) -> bool:
         return self._stored_bits(name) is not None
@@ -204,14 +266,8 @@ class WeightReader:
         tied = getattr(self.module.config, "tie_word_embeddings", False) and name in self._ends
         return self._ends[1 - self._ends.index(name)] if tied else name
 
-    def _stored(self, name: str, shape: Sequence[int] | None = None) -> torch.Tensor:
-        if name not in self._tensors:
-            raise StartupError(f"the checkpoint lacks {name}")
-        tensor = self._tensors[name]
-        _check_shape(name, tensor.shape, tensor.shape if shape is None else shape)
-        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-            raise StartupError(f"{name} is stored as {tensor.dtype}, which config.json doesn't say")
-        return tensor
+    def _stored(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        return _checked(name, self._tensors[name], shape)
 
 
 def outline_of(config: Any, attention: str) -> Any:
@@ -237,6 +293,14 @@ def _is_linear(module: Any) -> bool:
 
 def _is_experts(module: Any) -> bool:
     return isinstance(getattr(module, "gate_up_proj", None), torch.nn.Parameter)
+
+
+def _checked(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor that isn't quantised."""
+    _check_shape(name, tensor.shape, shape)
+    if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+        raise StartupError(f"{name} is stored as {tensor.dtype}, which config.json doesn't say")
+    return tensor
 
 
 def _check_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:

@@ -179,6 +179,7 @@ TINY = {
     "granite": tiny("granite", **GRANITE),
     "granite4": tiny("granitemoehybrid", position_embedding_type="rope", **GRANITE4),
     "granite4-nope": tiny("granitemoehybrid", position_embedding_type="nope", **GRANITE4),
+    "smolvlm": wrapped("idefics3", tiny("llama"), SIGLIP, tie_word_embeddings=False),
     "smollm3": tiny("smollm3", no_rope_layers=[1, 0]),
 }
 BY_LAYER = {"gpt2", "gpt_neox", "phi"}

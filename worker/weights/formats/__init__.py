@@ -1,7 +1,7 @@
 """Quantised checkpoints: which format a config declares, and a reader for each."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,14 +22,17 @@ class StoredFormat(Protocol):
     def name(self) -> str:
         """For the start-up log, such as `4-bit AWQ`."""
 
-    def bits(self, tensors: Tensors, layer: str) -> float | None:
+    def bits(self, names: Container[str], layer: str) -> float | None:
         """About how many bits each weight of the layer takes, or None if it isn't quantised.
 
-        It reads no tensor. `layer` is a tensor's name up to the last dot.
+        `names` are the checkpoint's tensors, and `layer` is a tensor's name up to the last dot.
         """
 
+    def needs(self, names: Container[str], layer: str) -> list[str]:
+        """The tensors without which a layer can't be read, if its `bits` isn't None."""
+
     def read(self, tensors: Tensors, layer: str) -> Quantised:
-        """A layer for which `bits` isn't None."""
+        """A layer that has all that it `needs`."""
 
 
 _FORMATS: dict[str, Callable[[Fields], StoredFormat]] = {

@@ -7,6 +7,8 @@ scales   float [groups, outputs]
 From its lowest bits up, a word holds the outputs 0, 2, 4, 6, 1, 3, 5 and 7.
 """
 
+from collections.abc import Container
+
 import torch
 
 from endstop.worker.weights.files import Tensors
@@ -39,10 +41,13 @@ class Awq:
             raise unreadable("is AWQ in the llm-awq layout")
         self._schemes = grouped_schemes("AWQ", fields, (4,))
 
-    def bits(self, tensors: Tensors, layer: str) -> float | None:
-        if f"{layer}.qweight" not in tensors:
+    def bits(self, names: Container[str], layer: str) -> float | None:
+        if f"{layer}.qweight" not in names:
             return None
         return likely_scheme(self._schemes, layer).bits_in_memory
+
+    def needs(self, names: Container[str], layer: str) -> list[str]:
+        return [f"{layer}.qzeros", f"{layer}.scales"]
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
         words = stored_matrix(tensors, f"{layer}.qweight", torch.int32)

@@ -11,6 +11,7 @@ so the `targets` and `ignore` lists needn't be matched.
 """
 
 import re
+from collections.abc import Container
 
 import torch
 
@@ -66,12 +67,18 @@ class CompressedTensors:
         kinds = {"FP8" if _is_float(each) else f"{each.get('num_bits', 8)}-bit" for each in weights}
         self.name = f"{' and '.join(sorted(kinds))} {_METHOD}"
 
-    def bits(self, tensors: Tensors, layer: str) -> float | None:
-        if f"{layer}.weight_packed" in tensors:
+    def bits(self, names: Container[str], layer: str) -> float | None:
+        if f"{layer}.weight_packed" in names:
             return likely_scheme(self._schemes, layer).bits_in_memory
-        if f"{layer}.weight_scale" in tensors:
+        if f"{layer}.weight_scale" in names:
             return likely_scheme(self._schemes, layer)._replace(bits=8).bits_in_memory
         return None
+
+    def needs(self, names: Container[str], layer: str) -> list[str]:
+        parts = ["weight_scale", "weight_shape" if f"{layer}.weight_packed" in names else "weight"]
+        return [
+            f"{layer}.{part}" for part in parts + ["weight_zero_point"] * self._always_has_zeros
+        ]
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
         scales = stored_scales(tensors, f"{layer}.weight_scale")
@@ -102,7 +109,7 @@ class CompressedTensors:
 
     def _zeros(self, tensors: Tensors, name: str, bits: int, rows: int) -> torch.Tensor | int:
         middle = 1 << bits - 1
-        if name not in tensors and not self._always_has_zeros:
+        if name not in tensors:
             return middle
         zeros = tensors[name]
         if zeros.dtype == torch.int32 and zeros.ndim == 2:

@@ -3,8 +3,10 @@
 weight                          float8_e4m3fn [outputs, inputs]
 weight_scale, weight_scale_inv  float, for the tensor, each output or each block
 
-Weights are multiplied by the scale under either name. A stack of experts, NAME, has NAME_scale_inv.
+Weights are multiplied by the scale under either name.
 """
+
+from collections.abc import Container
 
 import torch
 
@@ -36,9 +38,11 @@ class Fp8:
         block = checked_tile("FP8", *fields.get("weight_block_size") or (128, 128))
         self._scheme = Scheme(8, block)
 
-    def bits(self, tensors: Tensors, layer: str) -> float | None:
-        scaled = _scale_name(tensors, layer) in tensors or f"{layer}_scale_inv" in tensors
-        return self._scheme.bits_in_memory if scaled else None
+    def bits(self, names: Container[str], layer: str) -> float | None:
+        return self._scheme.bits_in_memory if _scale_name(names, layer) in names else None
+
+    def needs(self, names: Container[str], layer: str) -> list[str]:
+        return [f"{layer}.weight"]
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
         values = stored_matrix(tensors, f"{layer}.weight", torch.float8_e4m3fn).view(torch.uint8)
@@ -47,6 +51,6 @@ class Fp8:
         return assemble(layer, "fp8", values, scales, 0, tiles)
 
 
-def _scale_name(tensors: Tensors, layer: str) -> str:
+def _scale_name(names: Container[str], layer: str) -> str:
     name = f"{layer}.weight_scale"
-    return name if name in tensors else f"{name}_inv"
+    return name if name in names else f"{name}_inv"

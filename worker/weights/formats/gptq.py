@@ -6,6 +6,8 @@ scales   float [groups, outputs]
 g_idx    int32 [inputs], which the oldest checkpoints lack
 """
 
+from collections.abc import Container
+
 import torch
 
 from endstop.worker.weights.files import Tensors
@@ -40,10 +42,13 @@ class Gptq:
         self._schemes = grouped_schemes("GPTQ", fields, (4, 8))
         self.name = f"{self._schemes[0].bits}-bit GPTQ"
 
-    def bits(self, tensors: Tensors, layer: str) -> float | None:
-        if f"{layer}.qweight" not in tensors:
+    def bits(self, names: Container[str], layer: str) -> float | None:
+        if f"{layer}.qweight" not in names:
             return None
         return likely_scheme(self._schemes, layer).bits_in_memory
+
+    def needs(self, names: Container[str], layer: str) -> list[str]:
+        return [f"{layer}.qzeros", f"{layer}.scales"]
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
         words = stored_matrix(tensors, f"{layer}.qweight", torch.int32)

@@ -4,6 +4,8 @@ NAME_blocks  uint8 [experts, outputs, inputs / 32, 16], with the even input in a
 NAME_scales  uint8 [experts, outputs, inputs / 32]: an exponent, plus 127
 """
 
+from collections.abc import Container
+
 import torch
 
 from endstop.worker.weights.files import Tensors
@@ -20,10 +22,13 @@ class Mxfp4:
     def __init__(self, fields: Fields) -> None:
         """The format has no settings."""
 
-    def bits(self, tensors: Tensors, layer: str) -> float | None:
+    def bits(self, names: Container[str], layer: str) -> float | None:
         return (
-            Scheme(4, ScaleTile(1, _GROUP)).bits_in_memory if f"{layer}_blocks" in tensors else None
+            Scheme(4, ScaleTile(1, _GROUP)).bits_in_memory if f"{layer}_blocks" in names else None
         )
+
+    def needs(self, names: Container[str], layer: str) -> list[str]:
+        return [f"{layer}_scales"]
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
         """The experts' matrices, one below another."""

@@ -16,6 +16,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 from tests.worker.engines import hub_model, save_random_model, stepper_for, tiny_config
 from tests.worker.model.agreement import PATHS
+from tests.worker.model.families import GRANITE4
 from tests.worker.weights.formats.checkpoints import (
     DECOMPRESSED,
     our_logprobs,
@@ -33,6 +34,7 @@ MODELS = {
     "qwen2": {},
     "mixtral": {"num_local_experts": 3},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "granitemoehybrid": GRANITE4 | {"shared_intermediate_size": 96},
 }
 
 
@@ -55,6 +57,7 @@ MIXED = [
     group(r"re:.*(gate|up)_proj", strategy="tensor", **FP8),
     group("lm_head", "Embedding", num_bits=8, group_size=32),
 ]
+TIED = [group("Linear", "Embedding", num_bits=4, group_size=32, symmetric=False)]
 
 
 def close(ours, theirs, atol=5e-4):
@@ -83,6 +86,7 @@ def test_fixtures_score_a_text_as_the_tools_that_made_them_do(name, options):
         pytest.param("qwen2", W4A16, id="W4A16"),
         pytest.param("qwen2", W8A8, id="W8A8"),
         pytest.param("qwen2", MIXED, id="mixed"),
+        pytest.param("granitemoehybrid", TIED, id="fused-MLP-and-tied-embedding"),
         pytest.param("mixtral", W4A16, id="W4A16-experts"),
         pytest.param("qwen3_moe", FP8_BLOCK, id="FP8-experts"),
     ],
@@ -91,7 +95,7 @@ def test_compressed_tensors_agree_with_transformers(model_type, groups, options,
     ignore = ["re:.*gate$", "model.layers.1.self_attn.o_proj"]
     folder = save_compressed(tiny(model_type, tmp_path), tmp_path / "packed", groups, ignore)
     # transformers 5.27 can't dequantise mixed schemes, or experts in blocks, by itself.
-    reference = folder / DECOMPRESSED if groups in (MIXED, FP8_BLOCK) else folder
+    reference = folder / DECOMPRESSED if groups in (MIXED, FP8_BLOCK, TIED) else folder
     close(our_logprobs(folder, TOKENS, **options), their_logprobs(reference, TOKENS))
 
 
