@@ -57,7 +57,9 @@ def load_tokenizer(
                 f"{flag} needs --tokenizer-mode hf: mistral-common makes its own prompts."
             )
         return _load_mistral(model, tool_call_parser)
-    return _load_transformers(model, settings.trust_remote_code, chat_template, tool_call_parser)
+    return _load_transformers(
+        model, config.model_type, settings.trust_remote_code, chat_template, tool_call_parser
+    )
 
 
 def _has_only_mistral_files(model: Checkpoint, config: Any) -> bool:
@@ -111,16 +113,23 @@ def _load_mistral(
 
 def _load_transformers(
     model: Checkpoint,
+    model_type: str | None,
     trust_remote_code: bool,
     override: str | None,
     tool_call_parser: ToolCallFamily | Literal["auto"],
 ) -> ModelTokenizer:
     from transformers import AutoTokenizer
 
+    from endstop.checkpoint.tekken import mend_tekken_split
+
     try:
-        # Left to choose, it would hand a folder that has a tekken.json to mistral-common.
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            model.folder, trust_remote_code=trust_remote_code, mistral_format=False
+            model.folder,
+            trust_remote_code=trust_remote_code,
+            # Left to choose, it would hand a folder that has a tekken.json to mistral-common.
+            mistral_format=False,
+            # Left out, it would warn of what `mend_tekken_split` sees to.
+            fix_mistral_regex=False,
         )
     except Exception as error:
         cause = first_line(error)
@@ -132,6 +141,10 @@ def _load_transformers(
     # With no files to read, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise StartupError(f"{model.name} has no tokenizer. Name one with --tokenizer.")
+    mend_tekken_split(tokenizer, model_type)
+    if not (override or tokenizer.chat_template):
+        # A multimodal model may keep it with its processor, where no tokenizer looks.
+        tokenizer.chat_template = model.read_json("chat_template.json").get("chat_template")
     if override:
         _check_chat_template(tokenizer, override)
     template = partial(ChatTemplate, override=override, tool_call_parser=tool_call_parser)

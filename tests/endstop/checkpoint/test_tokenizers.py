@@ -2,11 +2,16 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Reference
+from tokenizers import Regex, Tokenizer, pre_tokenizers
+from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from endstop.assembly import open_model
+from endstop.checkpoint import tekken
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.prepare.mistral_tokenizer import MistralTokenizer
@@ -15,8 +20,10 @@ from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.request_bodies import TemplateBody
 from tests.mistral_files import write_tokenizer
 from tests.tokenizers import sentencepiece_like
+from tests.worker.engines import hub_model
 
 TEXT = "Hello  world\n🦙"
+CUT_DIFFERENTLY = "'The' 'def' iPhone's McDonald 12345 a:/\n/b I'VE naïve 日本語"
 
 
 def opened(folder, model_type="mistral", **settings):
@@ -96,3 +103,53 @@ def test_a_message_cant_write_tekkens_control_tokens(tmp_path, mode):
     encoding = model.template(AsyncTokenizer(model.tokenizer)).encode([message], TemplateBody())
     controls = reference.instruct_tokenizer.tokenizer.special_ids - {1}
     assert [token for token in asyncio.run(encoding) if token in controls] == [3, 4]
+
+
+def write_misconverted_tekken(folder):
+    """As Mistral Small 3.1's tokenizer.json was made. Returns mistral-common's ids for the text."""
+    file = write_tokenizer(folder, "tekken-v3")
+    tokenizer = convert_tekken_tokenizer(str(file))
+    split = pre_tokenizers.Split(Regex(TikTokenConverter().pattern), "isolated")
+    tokenizer.backend_tokenizer.pre_tokenizer[0] = split
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    assert json.loads(file.read_bytes())["config"]["pattern"] == tekken.PATTERN
+    reference = Reference.from_file(file).instruct_tokenizer.tokenizer
+    file.unlink()
+    return reference.encode(CUT_DIFFERENTLY, bos=False, eos=False)
+
+
+def as_stored(folder):
+    stored = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return stored.encode(CUT_DIFFERENTLY, add_special_tokens=False).ids
+
+
+def ids_of(model):
+    return model.tokenizer.encode(CUT_DIFFERENTLY, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("model_type", ["mistral3", "mistral", "ministral3", "llama"])
+def test_a_misconverted_tekken_splits_as_mistrals_own_for_mistrals_models(tmp_path, model_type):
+    right, stored = write_misconverted_tekken(tmp_path), as_stored(tmp_path)
+    assert right != stored
+    expected = stored if model_type == "llama" else right
+    assert ids_of(opened(tmp_path, model_type)) == expected
+    (other := tmp_path / "other").mkdir()
+    (tmp_path / "config.json").unlink()
+    assert ids_of(opened(other, model_type, tokenizer=str(tmp_path))) == expected
+
+
+def test_another_vocabulary_in_a_mistral_model_splits_as_it_is_stored(tmp_path):
+    """Granite's has the same pattern by right. Transformers' fix_mistral_regex would replace it."""
+    shutil.copy(hub_model("ibm-granite/granite-4.0-350m") / "tokenizer.json", tmp_path)
+    assert ids_of(opened(tmp_path)) == as_stored(tmp_path)
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "processor"), ("own", "own")])
+def test_a_processors_chat_template_serves_where_the_tokenizer_has_none(tmp_path, own, expected):
+    sentencepiece_like().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "processor"}')
+    if own:
+        (tmp_path / "chat_template.jinja").write_text(own)
+    model = opened(tmp_path)
+    assert (model.can_chat, model.tokenizer.chat_template) == (True, expected)

@@ -1,0 +1,40 @@
+"""Mends a tokenizer.json that has Mistral's Tekken vocabulary, but splits text as Llama 3 does.
+
+Transformers' converter once gave it that pattern, as in Mistral Small 3.1 and its descendants.
+Transformers' own remedy, `fix_mistral_regex`, goes by config.json and not by the tokenizer. It
+would rewrite another vocabulary in a Mistral model, and miss a model that version 5 saved again.
+"""
+
+import json
+from typing import Any
+
+from tokenizers import Regex, pre_tokenizers
+
+PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+"""As in tekken.json."""
+_CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
+"""The converter's pattern starts with these."""
+_CONTROL_TOKENS = 1000
+_MISTRALS = ("mistral", "ministral", "mixtral", "pixtral", "voxtral")
+
+
+def mend_tekken_split(tokenizer: Any, model_type: str | None) -> None:
+    """Another family may have been trained with the file as it is, so its file is left alone."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or (model_type and not model_type.startswith(_MISTRALS)):
+        return
+    if not (_is_tekken(backend) and isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence)):
+        return
+    for index, step in enumerate(json.loads(backend.pre_tokenizer.__getstate__())["pretokenizers"]):
+        if step.get("pattern", {}).get("Regex", "").startswith(_CONTRACTIONS):
+            backend.pre_tokenizer[index] = pre_tokenizers.Split(Regex(PATTERN), "isolated")
+
+
+def _is_tekken(backend: Any) -> bool:
+    """Tekken has the 256 bytes, in order, straight after its control tokens."""
+    printable = range(ord("!"), ord("~") + 1)
+    return all(backend.token_to_id(chr(byte)) == _CONTROL_TOKENS + byte for byte in printable)
