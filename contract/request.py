@@ -22,6 +22,10 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int | None = None
+    suppress_tokens: frozenset[int] = frozenset()
+    """They are sampled only where a constraint allows no other token."""
+    begin_suppress_tokens: frozenset[int] = frozenset()
+    """These are suppressed too, for a reply's first token."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING
 from endstop.checkpoint import pretrained
 from endstop.checkpoint.adapters import check_adapters, find_adapters
 from endstop.checkpoint.generation_config import GenerationDefaults, read_generation_defaults
+from endstop.checkpoint.generation_keys import warn_of_ignored
 from endstop.checkpoint.hub import Checkpoint, find_checkpoint
+from endstop.checkpoint.tensor_names import check_tensor_names
 from endstop.checkpoint.tokenizers import load_tokenizer
 from endstop.config.settings import ConstraintSettings, ServeSettings
 from endstop.contract.errors import BadRequest, StartupError
@@ -83,6 +85,8 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     parser, variables = settings.tool_call_parser, settings.default_chat_template_kwargs
     loaded = load_tokenizer(settings, checkpoint, config, template, parser, variables)
     vocabulary = pretrained.load_vocabulary(loaded, config, defaults.eos)
+    check_tensor_names(settings, checkpoint, config)
+    warn_of_ignored(defaults.ignored, max_model_len)
     return ModelAssets(
         checkpoint,
         loaded.tokenizer,
@@ -136,6 +140,7 @@ def make_pipeline(
         adapters={each.name: each.base_model_name for each in settings.lora_modules},
         max_model_len=max_model_len,
         sampling=model.defaults.sampling,
+        stop_strings=model.defaults.stop_strings,
         default_max_tokens=max_tokens or GatewayOptions.default_max_tokens,
         whitespace=settings.whitespace,
     )

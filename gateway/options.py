@@ -31,6 +31,8 @@ class GatewayOptions:
 
     sampling: Sampling = field(default_factory=Sampling)
     """From the model's generation config."""
+    stop_strings: tuple[str, ...] = ()
+    """From the generation config too, for a request that has no `stop`."""
     seed: int | None = None
     """Seeds the sequence from which requests that have no seed get one."""
     default_max_tokens: int = 16384

@@ -9,6 +9,7 @@ from endstop.checkpoint.hub import Checkpoint, find_checkpoint, first_line
 from endstop.config.lora_modules import LoraModule
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
+from endstop.worker.model.architectures import text_model_config
 
 
 def find_adapters(settings: ServeSettings) -> tuple[tuple[str, Path], ...]:
@@ -24,7 +25,7 @@ def check_adapters(settings: ServeSettings, config: Any) -> None:
     from endstop.worker.weights.adapters import read_adapter
     from endstop.worker.weights.reader import WeightReader, outline_of
 
-    outline = outline_of(config, "eager")
+    outline = outline_of(text_model_config(config), "eager")
     for name, folder in find_adapters(settings):
         # A reader matches each adapter to the model's layers as it is made.
         WeightReader(outline, {}, outline.dtype, adapters=[read_adapter(name, folder)])

@@ -1,29 +1,46 @@
 """The defaults that a model's generation config gives for fields that a request omits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from endstop.checkpoint.generation_keys import ignored_values
 from endstop.checkpoint.hub import Checkpoint
 from endstop.contract.errors import StartupError
 from endstop.contract.request import Sampling
 
 FILE = "generation_config.json"
 
+_Stop = Annotated[str, Field(min_length=1)]
 
-class _Values(BaseModel, allow_inf_nan=False):
-    """The fields that vLLM reads. An absent one is neutral, not transformers' default."""
 
-    temperature: float = Field(Sampling.temperature, ge=0)
-    top_p: float = Field(Sampling.top_p, gt=0, le=1)
-    top_k: int = Field(Sampling.top_k, ge=-1)
-    min_p: float = Field(Sampling.min_p, ge=0, le=1)
-    repetition_penalty: float = Field(Sampling.repetition_penalty, gt=0)
-    max_new_tokens: int | None = Field(None, gt=0)
+class _ModelValues(BaseModel):
+    """What the file says of the model's tokens. It applies whichever defaults are chosen."""
+
     eos_token_id: int | list[int] = []
+    suppress_tokens: list[int] = []
+    begin_suppress_tokens: list[int] = []
+    bad_words_ids: list[list[int]] = []
+
+
+class _SamplingValues(_ModelValues, allow_inf_nan=False):
+    """The keys that are honoured. An absent one is neutral, not transformers' default."""
+
+    do_sample: bool = True
+    temperature: float = Field(default=Sampling.temperature, ge=0)
+    top_p: float = Field(default=Sampling.top_p, gt=0, le=1)
+    top_k: int = Field(default=Sampling.top_k, ge=-1)
+    min_p: float = Field(default=Sampling.min_p, ge=0, le=1)
+    repetition_penalty: float = Field(default=Sampling.repetition_penalty, gt=0)
+    max_new_tokens: int | None = Field(default=None, gt=0)
+    stop_strings: _Stop | list[_Stop] = []
+
+
+HONOURED = frozenset(_SamplingValues.model_fields)
+_Values = TypeVar("_Values", bound=_ModelValues)
 
 
 @dataclass(frozen=True)
@@ -31,40 +48,62 @@ class GenerationDefaults:
     sampling: Sampling
     max_tokens: int | None
     eos: frozenset[int]
+    stop_strings: tuple[str, ...] = ()
+    ignored: Mapping[str, Any] = field(default_factory=dict)
+    """The values that would change transformers' replies, or may, and that aren't applied."""
 
 
 def read_generation_defaults(
     choice: str, model: Checkpoint, overrides: Mapping[str, Any] | None = None
 ) -> GenerationDefaults:
-    """`choice` is --generation-config. The model's own end tokens apply with any choice."""
-    own = _read(model, only_eos=choice != "auto")
-    chosen = own
-    if choice not in ("auto", "vllm"):
-        folder = Path(choice).expanduser()
-        if not (folder / FILE).is_file():
-            raise StartupError(f"--generation-config must be auto, vllm or a folder with a {FILE}.")
-        chosen = _read(Checkpoint(choice, folder))
-    chosen = chosen.model_copy(update=overrides)
-    sampling = chosen.model_dump(exclude={"top_k", "max_new_tokens", "eos_token_id"})
-    return GenerationDefaults(
-        Sampling(**sampling, top_k=max(chosen.top_k, 0)),
-        chosen.max_new_tokens,
-        token_ids(own.eos_token_id) | token_ids(chosen.eos_token_id),
+    """`choice` is --generation-config. The model's end and suppressed tokens apply with any."""
+    source = _chosen_source(choice, model)
+    own = _read(_ModelValues, model)
+    chosen = _read(_SamplingValues, source) if source else _SamplingValues()
+    eos = token_ids(own.eos_token_id) | token_ids(chosen.eos_token_id)
+    bad_words = own.bad_words_ids + chosen.bad_words_ids
+    # Transformers never takes an end token for a bad word.
+    bad_tokens = {word[0] for word in bad_words if len(word) == 1} - eos
+    merged = {
+        "temperature": chosen.temperature if chosen.do_sample else 0.0,
+        "suppress_tokens": {*own.suppress_tokens, *chosen.suppress_tokens, *bad_tokens},
+        "begin_suppress_tokens": {*own.begin_suppress_tokens, *chosen.begin_suppress_tokens},
+    }
+    values = chosen.model_copy(update={**merged, **(overrides or {})})
+
+    given = source.read_json(FILE) if source else {}
+    ignored = ignored_values({key: given[key] for key in given if key not in HONOURED})
+    if phrases := [word for word in chosen.bad_words_ids if len(word) > 1]:
+        ignored["bad_words_ids"] = phrases
+    if values.max_new_tokens:  # Transformers then ignores max_length too.
+        ignored.pop("max_length", None)
+    sampling = Sampling(
+        **values.model_dump(include={"temperature", "top_p", "min_p", "repetition_penalty"}),
+        top_k=max(values.top_k, 0),
+        suppress_tokens=frozenset(values.suppress_tokens),
+        begin_suppress_tokens=frozenset(values.begin_suppress_tokens),
     )
+    stops = [values.stop_strings] if isinstance(values.stop_strings, str) else values.stop_strings
+    return GenerationDefaults(sampling, values.max_new_tokens, eos, tuple(stops), ignored)
 
 
 def token_ids(value: int | list[int] | None) -> frozenset[int]:
     return frozenset([value] if isinstance(value, int) else value or ())
 
 
-def _read(checkpoint: Checkpoint, only_eos: bool = False) -> _Values:
-    values = {
-        name: value
-        for name, value in checkpoint.read_json(FILE).items()
-        if value is not None and (name == "eos_token_id" or not only_eos)
-    }
+def _chosen_source(choice: str, model: Checkpoint) -> Checkpoint | None:
+    if choice in ("auto", "vllm"):
+        return model if choice == "auto" else None
+    folder = Path(choice).expanduser()
+    if not (folder / FILE).is_file():
+        raise StartupError(f"--generation-config must be auto, vllm or a folder with a {FILE}.")
+    return Checkpoint(choice, folder)
+
+
+def _read(kind: type[_Values], checkpoint: Checkpoint) -> _Values:
+    values = checkpoint.read_json(FILE)
     try:
-        return _Values(**values)
+        return kind.model_validate({key: values[key] for key in values if values[key] is not None})
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise StartupError(

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import HfApi, errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from endstop.contract.errors import StartupError, Unservable
 from endstop.worker.model.config import read_json
 from endstop.worker.options import LoadFormat
-from endstop.worker.weights.layouts import LAYOUTS, find_layout
+from endstop.worker.weights.layouts import LAYOUTS, FileLayout, find_layout
 
 log = logging.getLogger("endstop")
 
@@ -57,12 +57,37 @@ class Checkpoint:
     def fetch_weights(self, load_format: LoadFormat = "auto") -> None:
         """Fetches one layout: the first that the repository has of those that the format takes."""
         for layout in LAYOUTS[load_format]:
-            if self.commit and not all(map(self.has, layout.expected(self.folder))):
+            if self._must_fetch(layout):
                 log.info("Downloading the weights of %s (%s)", self.name, layout.single_file)
                 _download(self.name, self.commit, layout.patterns(self.folder), self.download_dir)
             if layout.is_in(self.folder):
                 break
         find_layout(self.folder, load_format, self.name)
+
+    def tensors_to_fetch(self, load_format: LoadFormat) -> tuple[FileLayout, list[str]] | None:
+        """The layout that `fetch_weights` would fetch, and the names in its index or its header.
+
+        None if there is nothing to fetch or the hub doesn't say. The download then reports why.
+        """
+        for layout in LAYOUTS[load_format]:
+            if not self._must_fetch(layout):
+                break
+            if index := layout.index(self.folder):
+                return layout, list(index)
+            try:
+                header = HfApi().parse_safetensors_file_metadata(
+                    self.name, layout.single_file, revision=self.commit
+                )
+            except errors.RemoteEntryNotFoundError:
+                continue
+            except Exception as error:
+                log.debug("Can't read the header of %s: %s", layout.single_file, first_line(error))
+                break
+            return layout, list(header.tensors)
+        return None
+
+    def _must_fetch(self, layout: FileLayout) -> bool:
+        return bool(self.commit) and not all(map(self.has, layout.expected(self.folder)))
 
 
 def find_checkpoint(

@@ -60,6 +60,9 @@ class GenerationOverrides(TypedDict, total=False):
     min_p: Annotated[float, Field(ge=0, le=1)]
     repetition_penalty: Annotated[float, Field(gt=0)]
     max_new_tokens: Count
+    stop_strings: list[Annotated[str, Field(min_length=1)]]
+    suppress_tokens: list[int]
+    begin_suppress_tokens: list[int]
 
 
 class ModelSettings(Settings):

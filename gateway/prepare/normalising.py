@@ -51,6 +51,10 @@ def read_stops(body: GenerationBody) -> Stops:
     )
 
 
+def default_stops(body: GenerationBody, options: GatewayOptions) -> tuple[str, ...]:
+    return () if "stop" in body.model_fields_set or body.ignore_eos else options.stop_strings
+
+
 def check_token_ids(ids: Collection[int], vocabulary: Vocabulary, param: str) -> None:
     if ids and (min(ids) < 0 or max(ids) >= len(vocabulary)):
         raise BadRequest(f"Token ids in {param} must be from 0 to {len(vocabulary) - 1}.", param)

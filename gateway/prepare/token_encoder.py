@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import Sampling, TokenPrompt
@@ -57,7 +58,9 @@ class TokenEncoder:
         context, default = self._options.max_model_len, self._options.default_max_tokens
         ids = await self.prompter.encode(body, normalising.wanted_tokens(body, context))
         prompt, budget = normalising.fit_context(body, ids, "messages", context, default)
-        return self.prompter.with_reasoning(Encoded(prompt, budget), prompt, body, with_tools)
+        encoded = self.prompter.with_reasoning(Encoded(prompt, budget), prompt, body, with_tools)
+        stops = encoded.stops + normalising.default_stops(body, self._options)
+        return replace(encoded, stops=stops)
 
     async def encode_completion(
         self, body: CompletionBody, constrained: bool
@@ -65,6 +68,7 @@ class TokenEncoder:
         context, default = self._options.max_model_len, self._options.default_max_tokens
         default = default if constrained or body.unlimited else min(default, TEXT_MAX_TOKENS)
         encoded, tokens = list[Encoded[TokenPrompt]](), 0
+        stops = normalising.default_stops(body, self._options)
         for given in body.prompts:
             if encoded:
                 await asyncio.sleep(0)  # Many short prompts would add up to a stall.
@@ -76,7 +80,7 @@ class TokenEncoder:
             else:
                 needed = constrained or body.echo or body.logprobs is not None
                 text = await self._tokenizer.decode(prompt, self.vocabulary) if needed else ""
-            encoded.append(Encoded(prompt, budget, text=text))
+            encoded.append(Encoded(prompt, budget, text=text, stops=stops))
         return encoded
 
     async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:

@@ -25,6 +25,7 @@ from endstop.worker.cpu.kernels.vectors import (
 )
 from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, Row
 from endstop.worker.decode.sampler import BLOCK, Sampler
+from endstop.worker.decode.suppression import mask_without, suppressed
 
 
 @routine
@@ -180,10 +181,12 @@ class KernelSampler(Sampler):
             for token in row.banned:
                 if token < self._width:
                     mask[token // 32] &= 0xFFFFFFFF ^ 1 << token % 32
+            if tokens := suppressed(row, self._width):
+                mask &= mask_without(tokens, len(mask))
         options = np.array([(row.sampling.temperature, row.uniform) for row in rows], np.float64)
-        tokens = np.empty(len(rows), np.int64)
-        self._kernel(logits.numpy(), self._width, masks, options, tokens, self._work)
-        return torch.from_numpy(tokens)
+        drawn = np.empty(len(rows), np.int64)
+        self._kernel(logits.numpy(), self._width, masks, options, drawn, self._work)
+        return torch.from_numpy(drawn)
 
     def _masks(self, rows: Sequence[Row]) -> NDArray[np.uint32]:
         masks = np.tile(self._usable.view(np.uint32), (len(rows), 1))

@@ -6,9 +6,10 @@ the same however long the prompt is.
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,12 @@ import torch
 
 from endstop.contract.request import Sampling
 from endstop.worker.decode.rows import HUGE, Row
+from endstop.worker.decode.suppression import suppressed
 from endstop.worker.model.transfer import Mirror, upload, upload_values
 
 
 class _Entries(NamedTuple):
-    """Some logits, each with an amount. One may be named several times."""
+    """Some logits, each with an amount. One may be named several times. `rows` broadcasts."""
 
     rows: torch.Tensor
     tokens: torch.Tensor
@@ -52,6 +54,10 @@ def _shrink_once(logits: torch.Tensor, places: torch.Tensor, factors: torch.Tens
     logits.index_copy_(0, places, torch.where(before > 0, before / factors, before * factors))
 
 
+def _ban(logits: torch.Tensor, places: torch.Tensor, _: torch.Tensor) -> None:
+    logits.index_fill_(0, places, -math.inf)
+
+
 class Penalties:
     def __init__(self, width: int, device: torch.device) -> None:
         self._width, self._device = width, device
@@ -61,6 +67,7 @@ class Penalties:
     def prepare(self, rows: Sequence[Row]) -> Adjustments:
         """The host's share of the work, in the order in which the changes apply."""
         biases, bans, penalised, dense = [], [], [], []
+        suppressing: defaultdict[frozenset[int], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
             options = row.sampling
             if len(options.logit_bias) > _FEW_BIASES:
@@ -69,6 +76,8 @@ class Penalties:
                 biases += [(index, token, bias) for token, bias in options.logit_bias]
             if row.banned:
                 bans += [(index, token, -math.inf) for token in row.banned]
+            if tokens := suppressed(row, self._width):
+                suppressing[tokens].append(index)
             if (
                 options.repetition_penalty != 1
                 or options.presence_penalty
@@ -76,7 +85,14 @@ class Penalties:
             ):
                 penalised.append((index, row))
         sparse = [*self._listed(biases), *self._from_histories(penalised), *self._listed(bans)]
+        sparse += [(_ban, self._in_rows(*each)) for each in suppressing.items()]
         return Adjustments(dense, sparse)
+
+    def _in_rows(self, tokens: frozenset[int], rows: list[int]) -> Callable[[], _Entries]:
+        """The same tokens in each row. Only the rows are sent, however many tokens there are."""
+        ids = _on_device(tokens, self._width, self._device)
+        found = _Entries(upload_values(rows, self._device)[:, None], ids, ids)
+        return lambda: found
 
     def _table(self, options: Sampling) -> torch.Tensor:
         """A bias for every token. It is made once, and kept for as long as its request is."""
@@ -128,6 +144,11 @@ class Penalties:
         return partial(_expand, self._histories.values, table, by_run, int(counts.sum()))
 
 
+@lru_cache(maxsize=16)
+def _on_device(tokens: frozenset[int], width: int, device: torch.device) -> torch.Tensor:
+    return upload_values([token for token in tokens if 0 <= token < width], device)
+
+
 def _expand(
     histories: torch.Tensor, table: torch.Tensor, amounts: torch.Tensor, total: int
 ) -> _Entries:
@@ -148,7 +169,7 @@ def adjusted(logits: torch.Tensor, adjustments: Adjustments) -> Iterator[None]:
             logits[row, : len(table)] += table
         for rule, entries in adjustments.sparse:
             rows, tokens, amounts = entries()
-            places = rows * stride + tokens
+            places = (rows * stride + tokens).view(-1)
             undo.append((places, flat.index_select(0, places)))
             rule(flat, places, amounts)
         yield

@@ -7,6 +7,8 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from huggingface_hub import constants, hf_api
+
 COMMIT = "c0ffee" + "0" * 34
 
 
@@ -33,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         if file not in files:
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.reply(206, files[file][int(span[1]) : int(span[2]) + 1])
         self.server.fetched.add(file)
         return self.reply(200, files[file], {"X-Repo-Commit": COMMIT, "ETag": digest(files[file])})
 
@@ -73,3 +77,23 @@ def local_hub(models, home):
             yield server
         finally:
             server.shutdown()
+
+
+def use_in_this_process(hub, monkeypatch):
+    """The hub's client has read its variables already."""
+    endpoint = hub.env["HF_ENDPOINT"]
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def weights_fetched(hub):
+    return sorted(name for name in hub.fetched if name.endswith(".safetensors"))

@@ -3,18 +3,14 @@
 import json
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from endstop.assembly import open_model
 from endstop.checkpoint.adapters import find_adapters
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
-from tests.endstop.checkpoint.local_hub import local_hub
+from tests.endstop.checkpoint.local_hub import files_of, local_hub, use_in_this_process
 from tests.endstop.lora_models import save_model_and_adapters
-
-
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def changed(files, name, **fields):
@@ -24,7 +20,7 @@ def changed(files, name, **fields):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     base, adapters = save_model_and_adapters(tmp_path_factory.mktemp("lora"))
-    base, sql = files(base), files(adapters["sql"])
+    base, sql = files_of(base), files_of(adapters["sql"])
     return {
         "acme/base": base,
         "acme/narrow": changed(base, "config.json", intermediate_size=64),
@@ -37,15 +33,7 @@ def models(tmp_path_factory):
 @pytest.fixture
 def hub(models, tmp_path, monkeypatch):
     with local_hub(models, tmp_path) as hub:
-        # The hub's client has read its variables already.
-        endpoint = hub.env["HF_ENDPOINT"]
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        use_in_this_process(hub, monkeypatch)
         yield hub
 
 
@@ -55,7 +43,7 @@ def settings(model, adapter):
 
 def test_an_adapter_is_fetched_with_only_its_own_files_and_then_needs_no_hub(hub, monkeypatch):
     [(name, folder)] = found = find_adapters(settings("acme/base", "acme/sql"))
-    assert (name, set(files(folder))) == ("mine", hub.fetched)
+    assert (name, set(files_of(folder))) == ("mine", hub.fetched)
     assert hub.fetched == {"adapter_config.json", "adapter_model.safetensors"}
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert find_adapters(settings("acme/base", "acme/sql")) == found

@@ -10,7 +10,12 @@ from transformers import AutoModelForCausalLM
 import endstop
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.contract.errors import StartupError
-from tests.endstop.checkpoint.local_hub import local_hub
+from tests.endstop.checkpoint.local_hub import (
+    files_of,
+    local_hub,
+    use_in_this_process,
+    weights_fetched,
+)
 from tests.endstop.commands.test_start import python
 from tests.mistral_files import write_model, write_tokenizer
 from tests.tokenizers import sentencepiece_like
@@ -42,22 +47,8 @@ MODELS = {
 def hub(tmp_path, monkeypatch):
     """The hub of this process."""
     with local_hub(dict(MODELS), tmp_path / "home") as server:
-        address = server.env["HF_ENDPOINT"]
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", server.env["HF_HUB_CACHE"])
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        use_in_this_process(server, monkeypatch)
         yield server
-
-
-def weights_fetched(hub):
-    return sorted(name for name in hub.fetched if name.endswith(".safetensors"))
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize(
