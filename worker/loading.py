@@ -135,6 +135,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         adapters,
         backend.asynchronous,
         backend.check_device,
+        backend.batch_invariant,
     )
     return LoadedModel(stepper, max_len, width, summary)
 

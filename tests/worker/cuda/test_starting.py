@@ -7,15 +7,17 @@ import pytest
 import torch
 
 from endstop.contract.errors import StartupError
+from endstop.contract.request import Sampling
 from endstop.worker import loading
 from endstop.worker.cuda import card
 from endstop.worker.cuda.backend import TritonBackend
 from endstop.worker.cuda.graphs import Recorder
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PAGE
+from endstop.worker.step.jobs import Job
 from tests.worker.cuda.card import CARD_24, GIB, H100, Card
 from tests.worker.cuda.meta import divert_launches
-from tests.worker.engines import BYTES
+from tests.worker.engines import BYTES, greedy
 from tests.worker.model.outlines import PUBLISHED
 
 
@@ -32,6 +34,7 @@ def start(monkeypatch, tmp_path):
         with start.card:
             loaded = loading.load(tmp_path, BYTES, WorkerOptions(**options))
         assert start.card.free() > 0
+        start.stepper = loaded.stepper
         return loaded.stepper.scheduler.pool.size * PAGE
 
     return start
@@ -68,6 +71,14 @@ def test_the_pool_gets_the_pages_of_the_sizing_trial(start, monkeypatch):
     finally:
         gc.enable()
     assert unpooled[0] == pytest.approx(unpooled[1], abs=2**20)
+
+
+def test_a_seeded_request_is_made_to_repeat(start):
+    start("qwen3-8b", H100, layers=1)
+    jobs = [Job(greedy([1], sampling=Sampling(seed=seed))) for seed in (0, None)]
+    for job in jobs:
+        start.stepper.add(job)
+    assert [job.choices[0].repeatable for job in jobs] == [True, False]
 
 
 def test_each_model_captures_on_a_stream_of_its_own_with_no_collection(monkeypatch):
