@@ -25,6 +25,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "intermediate_size": 12_288, "num_hidden_layers": 36, "num_attention_heads": 32,
         "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": False,
     },
+    "qwen3-0.6b": {
+        "model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 1024,
+        "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16,
+        "num_key_value_heads": 8, "head_dim": 128,
+    },
     "gemma-3-1b": {
         "model_type": "gemma3_text", "vocab_size": 262_144, "hidden_size": 1152,
         "intermediate_size": 6912, "num_hidden_layers": 26, "num_attention_heads": 4,
@@ -99,6 +104,12 @@ def active_bytes(config: Any, weights: str = "bfloat16", sequences: int = 1) -> 
     layers = outline.model.layers.named_parameters()
     count = sum(w.numel() * (share if ".experts." in name else 1) for name, w in layers)
     return int(count * bits + outline.lm_head.weight.numel() * head_bits) // 8
+
+
+def weight_bytes(config: Any, weights: str) -> int:
+    """All of them: every expert, and the embedding."""
+    embedding: int = 2 * config.vocab_size * config.hidden_size
+    return active_bytes(config, weights, sequences=10**6) + embedding
 
 
 def save_random_checkpoint(config: Any, folder: Path, method: str) -> None:

@@ -24,12 +24,22 @@ def wait_until_ready(url: str, server: subprocess.Popen[bytes], seconds: float) 
 
 
 @contextmanager
-def serving(*arguments: str, module: str = "endstop") -> Iterator[tuple[str, int]]:
-    """Run `python -m MODULE serve ARGUMENTS`, and give its URL and process id."""
+def serving(
+    *arguments: str, module: str = "endstop", quiet: bool = True
+) -> Iterator[tuple[str, int]]:
+    """Run `python -m MODULE serve ARGUMENTS`, and give its URL and process id.
+
+    A quiet server's log is shown only after a failure.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", module, "serve", *arguments, f"--port={port}"]
-    with TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+    with (
+        TemporaryFile() as log,
+        subprocess.Popen(
+            command, stdout=log if quiet else None, stderr=subprocess.STDOUT
+        ) as server,
+    ):
         try:
             wait_until_ready(url := f"http://127.0.0.1:{port}", server, 600)
             yield url, server.pid

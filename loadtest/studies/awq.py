@@ -14,7 +14,7 @@ import torch
 
 from endstop.config.settings import DEFAULT_MODEL
 from loadtest.client import drive
-from loadtest.gpu import timed
+from loadtest.gpu.speed import timed
 from loadtest.harness.servers import serving
 from loadtest.shapes import SHAPES, active_bytes, config_of, save_random_checkpoint
 from loadtest.studies.footprint import memory_of

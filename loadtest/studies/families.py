@@ -17,7 +17,7 @@ import torch
 from endstop.contract.request import Sampling
 from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
-from loadtest.gpu import engine_rate, timed
+from loadtest.gpu.speed import engine_rate, timed
 from loadtest.shapes import SHAPES, active_bytes, config_of, made_up_vocabulary, random_module
 
 _SMALL = ["gemma-3-1b", "mixture-1b-a400m", "qwen3.5-0.8b"]

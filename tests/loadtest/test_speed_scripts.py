@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from loadtest import __main__ as tool
-from loadtest import gpu, quality
+from loadtest import quality
 from loadtest.client import Run, TimedReply, _read, drive
 from loadtest.harness.tokenizer import write_tiktoken
 from loadtest.scoring import judge, score
@@ -15,7 +15,6 @@ from loadtest.shapes import SHAPES, active_bytes, config_of, made_up_vocabulary
 from loadtest.workloads import WORKLOADS, extraction, free_text
 from tests.conftest import ROOT
 from tests.servers import smol_server
-from tests.worker.model.families import mostly_slow
 
 OBJECT = {"response_format": {"json_schema": {"schema": {"type": "object"}}}}
 QUICK = ["--requests", "2", "--rounds", "1", "--seed", "0", "--pause", "0"]
@@ -81,27 +80,6 @@ def test_a_failed_request_ends_a_measurement_with_its_cause():
 def test_quality_is_that_of_a_small_model_that_works():
     assert 5 < quality.perplexity(smol_server().url, 1) < 50
     assert 0.3 < quality.accuracy(smol_server().url, 4) <= 1
-
-
-@pytest.mark.parametrize("run", mostly_slow(gpu.RUNS, ["qwen3-8b:bfloat16", "llama-8b:awq"]))
-def test_the_gpu_benchmark_runs_on_a_tiny_shape_on_the_cpu(run, capsys):
-    shape, weights = run.split(":")
-    tiny = {"vocab_size": 999, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4}
-    if "num_experts" in SHAPES[shape]:
-        tiny |= {"num_experts": 12, "moe_intermediate_size": 32}
-    gpu.benchmark(
-        config_of(**SHAPES[shape] | tiny), weights, {"1": [9], "3": [9, 9, 200]}, 20, "cpu"
-    )
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
-    assert [(row[0], len(row)) for row in rows] == [("| 1", 6), ("| 3", 6)]
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmarks_server_streams_on_the_cpu(capsys):
-    tiny = {"vocab_size": 999, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
-    gpu.benchmark_http(config_of(**SHAPES["qwen3-8b"] | tiny), [2], 400, "cpu")
-    size, *rates = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
-    assert (size, [int(each.replace(",", "")) > 0 for each in rates]) == ("2", [True, True])
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""Checks and speed on a GPU, with random weights of published models' shapes and no network."""

@@ -1,0 +1,132 @@
+"""Whole models in bfloat16, through the engine and its graphs, against transformers.
+
+The reference is transformers in float32. No fixed tolerance suits every depth and family, so our
+error is held against that of transformers' own bfloat16 on the same tokens.
+"""
+
+import tempfile
+from pathlib import Path
+from random import Random
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from endstop.contract.errors import EndstopError
+from endstop.contract.events import Delta, Finished, Logprob
+from endstop.contract.request import Request, Sampling, Stops
+from endstop.worker.loading import load
+from endstop.worker.options import WorkerOptions
+from endstop.worker.step.jobs import Job
+from loadtest.gpu.processes import in_parallel, room_for
+from loadtest.shapes import SHAPES, config_of, made_up_vocabulary, random_module
+
+MODELS = ("qwen3-0.6b", "gemma-3-1b", "mixture-1b-a400m", "qwen3.5-0.8b")
+"""Full attention, sliding windows, a mixture of experts and a hybrid."""
+_PROMPTS = (3, 40, 300, 1500)
+"""Together they need a pass that has no graph, and a context that is split."""
+_REPLY_TOKENS = 24
+_ALTERNATIVES = 20
+_MOST_MEDIAN_RATIO = 1.5
+_MOST_WORST_RATIO = 3
+
+
+class Errors(NamedTuple):
+    """Over all positions, of the root mean square error of a position's likeliest logprobs."""
+
+    median: float
+    worst: float
+
+
+class Comparison(NamedTuple):
+    ours: Errors
+    theirs: Errors
+    summary: str
+
+    @property
+    def agrees(self) -> bool:
+        return (
+            self.ours.median <= _MOST_MEDIAN_RATIO * self.theirs.median
+            and self.ours.worst <= _MOST_WORST_RATIO * self.theirs.worst
+        )
+
+
+def check_models() -> None:
+    print("Errors in logprobs against transformers in float32, as the median and the worst:\n")
+    print("| Model | Endstop | transformers in bfloat16 | Verdict | Served as |")
+    print("| --- " * 5 + "|")
+    configs, wrong = [config_of(**SHAPES[name]) for name in MODELS], []
+    results = in_parallel(compare, configs, room_for(10 * 2**30, "cuda"))
+    for name, result in zip(MODELS, results, strict=True):
+        errors = " | ".join(f"{each.median:.4f}, {each.worst:.4f}" for each in result[:2])
+        print(
+            f"| {name} | {errors} | {'agrees' if result.agrees else 'WRONG'} | {result.summary} |"
+        )
+        wrong += [] if result.agrees else [name]
+    if wrong:
+        raise SystemExit(f"error: these models disagree with transformers: {', '.join(wrong)}")
+
+
+def compare(config: Any, device: Any = "cuda") -> Comparison:
+    torch.manual_seed(0)
+    prompts = [Random(n).choices(range(config.vocab_size - 1), k=n) for n in _PROMPTS]
+    with tempfile.TemporaryDirectory() as name:
+        random_module(config, torch.bfloat16, device).save_pretrained(folder := Path(name))
+        options = WorkerOptions(device, "bfloat16", 2048, kv_cache_memory_bytes=2**30)
+        replies, summary = _generate(folder, config.vocab_size, options, prompts)
+        exact, theirs = (
+            _reference(folder, dtype, device, prompts, replies)
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+    ours = torch.tensor([[value for _, value in each.top] for reply in replies for each in reply])
+    return Comparison(_errors(ours, exact), _errors(theirs, exact), summary)
+
+
+def _generate(
+    folder: Path, vocabulary: int, options: WorkerOptions, prompts: list[list[int]]
+) -> tuple[list[list[Logprob]], str]:
+    """The replies are sampled, since a random model's greedy reply is one token over and over."""
+    loaded, replies = load(folder, made_up_vocabulary(vocabulary), options), {}
+    for seed, prompt in enumerate(prompts):
+        request = Request(
+            str(seed),
+            tuple(prompt),
+            _REPLY_TOKENS,
+            sampling=Sampling(temperature=2, seed=seed),
+            stops=Stops(ignore_eos=True),
+            logprobs=_ALTERNATIVES,
+        )
+        loaded.stepper.add(job := Job(request))
+        replies[job] = list[Logprob]()
+    while not loaded.stepper.idle:
+        for job, event in loaded.stepper.step():
+            if isinstance(event, EndstopError):
+                raise SystemExit(f"error: a request failed: {event}")
+            if isinstance(event, Delta | Finished):
+                replies[job] += event.logprobs
+    return list(replies.values()), loaded.summary.partition(",")[0]
+
+
+@torch.inference_mode()
+def _reference(
+    folder: Path,
+    dtype: torch.dtype,
+    device: str,
+    prompts: list[list[int]],
+    replies: list[list[Logprob]],
+) -> torch.Tensor:
+    """[positions, alternatives]: transformers' logprobs of the tokens that we found likeliest."""
+    module: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    module.to(device)
+    tables = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        tokens = torch.tensor([prompt + [each.token for each in reply[:-1]]], device=device)
+        logits = module(tokens, logits_to_keep=len(reply), use_cache=False).logits[0]
+        likeliest = torch.tensor([[token for token, _ in each.top] for each in reply])
+        tables.append(logits.float().log_softmax(1).cpu().gather(1, likeliest))
+    return torch.cat(tables)
+
+
+def _errors(got: torch.Tensor, exact: torch.Tensor) -> Errors:
+    by_position = (got - exact).square().mean(1).sqrt()
+    return Errors(float(by_position.median()), float(by_position.max()))

@@ -1,0 +1,96 @@
+"""Products with packed matrices of full size, against torch, and repeated.
+
+A race inside a kernel shows only when the card is full, and not at every launch. The checks at a
+worker's start are too small for that.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from endstop.worker.cuda.matmul import products
+from endstop.worker.cuda.matmul.stack import Stack
+from endstop.worker.weights.matrix import Projection, Quantised
+from loadtest.gpu.processes import in_parallel, room_for
+
+
+class Case(NamedTuple):
+    kind: Any
+    group: int
+    shapes: tuple[tuple[int, int], ...] = ((14_336, 4096), (4096, 14_336))
+    """The outputs and inputs of each matrix. These are those of Llama 3 8B's MLP."""
+    rows: tuple[int, ...] = (1, 16, 32, 64, 256, 300)
+    repeats: int = 200
+    dtype: torch.dtype = torch.bfloat16
+    device: str = "cuda"
+
+
+class Outcome(NamedTuple):
+    error: float
+    """The worst of any product, as a share of its largest result."""
+    launches: int
+    differing: int
+    """How many launches gave other bits than the first of the same product."""
+
+
+CASES = (
+    Case("int4", 128),
+    Case("int4", 32),
+    Case("int8", 512),
+    Case("fp8", 128),
+    Case("mxfp4", 32),
+)
+
+
+def check_products() -> None:
+    print("| Weights | Group | Worst error | Repeats | Repeats that differed | Verdict |")
+    print("| --- " * 6 + "|")
+    outcomes, verdicts = in_parallel(try_products, CASES, room_for(3 * 2**30, "cuda")), []
+    for case, outcome in zip(CASES, outcomes, strict=True):
+        verdicts.append("right" if is_right(outcome, case.dtype) else "WRONG")
+        counts = f"{outcome.launches:,} | {outcome.differing:,}"
+        print(f"| {case.kind} | {case.group} | {outcome.error:.2%} | {counts} | {verdicts[-1]} |")
+    if "WRONG" in verdicts:
+        raise SystemExit("error: a packed product is wrong")
+
+
+def is_right(outcome: Outcome, dtype: torch.dtype) -> bool:
+    """The weights and the result are each rounded once."""
+    return outcome.error <= 2 * torch.finfo(dtype).eps and not outcome.differing
+
+
+@torch.inference_mode()
+def try_products(case: Case) -> Outcome:
+    torch.manual_seed(0)
+    errors, differing, device = [], 0, torch.device(case.device)
+    for outputs, inputs in case.shapes:
+        matrix = _random_matrix(case, outputs, inputs)
+        stack, exact = Stack.of(Projection(matrix), case.dtype, device), matrix.dequantise()
+        for rows in case.rows:
+            x = torch.randn(rows, inputs, device=device).to(case.dtype)
+            expected = x.float() @ exact.T
+            for out_type in (case.dtype, torch.float32):
+                first = _product(x, stack, out_type)
+                errors.append((first - expected).abs().max() / expected.abs().max())
+                # The launches follow each other with no wait, as they do in a pass.
+                same = [(_product(x, stack, out_type) == first).all() for _ in range(case.repeats)]
+                differing += int((~torch.stack(same)).sum())
+    return Outcome(float(torch.stack(errors).max()), len(errors) * case.repeats, differing)
+
+
+def _product(x: torch.Tensor, stack: Stack, dtype: torch.dtype) -> torch.Tensor:
+    out = x.new_full((len(x), stack.layout.outputs), torch.nan, dtype=dtype)
+    products.product(x, stack, out, False)
+    return out
+
+
+def _random_matrix(case: Case, outputs: int, inputs: int) -> Quantised:
+    def random_bytes(end: int, width: int) -> torch.Tensor:
+        return torch.randint(end, (outputs, width), dtype=torch.uint8, device=case.device)
+
+    values = random_bytes(256, inputs // 2 if case.kind in ("int4", "mxfp4") else inputs)
+    if case.kind == "fp8":
+        values &= 0xBF  # This leaves out NaN, and the largest values.
+    zeros = random_bytes({"int4": 16, "int8": 256}.get(case.kind, 1), -(-inputs // case.group))
+    scales = torch.empty_like(zeros, dtype=torch.float32).uniform_(0.001, 0.01)
+    return Quantised(case.kind, values, case.group, scales, zeros)
