@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -36,6 +37,27 @@ _LONGEST_ERROR = 65_536
 _LONGEST_EVENT = 16 * 1024 * 1024
 # vLLM's `repetition_detection` cuts a reply short, as its budget does.
 _FINISHES = {None: None, "stop": "stop", "length": "length", "repetition": "length"}
+# Only Endstop has codes for these. The words must begin the message, which may quote a request.
+_OVERFLOW = re.compile(
+    # vLLM's
+    r"This model's maximum context length is"
+    r"|'max_tokens' or 'max_completion_tokens' is too large"
+    r"|max_\w*tokens=\d+ cannot be greater than max_model_len"
+    r"|max_tokens must be at least 1, got (0|-)"  # We never ask for that. The prompt left no room.
+    r"|The \w+ prompt \(length \d+\) .*longer than the maximum model length"
+    # SGLang's, and the first is vLLM's too
+    r"|Input length \(\d+( tokens)?\) exceeds"
+    r"|The input \(\d+ tokens\) is longer than the model's context length"
+    r"|Requested token count exceeds the model's maximum context length"
+    r"|Multimodal prompt is too long"
+)
+_NO_MODEL = re.compile(
+    r"The model `.*` does not exist"  # vLLM's
+    r"|Got LoRA adapter that has never been loaded"  # SGLang's
+    r"|LoRA adapter '.*' was requested, but LoRA is not enabled"
+    r"|model '.*' not found",  # llama.cpp's router's
+    re.DOTALL,
+)
 
 
 class TookCall(BadGateway):
@@ -204,11 +226,23 @@ def _error(status: object, fields: Any) -> EndstopError:
     )
     if status in (401, 403):
         return BadGateway("The upstream refused our key (--upstream-api-key).")
+    if message and status in (400, 404):
+        if said.get("type") == "exceed_context_size_error" or _OVERFLOW.match(message):
+            return _overflow(message, param)
+        if _NO_MODEL.match(message):
+            return NotFound(message, "model", "model_not_found")
     if status in _PASSED_ON and (message or status == 429):
         return _PASSED_ON[status](message or "The upstream is overloaded.", param, code)
     kind = Unavailable if status == 503 else TimedOut if status == 504 else BadGateway
     cause = f": {message}" if message else "."
     return kind(f"The upstream failed{f' with status {status}' if status else ''}{cause}")
+
+
+def _overflow(message: str, param: str | None) -> BadRequest:
+    # Clients look for these words, or for the code, to decide to shorten a prompt.
+    if "maximum context length" not in message:
+        message = f"The request is over this model's maximum context length: {message}"
+    return BadRequest(message, param, "context_length_exceeded")
 
 
 def _read(event: dict[str, Any]) -> list[Piece]:
