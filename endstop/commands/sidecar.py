@@ -12,7 +12,6 @@ from endstop.gateway.metrics.aggregator import Aggregator
 from endstop.gateway.metrics.families import Metrics, Snapshot
 from endstop.gateway.metrics.tracing import TracedSource
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.tools.syntax import syntax_of
 from endstop.gateway.upstream.encoder import ForwardingEncoder
 from endstop.gateway.upstream.fleet import Fleet
 from endstop.gateway.upstream.models import UpstreamModels
@@ -48,7 +47,6 @@ class _Service:
             settings.upstream_kind,
             settings.upstream_timeout,
             upstream_tokenizers(settings, options),
-            syntax_of("hermes" if options.tool_call_parser == "auto" else options.tool_call_parser),
         )
         grammars = GrammarCache(BYTES, settings.options(CacheOptions), TextCompiler)
         self._source = UpstreamSource(fleet, grammars, self.metrics)

@@ -4,14 +4,18 @@ from functools import cache
 from types import SimpleNamespace
 
 from endstop.config.settings import ModelSettings, SidecarSettings
+from endstop.contract.errors import StartupError
+from endstop.contract.request import Sampling
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
-from endstop.gateway.upstream.fleet import Tokenizers
+from endstop.gateway.tools.syntax import syntax_of
+from endstop.gateway.upstream.vetting import Tokenizers
 
 
 def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> Tokenizers:
     """One that `--tokenizer` names is loaded now, so that a mistake stops the start."""
+    given = None if settings.tokenizer in ("auto", "none") else settings.tokenizer
 
     @cache
     def load(name: str) -> Prompter:
@@ -29,10 +33,28 @@ def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> T
             settings.tool_call_parser,
             settings.default_chat_template_kwargs,
         )
+        # A cache that is still being filled may have the vocabulary alone.
+        if not (loaded.can_chat or given):
+            raise StartupError(f"{name} has no chat template. Give one with --chat-template.")
         tokenizer = AsyncTokenizer(loaded.tokenizer)
         vocabulary = loaded.vocabulary(frozenset())
         return Prompter(options, tokenizer, loaded.template(tokenizer), vocabulary)
 
-    if settings.tokenizer == "auto":
-        return Tokenizers(find=load)
-    return Tokenizers(given=None if settings.tokenizer == "none" else load(settings.tokenizer))
+    if given:
+        load(given)
+    parser = options.tool_call_parser
+    syntax = None if parser == "auto" else syntax_of(parser)
+    return Tokenizers(load, _read_sampling, given, settings.tokenizer == "auto", syntax)
+
+
+def _read_sampling(name: str) -> Sampling | None:
+    """As SGLang reads it, which keeps the temperature whatever `do_sample` says."""
+    from endstop.checkpoint.generation_config import FILE, read_generation_defaults
+    from endstop.checkpoint.hub import find_checkpoint
+
+    checkpoint = find_checkpoint(name, None, with_code=False)
+    if not checkpoint.has(FILE):
+        return None
+    written = checkpoint.read_json(FILE).get("temperature")
+    temperature = Sampling.temperature if written is None else written
+    return read_generation_defaults("auto", checkpoint, {"temperature": temperature}).sampling

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.events import TokenSource
@@ -39,6 +39,8 @@ from endstop.gateway.writers.chat import ChatWriter
 from endstop.gateway.writers.completion import ChoiceWriter, TextWriter
 from endstop.grammar_cache.cache import GrammarCache, Prepared
 
+B = TypeVar("B", bound=ModelBody)
+
 # These clients accept any document that validates, whatever the finish reason. They would not
 # notice the filler values in one that was closed early.
 _CLIENTS_IGNORING_FINISH_REASON = (b"pydantic-ai/",)
@@ -65,6 +67,7 @@ class Pipeline(Generic[PromptT]):
 
     async def chat(self, body: ChatBody, user_agent: bytes = b"") -> Reply:
         logprobs = normalising.read_top_logprobs(body, self.options)
+        body = await self._with_model(body)
         samplings = await self._check_and_read_sampling(body, prompts=1)
         requested = await offload(lambda: self._constraint(body, user_agent))
         value_options.check_value_options(body, requested)
@@ -87,10 +90,12 @@ class Pipeline(Generic[PromptT]):
         tools, vocabulary = requested.tools if requested else None, self.encoder.vocabulary
         writers = [ChatWriter(at, request, vocabulary, echo, tools) for at in request.choices]
         source = value_options.last_user_text(body)
-        return await self._reply(body, requested, prepared, [request], [writers], [source])
+        reply = await self._reply(body, requested, prepared, [request], [writers], [source])
+        return replace(reply, ignored=encoded.ignored, room=encoded.room)
 
     async def complete(self, body: CompletionBody) -> Reply:
         normalising.check_logprobs(body.logprobs, "logprobs", self.options)
+        body = await self._with_model(body)
         samplings = await self._check_and_read_sampling(body, len(body.prompts))
         requested = await offload(lambda: read_constraint(body, self.options))
         value_options.check_value_options(body, requested)
@@ -115,18 +120,17 @@ class Pipeline(Generic[PromptT]):
             for index, request in enumerate(requests)
         ]
         sources = [each.text or None for each in prompts]
-        return await self._reply(body, requested, prepared, requests, writers, sources)
+        reply = await self._reply(body, requested, prepared, requests, writers, sources)
+        return replace(reply, ignored=prompts[0].ignored)
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
-        self._check_model(body)
-        return await self.encoder.tokenize(body)
+        return await self.encoder.tokenize(await self._with_model(body))
 
     async def detokenize(self, body: DetokenizeBody) -> Detokenized:
-        self._check_model(body)
-        return await self.encoder.detokenize(body)
+        return await self.encoder.detokenize(await self._with_model(body))
 
     async def explain(self, body: GrammarBody) -> tuple[Prepared, dict[str, Any]]:
-        self.models.resolve(body.model)
+        body = await self._with_model(body)
         requested = await offload(lambda: self._constraint(body))
         if requested is None:
             raise BadRequest(
@@ -141,10 +145,9 @@ class Pipeline(Generic[PromptT]):
                 requested.constraint, body.examples, source
             )
 
-    def _check_model(self, body: ModelBody) -> None:
-        # Looking up the default can be a 503 in a sidecar, which mustn't come before a 400.
-        if body.model:
-            self.models.resolve(body.model)
+    async def _with_model(self, body: B) -> B:
+        name = await self.models.check(body.model)
+        return body if name == body.model else body.model_copy(update={"model": name})
 
     async def _check_and_read_sampling(self, body: GenerationBody, prompts: int) -> list[Sampling]:
         """One for each prompt.
@@ -152,7 +155,6 @@ class Pipeline(Generic[PromptT]):
         It comes before any tokenising or compiling: the checks are cheap, and seeds then go by
         the order in which requests arrive.
         """
-        self._check_model(body)
         normalising.check_limits(body, prompts, self.options)
         sampling = await offload(lambda: self.encoder.read_sampling(body))
         greedy = sampling.temperature == 0 or sampling.top_k == 1

@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,6 +14,7 @@ from endstop.contract.request import Prompt, Request
 from endstop.gateway.generate.field_reports import Reported
 from endstop.gateway.generate.merging import Numbered, merge, wait_until_accepted
 from endstop.gateway.metrics.usage import UsageCounter
+from endstop.gateway.prepare.encoder import Room
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import Ending, Envelope, ValueReports
 from endstop.gateway.protocol.request_bodies import StreamOptions
@@ -37,12 +38,29 @@ class Reply:
     close_as_stop: bool
     stream_options: StreamOptions | None
     """None unless the caller asked for a stream."""
+    ignored: tuple[str, ...] = ()
+    """The fields that the body's type takes, and that have no effect on this reply."""
+    room: Room | None = None
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property
     def held(self) -> bool:
         """Whether a stream's text waits for the final check, or for a search to end."""
         return not self.requests[0].stream
+
+    async def started(self) -> "Reply":
+        """Sends its one request now, so that a refusal is raised here. Run the result at once."""
+        [request] = self.requests
+        events = self.generate(request)
+        first = await anext(events)
+
+        async def from_the_start(_: Request[Any]) -> AsyncGenerator[Event, None]:
+            async with aclosing(events):
+                yield first
+                async for event in events:
+                    yield event
+
+        return replace(self, generate=from_the_start)
 
     async def whole(
         self, finish: Callable[[Ending], Ending] = lambda choice: choice

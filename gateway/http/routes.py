@@ -20,8 +20,7 @@ from endstop.gateway.protocol import reply_bodies, request_bodies
 from endstop.gateway.protocol.field_types import Body
 from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.parsing import B, parse_body, parse_json
-from endstop.gateway.protocol.unknown_fields import ignored_header
-from endstop.gateway.responses.bodies import ResponsesBody
+from endstop.gateway.protocol.unknown_fields import header_of, ignored_header
 from endstop.gateway.responses.requests import with_responses_field_names
 from endstop.gateway.responses.service import Responses
 
@@ -75,7 +74,7 @@ def routes(
         await exchange.send_json(explanation)
 
     async def respond(exchange: Exchange) -> None:
-        body = await _body(ResponsesBody, exchange)
+        body = await _body(responses.body, exchange)
         with with_responses_field_names():
             response = await responses.create(body, bearer_key(exchange.scope))
             _note(reply := response.reply, body, exchange)
@@ -141,7 +140,7 @@ def routes(
             "Reply to a conversation, in the shape of OpenAI's Responses API",
             respond,
             dict[str, Any],
-            ResponsesBody,
+            responses.body,
             dict[str, Any],
         ),
         Route("/v1/responses/{id:path}", "Fetch a stored response", stored, dict[str, Any]),
@@ -177,10 +176,13 @@ def routes(
 
 def _note(reply: Reply, body: request_bodies.ConstraintBody, exchange: Exchange) -> None:
     exchange.grammar, exchange.usage = reply.grammar, reply.usage
+    ignored = list(reply.ignored)
     if body.structured_outputs.source is not None and not (
         reply.grammar and reply.grammar.plan.quotes
     ):
-        names = (exchange.headers.get(_IGNORED), "structured_outputs.source")
+        ignored.append("structured_outputs.source")
+    if ignored:
+        names = (exchange.headers.get(_IGNORED), header_of(ignored))
         exchange.headers[_IGNORED] = ", ".join(filter(None, names))
 
 

@@ -1,6 +1,6 @@
 """The part of preparing a request that depends on where the tokenizer is."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol
 
@@ -19,6 +19,9 @@ from endstop.gateway.tools.syntax import Syntax
 # OpenAI's default for /v1/completions. It doesn't apply under a constraint.
 TEXT_MAX_TOKENS = 16
 
+Room = Callable[[], Awaitable[int | None]]
+"""It counts the tokens that the context leaves after a prompt, or gives None if it can't."""
+
 
 @dataclass(frozen=True)
 class Encoded(Generic[Prompt_co]):
@@ -31,6 +34,10 @@ class Encoded(Generic[Prompt_co]):
     """A completion's prompt as text, for `echo`, quotes and the offsets of logprobs."""
     stops: tuple[str, ...] = ()
     """The model's own marks for the end of an answer."""
+    ignored: tuple[str, ...] = ()
+    """The body's fields that its source won't act on."""
+    room: Room | None = None
+    """Where the source may take a budget that doesn't fit, and cut the reply short."""
 
 
 class Encoder(Protocol[Prompt_co]):

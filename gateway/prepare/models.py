@@ -1,6 +1,7 @@
 """The names that a request may give as `model`."""
 
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
 from endstop.contract.errors import NotFound
@@ -9,12 +10,26 @@ from endstop.gateway.protocol.reply_bodies import ModelCard, ModelList
 
 
 class Models(Protocol):
+    async def check(self, name: str | None) -> str | None:
+        """The name that a request keeps from here on, where the default could change under it.
+
+        Raises `NotFound` if it is known not to be served.
+        """
+
     def resolve(self, name: str | None) -> str:
-        """The name that a reply gives. Raises `NotFound` if it is known not to be served."""
+        """The name that a reply gives."""
 
     def card(self, name: str) -> ModelCard: ...
 
     def listing(self) -> ModelList: ...
+
+
+def no_such_model(name: str, served: Sequence[str]) -> NotFound:
+    return NotFound(
+        f"The model {name[:200]!r} does not exist. This server has {', '.join(served)}.",
+        "model",
+        "model_not_found",
+    )
 
 
 class ServedModels:
@@ -26,14 +41,14 @@ class ServedModels:
         self._max_model_len = options.max_model_len
         self._started = int(time.time())
 
+    async def check(self, name: str | None) -> str | None:
+        self.resolve(name)
+        return name
+
     def resolve(self, name: str | None) -> str:
         names = self._names
         if name and name not in names:
-            raise NotFound(
-                f"The model {name[:200]!r} does not exist. This server has {', '.join(names)}.",
-                "model",
-                "model_not_found",
-            )
+            raise no_such_model(name, names)
         return name or names[0]
 
     def card(self, name: str) -> ModelCard:

@@ -1,7 +1,7 @@
 """Fields that a route doesn't know. One that was meant as a constraint is refused."""
 
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache, lru_cache
 from itertools import islice
 from typing import Any
@@ -27,7 +27,7 @@ _WRAPPERS = {
 }
 _FORMAT_LABELS = {"name", "description", "strict"}
 _LONGEST_NAME = 64
-_MOST_NAMES = 32
+MOST_NAMES = 32
 _MOST_COMPARED = 256
 
 
@@ -50,17 +50,24 @@ def refuse_lost_constraints(kind: type[Body], fields: Mapping[str, Any]) -> None
 
 
 def ignored_header(body: Body, fields: Mapping[str, Any]) -> str:
-    """The names of the fields that had no effect. It is empty if there are none."""
+    """The names of the fields that had no effect. It is empty if there are none.
+
+    Of a body that keeps unknown fields, those are left for its encoder to name.
+    """
     kind = type(body)
     forwards = kind.model_config.get("extra") == "allow"
-    names = [] if forwards else list(islice(_unknown(fields, _known(kind)), _MOST_NAMES))
-    nested = islice(_unknown_in_formats(kind, fields), _MOST_NAMES)
+    names = [] if forwards else list(islice(_unknown(fields, _known(kind)), MOST_NAMES))
+    nested = islice(_unknown_in_formats(kind, fields), MOST_NAMES)
     names += [f"{path}.{name}" for path, name in nested]
-    names += body.without_effect[:_MOST_NAMES]
+    names += body.without_effect[:MOST_NAMES]
     for theirs, ours in LLAMA_CPP_NAMES.items():
         given = [fields[name] for name in (*ours, theirs) if fields.get(name) is not None]
         if theirs in kind.model_fields and fields.get(theirs) is not None and given[0] != given[-1]:
             names.append(theirs)
+    return header_of(names)
+
+
+def header_of(names: Iterable[str]) -> str:
     return ", ".join(quote(name[:_LONGEST_NAME], safe="")[:_LONGEST_NAME] for name in names)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pydantic import ConfigDict, create_model
+
 from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.protocol.request_bodies import ChatBody, ReplyBody
@@ -44,12 +46,36 @@ def with_responses_field_names() -> Iterator[None]:
         raise type(error)(message, param or None, error.code) from None
 
 
+class _OpenBody(ResponsesBody):
+    """It keeps unknown fields, for a sidecar's upstream."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def without_effect(self) -> list[str]:
+        only_in_chat = (name for name in self.model_extra or () if name in ChatBody.model_fields)
+        return [*super().without_effect, *only_in_chat]
+
+
+def body_for(chat: type[ChatBody]) -> type[ResponsesBody]:
+    """The body that takes whatever this kind of chat takes beyond the usual."""
+    if chat is ChatBody:
+        return ResponsesBody
+    own: dict[str, Any] = {
+        name: (Any, None) for name in chat.model_fields if name not in ChatBody.model_fields
+    }
+    return create_model("SidecarResponsesBody", __base__=_OpenBody, **own)
+
+
 def as_chat(
     body: ResponsesBody, items: list[Item], toolbox: Toolbox, kind: type[ChatBody]
 ) -> ChatBody:
     _refuse_what_chat_cannot_do(body)
     shared = ReplyBody.model_fields.keys() & body.model_fields_set
     fields = body.model_dump(include=shared, by_alias=True, exclude_unset=True)
+    beyond = type(body).model_fields.keys() - ResponsesBody.model_fields.keys()
+    fields |= {name: getattr(body, name) for name in beyond & body.model_fields_set}
+    fields |= {k: v for k, v in (body.model_extra or {}).items() if k not in ChatBody.model_fields}
     # This API has no way to mark a document as closed early, so a filler would pass unnoticed.
     options = fields.setdefault("structured_outputs", {})
     options.setdefault("on_length", "truncate")

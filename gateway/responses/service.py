@@ -10,7 +10,7 @@ from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.responses.bodies import Item, ResponsesBody
 from endstop.gateway.responses.replies import Response, response_of
-from endstop.gateway.responses.requests import as_chat, stateless
+from endstop.gateway.responses.requests import as_chat, body_for, stateless
 from endstop.gateway.responses.store import Json, ResponseStore
 from endstop.gateway.responses.toolbox import Toolbox
 
@@ -21,6 +21,7 @@ class Responses:
     """`owner` is the caller's API key."""
 
     def __init__(self, pipeline: Pipeline[Any]) -> None:
+        self.body = body_for(pipeline.encoder.chat_body)
         self._pipeline = pipeline
         self._store = ResponseStore(pipeline.options) if pipeline.options.store_responses else None
 
@@ -30,11 +31,11 @@ class Responses:
         chat = await offload(
             lambda: as_chat(body, items, toolbox, self._pipeline.encoder.chat_body)
         )
-        reply = await self._reply(chat, truncates=body.truncation == "auto")
         keep = None
         if self._store and body.store:
             given = await offload(lambda: [item.model_dump(exclude_unset=True) for item in items])
             keep = partial(self._store.put, owner, items=given)
+        reply = await (self._truncated if body.truncation == "auto" else self._pipeline.chat)(chat)
         return Response(body, reply, toolbox, keep)
 
     async def fetch(self, response_id: str, owner: bytes) -> Json:
@@ -73,14 +74,21 @@ class Responses:
             resolved[index] = Item.model_validate(known[item_id])
         return resolved
 
-    async def _reply(self, chat: ChatBody, truncates: bool) -> Reply:
+    async def _truncated(self, chat: ChatBody) -> Reply:
+        """An upstream refuses a prompt only when it is sent one, so each try is started here."""
+        budget = chat.max_completion_tokens or chat.max_tokens or 0
         while True:
-            try:
+            messages = chat.messages
+            starts = [index for index, each in enumerate(messages) if each.role == "user"]
+            if not starts[1:]:
                 return await self._pipeline.chat(chat)
+            try:
+                reply = await self._pipeline.chat(chat)
+                room = await reply.room() if budget and reply.room else None
+                if room is None or room >= budget:
+                    return await reply.started()
             except BadRequest as error:
-                messages = chat.messages
-                starts = [index for index, each in enumerate(messages) if each.role == "user"]
-                if not (truncates and error.code == "context_length_exceeded" and starts[1:]):
+                if error.code != "context_length_exceeded":
                     raise
             # The oldest quarter of the exchanges go, and the instructions before them stay.
             kept = messages[: starts[0]] + messages[starts[max(len(starts) // 4, 1)] :]

@@ -1,5 +1,7 @@
 """A sidecar's request bodies, which also carry what only the upstream understands."""
 
+from collections.abc import Collection
+from itertools import chain, islice
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
@@ -8,7 +10,9 @@ from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.field_types import Body
 from endstop.gateway.protocol.messages import MAX_MESSAGES, Message, as_parts
 from endstop.gateway.protocol.request_bodies import ChatBody, CompletionBody, GenerationBody
+from endstop.gateway.protocol.unknown_fields import MOST_NAMES
 from endstop.gateway.protocol.unsupported import REQUEST_FIELDS
+from endstop.gateway.upstream.extensions import Extensions
 
 # These are sent as they came, unless they have their default value.
 _FORWARDED = frozenset(
@@ -97,3 +101,18 @@ def forwarded(body: GenerationBody) -> dict[str, Any]:
     if body.stop_token_ids and body.include_stop_str_in_output:
         fields["include_stop_str_in_output"] = True
     return fields
+
+
+def ignored(
+    body: GenerationBody, upstreams: Collection[Extensions], in_chat: bool
+) -> tuple[str, ...]:
+    """The fields that aren't ours, and that one of the upstreams doesn't have on this route."""
+    given = {name: getattr(body, name) for name in _Extensions.model_fields}
+    names = (
+        name
+        for name, value in chain(given.items(), (body.model_extra or {}).items())
+        if value is not None
+        and value not in REQUEST_FIELDS.get(name, ())
+        and not all(each.has(name, in_chat) for each in upstreams)
+    )
+    return tuple(islice(names, MOST_NAMES))

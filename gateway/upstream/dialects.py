@@ -7,6 +7,7 @@ from typing import Any
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import ForwardedChat, ForwardedPrompt
+from endstop.gateway.upstream.extensions import LLAMA_CPP, SGLANG, VLLM, Extensions
 from endstop.grammar_cache.backends.interface import LARK_MARK
 
 NO_THINKING = {"enable_thinking": False, "thinking": False}
@@ -39,13 +40,25 @@ class Dialect:
     always: Mapping[str, Any] = field(default_factory=dict)
     rest_of_context: int | None = None
     """The `max_tokens` that asks /v1/completions for all the room there is."""
+    needs_budget: bool = False
+    """Whether it takes a null there for 16, so that we have to count the room."""
     tokenizes: bool = True
     """Whether it has /tokenize and /detokenize in the same shape as ours."""
+    applies_template: bool = False
+    """Whether it has llama.cpp's /apply-template and /tokenize."""
     marks_field: str | None = None
     """Where it takes the special tokens to show. Otherwise it shows them all or none."""
     with_special_tokens: Mapping[str, Any] = field(default_factory=dict)
     reasons_under_grammar: bool = True
     """Whether it holds a chat's grammar back until the reasoning is over."""
+    extensions: Extensions = field(default_factory=Extensions)
+    checks_names: bool = True
+    """Whether it refuses a model that it doesn't have. Otherwise its base model would answer."""
+    default_name: str | None = None
+    """A name that it has for its base model, and doesn't list."""
+    adapter_after_colon: bool = False
+    """Whether it takes an adapter only as BASE:ADAPTER."""
+    settings_route: str | None = None
 
     def request(self, prompt: ForwardedPrompt, grammar: str | None) -> tuple[str, dict[str, Any]]:
         """The path and the body to post. `grammar` is a plan's source."""
@@ -90,7 +103,12 @@ class Dialect:
 
 
 DIALECTS: dict[str, Dialect] = {
-    "vllm": Dialect("vLLM", with_special_tokens={"spaces_between_special_tokens": False}),
+    "vllm": Dialect(
+        "vLLM",
+        needs_budget=True,
+        with_special_tokens={"spaces_between_special_tokens": False},
+        extensions=VLLM,
+    ),
     # The sidecar does the closing, or it couldn't tell a filler from a value.
     "endstop": Dialect("Endstop", grammar_options={"on_length": "truncate"}),
     "sglang": Dialect(
@@ -101,6 +119,11 @@ DIALECTS: dict[str, Dialect] = {
         rest_of_context=2048,  # It has no such value.
         with_special_tokens={"spaces_between_special_tokens": False},
         tokenizes=False,
+        extensions=SGLANG,
+        checks_names=False,
+        default_name="default",
+        adapter_after_colon=True,
+        settings_route="server_info",
     ),
     "llamacpp": Dialect(
         "llama.cpp",
@@ -116,6 +139,9 @@ DIALECTS: dict[str, Dialect] = {
         marks_field="preserved_tokens",
         reasons_under_grammar=False,
         tokenizes=False,
+        applies_template=True,
+        extensions=LLAMA_CPP,
+        checks_names=False,
     ),
 }
 """By `owned_by` in /v1/models."""

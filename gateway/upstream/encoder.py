@@ -5,10 +5,11 @@ tokenizer.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from endstop.contract.errors import BadRequest
+from endstop.contract.errors import BadRequest, Overloaded, TimedOut, Unavailable
 from endstop.contract.request import (
     ForwardedChat,
     ForwardedPrompt,
@@ -33,7 +34,12 @@ from endstop.gateway.protocol.request_bodies import (
     TokenizeBody,
 )
 from endstop.gateway.tools.syntax import Syntax
-from endstop.gateway.upstream.bodies import SidecarChatBody, SidecarCompletionBody, forwarded
+from endstop.gateway.upstream.bodies import (
+    SidecarChatBody,
+    SidecarCompletionBody,
+    forwarded,
+    ignored,
+)
 from endstop.gateway.upstream.dialects import NO_THINKING, marks_in
 from endstop.gateway.upstream.fleet import Fleet
 from endstop.grammar_cache.compile.for_upstreams import BYTES
@@ -59,8 +65,7 @@ class ForwardingEncoder:
         self._fleet = fleet
 
     def syntax(self, model: str | None) -> Syntax:
-        prompter = self._fleet.prompter(model)
-        return prompter.syntax if prompter else self._fleet.syntax
+        return self._fleet.syntax(model)
 
     def read_sampling(self, body: GenerationBody) -> Sampling:
         """Only what redraws need. The upstream gets the caller's own sampling fields."""
@@ -71,6 +76,7 @@ class ForwardingEncoder:
         self, body: ChatBody, constrained: bool, with_tools: bool
     ) -> Encoded[ForwardedPrompt]:
         fields = await offload(lambda: _fields(body, constrained))
+        self._check_syntax(body, with_tools)
         prompter = self._fleet.prompter(body.model)
         marks = marks_in(self.syntax(body.model).sample) * with_tools
         if (
@@ -79,7 +85,8 @@ class ForwardingEncoder:
             and not fields.keys() & _FOR_ITS_OWN_TEMPLATE
         ):
             text = await self._with_stops(ForwardedText((), fields, marks), body, constrained)
-            return await self._as_ids(body, prompter, text, with_tools)
+            encoded = await self._as_ids(body, prompter, text, with_tools)
+            return self._noted(encoded, body)
         if with_tools and any(each.eats_chat_calls for each in self._fleet.serving(body.model)):
             way = "this request's other fields or parts" if prompter else "no --tokenizer"
             raise _cannot(
@@ -91,7 +98,8 @@ class ForwardingEncoder:
         if prompter and not prompter.reasoning:
             fields.pop("reasoning_effort", None)
         chat = ForwardedChat(await offload(lambda: self._turns(body)), fields, marks)
-        return Encoded(await self._with_stops(chat, body, constrained), self._budget(fields))
+        chat = await self._with_stops(chat, body, constrained)
+        return self._noted(Encoded(chat, self._budget(fields)), body)
 
     async def _as_ids(
         self,
@@ -100,10 +108,13 @@ class ForwardingEncoder:
         text: ForwardedText,
         with_tools: bool,
     ) -> Encoded[ForwardedPrompt]:
-        cards = [each.models[0] for each in self._fleet.serving(body.model)]
+        serving = self._fleet.serving(body.model)
+        cards = [each.models[0] for each in serving]
         ids = await prompter.encode(body)
         refuse_excess(len(ids), "messages")
         fields = {name: value for name, value in text.fields.items() if name not in _ONLY_FOR_CHAT}
+        for upstream in serving:
+            fields = upstream.chat_sampling | fields
         if body.logprobs:
             fields["logprobs"] = body.top_logprobs
         contexts = [size for card in cards if isinstance(size := card.get("max_model_len"), int)]
@@ -114,7 +125,8 @@ class ForwardingEncoder:
                     f" and max_tokens is {fields['max_tokens']}" if "max_tokens" in fields else ""
                 )
                 raise too_long(f"the prompt has {len(ids)}{asked}", context, "messages")
-            fields.setdefault("max_tokens", min(context - len(ids), self._default_max_tokens))
+            room = min(context, *(each.most_tokens or context for each in serving)) - len(ids)
+            fields.setdefault("max_tokens", min(max(room, 1), self._default_max_tokens))
         markers = prompter.reasoning.markers if prompter.reasoning else None
         marks = text.marks + (marks_in(markers.opening + markers.end) if markers else ())
         text = replace(text, text=ids, fields=fields, marks=marks)
@@ -131,11 +143,13 @@ class ForwardingEncoder:
             fields.setdefault("max_tokens", TEXT_MAX_TOKENS)
         budget = self._budget(fields)
         text = await self._with_stops(ForwardedText("", fields), body, constrained)
+        unused = self._ignored(body, in_chat=False)
         return [
             Encoded(
                 replace(text, text=each),
                 budget,
                 text=each if isinstance(each, str) else "",
+                ignored=unused,
             )
             for each in body.prompts
         ]
@@ -147,6 +161,7 @@ class ForwardingEncoder:
         fields = body.model_dump(
             exclude_defaults=True, exclude={"messages", "tools", "tool_choice"}
         )
+        self._check_syntax(body, with_tools=False)
         if (prompter := self._fleet.prompter(body.model)) and body.messages and body.shown_tools:
             ids = await prompter.encode(body)
             refuse_excess(len(ids), "messages")
@@ -159,6 +174,25 @@ class ForwardingEncoder:
 
     async def detokenize(self, body: DetokenizeBody) -> Any:
         return await self._call("detokenize", body.model_dump(exclude_defaults=True))
+
+    def _check_syntax(self, body: ChatBody | TokenizeBody, with_tools: bool) -> None:
+        if with_tools or body.shown_tools or _has_calls(body):
+            self._fleet.check_syntax(body.model)
+
+    def _noted(self, chat: Encoded[ForwardedPrompt], body: ChatBody) -> Encoded[ForwardedPrompt]:
+        async def room() -> int | None:
+            # With no count, the request itself finds the fault or another upstream.
+            with suppress(Unavailable, TimedOut, Overloaded):
+                if serving := self._fleet.serving(body.model):
+                    return await serving[0].room_after(chat.prompt)
+            return None
+
+        in_chat = isinstance(chat.prompt, ForwardedChat)
+        return replace(chat, ignored=self._ignored(body, in_chat), room=room)
+
+    def _ignored(self, body: GenerationBody, in_chat: bool) -> tuple[str, ...]:
+        serving = self._fleet.serving(body.model)
+        return ignored(body, [each.dialect.extensions for each in serving if each.dialect], in_chat)
 
     def _turns(self, body: ChatBody | TokenizeBody) -> list[Turn]:
         """Tools go as text. Given a `tools` field, an upstream would apply its own grammar."""
@@ -197,12 +231,15 @@ def _is_ours(body: ChatBody, prompter: Prompter, constrained: bool) -> bool:
     if not all(isinstance(message.shown, str) for message in body.messages):
         return False
     steered = constrained or body.reasoning_effort or body.thinking_token_budget >= 0
-    has_calls = any(message.tool_calls or message.role == "tool" for message in body.messages)
     stops, vocabulary = " ".join(read_stops(body).strings).encode(), prompter.vocabulary
     has_special_stop = stops and any(vocabulary.tokens[t] in stops for t in vocabulary.special)
     return bool(
-        body.shown_tools or has_calls or has_special_stop or (prompter.reasoning and steered)
+        body.shown_tools or _has_calls(body) or has_special_stop or (prompter.reasoning and steered)
     )
+
+
+def _has_calls(body: ChatBody | TokenizeBody) -> bool:
+    return any(message.tool_calls or message.role == "tool" for message in body.messages or ())
 
 
 def _fields(body: GenerationBody, constrained: bool) -> dict[str, Any]:

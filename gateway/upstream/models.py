@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from endstop.contract.errors import NotFound
+from endstop.gateway.prepare.models import no_such_model
 from endstop.gateway.protocol.reply_bodies import ModelCard, ModelList
 from endstop.gateway.upstream.fleet import Fleet
 
@@ -11,17 +11,24 @@ class UpstreamModels:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 
+    async def check(self, name: str | None) -> str | None:
+        if name:
+            await self._fleet.check_model(name)
+        return self._fleet.named(name) or None
+
     def resolve(self, name: str | None) -> str:
-        """No name is refused here, since an upstream may serve adapters that it doesn't list."""
-        return name or self.listing()["data"][0]["id"]
+        return self._fleet.named(name) or self.listing()["data"][0]["id"]
 
     def card(self, name: str) -> ModelCard:
-        if card := next((each for each in self.listing()["data"] if each["id"] == name), None):
-            return card
-        raise NotFound(f"No upstream lists the model {name[:200]!r}.", "model", "model_not_found")
+        names = [card["id"] for card in self.listing()["data"]]
+        found: Any = next(filter(None, (each.card(name) for each in self._fleet.upstreams)), None)
+        if not found:
+            raise no_such_model(name, names)
+        card: ModelCard = found | {"id": name}
+        return card
 
     def listing(self) -> ModelList:
-        cards: Any = {card["id"]: card for each in self._fleet.upstreams for card in each.models}
+        cards: Any = self._fleet.cards
         if not cards:
             self._fleet.choose(None)  # Raises `Unavailable`.
         return {"object": "list", "data": list(cards.values())}

@@ -14,9 +14,10 @@ from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedTe
 from endstop.gateway.generate.merging import merge
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.upstream import wire
-from endstop.gateway.upstream.fleet import Fleet, Upstream
+from endstop.gateway.upstream.fleet import Fleet
 from endstop.gateway.upstream.reasoning import split_here, split_upstream
 from endstop.gateway.upstream.relay import Relay, estimate_tokens
+from endstop.gateway.upstream.upstream import Upstream
 from endstop.grammar_cache.cache import GrammarCache, LoadedGrammar
 
 
@@ -104,8 +105,10 @@ class UpstreamSource:
         choices: tuple[int, ...],
         grammar: LoadedGrammar | None,
     ) -> AsyncGenerator[Event, None]:
-        fields = {"model": upstream.models[0]["id"]} | _fields(request, choices[0])
-        reply = self._pieces(upstream, request, replace(request.prompt, fields=fields), grammar)
+        model = self._fleet.named(request.prompt.fields.get("model"))
+        fields = _fields(request, choices[0]) | {"model": upstream.name_for(model)}
+        prompt = await _with_budget(upstream, replace(request.prompt, fields=fields), request)
+        reply = self._pieces(upstream, request, prompt, grammar)
         relays: dict[int, Relay] = {}
         usage, last = None, 0.0
         try:
@@ -153,7 +156,8 @@ class UpstreamSource:
         prompt: ForwardedPrompt,
         grammar: LoadedGrammar | None,
     ) -> wire.Pieces:
-        assert upstream.dialect
+        if not upstream.dialect:
+            raise Unavailable("The upstream went out of use.")
         dialect, tracker = upstream.dialect, grammar.tracker if grammar else None
         shortest = estimate_tokens(tracker.shortest or b"") if tracker else 0
 
@@ -167,6 +171,18 @@ class UpstreamSource:
             allowance = request.thinking.allowance(request.max_tokens, shortest)
             return split_here(ask, prompt, request.thinking, allowance, upstream.prompter)
         return ask(prompt, True)
+
+
+async def _with_budget(
+    upstream: Upstream, prompt: ForwardedPrompt, request: Request[ForwardedPrompt]
+) -> ForwardedPrompt:
+    needed = upstream.dialect and upstream.dialect.needs_budget
+    if not (needed and isinstance(prompt, ForwardedText)) or "max_tokens" in prompt.fields:
+        return prompt
+    if (room := await upstream.room_after(prompt)) is None:
+        return prompt
+    budget = max(min(room, request.max_tokens), 1)
+    return replace(prompt, fields={**prompt.fields, "max_tokens": budget})
 
 
 def _fields(request: Request[ForwardedPrompt], choice: int) -> dict[str, Any]:

@@ -17,9 +17,9 @@ WAIT = object()
 """In a script: say nothing more, until the sidecar hangs up."""
 
 
-def chunk(text=None, finish=None, tokens=None, **delta):
+def chunk(text=None, finish=None, tokens=None, prompt_tokens=7, **delta):
     choice = {"index": 0, "delta": {"content": text, **delta}, "finish_reason": finish}
-    usage = tokens and {"prompt_tokens": 7, "completion_tokens": tokens}
+    usage = tokens and {"prompt_tokens": prompt_tokens, "completion_tokens": tokens}
     event = {"choices": [choice | {"matched_stop": None}], "usage": usage}
     return f"data: {json.dumps(event, ensure_ascii=False)}\n\n"
 
@@ -33,10 +33,19 @@ def saying(*texts, finish="stop"):
 class StandIn(ThreadingHTTPServer):
     """`script` is a list of events, a (status, type, body), or a function of the request to one."""
 
-    def __init__(self, owned_by="sglang", enforces=True, port=0, eats_calls=False):
+    def __init__(self, owned_by="sglang", enforces=True, port=0, eats_calls=False, **settings):
+        """`settings` are SGLang's own, which it gives at /server_info."""
         super().__init__(("127.0.0.1", port), _Handler)
         self.owned_by, self.enforces = owned_by, enforces
         self.eats_calls, self.hung = eats_calls, False
+        name = settings.get("served_model_name", "base")
+        self.cards = [
+            {"id": name, "root": name, "max_model_len": settings.get("context_length")},
+            {"id": "adapter", "parent": name},
+        ]
+        self.settings = {"model_path": name, "sampling_defaults": "model"} | settings
+        self.prompt_tokens = 7
+        """What it counts in the chat by which the sidecar tests a tokenizer."""
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.play(saying("Hi"))
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -51,8 +60,9 @@ class StandIn(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        cards = [{"id": name, "owned_by": self.server.owned_by} for name in ("base", "adapter")]
-        self.reply((200, "application/json", json.dumps({"data": cards})))
+        cards = [card | {"owned_by": self.server.owned_by} for card in self.server.cards]
+        fields = self.server.settings if self.path == "/server_info" else {"data": cards}
+        self.reply((200, "application/json", json.dumps(fields)))
 
     def do_POST(self):
         server = self.server
@@ -64,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply([WAIT] if server.hung else saying("" if eaten else text))
             return
         if body.get("max_tokens") == 1:  # The sidecar compares the prompt's length with its own.
-            self.reply(saying("Hi"))
+            self.reply([chunk("Hi", "length", 1, prompt_tokens=server.prompt_tokens)])
             return
         server.bodies.append(body)
         server.headers.append(self.headers)

@@ -31,6 +31,19 @@ def test_requests_go_to_the_least_busy_and_are_retried_elsewhere_until_text_is_s
         assert 0 < sum("error" in end for end in ends) < 4
 
 
+def test_no_upstream_answers_for_anothers_model_even_when_that_is_down():
+    with ExitStack() as first, StandIn(served_model_name="other") as two:
+        one = first.enter_context(StandIn())
+        with sidecar(one.url, two.url) as caller:
+            assert {caller.chat("Hi").json()["model"] for _ in range(4)} == {"base"}
+            assert (len(one.bodies), two.bodies) == (4, [])
+            first.close()
+            for _ in range(2):
+                assert refusal(caller.chat("Hi", model="base"), 503)
+            assert caller.chat("Hi").json()["model"] == "other"
+            assert [body["model"] for body in two.bodies] == ["other"]
+
+
 def test_it_starts_before_its_upstream_and_follows_it_up_and_down():
     port = free_port()
     with sidecar(f"http://127.0.0.1:{port}", ready=False) as caller:

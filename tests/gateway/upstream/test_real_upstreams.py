@@ -9,7 +9,7 @@ import shutil
 import jsonschema
 import pytest
 
-from tests.api.caller import record, strict_json
+from tests.api.caller import record, strict_json, user
 from tests.api.test_reported_cases import CASES, check_case, send, send_together
 from tests.conftest import SMOL
 from tests.gateway.upstream.llama_cpp import llama_server
@@ -37,7 +37,7 @@ def kind(request):
 def caller(kind):
     with contextlib.ExitStack() as stack:
         if kind == "llamacpp":
-            url = stack.enter_context(llama_server())
+            url = stack.enter_context(llama_server("--alias", "little,smol"))
         else:
             url = smol_server().url if kind == "endstop" else os.environ["TEST_VLLM_URL"]
         yield stack.enter_context(sidecar(url))
@@ -125,8 +125,81 @@ def test_with_no_end_token_a_grammar_goes_as_far_as_it_can(caller, kind, fields)
         assert (len(choice["text"]), choice["finish_reason"]) == (3, "stop")
 
 
-def test_the_upstreams_own_refusal_reaches_the_caller(caller):
-    assert "context" in refusal(caller.chat("word " * 9000))["message"]
+def routes(text):
+    return {
+        "/v1/chat/completions": {"messages": user(text)},
+        "/v1/completions": {"prompt": text},
+        "/v1/responses": {"input": text},
+    }.items()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_overflow_and_a_wrong_model_have_the_gateways_own_codes(caller, stream):
+    for path, body in routes("word " * 9000):
+        error = refusal(caller.http.post(path, json=body | {"stream": stream}))
+        assert error["code"] == "context_length_exceeded"
+        assert "maximum context length" in error["message"]
+    for path, body in routes("Hi"):
+        error = refusal(caller.http.post(path, json=body | {"stream": stream, "model": "no"}), 404)
+        assert (error["code"], error["param"]) == ("model_not_found", "model")
+
+
+def test_a_prompt_that_fills_the_context_is_an_overflow(caller):
+    reply = caller.http.post("/v1/completions", json={"prompt": [5] * context_of(caller)})
+    assert refusal(reply)["code"] == "context_length_exceeded"
+
+
+def context_of(caller):
+    card = caller.http.get("/v1/models").json()["data"][0]
+    return card.get("max_model_len") or card["meta"]["n_ctx"]
+
+
+def test_each_name_of_the_model_is_served(caller, kind):
+    for name in ("little", "smol") if kind == "llamacpp" else (SMOL,):
+        assert caller.chat("Hi", model=name, max_tokens=1).json()["model"] == name
+        assert caller.http.get(f"/v1/models/{name}").json()["id"] == name
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_truncation_leaves_room_for_the_prompt_and_the_budget(caller, stream):
+    turns = [
+        {"role": role, "content": text}
+        for text in ("word " * 9000, "One. " * 10, "Two.")
+        for role in ("user", "assistant")
+    ]
+    body = {"input": turns[:-1], "truncation": "auto", "stream": stream, "regex": "a"}
+
+    def kept(budget):
+        reply = caller.http.post("/v1/responses", json=body | {"max_output_tokens": budget})
+        assert reply.is_success, reply.text
+        return int(re.findall(r'"input_tokens":(\d+)', reply.text)[-1])
+
+    two_exchanges = kept(2)
+    room = context_of(caller) - two_exchanges
+    assert 80 < two_exchanges == kept(room) > kept(room + 1) + 40
+
+
+def test_a_misspelt_field_is_named_and_the_upstreams_own_acts(caller, kind):
+    # Each leaves one token that can be drawn, however hot the sampling.
+    own = {
+        "llamacpp": {"typical_p": 1e-6, "samplers": ["typ_p"]},
+        "vllm": {"allowed_token_ids": [int(A)]},
+        "endstop": {"top_k": 1},
+    }[kind]
+    for path, body in routes("Say a word."):
+        texts = set()
+        for seed in range(2):
+            fields = {"temprature": 0, "temperature": 2, "top_k": 0, "max_tokens": 3, "seed": seed}
+            reply = caller.http.post(path, json=body | fields | own)
+            assert reply.headers["x-endstop-ignored"] == "temprature"
+            texts.add(re.search(r'"(?:content|text)":"(.*?)",', reply.text)[1])
+        assert len(texts) == 1
+
+
+def test_a_constrained_completion_with_no_budget_is_not_cut_at_sixteen_tokens(caller):
+    reply = caller.http.post("/v1/completions", json={"prompt": "1", "regex": "1{17}"})
+    [choice] = collected(reply)
+    assert (choice["text"], choice["finish_reason"]) == ("1" * 17, "stop")
 
 
 def test_beams_are_passed_on_where_there_are_any_but_never_with_stops(caller, kind):

@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from endstop.gateway.protocol.parsing import parse_body
+from endstop.gateway.upstream.bodies import SidecarChatBody, forwarded, ignored
+from endstop.gateway.upstream.dialects import DIALECTS
 from tests.api.caller import record, user
 from tests.gateway.media import MEDIA
 from tests.gateway.upstream.stand_in import WAIT, StandIn, chunk, saying, sidecar
@@ -52,6 +55,70 @@ def test_the_upstreams_own_business_passes_through_and_ours_does_not(caller, ups
     assert headers["authorization"] == "Bearer theirs"
     assert "ours" not in str(headers) + caller.http.server.output()
     assert "theirs" not in caller.http.server.output()
+
+
+ROUTES = {
+    "/v1/chat/completions": {"messages": user("Hi")},
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/responses": {"input": "Hi"},
+}
+
+
+@pytest.mark.parametrize("path", [*ROUTES, "/v1/grammars"])
+@pytest.mark.parametrize("name", ["nope", "nope:adapter", "base:", "Base"])
+def test_a_name_that_sglang_would_answer_as_its_base_model_is_a_404(caller, upstream, path, name):
+    body = ROUTES.get(path, {}) | {"model": name, "regex": "Hi"}
+    error = refusal(caller.http.post(path, json=body), 404)
+    assert (error["code"], error["param"], upstream.bodies) == ("model_not_found", "model", [])
+
+
+def test_an_adapter_is_sent_as_sglang_takes_it_even_if_it_was_just_loaded(caller, upstream):
+    upstream.cards.append({"id": "new", "parent": "base"})
+    try:
+        names = ["new", "adapter", "base:adapter", "default", "base"]
+        assert [caller.chat("Hi", model=name).json()["model"] for name in names] == names
+    finally:
+        upstream.cards.pop()
+    sent = ["base:new", "base:adapter", "base:adapter", "default", "base"]
+    assert [body["model"] for body in upstream.bodies] == sent
+    wait_until(lambda: caller.http.get("/v1/models/new").status_code == 404)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ROUTES)
+def test_a_field_that_the_upstream_lacks_on_this_route_is_named(caller, upstream, path, stream):
+    others = {"prompt": "a"} if "chat" in path else {"messages": user("a")}
+    fields = {"temprature": 0, "a, b\n": 1, "mirostat": 2, "return_hidden_states": True, **others}
+    own = {"custom_params": {"a": 1}, "separate_reasoning": False}
+    neutral = {"bad_words": [], "best_of": 1, "absent": None}
+    reply = caller.http.post(path, json=ROUTES[path] | fields | own | neutral | {"stream": stream})
+    named = {"temprature", "a%2C%20b%0A", "mirostat", "return_hidden_states", *others}
+    named |= {"separate_reasoning"} if path == "/v1/completions" else set()
+    assert sorted(reply.headers["x-endstop-ignored"].split(", ")) == sorted(named)
+    assert upstream.bodies[0].items() >= own.items()
+    assert "x-endstop-ignored" not in caller.http.post(path, json=ROUTES[path]).headers
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_no_field_of_an_upstreams_own_is_taken_for_a_misspelt_constraint(dialect):
+    own = dict.fromkeys(dialect.extensions.on_both_routes + dialect.extensions.only_in_chats, 2)
+    body = parse_body(SidecarChatBody, {"messages": user("Hi"), **own})
+    assert (forwarded(body), ignored(body, [dialect.extensions], in_chat=True)) == (own, ())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_truncation_asks_again_until_the_upstream_takes_the_prompt(caller, upstream, stream):
+    message = "Input length (9 tokens) exceeds the maximum allowed length (8 tokens)."
+    too_long = [f"data: {json.dumps({'error': {'message': message, 'code': 400}})}\n\n"]
+    upstream.play(lambda body: too_long if len(body["messages"]) > 4 else saying("Hi"))
+    turns = [{"role": role, "content": f"{n}"} for n in range(9) for role in ("user", "assistant")]
+    body = {"input": turns[:-1], "instructions": "Be brief.", "stream": stream}
+    error = refusal(caller.http.post("/v1/responses", json=body))
+    assert error["code"] == "context_length_exceeded"
+    reply = caller.http.post("/v1/responses", json=body | {"truncation": "auto"})
+    assert reply.is_success and '"text":"Hi"' in reply.text
+    taken = [body["messages"] for body in upstream.bodies if len(body["messages"]) <= 4]
+    assert [[each["content"] for each in chat] for chat in taken] == [["Be brief.", "7", "7", "8"]]
 
 
 @pytest.mark.parametrize(("responses_part", "chat_part"), MEDIA)

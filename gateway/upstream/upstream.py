@@ -1,0 +1,159 @@
+"""One upstream, and what is known of it: its models, its tokenizer and its settings."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from endstop.contract.errors import BadGateway, BadRequest, EndstopError
+from endstop.contract.request import ForwardedChat, ForwardedPrompt
+from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.tools.syntax import Syntax
+from endstop.gateway.upstream import wire
+from endstop.gateway.upstream.dialects import Dialect
+
+ANSWER_SECONDS = 10.0
+"""The time that it has for a call that draws no tokens."""
+_MOST_SPELLINGS = 1024
+_SHAPE_THE_PROMPT = (
+    *("model", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
+    *("chat_template", "chat_template_kwargs"),
+)
+
+Card = dict[str, Any]
+
+
+class Upstream:
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+        self.client = wire.Client(url, key)
+        self.name = self.client.name
+        self.dialect: Dialect | None = None
+        """None while the upstream is down."""
+        self.models: list[Card] = []
+        """As it last listed them."""
+        self.prompter: Prompter | None = None
+        self.syntax: Syntax | None = None
+        """That of its model's calls, if a tokenizer has told it."""
+        self.lost_tokenizer = False
+        """Whether its model's tokenizer was looked for, and failed to load."""
+        self.eats_chat_calls = False
+        self.chat_sampling: dict[str, Any] = {}
+        """The defaults that its chat route applies and its /v1/completions doesn't."""
+        self.most_tokens: int | None = None
+        """What one request may hold, where that is less than the model's context."""
+        self.busy = 0
+        self.fault: EndstopError | None = None
+        self._seconds = min(timeout, ANSWER_SECONDS)
+        self._spellings: dict[str, list[int]] = {}
+        self._listing = asyncio.Lock()
+        self._listed_at = 0.0
+
+    def use(self, prompter: Prompter | None, syntax: Syntax | None) -> None:
+        self.prompter, self.syntax, self._spellings = prompter, syntax, {}
+
+    async def list_models(self) -> list[Card]:
+        listing = await self.client.call("v1/models", None, self._seconds)
+        with wire.translated():
+            first, *others = (card | {"id": str(card["id"])} for card in listing["data"])
+        return [first, *others]
+
+    async def refresh_models(self) -> None:
+        """Callers that come together share one listing, which began after each of them came."""
+        clock = asyncio.get_running_loop().time
+        came = clock()
+        async with self._listing:
+            if self._listed_at <= came:
+                began = clock()
+                self.models, self._listed_at = await self.list_models(), began
+
+    def card(self, model: str | None) -> Card | None:
+        """The card that has this name, as its own or as one of llama.cpp's aliases."""
+        for card in self.models:
+            aliases = card.get("aliases")
+            if model == card["id"] or (isinstance(aliases, list) and model in aliases):
+                return card
+        return None
+
+    def may_serve_unlisted(self, model: str) -> bool:
+        """Whether it can be asked for a name that it doesn't list, and won't answer as another."""
+        if not (dialect := self.dialect):
+            return False
+        if dialect.checks_names or model == dialect.default_name:
+            return True
+        base = f"{self.models[0]['id']}:"
+        return dialect.adapter_after_colon and bool(
+            model.startswith(base) and model.removeprefix(base).strip()
+        )
+
+    def name_for(self, model: str) -> str:
+        """The name to send for one that it serves."""
+        parent = (self.card(model) or {}).get("parent")
+        needs_base = parent and self.dialect and self.dialect.adapter_after_colon
+        return f"{parent}:{model}" if needs_base else model
+
+    def context(self, model: str | None) -> int | None:
+        """The tokens of a prompt and its reply, if it says. An adapter has its base model's."""
+        card = self.card(model) or {}
+        meta = card.get("meta")
+        sizes = (
+            card.get("max_model_len"),
+            meta.get("n_ctx") if isinstance(meta, dict) else None,  # llama.cpp's
+            self.models[0].get("max_model_len"),
+        )
+        return next((size for size in sizes if isinstance(size, int)), None)
+
+    async def room_after(self, prompt: ForwardedPrompt) -> int | None:
+        """The tokens that the context leaves for a reply. None if there is no way to tell."""
+        fields = prompt.fields
+        if not (context := self.context(fields.get("model"))):
+            return None
+        if (ids := await self._ids(prompt)) is None:
+            return None
+        kept = fields.get("truncate_prompt_tokens", -1)
+        return context - (min(len(ids), kept) if kept > 0 else len(ids))
+
+    async def token_ids(self, marks: Sequence[str], dialect: Dialect) -> dict[int, str] | None:
+        """Those of the marks that are one token each. None if there is no way to tell."""
+        if prompter := self.prompter:
+            tokens, special = prompter.vocabulary.tokens, prompter.vocabulary.special
+            found = {t: tokens[t].decode() for t in special if tokens[t].decode() in marks}
+            for mark in marks:
+                ids = await prompter.tokenizer.encode(mark, add_special_tokens=False)
+                found |= {ids[0]: mark} if len(ids) == 1 else {}
+            return found
+        if not dialect.tokenizes:
+            return None
+        found = {}
+        for mark in marks:
+            if (spelling := self._spellings.get(mark)) is None:
+                body = {"prompt": mark, "add_special_tokens": False}
+                if (spelling := await self._tokenize(body)) is None:
+                    return None
+                if len(self._spellings) < _MOST_SPELLINGS:
+                    self._spellings[mark] = spelling
+            found |= {spelling[0]: mark} if len(spelling) == 1 else {}
+        return found
+
+    async def _ids(self, prompt: ForwardedPrompt) -> Sequence[int] | None:
+        body = {name: prompt.fields[name] for name in _SHAPE_THE_PROMPT if name in prompt.fields}
+        if isinstance(prompt, ForwardedChat):
+            body["messages"] = prompt.messages
+        elif isinstance(prompt.text, str):
+            body["prompt"] = prompt.text
+        else:
+            return prompt.text
+        if self.dialect and self.dialect.tokenizes:
+            return await self._tokenize(body)
+        if self.dialect and self.dialect.applies_template and "messages" in body:
+            with suppress(BadRequest, BadGateway), wire.translated():
+                text = (await self.client.call("apply-template", body, ANSWER_SECONDS))["prompt"]
+                body = {"model": body.get("model"), "content": text, "add_special": True}
+                return await self._tokenize(body)
+        return None
+
+    async def _tokenize(self, body: dict[str, Any]) -> list[int] | None:
+        # A proxy before it may not pass this route on.
+        with suppress(BadRequest, BadGateway), wire.translated():
+            reply = await self.client.call("tokenize", body, ANSWER_SECONDS)
+            return list(map(int, reply["tokens"]))
+        return None

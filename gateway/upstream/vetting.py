@@ -1,0 +1,180 @@
+"""What is done before an upstream is used: its proofs, its tokenizer and its settings."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from endstop.contract.errors import BadGateway, BadRequest
+from endstop.contract.request import Sampling
+from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.tools.syntax import Syntax, syntax_of
+from endstop.gateway.upstream import wire
+from endstop.gateway.upstream.dialects import marks_in
+from endstop.gateway.upstream.proofs import Incompatible, Proofs
+from endstop.gateway.upstream.upstream import ANSWER_SECONDS, Card, Upstream
+
+log = logging.getLogger("gateway.upstreams")
+
+_FINDING_SECONDS = 60.0
+_CHAT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Tokenizers:
+    """Each function takes a hub name or a folder. It blocks, and raises if it can't read there."""
+
+    load: Callable[[str], Prompter]
+    sampling: Callable[[str], Sampling | None]
+    """It gives None where there is no generation config."""
+    given: str | None
+    """The one to use for every upstream."""
+    search: bool
+    syntax: Syntax | None
+    """That of calls, if the user has named one."""
+
+    @property
+    def fallback_syntax(self) -> Syntax:
+        return self.syntax or syntax_of("hermes")
+
+
+class Vetting:
+    def __init__(
+        self, upstream: Upstream, proofs: Proofs, card: Card, tokenizers: Tokenizers
+    ) -> None:
+        self._upstream = upstream
+        self._proofs = proofs
+        self._tokenizers = tokenizers
+        self._model_path = self._tokenizer_path = str(card.get("root") or card["id"])
+        self._needs_sampling = False
+
+    async def run(self) -> None:
+        """Raises `Incompatible` if the upstream can't be used."""
+        upstream, dialect = self._upstream, self._proofs.dialect
+        await self._proofs.enforces_grammars()
+        log.info("Upstream %s is %s, and enforces grammars", upstream.name, dialect.name)
+        upstream.chat_sampling, upstream.most_tokens = {}, None
+        if dialect.settings_route:
+            await self._read_settings(dialect.settings_route)
+        lost, prompter = False, None
+        try:
+            prompter = await self._load()
+        except Exception as error:  # Only tools need it, so no failure may stop the start.
+            lost = True
+            log.warning("Can't load the tokenizer of upstream %s: %r", upstream.name, error)
+        await self._adopt(prompter, lost)
+
+    async def try_tokenizer_again(self) -> None:
+        try:
+            prompter = await self._load()
+        except Exception as error:
+            log.debug("Still can't load the tokenizer of %s: %r", self._upstream.name, error)
+        else:
+            await self._adopt(prompter, lost=False)
+
+    async def _read_settings(self, route: str) -> None:
+        """SGLang's. Its listing has only the served name, and its routes sample differently."""
+        upstream = self._upstream
+        try:
+            settings = await upstream.client.call(route, None, ANSWER_SECONDS)
+        except (BadRequest, BadGateway):  # A proxy before it may not pass this route on.
+            log.warning(
+                "Upstream %s has no /%s, so it is taken to have its default flags.",
+                upstream.name,
+                route,
+            )
+            settings = {}
+        with wire.translated():
+            self._model_path = str(settings.get("model_path") or self._model_path)
+            self._tokenizer_path = str(settings.get("tokenizer_path") or self._model_path)
+            self._needs_sampling = settings.get("sampling_defaults", "model") == "model"
+            upstream.most_tokens = int(settings.get("max_req_input_len") or 0) or None
+
+    async def _load(self) -> Prompter | None:
+        """None if there is nowhere to look."""
+        tokenizers, name = self._tokenizers, self._tokenizer_path
+        if not (tokenizers.given or (tokenizers.search and _may_hold_files(name))):
+            return None
+        async with asyncio.timeout(_FINDING_SECONDS):
+            return await asyncio.to_thread(tokenizers.load, tokenizers.given or name)
+
+    async def _adopt(self, prompter: Prompter | None, lost: bool) -> None:
+        upstream, proofs, tokenizers = self._upstream, self._proofs, self._tokenizers
+        # Another template for the same model leaves the syntax that it was trained on.
+        known = prompter.syntax if prompter else None
+        if prompter and not await proofs.has_prompts_of(prompter):
+            log.warning(
+                "Upstream %s makes other prompts than the tokenizer's template does. If it has a "
+                "--chat-template or --default-chat-template-kwargs, give the sidecar the same.",
+                upstream.name,
+            )
+            prompter = prompter if tokenizers.given else None
+        if prompter and self._needs_sampling:
+            upstream.chat_sampling = await self._chat_sampling()
+        upstream.use(prompter, known)
+        syntax = known or tokenizers.fallback_syntax
+        tokens = await upstream.token_ids(marks_in(syntax.sample), proofs.dialect) or {}
+        upstream.eats_chat_calls = not await proofs.passes_calls(syntax, tokens, as_chat=True)
+        if prompter and not await proofs.passes_calls(syntax, tokens, as_chat=False):
+            raise Incompatible(f"It loses part of a tool call in {syntax.name}'s syntax.")
+        upstream.lost_tokenizer = lost
+        self._log_tools(syntax)
+
+    async def _chat_sampling(self) -> dict[str, Any]:
+        """From the model's own files, or from beside the tokenizer if those are elsewhere."""
+        places = [self._model_path] * _may_hold_files(self._model_path)
+        for place in dict.fromkeys([*places, self._tokenizers.given or self._tokenizer_path]):
+            try:
+                async with asyncio.timeout(_FINDING_SECONDS):
+                    found = await asyncio.to_thread(self._tokenizers.sampling, place)
+            except Exception as error:
+                log.warning("Can't read the generation config of %s: %r", place, error)
+                continue
+            if found:
+                values = {name: getattr(found, name) for name in _CHAT_DEFAULTS}
+                return {k: value for k, value in values.items() if value != getattr(Sampling, k)}
+        log.warning(
+            "There is no generation config for upstream %s. If its model has one, put it beside "
+            "the tokenizer, or chats with tools won't have the model's sampling defaults.",
+            self._upstream.name,
+        )
+        return {}
+
+    def _log_tools(self, syntax: Syntax) -> None:
+        upstream = self._upstream
+        if upstream.prompter:
+            upstream.prompter.log_summary()
+        elif upstream.lost_tokenizer and not self._tokenizers.syntax:
+            log.warning(
+                "Requests with tools are refused until the tokenizer of upstream %s loads. Name "
+                "another with --tokenizer, or the model's syntax with --tool-call-parser.",
+                upstream.name,
+            )
+        elif upstream.eats_chat_calls:
+            log.warning(
+                "Upstream %s would eat tool calls, so requests with tools are refused. "
+                "Give --tokenizer, or start it without a tool parser.",
+                upstream.name,
+            )
+        else:
+            log.warning(
+                "There is no tokenizer for upstream %s. As a fallback, tools are described in the "
+                "system message, in %s's syntax. Give --tokenizer for the model's own template.",
+                upstream.name,
+                syntax.name,
+            )
+
+
+def _may_hold_files(name: str) -> bool:
+    """Whether it is a folder here, readable or not, or a hub name that isn't a GGUF's."""
+    if not name.startswith(("/", ".")):
+        return name.count("/") == 1 and "gguf" not in name.lower()
+    try:
+        os.scandir(name).close()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    except OSError:
+        pass
+    return True
