@@ -75,21 +75,30 @@ class Responses:
         return resolved
 
     async def _truncated(self, chat: ChatBody) -> Reply:
-        """An upstream refuses a prompt only when it is sent one, so each try is started here."""
+        """The reply to as much of the conversation as leaves room for the budget.
+
+        An upstream refuses a prompt only when it is sent one, so each try is started here.
+        llama.cpp takes any budget, so if no try leaves that much room, the longest that fits wins.
+        """
         budget = chat.max_completion_tokens or chat.max_tokens or 0
+        longest = None
         while True:
             messages = chat.messages
             starts = [index for index, each in enumerate(messages) if each.role == "user"]
-            if not starts[1:]:
+            if not (starts[1:] or longest):
                 return await self._pipeline.chat(chat)
             try:
                 reply = await self._pipeline.chat(chat)
                 room = await reply.room() if budget and reply.room else None
                 if room is None or room >= budget:
                     return await reply.started()
+                if room > 0:
+                    longest = longest or reply
             except BadRequest as error:
                 if error.code != "context_length_exceeded":
                     raise
+            if longest and not starts[1:]:
+                return longest
             # The oldest quarter of the exchanges go, and the instructions before them stay.
             kept = messages[: starts[0]] + messages[starts[max(len(starts) // 4, 1)] :]
             chat = chat.model_copy(update={"messages": kept})

@@ -161,7 +161,7 @@ def test_each_name_of_the_model_is_served(caller, kind):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_truncation_leaves_room_for_the_prompt_and_the_budget(caller, stream):
+def test_truncation_leaves_room_for_the_prompt_and_the_budget(caller, kind, stream):
     turns = [
         {"role": role, "content": text}
         for text in ("word " * 9000, "One. " * 10, "Two.")
@@ -177,6 +177,8 @@ def test_truncation_leaves_room_for_the_prompt_and_the_budget(caller, stream):
     two_exchanges = kept(2)
     room = context_of(caller) - two_exchanges
     assert 80 < two_exchanges == kept(room) > kept(room + 1) + 40
+    if kind == "llamacpp":  # It takes a budget that no prompt leaves room for.
+        assert kept(context_of(caller)) == two_exchanges
 
 
 def test_a_misspelt_field_is_named_and_the_upstreams_own_acts(caller, kind):
