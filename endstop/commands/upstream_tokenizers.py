@@ -2,10 +2,10 @@
 
 from functools import cache
 from types import SimpleNamespace
+from typing import Any
 
 from endstop.config.settings import ModelSettings, SidecarSettings
 from endstop.contract.errors import StartupError
-from endstop.contract.request import Sampling
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
@@ -44,17 +44,11 @@ def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> T
         load(given)
     parser = options.tool_call_parser
     syntax = None if parser == "auto" else syntax_of(parser)
-    return Tokenizers(load, _read_sampling, given, settings.tokenizer == "auto", syntax)
+    return Tokenizers(load, _read_generation_config, given, settings.tokenizer == "auto", syntax)
 
 
-def _read_sampling(name: str) -> Sampling | None:
-    """As SGLang reads it, which keeps the temperature whatever `do_sample` says."""
-    from endstop.checkpoint.generation_config import FILE, read_generation_defaults
+def _read_generation_config(name: str) -> dict[str, Any]:
+    from endstop.checkpoint.generation_config import FILE
     from endstop.checkpoint.hub import find_checkpoint
 
-    checkpoint = find_checkpoint(name, None, with_code=False)
-    if not checkpoint.has(FILE):
-        return None
-    written = checkpoint.read_json(FILE).get("temperature")
-    temperature = Sampling.temperature if written is None else written
-    return read_generation_defaults("auto", checkpoint, {"temperature": temperature}).sampling
+    return find_checkpoint(name, None, with_code=False).read_json(FILE)

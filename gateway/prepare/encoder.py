@@ -20,7 +20,7 @@ from endstop.gateway.tools.syntax import Syntax
 TEXT_MAX_TOKENS = 16
 
 Room = Callable[[], Awaitable[int | None]]
-"""It counts the tokens that the context leaves after a prompt, or gives None if it can't."""
+"""Counts the tokens that the context leaves after a prompt, or gives None if it can't."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Encoded(Generic[Prompt_co]):
     ignored: tuple[str, ...] = ()
     """The body's fields that its source won't act on."""
     room: Room | None = None
-    """Where the source may take a budget that doesn't fit, and cut the reply short."""
+    """Given only if the source may take a budget that doesn't fit, and cut the reply short."""
 
 
 class Encoder(Protocol[Prompt_co]):

@@ -52,7 +52,7 @@ def refuse_lost_constraints(kind: type[Body], fields: Mapping[str, Any]) -> None
 def ignored_header(body: Body, fields: Mapping[str, Any]) -> str:
     """The names of the fields that had no effect. It is empty if there are none.
 
-    Of a body that keeps unknown fields, those are left for its encoder to name.
+    If the body keeps unknown fields, as a sidecar's does, its encoder names them.
     """
     kind = type(body)
     forwards = kind.model_config.get("extra") == "allow"

@@ -47,7 +47,7 @@ def with_responses_field_names() -> Iterator[None]:
 
 
 class _OpenBody(ResponsesBody):
-    """It keeps unknown fields, for a sidecar's upstream."""
+    """A request body that keeps unknown fields, for a sidecar's upstream."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -1,6 +1,7 @@
 """The fields of each upstream's own that act on a reply, as read from its source.
 
-One that only adds to the upstream's reply isn't here, since the caller gets ours.
+A field that only adds to the upstream's reply isn't here, since the caller gets ours. Nor is one
+that only some versions read, such as llama.cpp's `speculative.n_max`.
 """
 
 from dataclasses import dataclass
@@ -45,11 +46,9 @@ LLAMA_CPP = Extensions(
         *("adaptive_target", "adaptive_decay", "post_sampling_probs", "lora"),
         *("id_slot", "cache_prompt", "n_cache_reuse", "n_keep", "n_discard", "n_indent"),
         *("t_max_predict_ms", "preserved_tokens"),
-        *("speculative.type", "speculative.n_max", "speculative.n_min", "speculative.p_min"),
-        *("speculative.ngram_size_n", "speculative.ngram_size_m", "speculative.ngram_min_hits"),
     ),
     (
-        *("reasoning_format", "reasoning_control", "reasoning_budget_message"),
+        *("reasoning_format", "reasoning_budget_message"),
         *("reasoning_budget_tokens", "thinking_budget_tokens"),
     ),
 )

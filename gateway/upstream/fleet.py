@@ -70,7 +70,7 @@ class Fleet:
             raise no_such_model(model, list(self.cards))
 
     def serving(self, model: str | None) -> list[Upstream]:
-        """Those that are up and list the model. If none lists it, those that may still have it."""
+        """The healthy upstreams that list the model, or if none does, that may still have it."""
         model = self.named(model)
         if listing := self._listing(model):
             return [each for each in listing if each.dialect]

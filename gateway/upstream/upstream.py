@@ -13,7 +13,7 @@ from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.dialects import Dialect
 
 ANSWER_SECONDS = 10.0
-"""The time that it has for a call that draws no tokens."""
+"""The time that an upstream has for a call that samples no tokens."""
 _MOST_SPELLINGS = 1024
 _SHAPE_THE_PROMPT = (
     *("model", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
@@ -30,17 +30,17 @@ class Upstream:
         self.dialect: Dialect | None = None
         """None while the upstream is down."""
         self.models: list[Card] = []
-        """As it last listed them."""
+        """The cards from the latest /v1/models."""
         self.prompter: Prompter | None = None
         self.syntax: Syntax | None = None
-        """That of its model's calls, if a tokenizer has told it."""
+        """How its model writes tool calls, if a tokenizer has shown that."""
         self.lost_tokenizer = False
         """Whether its model's tokenizer was looked for, and failed to load."""
         self.eats_chat_calls = False
         self.chat_sampling: dict[str, Any] = {}
         """The defaults that its chat route applies and its /v1/completions doesn't."""
         self.most_tokens: int | None = None
-        """What one request may hold, where that is less than the model's context."""
+        """The tokens that one request may hold, which may be fewer than the context."""
         self.busy = 0
         self.fault: EndstopError | None = None
         self._seconds = min(timeout, ANSWER_SECONDS)
@@ -113,7 +113,7 @@ class Upstream:
         return context - (min(len(ids), kept) if kept > 0 else len(ids))
 
     async def token_ids(self, marks: Sequence[str], dialect: Dialect) -> dict[int, str] | None:
-        """Those of the marks that are one token each. None if there is no way to tell."""
+        """The marks that are one token each. None if there is no way to tell."""
         if prompter := self.prompter:
             tokens, special = prompter.vocabulary.tokens, prompter.vocabulary.special
             found = {t: tokens[t].decode() for t in special if tokens[t].decode() in marks}

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from endstop.contract.errors import BadGateway, BadRequest
-from endstop.contract.request import Sampling
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.tools.syntax import Syntax, syntax_of
 from endstop.gateway.upstream import wire
@@ -19,21 +18,22 @@ from endstop.gateway.upstream.upstream import ANSWER_SECONDS, Card, Upstream
 log = logging.getLogger("gateway.upstreams")
 
 _FINDING_SECONDS = 60.0
+# The keys of a generation config that SGLang applies to a chat. It pays no heed to `do_sample`.
 _CHAT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
 class Tokenizers:
-    """Each function takes a hub name or a folder. It blocks, and raises if it can't read there."""
+    """Each function takes a hub name or a folder, blocks, and raises if it can't read there."""
 
     load: Callable[[str], Prompter]
-    sampling: Callable[[str], Sampling | None]
-    """It gives None where there is no generation config."""
+    generation_config: Callable[[str], dict[str, Any]]
+    """The result is empty where there is no such file."""
     given: str | None
-    """The one to use for every upstream."""
+    """The tokenizer to use for every upstream."""
     search: bool
     syntax: Syntax | None
-    """That of calls, if the user has named one."""
+    """The syntax of tool calls, if the user has named one."""
 
     @property
     def fallback_syntax(self) -> Syntax:
@@ -75,7 +75,7 @@ class Vetting:
             await self._adopt(prompter, lost=False)
 
     async def _read_settings(self, route: str) -> None:
-        """SGLang's. Its listing has only the served name, and its routes sample differently."""
+        """SGLang's listing has only the served name, and its two routes sample differently."""
         upstream = self._upstream
         try:
             settings = await upstream.client.call(route, None, ANSWER_SECONDS)
@@ -128,13 +128,12 @@ class Vetting:
         for place in dict.fromkeys([*places, self._tokenizers.given or self._tokenizer_path]):
             try:
                 async with asyncio.timeout(_FINDING_SECONDS):
-                    found = await asyncio.to_thread(self._tokenizers.sampling, place)
+                    found = await asyncio.to_thread(self._tokenizers.generation_config, place)
             except Exception as error:
                 log.warning("Can't read the generation config of %s: %r", place, error)
                 continue
             if found:
-                values = {name: getattr(found, name) for name in _CHAT_DEFAULTS}
-                return {k: value for k, value in values.items() if value != getattr(Sampling, k)}
+                return {name: found[name] for name in _CHAT_DEFAULTS if found.get(name) is not None}
         log.warning(
             "There is no generation config for upstream %s. If its model has one, put it beside "
             "the tokenizer, or chats with tools won't have the model's sampling defaults.",
@@ -168,7 +167,7 @@ class Vetting:
 
 
 def _may_hold_files(name: str) -> bool:
-    """Whether it is a folder here, readable or not, or a hub name that isn't a GGUF's."""
+    """Whether this is a local folder, readable or not, or a hub name that isn't a GGUF's."""
     if not name.startswith(("/", ".")):
         return name.count("/") == 1 and "gguf" not in name.lower()
     try:

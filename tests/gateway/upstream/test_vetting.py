@@ -49,9 +49,18 @@ def sampling(body):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def fleet(tmp_path_factory):
+    """Gives a caller and an upstream by its model's name. One sidecar is before them all."""
     save_model(folder := tmp_path_factory.mktemp("model"))
-    return folder
+    with (
+        sglang(folder, context_length=4096, max_req_input_len=3000) as base,
+        sglang(folder, served_model_name="openai", sampling_defaults="openai") as openai,
+        sglang(folder, served_model_name="retemplated") as retemplated,
+    ):
+        retemplated.prompt_tokens += 1
+        upstreams = {each.cards[0]["id"]: each for each in (base, openai, retemplated)}
+        with sidecar(*(each.url for each in upstreams.values())) as caller:
+            yield lambda name: (caller, upstreams[name])
 
 
 def test_tools_are_refused_until_a_tokenizer_that_failed_has_loaded(tmp_path):
@@ -83,33 +92,28 @@ def test_a_syntax_that_the_user_names_needs_no_tokenizer(tmp_path):
         assert "messages" in call(caller, upstream)
 
 
-def test_an_upstream_with_another_template_still_gets_the_models_own_syntax(folder):
-    with sglang(folder) as upstream:
-        upstream.prompt_tokens += 1
-        with sidecar(upstream.url) as caller:
-            assert "messages" in call(caller, upstream)
+def test_an_upstream_with_another_template_still_gets_the_models_own_syntax(fleet):
+    assert "messages" in call(*fleet("retemplated"), model="retemplated")
 
 
-def test_a_chat_sent_to_sglangs_completions_keeps_the_models_sampling_and_fits(folder):
-    limits = {"context_length": 4096, "max_req_input_len": 3000}
-    with sglang(folder, **limits) as upstream, sidecar(upstream.url) as caller:
-        sent = call(caller, upstream)
-        assert (sampling(sent), len(sent["prompt"]) + sent["max_tokens"]) == (DEFAULTS, 3000)
-        sent = call(caller, upstream, temperature=1, top_k=0)
-        assert sampling(sent) == DEFAULTS | {"temperature": 1, "top_k": -1}
-        reply = caller.chat("Hi", tools=TOOLS, separate_reasoning=False, **NO_THINKING)
-        assert reply.headers["x-endstop-ignored"] == "separate_reasoning"
-        # Its chat route applies them itself, and a completion is the same as without us.
-        upstream.play(saying("Hi"))
-        caller.http.post("/v1/chat/completions", json={"messages": user("Hi")})
-        caller.http.post("/v1/completions", json={"prompt": "Hi"})
-        assert list(map(sampling, upstream.bodies)) == [{}, {}]
+def test_a_chat_sent_to_sglangs_completions_keeps_the_models_sampling_and_fits(fleet):
+    caller, upstream = fleet("base")
+    sent = call(caller, upstream)
+    assert (sampling(sent), len(sent["prompt"]) + sent["max_tokens"]) == (DEFAULTS, 3000)
+    sent = call(caller, upstream, temperature=1, top_k=0)
+    assert sampling(sent) == DEFAULTS | {"temperature": 1, "top_k": -1}
+    reply = caller.chat("Hi", tools=TOOLS, separate_reasoning=False, **NO_THINKING)
+    assert reply.headers["x-endstop-ignored"] == "separate_reasoning"
+    # Its chat route applies them itself, and a completion is the same as without us.
+    upstream.play(saying("Hi"))
+    caller.http.post("/v1/chat/completions", json={"messages": user("Hi")})
+    caller.http.post("/v1/completions", json={"prompt": "Hi"})
+    assert list(map(sampling, upstream.bodies)) == [{}, {}]
 
 
-def test_sglang_that_is_told_to_use_openais_defaults_gets_none_of_the_models(folder):
-    with sglang(folder, sampling_defaults="openai") as upstream, sidecar(upstream.url) as caller:
-        sent = call(caller, upstream)
-        assert ("prompt" in sent, sampling(sent)) == (True, {})
+def test_sglang_that_is_told_to_use_openais_defaults_gets_none_of_the_models(fleet):
+    sent = call(*fleet("openai"), model="openai")
+    assert ("prompt" in sent, sampling(sent)) == (True, {})
 
 
 def test_a_tokenizer_is_expected_on_the_hub_and_in_a_folder_even_one_that_cannot_be_read(tmp_path):
