@@ -127,7 +127,7 @@ class _InRedis:
 
         self._client = redis_client(str(options.redis))
         bounds = options.stored_response_ttl, options.stored_response_bytes
-        self._ring = Ring(self._client, _INDEX, *bounds)
+        self._ring = Ring(self._client, _INDEX, PREFIX, *bounds)
         self._failing = False
 
     async def get(self, keys: Sequence[str]) -> list[bytes | None]:
@@ -138,7 +138,8 @@ class _InRedis:
             await self._run(self._ring.put(key, entry))
 
     async def delete(self, keys: Sequence[str]) -> bool:
-        return bool(await self._run(self._client.delete(*keys)))
+        found = [await self._run(self._ring.delete(key)) for key in keys]
+        return any(found)
 
     async def _run(self, command: Awaitable[T]) -> T:
         try:

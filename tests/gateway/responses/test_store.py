@@ -1,6 +1,8 @@
 """Stored responses, through the OpenAI SDK, on gateways that share a real Redis or have none."""
 
+import asyncio
 import json
+import random
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,6 +11,8 @@ import openai
 import pytest
 import redis
 
+from endstop.gateway.options import GatewayOptions
+from endstop.gateway.responses.store import ResponseStore
 from tests.api.caller import user
 from tests.gateway.puppet import serving
 from tests.gateway.responses.test_responses import ask
@@ -100,6 +104,31 @@ def test_the_store_is_bounded_in_bytes_and_in_time(gateways, shared):
     response = brief().create(input="Apple")
     time.sleep(0.06)
     wait_until(lambda: not is_kept(brief, response))
+
+
+def test_redis_keeps_just_what_memory_does_so_a_deleted_response_pushes_out_no_other():
+    async def check(server):
+        chance, ids = random.Random(0), []
+        stores = [
+            ResponseStore(GatewayOptions(("any",), 1, redis=url, stored_response_bytes=20_000))
+            for url in (None, server.url)
+        ]
+        for number in range(400):
+            if ids and chance.random() < 0.4:
+                gone = chance.choice(ids[-15:])
+                assert len({await each.delete(b"key", gone) for each in stores}) == 1
+            else:
+                ids.append(f"resp_{number}")
+                response = {"id": ids[-1], "output": ["a" * chance.randrange(3000)]}
+                assert all([await each.put(b"key", response, []) for each in stores])
+            expected, found = [await each.responses(b"key", ids[-40:]) for each in stores]
+            assert found == expected
+        assert 3 < sum(map(bool, found)) < 30
+        assert all(server.client.ttl(key) > 0 for key in server.client.keys())
+        assert server.client.hlen("endstop:response:gaps") <= server.client.dbsize()
+
+    with redis_server() as server:
+        asyncio.run(check(server))
 
 
 def test_entries_of_version_1_open_and_those_of_a_later_one_are_not_misread(gateways, redis_url):
