@@ -2,19 +2,21 @@
 # The other target is cuda. Torch's wheels bring their own CUDA, so both start from plain Python.
 
 FROM python:3.11-slim-bookworm AS base
-# KubeRay's probes call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's probes call wget. Without libgomp, Numba silently runs the kernels on another thread pool.
+RUN apt-get update && apt-get install -y --no-install-recommends wget libgomp1 && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 1000 --create-home endstop && install -d -o endstop /models
 # Without this file, Ray's head asks three clouds' metadata services where it is.
 RUN echo {} > /home/endstop/ray_bootstrap_config.yaml
 # No virtual environment: KubeRay can start Ray in a login shell, which would drop it from PATH.
 # Compiled kernels are kept with the models, since they are made for the machine that runs them.
+# With its statistics off, Ray's head still reports that they are, unless it has no URL to report to.
 ENV PIP_NO_CACHE_DIR=1 \
     PYTHONUNBUFFERED=1 \
     HF_HOME=/models/huggingface \
     NUMBA_CACHE_DIR=/models/numba \
     TRITON_CACHE_DIR=/models/triton \
     RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL="" \
     ENDSTOP_HOST=0.0.0.0
 WORKDIR /src
 COPY pyproject.toml constraints.txt ./

@@ -22,6 +22,14 @@ preStop:
 
 {{- if eq .Values.mode "ray" }}
 {{- $ray := .Values.ray }}
+{{- /* Requests don't use the object store. At Ray's own size it would outgrow /dev/shm and go to disk. */}}
+{{- $objectStore := "object-store-memory: \"268435456\"" }}
+{{- range .Values.env }}
+{{- /* KubeRay would leave it in the pods, and still give its own token to itself and the autoscaler. */}}
+{{- if hasPrefix "RAY_AUTH_" .name }}
+{{- fail (printf "Take %s out of env: KubeRay makes Ray's token, and gives it to the pods" .name) }}
+{{- end }}
+{{- end }}
 {{- $room := 0 }}
 {{- range $ray.workerGroups }}{{ $room = add $room .maxReplicas }}{{ end }}
 {{- if or (gt (int $ray.minWorkers) (int $ray.maxWorkers)) (gt (int $ray.maxWorkers) (int $room)) }}
@@ -68,8 +76,12 @@ spec:
   # KubeRay adds its own probes of Ray and of Serve's proxy to each pod.
   rayClusterConfig:
     rayVersion: {{ quote $ray.version }}
+    # Ray doesn't start without a token. KubeRay makes one, in a Secret named after the RayCluster.
+    authOptions: {mode: token}
     enableInTreeAutoscaling: true
     autoscalerOptions:
+      # This autoscaler needs a failed pod replaced, not restarted. KubeRay does that only if it is named.
+      version: v2
       securityContext: {{ include "endstop.restricted" . }}
     {{- with ($ray.faultTolerance).redisAddress }}
     gcsFaultToleranceOptions:
@@ -80,7 +92,7 @@ spec:
     {{- end }}
     headGroupSpec:
       # A worker claims a core, and a gateway its own resource, so neither lands here.
-      rayStartParams: {num-cpus: "0", num-gpus: "0", dashboard-host: 0.0.0.0}
+      rayStartParams: {num-cpus: "0", num-gpus: "0", dashboard-host: 0.0.0.0, {{ $objectStore }}}
       template:
         metadata: {{ include "endstop.podMetadata" (list . $ray.head) }}
         spec:
@@ -101,7 +113,7 @@ spec:
       - groupName: {{ quote .name }}
         minReplicas: {{ .minReplicas }}
         maxReplicas: {{ .maxReplicas }}
-        rayStartParams: {num-cpus: {{ $args.cpu_threads | default 1 | quote }}}
+        rayStartParams: {num-cpus: {{ $args.cpu_threads | default 1 | quote }}, {{ $objectStore }}}
         template:
           metadata: {{ include "endstop.podMetadata" (list $ $pod) }}
           spec:
@@ -124,7 +136,7 @@ spec:
         minReplicas: {{ $ray.gateways }}
         # In a roll, the new ones start before the old ones stop.
         maxReplicas: {{ mul 2 $ray.gateways }}
-        rayStartParams: {num-cpus: "0", num-gpus: "0", resources: '"{\"gateway\": 1}"'}
+        rayStartParams: {num-cpus: "0", num-gpus: "0", resources: '"{\"gateway\": 1}"', {{ $objectStore }}}
         template:
           metadata: {{ include "endstop.podMetadata" (list . $pod) }}
           spec:
