@@ -1,7 +1,8 @@
 """How often a server's tool calls are right, on the Berkeley Function Calling Leaderboard's rows.
 
-Each row is asked twice, greedily: as a chat with tools, and with no grammar, as the same token ids
-through /v1/completions. The second reply is read as Hermes's tags. The server needs /tokenize.
+Each row is asked greedily, as a chat with tools. If the grammar overruled any token, the same token
+ids are sent to /v1/completions with no grammar. Otherwise that reply would be the same, and isn't
+asked for. It is read as Hermes's tags. The server needs /tokenize, and logprobs from before masks.
 """
 
 import argparse
@@ -73,36 +74,49 @@ def read_replies(path: Path) -> Replies:
     return {(line["id"], line["condition"]): line["reply"] for line in lines}
 
 
-async def _ask(
-    client: httpx.AsyncClient, chat: dict[str, Any], condition: str, max_tokens: int
-) -> Any:
+async def ask_both_ways(
+    client: httpx.AsyncClient, chat: dict[str, Any], max_tokens: int
+) -> dict[str, dict[str, Any]]:
+    """A reply for each of the conditions."""
     sampling = {"model": chat["model"], "temperature": 0, "max_tokens": max_tokens}
-    if condition == "tools":
-        response = await client.post("v1/chat/completions", json=chat | sampling)
-    elif (response := await client.post("tokenize", json=chat)).is_success:
+    scored = {"logprobs": True, "top_logprobs": 1}
+    reply = _choice(await client.post("v1/chat/completions", json=chat | sampling | scored))
+    steps = (reply.pop("logprobs", None) or {}).get("content")
+    if steps and all(step["bytes"] == step["top_logprobs"][0]["bytes"] for step in steps):
+        text = b"".join(bytes(step["bytes"]) for step in steps).decode(errors="replace")
+        return {"tools": reply, "free": {"text": text}}
+    if (response := await client.post("tokenize", json=chat)).is_success:
         prompt = {"prompt": response.json()["tokens"], "skip_special_tokens": False}
         response = await client.post("v1/completions", json=prompt | sampling)
-    # A refusal of the row counts against the server. Any other failure ends the run.
+    return {"tools": reply, "free": _choice(response)}
+
+
+def _choice(response: httpx.Response) -> Any:
+    """A refusal of the row counts against the server. Any other failure ends the run."""
     if response.status_code in (400, 422):
         return {"error": response.text}
     return response.raise_for_status().json()["choices"][0]
 
 
 async def _collect(rows: Sequence[Row], args: argparse.Namespace, saved: TextIO) -> None:
-    done, pending = read_replies(args.replies), iter(rows)
+    done = read_replies(args.replies)
+    pending = (row for row in rows if not _is_answered(row, done))
     async with httpx.AsyncClient(**connection(args.url) | {"timeout": None}) as client:
         model = (await client.get("v1/models")).raise_for_status().json()["data"][0]["id"]
 
         async def work() -> None:
             for row in pending:
                 chat = chat_for(row, args.prompt == "bfcl") | {"model": model}
-                # The second condition follows at once, so it finds the prompt in the prefix cache.
-                for condition in (each for each in CONDITIONS if (row["id"], each) not in done):
-                    reply = await _ask(client, chat, condition, args.max_tokens)
+                replies = await ask_both_ways(client, chat, args.max_tokens)
+                for condition, reply in replies.items():
                     line = {"id": row["id"], "condition": condition, "reply": reply}
                     print(json.dumps(line), file=saved, flush=True)
 
         await asyncio.gather(*(work() for _ in range(args.clients)))
+
+
+def _is_answered(row: Row, replies: Replies) -> bool:
+    return all((row["id"], each) in replies for each in CONDITIONS)
 
 
 def calls_of(reply: dict[str, Any]) -> list[Call]:
@@ -120,7 +134,7 @@ def table(rows: Sequence[Row], replies: Replies) -> Iterator[str]:
     """Only rows that have both replies count."""
     yield "| Category | Rows | With tools | No grammar | Gained | Lost | Refused | Cut off |"
     yield "| --- " * 8 + "|"
-    answered = [row for row in rows if all((row["id"], each) in replies for each in CONDITIONS)]
+    answered = [row for row in rows if _is_answered(row, replies)]
     for name, group in _by_category(answered).items():
         free, right = (
             {row["id"] for row in group if _verdict(row, replies[row["id"], condition])}

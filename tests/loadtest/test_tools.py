@@ -1,14 +1,17 @@
 """The scorer's verdicts follow BFCL's checker, and a run can be resumed."""
 
+import asyncio
 import json
 
+import httpx
 import jsonschema
 import pytest
 
 from loadtest import tools
 from loadtest.tools_scoring import Call, calls_in_text, is_right
-from tests.conftest import SHARED
+from tests.conftest import SHARED, SMOL
 from tests.gateway.puppet import Puppet, served
+from tests.servers import smol_server
 from tests.vocabularies import real_template
 
 ROWS = SHARED / "labelled/bfcl.jsonl"
@@ -100,5 +103,22 @@ def test_a_run_asks_both_ways_with_one_prompt_and_a_rerun_asks_nothing(tmp_path,
                 "| simple | 1 | 100.0% | 100.0% | 0 | 0 | 0 | 0 |",
                 "| irrelevance | 1 | 0.0% | 0.0% | 0 | 0 | 0 | 0 |",
             ]
-    free, chat, _, _ = puppet.requests
+    chat, free, _, _ = puppet.requests
     assert (free.prompt, free.plan, bool(chat.plan)) == (chat.prompt, None, True)
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_the_reply_with_no_grammar_is_asked_for_only_where_it_could_differ(tool_choice):
+    chat = tools.chat_for(row("Hello"), bfcl_prompt=False)
+    chat |= {"model": SMOL, "tool_choice": tool_choice}
+
+    async def ask():
+        async with httpx.AsyncClient(base_url=smol_server().url, timeout=None) as client:
+            prompt = (await client.post("tokenize", json=chat)).json()["tokens"]
+            body = {"prompt": prompt, "temperature": 0, "max_tokens": 6}
+            reference = (await client.post("v1/completions", json=body)).json()["choices"][0]
+            return reference, (await tools.ask_both_ways(client, chat, 6))["free"]
+
+    reference, free = asyncio.run(ask())
+    assert free["text"] == reference["text"]
+    assert ("finish_reason" in free) == (tool_choice == "required")
