@@ -14,7 +14,8 @@ def fitted_config(shape: str, weights: str, free: int, **fields: Any) -> Any:
     """The shape, with fewer layers if its weights wouldn't fit."""
     published = SHAPES[shape]["num_hidden_layers"]
     for layers in range(published, _LAYER_STEP - 1, -_LAYER_STEP):
-        config = config_of(**SHAPES[shape] | fields | {"num_hidden_layers": layers})
+        fields["num_hidden_layers"] = layers
+        config = config_of(**SHAPES[shape] | fields)
         if weight_bytes(config, weights) <= _WEIGHTS_SHARE * free:
             if layers < published:
                 print(f"This card holds only {layers} of {shape}'s {published} layers.")

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
-from endstop.contract.errors import EndstopError
 from endstop.contract.events import Delta, Finished, Logprob
 from endstop.contract.request import Request, Sampling, Stops
 from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
 from endstop.worker.step.jobs import Job
 from loadtest.gpu.processes import in_parallel, room_for
+from loadtest.gpu.speed import checked_step
 from loadtest.shapes import SHAPES, config_of, made_up_vocabulary, random_module
 
 MODELS = ("qwen3-0.6b", "gemma-3-1b", "mixture-1b-a400m", "qwen3.5-0.8b")
@@ -99,9 +99,7 @@ def _generate(
         loaded.stepper.add(job := Job(request))
         replies[job] = list[Logprob]()
     while not loaded.stepper.idle:
-        for job, event in loaded.stepper.step():
-            if isinstance(event, EndstopError):
-                raise SystemExit(f"error: a request failed: {event}")
+        for job, event in checked_step(loaded.stepper):
             if isinstance(event, Delta | Finished):
                 replies[job] += event.logprobs
     return list(replies.values()), loaded.summary.partition(",")[0]

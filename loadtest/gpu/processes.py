@@ -28,7 +28,8 @@ def run_part(name: str, part: Callable[[], None], seconds: float) -> bool:
     verdict = "passed" if process.exitcode == 0 else "FAILED"
     if process.is_alive():
         verdict = "RAN OUT OF TIME"
-        for each in (*psutil.Process(process.pid).children(recursive=True), process):
+        parent = psutil.Process(process.pid)
+        for each in (*parent.children(recursive=True), parent):
             with suppress(psutil.NoSuchProcess):
                 each.kill()
         process.join()

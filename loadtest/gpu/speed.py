@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from endstop.contract.constraint import Constraint, JsonSchema
+from endstop.contract.errors import EndstopError
 from endstop.contract.guide import Grammar
 from endstop.contract.request import Request, Sampling, Stops
 from endstop.grammar_cache.compile.compiler import Compiler
@@ -25,7 +26,7 @@ from endstop.worker.loading import load
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PAGE
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.jobs import Job, Outcome
 from endstop.worker.step.stepper import Stepper
 from endstop.worker.weights.rounding import ROUNDINGS
 from loadtest.gpu.fitting import SHORT, fitted_batch, fitted_config
@@ -86,6 +87,14 @@ def transformers_rate(module: Any, lengths: Sequence[int], steps: int, device: s
     return len(lengths) * steps / (seconds(steps + 2) - seconds(2))
 
 
+def checked_step(stepper: Stepper) -> list[Outcome]:
+    events = stepper.step()
+    for _, event in events:
+        if isinstance(event, EndstopError):
+            raise SystemExit(f"error: a request failed: {event}")
+    return events
+
+
 def engine_rate(
     stepper: Stepper,
     lengths: Sequence[int],
@@ -101,14 +110,12 @@ def engine_rate(
     ]
     for job in jobs:
         stepper.add(job)
-    while not any(job.failed for job in jobs) and min(job.choices[0].drawn for job in jobs) < 4:
-        stepper.step()
+    while min(job.choices[0].drawn for job in jobs) < 4:
+        checked_step(stepper)
     before, started = stepper.meter.generation_tokens, perf_counter()
     for _ in range(steps):
-        stepper.step()
+        checked_step(stepper)
     rate = (stepper.meter.generation_tokens - before) / (perf_counter() - started)
-    if any(job.failed for job in jobs):
-        raise SystemExit("error: a request failed")
     for job in jobs:
         stepper.cancel(job)
     return rate
@@ -141,11 +148,12 @@ def compile_runs() -> None:
         print(f"The kernels of {run} are compiled.")
 
 
-def compile_run(run: str, device: str = "cuda", **fields: Any) -> str:
+def compile_run(run: str) -> str:
     """A few layers have all of a model's kernels, and a small vocabulary all but the sampler."""
     shape, weights = run.split(":")
-    config = config_of(**SHAPES[shape] | {"num_hidden_layers": 4, "vocab_size": 1024} | fields)
-    load_random(config, weights, device, enforce_eager=True, kv_cache_memory_bytes=2**29)
+    small: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 1024}
+    config = config_of(**SHAPES[shape] | small)
+    load_random(config, weights, "cuda", enforce_eager=True, kv_cache_memory_bytes=2**29)
     return run
 
 

@@ -3,7 +3,6 @@
 import gc
 import weakref
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,7 +44,7 @@ class Card(TorchDispatchMode):
             "mem_get_info": lambda _=None: (self.free(), self.total),
             "empty_cache": self.empty_cache,
             "synchronize": self._wait,
-            "current_stream": lambda _=None: SimpleNamespace(cuda_stream=0),
+            "current_stream": object,
             "Stream": object,
             "stream": nullcontext,
             "graph_pool_handle": object,
@@ -93,6 +92,8 @@ class Card(TorchDispatchMode):
         if args and getattr(args[0], "is_meta", False):
             if op in (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default):
                 return op(self._read(args[0]))
+            if op is aten.addmm.dtype_out:  # Torch 2.11 has this for a card, but not for meta.
+                return kwargs["out"]
             if op is aten.equal.default:
                 return op(*map(self._read, args))
             if op.overloadpacket in (aten.to, aten._to_copy) and _names_the_host(args, kwargs):

@@ -20,6 +20,7 @@ def install_driver(patch, folder, capabilities):
     patch.setenv("TRITON_LIBCUDA_PATH", str(folder))
     triton.runtime.driver.set_active(driver := CudaDriver())
     driver.get_device_capability = lambda device: divmod(device, 10)
+    driver.get_current_stream = lambda device: 0
 
     def run_on_each(*args, run=triton.JITFunction.run, **named):
         for capability in capabilities:

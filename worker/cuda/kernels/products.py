@@ -80,7 +80,7 @@ def accumulate(
     weights: tl.tensor,
 ) -> tl.tuple:
     """Each band's sums, plus the product of its inputs at `column` and their `weights`."""
-    added = ()
+    added: tl.tuple = ()
     for band in tl.static_range(len(bands)):
         inside = (bands[band] < rows) & (column < inputs)[None, :]
         part = tl.load(sources[band] + column[None, :], inside, 0.0)
@@ -133,7 +133,9 @@ def multiply(
         if biases is not None:
             biases += expert * outputs
 
-    bands, sources, sums = (), (), ()
+    bands: tl.tuple = ()
+    sources: tl.tuple = ()
+    sums: tl.tuple = ()
     for top in tl.static_range(0, ROWS, BAND):
         row = block * ROWS + top + tl.arange(0, BAND)[:, None]
         if members is not None:
