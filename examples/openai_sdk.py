@@ -31,6 +31,7 @@ reply = client.chat.completions.parse(**common, **tools, messages=messages, tool
 [call] = reply.choices[0].message.tool_calls
 print(repr(call.function.parsed_arguments))
 
-messages += [reply.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
+result = {"role": "tool", "tool_call_id": call.id, "content": '{"weather": "rain"}'}
+messages += [reply.choices[0].message, result]
 reply = client.chat.completions.create(**common, messages=messages, max_tokens=20)
 print(reply.choices[0].message.content)
