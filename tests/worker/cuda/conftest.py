@@ -8,9 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
-import triton.language as tl
 from triton.runtime import interpreter as interpreting
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from endstop.worker.cuda import tiling
 
@@ -38,15 +36,8 @@ def skip_idle_work(patch):
 
 @pytest.fixture(scope="module")
 def interpreter():
-    def splat(builder, kind, scalar, faulty=InterpreterBuilder.create_splat):
-        """Triton 3.9 gives a comparison of scalars its operands' type, so it can't be a mask."""
-        if scalar.data.dtype == bool:
-            scalar = TensorHandle(scalar.data, tl.int1)
-        return faulty(builder, kind, scalar)
-
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available():
-            patch.setattr(InterpreterBuilder, "create_splat", splat)
             skip_idle_work(patch)
             # The interpreter runs a launch's programs one by one.
             patch.setattr(tiling, "_WANTED_PROGRAMS", 8)
