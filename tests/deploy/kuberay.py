@@ -73,7 +73,7 @@ def ray_container(cluster, group, name, ports, token):
     ]
     hook = container.get("lifecycle", {}).get("preStop", {}).get("exec", {})
     return RayContainer(
-        (*_SHELL, f"ulimit -n 65536; {start}"),
+        (*_SHELL, f"ulimit -n ${{RAY_START_ULIMIT_OPEN_FILES:-65536}}; {start}"),
         env,
         None if head else (*_SHELL, f"ray health-check --address {env['RAY_ADDRESS']}"),
         f"http://127.0.0.1:{ports.agent}/api/healthz",

@@ -6,12 +6,16 @@ from copy import deepcopy
 
 import pytest
 import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
 from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.schema import ServeApplicationSchema
 
 from endstop.cluster.local_ray import QUICK_PATH
 from endstop.config.settings import ServeSettings, SidecarSettings
 from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
+from tests.deploy.kuberay import quantity
 from tests.deploy.tools import CHART, ROOT, need, only, output, rendered
 from tests.processes import free_port, wait_until
 from tests.servers import tiny_server
@@ -102,7 +106,8 @@ def test_a_real_api_server_takes_it_under_strict_validation(kubectl, name):
         # KubeRay adds this container to the head, with the context in `autoscalerOptions`.
         pods[0]["spec"]["containers"].append(autoscaler := {"name": "autoscaler", "image": "any"})
         assert "violates PodSecurity" in create(pods).stderr
-        autoscaler |= only("RayService", objects)["spec"]["rayClusterConfig"]["autoscalerOptions"]
+        options = only("RayService", objects)["spec"]["rayClusterConfig"]["autoscalerOptions"]
+        autoscaler["securityContext"] = options["securityContext"]
         assert (result := create(pods + objects)).returncode == 0, result.stderr
         assert "PodSecurity" not in result.stderr
         only("RayService", objects)["spec"]["misspelt"] = 1
@@ -142,6 +147,25 @@ def test_only_workers_get_a_gpu_the_head_gets_no_model_and_secrets_stay_out_of_t
     ]
 
 
+def test_rays_autoscaler_knows_what_each_group_adds_and_each_object_store_fits_dev_shm():
+    objects = rendered("gpu")
+    cluster = only("RayService", objects)["spec"]["rayClusterConfig"]
+    # KubeRay lets no container restart in its pod only if the version is named.
+    assert cluster["autoscalerOptions"]["version"] == "v2"
+    made = {"metadata": {"name": "a", "namespace": "b"}, "spec": cluster}
+    kinds = _derive_autoscaling_config_from_ray_cr(deepcopy(made))["available_node_types"]
+    adds = {
+        name: {key for key, count in kind["resources"].items() if count} - {"memory"}
+        for name, kind in kinds.items()
+    }
+    workers = {"h100": {"CPU", "GPU"}, "l40s": {"CPU", "GPU"}}
+    assert adds == workers | {"headgroup": set(), "endstop-gateways": {"gateway"}}
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        [shm] = [each for each in group["template"]["spec"]["volumes"] if each["name"] == "shm"]
+        size = int(group["rayStartParams"]["object-store-memory"])
+        assert size < quantity(shm["emptyDir"]["sizeLimit"])
+
+
 @pytest.mark.parametrize(
     ("variant", "kind"), [(("gpu", "mode=server"), ServeSettings), (("sidecar",), SidecarSettings)]
 )
@@ -151,7 +175,7 @@ def test_a_deployments_variables_are_settings_of_its_command(variant, kind, monk
     )
     container = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]
     for each in container["env"]:
-        if "value" in each:
+        if "value" in each and not each["name"].startswith("HF_"):
             assert each["name"].removeprefix("ENDSTOP_").lower() in kind.model_fields
             monkeypatch.setenv(each["name"], each["value"])
     settings = kind.read()
@@ -171,6 +195,12 @@ def test_a_mistake_in_the_values_is_named(mistake):
         AssertionError, match=mistake.partition("=")[0].replace("enabled", "host").split(".")[-1]
     ):
         rendered("cpu", mistake)
+
+
+@pytest.mark.parametrize("name", ["RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"])
+def test_a_variable_that_would_override_kuberays_token_is_refused(name):
+    with pytest.raises(AssertionError, match=f"Take {name} out of env"):
+        rendered("cpu", env=[{"name": name, "value": "disabled"}])
 
 
 def test_scaling_changes_nothing_for_which_serve_or_kuberay_replaces_a_replica():

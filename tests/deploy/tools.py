@@ -24,8 +24,9 @@ def output(*command, **options):
     return result.stdout
 
 
-def rendered(example, *settings):
+def rendered(example, *settings, **values):
     flags = ["-f", CHART / "examples" / f"{example}.yaml", *(f"--set={each}" for each in settings)]
+    flags += [f"--set-json={name}={json.dumps(value)}" for name, value in values.items()]
     return list(filter(None, yaml.safe_load_all(output("helm", "template", "a", CHART, *flags))))
 
 

@@ -124,7 +124,7 @@ def test_redis_keeps_just_what_memory_does_so_a_deleted_response_pushes_out_no_o
             expected, found = [await each.responses(b"key", ids[-40:]) for each in stores]
             assert found == expected
         assert 3 < sum(map(bool, found)) < 30
-        assert all(server.client.ttl(key) > 0 for key in server.client.keys())
+        assert all(server.client.ttl(key) > 0 for key in server.client.keys("*"))
         assert server.client.hlen("endstop:response:gaps") <= server.client.dbsize()
 
     with redis_server() as server:

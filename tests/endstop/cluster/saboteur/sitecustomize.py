@@ -1,13 +1,14 @@
 """Python runs this in every process of a cluster that has this folder on PYTHONPATH.
 
 It refuses and records any call beyond loopback. In a worker, it paces the steps, and obeys an
-order in a file named after the process.
+order in a file named after the process. With POD_IP, it gives Ray that as the machine's address.
 """
 
 import os
 import sys
 import threading
 import time
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 FOLDER = Path(os.environ["SABOTEUR"])
@@ -27,6 +28,23 @@ def refuse_outward_calls(event, args):
         raise OSError(f"{host} is beyond loopback")
 
 
+class PodAddress:
+    """Ray would take the address of the route to a public host, and listen there."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "ray._common.network_utils":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_replace(module):
+            execute(module)
+            module.node_ip_address_from_perspective = lambda address=None: os.environ["POD_IP"]
+
+        spec.loader.exec_module = execute_and_replace
+        return spec
+
+
 def tamper_with_steps():
     while not (stepper := getattr(sys.modules.get("endstop.worker.step.stepper"), "Stepper", None)):
         time.sleep(0.5)
@@ -44,5 +62,7 @@ def tamper_with_steps():
 
 
 sys.addaudithook(refuse_outward_calls)
+if "POD_IP" in os.environ:
+    sys.meta_path.insert(0, PodAddress())
 if any("default_worker" in word for word in sys.orig_argv):
     threading.Thread(target=tamper_with_steps, daemon=True).start()
