@@ -64,8 +64,9 @@ def variables(container, root, hub, given):
         ((), "main"),
         ((f"settings.tokenizer={NAME}",), "main"),
         ((f"vllm.args[0]=--revision={COMMIT}",), COMMIT),
+        (("vllm.env[0].name=HF_HUB_CACHE", "vllm.env[0].value=/models/other"), "main"),
     ],
-    ids=["as shipped", "a named tokenizer", "a pinned revision"],
+    ids=["as shipped", "a named tokenizer", "a pinned revision", "a moved cache"],
 )
 def test_the_sidecars_user_gets_the_tokenizer_and_template(root, values, revision):
     pod = only("Deployment", rendered("sidecar", *values))["spec"]["template"]["spec"]

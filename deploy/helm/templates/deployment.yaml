@@ -1,13 +1,16 @@
 {{- /*
 vLLM writes the model cache as root, so the sidecar can add nothing to it. It reads what vLLM has
-fetched, or else has a cache of its own: vLLM's has no other tokenizer, and no `main` if it is pinned.
+fetched. It gets a cache of its own where that one would lack its files: for another tokenizer, or
+if vLLM pins a revision or keeps its cache elsewhere.
 */}}
 {{- define "endstop.sidecarCacheEnv" -}}
 {{- $names := list }}
 {{- range .Values.env }}{{ $names = append $names .name }}{{ end }}
 {{- $named := without (include "endstop.given" (list . "tokenizer") | fromJsonArray) "auto" }}
+{{- $moved := false }}
+{{- range .Values.vllm.env }}{{ $moved = or $moved (has .name (list "HF_HOME" "HF_HUB_CACHE")) }}{{ end }}
 {{- if or (has "HF_HOME" $names) (has "HF_HUB_OFFLINE" $names) }}
-{{- else if or $named (contains "--revision" (join " " .Values.vllm.args)) -}}
+{{- else if or $named $moved (contains "--revision" (join " " .Values.vllm.args)) -}}
 - {name: HF_HOME, value: /home/endstop/huggingface}
 {{- else -}}
 - {name: HF_HUB_OFFLINE, value: "1"}
