@@ -21,7 +21,7 @@ def test_the_example_prints_a_valid_object_whole_and_streamed():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
 )
 def test_links_between_pages_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+\.md)#?([\w-]*)\)", page.read_text()):

@@ -45,10 +45,19 @@ class JobOutput:
         self._task, self._rows = task, rows
         self._files = ExitStack()
 
+    def earlier_model(self) -> str | None:
+        """The model that the job began with, if there is a job to resume."""
+        with self._saving():
+            if self._has_lines() and self._manifest.exists():
+                match self._read_manifest().get("model"):
+                    case [str(name), *_]:
+                        return name
+        return None
+
     def open(self, job: Mapping[str, Any], retry_failed: bool) -> Self:
         """Start, or resume if `job` is what the manifest says."""
         with self._saving(), ExitStack() as files:
-            resumes = self.path.exists() and self.path.stat().st_size > 0
+            resumes = self._has_lines()
             if resumes and not self._manifest.exists():
                 raise StartupError(f"{self.path} exists, with no {self._manifest.name} beside it.")
             manifest = files.enter_context(self._manifest.open("a+b", buffering=0))
@@ -84,14 +93,21 @@ class JobOutput:
         self.counts.update(written=1, failed=failed, review=bool(line.get("review")))
         self.first_error = self.first_error or (line if failed else None)
 
-    def _check(self, job: Mapping[str, Any]) -> None:
+    def _has_lines(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size > 0
+
+    def _read_manifest(self) -> dict[str, Any]:
         try:
-            before = json.loads(self._manifest.read_bytes())
+            before: dict[str, Any] = json.loads(self._manifest.read_bytes())
             version = before["format_version"]
         except (ValueError, KeyError, TypeError):
             raise StartupError(f"{self._manifest} is not a job's manifest.") from None
         if version != FORMAT_VERSION:
             raise StartupError(f"{self._manifest} has the format {version}, of a later Endstop.")
+        return before
+
+    def _check(self, job: Mapping[str, Any]) -> None:
+        before = self._read_manifest()
         if changed := [name for name, value in job.items() if before.get(name) != value]:
             raise StartupError(
                 f"{self.path} was begun with another {' and '.join(changed)}. "

@@ -34,6 +34,9 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
     task, constraint = read_task(schema, settings)
     rows = InputFile(Path(file), task.columns, settings.encoding)
     total = _survey(rows, task)
+    output = JobOutput(Path(output_file), task, total)
+    if not (settings.url or "model" in settings.model_fields_set):
+        settings = settings.model_copy(update={"model": output.earlier_model() or settings.model})
     with ExitStack() as stack:
         runner = stack.enter_context(asyncio.Runner())
         remote, model = None, settings.model
@@ -43,7 +46,6 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
             model = runner.run(_served_name(remote, settings))
             if isinstance(task, Extraction):
                 task.request.fields["model"] = model
-        output = JobOutput(Path(output_file), task, total)
         manifest = _manifest(rows.path, constraint, model, settings)
         stack.enter_context(closing(output.open(manifest, settings.retry_failed)))
         if (before := output.counts["written"]) < total:

@@ -32,7 +32,7 @@ from endstop.gateway.options import GatewayOptions, OnLength, ReasoningStyle, To
 from endstop.grammar_cache.options import CacheOptions
 from endstop.worker.options import ConfigFormat, LoadFormat, WorkerOptions
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
 LogFormat = Literal["text", "json"]
 Quantization = Literal[

@@ -17,7 +17,6 @@ from safetensors.torch import save_file
 
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.checkpoint.pretrained import load_config
-from endstop.config.settings import DEFAULT_MODEL
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
 from endstop.worker.weights.reader import WeightReader, outline_of, shape_of
 from loadtest.client import drive
@@ -60,7 +59,7 @@ def main(argv: list[str] | None = None) -> None:
         prog="python -m loadtest.studies.adapters", description=__doc__
     )
     parser.add_argument("flags", nargs="*", help="for `endstop serve`, after --")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--adapters", type=int, default=4)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 16])

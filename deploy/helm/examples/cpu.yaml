@@ -1,6 +1,6 @@
 # A small model on KubeRay, with no GPU. `--set mode=server` runs it with no operator.
 image: {tag: cpu}
-model: HuggingFaceTB/SmolLM2-360M-Instruct
+model: ibm-granite/granite-4.0-350m
 device: cpu
 settings:
   cpu_threads: 2

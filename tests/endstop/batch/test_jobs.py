@@ -147,6 +147,16 @@ def test_a_dead_server_is_a_clear_error_that_blames_no_row(tmp_path):
     job.check_whole()
 
 
+def test_a_job_that_names_no_model_goes_on_with_the_one_that_it_began_with(tmp_path):
+    """So a job that took the default model outlasts a change of the default."""
+    job = BatchRun(tmp_path, 4)
+    shutil.copytree(Path(__file__).with_name("job_v1"), tmp_path, dirs_exist_ok=True)
+    manifest = tmp_path / "out.jsonl.job"
+    manifest.write_text(manifest.read_text().replace('"tiny"', json.dumps(str(tiny_smol()))))
+    assert "Resuming, with 2 of 4" in job.run("--cpu-threads", 1)
+    job.check_whole()
+
+
 def test_a_job_of_format_version_1_resumes(tmp_path):
     job = BatchRun(tmp_path, 4)
     shutil.copytree(Path(__file__).with_name("job_v1"), tmp_path, dirs_exist_ok=True)
