@@ -8,6 +8,7 @@ import os
 import secrets
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -70,6 +71,10 @@ class RayCluster(ExitStack):
         super().__init__()
         self._config, self._folder = config, folder
         self._ports = Ports(*(free_port() for _ in range(5)))
+        # Ray leaves its address here for later commands. Its sockets need a short path.
+        self._ray_folder = self.enter_context(
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        )
         self.pods = []
         self._token = secrets.token_urlsafe(32)
         self.port = self._ports.serve
@@ -107,7 +112,11 @@ class RayCluster(ExitStack):
         container = ray_container(self._config, group, folder.name, ports, self._token)
         env = image.variables("cpu", _PATH) | container.env | sabotaged(folder)
         env = {name: value.replace("/models/", f"{folder}/") for name, value in env.items()}
-        env |= {"POD_IP": "127.0.0.1", _PROXY_PORT: str(ports.serve)}
+        env |= {
+            "POD_IP": "127.0.0.1",
+            "RAY_TMPDIR": self._ray_folder,
+            _PROXY_PORT: str(ports.serve),
+        }
         image.fill_home(Path(env["HOME"]))
         options = {"env": env, "cwd": env["HOME"]}
         with (folder / "log").open("w") as log:
