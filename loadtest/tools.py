@@ -101,7 +101,8 @@ def _choice(response: httpx.Response) -> Any:
 async def _collect(rows: Sequence[Row], args: argparse.Namespace, saved: TextIO) -> None:
     done = read_replies(args.replies)
     pending = (row for row in rows if not _is_answered(row, done))
-    async with httpx.AsyncClient(**connection(args.url) | {"timeout": None}) as client:
+    async with httpx.AsyncClient(**connection(args.url)) as client:
+        client.timeout = httpx.Timeout(None)
         model = (await client.get("v1/models")).raise_for_status().json()["data"][0]["id"]
 
         async def work() -> None:
