@@ -11,6 +11,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.worker.cuda import machine_code
+from tests.worker.cuda.whole_starts import OTHER_KINDS, STARTS
 
 # What one block may have on an A100, an L4 and an H100. The A10 runs the A100's code in the L4's.
 SHARED_KIB = {80: 99, 89: 99, 90: 227}
@@ -18,14 +19,18 @@ SHARED_KIB = {80: 99, 89: 99, 90: 227}
 TRITON_OF_TORCH = {"2.11.0": "3.6.0", "2.13.0": "3.7.1"}
 
 
-@pytest.fixture(scope="module")
-def starts():
-    capabilities = ",".join(map(str, SHARED_KIB))
-    command = [sys.executable, "-m", "tests.worker.cuda.whole_starts", capabilities]
+def run_starts(capabilities, names):
+    command = [sys.executable, "-m", "tests.worker.cuda.whole_starts", capabilities, *names]
     env = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def starts():
+    """Packed products compile slowly, so the other kinds of them are tried on one card."""
+    return run_starts(",".join(map(str, SHARED_KIB)), STARTS) + run_starts("90", OTHER_KINDS)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +44,7 @@ def test_the_tested_triton_is_the_one_that_a_gpu_gets():
 
 @pytest.mark.slow
 def test_each_model_starts_with_all_its_graphs_and_compiles_nothing_afterwards(starts):
-    assert len(starts) == 5
+    assert [start["start"] for start in starts] == [*STARTS, *OTHER_KINDS]
     for start in starts:
         assert (start["warnings"], start["compiled_late"]) == ([], []), start["start"]
         assert "Triton kernels and 31 graphs" in start["summary"]
@@ -55,7 +60,7 @@ def test_every_kernel_is_launched_and_fits_the_card(kernels, capability):
     written = re.findall(r"@triton\.jit.*\ndef (\w+)\([^)]*\) -> None", sources)
     assert {each["name"] for each in its} == set(written)
     kinds = {each["constants"]["KIND"] for each in its if each["name"] == "multiply"}
-    assert kinds == {"dense", "int4", "int8", "fp8", "mxfp4"}
+    assert kinds == {"dense", "int4", "int8", *(("fp8", "mxfp4") if capability == 90 else ())}
     assert max(each["shared_memory"] for each in its) <= SHARED_KIB[capability] * 1024
 
 

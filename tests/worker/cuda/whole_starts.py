@@ -42,8 +42,9 @@ from tests.worker.cuda.driver import install_driver
 from tests.worker.engines import greedy, run
 from tests.worker.model.outlines import PUBLISHED, published_config, published_weights
 
-# Between them they have every kernel and kind of weight, the widest heads, sinks and soft caps.
-STARTS = ("dense", "packed", "gpt-oss-20b", "qwen3.5-122b-a10b-fp8", "gemma-4-26b-a4b")
+# The first four have every kernel and the widest heads. The others add MXFP4, FP8 and sinks.
+STARTS = ("dense", "packed", "gemma-4-26b-a4b", "qwen3.6-27b")
+OTHER_KINDS = ("gpt-oss-20b", "qwen3.5-122b-a10b-fp8")
 KERNELS = [
     each
     for module in (attention, delta_net, elementwise, products, routing, sampling)
@@ -174,7 +175,7 @@ def report(name, launches):
 def main(capabilities, *names):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         launches = install_driver(patch, folder, [int(each) for each in capabilities.split(",")])
-        for name in names or STARTS:
+        for name in names or STARTS + OTHER_KINDS:
             print(json.dumps(report(name, launches)), flush=True)
 
 
