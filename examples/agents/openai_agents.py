@@ -2,7 +2,7 @@
 
 import sys
 
-from agents import Agent, Runner, function_tool, set_tracing_disabled
+from agents import Agent, OpenAIProvider, Runner, function_tool, set_tracing_disabled
 
 set_tracing_disabled(True)
 
@@ -13,5 +13,7 @@ def get_tide(port: str) -> str:
     return f"4.2 m at {port}"
 
 
-agent = Agent(name="Pilot", model=sys.argv[1], tools=[get_tide])
+# Given a bare name, the SDK would take all before a slash for a provider.
+model = OpenAIProvider().get_model(sys.argv[1])
+agent = Agent(name="Pilot", model=model, tools=[get_tide])
 print(Runner.run_sync(agent, "How high is the tide at Brest?").final_output)

@@ -176,7 +176,7 @@ class Fleet:
 
 
 async def _refresh(upstream: Upstream) -> None:
-    with suppress(EndstopError):  # Its next check finds the fault.
+    with suppress(EndstopError):  # The upstream's next check finds the fault.
         await upstream.refresh_models()
 
 

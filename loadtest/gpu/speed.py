@@ -75,7 +75,7 @@ def bandwidth(device: str) -> float:
 
 
 def transformers_rate(module: Any, lengths: Sequence[int], steps: int, device: str) -> float:
-    """Its `generate` on one batch, less the time of reading the prompts."""
+    """The rate of transformers' `generate` on one batch, less the time of reading the prompts."""
     prompts = torch.randint(module.config.vocab_size, (len(lengths), max(lengths)), device=device)
 
     def seconds(tokens: int) -> float:

@@ -51,8 +51,8 @@ TIDE = script("get_tide", "port", "Brest", r"4\.2 m at Brest")
 
 @pytest.mark.parametrize("example", ["openai_agents.py", "with_litellm.py"])
 def test_python_agents(example, tmp_path):
-    with serving(TIDE) as url:
-        assert run([sys.executable, EXAMPLES / example, "tiny"], url, tmp_path) == ANSWER
+    with serving(TIDE, model="org/tiny") as url:
+        assert run([sys.executable, EXAMPLES / example, "org/tiny"], url, tmp_path) == ANSWER
 
 
 @needs_npm
