@@ -8,8 +8,8 @@ from endstop.contract.request import Prompt_contra, Request
 
 LOWEST_LOGPROB = -9999.0
 """What OpenAI reports for an impossible token."""
-WEIGHED_TOKENS = 64
-"""How many of the allowed tokens `Finished.odds` lists at each position, at most."""
+TOP_CONSTRAINED_LOGPROBS = 64
+"""The most alternatives that `Finished.constrained_logprobs` lists at one position."""
 UNKNOWN_TOKEN = -1
 """Stands for a token id. An upstream reports how many tokens it has drawn, but not which."""
 
@@ -79,7 +79,7 @@ class Finished:
     """The first byte of the answer that a closing wrote."""
     loop_ends: tuple[int, ...] = ()
     """The byte after each value that `stop_repetition` ended."""
-    odds: tuple[Logprob, ...] = ()
+    constrained_logprobs: tuple[Logprob, ...] = ()
     """For `field_report`: each token of the answer, with probabilities among the allowed ones."""
     options: Sequence[float] = ()
     """The log probability of each of `Request.options`."""

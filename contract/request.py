@@ -153,7 +153,7 @@ class Request(Generic[Prompt_co]):
     """The text that the plan's quotes come from."""
     stop_repetition: bool = False
     field_report: bool = False
-    """Report `Finished.odds`."""
+    """Report `Finished.constrained_logprobs`."""
     options: tuple[TokenPrompt, ...] = ()
     """Whole answers, whose probabilities are to be reported."""
     logprobs: int | None = None

@@ -67,7 +67,7 @@ class LLM:
             stack.callback(engine.close)
             self._pipeline = make_pipeline(given, opened, engine.max_model_len, engine, grammars)
             # Enough to keep the batch full, and never so many that the queue refuses one.
-            self._at_once = min(2 * engine.stepper.scheduler.max_sequences, engine.capacity)
+            self._at_once = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
             self._slots = asyncio.Semaphore(self._at_once)
             self._resources = stack.pop_all()
 

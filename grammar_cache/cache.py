@@ -26,7 +26,7 @@ from endstop.grammar_cache.processes.pool import Crashed, ForkServer, Pool
 from endstop.grammar_cache.quotes.binding import BoundGrammar, QuotingGrammar
 from endstop.grammar_cache.store.keys import constraint_key
 from endstop.grammar_cache.store.memory import MemoryTier
-from endstop.grammar_cache.validate.checking import Spans, Violation
+from endstop.grammar_cache.validate.checking import CharSpans, Violation
 
 if TYPE_CHECKING:
     from endstop.grammar_cache.store.redis import RedisTier
@@ -120,9 +120,11 @@ class GrammarCache:
         found: Violation | None = await self._checked("check", schema.text, text)
         return found
 
-    async def find_quotes(self, schema: JsonSchema, text: str, source: str) -> Violation | Spans:
+    async def find_quotes(
+        self, schema: JsonSchema, text: str, source: str
+    ) -> Violation | CharSpans:
         """For a document that has passed `check`."""
-        found: Violation | Spans = await self._checked(
+        found: Violation | CharSpans = await self._checked(
             "find_quotes", schema.text, text, source, reading=len(source) / CHARACTERS_A_SECOND
         )
         return found

@@ -21,8 +21,8 @@ from endstop.contract.request import Request
 from endstop.contract.stats import WorkerStats
 from endstop.worker.decode.continuing import continued
 from endstop.worker.options import WorkerOptions
+from endstop.worker.step.core import EngineCore
 from endstop.worker.step.jobs import Job, Outcome
-from endstop.worker.step.stepper import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def shorten_switch_interval() -> None:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    stepper: Stepper
+    core: EngineCore
     max_model_len: int
     model_vocabulary: int
     summary: str
@@ -74,10 +74,10 @@ class Engine:
         )
         self._thread.start()
         self._loaded = loading.result()
-        self.stepper = self._loaded.stepper
+        self.core = self._loaded.core
         self.max_model_len = self._loaded.max_model_len
         self.summary = self._loaded.summary
-        self.capacity = self.stepper.scheduler.max_sequences + options.max_queue
+        self.capacity = self.core.scheduler.max_sequences + options.max_queue
         """How many requests it holds at once. The prompts of one group count as one."""
         threading.Thread(target=self._watch, name="endstop-watchdog", daemon=True).start()
 
@@ -98,7 +98,7 @@ class Engine:
                 raise Unavailable(self._why_stopped)
             if len(self._groups) > self.capacity:
                 raise Overloaded(f"The queue of {self._options.max_queue} requests is full.")
-            self._commands.put(lambda: self.stepper.add(job))
+            self._commands.put(lambda: self.core.add(job))
             yield Accepted()
             while unfinished:
                 event = await queue.get()
@@ -113,14 +113,14 @@ class Engine:
             if not self._groups[group]:
                 del self._groups[group]
             if unfinished and not self._stopped.is_set():
-                self._commands.put(lambda: self.stepper.cancel(job))
+                self._commands.put(lambda: self.core.cancel(job))
 
     async def health(self) -> Health:
         alive = not self._stopped.is_set()
         return Health(alive=alive, ready=alive)
 
     def stats(self) -> WorkerStats:
-        scheduler, meter = self.stepper.scheduler, self.stepper.meter
+        scheduler, meter = self.core.scheduler, self.core.meter
         batch = list(scheduler.running)
         running = len({sequence.group for sequence in batch})
         return WorkerStats(
@@ -159,7 +159,7 @@ class Engine:
     def _check(self, request: Request) -> None:
         # The kernels index memory with these, so they are checked here whoever the caller is.
         prompt, size = request.prompt, self._loaded.model_vocabulary
-        if request.adapter not in self.stepper.adapters:
+        if request.adapter not in self.core.adapters:
             raise NotFound("This worker has no such adapter.", "model", "model_not_found")
         if not prompt:
             raise BadRequest("The prompt is empty.", "prompt")
@@ -187,9 +187,9 @@ class Engine:
             return
         loading.set_result(loaded)
         try:
-            while not self._stopped.is_set() and self._run_commands(loaded.stepper):
+            while not self._stopped.is_set() and self._run_commands(loaded.core):
                 self._step_began = time.monotonic()
-                self._deliver(loaded.stepper.step())
+                self._deliver(loaded.core.step())
                 self._step_began = None
             self._stop("The worker is shutting down.")
         except BaseException:
@@ -208,9 +208,9 @@ class Engine:
         self._stopped.set()
         self._deliver([(job, Unavailable(self._why_stopped)) for job in list(self._listeners)])
 
-    def _run_commands(self, stepper: Stepper) -> bool:
+    def _run_commands(self, core: EngineCore) -> bool:
         """Run the pending commands, waiting for more while idle. False means stop."""
-        while stepper.idle or not self._commands.empty():
+        while core.idle or not self._commands.empty():
             command = self._commands.get()
             if command is None:
                 return False

@@ -40,7 +40,7 @@ from endstop.worker.sizing import (
     size_pools,
     wanted_bytes,
 )
-from endstop.worker.step.stepper import Stepper
+from endstop.worker.step.core import EngineCore
 from endstop.worker.weights.adapters import read_adapter
 from endstop.worker.weights.files import TensorFiles, Tensors
 from endstop.worker.weights.formats import format_of
@@ -126,7 +126,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         f"(up to {show_bytes(pages * page_bytes + slots * layout.slot_bytes)})"
     )
     adapters = [name for name, _ in options.adapters]
-    stepper = Stepper(
+    core = EngineCore(
         model,
         scheduler,
         sampler,
@@ -137,7 +137,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         backend.check_device,
         backend.batch_invariant,
     )
-    return LoadedModel(stepper, max_len, width, summary)
+    return LoadedModel(core, max_len, width, summary)
 
 
 def choose_backend(options: WorkerOptions) -> TorchBackend:

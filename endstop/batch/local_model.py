@@ -21,7 +21,7 @@ class LocalModel:
         self._engine = engine = start_engine(settings, model, grammars)
         self._pipeline = make_pipeline(settings, model, engine.max_model_len, engine, grammars)
         # Enough to keep the batch full, and never so many that the queue refuses one.
-        wanted = concurrency or 2 * engine.stepper.scheduler.max_sequences
+        wanted = concurrency or 2 * engine.core.scheduler.max_sequences
         self.concurrency = min(wanted, engine.capacity)
         gc.freeze()
         gc.enable()

@@ -6,7 +6,7 @@ that differ only outside the value count together, as `"`, `",` and `"}` do at a
 
 import math
 
-from endstop.contract.events import WEIGHED_TOKENS
+from endstop.contract.events import TOP_CONSTRAINED_LOGPROBS
 from endstop.gateway.generate.answer_tokens import SPACE, AnswerTokens
 
 _IN_NUMBERS = b"0123456789.eE"
@@ -31,7 +31,7 @@ class Confidence(AnswerTokens):
         odds, (first, last) = self._odds[step], self._offsets[step : step + 2]
         before, begin = self._text[first:lead], max(first, start)
         drawn = self._text[begin : min(last, end)]
-        agreeing, unrelated, has_rival = 0.0, 0.0, len(odds.top) >= WEIGHED_TOKENS
+        agreeing, unrelated, has_rival = 0.0, 0.0, len(odds.top) >= TOP_CONSTRAINED_LOGPROBS
         blanks, allows_number = list[float](), False
         for token, logprob in (dict(odds.top) | {odds.token: odds.value}).items():
             piece = self._piece(token, step)

@@ -14,7 +14,7 @@ from endstop.gateway.generate.overruling import Overruling
 from endstop.gateway.prepare.constraints import RequestedConstraint
 from endstop.gateway.prepare.quote_sources import QuoteSource
 from endstop.gateway.protocol.reply_bodies import FieldReport, ValueReports
-from endstop.grammar_cache.validate.checking import Spans
+from endstop.grammar_cache.validate.checking import CharSpans
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def report_values(
     text: str,
     end: Finished,
     documents: Sequence[ReplyDocument],
-    spans: Mapping[int | None, Spans],
+    spans: Mapping[int | None, CharSpans],
     requested: RequestedConstraint,
     vocabulary: Vocabulary,
     source: QuoteSource,
@@ -52,13 +52,16 @@ def report_values(
     if closed := [each for each in values if _was_closed(each, closed_at, end.loop_ends)]:
         reports["closed_fields"] = list(dict.fromkeys(each.pointer for each in closed))
     if requested.field_report:
-        weights = (Confidence(end.odds, vocabulary), Overruling(end.odds, vocabulary))
+        weights = (
+            Confidence(end.constrained_logprobs, vocabulary),
+            Overruling(end.constrained_logprobs, vocabulary),
+        )
         reports["fields"] = []
         for each in filter(lambda value: value.is_scalar, values):
             span = spans.get(each.document.call, {}).get(each.pointer)
             place = source.locate(span) if span else None
             reports["fields"].append(
-                _field(each, weights if end.odds else None, end.options, place)
+                _field(each, weights if end.constrained_logprobs else None, end.options, place)
             )
     return reports
 

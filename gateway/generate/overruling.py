@@ -6,7 +6,7 @@ in whitespace or outside the value doesn't, nor does one that opens a value of a
 
 import math
 
-from endstop.contract.odds import Odds
+from endstop.contract.constrained_logprob import ConstrainedLogprob
 from endstop.gateway.generate.answer_tokens import SPACE, AnswerTokens
 
 _LEAST_KEPT = 0.5
@@ -28,7 +28,7 @@ class Overruling(AnswerTokens):
 
     def _kept(self, step: int, start: int, end: int, is_json: bool) -> float:
         odds, first = self._odds[step], self._offsets[step]
-        if not isinstance(odds, Odds) or odds.allowed > 0.99:
+        if not isinstance(odds, ConstrainedLogprob) or odds.allowed > 0.99:
             return 1.0
         before = self._text[first:start].translate(None, SPACE)
         rest = _plain(self._text[max(first, start) : min(end, max(first, start) + 256)])

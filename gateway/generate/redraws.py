@@ -20,7 +20,7 @@ from endstop.gateway.prepare.quote_sources import QuoteSource
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import ValueReports
 from endstop.grammar_cache.cache import GrammarCache
-from endstop.grammar_cache.validate.checking import Spans, Violation
+from endstop.grammar_cache.validate.checking import CharSpans, Violation
 
 _WIDEST_RETRY = 32
 
@@ -129,8 +129,13 @@ class RedrawingSource(Generic[PromptT]):
         if request.stops.include_in_output and end.stop_reason is not None:
             text = text.removesuffix(self._stop_text(end.stop_reason))
         if begun := request.begun:
-            certain = tuple(Logprob(token, 0.0) for token in begun.tokens if end.odds)
-            text, end = begun.text + text, replace(end, odds=(*certain, *end.odds))
+            certain = tuple(
+                Logprob(token, 0.0) for token in begun.tokens if end.constrained_logprobs
+            )
+            text, end = (
+                begun.text + text,
+                replace(end, constrained_logprobs=(*certain, *end.constrained_logprobs)),
+            )
         cut_off = end.reason == "length" and not end.closed_early
         documents = await offload(lambda: documents_in(text, self.requested, cut_off), len(text))
         spans = {}
@@ -147,9 +152,15 @@ class RedrawingSource(Generic[PromptT]):
             reports = await asyncio.to_thread(report_values, *known)
         if request.attempt:
             reports["redraws"] = request.attempt
-        return Reported(**vars(replace(end, odds=())), reports=reports) if reports else end
+        return (
+            Reported(**vars(replace(end, constrained_logprobs=())), reports=reports)
+            if reports
+            else end
+        )
 
-    async def _check(self, request: Request[PromptT], document: ReplyDocument) -> Violation | Spans:
+    async def _check(
+        self, request: Request[PromptT], document: ReplyDocument
+    ) -> Violation | CharSpans:
         if not (request.plan and document.whole and (schema := document.schema)):
             return {}
         found = await self.grammars.check(schema, document.text)

@@ -11,7 +11,12 @@ from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.compile.continuing import find_begun
 from endstop.grammar_cache.compile.explaining import explain
 from endstop.grammar_cache.compile.limits import check_compiled_size, check_depth
-from endstop.grammar_cache.validate.checking import Spans, Violation, find_quotes, find_violation
+from endstop.grammar_cache.validate.checking import (
+    CharSpans,
+    Violation,
+    find_quotes,
+    find_violation,
+)
 
 _SAMPLE = JsonSchema('{"type":"object","properties":{"a":{"type":"boolean"}},"required":["a"]}')
 WARM_UP = Constraint(_SAMPLE)
@@ -50,5 +55,5 @@ class Jobs:
     def check(self, schema: str, document: str) -> Violation | None:
         return find_violation(schema, document)
 
-    def find_quotes(self, schema: str, document: str, source: str) -> Violation | Spans:
+    def find_quotes(self, schema: str, document: str, source: str) -> Violation | CharSpans:
         return find_quotes(schema, document, source)

@@ -6,10 +6,10 @@ from datetime import date
 from functools import lru_cache
 from itertools import islice
 
-from endstop.grammar_cache.source.index import Span
+from endstop.grammar_cache.source.index import CharSpan
 from endstop.grammar_cache.source.scanning import matches
 
-Reading = tuple[str, Span]
+Reading = tuple[str, CharSpan]
 
 # English, German, French, Spanish, Italian, Portuguese, Dutch, Malay, and Russian's genitive.
 _MONTH_NAMES = (
@@ -69,7 +69,7 @@ _LOOKED_BACK = 32
 
 def read_dates(source: str) -> list[Reading]:
     """Each as YYYY-MM-DD. A date with no year of its own may have any that the source names."""
-    found, yearless = list[Reading](), list[tuple[int, int, Span]]()
+    found, yearless = list[Reading](), list[tuple[int, int, CharSpan]]()
     for year, month, day, span in (*_numeric(source), *_named(source)):
         if year:
             found += ((each, span) for each in _standard(year, month, day))
@@ -90,7 +90,7 @@ def read_dates(source: str) -> list[Reading]:
     return found
 
 
-def _numeric(source: str) -> Iterator[tuple[str, int, int, Span]]:
+def _numeric(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
     for match in matches(_NUMERIC, source):
         mark, has_year = match["mark"].strip(), 4 in (len(match[2]), len(match[6]))
         if mark == match["other"].strip() and (mark or has_year or len(match[1]) == 8):
@@ -117,7 +117,7 @@ def _orders(first: str, second: str, third: str) -> list[tuple[str, int, int]]:
     return orders
 
 
-def _named(source: str) -> Iterator[tuple[str, int, int, Span]]:
+def _named(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
     for word in matches(_WORD, source):
         if not (month := _MONTHS.get(word[0].lower())):
             continue

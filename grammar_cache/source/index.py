@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from endstop.contract.request import SOURCE_BREAK
 
-Span = tuple[int, int]
+CharSpan = tuple[int, int]
 """A place in the source, in code points."""
 Offsets = NDArray[np.int32]
 Flags = NDArray[np.bool_]
@@ -63,10 +63,10 @@ class Index(ABC):
         """What all spellings of one value share."""
 
     @abstractmethod
-    def places(self, key: str) -> Iterator[Span]:
+    def places(self, key: str) -> Iterator[CharSpan]:
         """Where the source has a value, in order."""
 
-    def spells(self, place: Span, spelling: str) -> bool:
+    def spells(self, place: CharSpan, spelling: str) -> bool:
         """Whether one of a value's places may be written in this way."""
         return True
 
@@ -89,7 +89,7 @@ class Index(ABC):
 class Table(Index):
     """Values that are written in a standard form, and not as the source has them."""
 
-    def __init__(self, places: Mapping[str, Sequence[Span]], lines: Iterable[str]) -> None:
+    def __init__(self, places: Mapping[str, Sequence[CharSpan]], lines: Iterable[str]) -> None:
         """Each line is a spelling."""
         self._places = places
         text = SOURCE_BREAK.join([*lines, ""]) or SOURCE_BREAK
@@ -100,7 +100,7 @@ class Table(Index):
     def key(self, spelling: str) -> str:
         return spelling
 
-    def places(self, key: str) -> Iterator[Span]:
+    def places(self, key: str) -> Iterator[CharSpan]:
         """Two readings that overlap are one place."""
         last = 0
         for start, end in sorted(self._places.get(key, ()), key=lambda span: (span[0], -span[1])):

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 import regex
 
-from endstop.grammar_cache.source.index import Span, Table
+from endstop.grammar_cache.source.index import CharSpan, Table
 from endstop.grammar_cache.source.scanning import matches
 
 _LONGEST = 200
@@ -68,7 +68,7 @@ class NumberIndex(Table):
     """A line is a number with the most zeros that its fraction may end in, such as `12.50`."""
 
     def __init__(self, source: str) -> None:
-        places, lines = dict[str, list[Span]](), dict[str, None]()
+        places, lines = dict[str, list[CharSpan]](), dict[str, None]()
         self._with_exponents = defaultdict[str, list[str]](list)
         for spelling, spans in _Reader(source).places.items():
             key, line = _key_and_line(spelling)
@@ -101,7 +101,7 @@ def _key_and_line(spelling: str) -> tuple[str, str]:
 
 class _Reader:
     def __init__(self, source: str) -> None:
-        self.places = defaultdict[str, list[Span]](list)
+        self.places = defaultdict[str, list[CharSpan]](list)
         """By each number in JSON."""
         self._source = source
         # What is around a numeral counts only by its shape, and a table has few of those.

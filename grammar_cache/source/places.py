@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
-from endstop.grammar_cache.source.index import Index, Span
+from endstop.grammar_cache.source.index import CharSpan, Index
 
 Field = tuple[str | None, ...]
 
@@ -37,13 +37,13 @@ def _tuple_items(schema_pointer: str) -> list[str]:
     return _IN_A_TUPLE.findall(schema_pointer)
 
 
-def take_places(quotes: Sequence[Quote]) -> list[Span | None]:
+def take_places(quotes: Sequence[Quote]) -> list[CharSpan | None]:
     """Each quote's place, or None if its field has taken all that there are.
 
     A field's equal values take places in the source's order. Where there are places to spare, a
     value takes one after the field's last, and outside the field's longer values.
     """
-    fields, taken = defaultdict[Field, list[int]](list), dict[int, Span | None]()
+    fields, taken = defaultdict[Field, list[int]](list), dict[int, CharSpan | None]()
     for number, quote in enumerate(quotes):
         fields[quote.field].append(number)
     for numbers in fields.values():
@@ -51,7 +51,7 @@ def take_places(quotes: Sequence[Quote]) -> list[Span | None]:
     return [taken[number] for number in range(len(quotes))]
 
 
-def _in_turn(quotes: list[Quote]) -> list[Span | None]:
+def _in_turn(quotes: list[Quote]) -> list[CharSpan | None]:
     values = [(quote.index, quote.index.key(quote.spelling)) for quote in quotes]
     left = Counter(values)
     places = {
@@ -65,7 +65,7 @@ def _in_turn(quotes: list[Quote]) -> list[Span | None]:
         places[value] = apart if len(apart) >= left[value] else places[value]
         if len(places) > 1:
             covered.update(at for span in places[value][: 8 * left[value]] for at in range(*span))
-    spans, last = list[Span | None](), 0
+    spans, last = list[CharSpan | None](), 0
     for quote, value in zip(quotes, values, strict=True):
         left[value] -= 1
         free = places[value]

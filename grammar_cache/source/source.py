@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from endstop.grammar_cache.source.dates import read_dates
-from endstop.grammar_cache.source.index import Index, Span, Table
+from endstop.grammar_cache.source.index import CharSpan, Index, Table
 from endstop.grammar_cache.source.numbers import NumberIndex
 from endstop.grammar_cache.source.text import TextIndex
 from endstop.grammar_cache.source.times import read_moments, read_times
@@ -25,7 +25,7 @@ class Source:
     def _make(self, kind: str) -> Index:
         if kind not in _READERS:
             return NumberIndex(self._text) if kind == "number" else TextIndex(self._text)
-        places = defaultdict[str, list[Span]](list)
+        places = defaultdict[str, list[CharSpan]](list)
         for value, span in _READERS[kind](self._text):
             places[value].append(span)
         return Table(places, places)

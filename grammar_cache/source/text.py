@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from endstop.contract.request import SOURCE_BREAK
 from endstop.grammar_cache.source.folding import folded, units
-from endstop.grammar_cache.source.index import Flags, Index, Offsets, Span, code_points, distinct
+from endstop.grammar_cache.source.index import (
+    CharSpan,
+    Flags,
+    Index,
+    Offsets,
+    code_points,
+    distinct,
+)
 
 _UNSPACED = regex.compile(
     # Korean has spaces, but joins its particles to the word before them.
@@ -88,7 +95,7 @@ class TextIndex(Index):
     def key(self, spelling: str) -> str:
         return folded(spelling)
 
-    def places(self, key: str) -> Iterator[Span]:
+    def places(self, key: str) -> Iterator[CharSpan]:
         if not key or SOURCE_BREAK in key:
             return
         starts = self.all_starts
@@ -100,7 +107,7 @@ class TextIndex(Index):
             if self.text.startswith(key, start):
                 yield self._in_source(start), self._in_source(start + len(key))
 
-    def spells(self, place: Span, spelling: str) -> bool:
+    def spells(self, place: CharSpan, spelling: str) -> bool:
         start, end = (each + self._source_at for each in place)
         cursors = self.with_twins([start])
         for char in spelling:

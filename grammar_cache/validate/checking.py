@@ -13,12 +13,12 @@ from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.patterns.syntax import PatternError
 from endstop.grammar_cache.schema.dialect import QUOTE, Double, Number, pointer_step, read_schema
 from endstop.grammar_cache.schema.formats import TEMPORAL
-from endstop.grammar_cache.source.index import Span
+from endstop.grammar_cache.source.index import CharSpan
 from endstop.grammar_cache.source.places import Field, Quote, field_of, take_places
 from endstop.grammar_cache.source.source import Source
 from endstop.grammar_cache.validate.validators import JsonObject, Validator
 
-Spans = dict[str, Span]
+CharSpans = dict[str, CharSpan]
 """By the pointer of each value."""
 _UNSHARED: dict[type, type] = {kind: type(kind.__name__, (kind,), {}) for kind in (str, int)}
 
@@ -48,7 +48,7 @@ def find_violation(schema: str, document: str) -> Violation | None:
     return found or (_validate(schema, rounded) if rounded != exact else None)
 
 
-def find_quotes(schema: str, document: str, source: str) -> Violation | Spans:
+def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpans:
     """Where in the source each quote of an otherwise valid document is, or one that isn't there."""
     steps: dict[int, tuple[str | int, ...]] = {}
 

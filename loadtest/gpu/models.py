@@ -96,10 +96,10 @@ def _generate(
             stops=Stops(ignore_eos=True),
             logprobs=_ALTERNATIVES,
         )
-        loaded.stepper.add(job := Job(request))
+        loaded.core.add(job := Job(request))
         replies[job] = list[Logprob]()
-    while not loaded.stepper.idle:
-        for job, event in checked_step(loaded.stepper):
+    while not loaded.core.idle:
+        for job, event in checked_step(loaded.core):
             if isinstance(event, Delta | Finished):
                 replies[job] += event.logprobs
     return list(replies.values()), loaded.summary.partition(",")[0]

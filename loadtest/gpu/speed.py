@@ -26,8 +26,8 @@ from endstop.worker.loading import load
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PAGE
+from endstop.worker.step.core import EngineCore
 from endstop.worker.step.jobs import Job, Outcome
-from endstop.worker.step.stepper import Stepper
 from endstop.worker.weights.rounding import ROUNDINGS
 from loadtest.gpu.fitting import SHORT, fitted_batch, fitted_config
 from loadtest.gpu.processes import free_bytes, in_parallel, room_for
@@ -87,8 +87,8 @@ def transformers_rate(module: Any, lengths: Sequence[int], steps: int, device: s
     return len(lengths) * steps / (seconds(steps + 2) - seconds(2))
 
 
-def checked_step(stepper: Stepper) -> list[Outcome]:
-    events = stepper.step()
+def checked_step(core: EngineCore) -> list[Outcome]:
+    events = core.step()
     for _, event in events:
         if isinstance(event, EndstopError):
             raise SystemExit(f"error: a request failed: {event}")
@@ -96,7 +96,7 @@ def checked_step(stepper: Stepper) -> list[Outcome]:
 
 
 def engine_rate(
-    stepper: Stepper,
+    core: EngineCore,
     lengths: Sequence[int],
     steps: int,
     sampling: Sampling,
@@ -109,15 +109,15 @@ def engine_rate(
         for index, prompt in enumerate(prompts)
     ]
     for job in jobs:
-        stepper.add(job)
+        core.add(job)
     while min(job.choices[0].drawn for job in jobs) < 4:
-        checked_step(stepper)
-    before, started = stepper.meter.generation_tokens, perf_counter()
+        checked_step(core)
+    before, started = core.meter.generation_tokens, perf_counter()
     for _ in range(steps):
-        checked_step(stepper)
-    rate = (stepper.meter.generation_tokens - before) / (perf_counter() - started)
+        checked_step(core)
+    rate = (core.meter.generation_tokens - before) / (perf_counter() - started)
     for job in jobs:
-        stepper.cancel(job)
+        core.cancel(job)
     return rate
 
 
@@ -187,14 +187,14 @@ def measure_engine(
     """Prints a table, and gives the free rate of each batch, as it was fitted to the memory."""
     speed, most = bandwidth(device), max(map(len, batches))
     loaded = load_random(config, weights, device, max_num_seqs=most, **options)
-    stepper, scheduler = loaded.stepper, loaded.stepper.scheduler
+    core, scheduler = loaded.core, loaded.core.scheduler
     compiler = Compiler(made_up_vocabulary(config.vocab_size))
     plan = compiler.plans(Constraint(JsonSchema(json.dumps(ENDLESS_SCHEMA))))[0]
     grammar = compiler.load(plan, compiler.compile(plan))
 
     def fits(lengths: list[int]) -> bool:
         """The first replies grow while the other prompts are read."""
-        chunk, layout = scheduler.cache.max_tokens, stepper.model.state.layout
+        chunk, layout = scheduler.cache.max_tokens, core.model.state.layout
         growth = steps + 2 * PAGE + 2 * sum(lengths) // chunk
         pages = sum(layout.pages_needed(length + growth, chunk) for length in lengths)
         return len(lengths) <= scheduler.max_sequences and pages <= scheduler.pool.size
@@ -204,7 +204,7 @@ def measure_engine(
     print("| --- " * 5 + "|")
     rates = {}
     for lengths in dict.fromkeys(tuple(fitted_batch(each, fits)) for each in batches):
-        rate_with = partial(engine_rate, stepper, lengths, steps, Sampling(**QWEN_SAMPLING))
+        rate_with = partial(engine_rate, core, lengths, steps, Sampling(**QWEN_SAMPLING))
         rates[lengths], masked = rate_with(None), rate_with(grammar)
         state = state_bytes(config, [length + steps // 2 for length in lengths])
         limit = len(lengths) * speed / (active_bytes(config, weights, len(lengths)) + state)

@@ -66,8 +66,8 @@ class Bench:
         options = WorkerOptions(max_num_seqs=sequences, load_format="dummy")
         self._backend = SimulatedBackend(options, Scripts(folder))
         with patch("endstop.worker.loading.choose_backend", return_value=self._backend):
-            self._stepper = load(folder, vocabulary, options).stepper
-        self._drafter = self._stepper.sampling.drafter
+            self._core = load(folder, vocabulary, options).core
+        self._drafter = self._core.sampling.drafter
         compiler, self._tokens = Compiler(vocabulary), len(vocabulary) - 2
         plan = compiler.plans(Constraint(JsonSchema(json.dumps(SCHEMA))))[0]
         self._grammar = compiler.load(plan, compiler.compile(plan))
@@ -80,30 +80,30 @@ class Bench:
     def run(
         self, size: int, work: Work, steps: int, drafts: bool, longest: int = _CONTEXT
     ) -> Steps:
-        stepper, clock = self._stepper, self._backend.clock
-        stepper.sampling.drafter = self._drafter if drafts else None
+        core, clock = self._core, self._backend.clock
+        core.sampling.drafter = self._drafter if drafts else None
         jobs = [self._job(work, _CONTEXT if index else longest) for index in range(size)]
         for job in jobs:
-            stepper.add(job)
+            core.add(job)
         while min(job.choices[0].drawn for job in jobs) < 8:
             self._step(jobs)
 
         def totals() -> tuple[float, ...]:
             now = time.perf_counter()
             busy = clock.busy_seconds - max(clock.free_at - now, 0)
-            return now, busy, time.thread_time(), stepper.meter.generation_tokens
+            return now, busy, time.thread_time(), core.meter.generation_tokens
 
         before = totals()
         for _ in range(steps):
             self._step(jobs)
         seconds, busy, host, tokens = (b - a for a, b in zip(before, totals(), strict=True))
         for job in jobs:
-            stepper.cancel(job)
+            core.cancel(job)
         return Steps(tokens / seconds, 1 - busy / seconds, host / steps)
 
     def _step(self, jobs: list[Job]) -> None:
-        self._stepper.step()
-        if len(self._stepper.scheduler.running) + len(self._stepper.scheduler.waiting) < len(jobs):
+        self._core.step()
+        if len(self._core.scheduler.running) + len(self._core.scheduler.waiting) < len(jobs):
             raise SystemExit("error: a request failed or ended")
 
     def _job(self, work: Work, context: int) -> Job:

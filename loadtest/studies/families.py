@@ -36,8 +36,8 @@ def endstop(config: Any, steps: int) -> Callable[[], float]:
     options = WorkerOptions("cpu", max_model_len=2048, drafts=False, load_format="dummy")
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        stepper = load(Path(folder), made_up_vocabulary(config.vocab_size), options).stepper
-    return partial(engine_rate, stepper, [128], steps, Sampling(), None)
+        core = load(Path(folder), made_up_vocabulary(config.vocab_size), options).core
+    return partial(engine_rate, core, [128], steps, Sampling(), None)
 
 
 def transformers(config: Any, dtype: torch.dtype, steps: int) -> float:

@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     model = open_model(ServeSettings.read(model=args.model))
     model.checkpoint.fetch_weights()
-    stepper = load(model.checkpoint.folder, model.vocabulary, WorkerOptions()).stepper
+    core = load(model.checkpoint.folder, model.vocabulary, WorkerOptions()).core
     schema = {"items": _ITEM | {"required": ["id", "colour"]}, "minItems": args.tokens // 10}
     compiler = Compiler(model.vocabulary)
     plan = compiler.plans(Constraint(JsonSchema(json.dumps(schema)), backend=args.backend))[0]
@@ -40,9 +40,9 @@ def main(argv: list[str] | None = None) -> None:
         plan=plan,
         close=True,
     )
-    stepper.add(Job(request, compiler.load(plan, compiler.compile(plan))))
+    core.add(Job(request, compiler.load(plan, compiler.compile(plan))))
 
-    forward, in_passes = stepper.model.forward, [0.0]
+    forward, in_passes = core.model.forward, [0.0]
 
     def timed(batch: Any) -> Any:
         started = perf_counter()
@@ -50,14 +50,14 @@ def main(argv: list[str] | None = None) -> None:
         in_passes[0] += perf_counter() - started
         return logits
 
-    stepper.model.forward = timed  # type: ignore[method-assign]
+    core.model.forward = timed  # type: ignore[method-assign]
     print(f"{plan.backend}\n\n| Up to token | In the pass, ms a token | Around it |")
     print("| --- " * 3 + "|")
-    while not stepper.idle:
-        first, started, in_passes[0] = stepper.meter.generation_tokens, perf_counter(), 0
-        while not stepper.idle and stepper.meter.generation_tokens < first + args.tokens // 4:
-            stepper.step()
-        last, around = stepper.meter.generation_tokens, perf_counter() - started - in_passes[0]
+    while not core.idle:
+        first, started, in_passes[0] = core.meter.generation_tokens, perf_counter(), 0
+        while not core.idle and core.meter.generation_tokens < first + args.tokens // 4:
+            core.step()
+        last, around = core.meter.generation_tokens, perf_counter() - started - in_passes[0]
         inside, outside = (1000 * each / (last - first) for each in (in_passes[0], around))
         print(f"| {last} | {inside:.2f} | {outside:.2f} |", flush=True)
 

@@ -67,10 +67,10 @@ def hub_model(name):
     return Path(hf_hub_download(name, "config.json")).parent
 
 
-def stepper_for(folder, vocabulary=BYTES, **options):
+def core_for(folder, vocabulary=BYTES, **options):
     # One thread, as tests run two at a time. test_kernels.py has the cases with several.
     options = {"device": "cpu", "cpu_threads": 1, "kv_cache_memory_bytes": 2**26} | options
-    return load(folder, vocabulary, WorkerOptions(**options)).stepper
+    return load(folder, vocabulary, WorkerOptions(**options)).core
 
 
 def greedy(prompt, max_tokens=8, **fields):
@@ -114,17 +114,17 @@ class Result:
                 choice.end = event
 
 
-def run(stepper, *requests):
+def run(core, *requests):
     """Run requests (or jobs) together to their end, and check that all their memory came back."""
     jobs = [each if isinstance(each, Job) else Job(each) for each in requests]
     results = {job: Result() for job in jobs}
     for job in jobs:
-        stepper.add(job)
+        core.add(job)
     for _ in range(10_000):
-        for job, event in stepper.step():
+        for job, event in core.step():
             results[job].add(event)
-        if stepper.idle:
+        if core.idle:
             break
-    assert stepper.idle
-    assert stepper.scheduler.cache.all_free
+    assert core.idle
+    assert core.scheduler.cache.all_free
     return list(results.values())

@@ -20,7 +20,7 @@ from endstop.worker.model.transfer import Download
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PagePool
 from endstop.worker.step.jobs import Job
-from tests.worker.engines import BYTES, greedy, run, stepper_for
+from tests.worker.engines import BYTES, core_for, greedy, run
 
 SEEDED = Sampling(1.3, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.4, seed=5)
 
@@ -31,10 +31,10 @@ def tokens(result):
 
 def test_a_seeded_reply_is_the_same_in_any_batch_down_to_its_logprobs(tiny_llama):
     request = greedy(range(37), 30, sampling=SEEDED, choices=(0, 1, 2, 3))
-    (alone,) = run(stepper_for(tiny_llama, cpu_kernels="on"), request)
+    (alone,) = run(core_for(tiny_llama, cpu_kernels="on"), request)
     assert len({tuple(each) for each in tokens(alone).values()}) == 4
 
-    crowded = stepper_for(tiny_llama, cpu_kernels="on", max_num_seqs=3, max_num_batched_tokens=7)
+    crowded = core_for(tiny_llama, cpu_kernels="on", max_num_seqs=3, max_num_batched_tokens=7)
     crowded.scheduler.pool = PagePool(7)
     others = [greedy([token] * 9, 20, sampling=Sampling()) for token in range(3)]
     *_, beside, third = run(crowded, *others, request, replace(request, choices=(2,)))
@@ -47,26 +47,26 @@ def test_a_seeded_reply_is_the_same_in_any_batch_down_to_its_logprobs(tiny_llama
 def test_a_redraw_and_an_unseeded_request_differ(tiny_llama):
     seeded = greedy(range(5), 20, sampling=SEEDED)
     unseeded = replace(seeded, sampling=Sampling())
-    results = run(stepper_for(tiny_llama), seeded, replace(seeded, attempt=1), unseeded, unseeded)
+    results = run(core_for(tiny_llama), seeded, replace(seeded, attempt=1), unseeded, unseeded)
     assert len({tuple(tokens(result)[0]) for result in results}) == 4
 
 
 def test_choices_share_one_reading_of_the_prompt(tiny_llama, monkeypatch):
-    stepper = stepper_for(tiny_llama, enable_prefix_caching=False)
-    forward, sizes = stepper.model.forward, []
+    core = core_for(tiny_llama, enable_prefix_caching=False)
+    forward, sizes = core.model.forward, []
     monkeypatch.setattr(
-        stepper.model, "forward", lambda batch: sizes.append(len(batch.tokens)) or forward(batch)
+        core.model, "forward", lambda batch: sizes.append(len(batch.tokens)) or forward(batch)
     )
-    run(stepper, greedy(range(50), 3, choices=tuple(range(8))))
+    run(core, greedy(range(50), 3, choices=tuple(range(8))))
     assert sizes == [50, 8, 8]
 
 
 @pytest.mark.parametrize("fault", ["exception", "nan", "guide"])
 def test_a_request_that_fails_fails_alone(fault, tiny_llama, monkeypatch):
-    stepper = stepper_for(tiny_llama)
+    core = core_for(tiny_llama)
     good = greedy(range(20), choices=(0, 1))
-    (expected,) = run(stepper, good)
-    forward = stepper.model.forward
+    (expected,) = run(core, good)
+    forward = core.model.forward
 
     def poisoned(batch):
         if fault == "exception" and 257 in batch.tokens:
@@ -88,9 +88,9 @@ def test_a_request_that_fails_fails_alone(fault, tiny_llama, monkeypatch):
         def mask(self):
             raise ValueError("a caller's secret")
 
-    monkeypatch.setattr(stepper.model, "forward", poisoned)
+    monkeypatch.setattr(core.model, "forward", poisoned)
     bad = Job(greedy([1, 257], choices=(0, 1)), BrokenGrammar() if fault == "guide" else None)
-    before, failed, after = run(stepper, good, bad, good)
+    before, failed, after = run(core, good, bad, good)
     assert type(failed.error) is EndstopError
     assert "secret" not in failed.error.message
     assert tokens(before) == tokens(after) == tokens(expected)
@@ -99,7 +99,7 @@ def test_a_request_that_fails_fails_alone(fault, tiny_llama, monkeypatch):
 def test_a_sampler_that_runs_out_of_memory_is_given_less_at_a_time(tiny_llama, monkeypatch):
     requests = [greedy([token] * 5, sampling=SEEDED) for token in range(7)]
     requests.append(greedy([9], choices=(0, 1, 2), beam_search=BeamOptions()))
-    expected, scores = run(stepper_for(tiny_llama), *requests), Sampler._scores
+    expected, scores = run(core_for(tiny_llama), *requests), Sampler._scores
 
     def small(sampler, logits, rows):
         if len(rows) > 2:
@@ -107,7 +107,7 @@ def test_a_sampler_that_runs_out_of_memory_is_given_less_at_a_time(tiny_llama, m
         return scores(sampler, logits, rows)
 
     monkeypatch.setattr(Sampler, "_scores", small)
-    results = run(stepper_for(tiny_llama), *requests)
+    results = run(core_for(tiny_llama), *requests)
     assert list(map(tokens, results)) == list(map(tokens, expected))
 
 
@@ -134,8 +134,8 @@ def engine(tiny_llama):
 
 def pace(engine):
     """Let the step loop run a pass only each time that the returned semaphore is released."""
-    passes, forward = threading.Semaphore(0), engine.stepper.model.forward
-    engine.stepper.model.forward = lambda batch: passes.acquire(timeout=1) is None or forward(batch)
+    passes, forward = threading.Semaphore(0), engine.core.model.forward
+    engine.core.model.forward = lambda batch: passes.acquire(timeout=1) is None or forward(batch)
     return passes
 
 
@@ -144,7 +144,7 @@ async def finish(events):
 
 
 def test_closing_the_iterator_frees_its_pages_before_the_next_pass(engine):
-    passes, pool = pace(engine), engine.stepper.scheduler.pool
+    passes, pool = pace(engine), engine.core.scheduler.pool
 
     async def scenario():
         letters = Sampling(0, logit_bias=((65, 100),))
@@ -192,9 +192,7 @@ def test_a_broken_step_loop_answers_everyone_and_fails_the_health_check(fault, e
 
     async def scenario():
         assert await engine.health() == Health(alive=True, ready=True)
-        engine.stepper.scheduler.plan = lambda: (
-            1 / 0 if fault == "dies" else unstuck.wait(60) and []
-        )
+        engine.core.scheduler.plan = lambda: 1 / 0 if fault == "dies" else unstuck.wait(60) and []
         for _ in range(2):
             with pytest.raises(Unavailable):
                 await finish(engine.generate(greedy([1])))

@@ -12,7 +12,7 @@ from endstop.worker import loading
 from endstop.worker.model.architectures import check_supported, context_length
 from endstop.worker.options import WorkerOptions
 from endstop.worker.resources import free_memory, usable_cores
-from tests.worker.engines import BYTES, greedy, run, stepper_for, tiny_config
+from tests.worker.engines import BYTES, core_for, greedy, run, tiny_config
 from tests.worker.model.families import GRANITE4
 
 ON_ANOTHER_CPU = """
@@ -21,7 +21,7 @@ from pathlib import Path
 from tests.worker.engines import BYTES, WorkerOptions, greedy, load, run
 loaded = load(Path(sys.argv[1]), BYTES, WorkerOptions(device="cpu"))
 print(loaded.summary)
-print(run(loaded.stepper, greedy(range(40)))[0].choices[0].tokens)
+print(run(loaded.core, greedy(range(40)))[0].choices[0].tokens)
 """
 
 
@@ -39,7 +39,7 @@ def test_a_cpu_without_avx2_falls_back_to_torch_and_says_the_same(tiny_llama):
     assert result.returncode == 0, result.stderr
     summary, tokens = result.stdout.splitlines()
     assert "plain torch" in summary
-    (tuned,) = run(stepper_for(tiny_llama, cpu_kernels="on"), greedy(range(40)))
+    (tuned,) = run(core_for(tiny_llama, cpu_kernels="on"), greedy(range(40)))
     assert tokens == str(tuned.choices[0].tokens)
 
 
@@ -60,7 +60,7 @@ def test_what_cannot_be_served_exactly_is_refused_by_name(config, cause):
 
 def test_granite_4_is_refused_in_float16_which_its_activations_overflow(tiny_model):
     with pytest.raises(StartupError, match="can't run in float16"):
-        stepper_for(tiny_model("granite4"), cpu_kernels="off", dtype="float16")
+        core_for(tiny_model("granite4"), cpu_kernels="off", dtype="float16")
 
 
 def test_longrope_is_served_only_up_to_where_its_positions_change():
@@ -74,14 +74,14 @@ def test_longrope_is_served_only_up_to_where_its_positions_change():
 def test_too_little_memory_is_found_before_the_weights_are_read(tiny_llama, monkeypatch):
     monkeypatch.setattr("endstop.worker.backend.free_memory", lambda: 1000)
     with pytest.raises(StartupError, match="too little memory: the weights"):
-        stepper_for(tiny_llama)
+        core_for(tiny_llama)
 
 
 def test_a_small_pool_cuts_the_default_context_but_never_one_that_was_asked_for(tiny_llama):
     small = {"device": "cpu", "cpu_kernels": "off", "kv_cache_memory_bytes": 2 * 2 * 24 * 4 * 40}
     assert loading.load(tiny_llama, BYTES, WorkerOptions(**small)).max_model_len == 32
     with pytest.raises(StartupError, match="room for 32 tokens"):
-        stepper_for(tiny_llama, max_model_len=33, **small)
+        core_for(tiny_llama, max_model_len=33, **small)
 
 
 def test_damaged_weights_are_an_error_and_never_random_numbers(tiny_llama, tmp_path):
@@ -90,10 +90,10 @@ def test_damaged_weights_are_an_error_and_never_random_numbers(tiny_llama, tmp_p
     del weights["model.norm.weight"]
     save_file(weights, file)
     with pytest.raises(StartupError, match=r"lacks norm\.weight"):
-        stepper_for(file.parent)
+        core_for(file.parent)
     file.write_bytes(file.read_bytes()[:5000])
     with pytest.raises(StartupError, match=r"can't read the weights in model\.safetensors"):
-        stepper_for(file.parent)
+        core_for(file.parent)
 
 
 @pytest.mark.parametrize(
@@ -127,4 +127,4 @@ def test_a_container_without_limits_has_the_whole_machine(tmp_path):
 def test_the_bfloat16_dot_is_refused_where_it_would_do_nothing(tiny_llama):
     for kernels in ("off", "on"):  # With the kernels, this model's weights are float32.
         with pytest.raises(StartupError, match="--cpu-bfloat16-dot needs"):
-            stepper_for(tiny_llama, cpu_kernels=kernels, cpu_bfloat16_dot=True)
+            core_for(tiny_llama, cpu_kernels=kernels, cpu_bfloat16_dot=True)

@@ -10,7 +10,7 @@ import torch
 from endstop.worker.cpu.head import PackedHead
 from endstop.worker.cpu.kernels.attention import attend_record
 from endstop.worker.cpu.kernels.delta_net import scratch_floats
-from endstop.worker.cpu.kernels.interpreter import Executable, Operations, Spans, run
+from endstop.worker.cpu.kernels.interpreter import Executable, Operations, TokenSpans, run
 from endstop.worker.cpu.kernels.jit import Records, aligned_zeros, record
 from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.tile import COLUMNS
@@ -65,7 +65,7 @@ class PackedProgram:
                 if any(op.projection.adapters):
                     self._step("reduce", **fields)
                 self._step("linear", **fields)
-            case ops.Normalise():
+            case ops.RMSNorm():
                 norm = self._norm(op.norm)
                 self._step("normalise", x=op.x, out=op.out, width=op.x.width, add=op.add, **norm)
             case ops.Gate():
@@ -207,7 +207,7 @@ class ProgramModel:
 
     def forward(self, batch: Batch) -> torch.Tensor:
         program, kernels = self._program, self._program.kernels
-        arena, tokens = program.executable.arena, batch.fed(torch.from_numpy(batch.tokens))
+        arena, tokens = program.executable.arena, batch.fill_pending(torch.from_numpy(batch.tokens))
         for embed in program.embeds:
             start = program.column(embed.out)
             out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
@@ -215,7 +215,7 @@ class ProgramModel:
         kernels.begin(batch)
         run(
             program.executable,
-            Spans(
+            TokenSpans(
                 batch.positions, batch.slots, batch.bounds, batch.padded_tables(), batch.recurrences
             ),
             self.state.pages,

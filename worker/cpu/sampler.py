@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from endstop.contract.events import LOWEST_LOGPROB, WEIGHED_TOKENS
+from endstop.contract.events import LOWEST_LOGPROB, TOP_CONSTRAINED_LOGPROBS
 from endstop.worker.cpu.kernels.jit import Floats, Pointer, aligned_zeros, at, kernel, routine
 from endstop.worker.cpu.kernels.vectors import (
     LANES,
@@ -169,7 +169,7 @@ class KernelSampler(Sampler):
     def masked_tables(
         self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        ids = np.zeros((len(rows), 1 + WEIGHED_TOKENS), np.int64)
+        ids = np.zeros((len(rows), 1 + TOP_CONSTRAINED_LOGPROBS), np.int64)
         ids[:, 0], values = tokens.numpy().clip(0), np.full(ids.shape, -np.inf, np.float32)
         self._weigh(logits.numpy(), self._width, self._masks(rows), ids, values, self._work)
         found = torch.from_numpy(np.fmax(values, LOWEST_LOGPROB))

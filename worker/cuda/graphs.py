@@ -16,7 +16,7 @@ from endstop.worker.model.transfer import upload
 
 log = logging.getLogger(__name__)
 
-Pass = Callable[[], torch.Tensor]
+Forward = Callable[[], torch.Tensor]
 
 
 class Layers(Protocol):
@@ -32,14 +32,14 @@ class Layers(Protocol):
 class GraphModel:
     def __init__(self, layers: Layers, state: TritonState) -> None:
         self.state = state
-        self.graphs: dict[int, Pass] = {}
+        self.graphs: dict[int, Forward] = {}
         self._layers, self._most = layers, padded_size(state.limits.tokens)
         # A graph reads fixed addresses, so every batch is copied here.
         length = max(state.packing(size).length for size in (BUCKETS[-1], self._most))
         self._packed = torch.zeros(length, dtype=torch.int32, device=state.pages.device)
         self._inputs = {size: state.packing(size).parts(self._packed) for size in BUCKETS}
 
-    def prepare(self, record: Callable[[Pass], Pass] | None) -> None:
+    def prepare(self, record: Callable[[Forward], Forward] | None) -> None:
         """Compile the kernels for every size, and record a graph of each if that can be done."""
         if record and not self._layers.can_capture:
             log.warning("Serving without CUDA graphs, since these experts can't be grouped")
@@ -61,7 +61,7 @@ class GraphModel:
         size = padded_size(len(batch.tokens))
         packed, inputs = self.state.pack(batch), self._inputs_of(size)
         self._packed[: len(packed)] = upload(packed, self._packed.device)
-        batch.fed(inputs.tokens)
+        batch.fill_pending(inputs.tokens)
         hidden = self.graphs[size]() if size in self.graphs else self._run(inputs)
         return self._layers.logits(hidden.index_select(0, inputs.outputs[: len(batch.outputs)]))
 
@@ -81,7 +81,7 @@ class Recorder:
         # there. On torch's shared stream, another model's end would free ours (pytorch#193402).
         self._stream = torch.cuda.Stream()
 
-    def __call__(self, run: Pass) -> Pass:
+    def __call__(self, run: Forward) -> Forward:
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(graph, self._memory, self._stream, "thread_local")
         # The outer block restores the stream, which a failed capture doesn't.

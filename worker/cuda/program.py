@@ -25,8 +25,8 @@ from endstop.worker.model.program import (
     Linear,
     Mix,
     Norm,
-    Normalise,
     Operation,
+    RMSNorm,
     finish_logits,
 )
 from endstop.worker.schedule.layout import StateLayout
@@ -89,7 +89,7 @@ class TritonProgram:
                 self._step(partial(_embed, op), op.out)
             case Linear():
                 self._linear(op)
-            case Normalise(x, out, norm, add):
+            case RMSNorm(x, out, norm, add):
                 self._kernel(partial(normalise, norm=norm, add=add), x, out)
             case Gate(x, by, glu):
                 self._kernel(partial(gate, glu=glu), x, by, x)

@@ -321,7 +321,7 @@ class Choice(Sequence):
             decode_seconds=self._last_at - self._first_at,
             closed_at=self._guide.closed_at if self._guide else None,
             loop_ends=self._guide.loop_ends if self._guide else (),
-            odds=self._odds.unrolled() if self._odds and self._guide else (),
+            constrained_logprobs=self._odds.unrolled() if self._odds and self._guide else (),
             options=self.option_scores,
         )
         return [delta, finished] if delta else [finished]

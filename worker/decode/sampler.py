@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from endstop.contract.events import LOWEST_LOGPROB, WEIGHED_TOKENS, Logprob
-from endstop.contract.odds import Odds
+from endstop.contract.constrained_logprob import ConstrainedLogprob
+from endstop.contract.events import LOWEST_LOGPROB, TOP_CONSTRAINED_LOGPROBS, Logprob
 from endstop.worker.decode.penalties import Penalties, adjusted
 from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, HUGE, Row
 from endstop.worker.model.transfer import Download, upload, upload_values
@@ -24,7 +24,7 @@ from endstop.worker.model.transfer import Download, upload, upload_values
 # block but slow to scan a vocabulary.
 BLOCK = 256
 _CANDIDATES = 512  # top_p looks at this many tokens before it sorts them all
-_LEAST_MASKED = math.log(1e-4)  # `Odds.masked` leaves out tokens that are less likely
+_LEAST_MASKED = math.log(1e-4)  # `ConstrainedLogprob.masked` leaves out tokens that are less likely
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Sampler:
         scores = logits.new_full((len(rows), self._padded), -math.inf)
         scores[:, : self._width] = logits[:, : self._width]
         self._mask(scores, rows)
-        return self.logprob_tables(scores, tokens, WEIGHED_TOKENS)
+        return self.logprob_tables(scores, tokens, TOP_CONSTRAINED_LOGPROBS)
 
     def logprob_tables(
         self, logits: torch.Tensor, tokens: torch.Tensor, alternatives: int
@@ -212,7 +212,7 @@ def logprob_of(
     return Logprob(token, value, tuple(zip(ids[:alternatives], values, strict=False)))
 
 
-def odds_of(token: int, row: Row, *tables: Any) -> Odds:
+def odds_of(token: int, row: Row, *tables: Any) -> ConstrainedLogprob:
     """From a row of `Sampler.odds_tables`."""
     value, ids, values, own_value, own_ids, own_values = tables
     top = tuple(zip(ids[: bisect_left(values, -LOWEST_LOGPROB, key=neg)], values, strict=False))
@@ -220,7 +220,7 @@ def odds_of(token: int, row: Row, *tables: Any) -> Odds:
         own_ids[: bisect_left(own_values, -_LEAST_MASKED, key=neg)], own_values, strict=False
     )
     masked = tuple((each, math.exp(logprob)) for each, logprob in likely if not row.allows(each))
-    return Odds(token, value, top, math.exp(min(own_value - value, 0)), masked)
+    return ConstrainedLogprob(token, value, top, math.exp(min(own_value - value, 0)), masked)
 
 
 def _invert(weights: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

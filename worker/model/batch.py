@@ -14,12 +14,21 @@ from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
 from endstop.worker.schedule.recurrence import NO_RECURRENCE, NO_STATE, Recurrence
 
-__all__ = ["NO_STATE", "Batch", "Feed", "Indices", "Model", "Recurrence", "Span", "StateStore"]
+__all__ = [
+    "NO_STATE",
+    "Batch",
+    "Indices",
+    "Model",
+    "PendingTokens",
+    "Recurrence",
+    "StateStore",
+    "TokenSpan",
+]
 
 Indices = NDArray[np.int64]
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """The tokens that one sequence brings to a pass."""
 
     tokens: Sequence[int]
@@ -38,7 +47,7 @@ class Span(NamedTuple):
     recurrence: Recurrence = NO_RECURRENCE
 
 
-class Feed(NamedTuple):
+class PendingTokens(NamedTuple):
     """Tokens that the device has sampled, or soon will, and that the host hasn't seen."""
 
     samples: torch.Tensor
@@ -59,12 +68,12 @@ class Batch(NamedTuple):
     outputs: Indices  # the tokens that need logits
     adapters: Indices  # [spans]
     recurrences: Indices  # [spans, the fields of Recurrence]
-    feed: Feed | None = None
+    pending: PendingTokens | None = None
     masks: Mapping[int, NDArray[np.int32]] = MappingProxyType({})
     """For some outputs, the only tokens whose logits will be read. The rest need only be finite."""
 
     @classmethod
-    def of(cls, spans: Sequence[Span], feed: Feed | None = None) -> "Batch":
+    def of(cls, spans: Sequence[TokenSpan], pending: PendingTokens | None = None) -> "Batch":
         tokens, starts, tables, outputs, adapters, recurrences = zip(*spans, strict=True)
         origins, lengths = _array(starts), _array(list(map(len, tokens)))
         bounds = np.concatenate(([0], np.cumsum(lengths)))
@@ -87,14 +96,14 @@ class Batch(NamedTuple):
             np.flatnonzero(index >= (bounds[1:] - outputs)[owners]),
             _array(adapters),
             _array(list(chain.from_iterable(recurrences))).reshape(len(spans), -1),
-            feed,
+            pending,
         )
 
     @classmethod
     def dummy(cls, tokens: int, groups: int = 1, outputs: int | None = None) -> "Batch":
         """One sequence, by default with logits for every token. Its groups share their pages."""
         tables = [range(pages_for(tokens)) for _ in range(groups)]
-        return cls.of([Span([0] * tokens, 0, tables, min(outputs or tokens, tokens))])
+        return cls.of([TokenSpan([0] * tokens, 0, tables, min(outputs or tokens, tokens))])
 
     def padded_tables(self) -> Indices:
         """[groups, spans, pages of the longest]"""
@@ -105,10 +114,10 @@ class Batch(NamedTuple):
                 padded[group, span, : len(table)] = table
         return padded
 
-    def fed(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Write the feed into `tokens`, the device's copy of the batch's."""
-        if self.feed:
-            samples, rows, spans = self.feed
+    def fill_pending(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Write the pending tokens into `tokens`, the device's copy of the batch's."""
+        if self.pending:
+            samples, rows, spans = self.pending
             sources, places = upload_values((rows, self.bounds.take(spans)), tokens.device)
             # A row that failed has no token. Any will do, since its span is dropped.
             tokens.index_copy_(0, places, samples[sources].clamp_(min=0).to(tokens.dtype))

@@ -24,7 +24,7 @@ class TorchLinears:
         self.device = device
         self.dtype = dtype
         self.row_adapters = torch.zeros(max_tokens, dtype=torch.int32, device=device)
-        """Each token's `Span.adapter` in the current pass."""
+        """Each token's `TokenSpan.adapter` in the current pass."""
         self._adapted = False
 
     def begin(self, batch: Batch) -> None:

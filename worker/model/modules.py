@@ -114,7 +114,7 @@ class ModuleModel:
             for array in (batch.tokens, batch.positions, batch.outputs)
         )
         logits: torch.Tensor = self._module(
-            input_ids=batch.fed(tokens)[None],
+            input_ids=batch.fill_pending(tokens)[None],
             position_ids=positions[None],
             use_cache=False,
             logits_to_keep=outputs,

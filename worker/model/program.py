@@ -111,7 +111,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Normalise:
+class RMSNorm:
     """Each run of `len(norm.gains)` columns is normalised alone. `out` may be `x`."""
 
     x: Buffer
@@ -214,4 +214,4 @@ def finish_logits(logits: torch.Tensor, scale: float, softcap: float) -> torch.T
     return logits if scale == 1 else logits.mul_(scale)
 
 
-Operation = Embed | Linear | Normalise | Gate | Mix | Attend | DeltaNet | Experts | Head
+Operation = Embed | Linear | RMSNorm | Gate | Mix | Attend | DeltaNet | Experts | Head

@@ -22,8 +22,8 @@ from endstop.worker.model.program import (
     Linear,
     Mix,
     Norm,
-    Normalise,
     Operation,
+    RMSNorm,
     Rope,
 )
 from endstop.worker.weights.matrix import CannotJoin, Projection, join
@@ -88,7 +88,7 @@ class _Translator:
                 yield from body(layer, before, hidden, True)
             else:
                 yield from body(layer, before, block, False)
-                yield Normalise(block, hidden, after, True) if after else Mix(block, hidden, scale)
+                yield RMSNorm(block, hidden, after, True) if after else Mix(block, hidden, scale)
         if hasattr(layer, "per_layer_input_gate"):
             yield from self._per_layer_input(index, layer, block)
         if (scalar := float(getattr(layer, "layer_scalar", 1))) != 1:
@@ -113,13 +113,13 @@ class _Translator:
         if writes and getattr(attention, "v_proj", True) is None:
             yield Mix(keys, values, keep=0)
         for value_norm in _present(attention, "v_norm"):
-            yield Normalise(values, values, self._norm(value_norm, size))
+            yield RMSNorm(values, values, self._norm(value_norm, size))
         qk_norm, norms = None, [self._norm(n) for n in _present(attention, "q_norm", "k_norm")]
         if norms and len(norms[0].gains) == size:
             qk_norm = Norm(torch.cat((norms[0].gains, norms[-1].gains)), norms[0].epsilon)
         else:  # Any that it has are over all the heads at once.
             for part, whole in zip((qkv.part(0, q_width), keys), norms, strict=False):
-                yield Normalise(part, part, whole)
+                yield RMSNorm(part, part, whole)
 
         attended, parameters = Buffer("attended", q_width), self._config.rope_parameters
         beta = parameters.get("llama_4_scaling_beta")
@@ -141,7 +141,7 @@ class _Translator:
         yield from self._side_by_side(self._read(net, "in_proj_b", "in_proj_a"), norm, ba.name)
         yield DeltaNet(qkv, ba, mixed, net.layer_idx, delta_weights(net))
         # This norm's gains have no offset, unlike the family's others.
-        yield Normalise(mixed, mixed, Norm(net.norm.weight.float(), self._config.rms_norm_eps))
+        yield RMSNorm(mixed, mixed, Norm(net.norm.weight.float(), self._config.rms_norm_eps))
         yield Gate(mixed, z, SILU)
         yield Linear(mixed, out, self._weights.projection(net.out_proj), add=add)
 
@@ -182,13 +182,13 @@ class _Translator:
         """Gemma 4: each has its own norms, and so has the router."""
         router, routed = layer.router, Buffer("shared", out.width)
         yield from self._mlp(layer.mlp, norm, out, False)
-        yield Normalise(out, out, self._norm(layer.post_feedforward_layernorm_1))
+        yield RMSNorm(out, out, self._norm(layer.post_feedforward_layernorm_1))
         router_norm = Norm(router.scale.float() * router.scalar_root_size, router.eps)
         logits = Buffer("logits", router.proj.out_features)
         yield Linear(self._hidden, logits, self._weights.projection(router.proj), router_norm)
         before = self._norm(layer.pre_feedforward_layernorm_2)
         yield from self._experts(layer.experts, router, logits, before, routed, False)
-        yield Normalise(routed, out, self._norm(layer.post_feedforward_layernorm_2), add=True)
+        yield RMSNorm(routed, out, self._norm(layer.post_feedforward_layernorm_2), add=True)
 
     def _experts(
         self, experts: Any, router: Any, logits: Buffer, norm: Norm | None, out: Buffer, add: bool
@@ -207,7 +207,7 @@ class _Translator:
         projection = self._weights.projection(decoder.per_layer_model_projection)
         yield Linear(self._hidden, projected, projection)
         yield Mix(projected, projected, decoder.per_layer_model_projection_scale, keep=0)
-        yield Normalise(projected, inputs, self._norm(decoder.per_layer_projection_norm), add=True)
+        yield RMSNorm(projected, inputs, self._norm(decoder.per_layer_projection_norm), add=True)
         yield Mix(inputs, inputs, decoder.per_layer_input_scale, keep=0)
 
     def _per_layer_input(self, index: int, layer: Any, block: Buffer) -> Operations:
@@ -216,7 +216,7 @@ class _Translator:
         yield Linear(self._hidden, gate, self._weights.projection(layer.per_layer_input_gate))
         yield Gate(own, gate, self._glu)
         yield Linear(own, block, self._weights.projection(layer.per_layer_projection))
-        yield Normalise(block, self._hidden, self._norm(layer.post_per_layer_input_norm), add=True)
+        yield RMSNorm(block, self._hidden, self._norm(layer.post_per_layer_input_norm), add=True)
 
     def _read(self, module: Any, *names: str) -> list[Projection]:
         return [self._weights.projection(layer) for layer in _present(module, *names)]

@@ -96,7 +96,7 @@ class CacheManager:
         kept, last = 0, len(sequence.tokens) - 1
         for pages, window in zip(hit.pages, self._windows, strict=True):
             sliding_out = _first_seen(last, window) - _first_seen(hit.tokens, window)
-            kept += sum(self.pool.holders(page) > 0 for page in pages[sliding_out:])
+            kept += sum(self.pool.ref_count(page) > 0 for page in pages[sliding_out:])
         return self._peak(sequence, hit.tokens) - kept + self._headroom(running) <= self.pool.free
 
     def would_fit(self, sequence: Sequence, staying: Collection[Sequence]) -> bool:
@@ -143,7 +143,9 @@ class CacheManager:
         """Give it pages of its own for its pending tokens: in a window, for one pass of them."""
         current, wanted = sequence.computed // PAGE, pages_for(len(sequence.tokens))
         for table in sequence.tables:
-            if len(table) < wanted or (current < wanted and self.pool.holders(table[current]) > 1):
+            if len(table) < wanted or (
+                current < wanted and self.pool.ref_count(table[current]) > 1
+            ):
                 return self._grow(sequence, len(sequence.tokens), 0)
         return True
 
@@ -206,7 +208,7 @@ class CacheManager:
         pool, current = self.pool, sequence.computed // PAGE
         shared, missing = [], []
         for table, window in zip(sequence.tables, self._windows, strict=True):
-            if current < len(table) and pool.holders(table[current]) > 1:
+            if current < len(table) and pool.ref_count(table[current]) > 1:
                 shared.append(table)
             reach = end if window == NO_WINDOW else min(end, sequence.computed + self.max_tokens)
             missing += [table] * (pages_for(reach) - len(table))

@@ -129,7 +129,7 @@ class HybridCacheManager(CacheManager):
         slots, leaving, last_holders = self.slots, Counter[int](), []
         # First one slot for each sequence, which can't fail.
         for each in sequences:
-            if each.slot == NO_STATE or slots.holders(each.slot) - leaving[each.slot] > 1:
+            if each.slot == NO_STATE or slots.ref_count(each.slot) - leaving[each.slot] > 1:
                 leaving[each.slot] += 1
                 each.target = slots.take()
             elif leaving[each.slot] or slots.is_published(each.slot):

@@ -47,7 +47,7 @@ class PagePool:
     def usage(self) -> float:
         return 1 - self.free / self.size
 
-    def holders(self, page: int) -> int:
+    def ref_count(self, page: int) -> int:
         return self._holders[page]
 
     def take(self) -> int:

@@ -1,4 +1,4 @@
-"""What the stepper asks of a way to choose tokens: sampling, or beam search."""
+"""What the core asks of a way to choose tokens: sampling, or beam search."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

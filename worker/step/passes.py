@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
-from endstop.worker.model.batch import Batch, Feed, Model, Span
+from endstop.worker.model.batch import Batch, Model, PendingTokens, TokenSpan
 from endstop.worker.schedule.cache import CacheManager
 from endstop.worker.step.meter import Meter
 
@@ -29,10 +29,10 @@ class Sampled(NamedTuple):
     rows: Mapping[Choice, int]
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     work: Work
     drafts: Drafts
-    spans: list[Span]
+    spans: list[TokenSpan]
     logits: torch.Tensor | Exception
     """On a GPU they are still being computed."""
     rows: Mapping[Choice, list[Row]]
@@ -55,38 +55,40 @@ class Launcher:
         """With `masks_first`, the model is told which logits it can leave out."""
         self._meter, self._masks_first = meter, masks_first
         self.adapters = {name: number for number, name in enumerate(("", *adapters))}
-        """From `Request.adapter` to `Span.adapter`."""
+        """From `Request.adapter` to `TokenSpan.adapter`."""
         self._model, self._cache = model, cache
 
-    def launch(self, work: Work, drafts: Drafts, sampled: Sampled | None = None) -> Pass:
+    def launch(self, work: Work, drafts: Drafts, sampled: Sampled | None = None) -> ForwardPass:
         if len(self.adapters) > 1:
             # Rows that are side by side share one reading of their adapter's weights.
             work = sorted(work, key=lambda item: item[0].request.adapter)
         spans = [self._span(choice, count, drafts.get(choice, [])) for choice, count in work]
-        feed = None
+        pending = None
         if sampled and (fed := [index for index, (_, count) in enumerate(work) if not count]):
-            feed = Feed(sampled.samples, [sampled.rows[work[index][0]] for index in fed], fed)
+            pending = PendingTokens(
+                sampled.samples, [sampled.rows[work[index][0]] for index in fed], fed
+            )
         rows: dict[Choice, list[Row]] = {}
         try:
-            batch = Batch.of(spans, feed)
+            batch = Batch.of(spans, pending)
             if self._masks_first:
                 started = perf_counter()
                 rows, batch = _with_masks(batch, work, drafts, spans, self._masks_first)
                 self._meter.mask_seconds += perf_counter() - started
-            return Pass(work, drafts, spans, self._model.forward(batch), rows)
+            return ForwardPass(work, drafts, spans, self._model.forward(batch), rows)
         except Exception as error:
-            return Pass(work, drafts, spans, error, rows)
+            return ForwardPass(work, drafts, spans, error, rows)
 
-    def _span(self, choice: Choice, count: int, draft: list[int]) -> Span:
+    def _span(self, choice: Choice, count: int, draft: list[int]) -> TokenSpan:
         start, adapter = choice.computed, self.adapters[choice.request.adapter]
         if not count:  # A closing may yet overrule the token, so it is run as a draft is.
-            return Span(
+            return TokenSpan(
                 _UNKNOWN, start, choice.tables, 1, adapter, self._cache.recurrence(choice, 1)
             )
         outputs = int(count == choice.pending)
         if choice.scores_prompt:
             outputs = max(start + count - max(start, choice.scored_from), 0)
-        return Span(
+        return TokenSpan(
             choice.tokens[start : start + count] + draft,
             start,
             choice.tables,
@@ -97,7 +99,7 @@ class Launcher:
 
 
 def _with_masks(
-    batch: Batch, work: Work, drafts: Drafts, spans: list[Span], make_rows: MakeRows
+    batch: Batch, work: Work, drafts: Drafts, spans: list[TokenSpan], make_rows: MakeRows
 ) -> tuple[dict[Choice, list[Row]], Batch]:
     made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
     for (choice, count), span in zip(work, spans, strict=True):

@@ -11,9 +11,9 @@ from time import perf_counter
 
 import torch
 
+from endstop.contract.constrained_logprob import ConstrainedLogprob
 from endstop.contract.errors import EndstopError
 from endstop.contract.events import Event, Logprob
-from endstop.contract.odds import Odds
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import FAILED, Row
 from endstop.worker.decode.sampler import Sampler, logprob_of, odds_of
@@ -121,7 +121,7 @@ class SampledDecoding:
         draw: Draw,
         tokens: list[int],
         logprobs: list[Logprob],
-        odds: list[Odds],
+        odds: list[ConstrainedLogprob],
         now: float,
     ) -> None:
         choice, meter, events = draw.choice, self._meter, list[Event]()

@@ -28,7 +28,7 @@ ACCEPTANCE_SECONDS = 1.0
 """How long `Accepted` is held back, so that it can share a batch with the first text."""
 STREAMS_AT_FULL_RATE = 48
 _MOST_LOGPROBS = 512
-_LOGPROB_FIELDS = ("logprobs", "odds")
+_LOGPROB_FIELDS = ("logprobs", "constrained_logprobs")
 
 
 def scaled_interval(interval: float, streams: int) -> float:

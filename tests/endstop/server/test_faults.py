@@ -153,8 +153,8 @@ def test_sigterm_fails_ready_and_ends_with_an_error_what_outlasts_the_grace():
 
 STICKING = """
 import threading
-from endstop.worker.step.stepper import Stepper
-Stepper.step = lambda self: threading.Event().wait()
+from endstop.worker.step.core import EngineCore
+EngineCore.step = lambda self: threading.Event().wait()
 from endstop.cli import main
 main()
 """

@@ -16,7 +16,7 @@ from endstop.worker.cpu.kernels.linear import NO_NORM, linear
 from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.vectors import HAS_BFLOAT16_DOT, LANES
 from endstop.worker.cpu.modules import CpuState, KernelLinears
-from endstop.worker.model.batch import Batch, Span
+from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.program import SILU
 from endstop.worker.model.state import Scoring, TorchState
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
@@ -59,7 +59,9 @@ def run_linear(projection, x, before, mode, threads, norm=NO_NORM, spans=(), dot
     kernels = KernelLinears(threads, len(x), dot)
     packed = kernels.pack(projection, SILU if mode == GATE else None)
     if spans:
-        kernels.begin(Batch.of([Span([0] * rows, 0, [range(9)], 0, each) for rows, each in spans]))
+        kernels.begin(
+            Batch.of([TokenSpan([0] * rows, 0, [range(9)], 0, each) for rows, each in spans])
+        )
     out = before[: len(x)].clone()
     linear(x.numpy(), norm, packed.records, kernels.lora, out.numpy(), mode == ADD, kernels.work)
     return out[:, : projection.matrix.shape[0] // (2 if mode == GATE else 1)]
@@ -226,8 +228,8 @@ def test_attention_matches_torch(sequences, kv_heads, group, size, window, softc
 
     pairs = list(zip(sequences, tables, strict=True))
     for spans in (
-        [Span([0] * past, 0, [table], 0) for (past, _), table in pairs if past],
-        [Span([0] * new, past, [still_held(table, past)], 0) for (past, new), table in pairs],
+        [TokenSpan([0] * past, 0, [table], 0) for (past, _), table in pairs if past],
+        [TokenSpan([0] * new, past, [still_held(table, past)], 0) for (past, new), table in pairs],
     ):
         if spans:
             batch, results = Batch.of(spans), []

@@ -7,7 +7,7 @@ from triton.runtime.jit import KernelInterface
 from endstop.worker.cuda.backend import TritonBackend
 from endstop.worker.cuda.matmul import products
 from endstop.worker.cuda.matmul.checks import Checks
-from endstop.worker.model.batch import Batch, Span
+from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import pages_for
@@ -43,4 +43,4 @@ def meta_model(weights):
 
 def batch_of(model, spans, tokens):
     tables = [range(pages_for(900 + tokens))] * len(model.state.layout.groups)
-    return Batch.of([Span([0] * tokens, 900, tables, 1)] * spans)
+    return Batch.of([TokenSpan([0] * tokens, 900, tables, 1)] * spans)

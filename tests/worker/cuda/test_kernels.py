@@ -13,7 +13,7 @@ from endstop.worker.cuda.matmul import experts, products
 from endstop.worker.cuda.matmul.linears import TritonLinears
 from endstop.worker.cuda.matmul.stack import Stack
 from endstop.worker.cuda.state import TritonPass, TritonState
-from endstop.worker.model.batch import NO_STATE, Batch, Recurrence, Span
+from endstop.worker.model.batch import NO_STATE, Batch, Recurrence, TokenSpan
 from endstop.worker.model.program import GELU_TANH, SILU, DeltaWeights, Glu, Norm, Routing
 from endstop.worker.model.state import Scoring, TorchState
 from endstop.worker.schedule.layout import NO_WINDOW, DeltaShape, KvShape, StateLayout
@@ -166,11 +166,11 @@ def test_attention_matches_torch(dtype, sequences, kv_heads, group, size, window
     ours = TritonState(layout, sum(needs), 0, heads, dtype, DEVICE, LIMITS)
     reference = TorchState(layout, sum(needs), 0, torch.float32, DEVICE)
     spans = [
-        Span([0] * new, past, [[free.pop() for _ in range(need)]], 0)
+        TokenSpan([0] * new, past, [[free.pop() for _ in range(need)]], 0)
         for (past, new), need in zip(sequences, needs, strict=True)
     ]
     ours.pages.fill_(torch.nan)  # what a failed request may leave behind
-    [past] = Batch.of([Span([0] * span.start, 0, span.tables, 0) for span in spans]).slots
+    [past] = Batch.of([TokenSpan([0] * span.start, 0, span.tables, 0) for span in spans]).slots
     ours.kv[0][past // PAGE, :, past % PAGE] = randn(len(past), 2, kv_heads, size, dtype=dtype)
     reference.pages.copy_(ours.pages)
 
@@ -205,7 +205,7 @@ def test_the_delta_net_matches_torch_through_drafts_and_forks():
         [(1, Recurrence(0, 0, 2, 1)), (1, Recurrence(1, 1, 1, 1))],  # nothing but a draft
         [(1, Recurrence(2, 1, 2, 1)), (2, Recurrence(1, 0, 1, 0))],
     ):
-        batch = Batch.of([Span([0] * n, 0, [[0]], 0, recurrence=each) for n, each in spans])
+        batch = Batch.of([TokenSpan([0] * n, 0, [[0]], 0, recurrence=each) for n, each in spans])
         qkv, ba = randn(len(batch.tokens), 64), randn(len(batch.tokens), 4)
         got = begin(ours, batch).delta_net(1, padded(qkv), padded(ba), weights)[: len(qkv)]
         assert_close(got, reference.begin(batch).delta_net(1, qkv, ba, weights), torch.float32)
@@ -215,7 +215,7 @@ def test_the_delta_net_matches_torch_through_drafts_and_forks():
 def test_a_padded_batch_finds_each_tokens_page_and_has_no_slot_for_padding(sequences):
     batch = Batch.of(
         [
-            Span(
+            TokenSpan(
                 [7] * new,
                 past,
                 [range(at, at + pages_for(past + new)) for at in (20 * index, 99)],

@@ -8,10 +8,10 @@ import torch
 
 from endstop.contract.request import Sampling
 from endstop.worker.cuda.graphs import Recorder
-from endstop.worker.model.batch import NO_STATE, Batch, Feed, Recurrence, Span
+from endstop.worker.model.batch import NO_STATE, Batch, PendingTokens, Recurrence, TokenSpan
 from endstop.worker.step.jobs import Job
 from tests.worker.cuda.models import DEVICE, GPU, INTERPRETED, models
-from tests.worker.engines import greedy, run, stepper_for
+from tests.worker.engines import core_for, greedy, run
 from tests.worker.model.families import TINY, mostly_slow
 from tests.worker.peft_adapters import save_adapter
 from tests.worker.weights.formats.checkpoints import save_fp8, save_mxfp4
@@ -35,7 +35,7 @@ def check_passes(ours, reference, adapters=(0, 0, 0), error=5e-4):
     groups, draw = range(len(ours.state.layout.groups)), random.Random(0)
     for shapes in PASSES:
         spans = [
-            Span(
+            TokenSpan(
                 draw.choices(range(64), k=new),
                 start,
                 [[6 * group + 3 + index, 6 * group + index] for group in groups],
@@ -46,7 +46,7 @@ def check_passes(ours, reference, adapters=(0, 0, 0), error=5e-4):
             for index, (start, new, accepted, draft) in enumerate(shapes)
         ]
         # The first span's first token comes from the device.
-        batch = Batch.of(spans, Feed(torch.tensor([9, 33], device=DEVICE), [1], [0]))
+        batch = Batch.of(spans, PendingTokens(torch.tensor([9, 33], device=DEVICE), [1], [0]))
         torch.testing.assert_close(
             ours.forward(batch), reference.forward(batch), atol=error, rtol=0
         )
@@ -123,16 +123,16 @@ def test_if_a_capture_fails_it_says_why_and_serves_without_graphs(tiny_llama, ca
 @pytest.mark.skipif(not GPU, reason="needs a CUDA device")
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "gpt_oss"])
 def test_a_step_waits_only_for_its_own_tokens(name, tiny_model):
-    stepper = stepper_for(tiny_model(name), device="cuda", drafts=False)
-    assert stepper.model.graphs
+    core = core_for(tiny_model(name), device="cuda", drafts=False)
+    assert core.model.graphs
     sampling = Sampling(top_p=0.9, top_k=50, repetition_penalty=1.2, logit_bias=((5, 1.0),))
-    stepper.add(job := Job(greedy(range(20), 9, sampling=sampling, choices=(0, 1))))
-    stepper.step()
+    core.add(job := Job(greedy(range(20), 9, sampling=sampling, choices=(0, 1))))
+    core.step()
     torch.cuda.set_sync_debug_mode("error")  # A wait for an event doesn't count.
     try:
-        stepper.step()
+        core.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [choice.drawn for choice in job.choices] == [2, 2]
-    stepper.cancel(job)
-    assert run(stepper, greedy(range(20)))[0].error is None
+    core.cancel(job)
+    assert run(core, greedy(range(20)))[0].error is None

@@ -34,8 +34,8 @@ def start(monkeypatch, tmp_path):
         with start.card:
             loaded = loading.load(tmp_path, BYTES, WorkerOptions(**options))
         assert start.card.free() > 0
-        start.stepper = loaded.stepper
-        return loaded.stepper.scheduler.pool.size * PAGE
+        start.core = loaded.core
+        return loaded.core.scheduler.pool.size * PAGE
 
     return start
 
@@ -77,7 +77,7 @@ def test_a_seeded_request_is_made_to_repeat(start):
     start("qwen3-8b", H100, layers=1)
     jobs = [Job(greedy([1], sampling=Sampling(seed=seed))) for seed in (0, None)]
     for job in jobs:
-        start.stepper.add(job)
+        start.core.add(job)
     assert [job.choices[0].repeatable for job in jobs] == [True, False]
 
 

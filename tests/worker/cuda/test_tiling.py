@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 from endstop.worker.cuda.inputs import padded_size
 from endstop.worker.cuda.tiling import Cut
-from endstop.worker.model.batch import Batch, Span
+from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape
 from endstop.worker.schedule.pages import pages_for
 
 
 def planned(sequences, kv_heads=8, group=4, window=NO_WINDOW):
     batch = Batch.of(
-        [Span([0] * n, past, [range(pages_for(past + n))], 1) for past, n in sequences]
+        [TokenSpan([0] * n, past, [range(pages_for(past + n))], 1) for past, n in sequences]
     )
     shape, size = KvShape(kv_heads, 128, window), padded_size(len(batch.tokens))
     cut = Cut(shape, kv_heads * group, torch.bfloat16, size, len(sequences))

@@ -111,7 +111,7 @@ def plan_and_grammar():
 
 def serve(loaded):
     """Passes of every range of sizes, with each way of choosing a token."""
-    stepper, (plan, grammar) = loaded.stepper, plan_and_grammar()
+    core, (plan, grammar) = loaded.core, plan_and_grammar()
     options = Sampling(top_p=0.9, top_k=50, repetition_penalty=1.2, logit_bias=((5, 1.0),))
     lengths = [n for n in _PROMPTS if n + 12 < loaded.max_model_len]
     batches = [[greedy([n % 256] * n, 2)] for n in lengths]
@@ -120,11 +120,11 @@ def serve(loaded):
         [
             Job(greedy([0] * 9, 12, plan=plan), grammar),
             greedy([2] * lengths[-2], 1, score_prompt=True),
-            greedy([3] * 9, 3, adapter=[*stepper.adapters][-1]),
+            greedy([3] * 9, 3, adapter=[*core.adapters][-1]),
         ]
     )
     for batch in batches:
-        for result in run(stepper, *batch):
+        for result in run(core, *batch):
             assert result.error is None, result.error
 
 

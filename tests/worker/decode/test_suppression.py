@@ -24,17 +24,17 @@ from endstop.worker.drafts.guessing import Guesser
 from tests.models import tiny_model
 from tests.worker.decode.test_beam_search import beams, constrained, search, transformers_beams
 from tests.worker.decode.test_sampler import WIDTH, mask_of
-from tests.worker.engines import BYTES, EOS, greedy, run, stepper_for
+from tests.worker.engines import BYTES, EOS, core_for, greedy, run
 
 NOT_TEXT = [*range(128, 256), *range(257, 275)]
 TOKENS = st.frozensets(st.sampled_from([0, 31, 32, 700, WIDTH - 1]))
 
 
 @pytest.fixture(scope="module")
-def stepper(tiny_llama):
-    stepper = stepper_for(tiny_llama, cpu_kernels="on")
-    stepper.sampling.drafter = Drafter(Guesser(BYTES), [1.0] * 257)
-    return stepper
+def core(tiny_llama):
+    core = core_for(tiny_llama, cpu_kernels="on")
+    core.sampling.drafter = Drafter(Guesser(BYTES), [1.0] * 257)
+    return core
 
 
 def suppressing(always, at_first=(), **fields):
@@ -78,12 +78,12 @@ def test_torchs_sampler_and_the_kernel_suppress():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_replies_and_beams_are_those_of_transformers(tiny_llama, stepper, seed):
+def test_replies_and_beams_are_those_of_transformers(tiny_llama, core, seed):
     model, prompt = AutoModelForCausalLM.from_pretrained(tiny_llama), Random(seed).randbytes(20)
 
     def reply(prompt, sampling):
         request = search(prompt, 1, 12, beam_search=None, sampling=sampling)
-        return run(stepper, request)[0].choices[0].tokens
+        return run(core, request)[0].choices[0].tokens
 
     usual = reply(prompt, suppressing(NOT_TEXT))
     # The prompt then holds that reply, so the drafts are of tokens that are now suppressed.
@@ -93,29 +93,29 @@ def test_replies_and_beams_are_those_of_transformers(tiny_llama, stepper, seed):
     sampling = suppressing(always, at_first)
     options = {"suppress_tokens": always, "begin_suppress_tokens": at_first, "max_new_tokens": 12}
     assert [reply(prompt, sampling)] == transformers_beams(model, prompt, 1, EOS, **options)
-    [found] = run(stepper, search(prompt, 3, 12, sampling=sampling))
+    [found] = run(core, search(prompt, 3, 12, sampling=sampling))
     expected = transformers_beams(model, prompt, 3, EOS, **options)
     assert [choice.tokens for choice in beams(found)] == expected
 
 
 @pytest.mark.parametrize("make", [greedy, search])
-def test_a_constraint_gets_a_suppressed_token_only_where_it_allows_no_other(stepper, make):
+def test_a_constraint_gets_a_suppressed_token_only_where_it_allows_no_other(core, make):
     request = make(b"Go", max_tokens=12, sampling=suppressing(b"abx", b"x"))
-    [result] = run(stepper, constrained(request, Regex("x[abcd]{4}a[ab]")))
+    [result] = run(core, constrained(request, Regex("x[abcd]{4}a[ab]")))
     assert result.error is None
     assert result.choices
     assert all(re.fullmatch("x[cd]{4}a[ab]", each.text) for each in result.choices.values())
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_closed_document_is_valid_whatever_is_suppressed(stepper, seed):
+def test_a_closed_document_is_valid_whatever_is_suppressed(core, seed):
     items = {"type": "array", "items": {"type": ["string", "integer", "null"]}, "minItems": 2}
     schema = {"type": "object", "properties": {"a": items}, "required": ["a"]}
     random = Random(seed)
     tokens = range(275) if seed == 0 else [*b'"]}', EOS, *random.sample(range(256), 40 * seed)]
     request = (greedy, search)[seed % 2](b"Go", max_tokens=24, close=True)
     request = replace(request, sampling=suppressing(tokens, temperature=1, seed=seed))
-    [result] = run(stepper, constrained(request, JsonSchema(json.dumps(schema))))
+    [result] = run(core, constrained(request, JsonSchema(json.dumps(schema))))
     assert result.error is None
     assert result.choices
     for choice in result.choices.values():

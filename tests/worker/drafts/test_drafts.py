@@ -22,7 +22,7 @@ from endstop.worker.schedule.pages import PagePool
 from endstop.worker.step.jobs import Job
 from tests.conftest import SMOL
 from tests.grammar_cache.grammars import record, smol
-from tests.worker.engines import BYTES, greedy, hub_model, run, stepper_for
+from tests.worker.engines import BYTES, core_for, greedy, hub_model, run
 
 PERSON = record(name={"type": "string", "maxLength": 6}, tags={"items": {"enum": ["a", "bc"]}})
 SHAPES = {
@@ -60,9 +60,9 @@ class Prophet(Guesser):
 
 
 @pytest.fixture(scope="module")
-def stepper(tiny_llama):
+def core(tiny_llama):
     # On the kernels a logit is the same in any batch, so not even a tie can differ.
-    return stepper_for(tiny_llama, cpu_kernels="on", max_num_batched_tokens=64)
+    return core_for(tiny_llama, cpu_kernels="on", max_num_batched_tokens=64)
 
 
 @st.composite
@@ -95,9 +95,9 @@ def requests(draw):
     return request, grammar_of(draw(st.sampled_from(list(SHAPES))), backend)
 
 
-def outcomes(stepper, work, pages, drafts):
-    stepper.sampling.drafter, stepper.scheduler.pool = drafts, PagePool(pages)
-    results = run(stepper, *(Job(*each) for each in work))
+def outcomes(core, work, pages, drafts):
+    core.sampling.drafter, core.scheduler.pool = drafts, PagePool(pages)
+    results = run(core, *(Job(*each) for each in work))
     assert not any(result.error for result in results)
     return {
         (request.id, index): (c.tokens, c.text, c.logprobs, replace(c.end, cached_tokens=0))
@@ -108,30 +108,30 @@ def outcomes(stepper, work, pages, drafts):
 
 @settings(max_examples=40)
 @given(st.lists(requests(), min_size=1, max_size=3), st.sampled_from([8, 12, 99]))
-def test_replies_are_the_same_with_any_drafts_or_none(stepper, work, pages):
-    plain = outcomes(stepper, work, 99, None)
+def test_replies_are_the_same_with_any_drafts_or_none(core, work, pages):
+    plain = outcomes(core, work, 99, None)
     replies = {key: tokens for key, (tokens, *_) in plain.items()}
     for guesser in (Prophet(replies, 0), Prophet(replies, 0.2), Guesser(BYTES)):
-        assert outcomes(stepper, work, pages, Drafter(guesser, ALL_SPARE)) == plain
+        assert outcomes(core, work, pages, Drafter(guesser, ALL_SPARE)) == plain
 
 
-def test_right_drafts_save_passes_survive_preemption_and_leave_a_true_prefix_cache(stepper):
+def test_right_drafts_save_passes_survive_preemption_and_leave_a_true_prefix_cache(core):
     work = [(greedy([letter] * 20, 70), None) for letter in b"abc"]
-    plain = outcomes(stepper, work, 99, None)
+    plain = outcomes(core, work, 99, None)
     prophet = Prophet({key: tokens for key, (tokens, *_) in plain.items()}, 0.1)
-    accepted, preemptions = stepper.meter.accepted_draft_tokens, stepper.scheduler.preemptions
-    assert outcomes(stepper, work, 10, Drafter(prophet, ALL_SPARE)) == plain
-    assert stepper.meter.accepted_draft_tokens > accepted + 100
-    assert stepper.scheduler.preemptions > preemptions
+    accepted, preemptions = core.meter.accepted_draft_tokens, core.scheduler.preemptions
+    assert outcomes(core, work, 10, Drafter(prophet, ALL_SPARE)) == plain
+    assert core.meter.accepted_draft_tokens > accepted + 100
+    assert core.scheduler.preemptions > preemptions
 
-    [(tokens, _, logprobs, _)] = outcomes(stepper, work[:1], 99, stepper.sampling.drafter).values()
-    stepper.sampling.drafter = None
-    [result] = run(stepper, greedy([*work[0][0].prompt, *tokens[:50]], 20))
+    [(tokens, _, logprobs, _)] = outcomes(core, work[:1], 99, core.sampling.drafter).values()
+    core.sampling.drafter = None
+    [result] = run(core, greedy([*work[0][0].prompt, *tokens[:50]], 20))
     assert (result.choices[0].end.cached_tokens, result.choices[0].logprobs) == (64, logprobs[50:])
 
 
 @pytest.mark.parametrize(("sequences", "longest"), [(1, 7), (6, 2), (16, 0)])
-def test_drafts_take_only_the_compute_that_is_spare(stepper, sequences, longest):
+def test_drafts_take_only_the_compute_that_is_spare(core, sequences, longest):
     class Unsure(Guesser):
         def guesses(self, reply):
             yield Guess(0, 0.1, (), None, {})
@@ -139,15 +139,15 @@ def test_drafts_take_only_the_compute_that_is_spare(stepper, sequences, longest)
                 yield Guess(0, 1.0, (), None, {})
 
     # Eight tokens cost what one does, and each further one costs an eighth of that.
-    stepper.sampling.drafter = Drafter(Unsure(BYTES), fill_in([1, 8], [100.0, 100.0], 64))
-    before = stepper.meter.draft_tokens
-    stepper.add(job := Job(greedy([1], 30, choices=tuple(range(sequences)))))
-    stepper.step(), stepper.step()
-    stepper.cancel(job)
-    assert stepper.meter.draft_tokens - before == longest
+    core.sampling.drafter = Drafter(Unsure(BYTES), fill_in([1, 8], [100.0, 100.0], 64))
+    before = core.meter.draft_tokens
+    core.add(job := Job(greedy([1], 30, choices=tuple(range(sequences)))))
+    core.step(), core.step()
+    core.cancel(job)
+    assert core.meter.draft_tokens - before == longest
 
 
-def test_guessing_that_never_pays_gets_a_small_share_of_the_time(stepper, monkeypatch):
+def test_guessing_that_never_pays_gets_a_small_share_of_the_time(core, monkeypatch):
     now = [0.0]
 
     class Slow(Guesser):
@@ -156,8 +156,8 @@ def test_guessing_that_never_pays_gets_a_small_share_of_the_time(stepper, monkey
             yield Guess(None, 0.0, (), None, {})
 
     monkeypatch.setattr(drafter, "perf_counter", lambda: now[0])
-    stepper.sampling.drafter = Drafter(Slow(BYTES), [1.0] * 65)
-    run(stepper, greedy([1], 600, choices=(0, 1), logprobs=None))
+    core.sampling.drafter = Drafter(Slow(BYTES), [1.0] * 65)
+    run(core, greedy([1], 600, choices=(0, 1), logprobs=None))
     assert 0 < now[0] / 600 < 0.03
 
 
@@ -182,8 +182,8 @@ FACTS = record(name={"type": "string"}, age={"type": "integer"}, city={"type": "
 @pytest.fixture(scope="module")
 def ask():
     bench = smol()
-    stepper = stepper_for(hub_model(SMOL), bench.vocabulary, max_num_batched_tokens=64)
-    stepper.sampling.drafter = Drafter(Guesser(bench.vocabulary), ALL_SPARE)
+    core = core_for(hub_model(SMOL), bench.vocabulary, max_num_batched_tokens=64)
+    core.sampling.drafter = Drafter(Guesser(bench.vocabulary), ALL_SPARE)
     grammar = bench.grammar(FACTS)
 
     def ask(text, salt):
@@ -192,12 +192,12 @@ def ask():
         prompt = bench.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False
         )
-        before = stepper.meter.accepted_draft_tokens
+        before = core.meter.accepted_draft_tokens
         request = greedy(prompt, 60, stops=Stops(), cache_salt=salt)
-        choice = run(stepper, Job(request, grammar))[0].choices[0]
-        return choice.text, (stepper.meter.accepted_draft_tokens - before) / len(choice.tokens)
+        choice = run(core, Job(request, grammar))[0].choices[0]
+        return choice.text, (core.meter.accepted_draft_tokens - before) / len(choice.tokens)
 
-    ask.memory = stepper.sampling.drafter.guesser.statistics.counts
+    ask.memory = core.sampling.drafter.guesser.statistics.counts
     return ask
 
 

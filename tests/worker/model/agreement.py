@@ -9,8 +9,8 @@ from transformers import AutoConfig
 
 from endstop.contract.request import BeamOptions, Sampling
 from endstop.worker.schedule.pages import PagePool
-from endstop.worker.step.lookahead import DeviceLookahead
-from tests.worker.engines import greedy, reference_class, run, stepper_for
+from endstop.worker.step.overlap import DeviceOverlap
+from tests.worker.engines import core_for, greedy, reference_class, run
 
 PASS_TOKENS = 24
 # Beams that are broken UTF-8 can have one text, and then count as one.
@@ -77,15 +77,15 @@ class KnownDrafts:
 def check_agreement(folder, vocabulary, prompts, new_tokens, options, reference=None, error=3e-4):
     reference = reference or reference_model(folder)
     options = {"max_num_batched_tokens": PASS_TOKENS, "drafts": False} | options
-    stepper = stepper_for(folder, vocabulary, **options)
+    core = core_for(folder, vocabulary, **options)
     requests = [greedy(prompt, new_tokens) for prompt in prompts]
-    layout = stepper.model.state.layout
+    layout = core.model.state.layout
 
     def fresh_pool(pages=128):
-        stepper.scheduler.pool = PagePool(pages)
+        core.scheduler.pool = PagePool(pages)
 
     def together():
-        return [result.choices[0] for result in run(stepper, *requests)]
+        return [result.choices[0] for result in run(core, *requests)]
 
     def close(values, expected):
         torch.testing.assert_close(torch.tensor(values), expected, atol=error, rtol=0)
@@ -93,23 +93,23 @@ def check_agreement(folder, vocabulary, prompts, new_tokens, options, reference=
     alone = []
     for request in requests:
         fresh_pool()
-        alone.append(run(stepper, request)[0].choices[0])
+        alone.append(run(core, request)[0].choices[0])
     fresh_pool()
     mixed = together()
     # From here on, passes are launched ahead, as they are on a GPU.
-    stepper._lookahead = DeviceLookahead(stepper.scheduler, stepper._launcher, stepper.sampling)
+    core._overlap = DeviceOverlap(core.scheduler, core._launcher, core.sampling)
     cached = together()
     for choice, prompt in zip(cached, prompts, strict=True):
         assert (len(prompt) - 1) // 16 * 16 <= choice.end.cached_tokens < len(prompt)
 
     replies = {tuple(prompt): choice.tokens for prompt, choice in zip(prompts, alone, strict=True)}
-    stepper.sampling.drafter = drafter = KnownDrafts(replies)
+    core.sampling.drafter = drafter = KnownDrafts(replies)
     drafted = together()
     assert {0, 3} < drafter.accepted
     fresh_pool(layout.pages_needed(max(map(len, prompts)) + new_tokens, PASS_TOKENS))
-    forked = run(stepper, *(greedy(prompt, new_tokens, choices=(0, 1, 2)) for prompt in prompts))
-    assert stepper.scheduler.preemptions
-    stepper.sampling.drafter = None
+    forked = run(core, *(greedy(prompt, new_tokens, choices=(0, 1, 2)) for prompt in prompts))
+    assert core.scheduler.preemptions
+    core.sampling.drafter = None
 
     for index, prompt in enumerate(prompts):
         tokens = alone[index].tokens
@@ -126,8 +126,8 @@ def check_agreement(folder, vocabulary, prompts, new_tokens, options, reference=
     # The last prompt is in the prefix cache, which must not stand in for its scores.
     fresh_pool()
     beams = {"choices": (0, 1, 2), "beam_search": BeamOptions(), "sampling": ASCII}
-    [search] = run(stepper, greedy(prompt, 5, **beams))
-    [scored] = run(stepper, greedy(prompt, 0, score_prompt=True))
+    [search] = run(core, greedy(prompt, 5, **beams))
+    [scored] = run(core, greedy(prompt, 0, score_prompt=True))
     close([each.value for each in scored.prompt_scores], table[range(len(prompt) - 1), prompt[1:]])
     assert scored.choices[0].end.completion_tokens == 0
 
@@ -135,4 +135,4 @@ def check_agreement(folder, vocabulary, prompts, new_tokens, options, reference=
     for beam in search.choices.values():
         rows = reference_logprobs(reference, prompt + beam.tokens)[len(prompt) - 1 :]
         close([each.value for each in beam.logprobs], rows[range(len(beam.tokens)), beam.tokens])
-    return stepper
+    return core

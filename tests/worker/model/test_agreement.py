@@ -11,7 +11,7 @@ from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 from endstop.worker.cpu.program import ProgramModel
 from endstop.worker.model.architectures import FAMILIES, text_model_config
 from tests.conftest import SMOL
-from tests.worker.engines import BYTES, greedy, hub_model, run, save_random_model, stepper_for
+from tests.worker.engines import BYTES, core_for, greedy, hub_model, run, save_random_model
 from tests.worker.model.agreement import (
     PATHS,
     check_agreement,
@@ -31,9 +31,9 @@ def test_every_supported_architecture_is_tested():
 @pytest.mark.parametrize("options", PATHS)
 @pytest.mark.parametrize("name", mostly_slow())
 def test_tiny_models_agree_with_transformers(name, options, tiny_model):
-    stepper = check_agreement(tiny_model(name), BYTES, random_prompts(1, 32, 53), 12, options)
+    core = check_agreement(tiny_model(name), BYTES, random_prompts(1, 32, 53), 12, options)
     compiled = options.get("cpu_kernels") == "on" and name not in BY_LAYER
-    assert isinstance(stepper.model, ProgramModel) == compiled
+    assert isinstance(core.model, ProgramModel) == compiled
 
 
 @pytest.mark.parametrize("name", ["llama-biased", "qwen3_5_moe", "gpt_oss", "gemma4-small", "gpt2"])
@@ -70,9 +70,9 @@ def test_granite_4_has_transformers_tokens_and_logprobs():
     # The class that tokenizer_config.json names, GPT-2's, would split this text in other places.
     assert prompt == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
 
-    stepper = stepper_for(folder, model.vocabulary, max_model_len=256, cpu_kernels="on")
-    assert isinstance(stepper.model, ProgramModel)
-    [choice] = run(stepper, greedy(prompt, 8))[0].choices.values()
+    core = core_for(folder, model.vocabulary, max_model_len=256, cpu_kernels="on")
+    assert isinstance(core.model, ProgramModel)
+    [choice] = run(core, greedy(prompt, 8))[0].choices.values()
     table = reference_logprobs(reference_model(folder), prompt + choice.tokens)
     best = table[len(prompt) - 1 : -1].max(1)
     assert choice.tokens == best.indices.tolist()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from endstop.worker.weights.rounding import ROUNDINGS, round_int8
-from tests.worker.engines import BYTES, greedy, run, stepper_for
+from tests.worker.engines import BYTES, core_for, greedy, run
 from tests.worker.model.agreement import (
     check_agreement,
     random_prompts,
@@ -47,8 +47,8 @@ def test_int8_agrees_on_the_kernels(name, tiny_model):
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_int4_scores_a_text_as_its_rounded_weights_do(name, kernels, error, tiny_model):
     folder, [prompt] = tiny_model(name), random_prompts(60)
-    stepper = stepper_for(folder, cpu_kernels=kernels, quantization="int4", drafts=False)
-    [scored] = run(stepper, greedy(prompt, 0, score_prompt=True))
+    core = core_for(folder, cpu_kernels=kernels, quantization="int4", drafts=False)
+    [scored] = run(core, greedy(prompt, 0, score_prompt=True))
     values = torch.tensor([each.value for each in scored.prompt_scores])
     rounded, whole = (
         reference_logprobs(model, prompt)[range(len(prompt) - 1), prompt[1:]]

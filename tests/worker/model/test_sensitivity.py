@@ -10,7 +10,7 @@ from endstop.worker.model import inspection, modules, program
 from endstop.worker.model.batch import Batch
 from endstop.worker.schedule.layout import NO_WINDOW
 from endstop.worker.schedule.recurrence import NO_STATE
-from tests.worker.engines import BYTES, stepper_for
+from tests.worker.engines import BYTES, core_for
 from tests.worker.model.agreement import check_agreement, random_prompts
 
 
@@ -51,8 +51,10 @@ def test_a_wrong_window_disagrees(window, tiny_model, monkeypatch):
     "change", [{"source": NO_STATE, "replay": 0}, {"replay": 0}, {"draft": 0}], ids=str
 )
 def test_a_lost_or_unrolled_state_disagrees(change, tiny_model, monkeypatch):
-    def of(spans, feed=None, right=Batch.of):
-        return right([s._replace(recurrence=s.recurrence._replace(**change)) for s in spans], feed)
+    def of(spans, pending=None, right=Batch.of):
+        return right(
+            [s._replace(recurrence=s.recurrence._replace(**change)) for s in spans], pending
+        )
 
     monkeypatch.setattr(Batch, "of", of)
     check_disagrees(tiny_model("qwen3_5"))
@@ -64,4 +66,4 @@ def test_an_attention_argument_that_is_not_implemented_fails_the_load(tiny_model
 
     monkeypatch.setitem(modules.AttentionInterface._global_mapping, modules.ATTENTION, attention)
     with pytest.raises(Unservable, match="alibi_slopes"):
-        stepper_for(tiny_model("gpt2"))
+        core_for(tiny_model("gpt2"))

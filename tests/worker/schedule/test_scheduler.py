@@ -96,7 +96,7 @@ class Paging(RuleBasedStateMachine):
     @invariant()
     def every_page_is_free_or_held_by_those_that_list_it(self):
         held = Counter(page for each in self.salts for table in each.tables for page in table)
-        assert all(self.pool.holders(page) == held[page] for page in range(self.pool.size))
+        assert all(self.pool.ref_count(page) == held[page] for page in range(self.pool.size))
         assert self.pool.free == self.pool.size - len(held)
 
     @invariant()

@@ -30,8 +30,8 @@ from endstop.worker.schedule.layout import (
 )
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.scheduler import Scheduler
-from endstop.worker.step import beams, lookahead, pacing, sampling
-from endstop.worker.step.stepper import Stepper
+from endstop.worker.step import beams, overlap, pacing, sampling
+from endstop.worker.step.core import EngineCore
 
 LETTERS = Vocabulary(tuple(bytes([each]) for each in b"abcdefg."), frozenset({7}), frozenset({7}))
 POISON = 99
@@ -66,8 +66,8 @@ class HashModel:
 
     def forward(self, batch):
         self._check_for_races(batch)
-        batch.fed(torch.from_numpy(batch.tokens))
-        self.fed += len(batch.feed.rows) if batch.feed else 0
+        batch.fill_pending(torch.from_numpy(batch.tokens))
+        self.fed += len(batch.pending.rows) if batch.pending else 0
         spans = list(enumerate(pairwise(batch.bounds.tolist())))
         self.passes.append([end - start for _, (start, end) in spans])
         self._random.shuffle(spans)
@@ -82,7 +82,7 @@ class HashModel:
         return _logits([hidden[row] for row in batch.outputs.tolist()])
 
     def _check_for_races(self, batch):
-        # Not `assert`: the stepper would take that for a failed pass, and retry it.
+        # Not `assert`: the core would take that for a failed pass, and retry it.
         if len(set(batch.slots.flat)) < batch.slots.size:
             raise SystemExit("two tokens write one place in a page")
         if self.layout.recurrent:
@@ -184,12 +184,12 @@ class Clock:
     @contextmanager
     def in_use(self):
         with ExitStack() as patches:
-            for module in (beams, drafting, lookahead, pacing, sampling):
+            for module in (beams, drafting, overlap, pacing, sampling):
                 patches.enter_context(patch.object(module, "perf_counter", self))
             yield self
 
 
-def hash_stepper(
+def hash_core(
     layout,
     pages=300,
     slots=24,
@@ -204,4 +204,4 @@ def hash_stepper(
     sampler = Sampler(len(LETTERS), [], torch.device("cpu"))
     # At these costs every token of a draft is free.
     drafter = guesser and Drafter(guesser, [1000.0] * (tokens + 1))
-    return Stepper(model, Scheduler(cache, sequences), sampler, LETTERS, drafter, **options)
+    return EngineCore(model, Scheduler(cache, sequences), sampler, LETTERS, drafter, **options)

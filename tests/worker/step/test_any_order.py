@@ -22,7 +22,7 @@ from tests.worker.step.hash_model import (
     Clock,
     Overruling,
     Prophet,
-    hash_stepper,
+    hash_core,
     layout_of,
     reference_logprobs,
 )
@@ -45,7 +45,7 @@ class Scenario:
         self.tokens = random.choice([5, 20, 64, 200])
         self.replies, self.results, self.alone = {}, {}, {}
         self.histories = [()]
-        self.stepper = hash_stepper(
+        self.core = hash_core(
             layout,
             # With no spare pages the pool holds one longest sequence, and no more.
             pages=layout.pages_needed(MAX_LEN, self.tokens) + random.choice([0, 0, 3, 12, 99]),
@@ -56,7 +56,7 @@ class Scenario:
             guesser=random.choice([None, Prophet(self.replies, 0), Prophet(self.replies, 0.3)]),
             asynchronous=random.random() < 0.6,
         )
-        if drafter := self.stepper.sampling.drafter:
+        if drafter := self.core.sampling.drafter:
             drafter.is_worth_a_stall = lambda tokens: random.random() < 0.4
 
     def add(self):
@@ -64,12 +64,12 @@ class Scenario:
         job = Job(request, grammar)
         self.results[job] = Result()
         if POISON not in request.prompt:
-            roomy = hash_stepper(self.layout, cache_prefixes=False)
+            roomy = hash_core(self.layout, cache_prefixes=False)
             [self.alone[job]] = run(roomy, Job(request, grammar))
             for index, choice in self.alone[job].choices.items():
                 self.replies[request.id, index] = choice.tokens
                 self.histories.append((*request.prompt, *choice.tokens))
-        self.stepper.add(job)
+        self.core.add(job)
 
     def _request(self):
         choice, number = self.random.choice, len(self.results)
@@ -93,18 +93,18 @@ class Scenario:
 
     def cancel(self):
         if self.results:
-            self.stepper.cancel(job := self.random.choice(list(self.results)))
+            self.core.cancel(job := self.random.choice(list(self.results)))
             self.results[job] = None
 
     def fail(self):
-        self.stepper.model.fail_next = True
+        self.core.model.fail_next = True
 
     def step(self):
-        for job, event in self.stepper.step():
+        for job, event in self.core.step():
             self.results[job].add(event)
 
     def check_memory(self):
-        scheduler = self.stepper.scheduler
+        scheduler = self.core.scheduler
         assert len(scheduler.running) <= scheduler.max_sequences
         assert not any(each.tables or each.slot != NO_STATE for each in scheduler.waiting)
         pages = Counter(
@@ -121,13 +121,13 @@ class Scenario:
 
     def finish(self):
         for _ in range(MOST_STEPS):
-            if self.stepper.idle:
+            if self.core.idle:
                 break
             self.step()
             self.check_memory()
-        assert self.stepper.idle, "it must always make progress"
-        assert self.stepper.scheduler.cache.all_free
-        assert all(sum(spans) <= self.tokens for spans in self.stepper.model.passes)
+        assert self.core.idle, "it must always make progress"
+        assert self.core.scheduler.cache.all_free
+        assert all(sum(spans) <= self.tokens for spans in self.core.model.passes)
         for job, result in self.results.items():
             if result and job in self.alone:
                 assert outcome(result) == outcome(self.alone[job])
@@ -137,7 +137,7 @@ class Scenario:
 
 
 def check_pool(pool, held):
-    assert [pool.holders(each) for each in range(pool.size)] == [
+    assert [pool.ref_count(each) for each in range(pool.size)] == [
         held[each] for each in range(pool.size)
     ]
     assert pool.free == pool.size - len(held)

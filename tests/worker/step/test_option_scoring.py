@@ -6,7 +6,7 @@ import pytest
 
 from endstop.contract.request import BeamOptions
 from tests.worker.engines import greedy, run
-from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, hash_stepper, reference_logprobs
+from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, hash_core, reference_logprobs
 
 END = 7
 
@@ -39,8 +39,8 @@ def test_scores_are_those_of_each_option_read_alone(layout, overlap, seed):
     requests = [request() for _ in range(4)]
     pages = random.choice([8, 300]) * len(layout.windows)
     sizes = {"slots": random.choice([5, 24]), "tokens": random.choice([8, 256])}
-    stepper = hash_stepper(layout, pages, asynchronous=overlap, **sizes)
-    for asked, result in zip(requests, run(stepper, *requests), strict=True):
+    core = hash_core(layout, pages, asynchronous=overlap, **sizes)
+    for asked, result in zip(requests, run(core, *requests), strict=True):
         wanted = [expected(layout, asked.prompt, option) for option in asked.options]
         assert result.error is None
         assert result.choices
@@ -49,6 +49,6 @@ def test_scores_are_those_of_each_option_read_alone(layout, overlap, seed):
 
 
 def test_the_prompt_is_read_once():
-    stepper = hash_stepper(FULL, sequences=16)
-    run(stepper, greedy([1] * 100, 1, options=tuple((first, 2) for first in range(END))))
-    assert sum(map(sum, stepper.model.passes)) == 100 + 2 * END
+    core = hash_core(FULL, sequences=16)
+    run(core, greedy([1] * 100, 1, options=tuple((first, 2) for first in range(END))))
+    assert sum(map(sum, core.model.passes)) == 100 + 2 * END

@@ -13,8 +13,8 @@ from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.step import pacing
 from endstop.worker.step.jobs import Job
 from tests.grammar_cache.grammars import record
-from tests.worker.engines import BYTES, Result, greedy, run, stepper_for
-from tests.worker.step.hash_model import FULL, HYBRID, Clock, Overruling, Prophet, hash_stepper
+from tests.worker.engines import BYTES, Result, core_for, greedy, run
+from tests.worker.step.hash_model import FULL, HYBRID, Clock, Overruling, Prophet, hash_core
 
 KEYS = {"type": "object", "properties": {f"k{at}": {"type": "boolean"} for at in range(70)}}
 SHAPES = [
@@ -52,21 +52,21 @@ def outcome(results):
 
 
 def test_a_stream_runs_to_its_end_while_another_s_mask_is_not_ready():
-    stepper, results = hash_stepper(FULL), [Result(), Result()]
+    core, results = hash_core(FULL), [Result(), Result()]
     plain = Job(greedy([1, 2], 30))
     slow = Job(greedy([3], 5), Dawdling(lambda: not results[0].choices[0].end))
     for job in (plain, slow):
-        stepper.add(job)
+        core.add(job)
     for _ in range(200):
-        for job, event in stepper.step():
+        for job, event in core.step():
             results[job is slow].add(event)
     assert [each.choices[0].end.completion_tokens for each in results] == [30, 5]
 
 
-def ends_in_order(stepper, jobs, steps):
+def ends_in_order(core, jobs, steps):
     for job in jobs:
-        stepper.add(job)
-    events = [each for _ in range(steps) for each in stepper.step()]
+        core.add(job)
+    events = [each for _ in range(steps) for each in core.step()]
     return [(job, event.completion_tokens) for job, event in events if isinstance(event, Finished)]
 
 
@@ -79,17 +79,17 @@ def ends_in_order(stepper, jobs, steps):
 )
 def test_a_job_in_debt_goes_on_when_the_others_wait_for_what_it_holds(shortage, way, asynchronous):
     with Clock().in_use() as clock:
-        stepper = hash_stepper(**{"layout": FULL, **shortage}, asynchronous=asynchronous)
+        core = hash_core(**{"layout": FULL, **shortage}, asynchronous=asynchronous)
         slow, queued = Job(greedy([1] * 33, 5, **way), Costly(clock)), Job(greedy([2] * 33, 5))
-        assert ends_in_order(stepper, [slow, queued], 40) == [(slow, 5), (queued, 5)]
+        assert ends_in_order(core, [slow, queued], 40) == [(slow, 5), (queued, 5)]
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_a_job_in_debt_waits_for_as_long_as_another_can_run(asynchronous):
     with Clock().in_use() as clock:
-        stepper = hash_stepper(FULL, asynchronous=asynchronous)
+        core = hash_core(FULL, asynchronous=asynchronous)
         slow, plain = Job(greedy([1], 3), Costly(clock)), Job(greedy([2], 100))
-        assert ends_in_order(stepper, [slow, plain], 120) == [(plain, 100), (slow, 3)]
+        assert ends_in_order(core, [slow, plain], 120) == [(plain, 100), (slow, 3)]
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
@@ -101,8 +101,8 @@ def test_a_draw_that_is_put_off_gives_the_same_token(layout, asynchronous, pages
         beams = {"beam_search": BeamOptions(), "choices": (0, 1)}
         ways = (sampled, beams, {"id": "drafted"})
         jobs = [Job(greedy([1, 2] * 9, 20, **each), grammar()) for each in ways]
-        stepper = hash_stepper(layout, pages, guesser=guesser, asynchronous=asynchronous)
-        return outcome(run(stepper, *jobs))
+        core = hash_core(layout, pages, guesser=guesser, asynchronous=asynchronous)
+        return outcome(run(core, *jobs))
 
     expected = replies(Overruling)
     assert replies(Dawdling) == expected
@@ -113,7 +113,7 @@ def test_a_draw_that_is_put_off_gives_the_same_token(layout, asynchronous, pages
 def test_real_masks_and_searches_are_the_same_when_paused_at_every_chance(
     tiny_llama, shape, monkeypatch
 ):
-    stepper, compiler = stepper_for(tiny_llama), Compiler(BYTES)
+    core, compiler = core_for(tiny_llama), Compiler(BYTES)
     plan = compiler.plans(Constraint(shape))[0]
 
     def replies():
@@ -121,7 +121,7 @@ def test_real_masks_and_searches_are_the_same_when_paused_at_every_chance(
         grammar = grammar.bind("one two, three") if plan.quotes else grammar
         request = greedy(b"Hi", 24, plan=plan, close=True, choices=(0, 1), stops=Stops())
         ways = ({"sampling": Sampling(seed=2)}, {"beam_search": BeamOptions()})
-        return outcome(run(stepper, *(Job(replace(request, **way), grammar) for way in ways)))
+        return outcome(run(core, *(Job(replace(request, **way), grammar) for way in ways)))
 
     unhurried = replies()
     monkeypatch.setattr(pacing, "MOST_CREDIT", 2e-5)
@@ -130,12 +130,12 @@ def test_real_masks_and_searches_are_the_same_when_paused_at_every_chance(
 
 
 def test_many_biases_and_stop_tokens_act_as_a_few_do(tiny_llama):
-    stepper, bias, stops = stepper_for(tiny_llama), {97: 3.5, 98: 3.0}, set(range(97, 105))
+    core, bias, stops = core_for(tiny_llama), {97: 3.5, 98: 3.0}, set(range(97, 105))
 
     def reply(bias, stops):
         sampling = Sampling(seed=3, logit_bias=tuple(bias.items()), presence_penalty=1)
         ending = Stops(token_ids=frozenset(stops), min_tokens=12)
-        [result] = run(stepper, greedy(b"Hi", 60, sampling=sampling, stops=ending))
+        [result] = run(core, greedy(b"Hi", 60, sampling=sampling, stops=ending))
         return result.choices[0].tokens, result.choices[0].logprobs
 
     tokens, logprobs = reply(dict.fromkeys(range(258), 0.0) | bias, stops | set(range(300, 330)))

@@ -17,7 +17,7 @@ from endstop.worker.schedule import sequence
 from endstop.worker.schedule.pages import PagePool, root_digest
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
 from endstop.worker.weights.rounding import ROUNDINGS
-from tests.worker.engines import BYTES, greedy, run, save_random_model, stepper_for, tiny_config
+from tests.worker.engines import BYTES, core_for, greedy, run, save_random_model, tiny_config
 from tests.worker.model.families import BY_LAYER, TINY
 from tests.worker.peft_adapters import Reference, load_base, save_adapter
 
@@ -66,7 +66,7 @@ def saved(tmp_path_factory):
 
 def serving(base, adapters, **options):
     options = {"max_num_batched_tokens": 48, "drafts": False, "cpu_kernels": "off"} | options
-    return stepper_for(base, adapters=tuple(adapters.items()), **options)
+    return core_for(base, adapters=tuple(adapters.items()), **options)
 
 
 def mixed(adapters, tokens=12, **fields):
@@ -89,8 +89,8 @@ def errors(reference, requests, results):
     return found
 
 
-def worst(reference, stepper, requests):
-    return max(errors(reference, requests, run(stepper, *requests)))
+def worst(reference, core, requests):
+    return max(errors(reference, requests, run(core, *requests)))
 
 
 @KERNELS
@@ -100,37 +100,37 @@ def worst(reference, stepper, requests):
 def test_mixed_adapters_agree_with_peft(saved, name, kernels):
     base, adapters = saved(name)
     reference = Reference(load_base(base), adapters)
-    stepper = serving(base, adapters, cpu_kernels=kernels)
-    assert isinstance(stepper.model, ProgramModel) == (kernels == "on" and name not in BY_LAYER)
+    core = serving(base, adapters, cpu_kernels=kernels)
+    assert isinstance(core.model, ProgramModel) == (kernels == "on" and name not in BY_LAYER)
     tables = [reference.table(name, PROMPT) for name in ("", *adapters)]
     assert all((table - tables[0]).abs().max() > 0.02 for table in tables[1:])
 
-    assert worst(reference, stepper, mixed(adapters)) < 3e-4
-    assert worst(reference, stepper, mixed(adapters)[::-1]) < 3e-4  # from the prefix cache
+    assert worst(reference, core, mixed(adapters)) < 3e-4
+    assert worst(reference, core, mixed(adapters)[::-1]) < 3e-4  # from the prefix cache
 
 
 @KERNELS
 def test_they_agree_under_preemption_beams_and_drafts(saved, kernels):
     base, adapters = saved("llama")
     reference = Reference(load_base(base), adapters)
-    stepper = serving(base, adapters, cpu_kernels=kernels)
+    core = serving(base, adapters, cpu_kernels=kernels)
     beams = mixed(adapters, 6, choices=(0, 1, 2), beam_search=BeamOptions())
-    assert worst(reference, stepper, beams) < 3e-4
+    assert worst(reference, core, beams) < 3e-4
 
-    stepper.scheduler.pool = PagePool(8)
-    plain = run(stepper, *(requests := mixed(adapters, 30)))
-    assert stepper.scheduler.preemptions
+    core.scheduler.pool = PagePool(8)
+    plain = run(core, *(requests := mixed(adapters, 30)))
+    assert core.scheduler.preemptions
     assert max(errors(reference, requests, plain)) < 3e-4
 
     # Each prompt now holds its own reply, and passes cost the same at any size.
-    stepper.scheduler.pool = PagePool(64)
-    stepper.sampling.drafter = Drafter(Guesser(BYTES), [1.0] * 49)
+    core.scheduler.pool = PagePool(64)
+    core.sampling.drafter = Drafter(Guesser(BYTES), [1.0] * 49)
     requests = [
         greedy([*PROMPT, *result.choices[0].tokens, *PROMPT], 30, adapter=request.adapter)
         for request, result in zip(requests, plain, strict=True)
     ]
-    assert worst(reference, stepper, requests) < 3e-4
-    assert 0 < stepper.meter.accepted_draft_tokens < stepper.meter.draft_tokens
+    assert worst(reference, core, requests) < 3e-4
+    assert 0 < core.meter.accepted_draft_tokens < core.meter.draft_tokens
 
 
 @KERNELS
@@ -142,9 +142,9 @@ def test_over_rounded_weights_they_agree_with_peft_over_the_same(saved, quantiza
         if isinstance(layer, torch.nn.Linear):
             rounded = rounding.head if layer is model.lm_head else rounding.layers
             layer.weight.data = rounded(layer.weight.data).dequantise()
-    stepper = serving(base, adapters, cpu_kernels=kernels, quantization=quantization)
+    core = serving(base, adapters, cpu_kernels=kernels, quantization=quantization)
     requests = mixed(adapters)
-    results, reference = run(stepper, *requests), Reference(model, adapters)
+    results, reference = run(core, *requests), Reference(model, adapters)
     found = errors(reference, requests, results)
     # The kernels round each product's inputs too, most coarsely for int4.
     assert max(found) < ({"int8": 2e-3, "int4": 0.1}[quantization] if kernels == "on" else 3e-4)
@@ -154,10 +154,10 @@ def test_over_rounded_weights_they_agree_with_peft_over_the_same(saved, quantiza
 
 def test_a_page_is_reused_by_its_own_adapter_alone_and_sharing_one_would_show(saved, monkeypatch):
     base, adapters = saved("llama")
-    reference, stepper = Reference(load_base(base), adapters), serving(base, adapters)
+    reference, core = Reference(load_base(base), adapters), serving(base, adapters)
 
     def one_by_one():
-        results = [run(stepper, request)[0] for request in mixed(adapters)]
+        results = [run(core, request)[0] for request in mixed(adapters)]
         cached = [result.choices[0].end.cached_tokens for result in results]
         return cached, errors(reference, mixed(adapters), results)
 
@@ -165,7 +165,7 @@ def test_a_page_is_reused_by_its_own_adapter_alone_and_sharing_one_would_show(sa
         cached, found = one_by_one()
         assert (cached, max(found) < 3e-4) == ([expected] * 5, True)
 
-    stepper.scheduler.pool = PagePool(64)
+    core.scheduler.pool = PagePool(64)
     monkeypatch.setattr(sequence, "root_digest", lambda salt, adapter: root_digest(salt))
     cached, found = one_by_one()
     assert (cached, min(found[1:]) > 0.01) == ([0, 32, 32, 32, 32], True)

@@ -15,7 +15,7 @@ from endstop.worker.loading import load
 from endstop.worker.model.config import read_config
 from endstop.worker.options import WorkerOptions
 from tests.mistral_files import PARAMS, write_model
-from tests.worker.engines import BYTES, greedy, run, save_random_model, stepper_for, tiny_config
+from tests.worker.engines import BYTES, core_for, greedy, run, save_random_model, tiny_config
 
 PROMPT = Random(0).choices(range(256), k=40)
 YARN = {"original_max_position_embeddings": 128, "factor": 8, "beta": 8, "alpha": 2}
@@ -83,8 +83,8 @@ def reference_logits(params, weights, tokens):
 
 
 def scores(folder, **options):
-    stepper = stepper_for(folder, **{"cpu_kernels": "off", "drafts": False} | options)
-    (result,) = run(stepper, greedy(PROMPT, 1, score_prompt=True))
+    core = core_for(folder, **{"cpu_kernels": "off", "drafts": False} | options)
+    (result,) = run(core, greedy(PROMPT, 1, score_prompt=True))
     return [each.value for each in result.prompt_scores]
 
 

@@ -72,7 +72,7 @@ class Executable(NamedTuple):
     pairs: tuple[Floats, Floats]
 
 
-class Spans(NamedTuple):
+class TokenSpans(NamedTuple):
     """The arrays of a `Batch` that the kernels read, with its tables padded."""
 
     positions: Indices
@@ -164,7 +164,7 @@ def _run_tasks(
 def _run_steps(
     steps: Indices,
     program: Executable,
-    batch: Spans,
+    batch: TokenSpans,
     state: tuple[Floats, Floats],
     lora: Lora,
     work: Floats,
@@ -194,7 +194,7 @@ def _run_steps(
 
 @kernel()
 def run(
-    program: Executable, batch: Spans, pages: Floats, slots: Floats, lora: Lora, work: Floats
+    program: Executable, batch: TokenSpans, pages: Floats, slots: Floats, lora: Lora, work: Floats
 ) -> None:
     steps, ops, matrices, constants, whole_arena, pairs = program
     arena, start = whole_arena[: len(batch.positions)], 0

@@ -132,7 +132,7 @@ def test_each_choice_keeps_its_text_tokens_and_logprobs_in_order(steps, interval
 @pytest.mark.parametrize("count", [1, 512, 513, 1024, 5000])
 def test_many_logprobs_cross_in_small_batches_and_arrive_whole(count, interval):
     many = tuple(Logprob(at, -1.0) for at in range(count))
-    end = Finished(0, "stop", count, logprobs=many[::-1], odds=many)
+    end = Finished(0, "stop", count, logprobs=many[::-1], constrained_logprobs=many)
     script = [Accepted(), PromptScores(many), Delta(0, "a", (1,), many), delta("b", 1), end]
     reader, batches = BatchReader(), batched(script, interval)
     assert [event for batch in batches for event in reader.events(batch)] == script

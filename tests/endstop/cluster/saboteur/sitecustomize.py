@@ -47,9 +47,9 @@ class PodAddress:
 
 
 def tamper_with_steps():
-    while not (stepper := getattr(sys.modules.get("endstop.worker.step.stepper"), "Stepper", None)):
+    while not (core := getattr(sys.modules.get("endstop.worker.step.core"), "EngineCore", None)):
         time.sleep(0.5)
-    step, order = stepper.step, FOLDER / str(os.getpid())
+    step, order = core.step, FOLDER / str(os.getpid())
 
     def obedient_step(self):
         # The file is empty for a moment, while the test writes it.
@@ -60,7 +60,7 @@ def tamper_with_steps():
         time.sleep(STEP_SECONDS)
         return step(self)
 
-    stepper.step = obedient_step
+    core.step = obedient_step
 
 
 # A cluster's start is mostly imports, and a fifth of their time goes to collecting no garbage.

@@ -13,7 +13,7 @@ from transformers import (
     Mxfp4Config,
 )
 
-from tests.worker.engines import BYTES, greedy, run, stepper_for
+from tests.worker.engines import BYTES, core_for, greedy, run
 
 SETTINGS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 DECOMPRESSED = "decompressed"
@@ -21,10 +21,8 @@ LAYERS = ("_proj.weight", "w1.weight", "w2.weight", "w3.weight")
 
 
 def our_logprobs(folder, tokens, vocabulary=BYTES, **options):
-    stepper = stepper_for(
-        folder, vocabulary, **{"dtype": "float32", "max_model_len": 128} | options
-    )
-    (result,) = run(stepper, greedy(tokens, 0, score_prompt=True))
+    core = core_for(folder, vocabulary, **{"dtype": "float32", "max_model_len": 128} | options)
+    (result,) = run(core, greedy(tokens, 0, score_prompt=True))
     assert result.error is None
     return torch.tensor([entry.value for entry in result.prompt_scores])
 

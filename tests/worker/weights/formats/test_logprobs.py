@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from endstop.contract.errors import StartupError
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
-from tests.worker.engines import hub_model, save_random_model, stepper_for, tiny_config
+from tests.worker.engines import core_for, hub_model, save_random_model, tiny_config
 from tests.worker.model.agreement import PATHS
 from tests.worker.model.families import GRANITE4
 from tests.worker.weights.formats.checkpoints import (
@@ -172,4 +172,4 @@ def test_a_damaged_tensor_is_an_error_that_names_its_layer(name, damage, tmp_pat
 
 def test_random_weights_never_pass_for_quantised_ones():
     with pytest.raises(StartupError, match="dummy can't make 4-bit AWQ"):
-        stepper_for(FIXTURES / "awq", load_format="dummy")
+        core_for(FIXTURES / "awq", load_format="dummy")

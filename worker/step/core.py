@@ -15,18 +15,18 @@ from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step.beams import BeamDecoding
 from endstop.worker.step.decoding import Decoding, Draw, Submitted
 from endstop.worker.step.jobs import Job, JobTable, Outcome
-from endstop.worker.step.lookahead import DeviceLookahead, Lookahead
 from endstop.worker.step.meter import Meter
 from endstop.worker.step.option_scoring import OptionScoring
+from endstop.worker.step.overlap import DeviceOverlap, Overlap
 from endstop.worker.step.pacing import Pacer
-from endstop.worker.step.passes import Drafts, Launcher, Pass, Work
+from endstop.worker.step.passes import Drafts, ForwardPass, Launcher, Work
 from endstop.worker.step.prompt_scoring import score_chunk
 from endstop.worker.step.sampling import SampledDecoding
 
 log = logging.getLogger(__name__)
 
 
-class Stepper:
+class EngineCore:
     """Not thread-safe. A request's fault fails it alone, and only a lost device raises."""
 
     def __init__(
@@ -55,12 +55,10 @@ class Stepper:
         self.sampling = SampledDecoding(self._jobs, sampler, self.meter, drafter, pacer)
         self._beams = BeamDecoding(self._jobs, sampler, self.meter, pacer)
         self._options = OptionScoring(self._jobs, sampler)
-        self._lookahead = (
-            DeviceLookahead(scheduler, self._launcher, self.sampling)
-            if asynchronous
-            else Lookahead()
+        self._overlap = (
+            DeviceOverlap(scheduler, self._launcher, self.sampling) if asynchronous else Overlap()
         )
-        self._ahead: Pass | None = None
+        self._ahead: ForwardPass | None = None
         """The pass that the last step launched for this one."""
         self._suspects: set[Choice] = set()
         """Rewound after a failed pass. Each has passes of its own until it draws a token."""
@@ -73,7 +71,7 @@ class Stepper:
     def add(self, job: Job) -> None:
         if not self._jobs.live:
             self._ahead = None
-            self._lookahead.note_idle()
+            self._overlap.note_idle()
         with self._jobs.isolating(job):
             first = self._jobs.start(job, job.request.choices[0])
             first.scores_prompt = job.request.score_prompt
@@ -118,7 +116,7 @@ class Stepper:
             if choice in self._jobs.live:
                 self._finish(self._launcher.launch([(choice, count)], drafts), is_last=False)
 
-    def _finish(self, current: Pass, is_last: bool) -> None:
+    def _finish(self, current: ForwardPass, is_last: bool) -> None:
         """Only the last pass of a step may have the next launched behind it."""
         self._pacer.note_pass()
         if isinstance(logits := current.logits, Exception):
@@ -131,19 +129,19 @@ class Stepper:
         draws = self._fill_masks(drawing, current, logits)
         self.meter.mask_seconds += perf_counter() - started
         submitted = [each for item in draws.items() for each in self._submit(*item, logits)]
-        self._lookahead.note_masks(current, started)
+        self._overlap.note_masks(current, started)
         if not submitted:
             return
         if is_last:
-            self._ahead = self._lookahead.launch_after(current, submitted)
+            self._ahead = self._overlap.launch_after(current, submitted)
         for each in submitted:
             each.wait()
-        self._lookahead.note_results()
+        self._overlap.note_results()
         for each in submitted:
             each.record()
         self.meter.end_step(any(draw.job.grammar for each in submitted for draw in each.draws))
 
-    def _recover(self, failed: Pass, error: Exception) -> None:
+    def _recover(self, failed: ForwardPass, error: Exception) -> None:
         jobs = self._jobs
         jobs.check_device(error)
         # A token that was to come from the device is known by now.
@@ -155,7 +153,7 @@ class Stepper:
         self._suspects.update(self.scheduler.rewind([choice for choice, _ in work]))
         self._run_each([item for item in work if item[0] not in self._suspects], failed.drafts)
 
-    def _advance(self, current: Pass, logits: torch.Tensor) -> list[tuple[Choice, int]]:
+    def _advance(self, current: ForwardPass, logits: torch.Tensor) -> list[tuple[Choice, int]]:
         """Note what the pass computes. Return the choices that draw, each with its first row."""
         jobs, cache, drawing, end = self._jobs, self.scheduler.cache, [], 0
         for (choice, count), span in zip(current.work, current.spans, strict=True):
@@ -191,7 +189,7 @@ class Stepper:
         return self._decoding(job).begin(job, choice)
 
     def _fill_masks(
-        self, drawing: list[tuple[Choice, int]], current: Pass, logits: torch.Tensor
+        self, drawing: list[tuple[Choice, int]], current: ForwardPass, logits: torch.Tensor
     ) -> dict[Decoding, list[Draw]]:
         draws: dict[Decoding, list[Draw]] = {self.sampling: [], self._beams: []}
         for choice, row in drawing:

@@ -10,27 +10,27 @@ from time import perf_counter
 from endstop.worker.decode.choice import Choice
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step.decoding import Submitted
-from endstop.worker.step.passes import Launcher, Pass, Sampled
+from endstop.worker.step.passes import ForwardPass, Launcher, Sampled
 from endstop.worker.step.sampling import SampledDecoding
 
 
-class Lookahead:
+class Overlap:
     """For a CPU, whose passes run on the host's own cores. It never launches ahead."""
 
-    def launch_after(self, last: Pass, submitted: list[Submitted]) -> Pass | None:
+    def launch_after(self, last: ForwardPass, submitted: list[Submitted]) -> ForwardPass | None:
         return None
 
     def note_results(self) -> None:
         """The device has finished the last pass."""
 
-    def note_masks(self, current: Pass, started: float) -> None:
+    def note_masks(self, current: ForwardPass, started: float) -> None:
         """A pass was launched, and its masks have been filled since `started`."""
 
     def note_idle(self) -> None:
         """No request is left."""
 
 
-class DeviceLookahead(Lookahead):
+class DeviceOverlap(Overlap):
     def __init__(
         self, scheduler: Scheduler[Choice], launcher: Launcher, sampling: SampledDecoding
     ) -> None:
@@ -38,7 +38,7 @@ class DeviceLookahead(Lookahead):
         self._stalling = False
         self._results_at = 0.0
 
-    def launch_after(self, last: Pass, submitted: list[Submitted]) -> Pass | None:
+    def launch_after(self, last: ForwardPass, submitted: list[Submitted]) -> ForwardPass | None:
         if drafter := self._sampling.drafter_for(last.work):
             tokens = last.tokens
             # How far a draft takes its choice isn't known until its samples are read.
@@ -60,7 +60,7 @@ class DeviceLookahead(Lookahead):
     def note_results(self) -> None:
         self._results_at = perf_counter()
 
-    def note_masks(self, current: Pass, started: float) -> None:
+    def note_masks(self, current: ForwardPass, started: float) -> None:
         if self._stalling and (drafter := self._sampling.drafter):
             before, masking = started - self._results_at, perf_counter() - started
             drafter.charge_stall(current.tokens, before, masking)

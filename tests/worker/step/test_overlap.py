@@ -9,17 +9,17 @@ from endstop.worker.decode.choice import Choice
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.step.jobs import Job
 from tests.worker.engines import run
-from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, Overruling, Prophet, hash_stepper
+from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, Overruling, Prophet, hash_core
 from tests.worker.step.test_any_order import outcome
 
 REQUEST = Request("r", (1, 2, 3), 30, sampling=Sampling(seed=1), stops=Stops(ignore_eos=True))
 
 
 def test_the_next_pass_is_launched_before_a_token_is_recorded(monkeypatch):
-    stepper, launched, record = hash_stepper(FULL, asynchronous=True), [], Choice.record
-    passes = stepper.model.passes
+    core, launched, record = hash_core(FULL, asynchronous=True), [], Choice.record
+    passes = core.model.passes
     monkeypatch.setattr(Choice, "record", lambda *a: launched.append(len(passes)) or record(*a))
-    run(stepper, REQUEST)
+    run(core, REQUEST)
     # None is launched for a token past the budget.
     assert launched == [*range(2, 31), 30]
 
@@ -28,28 +28,28 @@ def test_the_next_pass_is_launched_before_a_token_is_recorded(monkeypatch):
 @pytest.mark.parametrize("stops", [Stops(ignore_eos=True), Stops(strings=("gg",)), Stops()])
 def test_overruled_tokens_and_stops_give_the_same_reply_with_nothing_recomputed(layout, stops):
     request = replace(REQUEST, stops=stops, choices=(0, 1, 2), logprobs=2)
-    [expected] = run(hash_stepper(layout), Job(request, Overruling()))
-    stepper = hash_stepper(layout, asynchronous=True)
-    [result] = run(stepper, Job(request, Overruling()))
+    [expected] = run(hash_core(layout), Job(request, Overruling()))
+    core = hash_core(layout, asynchronous=True)
+    [result] = run(core, Job(request, Overruling()))
     assert (result.error, outcome(result)) == (None, outcome(expected))
-    assert stepper.model.fed
-    assert max(map(max, stepper.model.passes[1:])) == 1
+    assert core.model.fed
+    assert max(map(max, core.model.passes[1:])) == 1
 
 
 @pytest.mark.parametrize(("wrong", "least", "most"), [(0, 0.9, 1), (1, 0.001, 0.04)])
 def test_the_device_is_stalled_for_drafts_only_while_they_pay(wrong, least, most, monkeypatch):
     """Each reading of the clock takes half as long as a pass."""
     ticks = iter(range(10**6))
-    for module in ("lookahead", "stepper"):
+    for module in ("overlap", "core"):
         monkeypatch.setattr(
             f"endstop.worker.step.{module}.perf_counter", lambda: next(ticks) * 500.0
         )
     request = replace(REQUEST, max_tokens=1200)
-    replies = {("r", 0): run(hash_stepper(FULL), request)[0].choices[0].tokens}
-    stepper = hash_stepper(FULL, asynchronous=True)
-    stepper.sampling.drafter = Drafter(Prophet(replies, wrong), [1000.0] * 257)
-    assert run(stepper, request)[0].choices[0].tokens == replies["r", 0]
-    assert least <= 1 - stepper.model.fed / len(stepper.model.passes) <= most
+    replies = {("r", 0): run(hash_core(FULL), request)[0].choices[0].tokens}
+    core = hash_core(FULL, asynchronous=True)
+    core.sampling.drafter = Drafter(Prophet(replies, wrong), [1000.0] * 257)
+    assert run(core, request)[0].choices[0].tokens == replies["r", 0]
+    assert least <= 1 - core.model.fed / len(core.model.passes) <= most
 
 
 @pytest.mark.parametrize("layout", [FULL, WINDOWED, HYBRID])
@@ -57,46 +57,46 @@ def test_the_device_is_stalled_for_drafts_only_while_they_pay(wrong, least, most
 def test_a_seeded_request_that_runs_alone_repeats_its_passes(layout, length):
     """A GPU rounds by the size of a pass, which neither drafts nor the prefix cache may change."""
     request = replace(REQUEST, prompt=tuple(n % 7 for n in range(length)), max_tokens=20)
-    reply = run(hash_stepper(layout), request)[0].choices[0].tokens
+    reply = run(hash_core(layout), request)[0].choices[0].tokens
     guesser = Prophet({("r", 0): reply}, 0)
-    stepper = hash_stepper(layout, guesser=guesser, asynchronous=True, batch_invariant=False)
-    passes, runs = stepper.model.passes, []
+    core = hash_core(layout, guesser=guesser, asynchronous=True, batch_invariant=False)
+    passes, runs = core.model.passes, []
     for _ in range(3):
         passes.clear()
-        assert run(stepper, request)[0].choices[0].tokens == reply
+        assert run(core, request)[0].choices[0].tokens == reply
         runs.append(passes.copy())
     cold, warm, again = runs
     assert warm == again == cold[-len(warm) :]
-    assert (len(warm), stepper.model.fed) == (20, 3 * 19)
+    assert (len(warm), core.model.fed) == (20, 3 * 19)
 
 
 @pytest.mark.parametrize("seeds", [(None,), (1, 2)])
 def test_other_requests_keep_their_drafts(seeds):
     guesser = Prophet({("r", 0): [1] * 30}, 0)
-    stepper = hash_stepper(FULL, guesser=guesser, asynchronous=True, batch_invariant=False)
-    run(stepper, *(replace(REQUEST, sampling=Sampling(seed=seed)) for seed in seeds))
-    assert stepper.meter.draft_tokens
+    core = hash_core(FULL, guesser=guesser, asynchronous=True, batch_invariant=False)
+    run(core, *(replace(REQUEST, sampling=Sampling(seed=seed)) for seed in seeds))
+    assert core.meter.draft_tokens
 
 
 def test_a_pass_never_has_more_rows_of_logits_than_the_memory_trial_had():
-    stepper = hash_stepper(FULL, tokens=2048, guesser=Prophet({("r", 0): [1] * 30}, 0))
-    forward, rows = stepper.model.forward, []
-    stepper.model.forward = lambda batch: rows.append(len(batch.outputs)) or forward(batch)
+    core = hash_core(FULL, tokens=2048, guesser=Prophet({("r", 0): [1] * 30}, 0))
+    forward, rows = core.model.forward, []
+    core.model.forward = lambda batch: rows.append(len(batch.outputs)) or forward(batch)
     scored = [Request(str(n), (n,) * 700, 1, logprobs=0, score_prompt=True) for n in range(2)]
-    _, *results = run(stepper, REQUEST, *scored)
+    _, *results = run(core, REQUEST, *scored)
     assert [len(each.prompt_scores) for each in results] == [699, 699]
-    assert max(rows) == stepper.scheduler.max_outputs == 512
+    assert max(rows) == core.scheduler.max_outputs == 512
 
 
 @pytest.mark.parametrize(("streams", "chunks"), [(10, 30), (100, 7)])
 def test_many_quick_streams_get_the_same_text_in_fewer_chunks(streams, chunks, monkeypatch):
     """Steps are 10 ms apart, so 100 streams could use five times the chunks that are sent."""
-    stepper = hash_stepper(FULL, sequences=100, tokens=512, pages=500)
-    passes = stepper.model.passes
+    core = hash_core(FULL, sequences=100, tokens=512, pages=500)
+    passes = core.model.passes
     monkeypatch.setattr("endstop.worker.step.sampling.perf_counter", lambda: len(passes) / 100)
     request = replace(REQUEST, stream=True, sampling=Sampling(seed=1, logit_bias=((7, -100),)))
-    [alone] = run(stepper, request)
-    for result in run(stepper, *[replace(request, id=str(n)) for n in range(streams)]):
+    [alone] = run(core, request)
+    for result in run(core, *[replace(request, id=str(n)) for n in range(streams)]):
         deltas = result.choices[0].deltas
         assert (deltas[0], "".join(deltas)) == (alone.choices[0].text[0], alone.choices[0].text)
         assert abs(len(deltas) - chunks) <= 1

@@ -6,7 +6,7 @@ from endstop.contract.events import Logprob
 
 
 @dataclass(frozen=True)
-class Odds(Logprob):
+class ConstrainedLogprob(Logprob):
     """`value` and `top` are among the tokens that the mask allowed. Other fields are unmasked."""
 
     allowed: float = 1.0
