@@ -1,23 +1,24 @@
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.servers import smol_server
 
-ROOT = Path(__file__).parent.parent
+
+def run_example(page):
+    """Run the first Python example on a page against the shared server, and return its names."""
+    code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+    exec(code.replace("http://127.0.0.1:8000", smol_server().url), names := {})
+    return names
 
 
-def test_the_example_prints_a_valid_object_whole_and_streamed():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    code = code.replace("http://127.0.0.1:8000", smol_server().url)
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    whole, streamed = result.stdout.split("\n", 1)
-    assert whole == "name={name!r} age={age} city={city!r}".format(**json.loads(streamed))
+def test_the_example_prints_the_right_values_whole_and_streamed(capsys):
+    run_example("README.md")
+    whole, streamed = capsys.readouterr().out.split("\n", 1)
+    assert whole == "name='Ada Okafor' age=36 city='Lisbon'"
+    assert json.loads(streamed) == {"name": "Ada Okafor", "age": 36, "city": "Lisbon"}
 
 
 @pytest.mark.parametrize(
@@ -31,9 +32,6 @@ def test_links_between_pages_lead_somewhere(page):
 
 
 def test_the_example_of_extraction_gives_quotes_with_their_spans():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/extraction.md").read_text(), re.DOTALL)[
-        1
-    ]
-    exec(code.replace("http://127.0.0.1:8000", smol_server().url), names := {})
+    names = run_example("docs/extraction.md")
     start, end = names["choice"].fields[0]["span"]
     assert names["email"][start:end] == names["choice"].message.parsed.customer_name == "Ada Okafor"

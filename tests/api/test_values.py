@@ -59,6 +59,16 @@ def test_a_quote_is_the_source_s_text_at_its_span(tiny, stream):
     }
 
 
+def test_a_span_counts_code_points_skips_longer_words_and_moves_on_for_a_repeat(tiny):
+    text = "🚲 Bobby lent Bob 350 bolts, then Bob lent 35."
+    names = {"type": "array", "items": QUOTE | {"pattern": "^Bob$"}, "minItems": 2}
+    schema = record(names=names, count={"type": "integer", "x-quote": True, "maximum": 99})
+    document, choice = asked(tiny, text, schema, {"field_report": True})
+    assert document == {"names": ["Bob", "Bob"], "count": 35}
+    spans = {each["pointer"]: each["span"] for each in choice["fields"]}
+    assert spans == {"/names/0": [13, 16], "/names/1": [33, 36], "/count": [42, 44]}
+
+
 def test_a_value_that_has_no_rival_is_certain(caller):
     absent = {"type": ["string", "null"], "x-quote": True, "pattern": "^x$"}
     schema = record(a=absent, b={"const": "abc"}, c={"const": 7}, d={"type": "null"})
