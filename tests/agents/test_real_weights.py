@@ -14,6 +14,8 @@ from tests.vocabularies import GRANITE
 
 SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def granite():
@@ -54,7 +56,6 @@ def smollm3():
         yield Caller(http)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_smollm3_calls_a_tool_after_a_thought_that_was_cut_short(smollm3, stream):
     function = {

@@ -1,9 +1,12 @@
 import subprocess
 
+import pytest
+
 from tests.processes import wait_until
 from tests.prometheus_server import needs_prometheus, prometheus
 
 
+@pytest.mark.slow
 @needs_prometheus
 def test_prometheus_sees_the_tokens_that_replies_report(base_url, tmp_path, caller):
     names = ("generation_tokens_total", "prompt_tokens_total", "e2e_request_latency_seconds_count")

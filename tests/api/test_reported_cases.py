@@ -1,4 +1,7 @@
-"""Model-written requests, shaped after public bug reports on other servers."""
+"""Model-written requests, shaped after public bug reports on other servers.
+
+An ordinary clone lacks them. Each of their kinds also has a test with inputs of our own.
+"""
 
 import json
 import re
@@ -21,6 +24,11 @@ def read_cases(name):
 
 CASES, MORE_CASES = read_cases("requests.json"), read_cases("more-requests.json")
 THIRD_CASES = [case for case in read_cases("third-requests.json") if case["expect"] != "rows"]
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CASES, reason="the cases are absent from ../shared"),
+]
 
 
 def send(http, case):
@@ -59,7 +67,6 @@ def more_responses(http):
     return send_together(http, MORE_CASES)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", MORE_CASES, ids=lambda case: case["id"])
 def test_a_further_case_gives_its_right_result(more_responses, case):
     response = more_responses[case["id"]]

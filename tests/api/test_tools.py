@@ -25,11 +25,11 @@ def test_under_auto_a_call_that_the_model_opens_obeys_its_schema(caller, stream)
     assert (name, choice["finish_reason"]) == ("weather", "tool_calls")
 
 
-def test_a_call_that_is_cut_short_is_left_out_or_ends_its_stream_with_an_error(caller):
+def test_a_call_that_is_cut_short_is_left_out_or_ends_its_stream_with_an_error(tiny):
     fields = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 20}
-    [choice] = collected(caller.chat(QUESTION, **fields))
+    [choice] = collected(tiny.chat(QUESTION, **fields))
     assert (choice["finish_reason"], choice.get("calls")) == ("length", None)
-    assert events(caller.chat(QUESTION, **fields, stream=True))[-1]["error"]["code"] == (
+    assert events(tiny.chat(QUESTION, **fields, stream=True))[-1]["error"]["code"] == (
         "tool_call_cut_short"
     )
 

@@ -238,7 +238,7 @@ def test_an_option_that_has_nothing_to_act_on_is_refused(tiny, option, constrain
     assert response.json()["error"]["param"] == f"structured_outputs.{option}"
 
 
-def test_eight_labels_give_eight_beams(caller):
+def test_eight_labels_give_eight_beams(tiny):
     fields = {"n": 8, "use_beam_search": True, "structured_outputs": {"choice": LABELS}}
-    found = collected(caller.chat(REVIEW, **fields))
+    found = collected(tiny.chat(REVIEW, **fields))
     assert sorted(each["text"] for each in found) == sorted(LABELS)

@@ -17,10 +17,10 @@ PRINTS = {
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
-def test_an_example_runs(path, address, monkeypatch, capsys):
+def test_an_example_runs(path, smol, monkeypatch, capsys):
     for name in os.environ.keys() - environment().keys():
         monkeypatch.delenv(name)
-    monkeypatch.setenv("OPENAI_BASE_URL", address["base_url"])
+    monkeypatch.setenv("OPENAI_BASE_URL", smol.address["base_url"])
     monkeypatch.setenv("ENDSTOP_MODEL", SMOL)
     monkeypatch.setenv("ENDSTOP_CPU_THREADS", "1")
     runpy.run_path(str(path), run_name="__main__")

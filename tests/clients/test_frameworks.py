@@ -12,33 +12,31 @@ from pydantic_ai import Agent, NativeOutput, UnexpectedModelBehavior
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.clients.conftest import ENDLESS_NAME, GREEDY, MESSAGES, TEXT, TIGHT, Person
-from tests.conftest import SMOL
+from tests.clients.conftest import ENDLESS_NAME, MESSAGES, TEXT, TIGHT, Person
 
 
 @pytest.mark.parametrize("mode", ["TOOLS", "JSON_SCHEMA"])
-def test_instructor(address, mode):
-    client = instructor.from_openai(openai.OpenAI(**address), mode=instructor.Mode[mode])
-
-    def create(**fields):
+def test_instructor(smol, tiny, mode):
+    def create(server, **fields):
+        client = instructor.from_openai(openai.OpenAI(**server.address), mode=instructor.Mode[mode])
         return client.chat.completions.create(
-            **GREEDY, messages=list(MESSAGES), response_model=Person, max_retries=1, **fields
+            **server.greedy, messages=list(MESSAGES), response_model=Person, max_retries=1, **fields
         )
 
-    assert isinstance(create(), Person)
+    assert isinstance(create(smol), Person)
     with pytest.raises((IncompleteOutputException, InstructorRetryException), match="max_tokens"):
-        create(max_tokens=TIGHT, **ENDLESS_NAME)
+        create(tiny, max_tokens=TIGHT, **ENDLESS_NAME)
 
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
-def test_langchain_structured_output(address, method):
-    def structured(**fields):
-        llm = ChatOpenAI(**address, **GREEDY, **fields)
+def test_langchain_structured_output(smol, tiny, method):
+    def structured(server, **fields):
+        llm = ChatOpenAI(**server.address, **server.greedy, **fields)
         return llm.with_structured_output(Person, method=method)
 
-    assert isinstance(structured().invoke(TEXT), Person)
-    assert isinstance(list(structured().stream(TEXT))[-1], Person)
-    tight = structured(max_tokens=TIGHT, **ENDLESS_NAME)
+    assert isinstance(structured(smol).invoke(TEXT), Person)
+    assert isinstance(list(structured(smol).stream(TEXT))[-1], Person)
+    tight = structured(tiny, max_tokens=TIGHT, **ENDLESS_NAME)
     if method == "json_schema":
         with pytest.raises(openai.LengthFinishReasonError):
             tight.invoke(TEXT)
@@ -48,14 +46,15 @@ def test_langchain_structured_output(address, method):
         list(tight.stream(TEXT))
 
 
-def test_langchain_tools(address):
-    def bound(**fields):
-        return ChatOpenAI(**address, **GREEDY, **fields).bind_tools([Person], tool_choice="Person")
+def test_langchain_tools(smol, tiny):
+    def bound(server, **fields):
+        llm = ChatOpenAI(**server.address, **server.greedy, **fields)
+        return llm.bind_tools([Person], tool_choice="Person")
 
-    first, *rest = bound().stream(TEXT)
+    first, *rest = bound(smol).stream(TEXT)
     [call] = sum(rest, first).tool_calls
-    assert Person(**call["args"]) == Person(**bound().invoke(TEXT).tool_calls[0]["args"])
-    tight = bound(max_tokens=TIGHT, **ENDLESS_NAME)
+    assert Person(**call["args"]) == Person(**bound(smol).invoke(TEXT).tool_calls[0]["args"])
+    tight = bound(tiny, max_tokens=TIGHT, **ENDLESS_NAME)
     assert tight.invoke(TEXT).tool_calls == []
     with pytest.raises(openai.APIError, match="cut short"):
         list(tight.stream(TEXT))
@@ -63,28 +62,29 @@ def test_langchain_tools(address):
 
 @pytest.mark.parametrize("api", [OpenAIChatModel, OpenAIResponsesModel])
 @pytest.mark.parametrize("output", [Person, NativeOutput(Person)], ids=["tool", "native"])
-def test_pydantic_ai(address, api, output):
-    model = api(
-        SMOL, provider=OpenAIProvider(**address), profile={"supports_json_schema_output": 1}
-    )
-    settings = {"temperature": 0, "parallel_tool_calls": False}
-    agent = Agent(model, output_type=output, model_settings=settings, retries=0)
-    assert isinstance(agent.run_sync(TEXT).output, Person)
+def test_pydantic_ai(smol, tiny, api, output):
+    def run(server, **settings):
+        provider = OpenAIProvider(**server.address)
+        model = api(server.model, provider=provider, profile={"supports_json_schema_output": 1})
+        settings |= {"temperature": 0, "parallel_tool_calls": False}
+        return Agent(model, output_type=output, model_settings=settings, retries=0).run_sync(TEXT)
+
+    assert isinstance(run(smol).output, Person)
     with pytest.raises(UnexpectedModelBehavior):
-        agent.run_sync(TEXT, model_settings={"max_tokens": TIGHT, "extra_body": ENDLESS_NAME})
+        run(tiny, max_tokens=TIGHT, extra_body=ENDLESS_NAME)
 
 
 @pytest.mark.parametrize("api", [agents.OpenAIChatCompletionsModel, agents.OpenAIResponsesModel])
-def test_agents_sdk(address, api):
-    async def run(**settings):
-        async with openai.AsyncOpenAI(**address) as client:
+def test_agents_sdk(smol, tiny, api):
+    async def run(server, **settings):
+        async with openai.AsyncOpenAI(**server.address) as client:
             tuned = agents.ModelSettings(temperature=0, **settings)
             agent = agents.Agent(
-                "Reader", model=api(SMOL, client), output_type=Person, model_settings=tuned
+                "Reader", model=api(server.model, client), output_type=Person, model_settings=tuned
             )
             config = agents.RunConfig(tracing_disabled=True)
             return (await agents.Runner.run(agent, TEXT, run_config=config)).final_output
 
-    assert isinstance(asyncio.run(run()), Person)
+    assert isinstance(asyncio.run(run(smol)), Person)
     with pytest.raises(agents.ModelBehaviorError):
-        asyncio.run(run(max_tokens=TIGHT, extra_body=ENDLESS_NAME))
+        asyncio.run(run(tiny, max_tokens=TIGHT, extra_body=ENDLESS_NAME))

@@ -254,6 +254,7 @@ def test_a_thinking_models_answer_on_llama_cpp_is_not_taken_for_reasoning(tmp_pa
                 assert "other prompts" not in caller.http.server.output()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CASES, reason="the cases are absent from ../shared")
 def test_the_reported_cases(caller, kind):
     if kind == "llamacpp":  # It is slow, so it gets them all only beside a vLLM.
