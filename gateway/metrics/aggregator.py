@@ -2,10 +2,10 @@
 
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -41,16 +41,6 @@ class _LastReport:
     """What stands for the reporter's name before a reader of all metrics."""
 
 
-@dataclass(frozen=True)
-class _Collector:
-    """What prometheus_client renders."""
-
-    metrics: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.metrics
-
-
 class Aggregator:
     """Reports hold totals, and only the increase is added, so a lost or repeated one is harmless.
 
@@ -58,9 +48,8 @@ class Aggregator:
     be pickled and restored on another machine, which is why it reads the wall clock.
     """
 
-    def __init__(self, prefix: str, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self._clock = clock
         self._totals: defaultdict[Series, float] = defaultdict(float)
         # Least recently heard first. A silent reporter is kept while there is room: it may return.
         self._last_reports: OrderedDict[tuple[str, str], _LastReport] = OrderedDict()
@@ -77,20 +66,17 @@ class Aggregator:
 
     def render(self, reader: Caller = ANYONE) -> bytes:
         """Prometheus's text format, with only the keys and addresses that `reader` may see."""
-        build = {
-            "counter": partial(self._counter, reader),
-            "histogram": partial(self._histogram),
-            "gauge": partial(self._gauge, reader),
-        }
-        metrics = [build[family.kind](name, family) for name, family in FAMILIES.items()]
-        return generate_latest(_Collector(metrics))
+        build = {"counter": self._counter, "histogram": self._histogram, "gauge": self._gauge}
+        metrics = [build[family.kind](reader, name, family) for name, family in FAMILIES.items()]
+        collector: Any = SimpleNamespace(collect=lambda: metrics)
+        return generate_latest(collector)
 
     def _report(self, reporter: tuple[str, str], snapshot: Snapshot) -> None:
         last = self._last_reports.setdefault(reporter, _LastReport())
         self._last_reports.move_to_end(reporter)
         if len(self._last_reports) > MAX_REPORTERS:
             self._last_reports.popitem(last=False)
-        last.gauges, last.received_at = snapshot.gauges, self._clock()
+        last.gauges, last.received_at = snapshot.gauges, time.time()
         for series, total in snapshot.totals.items():
             if (new := total - last.counted.get(series, 0)) > 0:
                 last.counted[series] = total
@@ -106,7 +92,7 @@ class Aggregator:
             metric.add_metric(labels, total)
         return metric
 
-    def _histogram(self, name: str, family: MetricFamily) -> Metric:
+    def _histogram(self, reader: Caller, name: str, family: MetricFamily) -> Metric:
         counts = accumulate(self._totals[name, (), bucket] for bucket in range(len(_BOUNDS)))
         return HistogramMetricFamily(
             self._prefix + name,
@@ -116,8 +102,8 @@ class Aggregator:
         )
 
     def _gauge(self, reader: Caller, name: str, family: MetricFamily) -> Metric:
-        metric = GaugeMetricFamily(self._prefix + name, family.help, labels=family.labels)
-        since = self._clock() - GAUGE_STALE_SECONDS
+        metric = GaugeMetricFamily(self._prefix + name, family.help, labels=["replica"])
+        since = time.time() - GAUGE_STALE_SECONDS
         for (_, replica), last in self._last_reports.items():
             if last.received_at > since and name in last.gauges:
                 private = last.private_label if reader.reads_all_metrics else None

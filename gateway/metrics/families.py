@@ -13,11 +13,10 @@ class MetricFamily:
     kind: Literal["counter", "histogram", "gauge"]
     help: str
     labels: tuple[str, ...] = ()
+    """A counter's label names. A gauge always has `replica`, and a histogram has none."""
     known: tuple[str, ...] = ()
     """Label values that are exported as 0 from the start, so that rate() sees the first event."""
 
-
-_BY_REPLICA = ("replica",)
 
 # Without the prefix, or a counter's "_total". The names are vLLM's where it has one.
 FAMILIES = {
@@ -33,14 +32,12 @@ FAMILIES = {
     "grammar_mask_seconds": MetricFamily(
         "histogram", "Time on grammars in each step that had one."
     ),
-    "num_requests_running": MetricFamily("gauge", "Requests in a worker's batch.", _BY_REPLICA),
-    "num_requests_waiting": MetricFamily("gauge", "Requests in a worker's queue.", _BY_REPLICA),
-    "num_sequences_running": MetricFamily("gauge", "The size of a worker's batch.", _BY_REPLICA),
-    "kv_cache_usage_perc": MetricFamily(
-        "gauge", "The share of KV pages held, 0 to 1.", _BY_REPLICA
-    ),
-    "num_requests_in_flight": MetricFamily("gauge", "Requests that a gateway holds.", _BY_REPLICA),
-    "upstream_up": MetricFamily("gauge", "Whether a sidecar uses this upstream.", _BY_REPLICA),
+    "num_requests_running": MetricFamily("gauge", "Requests in a worker's batch."),
+    "num_requests_waiting": MetricFamily("gauge", "Requests in a worker's queue."),
+    "num_sequences_running": MetricFamily("gauge", "The size of a worker's batch."),
+    "kv_cache_usage_perc": MetricFamily("gauge", "The share of KV pages held, 0 to 1."),
+    "num_requests_in_flight": MetricFamily("gauge", "Requests that a gateway holds."),
+    "upstream_up": MetricFamily("gauge", "Whether a sidecar uses this upstream."),
     "http_requests": MetricFamily("counter", "Requests that have ended.", ("route", "status")),
     "request_success": MetricFamily(
         "counter", "Choices that finished.", ("finished_reason",), ("stop", "length")

@@ -18,6 +18,7 @@ from endstop.gateway.tools.scanner import Reading, Scanner, Sink
 Types = Mapping[str | None, tuple[str, ...]]
 
 _BRACKET_OR_QUOTE = regex.compile(r'[{}\[\]"]')
+_BRACKET_OR_COMMA = regex.compile(r"[{}\[\],]")
 _ESCAPE_OR_QUOTE = regex.compile(r'\\.|"', regex.DOTALL)
 _AFTER_SCALAR = regex.compile(f"(?=[{regex.escape(AFTER_STRING)}])")
 _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]*)((?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)")
@@ -97,9 +98,8 @@ def _bare(style: BareKeyStyle, text: Scanner, out: Sink) -> Reading[None]:
     after_key = regex.compile(rf":(?={quote}|[{{\[\d-]|(?:{literals}){after})")
     opened: list[str] = []
     while True:
-        char = yield from text.peek(1)
-        if char in "{}[],":
-            yield from text.take(1)
+        if found := (yield from text.match(_BRACKET_OR_COMMA)):
+            char = found[0]
             out(", " if char == "," else char)
             opened = opened[:-1] if char in "}]" else opened + [char] * (char != ",")
             if not opened:

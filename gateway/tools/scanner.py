@@ -29,11 +29,6 @@ class Scanner:
             yield
         return self._text[self._position : self._position + count]
 
-    def take(self, count: int) -> Reading[str]:
-        text = yield from self.peek(count)
-        self._position += count
-        return text
-
     def match(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
         """Read the pattern if it comes next."""
         while (found := pattern.match(self._text, self._position, partial=True)) and found.partial:

@@ -38,13 +38,10 @@ _NEVER_FORWARDED = frozenset(
 )
 # An upstream has one space of these names for all its callers.
 _IDS = ("session_id", "request_id", "rid")
-_ONLY_DATA = MediaGuard(())
 
 
 class _Extensions(Body):
     """Fields that our own engine refuses but an upstream may take. Unknown fields go there too."""
-
-    model_config = ConfigDict(extra="allow")
 
     allowed_token_ids: Any = None
     bad_words: Any = None
@@ -88,7 +85,7 @@ class SidecarCompletionBody(CompletionBody, _Extensions):
     model_config = ConfigDict(extra="allow")
 
 
-def forwarded(body: GenerationBody, media: MediaGuard = _ONLY_DATA) -> dict[str, Any]:
+def forwarded(body: GenerationBody, media: MediaGuard) -> dict[str, Any]:
     """The fields that go upstream unchanged. Stops, constraints and the prompt are not included."""
     unknown = body.model_extra or {}
     # The other route's own fields mean nothing on this one.

@@ -10,7 +10,6 @@ from endstop.gateway.generate.merging import stop
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.prepare.models import no_such_model
 from endstop.gateway.tools.syntax import Syntax
-from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.dialects import DIALECTS
 from endstop.gateway.upstream.proofs import Incompatible, Proofs
 from endstop.gateway.upstream.upstream import Card, Upstream
@@ -32,7 +31,7 @@ class Fleet:
         kind: str | None,
         timeout: float,
         tokenizers: Tokenizers,
-        several_keys: bool = False,
+        several_keys: bool,
     ) -> None:
         self.upstreams = [Upstream(url, key, timeout) for url in urls]
         self.timeout = timeout
@@ -67,7 +66,9 @@ class Fleet:
             return
         with suppress(TimeoutError):
             async with asyncio.timeout(CHECK_SECONDS):
-                await asyncio.gather(*map(_refresh, self.healthy))
+                # An upstream that fails here is marked down by its next health check.
+                refreshes = (each.refresh_models() for each in self.healthy)
+                await asyncio.gather(*refreshes, return_exceptions=True)
         # With every upstream down nothing is known, and the request gets a 503 later.
         if self.healthy and not (self._listing(model) or self.serving(model)):
             raise no_such_model(model, list(self.cards))
@@ -127,9 +128,8 @@ class Fleet:
 
     async def _watch(self, upstream: Upstream) -> None:
         while True:
-            await asyncio.sleep(
-                CHECK_SECONDS * (15 if isinstance(upstream.fault, Incompatible) else 1)
-            )
+            incompatible = isinstance(upstream.fault, Incompatible)
+            await asyncio.sleep(CHECK_SECONDS * (15 if incompatible else 1))
             await self._check(upstream)
 
     async def _check(self, upstream: Upstream) -> None:
@@ -140,21 +140,21 @@ class Fleet:
             kind = self._kind or str(models[0].get("owned_by"))
             if kind not in DIALECTS:
                 raise Incompatible(f"Its kind, {kind[:40]!r}, is unknown. Set --upstream-kind.")
-            proofs = Proofs(upstream.client, DIALECTS[kind], models[0]["id"], self.timeout)
+            proofs = Proofs(upstream.client, DIALECTS[kind], models[0]["id"])
             if upstream.dialect is None:
                 await self._admit(upstream, proofs, models)
-            await self._check_not_hung(upstream.client, proofs)
+            await self._check_not_hung(proofs)
         except EndstopError as error:
             self.mark_down(upstream, error)
 
-    async def _check_not_hung(self, client: wire.Client, proofs: Proofs) -> None:
+    async def _check_not_hung(self, proofs: Proofs) -> None:
         """A server whose engine hangs still lists its models."""
-        last = client.token_at
+        last = proofs.client.token_at
         if asyncio.get_running_loop().time() - last > min(self.timeout, _SILENT_SECONDS):
             try:
                 await proofs.enforces_grammars()
             except (TimedOut, Overloaded):
-                if client.token_at == last:  # Otherwise it is only busy.
+                if proofs.client.token_at == last:  # Otherwise it is only busy.
                     raise
 
     async def _admit(self, upstream: Upstream, proofs: Proofs, models: list[Card]) -> None:
@@ -175,14 +175,9 @@ class Fleet:
             await asyncio.sleep(seconds)
             seconds = min(2 * seconds, _LONGEST_RETRY_SECONDS)
             try:
-                await vetting.try_tokenizer_again()
+                await vetting.find_tokenizer(retry=True)
             except EndstopError as error:
                 self.mark_down(upstream, error)
-
-
-async def _refresh(upstream: Upstream) -> None:
-    with suppress(EndstopError):  # The upstream's next check finds the fault.
-        await upstream.refresh_models()
 
 
 def _none_ready() -> Unavailable:

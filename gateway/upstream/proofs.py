@@ -30,7 +30,6 @@ class Proofs:
     client: wire.Client
     dialect: Dialect
     model: str
-    timeout: float
 
     async def enforces_grammars(self) -> None:
         """Force a random number. Raises `Incompatible` if it doesn't come."""
@@ -80,11 +79,10 @@ class Proofs:
 
     async def has_prompts_of(self, prompter: Prompter) -> bool:
         """Whether its own prompt for a chat has as many tokens as ours."""
-        counts = []
         try:
             ours = await prompter.encode(ChatBody.model_validate({"messages": _MIXED}))
-            async for piece in self._ask(ForwardedChat(_MIXED, {"max_tokens": 1}), None):
-                counts += [piece.usage.prompt] if piece.usage else []
+            reply = self._ask(ForwardedChat(_MIXED, {"max_tokens": 1}), None)
+            counts = [piece.usage.prompt async for piece in reply if piece.usage]
         except BadRequest:
             return False
         return counts[-1:] == [len(ours)]
@@ -108,4 +106,4 @@ class Proofs:
 
     def _ask(self, prompt: ForwardedPrompt, grammar: str | None) -> wire.Pieces:
         prompt = replace(prompt, fields={"model": self.model, **prompt.fields})
-        return self.client.pieces(*self.dialect.request(prompt, grammar), self.timeout)
+        return self.client.pieces(*self.dialect.request(prompt, grammar))

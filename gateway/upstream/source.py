@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
 
 from endstop.contract.errors import BadGateway, BadRequest, EndstopError, Unavailable
 from endstop.contract.events import Accepted, Event, Health
@@ -32,16 +31,12 @@ class UpstreamSource:
         """Each choice is a separate upstream request, so that each can end at its own stop."""
         plan = request.plan
         grammar = await self._grammars.load(plan, request.source) if plan else None
-        groups = (
-            [(c,) for c in request.choices] if request.beam_search is None else [request.choices]
-        )
+        separate = request.beam_search is None
+        groups = [(choice,) for choice in request.choices] if separate else [request.choices]
         async with AsyncExitStack() as stack:
-            streams = [
-                await stack.enter_async_context(
-                    aclosing(self._with_failover(request, group, grammar))
-                )
-                for group in groups
-            ]
+            streams = [self._with_failover(request, group, grammar) for group in groups]
+            for stream in streams:
+                stack.push_async_callback(stream.aclose)
             accepted = False
             async for _, event in await stack.enter_async_context(aclosing(merge(streams))):
                 if not (accepted and isinstance(event, Accepted)):
@@ -72,10 +67,9 @@ class UpstreamSource:
             tried.append(upstream)
             held, begun = list[Event](), False
             upstream.busy += 1
+            events = self._from_upstream(upstream, request, choices, grammar)
             try:
-                async with aclosing(
-                    self._from_upstream(upstream, request, choices, grammar)
-                ) as events:
+                async with aclosing(events):
                     async for event in events:
                         if isinstance(event, Accepted) or request.stream:
                             begun |= not isinstance(event, Accepted)
@@ -106,13 +100,15 @@ class UpstreamSource:
         grammar: LoadedGrammar | None,
     ) -> AsyncGenerator[Event, None]:
         model = self._fleet.named(request.prompt.fields.get("model"))
-        fields = _fields(request, choices[0]) | {"model": upstream.name_for(model)}
+        fields = {**request.prompt.fields, "model": upstream.name_for(model)}
+        if (seed := request.sampling.seed) is not None and (choices[0] or request.attempt):
+            fields["seed"] = zlib.crc32(f"{seed} {choices[0]} {request.attempt}".encode()) // 2
         prompt = await _with_budget(upstream, replace(request.prompt, fields=fields), request)
-        reply = self._pieces(upstream, request, prompt, grammar)
+        pieces = self._pieces(upstream, request, prompt, grammar)
         relays: dict[int, Relay] = {}
         usage, last = None, 0.0
         try:
-            async with aclosing(reply) as pieces:
+            async with aclosing(pieces):
                 async for piece in pieces:
                     usage, index = piece.usage or usage, piece.index or 0
                     if len(choices) > 1:  # A beam search's usage covers all of its beams.
@@ -127,9 +123,8 @@ class UpstreamSource:
                     events = relay.take(piece)
                     if tokens := relay.drawn - before:
                         if before:
-                            self._metrics.observe(
-                                "inter_token_latency_seconds", (now - last) / tokens
-                            )
+                            seconds = (now - last) / tokens
+                            self._metrics.observe("inter_token_latency_seconds", seconds)
                         last = now
                     for event in events:
                         yield event
@@ -165,7 +160,7 @@ class UpstreamSource:
 
         def ask(prompt: ForwardedPrompt, constrained: bool) -> wire.Pieces:
             source = request.plan.source if request.plan and constrained else None
-            return upstream.client.pieces(*dialect.request(prompt, source), self._fleet.timeout)
+            return upstream.client.pieces(*dialect.request(prompt, source))
 
         if isinstance(prompt, ForwardedChat) and not request.beam_search:
             return split_upstream(ask, prompt, request.max_tokens, shortest)
@@ -185,10 +180,3 @@ async def _with_budget(
         return prompt
     budget = max(min(room, request.max_tokens), 1)
     return replace(prompt, fields={**prompt.fields, "max_tokens": budget})
-
-
-def _fields(request: Request[ForwardedPrompt], choice: int) -> dict[str, Any]:
-    fields, sampling = dict(request.prompt.fields), request.sampling
-    if sampling.seed is not None and (choice or request.attempt):
-        fields["seed"] = zlib.crc32(f"{sampling.seed} {choice} {request.attempt}".encode()) // 2
-    return fields

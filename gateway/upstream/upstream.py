@@ -26,7 +26,7 @@ Card = dict[str, Any]
 
 class Upstream:
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
-        self.client = wire.Client(url, key)
+        self.client = wire.Client(url, key, timeout)
         self.name = self.client.name
         self.dialect: Dialect | None = None
         """None while the upstream is down."""
@@ -44,7 +44,6 @@ class Upstream:
         """The tokens that one request may hold, which may be fewer than the context."""
         self.busy = 0
         self.fault: EndstopError | None = None
-        self._seconds = min(timeout, ANSWER_SECONDS)
         self._spellings: dict[tuple[str, str], list[int]] = {}
         """By tenant and mark."""
         self._listing = asyncio.Lock()
@@ -54,7 +53,8 @@ class Upstream:
         self.prompter, self.syntax, self._spellings = prompter, syntax, {}
 
     async def list_models(self) -> list[Card]:
-        listing = await self.client.call("v1/models", None, self._seconds)
+        seconds = min(self.client.timeout, ANSWER_SECONDS)
+        listing = await self.client.call("v1/models", None, seconds)
         with wire.translated():
             first, *others = (card | {"id": str(card["id"])} for card in listing["data"])
         return [first, *others]

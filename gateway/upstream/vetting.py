@@ -58,21 +58,18 @@ class Vetting:
         upstream.chat_sampling, upstream.most_tokens = {}, None
         if dialect.settings_route:
             await self._read_settings(dialect.settings_route)
-        lost, prompter = False, None
-        try:
-            prompter = await self._load()
-        except Exception as error:  # Only tools need it, so no failure may stop the start.
-            lost = True
-            log.warning("Can't load the tokenizer of upstream %s: %r", upstream.name, error)
-        await self._adopt(prompter, lost)
+        await self.find_tokenizer(retry=False)
 
-    async def try_tokenizer_again(self) -> None:
+    async def find_tokenizer(self, retry: bool) -> None:
         try:
-            prompter = await self._load()
-        except Exception as error:
-            log.debug("Still can't load the tokenizer of %s: %r", self._upstream.name, error)
-        else:
-            await self._adopt(prompter, lost=False)
+            prompter, lost = await self._load(), False
+        except Exception as error:  # Only tools need it, so no failure may stop the start.
+            level, name = logging.DEBUG if retry else logging.WARNING, self._upstream.name
+            log.log(level, "Can't load the tokenizer of upstream %s: %r", name, error)
+            if retry:
+                return
+            prompter, lost = None, True
+        await self._adopt(prompter, lost)
 
     async def _read_settings(self, route: str) -> None:
         """SGLang's listing has only the served name, and its two routes sample differently."""

@@ -110,7 +110,8 @@ def translated() -> Iterator[None]:
 class Client:
     """Only the URL decides where requests go: not a proxy variable, a redirect or a header."""
 
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+        self.timeout = timeout
         self._base = base = URL(url.rstrip("/").removesuffix("/v1"))
         self.name = f"{base.host_port_subcomponent}{base.raw_path.rstrip('/')}"
         self.token_at = 0.0
@@ -136,12 +137,12 @@ class Client:
                 await _check(response)
                 return json.loads(await response.read())
 
-    async def pieces(self, path: str, body: dict[str, Any], seconds: float) -> Pieces:
-        """Stream a reply. Raises `TimedOut` if any token takes longer than `seconds` to come.
+    async def pieces(self, path: str, body: dict[str, Any]) -> Pieces:
+        """Stream a reply. Raises `TimedOut` if any token takes longer than `timeout` to come.
 
         Comments and empty events don't restart that timer, and the consumer's time isn't counted.
         """
-        clock = asyncio.get_running_loop().time
+        clock, seconds = asyncio.get_running_loop().time, self.timeout
         with self._without_address(), translated():
             async with asyncio.timeout(seconds):
                 response = await self._send(path, body)
@@ -299,11 +300,9 @@ def _piece(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
 
 def _logprobs(given: dict[str, Any]) -> tuple[Logprob, ...]:
     def finite(value: float | None) -> float:
-        return (
-            max(value, LOWEST_LOGPROB)
-            if value is not None and math.isfinite(value)
-            else LOWEST_LOGPROB
-        )
+        if value is None or not math.isfinite(value):
+            return LOWEST_LOGPROB
+        return max(value, LOWEST_LOGPROB)
 
     def pair(entry: dict[str, Any]) -> tuple[bytes, float]:
         return bytes(entry.get("bytes") or entry["token"].encode()), finite(entry["logprob"])

@@ -14,8 +14,13 @@ Render = Callable[..., str]
 
 PROBE = "endstop_probe"
 USER: Turn = {"role": "user", "content": "Hello"}
-_ID = "123456789"
+PROBE_ID = "123456789"
 _TOOL = {"name": PROBE, "description": "None.", "parameters": {"type": "object", "properties": {}}}
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    """Build an entry of a turn's `tool_calls`."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,7 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
         return PROBE in render(list(turns), tool and [{"type": "function", "function": tool}])
 
     def call(arguments: Any) -> Turn:
-        function = {"name": "f", "arguments": arguments}
-        calls = [{"id": _ID, "type": "function", "function": function}]
+        calls = [tool_call(PROBE_ID, "f", arguments)]
         return {"role": "assistant", "content": "", "tool_calls": calls}
 
     def takes(arguments: Any) -> bool:
@@ -56,10 +60,9 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
         return knows_calls and PROBE in rendered and f"'{PROBE}'" not in rendered
 
     system, answer = {"role": "system", "content": PROBE}, {"role": "assistant", "content": "Hi"}
-    result, asking = (
-        {"role": "tool", "tool_call_id": _ID, "content": "1"},
-        USER | {"content": PROBE},
-    )
+    result = {"role": "tool", "tool_call_id": PROBE_ID, "content": "1"}
+    asking = USER | {"content": PROBE}
+    two_systems = [system, USER, answer, system, USER]
     tools: Literal["variable", "system", "described"] = "described"
     calls: Literal["objects", "strings", "written"] = "written"
     if knows_calls and shows(USER, tool=_TOOL):
@@ -70,8 +73,8 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
         calls, answer = "objects", call({})
     elif takes(json.dumps({"a": PROBE})):
         calls, answer = "strings", call("{}")
-    two_systems = [system, USER, {"role": "assistant", "content": "Hi"}, system, USER]
     results = knows_calls and shows(USER, answer, result | {"content": PROBE})
+    reads_thinking = ".thinking" in source and "reasoning_content" not in source
     return Abilities(
         tools=tools,
         bare_tools=shows(USER, tool={"name": PROBE}),
@@ -81,9 +84,7 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
         later_system=render(two_systems, None).count(PROBE) == 2,
         repeated_roles=shows(USER, asking),
         user_after_result=shows(USER, answer, result if results else USER, asking),
-        reasoning_key="thinking"
-        if ".thinking" in source and "reasoning_content" not in source
-        else "reasoning_content",
+        reasoning_key="thinking" if reads_thinking else "reasoning_content",
         efforts=_efforts(render, source),
         switches=tuple(
             name

@@ -53,14 +53,6 @@ class Template(Protocol):
         """Only the template can write a control token. In a message, its text stays text."""
 
 
-def check_one_ending(body: TemplateBody) -> None:
-    if body.add_generation_prompt and body.continue_final_message:
-        raise BadRequest(
-            "continue_final_message and add_generation_prompt can't both be true.",
-            "continue_final_message",
-        )
-
-
 class ChatTemplate:
     def __init__(
         self,
@@ -115,7 +107,6 @@ class ChatTemplate:
                 "or use /v1/completions.",
                 "messages",
             )
-        check_one_ending(body)
         if reserved := self._reserved.intersection(body.chat_template_kwargs):
             raise BadRequest(
                 f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs"
@@ -127,11 +118,10 @@ class ChatTemplate:
                 "tools": tool_definitions(tools),
                 "chat_template_kwargs": body.chat_template_kwargs,
             }
-            lists = (
-                (param, part if isinstance(part, list) else [part]) for param, part in parts.items()
-            )
             return parts, "".join(
-                compact_json(item, param) for param, items in lists for item in items
+                compact_json(item, param)
+                for param, part in parts.items()
+                for item in (part if isinstance(part, list) else [part])
             )
 
         parts, given = await offload(read)
@@ -157,14 +147,12 @@ class ChatTemplate:
 
         def encode(text: str) -> list[int]:
             flags = {"sanitize_control_tokens": bool(sanitizes), "verbose": False}
-            return cast(
-                list[int], self._tokenizer(text, add_special_tokens=False, **flags)["input_ids"]
-            )
+            ids: list[int] = self._tokenizer(text, add_special_tokens=False, **flags)["input_ids"]
+            return ids
 
         try:
-            return encode_wanted(
-                encode, self._render(parts["messages"], parts["tools"], options), wanted
-            )
+            text = self._render(parts["messages"], parts["tools"], options)
+            return encode_wanted(encode, text, wanted)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRequest(f"The chat template failed: {error!s:.500}", "messages") from None
 

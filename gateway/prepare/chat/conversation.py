@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.prepare.chat.abilities import Abilities, Turn
+from endstop.gateway.prepare.chat.abilities import Abilities, Turn, tool_call
 from endstop.gateway.prepare.chat.pairing import paired
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.parsing import MAX_CONTAINERS, parse_json
@@ -48,8 +48,7 @@ def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
         for call in message.tool_calls:
             names[call.id] = call.function.name
             arguments = _arguments(call.function.arguments, syntax)
-            function = {"name": call.function.name, "arguments": arguments}
-            shown = {"id": syntax.shown_id(call.id), "type": "function", "function": function}
+            shown = tool_call(syntax.shown_id(call.id), call.function.name, arguments)
             turn.setdefault("tool_calls", []).append(shown)
         if message.role == "tool":
             turn["tool_call_id"] = syntax.shown_id(message.tool_call_id)
@@ -120,10 +119,8 @@ def _with_calls(turn: Turn, syntax: Syntax, can: Abilities) -> Turn:
     texts = [(call["function"]["name"], _text(call["function"]["arguments"])) for call in calls]
     if can.calls == "written":
         return turn | {"content": _joined(turn["content"], syntax.write(texts), "\n")}
-    functions = ({"name": name, "arguments": text} for name, text in texts)
-    return turn | {
-        "tool_calls": [c | {"function": f} for c, f in zip(calls, functions, strict=True)]
-    }
+    as_strings = [tool_call(call["id"], *text) for call, text in zip(calls, texts, strict=True)]
+    return turn | {"tool_calls": as_strings}
 
 
 def _with_roles(turns: list[Turn], can: Abilities) -> list[Turn]:

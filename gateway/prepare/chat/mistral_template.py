@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
-from endstop.gateway.prepare.chat.abilities import Abilities, Turn
-from endstop.gateway.prepare.chat.chat_template import check_one_ending
+from endstop.gateway.prepare.chat.abilities import Abilities, Turn, tool_call
 from endstop.gateway.prepare.chat.conversation import (
     BRIDGE,
     adapted,
@@ -40,7 +39,7 @@ _SYNTAXES = {
 def call_syntax(tokenizer: MistralTokenizer, parser: ToolCallFamily | Literal["auto"]) -> Syntax:
     """`parser` is --tool-call-parser. Version 1 has no syntax of its own, so it can take any."""
     if not (versions := [first for first in _SYNTAXES if first <= tokenizer.version]):
-        return syntax_of("hermes" if parser == "auto" else parser, "")
+        return syntax_of("hermes" if parser == "auto" else parser)
     if parser not in ("auto", "mistral"):
         raise StartupError(
             f"--tool-call-parser {parser} needs --tokenizer-mode hf: mistral-common writes calls "
@@ -70,7 +69,6 @@ class MistralTemplate:
         tools: Sequence[Tool] = (),
         wanted: Wanted = ALL_TOKENS,
     ) -> list[int]:
-        check_one_ending(body)
         if body.chat_template_kwargs.keys() - {"reasoning_effort"} or (
             body.chat_template_kwargs and not self.abilities.efforts
         ):
@@ -94,9 +92,8 @@ class MistralTemplate:
             turns, shown = [], [tool.model_dump() for tool in tools]
             for message in paired(messages):
                 after_result = turns and turns[-1]["role"] == "tool"
-                turns += (
-                    [BRIDGE] if after_result and message.role not in ("tool", "assistant") else []
-                )
+                if after_result and message.role not in ("tool", "assistant"):
+                    turns.append(BRIDGE)
                 turns.append(self._turn(message))
         size = len(compact_json(turns, "messages")) + len(compact_json(shown, "tools"))
         return turns, shown, size
@@ -115,18 +112,10 @@ class MistralTemplate:
                 "tool_call_id": self.syntax.shown_id(message.tool_call_id),
                 "name": message.name,
             }
-        if message.tool_calls:
-            turn["tool_calls"] = [
-                {
-                    "id": self.syntax.shown_id(call.id),
-                    "type": call.type,
-                    "function": {
-                        "name": call.function.name,
-                        "arguments": with_escapes_mended(call.function.arguments),
-                    },
-                }
-                for call in message.tool_calls
-            ]
+        for call in message.tool_calls:
+            arguments = with_escapes_mended(call.function.arguments)
+            shown = tool_call(self.syntax.shown_id(call.id), call.function.name, arguments)
+            turn.setdefault("tool_calls", []).append(shown)
         if reasoning := message.reasoning_content or message.reasoning:
             turn["reasoning"] = reasoning
         return turn

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from endstop.contract.errors import BadRequest
 from endstop.contract.request import PromptT
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat.chat_template import Template
-from endstop.gateway.prepare.chat.reasoning import Reasoning, effort_variables, refuse_budget
+from endstop.gateway.prepare.chat.reasoning import Reasoning, effort_variables
 from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
@@ -56,6 +57,11 @@ class Prompter:
         return {**self._defaults, **implied, **body.chat_template_kwargs}
 
     async def encode(self, body: ChatBody | TokenizeBody, wanted: Wanted = ALL_TOKENS) -> list[int]:
+        if body.add_generation_prompt and body.continue_final_message:
+            raise BadRequest(
+                "continue_final_message and add_generation_prompt can't both be true.",
+                "continue_final_message",
+            )
         body = body.model_copy(update={"chat_template_kwargs": self.variables(body)})
         return await self._template.encode(body.messages or (), body, body.shown_tools, wanted)
 
@@ -63,7 +69,12 @@ class Prompter:
         self, encoded: Encoded[PromptT], ids: Sequence[int], body: ChatBody, with_tools: bool
     ) -> Encoded[PromptT]:
         if not self.reasoning:
-            refuse_budget(body)
+            if body.thinking_token_budget >= 0:
+                raise BadRequest(
+                    "thinking_token_budget needs a reasoning model. If this is one, start the "
+                    "server with --reasoning-parser.",
+                    "thinking_token_budget",
+                )
             return encoded
         markers = self.reasoning.markers
         if markers.switch and not self.variables(body).get(markers.switch):

@@ -6,11 +6,17 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from endstop.contract.errors import BadRequest
 from endstop.contract.request import Thinking
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import ReasoningStyle
-from endstop.gateway.prepare.chat.abilities import PROBE, USER, Abilities, Render
+from endstop.gateway.prepare.chat.abilities import (
+    PROBE,
+    PROBE_ID,
+    USER,
+    Abilities,
+    Render,
+    tool_call,
+)
 from endstop.gateway.protocol.request_bodies import EFFORTS, ChatBody
 
 
@@ -84,8 +90,7 @@ def _with_whitespace(markers: Markers, render: Render) -> Markers:
     opening, end = re.escape(markers.opening), re.escape(markers.end)
     on, off = ({"enable_thinking": each, "thinking": each} for each in (True, False))
     answer = {"role": "assistant", "content": PROBE, "reasoning_content": _THOUGHT}
-    function = {"name": "f", "arguments": {}}
-    call = answer | {"tool_calls": [{"id": "123456789", "type": "function", "function": function}]}
+    call = answer | {"tool_calls": [tool_call(PROBE_ID, "f", {})]}
     answered, called = (
         render([USER, turn], None, add_generation_prompt=False, **on) for turn in (answer, call)
     )
@@ -176,13 +181,3 @@ class Reasoning:
         closing, gap = self._empty_ending if budget == 0 and not opened else self._ending
         header = () if with_tools else self._header
         return Thinking(() if opened else self._opening, end, closing, gap + header, budget, header)
-
-
-def refuse_budget(body: ChatBody) -> None:
-    """For a model that doesn't reason."""
-    if body.thinking_token_budget >= 0:
-        raise BadRequest(
-            "thinking_token_budget needs a reasoning model. If this is one, start the server "
-            "with --reasoning-parser.",
-            "thinking_token_budget",
-        )

@@ -75,9 +75,10 @@ def test_a_total_is_the_sum_of_each_reporters_highest_in_any_order_and_across_a_
         assert found["inter_token_latency_seconds_count"] == sum(highest.values())
 
 
-def test_a_silent_workers_gauges_vanish_but_its_counts_stay_and_resume():
+def test_a_silent_workers_gauges_vanish_but_its_counts_stay_and_resume(monkeypatch):
     now = [0.0]
-    aggregator = Aggregator("", clock=lambda: now[0])
+    monkeypatch.setattr("time.time", lambda: now[0])
+    aggregator = Aggregator("")
     aggregator.report_worker("old", WorkerStats(running=3, generation_tokens=10))
     assert samples(aggregator.render().decode())["num_requests_running{old}"] == 3
     now[0] += GAUGE_STALE_SECONDS + 1

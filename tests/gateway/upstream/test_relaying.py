@@ -7,6 +7,7 @@ import pytest
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.upstream.bodies import SidecarChatBody, forwarded, ignored
 from endstop.gateway.upstream.dialects import DIALECTS
+from endstop.gateway.upstream.media import MediaGuard
 from tests.api.caller import record, user
 from tests.gateway.media import MEDIA
 from tests.gateway.upstream.stand_in import WAIT, StandIn, chunk, saying, sidecar
@@ -103,7 +104,8 @@ def test_a_field_that_the_upstream_lacks_on_this_route_is_named(caller, upstream
 def test_no_field_of_an_upstreams_own_is_taken_for_a_misspelt_constraint(dialect):
     own = dict.fromkeys(dialect.extensions.on_both_routes + dialect.extensions.only_in_chats, 2)
     body = parse_body(SidecarChatBody, {"messages": user("Hi"), **own})
-    assert (forwarded(body), ignored(body, [dialect.extensions], in_chat=True)) == (own, ())
+    sent = forwarded(body, MediaGuard(()))
+    assert (sent, ignored(body, [dialect.extensions], in_chat=True)) == (own, ())
 
 
 @pytest.mark.parametrize("stream", [False, True])
