@@ -17,7 +17,7 @@ class UsageCounter:
     redraws: int = 0
     _discarded: int = 0
     _reasoning: int = 0
-    _drawn: dict[tuple[int, int], int] = field(default_factory=dict)
+    _generated: dict[tuple[int, int], int] = field(default_factory=dict)
     _cached: dict[int, int] = field(default_factory=dict)
     _counted_upstream: dict[int, int] = field(default_factory=dict)
 
@@ -25,14 +25,14 @@ class UsageCounter:
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
         key = prompt, delta.choice
-        self._drawn[key] = self._drawn.get(key, 0) + len(delta.tokens)
+        self._generated[key] = self._generated.get(key, 0) + len(delta.tokens)
 
     def finish(self, prompt: int, end: Finished) -> None:
         self.finished.append(end)
         self._discarded += end.searched_tokens
         self._counted_upstream[prompt] = end.prompt_tokens
         self._reasoning += end.reasoning_tokens
-        self._drawn[prompt, end.choice] = end.completion_tokens
+        self._generated[prompt, end.choice] = end.completion_tokens
         self._cached[prompt] = min(end.cached_tokens, self._cached.get(prompt, end.cached_tokens))
         self._estimate_first_token(end)
 
@@ -43,12 +43,12 @@ class UsageCounter:
         self._estimate_first_token(end)
 
     def totals(self) -> Usage:
-        drawn = sum(self._drawn.values()) + self._discarded
+        generated = sum(self._generated.values()) + self._discarded
         read = self.prompt_tokens + sum(self._counted_upstream.values())
         return {
             "prompt_tokens": read,
-            "completion_tokens": drawn,
-            "total_tokens": read + drawn,
+            "completion_tokens": generated,
+            "total_tokens": read + generated,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning},
         }

@@ -11,9 +11,9 @@ from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.prepare.models import no_such_model
 from endstop.gateway.tools.syntax import Syntax
 from endstop.gateway.upstream.dialects import DIALECTS
-from endstop.gateway.upstream.proofs import Incompatible, Proofs
+from endstop.gateway.upstream.proofs import Incompatible, Probes
 from endstop.gateway.upstream.upstream import Card, Upstream
-from endstop.gateway.upstream.vetting import Tokenizers, Vetting
+from endstop.gateway.upstream.vetting import Discovery, Tokenizers
 
 log = logging.getLogger("gateway.upstreams")
 
@@ -140,42 +140,42 @@ class Fleet:
             kind = self._kind or str(models[0].get("owned_by"))
             if kind not in DIALECTS:
                 raise Incompatible(f"Its kind, {kind[:40]!r}, is unknown. Set --upstream-kind.")
-            proofs = Proofs(upstream.client, DIALECTS[kind], models[0]["id"])
+            probes = Probes(upstream.client, DIALECTS[kind], models[0]["id"])
             if upstream.dialect is None:
-                await self._admit(upstream, proofs, models)
-            await self._check_not_hung(proofs)
+                await self._admit(upstream, probes, models)
+            await self._check_not_hung(probes)
         except EndstopError as error:
             self.mark_down(upstream, error)
 
-    async def _check_not_hung(self, proofs: Proofs) -> None:
+    async def _check_not_hung(self, probes: Probes) -> None:
         """A server whose engine hangs still lists its models."""
-        last = proofs.client.token_at
+        last = probes.client.token_at
         if asyncio.get_running_loop().time() - last > min(self.timeout, _SILENT_SECONDS):
             try:
-                await proofs.enforces_grammars()
+                await probes.check_grammars()
             except (TimedOut, Overloaded):
-                if proofs.client.token_at == last:  # Otherwise it is only busy.
+                if probes.client.token_at == last:  # Otherwise it is only busy.
                     raise
 
-    async def _admit(self, upstream: Upstream, proofs: Proofs, models: list[Card]) -> None:
+    async def _admit(self, upstream: Upstream, probes: Probes, models: list[Card]) -> None:
         if retry := self._retries.pop(upstream, None):
             await stop([retry])
-        vetting = Vetting(upstream, proofs, models[0], self._tokenizers)
-        await vetting.run()
+        discovery = Discovery(upstream, probes, models[0], self._tokenizers)
+        await discovery.run()
         if self.several_keys:
-            await proofs.keeps_caches_apart()
-        upstream.models, upstream.dialect, upstream.fault = models, proofs.dialect, None
+            await probes.check_cache_salt()
+        upstream.models, upstream.dialect, upstream.fault = models, probes.dialect, None
         if upstream.lost_tokenizer:
-            self._retries[upstream] = asyncio.create_task(self._retry(upstream, vetting))
+            self._retries[upstream] = asyncio.create_task(self._retry(upstream, discovery))
 
-    async def _retry(self, upstream: Upstream, vetting: Vetting) -> None:
+    async def _retry(self, upstream: Upstream, discovery: Discovery) -> None:
         """A cache may become readable, and the hub may come back."""
         seconds = CHECK_SECONDS
         while upstream.lost_tokenizer and upstream.dialect:
             await asyncio.sleep(seconds)
             seconds = min(2 * seconds, _LONGEST_RETRY_SECONDS)
             try:
-                await vetting.find_tokenizer(retry=True)
+                await discovery.find_tokenizer(retry=True)
             except EndstopError as error:
                 self.mark_down(upstream, error)
 

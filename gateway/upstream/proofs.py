@@ -26,12 +26,12 @@ class Incompatible(BadGateway):
 
 
 @dataclass(frozen=True)
-class Proofs:
+class Probes:
     client: wire.Client
     dialect: Dialect
     model: str
 
-    async def enforces_grammars(self) -> None:
+    async def check_grammars(self) -> None:
         """Force a random number. Raises `Incompatible` if it doesn't come."""
         number, name = f"{secrets.randbelow(10**6):06d}", self.dialect.name
         chat = {"max_tokens": 16, "chat_template_kwargs": NO_THINKING}
@@ -52,7 +52,7 @@ class Proofs:
             refusal = "It gave no answer."
         raise Incompatible(f"It didn't take a grammar in the dialect of {name}: {refusal}")
 
-    async def keeps_caches_apart(self) -> None:
+    async def check_cache_salt(self) -> None:
         """Raises `Incompatible` if it reports a hit on a prompt that had another salt."""
         text = " ".join(f"{secrets.randbelow(100)}" for _ in range(_SALTED_NUMBERS))
         if await self._cached_tokens(text) < await self._cached_tokens(text):
@@ -61,7 +61,9 @@ class Proofs:
                 "Upgrade it, or turn its prefix cache off."
             )
 
-    async def passes_calls(self, syntax: Syntax, tokens: Iterable[int], as_chat: bool) -> bool:
+    async def returns_tool_calls(
+        self, syntax: Syntax, tokens: Iterable[int], as_chat: bool
+    ) -> bool:
         """Whether a forced call arrives whole. A parser of the upstream's own may take it.
 
         Some parsers look only for the marks' own `tokens`, so those are drawn wherever they can be.
@@ -74,15 +76,15 @@ class Proofs:
             prompt = ForwardedChat(_HI, fields | {"chat_template_kwargs": NO_THINKING})
         try:
             return await self._forced(replace(prompt, marks=marks_in(call)), call) == call
-        except (BadRequest, wire.TookCall):
+        except (BadRequest, wire.ToolCallIntercepted):
             return False
 
-    async def has_prompts_of(self, prompter: Prompter) -> bool:
+    async def matches_template(self, prompter: Prompter) -> bool:
         """Whether its own prompt for a chat has as many tokens as ours."""
         try:
             ours = await prompter.encode(ChatBody.model_validate({"messages": _MIXED}))
             reply = self._ask(ForwardedChat(_MIXED, {"max_tokens": 1}), None)
-            counts = [piece.usage.prompt async for piece in reply if piece.usage]
+            counts = [chunk.usage.prompt async for chunk in reply if chunk.usage]
         except BadRequest:
             return False
         return counts[-1:] == [len(ours)]
@@ -92,18 +94,18 @@ class Proofs:
         fields = self.dialect.isolated({"max_tokens": 1}, secrets.token_hex(32), several_keys=True)
         cached = 0
         with suppress(BadRequest):  # A tiny context, or a proxy that passes only chats.
-            async for piece in self._ask(ForwardedText(text, fields), None):
-                cached = max(cached, piece.usage.cached if piece.usage else 0)
+            async for chunk in self._ask(ForwardedText(text, fields), None):
+                cached = max(cached, chunk.usage.cached if chunk.usage else 0)
         return cached
 
     async def _forced(self, prompt: ForwardedPrompt, wanted: str) -> str:
         text = ""
         async with aclosing(self._ask(prompt, f"root ::= {literal(wanted)}")) as reply:
-            async for piece in reply:
-                if not wanted.startswith(text := text + piece.text):
+            async for chunk in reply:
+                if not wanted.startswith(text := text + chunk.text):
                     break
         return text
 
-    def _ask(self, prompt: ForwardedPrompt, grammar: str | None) -> wire.Pieces:
+    def _ask(self, prompt: ForwardedPrompt, grammar: str | None) -> wire.ChunkStream:
         prompt = replace(prompt, fields={"model": self.model, **prompt.fields})
-        return self.client.pieces(*self.dialect.request(prompt, grammar))
+        return self.client.stream(*self.dialect.request(prompt, grammar))

@@ -11,42 +11,44 @@ from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedTe
 from endstop.contract.stops import StopMatcher
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.upstream.dialects import NO_THINKING
-from endstop.gateway.upstream.wire import Piece, Pieces, TokenCounts
+from endstop.gateway.upstream.wire import ChunkStream, Piece, TokenCounts
 
-Ask = Callable[[ForwardedPrompt, bool], Pieces]
+Ask = Callable[[ForwardedPrompt, bool], ChunkStream]
 """It sends a prompt, with the request's grammar or without."""
 
-_UNMARKED = Thinking((), "", (), ())
+_NO_MARKERS = Thinking((), "", (), ())
 _FOR_THE_ANSWER = ("min_tokens", "stop_token_ids", "ignore_eos")
 
 
-async def split_upstream(ask: Ask, prompt: ForwardedChat, budget: int, shortest: int) -> Pieces:
+async def with_upstream_parser(
+    ask: Ask, prompt: ForwardedChat, budget: int, shortest: int
+) -> ChunkStream:
     """The upstream marks the reasoning. If that runs long, it is asked again not to think."""
-    allowance, answering = _UNMARKED.allowance(budget, shortest) or 0, False
-    async with aclosing(ask(prompt, True)) as pieces:
-        async for piece in pieces:
-            answering = answering or bool(piece.text)
-            usage = piece.usage
-            if piece.reasoning and not answering and usage and usage.completion >= allowance:
-                yield replace(piece, finish=None)
+    allowance, answering = _NO_MARKERS.allowance(budget, shortest) or 0, False
+    async with aclosing(ask(prompt, True)) as chunks:
+        async for chunk in chunks:
+            answering = answering or bool(chunk.text)
+            usage = chunk.usage
+            if chunk.reasoning and not answering and usage and usage.completion >= allowance:
+                yield replace(chunk, finish=None)
                 break
-            yield piece
+            yield chunk
         else:
             return
     variables = {**prompt.fields.get("chat_template_kwargs", {}), **NO_THINKING}
     again = replace(prompt, fields={**prompt.fields, "chat_template_kwargs": variables})
-    async with aclosing(_answer(ask, again, usage)) as pieces:
-        async for piece in pieces:
-            yield piece
+    async with aclosing(_answer(ask, again, usage)) as chunks:
+        async for chunk in chunks:
+            yield chunk
 
 
-async def split_here(
+async def with_local_parser(
     ask: Ask,
     prompt: ForwardedText,
     thinking: Thinking,
     allowance: int | None,
     prompter: Prompter,
-) -> Pieces:
+) -> ChunkStream:
     """`prompt` is token ids. The answer's prompt is that, the reasoning and its markers."""
     opening = b"".join(prompter.vocabulary.tokens[t] for t in thinking.opening).decode().lstrip()
     ids, cached, start, said = list(map(int, prompt.text)), 0, "", list[str]()
@@ -56,9 +58,9 @@ async def split_here(
         fields["max_tokens"] = len(thinking.opening) + allowance
         end, vocabulary = StopMatcher([thinking.end]), prompter.vocabulary
         special = {vocabulary.tokens[token] for token in vocabulary.special}
-        async with aclosing(ask(replace(prompt, fields=fields, stop_tokens={}), False)) as pieces:
-            async for piece in pieces:
-                text, cached = piece.text, piece.usage.cached if piece.usage else cached
+        async with aclosing(ask(replace(prompt, fields=fields, stop_tokens={}), False)) as chunks:
+            async for chunk in chunks:
+                text, cached = chunk.text, chunk.usage.cached if chunk.usage else cached
                 if not began:
                     start = (start + text).lstrip()
                     began, text = start.startswith(opening), start[len(opening) :]
@@ -66,9 +68,9 @@ async def split_here(
                         break
                 said.append(
                     end.feed(text, shown=text.encode() not in special)
-                    + (end.flush() if piece.finish else "")
+                    + (end.flush() if chunk.finish else "")
                 )
-                yield Piece(0, piece.usage, reasoning=said[-1], logprobs=piece.logprobs)
+                yield Piece(0, chunk.usage, reasoning=said[-1], logprobs=chunk.logprobs)
                 if end.match:
                     break
     added = list(thinking.header)
@@ -76,19 +78,19 @@ async def split_here(
         words = await prompter.tokenizer.encode("".join(said), add_special_tokens=False)
         added = [*thinking.opening, *words, *thinking.closing, *thinking.gap]
     before = TokenCounts(len(added), len(ids), cached)
-    async with aclosing(_answer(ask, replace(prompt, text=ids + added), before)) as pieces:
-        async for piece in pieces:
-            yield piece
+    async with aclosing(_answer(ask, replace(prompt, text=ids + added), before)) as chunks:
+        async for chunk in chunks:
+            yield chunk
 
 
-async def _answer(ask: Ask, prompt: ForwardedPrompt, before: TokenCounts) -> Pieces:
+async def _answer(ask: Ask, prompt: ForwardedPrompt, before: TokenCounts) -> ChunkStream:
     """Its budget and its counts go on from `before`."""
     fields = dict(prompt.fields)
     for name, least in (("max_tokens", 1), ("min_tokens", 0)):
         if name in fields:
             fields[name] = max(fields[name] - before.completion, least)
-    async with aclosing(ask(replace(prompt, fields=fields), True)) as pieces:
-        async for piece in pieces:
-            if piece.usage:
-                piece.usage = replace(before, completion=before.completion + piece.usage.completion)
-            yield piece
+    async with aclosing(ask(replace(prompt, fields=fields), True)) as chunks:
+        async for chunk in chunks:
+            if chunk.usage:
+                chunk.usage = replace(before, completion=before.completion + chunk.usage.completion)
+            yield chunk

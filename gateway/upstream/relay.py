@@ -11,12 +11,12 @@ from endstop.contract.errors import BadGateway, Unsatisfied
 from endstop.contract.events import UNKNOWN_TOKEN, Delta, Event, Finished, Logprob
 from endstop.contract.request import ForwardedPrompt, Request
 from endstop.contract.stops import StopMatcher
-from endstop.gateway.upstream.wire import Piece, TokenCounts, TookCall
+from endstop.gateway.upstream.wire import Piece, TokenCounts, ToolCallIntercepted
 from endstop.grammar_cache.cache import LoadedGrammar
 from endstop.grammar_cache.decode.long_numbers import numeral_after
 from endstop.grammar_cache.decode.tracking import LOST
 
-_MOST_UNSEEN_TOKENS = 8
+_MAX_HIDDEN_TOKENS = 8
 """If a constrained reply ends with more tokens than this that showed no text, they were eaten."""
 _TOKEN = re.compile(rb'[A-Za-z]{1,4}|[{}\[\]:,"]{1,2}|.', re.DOTALL)
 
@@ -26,16 +26,16 @@ def estimate_tokens(text: bytes) -> int:
     return len(_TOKEN.findall(text))
 
 
-def _by_token(piece: Piece, before: TokenCounts, drawn: int) -> Iterator[Piece]:
-    """Split a piece evenly into one for each token, so that the tokens that fit can be kept."""
-    count, size = drawn - before.completion, len(piece.text)
+def _by_token(chunk: Piece, before: TokenCounts, generated: int) -> Iterator[Piece]:
+    """Split a chunk evenly into one for each token, so that the tokens that fit can be kept."""
+    count, size = generated - before.completion, len(chunk.text)
     for index in range(count):
         yield replace(
-            piece,
+            chunk,
             usage=replace(before, completion=before.completion + index + 1),
-            text=piece.text[size * index // count : size * (index + 1) // count],
-            logprobs=piece.logprobs[index : index + 1],
-            finish=piece.finish if index == count - 1 else None,
+            text=chunk.text[size * index // count : size * (index + 1) // count],
+            logprobs=chunk.logprobs[index : index + 1],
+            finish=chunk.finish if index == count - 1 else None,
         )
 
 
@@ -43,7 +43,7 @@ class Relay:
     def __init__(
         self, request: Request[ForwardedPrompt], choice: int, grammar: LoadedGrammar | None
     ) -> None:
-        self.drawn = 0
+        self.generated = 0
         self.ended = False
         self.wants_more = True
         """False once we have ended the reply ourselves, and should disconnect from the upstream."""
@@ -70,49 +70,49 @@ class Relay:
         self._ending = shortest if self._closes else None
         """Text that would finish the document from here within the budget, if there is any."""
 
-    def take(self, piece: Piece) -> list[Event]:
+    def take(self, chunk: Piece) -> list[Event]:
         request, events = self._request, list[Event]()
-        self._usage = piece.usage or self._usage
-        if isinstance(token := piece.stop_reason, int) and token in request.prompt.stop_tokens:
+        self._usage = chunk.usage or self._usage
+        if isinstance(token := chunk.stop_reason, int) and token in request.prompt.stop_tokens:
             stop = request.prompt.stop_tokens[token]
-            piece.text = piece.text.removesuffix(stop) + stop
-        has_text = bool(piece.text or piece.reasoning)
-        drawn = piece.usage.completion if piece.usage else self.drawn + has_text
+            chunk.text = chunk.text.removesuffix(stop) + stop
+        has_text = bool(chunk.text or chunk.reasoning)
+        generated = chunk.usage.completion if chunk.usage else self.generated + has_text
         if self.ended:  # A last event may still count the end token.
-            self.drawn = max(drawn, self.drawn)
+            self.generated = max(generated, self.generated)
             return events
-        if not self._advance(piece.text, drawn):
-            if drawn - self.drawn < 2 or piece.reasoning:
+        if not self._advance(chunk.text, generated):
+            if generated - self.generated < 2 or chunk.reasoning:
                 return self._close()
-            parts = _by_token(piece, replace(self._usage, completion=self.drawn), drawn)
+            parts = _by_token(chunk, replace(self._usage, completion=self.generated), generated)
             return [event for part in parts if not self.ended for event in self.take(part)]
-        if not has_text and not piece.finish and not piece.logprobs:
+        if not has_text and not chunk.finish and not chunk.logprobs:
             return events
-        tokens, self.drawn = max(drawn - self.drawn, 0), max(drawn, self.drawn)
-        if piece.finish and request.plan and tokens > _MOST_UNSEEN_TOKENS and not has_text:
-            raise TookCall
+        tokens, self.generated = max(generated - self.generated, 0), max(generated, self.generated)
+        if chunk.finish and request.plan and tokens > _MAX_HIDDEN_TOKENS and not has_text:
+            raise ToolCallIntercepted
         self._last = perf_counter()
         self._began = self._began or self._last
-        if piece.reasoning:
+        if chunk.reasoning:
             self._reasoning_tokens += tokens
             counted = (UNKNOWN_TOKEN,) * tokens
-            events.append(Delta(self._choice, piece.reasoning, counted, piece.logprobs, True))
-        self._read += len(piece.text)
-        if not piece.reasoning:
-            self._unsent.append((self._read, tokens, piece.logprobs))
-        text = self._stops.feed(piece.text, armed=drawn > request.stops.min_tokens)
+            events.append(Delta(self._choice, chunk.reasoning, counted, chunk.logprobs, True))
+        self._read += len(chunk.text)
+        if not chunk.reasoning:
+            self._unsent.append((self._read, tokens, chunk.logprobs))
+        text = self._stops.feed(chunk.text, armed=generated > request.stops.min_tokens)
         if self._stops.match:
             self.ended, self.wants_more = True, False
             return events + self._send(text)
-        self._follow(piece)
-        return events + self._send(text) + self._end_if_over(piece)
+        self._follow(chunk)
+        return events + self._send(text) + self._end_if_over(chunk)
 
     def finished(self, last: bool) -> Finished:
         stopped = self._stopped or self._stops.match is not None
         return Finished(
             self._choice,
             "stop" if stopped and not self._closed else "length",
-            self.drawn,
+            self.generated,
             self._usage.cached,
             self._stops.match or self._stop_token,
             self._closed,
@@ -124,7 +124,7 @@ class Relay:
             closed_at=self._followed if self._closed else None,
         )
 
-    def _advance(self, text: str, drawn: int) -> bool:
+    def _advance(self, text: str, generated: int) -> bool:
         """Returns False, and stays put, if a number gets too long or no closing fits afterwards."""
         if not self._tracker:
             return True
@@ -133,7 +133,7 @@ class Relay:
             return False
         position = self._tracker.after(self._position, text.encode())
         if self._closes:
-            ending, left = self._tracker.ending(position), self._request.max_tokens - drawn
+            ending, left = self._tracker.ending(position), self._request.max_tokens - generated
             fits = ending is not None and (len(ending) <= left or estimate_tokens(ending) <= left)
             if not fits and ending is not None and self._ending is not None:
                 return False
@@ -142,11 +142,11 @@ class Relay:
         self._numeral = numeral
         return True
 
-    def _follow(self, piece: Piece) -> None:
+    def _follow(self, chunk: Piece) -> None:
         """Check the text against the grammar. Some servers silently drop one they can't parse."""
         if self._reader and self._request.plan:
-            complete = self._reader(piece.text)
-            broken = self._reader.lost or (piece.finish == "stop" and not complete)
+            complete = self._reader(chunk.text)
+            broken = self._reader.lost or (chunk.finish == "stop" and not complete)
             if broken and not self._request.plan.loosened:
                 raise BadGateway("The upstream didn't keep to the grammar.", code="grammar_ignored")
             # An upstream's grammar can't keep keys apart, and a caller's tag has no final check.
@@ -154,26 +154,26 @@ class Relay:
             if repeats and not broken and isinstance(shape, StructuralTag) and not shape.checked:
                 raise Unsatisfied("The reply has a key twice.", code="schema_unsatisfied")
 
-    def _end_if_over(self, piece: Piece) -> list[Event]:
+    def _end_if_over(self, chunk: Piece) -> list[Event]:
         request, stops = self._request, self._request.stops
-        spent = piece.finish == "length" or self.drawn > request.max_tokens
+        spent = chunk.finish == "length" or self.generated > request.max_tokens
         # When the grammar is used up and the end token is forbidden, an upstream can draw nothing.
-        stuck = stops.ignore_eos or self.drawn < stops.min_tokens
+        stuck = stops.ignore_eos or self.generated < stops.min_tokens
         at_end = bool((spent or stuck) and self._reader and self._reader.exhausted)
-        if not (at_end or spent or piece.finish):
+        if not (at_end or spent or chunk.finish):
             return []
         if spent and not at_end and self._ending is not None:
             return self._close()
-        self.ended, self.wants_more, self._stopped = True, bool(piece.finish), at_end or not spent
-        if isinstance(piece.stop_reason, int) and piece.stop_reason in stops.token_ids:
-            self._stop_token = piece.stop_reason
+        self.ended, self.wants_more, self._stopped = True, bool(chunk.finish), at_end or not spent
+        if isinstance(chunk.stop_reason, int) and chunk.stop_reason in stops.token_ids:
+            self._stop_token = chunk.stop_reason
         return self._send(self._stops.flush())
 
     def _close(self) -> list[Event]:
         """With no closing, this cuts the reply off."""
         ending = self._ending or b""
         self.ended, self.wants_more, self._closed = True, False, self._ending is not None
-        self.drawn += estimate_tokens(ending)
+        self.generated += estimate_tokens(ending)
         return self._send(self._stops.flush() + ending.decode())
 
     def _send(self, text: str) -> list[Event]:

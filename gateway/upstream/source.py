@@ -14,7 +14,7 @@ from endstop.gateway.generate.merging import merge
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.fleet import Fleet
-from endstop.gateway.upstream.reasoning import split_here, split_upstream
+from endstop.gateway.upstream.reasoning import with_local_parser, with_upstream_parser
 from endstop.gateway.upstream.relay import Relay, estimate_tokens
 from endstop.gateway.upstream.upstream import Upstream
 from endstop.grammar_cache.cache import GrammarCache, LoadedGrammar
@@ -104,24 +104,24 @@ class UpstreamSource:
         if (seed := request.sampling.seed) is not None and (choices[0] or request.attempt):
             fields["seed"] = zlib.crc32(f"{seed} {choices[0]} {request.attempt}".encode()) // 2
         prompt = await _with_budget(upstream, replace(request.prompt, fields=fields), request)
-        pieces = self._pieces(upstream, request, prompt, grammar)
+        chunks = self._chunks(upstream, request, prompt, grammar)
         relays: dict[int, Relay] = {}
         usage, last = None, 0.0
         try:
-            async with aclosing(pieces):
-                async for piece in pieces:
-                    usage, index = piece.usage or usage, piece.index or 0
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    usage, index = chunk.usage or usage, chunk.index or 0
                     if len(choices) > 1:  # A beam search's usage covers all of its beams.
-                        piece = replace(piece, usage=None)
+                        chunk = replace(chunk, usage=None)
                     if not relays:
                         yield Accepted()
                     if not 0 <= index < len(choices):
                         raise BadGateway("The upstream sent a choice that wasn't asked for.")
                     if index not in relays:
                         relays[index] = Relay(request, choices[index], grammar)
-                    relay, before, now = relays[index], relays[index].drawn, perf_counter()
-                    events = relay.take(piece)
-                    if tokens := relay.drawn - before:
+                    relay, before, now = relays[index], relays[index].generated, perf_counter()
+                    events = relay.take(chunk)
+                    if tokens := relay.generated - before:
                         if before:
                             seconds = (now - last) / tokens
                             self._metrics.observe("inter_token_latency_seconds", seconds)
@@ -144,13 +144,13 @@ class UpstreamSource:
                 end = replace(end, completion_tokens=share, prompt_tokens=usage.prompt)
             yield end
 
-    def _pieces(
+    def _chunks(
         self,
         upstream: Upstream,
         request: Request[ForwardedPrompt],
         prompt: ForwardedPrompt,
         grammar: LoadedGrammar | None,
-    ) -> wire.Pieces:
+    ) -> wire.ChunkStream:
         if not upstream.dialect:
             raise Unavailable("The upstream went out of use.")
         dialect, tracker = upstream.dialect, grammar.replies.tracker if grammar else None
@@ -158,15 +158,15 @@ class UpstreamSource:
         fields = dialect.isolated(prompt.fields, request.cache_salt, self._fleet.several_keys)
         prompt = replace(prompt, fields=fields)
 
-        def ask(prompt: ForwardedPrompt, constrained: bool) -> wire.Pieces:
+        def ask(prompt: ForwardedPrompt, constrained: bool) -> wire.ChunkStream:
             source = request.plan.source if request.plan and constrained else None
-            return upstream.client.pieces(*dialect.request(prompt, source))
+            return upstream.client.stream(*dialect.request(prompt, source))
 
         if isinstance(prompt, ForwardedChat) and not request.beam_search:
-            return split_upstream(ask, prompt, request.max_tokens, shortest)
+            return with_upstream_parser(ask, prompt, request.max_tokens, shortest)
         if isinstance(prompt, ForwardedText) and request.thinking and upstream.prompter:
             allowance = request.thinking.allowance(request.max_tokens, shortest)
-            return split_here(ask, prompt, request.thinking, allowance, upstream.prompter)
+            return with_local_parser(ask, prompt, request.thinking, allowance, upstream.prompter)
         return ask(prompt, True)
 
 

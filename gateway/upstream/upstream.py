@@ -15,8 +15,8 @@ from endstop.gateway.upstream.dialects import Dialect
 
 ANSWER_SECONDS = 10.0
 """The time that an upstream has for a call that samples no tokens."""
-_MOST_SPELLINGS = 1024
-_SHAPE_THE_PROMPT = (
+_MAX_CACHED_MARKS = 1024
+_PROMPT_FIELDS = (
     *("model", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
     *("chat_template", "chat_template_kwargs"),
 )
@@ -44,18 +44,18 @@ class Upstream:
         """The tokens that one request may hold, which may be fewer than the context."""
         self.busy = 0
         self.fault: EndstopError | None = None
-        self._spellings: dict[tuple[str, str], list[int]] = {}
+        self._mark_ids: dict[tuple[str, str], list[int]] = {}
         """By tenant and mark."""
         self._listing = asyncio.Lock()
         self._listed_at = 0.0
 
     def use(self, prompter: Prompter | None, syntax: Syntax | None) -> None:
-        self.prompter, self.syntax, self._spellings = prompter, syntax, {}
+        self.prompter, self.syntax, self._mark_ids = prompter, syntax, {}
 
     async def list_models(self) -> list[Card]:
         seconds = min(self.client.timeout, ANSWER_SECONDS)
         listing = await self.client.call("v1/models", None, seconds)
-        with wire.translated():
+        with wire.translate_errors():
             first, *others = (card | {"id": str(card["id"])} for card in listing["data"])
         return [first, *others]
 
@@ -127,17 +127,17 @@ class Upstream:
             return None
         found, tenant = {}, caller.get().tenant
         for mark in marks:
-            if (spelling := self._spellings.get((tenant, mark))) is None:
+            if (mark_ids := self._mark_ids.get((tenant, mark))) is None:
                 body = {"prompt": mark, "add_special_tokens": False}
-                if (spelling := await self._tokenize(body)) is None:
+                if (mark_ids := await self._tokenize(body)) is None:
                     return None
-                if len(self._spellings) < _MOST_SPELLINGS:
-                    self._spellings[tenant, mark] = spelling
-            found |= {spelling[0]: mark} if len(spelling) == 1 else {}
+                if len(self._mark_ids) < _MAX_CACHED_MARKS:
+                    self._mark_ids[tenant, mark] = mark_ids
+            found |= {mark_ids[0]: mark} if len(mark_ids) == 1 else {}
         return found
 
     async def _ids(self, prompt: ForwardedPrompt) -> Sequence[int] | None:
-        body = {name: prompt.fields[name] for name in _SHAPE_THE_PROMPT if name in prompt.fields}
+        body = {name: prompt.fields[name] for name in _PROMPT_FIELDS if name in prompt.fields}
         if isinstance(prompt, ForwardedChat):
             body["messages"] = prompt.messages
         elif isinstance(prompt.text, str):
@@ -147,7 +147,7 @@ class Upstream:
         if self.dialect and self.dialect.tokenizes:
             return await self._tokenize(body)
         if self.dialect and self.dialect.applies_template and "messages" in body:
-            with suppress(BadRequest, BadGateway), wire.translated():
+            with suppress(BadRequest, BadGateway), wire.translate_errors():
                 text = (await self.client.call("apply-template", body, ANSWER_SECONDS))["prompt"]
                 body = {"model": body.get("model"), "content": text, "add_special": True}
                 return await self._tokenize(body)
@@ -155,7 +155,7 @@ class Upstream:
 
     async def _tokenize(self, body: dict[str, Any]) -> list[int] | None:
         # A proxy before it may not pass this route on.
-        with suppress(BadRequest, BadGateway), wire.translated():
+        with suppress(BadRequest, BadGateway), wire.translate_errors():
             reply = await self.client.call("tokenize", body, ANSWER_SECONDS)
             return list(map(int, reply["tokens"]))
         return None

@@ -1,4 +1,4 @@
-"""What is done before an upstream is used: its proofs, its tokenizer and its settings."""
+"""What is done before an upstream is used: its probes, its tokenizer and its settings."""
 
 import asyncio
 import logging
@@ -12,12 +12,12 @@ from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.tools.syntax import Syntax, syntax_of
 from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.dialects import marks_in
-from endstop.gateway.upstream.proofs import Incompatible, Proofs
+from endstop.gateway.upstream.proofs import Incompatible, Probes
 from endstop.gateway.upstream.upstream import ANSWER_SECONDS, Card, Upstream
 
 log = logging.getLogger("gateway.upstreams")
 
-_FINDING_SECONDS = 60.0
+_LOAD_SECONDS = 60.0
 # The keys of a generation config that SGLang applies to a chat. It pays no heed to `do_sample`.
 _CHAT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -40,20 +40,20 @@ class Tokenizers:
         return self.syntax or syntax_of("hermes")
 
 
-class Vetting:
+class Discovery:
     def __init__(
-        self, upstream: Upstream, proofs: Proofs, card: Card, tokenizers: Tokenizers
+        self, upstream: Upstream, probes: Probes, card: Card, tokenizers: Tokenizers
     ) -> None:
         self._upstream = upstream
-        self._proofs = proofs
+        self._probes = probes
         self._tokenizers = tokenizers
         self._model_path = self._tokenizer_path = str(card.get("root") or card["id"])
         self._needs_sampling = False
 
     async def run(self) -> None:
         """Raises `Incompatible` if the upstream can't be used."""
-        upstream, dialect = self._upstream, self._proofs.dialect
-        await self._proofs.enforces_grammars()
+        upstream, dialect = self._upstream, self._probes.dialect
+        await self._probes.check_grammars()
         log.info("Upstream %s is %s, and enforces grammars", upstream.name, dialect.name)
         upstream.chat_sampling, upstream.most_tokens = {}, None
         if dialect.settings_route:
@@ -69,7 +69,7 @@ class Vetting:
             if retry:
                 return
             prompter, lost = None, True
-        await self._adopt(prompter, lost)
+        await self._use_tokenizer(prompter, lost)
 
     async def _read_settings(self, route: str) -> None:
         """SGLang's listing has only the served name, and its two routes sample differently."""
@@ -83,7 +83,7 @@ class Vetting:
                 route,
             )
             settings = {}
-        with wire.translated():
+        with wire.translate_errors():
             self._model_path = str(settings.get("model_path") or self._model_path)
             self._tokenizer_path = str(settings.get("tokenizer_path") or self._model_path)
             self._needs_sampling = settings.get("sampling_defaults", "model") == "model"
@@ -94,14 +94,14 @@ class Vetting:
         tokenizers, name = self._tokenizers, self._tokenizer_path
         if not (tokenizers.given or (tokenizers.search and _may_hold_files(name))):
             return None
-        async with asyncio.timeout(_FINDING_SECONDS):
+        async with asyncio.timeout(_LOAD_SECONDS):
             return await asyncio.to_thread(tokenizers.load, tokenizers.given or name)
 
-    async def _adopt(self, prompter: Prompter | None, lost: bool) -> None:
-        upstream, proofs, tokenizers = self._upstream, self._proofs, self._tokenizers
+    async def _use_tokenizer(self, prompter: Prompter | None, lost: bool) -> None:
+        upstream, probes, tokenizers = self._upstream, self._probes, self._tokenizers
         # Another template for the same model leaves the syntax that it was trained on.
         known = prompter.syntax if prompter else None
-        if prompter and not await proofs.has_prompts_of(prompter):
+        if prompter and not await probes.matches_template(prompter):
             log.warning(
                 "Upstream %s makes other prompts than the tokenizer's template does. If it has a "
                 "--chat-template or --default-chat-template-kwargs, give the sidecar the same.",
@@ -112,9 +112,9 @@ class Vetting:
             upstream.chat_sampling = await self._chat_sampling()
         upstream.use(prompter, known)
         syntax = known or tokenizers.fallback_syntax
-        tokens = await upstream.token_ids(marks_in(syntax.sample), proofs.dialect) or {}
-        upstream.eats_chat_calls = not await proofs.passes_calls(syntax, tokens, as_chat=True)
-        if prompter and not await proofs.passes_calls(syntax, tokens, as_chat=False):
+        tokens = await upstream.token_ids(marks_in(syntax.sample), probes.dialect) or {}
+        upstream.eats_chat_calls = not await probes.returns_tool_calls(syntax, tokens, as_chat=True)
+        if prompter and not await probes.returns_tool_calls(syntax, tokens, as_chat=False):
             raise Incompatible(f"It loses part of a tool call in {syntax.name}'s syntax.")
         upstream.lost_tokenizer = lost
         self._log_tools(syntax)
@@ -124,7 +124,7 @@ class Vetting:
         places = [self._model_path] * _may_hold_files(self._model_path)
         for place in dict.fromkeys([*places, self._tokenizers.given or self._tokenizer_path]):
             try:
-                async with asyncio.timeout(_FINDING_SECONDS):
+                async with asyncio.timeout(_LOAD_SECONDS):
                     found = await asyncio.to_thread(self._tokenizers.generation_config, place)
             except Exception as error:
                 log.warning("Can't read the generation config of %s: %r", place, error)

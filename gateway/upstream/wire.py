@@ -1,4 +1,4 @@
-"""Reads an upstream's replies: its events as pieces of text, and its failures as our errors."""
+"""Reads an upstream's replies: its events as chunks of text, and its failures as our errors."""
 
 import asyncio
 import json
@@ -29,14 +29,14 @@ from endstop.contract.errors import (
 from endstop.contract.events import LOWEST_LOGPROB, Logprob
 from endstop.gateway.metrics.tracing import traceparent
 
-_PASSED_ON: dict[object, type[EndstopError]] = {
+_FORWARDED_ERRORS: dict[object, type[EndstopError]] = {
     kind.status: kind for kind in (BadRequest, NotFound, TooLarge, Unsatisfied, Overloaded)
 }
-_RESENDS = 2
+_RETRIES = 2
 _LONGEST_ERROR = 65_536
 _LONGEST_EVENT = 16 * 1024 * 1024
 # vLLM's `repetition_detection` cuts a reply short, as its budget does.
-_FINISHES = {None: None, "stop": "stop", "length": "length", "repetition": "length"}
+_FINISH_REASONS = {None: None, "stop": "stop", "length": "length", "repetition": "length"}
 # Only Endstop has codes for these. The words must begin the message, which may quote a request.
 _OVERFLOW = re.compile(
     # vLLM's
@@ -60,7 +60,7 @@ _NO_MODEL = re.compile(
 )
 
 
-class TookCall(BadGateway):
+class ToolCallIntercepted(BadGateway):
     """The upstream's own parser read a call out of the reply."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class TokenCounts:
 
 @dataclass(slots=True)
 class Piece:
-    """One choice's part of an event. An event with no choices gives a piece with only `usage`."""
+    """One choice's part of an event. An event with no choices gives a chunk with only `usage`."""
 
     index: int | None
     usage: TokenCounts | None
@@ -89,11 +89,11 @@ class Piece:
     stop_reason: object = None
 
 
-Pieces = AsyncGenerator[Piece, None]
+ChunkStream = AsyncGenerator[Piece, None]
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     """Turn transport and parsing errors into ours. No message reveals an upstream's address."""
     try:
         yield
@@ -132,18 +132,18 @@ class Client:
         await self._session.close()
 
     async def call(self, path: str, body: dict[str, Any] | None, seconds: float) -> Any:
-        with self._without_address(), translated():
+        with self._without_address(), translate_errors():
             async with asyncio.timeout(seconds), await self._send(path, body) as response:
                 await _check(response)
                 return json.loads(await response.read())
 
-    async def pieces(self, path: str, body: dict[str, Any]) -> Pieces:
+    async def stream(self, path: str, body: dict[str, Any]) -> ChunkStream:
         """Stream a reply. Raises `TimedOut` if any token takes longer than `timeout` to come.
 
         Comments and empty events don't restart that timer, and the consumer's time isn't counted.
         """
         clock, seconds = asyncio.get_running_loop().time, self.timeout
-        with self._without_address(), translated():
+        with self._without_address(), translate_errors():
             async with asyncio.timeout(seconds):
                 response = await self._send(path, body)
             async with response:
@@ -151,16 +151,19 @@ class Client:
                     await _check(response)
                 if response.content_type != "text/event-stream":
                     raise BadGateway("The upstream's reply isn't a stream of events.")
-                deadline, drawn, events = clock() + seconds, 0, EventStream()
+                deadline, generated, events = clock() + seconds, 0, EventStream()
                 while True:
                     async with asyncio.timeout_at(deadline):
                         data = await response.content.readany()
                     if not data:
                         return
-                    for piece in events.feed(data):
-                        yield piece
-                        before, drawn = drawn, piece.usage.completion if piece.usage else drawn
-                        if piece.text or piece.reasoning or drawn > before:
+                    for chunk in events.feed(data):
+                        yield chunk
+                        before, generated = (
+                            generated,
+                            chunk.usage.completion if chunk.usage else generated,
+                        )
+                        if chunk.text or chunk.reasoning or generated > before:
                             self.token_at = clock()
                             deadline = self.token_at + seconds
 
@@ -186,7 +189,7 @@ class Client:
             self._session.request, method, url, json=body, headers=headers, allow_redirects=False
         )
         # llama.cpp closes a connection after a stream without saying so, and we may have reused it.
-        for _ in range(_RESENDS):
+        for _ in range(_RETRIES):
             with suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
                 return await send()
         return await send()
@@ -247,8 +250,8 @@ def _error(status: object, fields: Any) -> EndstopError:
             return _overflow(message, param)
         if _NO_MODEL.match(message):
             return NotFound(message, "model", "model_not_found")
-    if status in _PASSED_ON and (message or status == 429):
-        return _PASSED_ON[status](message or "The upstream is overloaded.", param, code)
+    if status in _FORWARDED_ERRORS and (message or status == 429):
+        return _FORWARDED_ERRORS[status](message or "The upstream is overloaded.", param, code)
     kind = Unavailable if status == 503 else TimedOut if status == 504 else BadGateway
     cause = f": {message}" if message else "."
     return kind(f"The upstream failed{f' with status {status}' if status else ''}{cause}")
@@ -275,17 +278,17 @@ def _read(event: dict[str, Any]) -> list[Piece]:
     elif timings := event.get("timings"):  # llama.cpp's
         cached = int(timings.get("cache_n", 0))
         usage = TokenCounts(int(timings["predicted_n"]), int(timings["prompt_n"]) + cached, cached)
-    return [_piece(choice, usage) for choice in event["choices"]] or [Piece(None, usage)]
+    return [_chunk(choice, usage) for choice in event["choices"]] or [Piece(None, usage)]
 
 
-def _piece(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
+def _chunk(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
     delta = choice.get("delta") or {}
     text = delta.get("content") or choice.get("text") or ""
     reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
     (text + reasoning).encode()  # Both must be text, with no lone surrogate.
     if (finish := choice.get("finish_reason")) == "tool_calls" or delta.get("tool_calls"):
-        raise TookCall
-    if finish not in _FINISHES:
+        raise ToolCallIntercepted
+    if finish not in _FINISH_REASONS:
         raise BadGateway(f"The upstream ended the reply with {str(finish)[:40]!r}.")
     return Piece(
         int(choice.get("index", 0)),
@@ -293,7 +296,7 @@ def _piece(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
         text,
         reasoning,
         _logprobs(scores) if (scores := choice.get("logprobs")) else (),
-        _FINISHES[finish],
+        _FINISH_REASONS[finish],
         choice.get("stop_reason") or choice.get("matched_stop"),
     )
 

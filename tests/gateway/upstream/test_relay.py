@@ -75,7 +75,7 @@ def test_of_a_piece_of_many_tokens_those_that_fit_are_kept():
     plan, grammar = compiled(JsonSchema('{"type": "string"}'))
     relay = Relay(Request("", PROMPT, 6, plan=plan, close=True), 0, grammar)
     deltas = relay.take(Piece(0, TokenCounts(6, 1, 0), '"abcde', finish="length"))
-    assert ("".join(delta.text for delta in deltas), relay.drawn) == ('"abcd"', 6)
+    assert ("".join(delta.text for delta in deltas), relay.generated) == ('"abcd"', 6)
 
 
 def test_what_is_too_large_to_write_is_left_to_the_check_or_refused():
