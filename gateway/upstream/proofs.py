@@ -10,8 +10,10 @@ from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedTe
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.tools.syntax import Syntax
-from endstop.gateway.upstream import wire
+from endstop.gateway.upstream.client.errors import ToolCallIntercepted
+from endstop.gateway.upstream.client.http import Client
 from endstop.gateway.upstream.dialects import NO_THINKING, Dialect, marks_in
+from endstop.gateway.upstream.wire import ChunkStream
 from endstop.grammar_cache.gbnf.writer import literal
 
 _HI = [{"role": "user", "content": "Hi"}]
@@ -27,7 +29,7 @@ class Incompatible(BadGateway):
 
 @dataclass(frozen=True)
 class Probes:
-    client: wire.Client
+    client: Client
     dialect: Dialect
     model: str
 
@@ -76,7 +78,7 @@ class Probes:
             prompt = ForwardedChat(_HI, fields | {"chat_template_kwargs": NO_THINKING})
         try:
             return await self._forced(replace(prompt, marks=marks_in(call)), call) == call
-        except (BadRequest, wire.ToolCallIntercepted):
+        except (BadRequest, ToolCallIntercepted):
             return False
 
     async def matches_template(self, prompter: Prompter) -> bool:
@@ -106,6 +108,6 @@ class Probes:
                     break
         return text
 
-    def _ask(self, prompt: ForwardedPrompt, grammar: str | None) -> wire.ChunkStream:
+    def _ask(self, prompt: ForwardedPrompt, grammar: str | None) -> ChunkStream:
         prompt = replace(prompt, fields={"model": self.model, **prompt.fields})
         return self.client.stream(*self.dialect.request(prompt, grammar))

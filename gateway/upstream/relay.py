@@ -11,7 +11,8 @@ from endstop.contract.errors import BadGateway, Unsatisfied
 from endstop.contract.events import UNKNOWN_TOKEN, Delta, Event, Finished, Logprob
 from endstop.contract.request import ForwardedPrompt, Request
 from endstop.contract.stops import StopMatcher
-from endstop.gateway.upstream.wire import Piece, TokenCounts, ToolCallIntercepted
+from endstop.gateway.upstream.client.errors import ToolCallIntercepted
+from endstop.gateway.upstream.wire import Piece, TokenCounts
 from endstop.grammar_cache.cache import LoadedGrammar
 from endstop.grammar_cache.decode.long_numbers import numeral_after
 from endstop.grammar_cache.decode.tracking import LOST

@@ -12,11 +12,11 @@ from endstop.contract.events import Accepted, Event, Health
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Request
 from endstop.gateway.generate.merging import merge
 from endstop.gateway.metrics.families import Metrics
-from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.fleet import Fleet
 from endstop.gateway.upstream.reasoning import with_local_parser, with_upstream_parser
 from endstop.gateway.upstream.relay import Relay, estimate_tokens
 from endstop.gateway.upstream.upstream import Upstream
+from endstop.gateway.upstream.wire import ChunkStream
 from endstop.grammar_cache.cache import GrammarCache, LoadedGrammar
 
 
@@ -150,7 +150,7 @@ class UpstreamSource:
         request: Request[ForwardedPrompt],
         prompt: ForwardedPrompt,
         grammar: LoadedGrammar | None,
-    ) -> wire.ChunkStream:
+    ) -> ChunkStream:
         if not upstream.dialect:
             raise Unavailable("The upstream went out of use.")
         dialect, tracker = upstream.dialect, grammar.replies.tracker if grammar else None
@@ -158,7 +158,7 @@ class UpstreamSource:
         fields = dialect.isolated(prompt.fields, request.cache_salt, self._fleet.several_keys)
         prompt = replace(prompt, fields=fields)
 
-        def ask(prompt: ForwardedPrompt, constrained: bool) -> wire.ChunkStream:
+        def ask(prompt: ForwardedPrompt, constrained: bool) -> ChunkStream:
             source = request.plan.source if request.plan and constrained else None
             return upstream.client.stream(*dialect.request(prompt, source))
 

@@ -10,7 +10,8 @@ from endstop.contract.request import ForwardedChat, ForwardedPrompt
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.protocol.callers import caller
 from endstop.gateway.tools.syntax import Syntax
-from endstop.gateway.upstream import wire
+from endstop.gateway.upstream.client.errors import translate_errors
+from endstop.gateway.upstream.client.http import Client
 from endstop.gateway.upstream.dialects import Dialect
 
 ANSWER_SECONDS = 10.0
@@ -26,7 +27,7 @@ Card = dict[str, Any]
 
 class Upstream:
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
-        self.client = wire.Client(url, key, timeout)
+        self.client = Client(url, key, timeout)
         self.name = self.client.name
         self.dialect: Dialect | None = None
         """None while the upstream is down."""
@@ -55,7 +56,7 @@ class Upstream:
     async def list_models(self) -> list[Card]:
         seconds = min(self.client.timeout, ANSWER_SECONDS)
         listing = await self.client.call("v1/models", None, seconds)
-        with wire.translate_errors():
+        with translate_errors():
             first, *others = (card | {"id": str(card["id"])} for card in listing["data"])
         return [first, *others]
 
@@ -147,7 +148,7 @@ class Upstream:
         if self.dialect and self.dialect.tokenizes:
             return await self._tokenize(body)
         if self.dialect and self.dialect.applies_template and "messages" in body:
-            with suppress(BadRequest, BadGateway), wire.translate_errors():
+            with suppress(BadRequest, BadGateway), translate_errors():
                 text = (await self.client.call("apply-template", body, ANSWER_SECONDS))["prompt"]
                 body = {"model": body.get("model"), "content": text, "add_special": True}
                 return await self._tokenize(body)
@@ -155,7 +156,7 @@ class Upstream:
 
     async def _tokenize(self, body: dict[str, Any]) -> list[int] | None:
         # A proxy before it may not pass this route on.
-        with suppress(BadRequest, BadGateway), wire.translate_errors():
+        with suppress(BadRequest, BadGateway), translate_errors():
             reply = await self.client.call("tokenize", body, ANSWER_SECONDS)
             return list(map(int, reply["tokens"]))
         return None

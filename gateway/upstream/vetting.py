@@ -10,7 +10,7 @@ from typing import Any
 from endstop.contract.errors import BadGateway, BadRequest
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.tools.syntax import Syntax, syntax_of
-from endstop.gateway.upstream import wire
+from endstop.gateway.upstream.client.errors import translate_errors
 from endstop.gateway.upstream.dialects import marks_in
 from endstop.gateway.upstream.proofs import Incompatible, Probes
 from endstop.gateway.upstream.upstream import ANSWER_SECONDS, Card, Upstream
@@ -83,7 +83,7 @@ class Discovery:
                 route,
             )
             settings = {}
-        with wire.translate_errors():
+        with translate_errors():
             self._model_path = str(settings.get("model_path") or self._model_path)
             self._tokenizer_path = str(settings.get("tokenizer_path") or self._model_path)
             self._needs_sampling = settings.get("sampling_defaults", "model") == "model"

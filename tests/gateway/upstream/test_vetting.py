@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from endstop.gateway.upstream import vetting
 from endstop.gateway.upstream.proofs import _MIXED
+from endstop.gateway.upstream.vetting import _may_hold_files
 from tests.api.caller import user
 from tests.gateway.tools.test_families import ASKING, CALLS, TOOLS, as_the_model_writes
 from tests.gateway.upstream.stand_in import StandIn, saying, sidecar
@@ -119,6 +119,6 @@ def test_sglang_that_is_told_to_use_openais_defaults_gets_none_of_the_models(fle
 def test_a_tokenizer_is_expected_on_the_hub_and_in_a_folder_even_one_that_cannot_be_read(tmp_path):
     (unreadable := tmp_path / "loop").symlink_to(unreadable)  # No mode would keep root out.
     for name in ("org/model", tmp_path, unreadable):
-        assert vetting._may_hold_files(str(name))
+        assert _may_hold_files(str(name))
     for name in ("org/model-GGUF:Q4_K_M", tmp_path / "absent", "./absent", "smol"):
-        assert not vetting._may_hold_files(str(name))
+        assert not _may_hold_files(str(name))

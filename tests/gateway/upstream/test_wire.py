@@ -5,7 +5,7 @@ import json
 import pytest
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.upstream import wire
+from endstop.gateway.upstream.wire import EventStream
 
 # Besides CR and LF, `str.splitlines` splits at these. An event stream doesn't.
 SEPARATORS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"
@@ -19,7 +19,7 @@ def data_line(text):
 
 def texts(stream, size):
     """What is read from a stream that arrives `size` bytes at a time."""
-    body, events = stream.encode(), wire.EventStream()
+    body, events = stream.encode(), EventStream()
     chunks = (body[start : start + size] for start in range(0, len(body), size))
     return [piece.text for chunk in chunks for piece in events.feed(chunk)]
 
