@@ -15,14 +15,8 @@ from prometheus_client.core import (
     Metric,
 )
 
-from endstop.contract.stats import SECONDS_BUCKETS, WorkerStats
-from endstop.gateway.metrics.families import (
-    FAMILIES,
-    MetricFamily,
-    Series,
-    Snapshot,
-    worker_snapshot,
-)
+from endstop.contract.stats import SECONDS_BUCKETS, Durations, WorkerStats
+from endstop.gateway.metrics.families import FAMILIES, MetricFamily, Series, Snapshot
 from endstop.gateway.protocol.callers import ANYONE, Caller
 
 GAUGE_STALE_SECONDS = 10.0
@@ -58,7 +52,7 @@ class Aggregator:
         self._report(("gateway", name), snapshot)
 
     def report_worker(self, name: str, stats: WorkerStats) -> None:
-        self._report(("worker", name), worker_snapshot(stats))
+        self._report(("worker", name), _worker_snapshot(stats))
 
     def report_upstream(self, number: int, address: str, gauges: dict[str, float]) -> None:
         self._report(reporter := ("upstream", f"upstream-{number}"), Snapshot({}, gauges))
@@ -109,3 +103,31 @@ class Aggregator:
                 private = last.private_label if reader.reads_all_metrics else None
                 metric.add_metric((private or replica,), last.gauges[name])
         return metric
+
+
+def _worker_snapshot(stats: WorkerStats) -> Snapshot:
+    return Snapshot(
+        {
+            ("prompt_tokens", (), None): stats.prompt_tokens,
+            ("generation_tokens", (), None): stats.generation_tokens,
+            ("prefix_cache_hits", (), None): stats.prefix_hit_tokens,
+            ("spec_decode_num_draft_tokens", (), None): stats.draft_tokens,
+            ("spec_decode_num_accepted_tokens", (), None): stats.accepted_draft_tokens,
+            ("num_preemptions", (), None): stats.preemptions,
+            **_histogram_series("inter_token_latency_seconds", stats.inter_token),
+            **_histogram_series("grammar_mask_seconds", stats.mask),
+        },
+        {
+            "num_requests_running": stats.running,
+            "num_requests_waiting": stats.waiting,
+            "num_sequences_running": stats.sequences,
+            "kv_cache_usage_perc": stats.kv_usage,
+        },
+    )
+
+
+def _histogram_series(family: str, durations: Durations) -> dict[Series, float]:
+    buckets: dict[Series, float] = {
+        (family, (), bucket): count for bucket, count in enumerate(durations.counts) if count
+    }
+    return buckets | {(family, (), None): durations.seconds}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from endstop.contract.stats import SECONDS_BUCKETS, Durations, WorkerStats
+from endstop.contract.stats import SECONDS_BUCKETS
 
 
 @dataclass(frozen=True)
@@ -89,31 +89,3 @@ class Metrics:
 
     def snapshot(self) -> Snapshot:
         return Snapshot(dict(self._totals), {"num_requests_in_flight": self.in_flight})
-
-
-def worker_snapshot(stats: WorkerStats) -> Snapshot:
-    return Snapshot(
-        {
-            ("prompt_tokens", (), None): stats.prompt_tokens,
-            ("generation_tokens", (), None): stats.generation_tokens,
-            ("prefix_cache_hits", (), None): stats.prefix_hit_tokens,
-            ("spec_decode_num_draft_tokens", (), None): stats.draft_tokens,
-            ("spec_decode_num_accepted_tokens", (), None): stats.accepted_draft_tokens,
-            ("num_preemptions", (), None): stats.preemptions,
-            **_histogram("inter_token_latency_seconds", stats.inter_token),
-            **_histogram("grammar_mask_seconds", stats.mask),
-        },
-        {
-            "num_requests_running": stats.running,
-            "num_requests_waiting": stats.waiting,
-            "num_sequences_running": stats.sequences,
-            "kv_cache_usage_perc": stats.kv_usage,
-        },
-    )
-
-
-def _histogram(family: str, durations: Durations) -> dict[Series, float]:
-    buckets: dict[Series, float] = {
-        (family, (), bucket): count for bucket, count in enumerate(durations.counts) if count
-    }
-    return buckets | {(family, (), None): durations.seconds}

@@ -8,13 +8,10 @@ from endstop.contract.errors import BadRequest
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn, tool_call
 from endstop.gateway.prepare.chat.pairing import paired
 from endstop.gateway.protocol.messages import Message
-from endstop.gateway.protocol.parsing import MAX_CONTAINERS, parse_json
+from endstop.gateway.protocol.parsing import parse_json
 from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import Syntax
 
-MAX_PAST_CALLS = 20_000
-TOO_LONG = "context_length_exceeded"
-"""The code of an error that a shorter conversation would avoid."""
 BRIDGE: Turn = {"role": "assistant", "content": "OK."}
 """It goes between a tool's result and a user's message, where the roles must alternate."""
 
@@ -23,18 +20,8 @@ def tool_definitions(tools: Sequence[Tool]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": tool.function.as_given} for tool in tools]
 
 
-def check_past_calls(messages: Sequence[Message]) -> None:
-    """Their arguments are JSON inside strings, which the limits on a body don't see."""
-    texts = [call.function.arguments for message in messages for call in message.tool_calls]
-    if len(texts) > MAX_PAST_CALLS:
-        raise BadRequest(f"The messages have over {MAX_PAST_CALLS} calls.", "messages", TOO_LONG)
-    if sum(text.count("[") + text.count("{") for text in texts) > (limit := 4 * MAX_CONTAINERS):
-        raise BadRequest(f"Past calls' arguments have over {limit} brackets.", "messages", TOO_LONG)
-
-
 def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
     """The caller's messages, as transformers takes them. They hold no marks of ours."""
-    check_past_calls(messages)
     turns: list[Turn] = []
     names: dict[str, str] = {}
     for message in paired(messages):

@@ -7,13 +7,7 @@ from typing import Any, Literal
 from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn, tool_call
-from endstop.gateway.prepare.chat.conversation import (
-    BRIDGE,
-    adapted,
-    check_past_calls,
-    read_turns,
-    tool_definitions,
-)
+from endstop.gateway.prepare.chat.conversation import BRIDGE, adapted, read_turns, tool_definitions
 from endstop.gateway.prepare.chat.pairing import paired
 from endstop.gateway.prepare.chat.reasoning import MARKERS, Markers
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
@@ -83,7 +77,6 @@ class MistralTemplate:
     def _read(
         self, messages: Sequence[Message], tools: Sequence[Tool]
     ) -> tuple[list[Turn], list[Any], int]:
-        check_past_calls(messages)
         has_tools = tools or any(each.tool_calls or each.role == "tool" for each in messages)
         if has_tools and self.is_fallback:
             given = read_turns(messages, self.syntax), tool_definitions(tools)

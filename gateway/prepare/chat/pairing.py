@@ -9,7 +9,11 @@ from dataclasses import dataclass, field
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.messages import Message, PastCall
+from endstop.gateway.protocol.parsing import MAX_CONTAINERS
 
+MAX_PAST_CALLS = 20_000
+TOO_LONG = "context_length_exceeded"
+"""The code of an error that a shorter conversation would avoid."""
 _NO_RESULT = Message.model_validate({"role": "tool", "content": "(No result was given.)"})
 
 
@@ -36,6 +40,7 @@ class _Turn:
 
 def paired(messages: Sequence[Message]) -> Sequence[Message]:
     """The messages for the prompt. Those that are in order already stay as they are."""
+    _check_past_calls(messages)
     if not any(message.role == "tool" for message in messages):
         return messages
     turns, unmatched = _match_by_id(messages)
@@ -51,6 +56,15 @@ def paired(messages: Sequence[Message]) -> Sequence[Message]:
         else:
             turn.strays.append(result)
     return [message for turn in turns for message in _shown(turn)]
+
+
+def _check_past_calls(messages: Sequence[Message]) -> None:
+    """Their arguments are JSON inside strings, which the limits on a body don't see."""
+    texts = [call.function.arguments for message in messages for call in message.tool_calls]
+    if len(texts) > MAX_PAST_CALLS:
+        raise BadRequest(f"The messages have over {MAX_PAST_CALLS} calls.", "messages", TOO_LONG)
+    if sum(text.count("[") + text.count("{") for text in texts) > (limit := 4 * MAX_CONTAINERS):
+        raise BadRequest(f"Past calls' arguments have over {limit} brackets.", "messages", TOO_LONG)
 
 
 def _match_by_id(messages: Sequence[Message]) -> tuple[list[_Turn], list[tuple[int, _Turn]]]:
