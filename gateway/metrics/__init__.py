@@ -1,1 +1,1 @@
-"""Prometheus metrics, and each call's token usage."""
+"""Prometheus metrics, each request's token usage, and OpenTelemetry traces."""

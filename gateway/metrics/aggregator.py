@@ -32,7 +32,7 @@ class _LastReport:
     gauges: dict[str, float] = field(default_factory=dict)
     received_at: float = 0.0
     private_label: str | None = None
-    """What stands for the reporter's name before a reader of all metrics."""
+    """The label shown in place of the reporter's name to a caller who may read all metrics."""
 
 
 class Aggregator:
@@ -45,7 +45,7 @@ class Aggregator:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._totals: defaultdict[Series, float] = defaultdict(float)
-        # Least recently heard first. A silent reporter is kept while there is room: it may return.
+        # This is an LRU. A silent reporter is kept while there is room, since it may return.
         self._last_reports: OrderedDict[tuple[str, str], _LastReport] = OrderedDict()
 
     def report_gateway(self, name: str, snapshot: Snapshot) -> None:
@@ -59,7 +59,7 @@ class Aggregator:
         self._last_reports[reporter].private_label = address
 
     def render(self, reader: Caller = ANYONE) -> bytes:
-        """Prometheus's text format, with only the keys and addresses that `reader` may see."""
+        """Render the text format, with only the keys and addresses that `reader` may see."""
         build = {"counter": self._counter, "histogram": self._histogram, "gauge": self._gauge}
         metrics = [build[family.kind](reader, name, family) for name, family in FAMILIES.items()]
         collector: Any = SimpleNamespace(collect=lambda: metrics)

@@ -18,25 +18,21 @@ class MetricFamily:
     """Label values that are exported as 0 from the start, so that rate() sees the first event."""
 
 
-# Without the prefix, or a counter's "_total". The names are vLLM's where it has one.
+# The names are vLLM's where it has one. They omit the prefix and a counter's "_total".
 FAMILIES = {
     "prompt_tokens": MetricFamily("counter", "Prompt tokens, cached ones included."),
-    "generation_tokens": MetricFamily("counter", "Tokens drawn."),
+    "generation_tokens": MetricFamily("counter", "Generated tokens."),
     "prefix_cache_hits": MetricFamily("counter", "Prompt tokens that came from the prefix cache."),
-    "spec_decode_num_draft_tokens": MetricFamily("counter", "Guessed tokens that a pass verified."),
-    "spec_decode_num_accepted_tokens": MetricFamily("counter", "Guessed tokens that were right."),
-    "num_preemptions": MetricFamily(
-        "counter", "Sequences that gave up their pages to be recomputed."
-    ),
+    "spec_decode_num_draft_tokens": MetricFamily("counter", "Draft tokens that were verified."),
+    "spec_decode_num_accepted_tokens": MetricFamily("counter", "Draft tokens that were accepted."),
+    "num_preemptions": MetricFamily("counter", "Sequences preempted for lack of KV pages."),
     "inter_token_latency_seconds": MetricFamily("histogram", "The time between a choice's tokens."),
-    "grammar_mask_seconds": MetricFamily(
-        "histogram", "Time on grammars in each step that had one."
-    ),
+    "grammar_mask_seconds": MetricFamily("histogram", "A constrained step's time on grammars."),
     "num_requests_running": MetricFamily("gauge", "Requests in a worker's batch."),
     "num_requests_waiting": MetricFamily("gauge", "Requests in a worker's queue."),
     "num_sequences_running": MetricFamily("gauge", "The size of a worker's batch."),
-    "kv_cache_usage_perc": MetricFamily("gauge", "The share of KV pages held, 0 to 1."),
-    "num_requests_in_flight": MetricFamily("gauge", "Requests that a gateway holds."),
+    "kv_cache_usage_perc": MetricFamily("gauge", "The fraction of KV pages in use, 0 to 1."),
+    "num_requests_in_flight": MetricFamily("gauge", "Requests open at a gateway."),
     "upstream_up": MetricFamily("gauge", "Whether a sidecar uses this upstream."),
     "http_requests": MetricFamily("counter", "Requests that have ended.", ("route", "status")),
     "request_success": MetricFamily(
@@ -56,25 +52,25 @@ FAMILIES = {
     "grammar_compile_seconds": MetricFamily("histogram", "The time to plan and compile a grammar."),
     "early_closes": MetricFamily("counter", "Choices that were closed to fit their budget."),
     "constrained_cutoffs": MetricFamily("counter", "Constrained choices that were cut off."),
-    "redraws": MetricFamily("counter", "Choices drawn again after they failed the final check."),
+    "redraws": MetricFamily("counter", "Choices resampled after they failed the final check."),
     "key_requests": MetricFamily("counter", "Requests that have ended, by key.", ("key", "status")),
     "key_prompt_tokens": MetricFamily("counter", "Prompt tokens in `usage`, by key.", ("key",)),
-    "key_generation_tokens": MetricFamily("counter", "Tokens drawn in `usage`, by key.", ("key",)),
+    "key_generation_tokens": MetricFamily("counter", "Output tokens in `usage`, by key.", ("key",)),
 }
 
 Series = tuple[str, tuple[str, ...], int | None]
-"""A family, its label values, and a histogram's bucket. None is a count, or a histogram's sum."""
+"""(family, label values, bucket). The bucket is None for a counter and for a histogram's sum."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
     totals: dict[Series, float]
-    """Since the reporter started."""
+    """The totals since the reporter started."""
     gauges: dict[str, float]
 
 
 class Metrics:
-    """Use it from the gateway's event loop only."""
+    """One gateway's counts. They have no lock, so only its event loop may update them."""
 
     def __init__(self) -> None:
         self.in_flight = 0

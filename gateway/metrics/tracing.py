@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. They hold counts and our own words, and never a caller's text."""
+"""OpenTelemetry spans. A span holds counts and fixed names, and never a caller's text."""
 
 import os
 from collections.abc import AsyncGenerator, Iterator, Mapping
@@ -17,13 +17,13 @@ from endstop.contract.request import PromptT, Request
 SpanKind = Literal["INTERNAL", "SERVER", "CLIENT"]
 
 traceparent: ContextVar[str] = ContextVar("traceparent", default="")
-"""The span that the running task works for. It is empty unless tracing is on."""
+"""The W3C traceparent of the running task's span, or "" if tracing is off."""
 
 _provider: Any = None
 
 
 def start_tracing(endpoint: str | None) -> None:
-    """Once in a process. The SDK's own variables, such as OTEL_TRACES_SAMPLER, apply."""
+    """Call this once in a process. The SDK's own variables, such as OTEL_TRACES_SAMPLER, apply."""
     global _provider
     if not endpoint:
         return
@@ -42,7 +42,7 @@ def flush_traces() -> None:
 
 
 def _exporter(endpoint: str) -> Any:
-    """gRPC or HTTP, as OpenTelemetry's variables say, or else as the address suggests."""
+    """Choose gRPC or HTTP by OpenTelemetry's variables, or else by the endpoint's address."""
     url = urlsplit(endpoint if "://" in endpoint else f"grpc://{endpoint}")
     suggested = "grpc" if url.scheme == "grpc" or url.netloc.endswith(":4317") else "http"
     variables = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
@@ -60,9 +60,9 @@ class SpanNotes:
     traceparent: str = ""
     attributes: dict[str, Any] = field(default_factory=dict)
     events: dict[str, int] = field(default_factory=dict)
-    """When each happened, in nanoseconds."""
+    """The time of each event, in nanoseconds since the epoch."""
     error: str | None = None
-    """Its kind. Its message may quote the caller."""
+    """The error's code or class. Its message is left out, since that may quote the caller."""
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def span(
     kind: SpanKind = "INTERNAL",
     attributes: Mapping[str, str] | None = None,
 ) -> Iterator[SpanNotes]:
-    """`parent` is a traceparent, by default the running task's. A sampler sees `attributes`."""
+    """`parent` is a traceparent, by default the running task's. Trace samplers see `attributes`."""
     if not _provider:
         yield SpanNotes()
         return
@@ -111,7 +111,7 @@ def working_for(notes: SpanNotes) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TracedSource(Generic[PromptT]):
-    """A span for each request to a `TokenSource`. Only the server's span counts tokens."""
+    """Wraps each request to a `TokenSource` in a span. Token usage goes on the HTTP span only."""
 
     source: TokenSource[PromptT]
     name: str

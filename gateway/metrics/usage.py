@@ -12,7 +12,7 @@ class UsageCounter:
     prompt_tokens: int
     """Each prompt counts once, however many choices or redraws share it."""
     first_token_at: float | None = None
-    """By `time.monotonic`."""
+    """A reading of `time.monotonic`."""
     finished: list[Finished] = field(default_factory=list)
     redraws: int = 0
     _discarded: int = 0
@@ -37,7 +37,7 @@ class UsageCounter:
         self._estimate_first_token(end)
 
     def discard(self, end: Finished) -> None:
-        """Count a draw that the caller never sees."""
+        """Count the tokens of an attempt that the caller never sees."""
         self._discarded += end.completion_tokens + end.searched_tokens
         self._reasoning += end.reasoning_tokens
         self._estimate_first_token(end)

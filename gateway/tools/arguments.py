@@ -1,4 +1,4 @@
-"""A call's arguments in each style, read into JSON as they arrive, and written from it."""
+"""Converts a call's arguments from a model's own style to JSON as they stream, and back."""
 
 import json
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ def read_arguments(style: ArgumentStyle, types: Types, text: Scanner, out: Sink)
 
 
 def _json(text: Scanner, out: Sink) -> Reading[None]:
-    """An object or a list."""
+    """Copy one JSON object or array to `out`."""
     depth, in_string = 0, False
     while True:
         mark = (yield from text.until(_ESCAPE_OR_QUOTE if in_string else _BRACKET_OR_QUOTE, out))[0]
@@ -73,7 +73,7 @@ def _tagged(style: TaggedStyle, types: Types, text: Scanner, out: Sink) -> Readi
 
 
 def _may_be_other(start: str, allowed: tuple[str, ...]) -> bool:
-    """Whether a value that starts so might be no string. If not, it can be streamed."""
+    """Whether a value with this start might not be a string. A sure string can be streamed."""
     literals = (*PYTHON_LITERALS, *PYTHON_LITERALS.values(), *"{[-0123456789")
     return allowed != ("string",) and start.startswith(literals)
 
@@ -84,7 +84,7 @@ def _is_other(value: str, allowed: tuple[str, ...]) -> bool:
     if {"{": "object", "[": "array"}.get(value[:1]) not in allowed:
         return value in allowed and value in PYTHON_LITERALS.values()
     try:
-        json.loads(value, parse_constant=int)  # NaN is no integer, so it raises.
+        json.loads(value, parse_constant=int)  # int() raises on NaN and Infinity.
     except (ValueError, RecursionError):
         return False
     return True
@@ -114,7 +114,7 @@ def _bare(style: BareKeyStyle, text: Scanner, out: Sink) -> Reading[None]:
 
 
 def write_arguments(style: ArgumentStyle, arguments: str) -> str:
-    """`arguments` is JSON. Unless the style is too, it must be an object."""
+    """`arguments` is JSON text, and must be an object unless the style is plain JSON."""
     if isinstance(style, BareKeyStyle):
         return _write_bare(json.loads(arguments), style.quote)
     if not isinstance(style, TaggedStyle):

@@ -17,7 +17,7 @@ class Call:
     id: str
     name: str
     arguments: str = ""
-    """In JSON, whatever the model's own style."""
+    """The arguments so far as JSON, whatever style the model writes."""
     whole: bool = False
 
     def add(self, text: str) -> None:
@@ -35,7 +35,7 @@ class CallParser:
         self._reading = self._reply()
 
     def feed(self, text: str) -> str:
-        """Add to `calls`, and return the text that is now known to be no part of one."""
+        """Update `calls`, and return the text that is now known to be outside any call."""
         self._text.feed(text)
         next(self._reading)
         content = "".join(self._content)
@@ -43,7 +43,7 @@ class CallParser:
         return content
 
     def end(self, cut_off: bool) -> tuple[str, bool]:
-        """The text that was still held, and whether a call was begun and not finished."""
+        """Return the text that was held back, and whether a call was begun and not finished."""
         syntax, held = self._tools.syntax, self._text.held
         if self.calls:
             rest = "".join(self._after_call) + held
@@ -65,7 +65,7 @@ class CallParser:
         yield from text.until(_NEVER, self._content.append)
 
     def _text_before_calls(self) -> Reading[str | None]:
-        """It returns the first call's name, or None if all the rest is text."""
+        """Return the first call's name, or None if the rest of the reply is text."""
         tools, text, syntax = self._tools, self._text, self._tools.syntax
         # Templates put line breaks of their own between text and a call.
         head = self._head(syntax.opening, r"\n{0,2}")
@@ -89,7 +89,7 @@ class CallParser:
                 return None
 
     def _head(self, start: Mark, before: str = "") -> regex.Pattern[str]:
-        """All up to a call's arguments. Group 1 is its name."""
+        """Build the pattern of a call up to its arguments. Group 1 is the tool's name."""
         middle = self._tools.syntax.middle.pattern
         return regex.compile(rf"{before}(?:{start.pattern})([\w.:/-]++)(?:{middle})(?=[{{<])")
 

@@ -1,4 +1,4 @@
-"""Text that arrives in pieces, for parsers that are written as generators."""
+"""A buffer of streamed text, for incremental parsers that are written as generators."""
 
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -7,7 +7,7 @@ import regex
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
-"""It yields whenever it needs more text, and returns what it has read."""
+"""A parser that yields whenever it needs more text, and returns what it has read."""
 Sink = Callable[[str], object]
 
 
@@ -18,7 +18,7 @@ class Scanner:
 
     @property
     def held(self) -> str:
-        """What has arrived and hasn't been read."""
+        """The text that has arrived and hasn't been read."""
         return self._text[self._position :]
 
     def feed(self, text: str) -> None:

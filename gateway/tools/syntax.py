@@ -1,4 +1,4 @@
-"""How each family of models writes a call, and which family a chat template is of."""
+"""Each model family's syntax for tool calls, and its detection from a chat template."""
 
 import hashlib
 import re
@@ -12,11 +12,11 @@ from endstop.gateway.tools.arguments import write_arguments
 
 @dataclass(frozen=True)
 class Channels:
-    """The headers of a family in which text, too, is a message to a channel."""
+    """The headers of a family, such as gpt-oss, that addresses plain text to a channel too."""
 
     answer: Mark
     preamble: str
-    """It opens text that comes before a call."""
+    """The header of text that comes before a call."""
     after_preamble: str
 
 
@@ -29,7 +29,7 @@ class Syntax:
 
     name: str
     triggers: tuple[str, ...]
-    """In free text, these commit the model to a call."""
+    """The strings that, in free text, commit the model to a call."""
     opening: Mark
     middle: Mark
     separator: Mark | None
@@ -38,10 +38,10 @@ class Syntax:
     style: str = "json"
     """One of `ARGUMENT_STYLES`."""
     unmarked: bool = False
-    """A call may have no trigger. Text is then free until it has a tool's name and `middle`."""
+    """True if a call needs no trigger. Text is then free until a tool's name and `middle`."""
     channels: Channels | None = None
     short_ids: bool = False
-    """Its template refuses a call's id unless that is nine letters or digits."""
+    """True if the family's template accepts only call ids of nine letters or digits."""
     follows_text: bool = True
     """False if the family's template can't hold text and a call in one turn."""
 
@@ -49,7 +49,7 @@ class Syntax:
         return self.shown_id(f"call_{secrets.token_hex(12)}")
 
     def shown_id(self, given: str) -> str:
-        """A call's id in a form that the template takes."""
+        """Convert a call's id to a form that the template accepts."""
         if self.short_ids and not re.fullmatch("[A-Za-z0-9]{9}", given):
             return hashlib.sha256(given.encode()).hexdigest()[:9]
         return given
@@ -63,7 +63,7 @@ class Syntax:
 
     @property
     def sample(self) -> str:
-        """A text that has all of its marks."""
+        """A text that contains every marker of this syntax."""
         calls = self.write([("f", '{"a": "b"}')] * 2)
         return " ".join((calls, *self.triggers, self.channels.answer.text if self.channels else ""))
 
@@ -81,7 +81,7 @@ _LISTED_ID = f'(?:, "id": "{_MISTRAL_ID}")?'
 
 
 def _json_list(name: str, triggers: tuple[str, ...], end: str) -> Syntax:
-    """A JSON list of calls after one of the triggers."""
+    """Build the syntax of a family that writes a JSON list of calls after a trigger."""
     any_trigger = "|".join(re.escape(trigger.removesuffix("[")) for trigger in triggers)
     return Syntax(
         name,
@@ -205,7 +205,7 @@ PHI = _json_list("phi4_mini_json", ("<|tool_call|>", "functools["), "<|/tool_cal
 GRANITE = _json_list("granite", ("<|tool_call|>", "<tool_call>"), "")
 NEMOTRON = _json_list("nemotron_json", ("<TOOLCALL>",), "</TOOLCALL>")
 
-# Each syntax, after the texts that its templates have. The first that fits is taken.
+# A template has the first syntax whose strings all appear in its source.
 _SIGNS: list[tuple[tuple[str, ...], Syntax]] = [
     (("[TOOL_CALLS]", "[ARGS]"), MISTRAL_ARGS),
     (("[TOOL_CALLS]",), MISTRAL_LIST),
@@ -230,7 +230,7 @@ def syntax_in(template: str) -> Syntax | None:
 
 
 def syntax_of(family: ToolCallFamily, template: str = "") -> Syntax:
-    """Where a family's versions differ, the template says which this is."""
+    """Look a syntax up by --tool-call-parser. The template chooses among a family's versions."""
     found = syntax_in(template)
     named = [syntax for _, syntax in _SIGNS if syntax.name == family]
     relatives = {"glm45": GLM47, "glm47": GLM45, "deepseek_v3": DEEPSEEK_V31, "granite": HERMES}

@@ -31,11 +31,11 @@ class Toolset:
     required: bool
     several: bool
     answer: Shape | None = None
-    """What a reply that makes no call must be. With None, text is free until a call opens."""
+    """The constraint on a reply that makes no call. With None, text is free until a call opens."""
     grammars: Mapping[str, str] = field(default_factory=dict)
-    """For each tool whose one argument is a string in a Lark grammar, that grammar."""
+    """The Lark grammar of each tool whose one argument is a string that must match a grammar."""
     value_types: Mapping[str, ValueTypes] = field(default_factory=dict)
-    """From the plan of its tag."""
+    """The JSON types of each tool's arguments, which the compiled plan of `tag()` gives."""
 
     def types_of(self, name: str) -> Types:
         return dict(self.value_types.get(_title(name), ()))
@@ -48,7 +48,7 @@ class Toolset:
             return self
         if not isinstance(answer, JsonSchema | Regex | Literals):
             raise BadRequest(
-                f"Beside tools, {param} must be a schema, a regex or a choice. "
+                f"In a request with tools, {param} must be a schema, a regex or a choice. "
                 'With tool_choice "none" it can be any constraint.',
                 param,
             )
@@ -108,12 +108,12 @@ class Toolset:
 
 
 def read_tools(body: ToolsBody, syntax: Syntax) -> Toolset | None:
-    """None if the reply can make no call."""
+    """Return the calls that a request allows, or None if it allows none."""
     schemas: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(body.tools):
         name, param = tool.function.name, f"tools[{index}].function"
         if name in schemas:
-            raise BadRequest(f"Two tools are named {name}.", f"{param}.name")
+            raise BadRequest(f"Two tools are named {name}. Rename one.", f"{param}.name")
         schemas[name] = _arguments(tool.function.parameters, f"{param}.parameters")
 
     choice, several = body.tool_choice, body.parallel_tool_calls and syntax.separator is not None
@@ -141,9 +141,9 @@ def _title(name: str) -> str:
 def _arguments(parameters: dict[str, Any], param: str) -> dict[str, Any]:
     kinds = parameters.get("type", "object")
     if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
-        raise BadRequest(f"{param} must describe an object.", param)
+        raise BadRequest(f"{param} must be a JSON Schema of type object.", param)
     given = {keyword: value for keyword, value in parameters.items() if value is not None}
-    # Anywhere else, empty `properties` leave an object free-form.
+    # Only at a tool's root do empty `properties` mean no keys. A nested object stays free-form.
     lists_none = parameters.get("properties", True) in (None, {}, [])
     if not given or (lists_none and all(given.get(k, False) in (False, []) for k in _OTHER_KEYS)):
         return _NO_ARGUMENTS

@@ -16,7 +16,7 @@ from endstop.gateway.protocol.unsupported import REQUEST_FIELDS
 from endstop.gateway.upstream.extensions import KNOWN_FIELDS, Extensions
 from endstop.gateway.upstream.media import MediaGuard
 
-# These are sent as they came, unless they have their default value.
+# These fields are forwarded to the upstream unchanged, unless they have their default value.
 _FORWARDED = frozenset(
     {
         *("model", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
@@ -28,20 +28,20 @@ _FORWARDED = frozenset(
         "reasoning_effort",
     }
 )
-# These would give an upstream an address to call or another caller's state to go on from, or
-# change the reply in ways that we can't see.
+# These fields would give an upstream an address to call, resume another caller's session, or
+# change the reply in ways that the sidecar can't see.
 _NEVER_FORWARDED = frozenset(
     {
         *("bootstrap_host", "bootstrap_port", "bootstrap_room", "session_params"),
         *("n_cmpl", "response_fields", "stream_reasoning"),
     }
 )
-# An upstream has one space of these names for all its callers.
+# An upstream shares these ids among all its callers, so the sidecar scopes them by tenant.
 _IDS = ("session_id", "request_id", "rid")
 
 
 class _Extensions(Body):
-    """Fields that our own engine refuses but an upstream may take. Unknown fields go there too."""
+    """Fields that our engine refuses but an upstream may accept. They are forwarded."""
 
     allowed_token_ids: Any = None
     bad_words: Any = None
@@ -86,7 +86,7 @@ class SidecarCompletionBody(CompletionBody, _Extensions):
 
 
 def forwarded(body: GenerationBody, media: MediaGuard) -> dict[str, Any]:
-    """The fields that go upstream unchanged. Stops, constraints and the prompt are not included."""
+    """Return the fields to forward, which exclude stop strings, constraints and the prompt."""
     unknown = body.model_extra or {}
     # The other route's own fields mean nothing on this one.
     ours = ChatBody.model_fields.keys() | CompletionBody.model_fields.keys()
@@ -99,7 +99,7 @@ def forwarded(body: GenerationBody, media: MediaGuard) -> dict[str, Any]:
         k: v for k, v in named.items() if k not in unknown
     }
     for name in named.keys() & REQUEST_FIELDS.keys():
-        if named[name] in REQUEST_FIELDS[name]:  # It asks for nothing, so no upstream can lack it.
+        if named[name] in REQUEST_FIELDS[name]:  # A neutral value needs no upstream's support.
             del fields[name]
     fields = media.fields(fields, known=named.keys() | KNOWN_FIELDS)
     if caller.get().tenant:
@@ -114,7 +114,7 @@ def forwarded(body: GenerationBody, media: MediaGuard) -> dict[str, Any]:
 def ignored(
     body: GenerationBody, upstreams: Collection[Extensions], in_chat: bool
 ) -> tuple[str, ...]:
-    """The fields that aren't ours, and that one of the upstreams doesn't have on this route."""
+    """Name the extension fields that at least one of the upstreams ignores on this route."""
     given = {name: getattr(body, name) for name in _Extensions.model_fields}
     names = (
         name

@@ -25,7 +25,7 @@ _ONLY_VLLM = (
 
 
 def marks_in(text: str) -> tuple[str, ...]:
-    """The parts of a text that look like special tokens."""
+    """Find the parts of a text that look like special tokens."""
     return tuple(dict.fromkeys(_MARK.findall(text)))
 
 
@@ -33,38 +33,38 @@ def marks_in(text: str) -> tuple[str, ...]:
 class Dialect:
     name: str
     grammar_field: str | None = None
-    """Where a GBNF grammar goes. None means `structured_outputs.grammar`, which takes Lark too."""
+    """The field for GBNF. None means `structured_outputs.grammar`, which takes Lark too."""
     grammar_options: Mapping[str, Any] = field(default_factory=dict)
     lacks: tuple[str, ...] = ()
     renames: Mapping[str, str] = field(default_factory=dict)
     always: Mapping[str, Any] = field(default_factory=dict)
     rest_of_context: int | None = None
-    """The `max_tokens` that asks /v1/completions for all the room there is."""
+    """The `max_tokens` that asks /v1/completions for the rest of the context."""
     needs_budget: bool = False
-    """Whether it takes a null there for 16, so that we have to count the room."""
+    """True if a null `max_tokens` may mean 16, so that the sidecar must compute the budget."""
     tokenizes: bool = True
-    """Whether it has /tokenize and /detokenize in the same shape as ours."""
+    """True if the server has /tokenize and /detokenize in the same shape as ours."""
     applies_template: bool = False
-    """Whether it has llama.cpp's /apply-template and /tokenize."""
+    """True if the server has llama.cpp's /apply-template and /tokenize."""
     marks_field: str | None = None
-    """Where it takes the special tokens to show. Otherwise it shows them all or none."""
+    """The field that lists special tokens to keep in the text. With None, it is all or none."""
     with_special_tokens: Mapping[str, Any] = field(default_factory=dict)
     reasons_under_grammar: bool = True
-    """Whether it holds a chat's grammar back until the reasoning is over."""
+    """True if the server applies a chat's grammar only after the reasoning has ended."""
     extensions: Extensions = field(default_factory=Extensions)
     checks_names: bool = True
-    """Whether it refuses a model that it doesn't have. Otherwise its base model would answer."""
+    """True if the server refuses an unknown model. Otherwise its base model would answer."""
     default_name: str | None = None
-    """A name that it has for its base model, and doesn't list."""
+    """An alias of the base model that /v1/models doesn't list."""
     adapter_after_colon: bool = False
-    """Whether it takes an adapter only as BASE:ADAPTER."""
+    """True if a LoRA adapter must be named as BASE:ADAPTER."""
     settings_route: str | None = None
 
     def request(self, prompt: ForwardedPrompt, grammar: str | None) -> tuple[str, dict[str, Any]]:
-        """The path and the body to post. `grammar` is a plan's source."""
+        """Return the path and the request body to post. `grammar` is a plan's source."""
         fields = prompt.fields
         if lacking := [name for name in self.lacks if name in fields]:
-            raise self.cannot(f"has no {lacking[0]}", lacking[0])
+            raise self.cannot(f"doesn't support {lacking[0]}", lacking[0])
         body = {self.renames.get(name, name): value for name, value in fields.items()}
         if isinstance(prompt, ForwardedChat):
             path, body["messages"] = "v1/chat/completions", prompt.messages
@@ -78,7 +78,7 @@ class Dialect:
             if isinstance(prompt, ForwardedChat) and not self.reasons_under_grammar:
                 variables = {**body.get("chat_template_kwargs", {}), **NO_THINKING}
                 body |= {"chat_template_kwargs": variables, "reasoning_format": "none"}
-            # At a grammar's end, it makes vLLM fail the request and llama.cpp crash.
+            # At a grammar's end, ignore_eos makes vLLM fail the request and llama.cpp crash.
             if body.pop("ignore_eos", False):
                 if "min_tokens" in self.lacks:
                     raise self.cannot("can't take ignore_eos under a constraint", "ignore_eos")
@@ -94,12 +94,12 @@ class Dialect:
         return path, body | {"stream": True, "stream_options": counts, **self.always}
 
     def isolated(self, fields: Mapping[str, Any], salt: str, several_keys: bool) -> dict[str, Any]:
-        """The fields of a request that reuses only what was cached under the same salt."""
+        """Add the fields that keep a request from reusing a prefix cached under another salt."""
         if "cache_salt" not in self.lacks:
             return {**fields, "cache_salt": salt} if salt else {**fields}
         if not several_keys:
             return {**fields}
-        # llama.cpp has one cache for everyone, so all that can be done is not to read it.
+        # llama.cpp has one prefix cache for all callers, so the request must bypass it.
         if fields.get("cache_prompt"):
             raise self.cannot(
                 "can't keep one API key's cached prompts from another", "cache_prompt"
@@ -122,14 +122,14 @@ DIALECTS: dict[str, Dialect] = {
         with_special_tokens={"spaces_between_special_tokens": False},
         extensions=VLLM,
     ),
-    # The sidecar does the closing, or it couldn't tell a filler from a value.
+    # The sidecar closes documents itself, or it couldn't tell a filler from a generated value.
     "endstop": Dialect("Endstop", grammar_options={"on_length": "truncate"}),
     "sglang": Dialect(
         "SGLang",
         "ebnf",
         lacks=_ONLY_VLLM,
         renames={"include_stop_str_in_output": "no_stop_trim"},
-        rest_of_context=2048,  # It has no such value.
+        rest_of_context=2048,  # No value means "the rest" to SGLang.
         with_special_tokens={"spaces_between_special_tokens": False},
         tokenizes=False,
         extensions=SGLANG,
@@ -157,4 +157,4 @@ DIALECTS: dict[str, Dialect] = {
         checks_names=False,
     ),
 }
-"""By `owned_by` in /v1/models."""
+"""The keys are the values of `owned_by` in /v1/models."""

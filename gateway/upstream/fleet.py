@@ -1,4 +1,4 @@
-"""The upstreams: their health checks, their dialects, and which takes the next request."""
+"""The pool of upstreams, with its health checks and load balancing."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger("gateway.upstreams")
 
 CHECK_SECONDS = 2.0
 _SILENT_SECONDS = 30.0
-"""After this long with no token, an upstream must show that it can still draw one."""
+"""An upstream that has generated no token for this long is probed for a hang."""
 _LONGEST_RETRY_SECONDS = 300.0
 
 
@@ -36,7 +36,7 @@ class Fleet:
         self.upstreams = [Upstream(url, key, timeout) for url in urls]
         self.timeout = timeout
         self.several_keys = several_keys
-        """Whether callers have to be kept from each other's cached prompts."""
+        """True if callers must not hit each other's cached prompts."""
         self._kind = kind
         self._tokenizers = tokenizers
         self._watches: list[asyncio.Task[None]] = []
@@ -57,11 +57,11 @@ class Fleet:
         return {card["id"]: card for each in self.upstreams for card in each.models}
 
     def named(self, model: str | None) -> str:
-        """A request that names no model is for the first upstream that is up. Empty if none is."""
+        """Default the model to the first healthy upstream's, or to "" if all are down."""
         return model or next((each.models[0]["id"] for each in self.healthy), "")
 
     async def check_model(self, model: str) -> None:
-        """Raises `NotFound` for a name that no upstream serves, even as of now."""
+        """Raise `NotFound` if no upstream serves the model, even after refreshing their lists."""
         if self._listing(model):
             return
         with suppress(TimeoutError):
@@ -74,19 +74,18 @@ class Fleet:
             raise no_such_model(model, list(self.cards))
 
     def serving(self, model: str | None) -> list[Upstream]:
-        """The healthy upstreams that list the model, or if none does, that may still have it."""
+        """Return the healthy upstreams that list the model, or else that may serve it unlisted."""
         model = self.named(model)
         if listing := self._listing(model):
             return [each for each in listing if each.dialect]
         return [each for each in self.healthy if each.may_serve_unlisted(model)]
 
     def syntax(self, model: str | None) -> Syntax:
-        """How the model writes calls."""
         known = (each.syntax for each in self.serving(model) if each.syntax)
         return next(known, self._tokenizers.fallback_syntax)
 
     def check_syntax(self, model: str | None) -> None:
-        """Raises if the syntax is a guess only because a tokenizer failed to load."""
+        """Raise if the tool-call syntax is unknown only because a tokenizer failed to load."""
         serving = self.serving(model)
         if not serving:
             raise _none_ready()
@@ -99,12 +98,12 @@ class Fleet:
             )
 
     def prompter(self, model: str | None) -> Prompter | None:
-        """The one that suits every upstream to which a request for the model may go."""
+        """Return the prompter that all of the model's upstreams share, if they share one."""
         found = {each.prompter for each in self.serving(model)}
         return found.pop() if len(found) == 1 else None
 
     def choose(self, model: str | None, tried: Collection[Upstream] = ()) -> Upstream | None:
-        """The least busy of those that serve the model."""
+        """Return the least busy untried upstream of the model. Ties go round-robin."""
         if not (serving := self.serving(model)) and not tried:
             raise _none_ready()
         self._turn += 1
@@ -113,9 +112,9 @@ class Fleet:
         return min(fresh, key=lambda each: each.busy, default=None)
 
     def mark_down(self, upstream: Upstream, error: EndstopError) -> None:
-        """Stop using it. Another server may take its address, so it is tested again on return."""
+        """Stop using an upstream. It is probed afresh, since a new server may take its address."""
         if upstream.fault is None or upstream.fault.message != error.message:
-            log.warning("Upstream %s is out of use. %s", upstream.name, error.message)
+            log.warning("Upstream %s is marked down. %s", upstream.name, error.message)
         upstream.dialect, upstream.fault = None, error
 
     async def aclose(self) -> None:
@@ -139,7 +138,9 @@ class Fleet:
             models = upstream.models if upstream.dialect else await upstream.list_models()
             kind = self._kind or str(models[0].get("owned_by"))
             if kind not in DIALECTS:
-                raise Incompatible(f"Its kind, {kind[:40]!r}, is unknown. Set --upstream-kind.")
+                raise Incompatible(
+                    f"The server's kind, {kind[:40]!r}, is unknown. Set --upstream-kind."
+                )
             probes = Probes(upstream.client, DIALECTS[kind], models[0]["id"])
             if upstream.dialect is None:
                 await self._admit(upstream, probes, models)
@@ -148,13 +149,13 @@ class Fleet:
             self.mark_down(upstream, error)
 
     async def _check_not_hung(self, probes: Probes) -> None:
-        """A server whose engine hangs still lists its models."""
+        """Probe a silent upstream, since a server whose engine hangs still lists its models."""
         last = probes.client.token_at
         if asyncio.get_running_loop().time() - last > min(self.timeout, _SILENT_SECONDS):
             try:
                 await probes.check_grammars()
             except (TimedOut, Overloaded):
-                if probes.client.token_at == last:  # Otherwise it is only busy.
+                if probes.client.token_at == last:  # A new token would mean it is only busy.
                     raise
 
     async def _admit(self, upstream: Upstream, probes: Probes, models: list[Card]) -> None:
@@ -169,7 +170,7 @@ class Fleet:
             self._retries[upstream] = asyncio.create_task(self._retry(upstream, discovery))
 
     async def _retry(self, upstream: Upstream, discovery: Discovery) -> None:
-        """A cache may become readable, and the hub may come back."""
+        """Retry a failed tokenizer with backoff, since its files or the hub may come back."""
         seconds = CHECK_SECONDS
         while upstream.lost_tokenizer and upstream.dialect:
             await asyncio.sleep(seconds)

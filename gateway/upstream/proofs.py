@@ -1,4 +1,4 @@
-"""What an upstream has to show before it is used. Servers ignore what they don't know."""
+"""Test requests that an upstream must pass, since servers silently ignore unknown fields."""
 
 import secrets
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _HI = [{"role": "user", "content": "Hi"}]
 # Any two vocabularies are unlikely to spell this in the same number of tokens.
 _MIXED = [{"role": "user", "content": "Say 12345678: naïve 潮汐 приливы 🦔 {'a': [0.5]}\n\t\tend"}]
 _SALTED_NUMBERS = 70
-"""Enough to fill a page of 64 tokens."""
+"""This many numbers fill a KV page of 64 tokens, which a prefix cache needs for a hit."""
 
 
 class Incompatible(BadGateway):
@@ -34,7 +34,7 @@ class Probes:
     model: str
 
     async def check_grammars(self) -> None:
-        """Force a random number. Raises `Incompatible` if it doesn't come."""
+        """Force a random number with a grammar, and raise `Incompatible` on any other reply."""
         number, name = f"{secrets.randbelow(10**6):06d}", self.dialect.name
         chat = {"max_tokens": 16, "chat_template_kwargs": NO_THINKING}
         # A reasoning model may need the larger budget, and one with no template can't chat.
@@ -50,25 +50,25 @@ class Probes:
                 refusal = error.message
                 continue
             if not number.startswith(text):
-                raise Incompatible(f"It ignores a grammar in the dialect of {name}.")
-            refusal = "It gave no answer."
-        raise Incompatible(f"It didn't take a grammar in the dialect of {name}: {refusal}")
+                raise Incompatible(f"The server ignores a grammar in the dialect of {name}.")
+            refusal = "The reply was empty or cut short."
+        raise Incompatible(f"The server refused a grammar in the dialect of {name}: {refusal}")
 
     async def check_cache_salt(self) -> None:
-        """Raises `Incompatible` if it reports a hit on a prompt that had another salt."""
+        """Raise `Incompatible` if a prompt hits the prefix cache under another salt."""
         text = " ".join(f"{secrets.randbelow(100)}" for _ in range(_SALTED_NUMBERS))
         if await self._cached_tokens(text) < await self._cached_tokens(text):
             raise Incompatible(
-                "It ignores cache_salt, so one API key could confirm a guess at another's prompt. "
-                "Upgrade it, or turn its prefix cache off."
+                "The server ignores cache_salt, so one API key could confirm a guess at another's "
+                "prompt. Upgrade the server, or turn its prefix cache off."
             )
 
     async def returns_tool_calls(
         self, syntax: Syntax, tokens: Iterable[int], as_chat: bool
     ) -> bool:
-        """Whether a forced call arrives whole. A parser of the upstream's own may take it.
+        """Whether a forced tool call comes back as text, past the upstream's own tool parser.
 
-        Some parsers look only for the marks' own `tokens`, so those are drawn wherever they can be.
+        Some parsers look only for the markers' own `tokens`, so a bias favours those.
         """
         call = syntax.write([("f", '{"a": "b"}')])
         bias = dict.fromkeys(map(str, tokens), 100)
@@ -82,7 +82,7 @@ class Probes:
             return False
 
     async def matches_template(self, prompter: Prompter) -> bool:
-        """Whether its own prompt for a chat has as many tokens as ours."""
+        """Whether the upstream's prompt for a chat has as many tokens as ours."""
         try:
             ours = await prompter.encode(ChatBody.model_validate({"messages": _MIXED}))
             reply = self._ask(ForwardedChat(_MIXED, {"max_tokens": 1}), None)
@@ -92,10 +92,10 @@ class Probes:
         return counts[-1:] == [len(ours)]
 
     async def _cached_tokens(self, text: str) -> int:
-        """Under a new salt each time."""
+        """Send a prompt under a new salt, and return how many of its tokens were cached."""
         fields = self.dialect.isolated({"max_tokens": 1}, secrets.token_hex(32), several_keys=True)
         cached = 0
-        with suppress(BadRequest):  # A tiny context, or a proxy that passes only chats.
+        with suppress(BadRequest):  # The context is tiny, or a proxy forwards only chats.
             async for chunk in self._ask(ForwardedText(text, fields), None):
                 cached = max(cached, chunk.usage.cached if chunk.usage else 0)
         return cached

@@ -1,6 +1,6 @@
 """Keeps an upstream's reasoning apart from the answer, and leaves the answer room.
 
-A reply that needs it is two requests: one for the reasoning, and one under the grammar.
+A reply may take two requests: one for the reasoning, and one for the answer under the grammar.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from endstop.gateway.upstream.dialects import NO_THINKING
 from endstop.gateway.upstream.wire import ChunkStream, Piece, TokenCounts
 
 Ask = Callable[[ForwardedPrompt, bool], ChunkStream]
-"""It sends a prompt, with the request's grammar or without."""
+"""Sends a prompt upstream, with the request's grammar if the second argument is True."""
 
 _NO_MARKERS = Thinking((), "", (), ())
 _FOR_THE_ANSWER = ("min_tokens", "stop_token_ids", "ignore_eos")
@@ -23,7 +23,7 @@ _FOR_THE_ANSWER = ("min_tokens", "stop_token_ids", "ignore_eos")
 async def with_upstream_parser(
     ask: Ask, prompt: ForwardedChat, budget: int, shortest: int
 ) -> ChunkStream:
-    """The upstream marks the reasoning. If that runs long, it is asked again not to think."""
+    """Let the upstream split off the reasoning. If that runs long, retry with thinking off."""
     allowance, answering = _NO_MARKERS.allowance(budget, shortest) or 0, False
     async with aclosing(ask(prompt, True)) as chunks:
         async for chunk in chunks:
@@ -49,7 +49,7 @@ async def with_local_parser(
     allowance: int | None,
     prompter: Prompter,
 ) -> ChunkStream:
-    """`prompt` is token ids. The answer's prompt is that, the reasoning and its markers."""
+    """Generate the reasoning, append it and its markers to the prompt's ids, and then answer."""
     opening = b"".join(prompter.vocabulary.tokens[t] for t in thinking.opening).decode().lstrip()
     ids, cached, start, said = list(map(int, prompt.text)), 0, "", list[str]()
     began = allowance is not None and (allowance <= 0 or not opening)
@@ -84,7 +84,7 @@ async def with_local_parser(
 
 
 async def _answer(ask: Ask, prompt: ForwardedPrompt, before: TokenCounts) -> ChunkStream:
-    """Its budget and its counts go on from `before`."""
+    """Generate the answer. Its budget and usage continue from the reasoning's, in `before`."""
     fields = dict(prompt.fields)
     for name, least in (("max_tokens", 1), ("min_tokens", 0)):
         if name in fields:

@@ -1,4 +1,4 @@
-"""Relays one choice from an upstream: matches stops, checks the grammar and closes documents."""
+"""Follows one choice from an upstream: matches stops, checks the grammar and closes documents."""
 
 import re
 from collections import deque
@@ -18,7 +18,7 @@ from endstop.grammar_cache.decode.long_numbers import numeral_after
 from endstop.grammar_cache.decode.tracking import LOST
 
 _MAX_HIDDEN_TOKENS = 8
-"""If a constrained reply ends with more tokens than this that showed no text, they were eaten."""
+"""More textless tokens than this at a constrained reply's end mean that a parser took a call."""
 _TOKEN = re.compile(rb'[A-Za-z]{1,4}|[{}\[\]:,"]{1,2}|.', re.DOTALL)
 
 
@@ -58,7 +58,7 @@ class Relay:
         self._followed = 0  # bytes
         self._numeral = b""
         self._unsent: deque[tuple[int, int, tuple[Logprob, ...]]] = deque()
-        """(offset, tokens, logprobs): each entry is sent once the text up to its offset is."""
+        """Each (offset, tokens, logprobs) entry waits until the text up to its offset is sent."""
 
         stops = request.stops
         self._reader = grammar.completeness() if grammar else None
@@ -126,7 +126,7 @@ class Relay:
         )
 
     def _advance(self, text: str, generated: int) -> bool:
-        """Returns False, and stays put, if a number gets too long or no closing fits afterwards."""
+        """Track `text`, or return False if a number would get too long or no closing would fit."""
         if not self._tracker:
             return True
         numeral = numeral_after(self._numeral, text.encode(), self._tracker, self._position)
@@ -149,16 +149,16 @@ class Relay:
             complete = self._reader(chunk.text)
             broken = self._reader.lost or (chunk.finish == "stop" and not complete)
             if broken and not self._request.plan.loosened:
-                raise BadGateway("The upstream didn't keep to the grammar.", code="grammar_ignored")
-            # An upstream's grammar can't keep keys apart, and a caller's tag has no final check.
+                raise BadGateway("The upstream ignored the grammar.", code="grammar_ignored")
+            # An upstream's grammar allows duplicate keys, and a caller's tag has no final check.
             shape, repeats = self._request.plan.constraint.shape, self._position is LOST
             if repeats and not broken and isinstance(shape, StructuralTag) and not shape.checked:
-                raise Unsatisfied("The reply has a key twice.", code="schema_unsatisfied")
+                raise Unsatisfied("The reply has the same key twice.", code="schema_unsatisfied")
 
     def _end_if_over(self, chunk: Piece) -> list[Event]:
         request, stops = self._request, self._request.stops
         spent = chunk.finish == "length" or self.generated > request.max_tokens
-        # When the grammar is used up and the end token is forbidden, an upstream can draw nothing.
+        # When the grammar is used up and the end token is forbidden, no token can be sampled.
         stuck = stops.ignore_eos or self.generated < stops.min_tokens
         at_end = bool((spent or stuck) and self._reader and self._reader.exhausted)
         if not (at_end or spent or chunk.finish):
@@ -171,7 +171,7 @@ class Relay:
         return self._send(self._stops.flush())
 
     def _close(self) -> list[Event]:
-        """With no closing, this cuts the reply off."""
+        """End the reply with its closing, or cut it off if there is none."""
         ending = self._ending or b""
         self.ended, self.wants_more, self._closed = True, False, self._ending is not None
         self.generated += estimate_tokens(ending)

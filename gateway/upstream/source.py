@@ -1,4 +1,4 @@
-"""The `TokenSource` of a sidecar."""
+"""The `TokenSource` of a sidecar, which sends requests to upstreams and fails over between them."""
 
 import asyncio
 import zlib
@@ -47,7 +47,7 @@ class UpstreamSource:
         return Health(alive=True, ready=bool(self._fleet.healthy))
 
     async def aclose(self) -> None:
-        """Requests that are still running end with an error."""
+        """Close the upstreams' connections, which ends running requests with an error."""
         self._closed = True
         await self._fleet.aclose()
         await asyncio.sleep(0)
@@ -58,7 +58,7 @@ class UpstreamSource:
         choices: tuple[int, ...],
         grammar: LoadedGrammar | None,
     ) -> AsyncGenerator[Event, None]:
-        """On a failure, try another upstream, unless the caller has had more than `Accepted`."""
+        """On a failure, try another upstream, unless output has reached the caller."""
         tried: list[Upstream] = []
         failure: EndstopError = Unavailable("The server is shutting down.")
         while not self._closed and (
@@ -152,7 +152,7 @@ class UpstreamSource:
         grammar: LoadedGrammar | None,
     ) -> ChunkStream:
         if not upstream.dialect:
-            raise Unavailable("The upstream went out of use.")
+            raise Unavailable("The upstream was marked down while the request was being prepared.")
         dialect, tracker = upstream.dialect, grammar.replies.tracker if grammar else None
         shortest = estimate_tokens(tracker.shortest or b"") if tracker else 0
         fields = dialect.isolated(prompt.fields, request.cache_salt, self._fleet.several_keys)

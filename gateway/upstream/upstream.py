@@ -15,7 +15,7 @@ from endstop.gateway.upstream.client.http import Client
 from endstop.gateway.upstream.dialects import Dialect
 
 ANSWER_SECONDS = 10.0
-"""The time that an upstream has for a call that samples no tokens."""
+"""The timeout of a call that generates no tokens."""
 _MAX_CACHED_MARKS = 1024
 _PROMPT_FIELDS = (
     *("model", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
@@ -35,18 +35,18 @@ class Upstream:
         """The cards from the latest /v1/models."""
         self.prompter: Prompter | None = None
         self.syntax: Syntax | None = None
-        """How its model writes tool calls, if a tokenizer has shown that."""
+        """The model's syntax for tool calls, if its tokenizer has been loaded."""
         self.lost_tokenizer = False
-        """Whether its model's tokenizer was looked for, and failed to load."""
+        """True if the model's tokenizer was looked for, and failed to load."""
         self.eats_chat_calls = False
         self.chat_sampling: dict[str, Any] = {}
-        """The defaults that its chat route applies and its /v1/completions doesn't."""
+        """The sampling defaults that the server applies to chats and not to /v1/completions."""
         self.most_tokens: int | None = None
         """The tokens that one request may hold, which may be fewer than the context."""
         self.busy = 0
         self.fault: EndstopError | None = None
         self._mark_ids: dict[tuple[str, str], list[int]] = {}
-        """By tenant and mark."""
+        """The token ids of special-token texts, by (tenant, text)."""
         self._listing = asyncio.Lock()
         self._listed_at = 0.0
 
@@ -61,7 +61,7 @@ class Upstream:
         return [first, *others]
 
     async def refresh_models(self) -> None:
-        """Callers that come together share one listing, which began after each of them came."""
+        """Fetch /v1/models. Concurrent callers share a fetch that began after they all called."""
         clock = asyncio.get_running_loop().time
         came = clock()
         async with self._listing:
@@ -70,7 +70,7 @@ class Upstream:
                 self.models, self._listed_at = await self.list_models(), began
 
     def card(self, model: str | None) -> Card | None:
-        """The card that has this name, as its own or as one of llama.cpp's aliases."""
+        """Find the card that has this name as its id, or as one of llama.cpp's aliases."""
         for card in self.models:
             aliases = card.get("aliases")
             if model == card["id"] or (isinstance(aliases, list) and model in aliases):
@@ -78,7 +78,7 @@ class Upstream:
         return None
 
     def may_serve_unlisted(self, model: str) -> bool:
-        """Whether it can be asked for a name that it doesn't list, and won't answer as another."""
+        """Whether an unlisted name is safe to send, with no risk that another model answers."""
         if not (dialect := self.dialect):
             return False
         if dialect.checks_names or model == dialect.default_name:
@@ -89,13 +89,13 @@ class Upstream:
         )
 
     def name_for(self, model: str) -> str:
-        """The name to send for one that it serves."""
+        """Return the name under which the server expects this model or adapter."""
         parent = (self.card(model) or {}).get("parent")
         needs_base = parent and self.dialect and self.dialect.adapter_after_colon
         return f"{parent}:{model}" if needs_base else model
 
     def context(self, model: str | None) -> int | None:
-        """The tokens of a prompt and its reply, if it says. An adapter has its base model's."""
+        """Return the context length, if the server reports one. An adapter has its base's."""
         card = self.card(model) or {}
         meta = card.get("meta")
         sizes = (
@@ -106,7 +106,7 @@ class Upstream:
         return next((size for size in sizes if isinstance(size, int)), None)
 
     async def room_after(self, prompt: ForwardedPrompt) -> int | None:
-        """The tokens that the context leaves for a reply. None if there is no way to tell."""
+        """Return how many tokens the context leaves for a reply, or None if that is unknown."""
         fields = prompt.fields
         if not (context := self.context(fields.get("model"))):
             return None
@@ -116,7 +116,7 @@ class Upstream:
         return context - (min(len(ids), kept) if kept > 0 else len(ids))
 
     async def token_ids(self, marks: Sequence[str], dialect: Dialect) -> dict[int, str] | None:
-        """The marks that are one token each. None if there is no way to tell."""
+        """Return the marks that are single tokens, by id, or None if they can't be tokenised."""
         if prompter := self.prompter:
             tokens, special = prompter.vocabulary.tokens, prompter.vocabulary.special
             found = {t: tokens[t].decode() for t in special if tokens[t].decode() in marks}
@@ -155,7 +155,7 @@ class Upstream:
         return None
 
     async def _tokenize(self, body: dict[str, Any]) -> list[int] | None:
-        # A proxy before it may not pass this route on.
+        # A proxy in front of the server may not forward this route.
         with suppress(BadRequest, BadGateway), translate_errors():
             reply = await self.client.call("tokenize", body, ANSWER_SECONDS)
             return list(map(int, reply["tokens"]))

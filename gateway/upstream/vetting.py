@@ -1,4 +1,4 @@
-"""What is done before an upstream is used: its probes, its tokenizer and its settings."""
+"""Probes an upstream before its first use, and finds its settings and its tokenizer."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from endstop.gateway.upstream.upstream import ANSWER_SECONDS, Card, Upstream
 log = logging.getLogger("gateway.upstreams")
 
 _LOAD_SECONDS = 60.0
-# The keys of a generation config that SGLang applies to a chat. It pays no heed to `do_sample`.
+# The keys of a generation config that SGLang applies to a chat. It ignores `do_sample`.
 _CHAT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -51,7 +51,7 @@ class Discovery:
         self._needs_sampling = False
 
     async def run(self) -> None:
-        """Raises `Incompatible` if the upstream can't be used."""
+        """Raise `Incompatible` if the upstream can't be used."""
         upstream, dialect = self._upstream, self._probes.dialect
         await self._probes.check_grammars()
         log.info("Upstream %s is %s, and enforces grammars", upstream.name, dialect.name)
@@ -63,7 +63,7 @@ class Discovery:
     async def find_tokenizer(self, retry: bool) -> None:
         try:
             prompter, lost = await self._load(), False
-        except Exception as error:  # Only tools need it, so no failure may stop the start.
+        except Exception as error:  # Only tools need a tokenizer, so start-up goes on.
             level, name = logging.DEBUG if retry else logging.WARNING, self._upstream.name
             log.log(level, "Can't load the tokenizer of upstream %s: %r", name, error)
             if retry:
@@ -72,13 +72,13 @@ class Discovery:
         await self._use_tokenizer(prompter, lost)
 
     async def _read_settings(self, route: str) -> None:
-        """SGLang's listing has only the served name, and its two routes sample differently."""
+        """Read SGLang's model path, which /v1/models lacks, and its sampling defaults."""
         upstream = self._upstream
         try:
             settings = await upstream.client.call(route, None, ANSWER_SECONDS)
-        except (BadRequest, BadGateway):  # A proxy before it may not pass this route on.
+        except (BadRequest, BadGateway):  # A proxy may not forward this route.
             log.warning(
-                "Upstream %s has no /%s, so it is taken to have its default flags.",
+                "Upstream %s has no /%s, so its default flags are assumed.",
                 upstream.name,
                 route,
             )
@@ -90,7 +90,7 @@ class Discovery:
             upstream.most_tokens = int(settings.get("max_req_input_len") or 0) or None
 
     async def _load(self) -> Prompter | None:
-        """None if there is nowhere to look."""
+        """Load the tokenizer, or return None if there is nowhere to look for it."""
         tokenizers, name = self._tokenizers, self._tokenizer_path
         if not (tokenizers.given or (tokenizers.search and _may_hold_files(name))):
             return None
@@ -99,11 +99,11 @@ class Discovery:
 
     async def _use_tokenizer(self, prompter: Prompter | None, lost: bool) -> None:
         upstream, probes, tokenizers = self._upstream, self._probes, self._tokenizers
-        # Another template for the same model leaves the syntax that it was trained on.
+        # Even under another template, the model writes calls in the syntax that it was trained on.
         known = prompter.syntax if prompter else None
         if prompter and not await probes.matches_template(prompter):
             log.warning(
-                "Upstream %s makes other prompts than the tokenizer's template does. If it has a "
+                "Upstream %s renders chats differently from the tokenizer's template. If it has a "
                 "--chat-template or --default-chat-template-kwargs, give the sidecar the same.",
                 upstream.name,
             )
@@ -115,12 +115,12 @@ class Discovery:
         tokens = await upstream.token_ids(marks_in(syntax.sample), probes.dialect) or {}
         upstream.eats_chat_calls = not await probes.returns_tool_calls(syntax, tokens, as_chat=True)
         if prompter and not await probes.returns_tool_calls(syntax, tokens, as_chat=False):
-            raise Incompatible(f"It loses part of a tool call in {syntax.name}'s syntax.")
+            raise Incompatible(f"The server drops part of a tool call in {syntax.name}'s syntax.")
         upstream.lost_tokenizer = lost
         self._log_tools(syntax)
 
     async def _chat_sampling(self) -> dict[str, Any]:
-        """From the model's own files, or from beside the tokenizer if those are elsewhere."""
+        """Read the sampling defaults from the model's folder, or else from the tokenizer's."""
         places = [self._model_path] * _may_hold_files(self._model_path)
         for place in dict.fromkeys([*places, self._tokenizers.given or self._tokenizer_path]):
             try:
@@ -150,8 +150,8 @@ class Discovery:
             )
         elif upstream.eats_chat_calls:
             log.warning(
-                "Upstream %s would eat tool calls, so requests with tools are refused. "
-                "Give --tokenizer, or start it without a tool parser.",
+                "The parser of upstream %s intercepts tool calls, so requests with tools are "
+                "refused. Give --tokenizer, or start the upstream without a tool parser.",
                 upstream.name,
             )
         else:

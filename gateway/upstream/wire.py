@@ -44,7 +44,7 @@ ChunkStream = AsyncGenerator[Piece, None]
 
 
 class EventStream:
-    """Server-sent events, from bytes that may be cut anywhere."""
+    """Parses server-sent events from bytes that may be split anywhere."""
 
     def __init__(self) -> None:
         self._rest = b""
@@ -93,11 +93,11 @@ def _chunk(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
     delta = choice.get("delta") or {}
     text = delta.get("content") or choice.get("text") or ""
     reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
-    (text + reasoning).encode()  # Both must be text, with no lone surrogate.
+    (text + reasoning).encode()  # This raises on a non-string or a lone surrogate.
     if (finish := choice.get("finish_reason")) == "tool_calls" or delta.get("tool_calls"):
         raise ToolCallIntercepted
     if finish not in _FINISH_REASONS:
-        raise BadGateway(f"The upstream ended the reply with {str(finish)[:40]!r}.")
+        raise BadGateway(f"The upstream gave the unexpected finish_reason {str(finish)[:40]!r}.")
     return Piece(
         int(choice.get("index", 0)),
         usage,

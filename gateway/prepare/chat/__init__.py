@@ -1,1 +1,1 @@
-"""From a conversation and its tools to a prompt, as the model was trained to read one."""
+"""Renders a conversation and its tools as the prompt that the model was trained on."""

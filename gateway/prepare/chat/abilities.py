@@ -1,4 +1,4 @@
-"""What a chat template can show, found by rendering small conversations at start-up."""
+"""Detects what a chat template supports, by rendering small conversations at start-up."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from endstop.gateway.protocol.request_bodies import EFFORTS
 
 Turn = dict[str, Any]
 Render = Callable[..., str]
-"""It takes turns, tools and the template's variables, and gives "" if the template refuses."""
+"""Renders turns, tools and template variables. The result is "" if the template raises."""
 
 PROBE = "endstop_probe"
 USER: Turn = {"role": "user", "content": "Hello"}
@@ -28,11 +28,11 @@ class Abilities:
     """The defaults suit a template that is unknown, as an upstream's may be."""
 
     tools: Literal["variable", "system", "described"] = "described"
-    """Where it takes tools: in its variable, or as a key of the system message."""
+    """Tools go in the `tools` variable, in a key of the system message, or in its text."""
     bare_tools: bool = True
-    """It takes a tool that has no description or parameters."""
+    """True if the template accepts a tool that has no description or parameters."""
     calls: Literal["objects", "strings", "written"] = "written"
-    """The form in which it takes a past call's arguments. Otherwise we write the call as text."""
+    """The form of a past call's arguments. "written" puts the whole call in the message's text."""
     results: bool = False
     system: bool = True
     later_system: bool = True
@@ -40,13 +40,13 @@ class Abilities:
     user_after_result: bool = False
     reasoning_key: str = "reasoning_content"
     efforts: tuple[str, ...] = ()
-    """The values that its `reasoning_effort` takes."""
+    """The values that the template accepts for `reasoning_effort`."""
     switches: tuple[str, ...] = ()
-    """Its variables that turn thinking on and off."""
+    """The template's variables that turn thinking on and off."""
 
 
 def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
-    """Without `knows_calls`, its syntax isn't one of ours, so its support for tools goes unused."""
+    """`knows_calls` is False if we can't parse the template's calls. Its tools then go unused."""
 
     def shows(*turns: Turn, tool: dict[str, Any] | None = None) -> bool:
         return PROBE in render(list(turns), tool and [{"type": "function", "function": tool}])

@@ -1,4 +1,4 @@
-"""From a conversation to token ids, through the model's Jinja chat template."""
+"""Renders a conversation to token ids with the model's Jinja chat template."""
 
 import inspect
 import logging
@@ -29,15 +29,15 @@ MAX_CONTROL_TOKENS = 50_000
 
 
 class Template(Protocol):
-    """Makes a conversation's prompt. `MistralTemplate` does it without Jinja."""
+    """Renders a conversation's prompt. `ChatTemplate` uses Jinja, and `MistralTemplate` doesn't."""
 
     syntax: Syntax
     is_fallback: bool
-    """The model has no syntax that we know, and so it is given Hermes's."""
+    """True if the model has no known syntax for tool calls, and so is given Hermes's."""
     abilities: Abilities
 
     def markers(self, chosen: ReasoningStyle | None) -> Markers | None:
-        """Those of the chosen style of reasoning, or else of the model's own, if it has one."""
+        """Return the reasoning markers of the chosen style, or else the model's own, if any."""
 
     async def encode(
         self,
@@ -127,11 +127,11 @@ class ChatTemplate:
     def _encode(
         self, parts: dict[str, Any], body: TemplateBody, given: str, wanted: Wanted
     ) -> list[int]:
-        # Only where needed: it is slower, and drops the characters that it uses as sentinels.
+        # Sanitise only when needed, since that is slower and drops its own sentinel characters.
         found = self._control.finditer(given.replace('\\"', '"'))
         if sanitizes := len(list(islice(found, MAX_CONTROL_TOKENS + 1))):
             if sanitizes > MAX_CONTROL_TOKENS:
-                message = f"The text has over {MAX_CONTROL_TOKENS} special tokens' names in it."
+                message = f"The request's text spells out over {MAX_CONTROL_TOKENS} special tokens."
                 raise BadRequest(message, "messages", TOO_LONG)
             parts = self._marked(parts)
         starts_turn = body.add_generation_prompt is not False and not body.continue_final_message
@@ -153,12 +153,12 @@ class ChatTemplate:
             raise BadRequest(f"The chat template failed: {error!s:.500}", "messages") from None
 
     def _marked(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """The caller's control tokens marked as text. Our own text is added after this."""
+        """Mark control tokens in the caller's text as plain text, before we add markers of ours."""
         from transformers.utils.chat_template_utils import mark_control_tokens
 
         for param, part in parts.items():
             if found := self._control.search("\0".join(_keys(part))):
-                raise BadRequest(f"A key in {param} holds the token {found[0]}.", param)
+                raise BadRequest(f"A key in {param} contains the special token {found[0]}.", param)
         marked = mark_control_tokens(parts, self._control)
         for turn, given in zip(marked["messages"], parts["messages"], strict=True):
             if turn["role"] == "assistant":
@@ -176,7 +176,7 @@ class ChatTemplate:
             described = adapted(turns, tools, self.syntax, replace(can, tools="described"))
             text = self._apply(*described, **options)
             cause = type(error).__name__
-            log.warning("The chat template raised %s on some tools, so they were described.", cause)
+            log.warning("The chat template raised %s, so tools went in the system message.", cause)
             return text
 
     def _apply(self, turns: list[Turn], tools: list[Any] | None, **options: Any) -> str:

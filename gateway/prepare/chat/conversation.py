@@ -1,4 +1,4 @@
-"""Messages and tools in a form that a chat template takes. What it can't show becomes text."""
+"""Adapts messages and tools to a chat template. Whatever it doesn't support becomes text."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import Syntax
 
 BRIDGE: Turn = {"role": "assistant", "content": "OK."}
-"""It goes between a tool's result and a user's message, where the roles must alternate."""
+"""A filler between a tool's result and a user's message, for templates whose roles alternate."""
 
 
 def tool_definitions(tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -21,7 +21,7 @@ def tool_definitions(tools: Sequence[Tool]) -> list[dict[str, Any]]:
 
 
 def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
-    """The caller's messages, as transformers takes them. They hold no marks of ours."""
+    """Convert messages to transformers' format. The result has none of our markers yet."""
     turns: list[Turn] = []
     names: dict[str, str] = {}
     for message in paired(messages):
@@ -44,7 +44,7 @@ def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
 
 
 def _arguments(text: str, syntax: Syntax) -> dict[str, Any] | str:
-    """Those of a call that was cut off are kept as text, under a key if the style needs one."""
+    """Parse a past call's arguments. Broken ones stay text, under a key if the style needs one."""
     try:
         arguments = parse_json(text or "{}", holds="text")
     except BadRequest:
@@ -57,7 +57,7 @@ def _arguments(text: str, syntax: Syntax) -> dict[str, Any] | str:
 def adapted(
     turns: Sequence[Turn], tools: list[dict[str, Any]], syntax: Syntax, can: Abilities
 ) -> tuple[list[Turn], list[dict[str, Any]] | None]:
-    """The turns, and the template's `tools`. What the template can show is left as it is."""
+    """Return the turns and the template's `tools`, changing only what the template can't show."""
     if can.calls != "written" and syntax.separator is None:
         turns = list(_one_call_a_turn(turns))
     turns = [_with_calls(turn, syntax, can) for turn in turns]
@@ -75,7 +75,7 @@ def adapted(
 
 
 def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """Each of a turn's calls gets a turn of its own, straight before its result."""
+    """Give each of a turn's calls a turn of its own, directly before its result."""
     waiting: list[Turn] = []
     rest: Turn = {}
     for turn in [*turns, {"role": None}]:
@@ -99,7 +99,7 @@ def _with_calls(turn: Turn, syntax: Syntax, can: Abilities) -> Turn:
         return turn
     if can.calls == "objects":
         if turn["content"] and "thinking" in turn:
-            # gpt-oss's template shows either one before a call, and refuses both.
+            # gpt-oss's template takes text or reasoning before a call, but not both.
             turn |= {"content": "", "thinking": _joined(turn["thinking"], turn["content"])}
         return turn
     calls = turn.pop("tool_calls")
@@ -111,7 +111,7 @@ def _with_calls(turn: Turn, syntax: Syntax, can: Abilities) -> Turn:
 
 
 def _with_roles(turns: list[Turn], can: Abilities) -> list[Turn]:
-    """Turns whose roles, and their order, the template takes."""
+    """Relabel, merge and bridge turns until the template accepts their roles and order."""
     groups: list[list[Turn]] = []
     before = None
     for turn in turns:

@@ -1,4 +1,4 @@
-"""From a conversation to token ids, through mistral-common."""
+"""Renders a conversation to token ids with mistral-common."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from endstop.gateway.protocol.surrogates import with_escapes_mended
 from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import MISTRAL_ARGS, MISTRAL_LIST, Syntax, syntax_of
 
-# From each version on. A reply can hold only what that version takes back as history.
+# Keys are the first tokenizer version with each syntax. A reply must be valid as its history.
 _SYNTAXES = {
     2: replace(MISTRAL_LIST, follows_text=False, separator=None),
     3: replace(MISTRAL_LIST, follows_text=False),
@@ -117,7 +117,7 @@ class MistralTemplate:
         effort = body.chat_template_kwargs.get("reasoning_effort")
         try:
             return self._tokenizer.encode_chat(turns, tools, body.continue_final_message, effort)
-        except Exception as error:  # It refuses with its own errors, ValueError and assertions.
+        except Exception as error:  # mistral-common raises many types, even AssertionError.
             cause = " ".join(f"{error!s:.500}".split()) or type(error).__name__
             param = "tools" if cause.startswith("Invalid tool schema") else "messages"
-            raise BadRequest(f"mistral-common refuses this request: {cause}", param) from None
+            raise BadRequest(f"mistral-common can't render this request: {cause}", param) from None

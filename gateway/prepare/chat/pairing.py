@@ -23,7 +23,7 @@ class _Call:
     turn: int
     results: list[Message] = field(default_factory=list)
     shown_after: int | None = None
-    """If the assistant answered before the result came, the turn that the result followed."""
+    """The turn that the result followed, if the assistant answered before the result came."""
 
 
 @dataclass
@@ -33,13 +33,13 @@ class _Turn:
     message: Message | None
     calls: list[_Call] = field(default_factory=list)
     late: list[_Call] = field(default_factory=list)
-    """Earlier turns' calls that are shown after this turn."""
+    """The calls of earlier turns that are shown after this turn."""
     strays: list[Message] = field(default_factory=list)
     """Results that follow this turn and answer no call."""
 
 
 def paired(messages: Sequence[Message]) -> Sequence[Message]:
-    """The messages for the prompt. Those that are in order already stay as they are."""
+    """Return the messages in the prompt's order. A well-ordered conversation is unchanged."""
     _check_past_calls(messages)
     if not any(message.role == "tool" for message in messages):
         return messages
@@ -59,7 +59,7 @@ def paired(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _check_past_calls(messages: Sequence[Message]) -> None:
-    """Their arguments are JSON inside strings, which the limits on a body don't see."""
+    """Limit past calls. Their arguments are JSON in strings, which a body's limits don't see."""
     texts = [call.function.arguments for message in messages for call in message.tool_calls]
     if len(texts) > MAX_PAST_CALLS:
         raise BadRequest(f"The messages have over {MAX_PAST_CALLS} calls.", "messages", TOO_LONG)
@@ -68,7 +68,7 @@ def _check_past_calls(messages: Sequence[Message]) -> None:
 
 
 def _match_by_id(messages: Sequence[Message]) -> tuple[list[_Turn], list[tuple[int, _Turn]]]:
-    """Also gives the index of each result that has no call yet, with the last turn of calls."""
+    """Return the turns, and each unmatched result's index with the turn that it may answer."""
     turns, unmatched = [calling := _Turn(None)], []
     # Some servers number each turn's calls from 0, so an id means its latest calls.
     latest: dict[str, list[_Call]] = {}
@@ -102,7 +102,7 @@ def _first_waiting(calls: Sequence[_Call], result: Message) -> _Call | None:
 
 
 def _without_id(result: Message, turn: _Turn, param: str) -> _Call | None:
-    """Where either side has no id, the name and then the order decide."""
+    """Find the call of a result that no id matches, by the tool's name and then by order."""
     if not result.tool_call_id or len(turn.calls) == 1:
         return _first_waiting(turn.calls, result)
     call = _first_waiting([call for call in turn.calls if not call.given.id], result)

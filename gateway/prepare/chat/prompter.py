@@ -1,4 +1,4 @@
-"""One model's chat prompts: its template, its syntax for calls and its way of reasoning."""
+"""Renders one model's chat prompts, and knows its tool-call syntax and reasoning markers."""
 
 import logging
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ class Prompter:
             )
 
     def variables(self, body: TemplateBody) -> dict[str, Any]:
-        """The template's: the request's own, then those for its effort, then the server's."""
+        """Merge template variables. The request's beat its effort's, which beat the server's."""
         effort = body.reasoning_effort
         implied = effort_variables(effort, self._template.abilities) if effort else {}
         return {**self._defaults, **implied, **body.chat_template_kwargs}

@@ -26,13 +26,13 @@ class Markers:
     opening: str
     end: str
     gap: str = ""
-    """What lies between the end and the answer."""
+    """The text between the end marker and the answer."""
     before_end: str = ""
-    """The whitespace between a thought and the end."""
+    """The whitespace between the reasoning and the end marker."""
     empty: str = ""
-    """The whitespace between the opening and the end where there is no thought."""
+    """The whitespace between the two markers when the reasoning is empty."""
     header: str = ""
-    """It starts every answer, with or without reasoning. Beside tools, their grammar has it."""
+    """The text that starts every answer. In a request with tools, their grammar includes it."""
     answer_end: str = ""
     switch: str = ""
     """The template's variable without which the model doesn't reason."""
@@ -71,7 +71,7 @@ _THOUGHT = "endstop_thought"
 
 
 def markers_in(source: str, chosen: ReasoningStyle | None, render: Render) -> Markers | None:
-    """The chosen style, or else the template's own, with the template's own whitespace."""
+    """Return the chosen style's markers, or else the template's, with the template's whitespace."""
     if chosen in (None, "granite") and "<response></response>" in source:
         return _GRANITE_3_3
     found = (each for each in MARKERS.values() if _is_named(each, source))
@@ -118,7 +118,7 @@ def _with_whitespace(markers: Markers, render: Render) -> Markers:
 
 
 def effort_variables(effort: str, can: Abilities) -> dict[str, Any]:
-    """The template's variables for a `reasoning_effort`. It gets the nearest one that it takes."""
+    """Map `reasoning_effort` to template variables, using the nearest level that is supported."""
     variables: dict[str, Any] = dict.fromkeys(can.switches, effort != "none")
     levels = [each for each in can.efforts if each != "none" or effort == "none"]
     if levels:
@@ -151,7 +151,7 @@ class Reasoning:
             return tuple(ids[bool(ids) and vocabulary.tokens[ids[0]] == b" " :])
 
         def ending(before: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-            """The tokens up to the one that completes the end mark, and the tokens after it."""
+            """Return the tokens through the end marker's last one, and the tokens after it."""
             if len(end := tokens(markers.end)) == 1:
                 return tokens(before) + end, tokens(markers.gap)
             # A mark that is spelled out shares tokens with its neighbours, as in ">\n\n".
@@ -164,7 +164,7 @@ class Reasoning:
         self._ending, self._empty_ending = ending(markers.before_end), ending(markers.empty)
 
     def after(self, prompt: Sequence[int], body: ChatBody, with_tools: bool) -> Thinking | None:
-        """None if the reasoning is over."""
+        """Describe the reasoning that follows this prompt, or return None if it has ended."""
         opening, end = self.markers.opening.strip(), self.markers.end
         if body.continue_final_message and (continued := body.messages[-1].text):
             opened = continued.rfind(opening) > continued.rfind(end)

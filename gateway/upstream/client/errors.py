@@ -22,7 +22,7 @@ from endstop.contract.errors import (
 _FORWARDED_ERRORS: dict[object, type[EndstopError]] = {
     kind.status: kind for kind in (BadRequest, NotFound, TooLarge, Unsatisfied, Overloaded)
 }
-# Only Endstop has codes for these. The words must begin the message, which may quote a request.
+# Other servers have no codes for these errors. Match the start, as the rest may quote a request.
 _OVERFLOW = re.compile(
     # vLLM's
     r"This model's maximum context length is"
@@ -30,7 +30,7 @@ _OVERFLOW = re.compile(
     r"|max_\w*tokens=\d+ cannot be greater than max_model_len"
     r"|max_tokens must be at least 1, got (0|-)"  # We never ask for that. The prompt left no room.
     r"|The \w+ prompt \(length \d+\) .*longer than the maximum model length"
-    # SGLang's, and the first is vLLM's too
+    # SGLang's. vLLM uses the first one too.
     r"|Input length \(\d+( tokens)?\) exceeds"
     r"|The input \(\d+ tokens\) is longer than the model's context length"
     r"|Requested token count exceeds the model's maximum context length"
@@ -46,11 +46,11 @@ _NO_MODEL = re.compile(
 
 
 class ToolCallIntercepted(BadGateway):
-    """The upstream's own parser read a call out of the reply."""
+    """The upstream's own tool parser removed a call from the reply's text."""
 
     def __init__(self) -> None:
         super().__init__(
-            "The upstream's own parser took a tool call. Give the sidecar --tokenizer."
+            "The upstream's own parser intercepted a tool call. Give the sidecar --tokenizer."
         )
 
 
@@ -77,7 +77,7 @@ def error_for(status: object, fields: Any) -> EndstopError:
         for name in ("message", "param", "code")
     )
     if status in (401, 403):
-        return BadGateway("The upstream refused our key (--upstream-api-key).")
+        return BadGateway("The upstream refused the sidecar's key. Check --upstream-api-key.")
     if message and status in (400, 404):
         if said.get("type") == "exceed_context_size_error" or _OVERFLOW.match(message):
             return _overflow(message, param)

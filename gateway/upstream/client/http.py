@@ -25,20 +25,20 @@ _LONGEST_ERROR = 65_536
 
 
 class Client:
-    """Only the URL decides where requests go: not a proxy variable, a redirect or a header."""
+    """Requests go only to the given URL. Proxy variables and redirects are ignored."""
 
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         self.timeout = timeout
         self._base = base = URL(url.rstrip("/").removesuffix("/v1"))
         self.name = f"{base.host_port_subcomponent}{base.raw_path.rstrip('/')}"
         self.token_at = 0.0
-        """When it last drew a token for any request, by the event loop's clock."""
+        """When the upstream last generated a token for any request, by the event loop's clock."""
         self._headers = {"Authorization": f"Bearer {key}"} if key and not base.user else {}
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
-            # Below the 5 s after which vLLM's and llama.cpp's servers close an idle connection.
+            # vLLM and llama.cpp close an idle connection after 5 s, so we close ours sooner.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             headers=self._headers,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -86,9 +86,9 @@ class Client:
 
     @contextmanager
     def _without_address(self) -> Iterator[None]:
-        """A failing upstream, or a proxy before it, may name the upstream.
+        """Redact the upstream's address from errors, where it or a proxy may have put it.
 
-        A refusal is left as it is: it quotes the caller, so a change would confirm a guess.
+        A 4xx is left alone. It quotes the caller, who could test guesses by what gets redacted.
         """
         try:
             yield

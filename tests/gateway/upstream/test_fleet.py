@@ -76,7 +76,7 @@ def test_an_upstream_that_lists_its_models_but_draws_nothing_is_not_ready():
 
 def test_with_no_tokenizer_an_upstream_that_eats_calls_gets_no_tools():
     with StandIn(eats_calls=True) as upstream, sidecar(upstream.url) as caller:
-        assert "would eat tool calls" in caller.http.server.output()
+        assert "intercepts tool calls" in caller.http.server.output()
         error = refusal(caller.chat("Hi", tools=[{"function": {"name": "f"}}]))
         assert (error["param"], "--tokenizer" in error["message"]) == ("tools", True)
         assert caller.choice("Hi")["text"] == "Hi"

@@ -251,7 +251,7 @@ def test_a_thinking_models_answer_on_llama_cpp_is_not_taken_for_reasoning(tmp_pa
             with sidecar(url, flags=flags) as caller:
                 choice = caller.choice(TEXT, guided_choice=["yes", "no"], max_tokens=24)
                 assert choice["text"] in ("yes", "no")
-                assert "other prompts" not in caller.http.server.output()
+                assert "renders chats differently" not in caller.http.server.output()
 
 
 @pytest.mark.slow
