@@ -2,10 +2,10 @@
 
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -15,14 +15,8 @@ from prometheus_client.core import (
     Metric,
 )
 
-from endstop.contract.stats import SECONDS_BUCKETS, WorkerStats
-from endstop.gateway.metrics.families import (
-    FAMILIES,
-    MetricFamily,
-    Series,
-    Snapshot,
-    worker_snapshot,
-)
+from endstop.contract.stats import SECONDS_BUCKETS, Durations, WorkerStats
+from endstop.gateway.metrics.families import FAMILIES, MetricFamily, Series, Snapshot
 from endstop.gateway.protocol.callers import ANYONE, Caller
 
 GAUGE_STALE_SECONDS = 10.0
@@ -38,17 +32,7 @@ class _LastReport:
     gauges: dict[str, float] = field(default_factory=dict)
     received_at: float = 0.0
     private_label: str | None = None
-    """What stands for the reporter's name before a reader of all metrics."""
-
-
-@dataclass(frozen=True)
-class _Collector:
-    """What prometheus_client renders."""
-
-    metrics: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.metrics
+    """The label shown in place of the reporter's name to a caller who may read all metrics."""
 
 
 class Aggregator:
@@ -58,39 +42,35 @@ class Aggregator:
     be pickled and restored on another machine, which is why it reads the wall clock.
     """
 
-    def __init__(self, prefix: str, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self._clock = clock
         self._totals: defaultdict[Series, float] = defaultdict(float)
-        # Least recently heard first. A silent reporter is kept while there is room: it may return.
+        # This is an LRU. A silent reporter is kept while there is room, since it may return.
         self._last_reports: OrderedDict[tuple[str, str], _LastReport] = OrderedDict()
 
     def report_gateway(self, name: str, snapshot: Snapshot) -> None:
         self._report(("gateway", name), snapshot)
 
     def report_worker(self, name: str, stats: WorkerStats) -> None:
-        self._report(("worker", name), worker_snapshot(stats))
+        self._report(("worker", name), _worker_snapshot(stats))
 
     def report_upstream(self, number: int, address: str, gauges: dict[str, float]) -> None:
         self._report(reporter := ("upstream", f"upstream-{number}"), Snapshot({}, gauges))
         self._last_reports[reporter].private_label = address
 
     def render(self, reader: Caller = ANYONE) -> bytes:
-        """Prometheus's text format, with only the keys and addresses that `reader` may see."""
-        build = {
-            "counter": partial(self._counter, reader),
-            "histogram": partial(self._histogram),
-            "gauge": partial(self._gauge, reader),
-        }
-        metrics = [build[family.kind](name, family) for name, family in FAMILIES.items()]
-        return generate_latest(_Collector(metrics))
+        """Render the text format, with only the keys and addresses that `reader` may see."""
+        build = {"counter": self._counter, "histogram": self._histogram, "gauge": self._gauge}
+        metrics = [build[family.kind](reader, name, family) for name, family in FAMILIES.items()]
+        collector: Any = SimpleNamespace(collect=lambda: metrics)
+        return generate_latest(collector)
 
     def _report(self, reporter: tuple[str, str], snapshot: Snapshot) -> None:
         last = self._last_reports.setdefault(reporter, _LastReport())
         self._last_reports.move_to_end(reporter)
         if len(self._last_reports) > MAX_REPORTERS:
             self._last_reports.popitem(last=False)
-        last.gauges, last.received_at = snapshot.gauges, self._clock()
+        last.gauges, last.received_at = snapshot.gauges, time.time()
         for series, total in snapshot.totals.items():
             if (new := total - last.counted.get(series, 0)) > 0:
                 last.counted[series] = total
@@ -106,7 +86,7 @@ class Aggregator:
             metric.add_metric(labels, total)
         return metric
 
-    def _histogram(self, name: str, family: MetricFamily) -> Metric:
+    def _histogram(self, reader: Caller, name: str, family: MetricFamily) -> Metric:
         counts = accumulate(self._totals[name, (), bucket] for bucket in range(len(_BOUNDS)))
         return HistogramMetricFamily(
             self._prefix + name,
@@ -116,10 +96,38 @@ class Aggregator:
         )
 
     def _gauge(self, reader: Caller, name: str, family: MetricFamily) -> Metric:
-        metric = GaugeMetricFamily(self._prefix + name, family.help, labels=family.labels)
-        since = self._clock() - GAUGE_STALE_SECONDS
+        metric = GaugeMetricFamily(self._prefix + name, family.help, labels=["replica"])
+        since = time.time() - GAUGE_STALE_SECONDS
         for (_, replica), last in self._last_reports.items():
             if last.received_at > since and name in last.gauges:
                 private = last.private_label if reader.reads_all_metrics else None
                 metric.add_metric((private or replica,), last.gauges[name])
         return metric
+
+
+def _worker_snapshot(stats: WorkerStats) -> Snapshot:
+    return Snapshot(
+        {
+            ("prompt_tokens", (), None): stats.prompt_tokens,
+            ("generation_tokens", (), None): stats.generation_tokens,
+            ("prefix_cache_hits", (), None): stats.prefix_hit_tokens,
+            ("spec_decode_num_draft_tokens", (), None): stats.draft_tokens,
+            ("spec_decode_num_accepted_tokens", (), None): stats.accepted_draft_tokens,
+            ("num_preemptions", (), None): stats.preemptions,
+            **_histogram_series("inter_token_latency_seconds", stats.inter_token),
+            **_histogram_series("grammar_mask_seconds", stats.mask),
+        },
+        {
+            "num_requests_running": stats.running,
+            "num_requests_waiting": stats.waiting,
+            "num_sequences_running": stats.sequences,
+            "kv_cache_usage_perc": stats.kv_usage,
+        },
+    )
+
+
+def _histogram_series(family: str, durations: Durations) -> dict[Series, float]:
+    buckets: dict[Series, float] = {
+        (family, (), bucket): count for bucket, count in enumerate(durations.counts) if count
+    }
+    return buckets | {(family, (), None): durations.seconds}

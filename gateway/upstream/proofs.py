@@ -1,4 +1,4 @@
-"""What an upstream has to show before it is used. Servers ignore what they don't know."""
+"""Test requests that an upstream must pass, since servers silently ignore unknown fields."""
 
 import secrets
 from collections.abc import Iterable
@@ -10,15 +10,17 @@ from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedTe
 from endstop.gateway.prepare.chat.prompter import Prompter
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.tools.syntax import Syntax
-from endstop.gateway.upstream import wire
+from endstop.gateway.upstream.client.errors import ToolCallIntercepted
+from endstop.gateway.upstream.client.http import Client
 from endstop.gateway.upstream.dialects import NO_THINKING, Dialect, marks_in
+from endstop.gateway.upstream.wire import ChunkStream
 from endstop.grammar_cache.gbnf.writer import literal
 
 _HI = [{"role": "user", "content": "Hi"}]
 # Any two vocabularies are unlikely to spell this in the same number of tokens.
 _MIXED = [{"role": "user", "content": "Say 12345678: naïve 潮汐 приливы 🦔 {'a': [0.5]}\n\t\tend"}]
 _SALTED_NUMBERS = 70
-"""Enough to fill a page of 64 tokens."""
+"""This many numbers fill a KV page of 64 tokens, which a prefix cache needs for a hit."""
 
 
 class Incompatible(BadGateway):
@@ -26,14 +28,13 @@ class Incompatible(BadGateway):
 
 
 @dataclass(frozen=True)
-class Proofs:
-    client: wire.Client
+class Probes:
+    client: Client
     dialect: Dialect
     model: str
-    timeout: float
 
-    async def enforces_grammars(self) -> None:
-        """Force a random number. Raises `Incompatible` if it doesn't come."""
+    async def check_grammars(self) -> None:
+        """Force a random number with a grammar, and raise `Incompatible` on any other reply."""
         number, name = f"{secrets.randbelow(10**6):06d}", self.dialect.name
         chat = {"max_tokens": 16, "chat_template_kwargs": NO_THINKING}
         # A reasoning model may need the larger budget, and one with no template can't chat.
@@ -49,23 +50,25 @@ class Proofs:
                 refusal = error.message
                 continue
             if not number.startswith(text):
-                raise Incompatible(f"It ignores a grammar in the dialect of {name}.")
-            refusal = "It gave no answer."
-        raise Incompatible(f"It didn't take a grammar in the dialect of {name}: {refusal}")
+                raise Incompatible(f"The server ignores a grammar in the dialect of {name}.")
+            refusal = "The reply was empty or cut short."
+        raise Incompatible(f"The server refused a grammar in the dialect of {name}: {refusal}")
 
-    async def keeps_caches_apart(self) -> None:
-        """Raises `Incompatible` if it reports a hit on a prompt that had another salt."""
+    async def check_cache_salt(self) -> None:
+        """Raise `Incompatible` if a prompt hits the prefix cache under another salt."""
         text = " ".join(f"{secrets.randbelow(100)}" for _ in range(_SALTED_NUMBERS))
         if await self._cached_tokens(text) < await self._cached_tokens(text):
             raise Incompatible(
-                "It ignores cache_salt, so one API key could confirm a guess at another's prompt. "
-                "Upgrade it, or turn its prefix cache off."
+                "The server ignores cache_salt, so one API key could confirm a guess at another's "
+                "prompt. Upgrade the server, or turn its prefix cache off."
             )
 
-    async def passes_calls(self, syntax: Syntax, tokens: Iterable[int], as_chat: bool) -> bool:
-        """Whether a forced call arrives whole. A parser of the upstream's own may take it.
+    async def returns_tool_calls(
+        self, syntax: Syntax, tokens: Iterable[int], as_chat: bool
+    ) -> bool:
+        """Whether a forced tool call comes back as text, past the upstream's own tool parser.
 
-        Some parsers look only for the marks' own `tokens`, so those are drawn wherever they can be.
+        Some parsers look only for the markers' own `tokens`, so a bias favours those.
         """
         call = syntax.write([("f", '{"a": "b"}')])
         bias = dict.fromkeys(map(str, tokens), 100)
@@ -75,37 +78,36 @@ class Proofs:
             prompt = ForwardedChat(_HI, fields | {"chat_template_kwargs": NO_THINKING})
         try:
             return await self._forced(replace(prompt, marks=marks_in(call)), call) == call
-        except (BadRequest, wire.TookCall):
+        except (BadRequest, ToolCallIntercepted):
             return False
 
-    async def has_prompts_of(self, prompter: Prompter) -> bool:
-        """Whether its own prompt for a chat has as many tokens as ours."""
-        counts = []
+    async def matches_template(self, prompter: Prompter) -> bool:
+        """Whether the upstream's prompt for a chat has as many tokens as ours."""
         try:
             ours = await prompter.encode(ChatBody.model_validate({"messages": _MIXED}))
-            async for piece in self._ask(ForwardedChat(_MIXED, {"max_tokens": 1}), None):
-                counts += [piece.usage.prompt] if piece.usage else []
+            reply = self._ask(ForwardedChat(_MIXED, {"max_tokens": 1}), None)
+            counts = [chunk.usage.prompt async for chunk in reply if chunk.usage]
         except BadRequest:
             return False
         return counts[-1:] == [len(ours)]
 
     async def _cached_tokens(self, text: str) -> int:
-        """Under a new salt each time."""
+        """Send a prompt under a new salt, and return how many of its tokens were cached."""
         fields = self.dialect.isolated({"max_tokens": 1}, secrets.token_hex(32), several_keys=True)
         cached = 0
-        with suppress(BadRequest):  # A tiny context, or a proxy that passes only chats.
-            async for piece in self._ask(ForwardedText(text, fields), None):
-                cached = max(cached, piece.usage.cached if piece.usage else 0)
+        with suppress(BadRequest):  # The context is tiny, or a proxy forwards only chats.
+            async for chunk in self._ask(ForwardedText(text, fields), None):
+                cached = max(cached, chunk.usage.cached if chunk.usage else 0)
         return cached
 
     async def _forced(self, prompt: ForwardedPrompt, wanted: str) -> str:
         text = ""
         async with aclosing(self._ask(prompt, f"root ::= {literal(wanted)}")) as reply:
-            async for piece in reply:
-                if not wanted.startswith(text := text + piece.text):
+            async for chunk in reply:
+                if not wanted.startswith(text := text + chunk.text):
                     break
         return text
 
-    def _ask(self, prompt: ForwardedPrompt, grammar: str | None) -> wire.Pieces:
+    def _ask(self, prompt: ForwardedPrompt, grammar: str | None) -> ChunkStream:
         prompt = replace(prompt, fields={"model": self.model, **prompt.fields})
-        return self.client.pieces(*self.dialect.request(prompt, grammar), self.timeout)
+        return self.client.stream(*self.dialect.request(prompt, grammar))

@@ -1,4 +1,4 @@
-"""The `TokenSource` of a sidecar."""
+"""The `TokenSource` of a sidecar, which sends requests to upstreams and fails over between them."""
 
 import asyncio
 import zlib
@@ -6,18 +6,17 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
 
 from endstop.contract.errors import BadGateway, BadRequest, EndstopError, Unavailable
 from endstop.contract.events import Accepted, Event, Health
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Request
 from endstop.gateway.generate.merging import merge
 from endstop.gateway.metrics.families import Metrics
-from endstop.gateway.upstream import wire
 from endstop.gateway.upstream.fleet import Fleet
-from endstop.gateway.upstream.reasoning import split_here, split_upstream
+from endstop.gateway.upstream.reasoning import with_local_parser, with_upstream_parser
 from endstop.gateway.upstream.relay import Relay, estimate_tokens
 from endstop.gateway.upstream.upstream import Upstream
+from endstop.gateway.upstream.wire import ChunkStream
 from endstop.grammar_cache.cache import GrammarCache, LoadedGrammar
 
 
@@ -32,16 +31,12 @@ class UpstreamSource:
         """Each choice is a separate upstream request, so that each can end at its own stop."""
         plan = request.plan
         grammar = await self._grammars.load(plan, request.source) if plan else None
-        groups = (
-            [(c,) for c in request.choices] if request.beam_search is None else [request.choices]
-        )
+        separate = request.beam_search is None
+        groups = [(choice,) for choice in request.choices] if separate else [request.choices]
         async with AsyncExitStack() as stack:
-            streams = [
-                await stack.enter_async_context(
-                    aclosing(self._with_failover(request, group, grammar))
-                )
-                for group in groups
-            ]
+            streams = [self._with_failover(request, group, grammar) for group in groups]
+            for stream in streams:
+                stack.push_async_callback(stream.aclose)
             accepted = False
             async for _, event in await stack.enter_async_context(aclosing(merge(streams))):
                 if not (accepted and isinstance(event, Accepted)):
@@ -52,7 +47,7 @@ class UpstreamSource:
         return Health(alive=True, ready=bool(self._fleet.healthy))
 
     async def aclose(self) -> None:
-        """Requests that are still running end with an error."""
+        """Close the upstreams' connections, which ends running requests with an error."""
         self._closed = True
         await self._fleet.aclose()
         await asyncio.sleep(0)
@@ -63,7 +58,7 @@ class UpstreamSource:
         choices: tuple[int, ...],
         grammar: LoadedGrammar | None,
     ) -> AsyncGenerator[Event, None]:
-        """On a failure, try another upstream, unless the caller has had more than `Accepted`."""
+        """On a failure, try another upstream, unless output has reached the caller."""
         tried: list[Upstream] = []
         failure: EndstopError = Unavailable("The server is shutting down.")
         while not self._closed and (
@@ -72,10 +67,9 @@ class UpstreamSource:
             tried.append(upstream)
             held, begun = list[Event](), False
             upstream.busy += 1
+            events = self._from_upstream(upstream, request, choices, grammar)
             try:
-                async with aclosing(
-                    self._from_upstream(upstream, request, choices, grammar)
-                ) as events:
+                async with aclosing(events):
                     async for event in events:
                         if isinstance(event, Accepted) or request.stream:
                             begun |= not isinstance(event, Accepted)
@@ -106,30 +100,31 @@ class UpstreamSource:
         grammar: LoadedGrammar | None,
     ) -> AsyncGenerator[Event, None]:
         model = self._fleet.named(request.prompt.fields.get("model"))
-        fields = _fields(request, choices[0]) | {"model": upstream.name_for(model)}
+        fields = {**request.prompt.fields, "model": upstream.name_for(model)}
+        if (seed := request.sampling.seed) is not None and (choices[0] or request.attempt):
+            fields["seed"] = zlib.crc32(f"{seed} {choices[0]} {request.attempt}".encode()) // 2
         prompt = await _with_budget(upstream, replace(request.prompt, fields=fields), request)
-        reply = self._pieces(upstream, request, prompt, grammar)
+        chunks = self._chunks(upstream, request, prompt, grammar)
         relays: dict[int, Relay] = {}
         usage, last = None, 0.0
         try:
-            async with aclosing(reply) as pieces:
-                async for piece in pieces:
-                    usage, index = piece.usage or usage, piece.index or 0
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    usage, index = chunk.usage or usage, chunk.index or 0
                     if len(choices) > 1:  # A beam search's usage covers all of its beams.
-                        piece = replace(piece, usage=None)
+                        chunk = replace(chunk, usage=None)
                     if not relays:
                         yield Accepted()
                     if not 0 <= index < len(choices):
                         raise BadGateway("The upstream sent a choice that wasn't asked for.")
                     if index not in relays:
                         relays[index] = Relay(request, choices[index], grammar)
-                    relay, before, now = relays[index], relays[index].drawn, perf_counter()
-                    events = relay.take(piece)
-                    if tokens := relay.drawn - before:
+                    relay, before, now = relays[index], relays[index].generated, perf_counter()
+                    events = relay.take(chunk)
+                    if tokens := relay.generated - before:
                         if before:
-                            self._metrics.observe(
-                                "inter_token_latency_seconds", (now - last) / tokens
-                            )
+                            seconds = (now - last) / tokens
+                            self._metrics.observe("inter_token_latency_seconds", seconds)
                         last = now
                     for event in events:
                         yield event
@@ -149,29 +144,29 @@ class UpstreamSource:
                 end = replace(end, completion_tokens=share, prompt_tokens=usage.prompt)
             yield end
 
-    def _pieces(
+    def _chunks(
         self,
         upstream: Upstream,
         request: Request[ForwardedPrompt],
         prompt: ForwardedPrompt,
         grammar: LoadedGrammar | None,
-    ) -> wire.Pieces:
+    ) -> ChunkStream:
         if not upstream.dialect:
-            raise Unavailable("The upstream went out of use.")
+            raise Unavailable("The upstream was marked down while the request was being prepared.")
         dialect, tracker = upstream.dialect, grammar.replies.tracker if grammar else None
         shortest = estimate_tokens(tracker.shortest or b"") if tracker else 0
         fields = dialect.isolated(prompt.fields, request.cache_salt, self._fleet.several_keys)
         prompt = replace(prompt, fields=fields)
 
-        def ask(prompt: ForwardedPrompt, constrained: bool) -> wire.Pieces:
+        def ask(prompt: ForwardedPrompt, constrained: bool) -> ChunkStream:
             source = request.plan.source if request.plan and constrained else None
-            return upstream.client.pieces(*dialect.request(prompt, source), self._fleet.timeout)
+            return upstream.client.stream(*dialect.request(prompt, source))
 
         if isinstance(prompt, ForwardedChat) and not request.beam_search:
-            return split_upstream(ask, prompt, request.max_tokens, shortest)
+            return with_upstream_parser(ask, prompt, request.max_tokens, shortest)
         if isinstance(prompt, ForwardedText) and request.thinking and upstream.prompter:
             allowance = request.thinking.allowance(request.max_tokens, shortest)
-            return split_here(ask, prompt, request.thinking, allowance, upstream.prompter)
+            return with_local_parser(ask, prompt, request.thinking, allowance, upstream.prompter)
         return ask(prompt, True)
 
 
@@ -185,10 +180,3 @@ async def _with_budget(
         return prompt
     budget = max(min(room, request.max_tokens), 1)
     return replace(prompt, fields={**prompt.fields, "max_tokens": budget})
-
-
-def _fields(request: Request[ForwardedPrompt], choice: int) -> dict[str, Any]:
-    fields, sampling = dict(request.prompt.fields), request.sampling
-    if sampling.seed is not None and (choice or request.attempt):
-        fields["seed"] = zlib.crc32(f"{sampling.seed} {choice} {request.attempt}".encode()) // 2
-    return fields

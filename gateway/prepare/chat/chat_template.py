@@ -1,4 +1,4 @@
-"""From a conversation to token ids, through the model's Jinja chat template."""
+"""Renders a conversation to token ids with the model's Jinja chat template."""
 
 import inspect
 import logging
@@ -11,12 +11,8 @@ from typing import Any, Literal, Protocol, cast
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn, find_abilities
-from endstop.gateway.prepare.chat.conversation import (
-    TOO_LONG,
-    adapted,
-    read_turns,
-    tool_definitions,
-)
+from endstop.gateway.prepare.chat.conversation import adapted, read_turns, tool_definitions
+from endstop.gateway.prepare.chat.pairing import TOO_LONG
 from endstop.gateway.prepare.chat.reasoning import Markers, markers_in
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted, encode_wanted
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
@@ -33,15 +29,15 @@ MAX_CONTROL_TOKENS = 50_000
 
 
 class Template(Protocol):
-    """Makes a conversation's prompt. `MistralTemplate` does it without Jinja."""
+    """Renders a conversation's prompt. `ChatTemplate` uses Jinja, and `MistralTemplate` doesn't."""
 
     syntax: Syntax
     is_fallback: bool
-    """The model has no syntax that we know, and so it is given Hermes's."""
+    """True if the model has no known syntax for tool calls, and so is given Hermes's."""
     abilities: Abilities
 
     def markers(self, chosen: ReasoningStyle | None) -> Markers | None:
-        """Those of the chosen style of reasoning, or else of the model's own, if it has one."""
+        """Return the reasoning markers of the chosen style, or else the model's own, if any."""
 
     async def encode(
         self,
@@ -51,14 +47,6 @@ class Template(Protocol):
         wanted: Wanted = ALL_TOKENS,
     ) -> list[int]:
         """Only the template can write a control token. In a message, its text stays text."""
-
-
-def check_one_ending(body: TemplateBody) -> None:
-    if body.add_generation_prompt and body.continue_final_message:
-        raise BadRequest(
-            "continue_final_message and add_generation_prompt can't both be true.",
-            "continue_final_message",
-        )
 
 
 class ChatTemplate:
@@ -115,7 +103,6 @@ class ChatTemplate:
                 "or use /v1/completions.",
                 "messages",
             )
-        check_one_ending(body)
         if reserved := self._reserved.intersection(body.chat_template_kwargs):
             raise BadRequest(
                 f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs"
@@ -127,11 +114,10 @@ class ChatTemplate:
                 "tools": tool_definitions(tools),
                 "chat_template_kwargs": body.chat_template_kwargs,
             }
-            lists = (
-                (param, part if isinstance(part, list) else [part]) for param, part in parts.items()
-            )
             return parts, "".join(
-                compact_json(item, param) for param, items in lists for item in items
+                compact_json(item, param)
+                for param, part in parts.items()
+                for item in (part if isinstance(part, list) else [part])
             )
 
         parts, given = await offload(read)
@@ -141,11 +127,11 @@ class ChatTemplate:
     def _encode(
         self, parts: dict[str, Any], body: TemplateBody, given: str, wanted: Wanted
     ) -> list[int]:
-        # Only where needed: it is slower, and drops the characters that it uses as sentinels.
+        # Sanitise only when needed, since that is slower and drops its own sentinel characters.
         found = self._control.finditer(given.replace('\\"', '"'))
         if sanitizes := len(list(islice(found, MAX_CONTROL_TOKENS + 1))):
             if sanitizes > MAX_CONTROL_TOKENS:
-                message = f"The text has over {MAX_CONTROL_TOKENS} special tokens' names in it."
+                message = f"The request's text spells out over {MAX_CONTROL_TOKENS} special tokens."
                 raise BadRequest(message, "messages", TOO_LONG)
             parts = self._marked(parts)
         starts_turn = body.add_generation_prompt is not False and not body.continue_final_message
@@ -157,24 +143,22 @@ class ChatTemplate:
 
         def encode(text: str) -> list[int]:
             flags = {"sanitize_control_tokens": bool(sanitizes), "verbose": False}
-            return cast(
-                list[int], self._tokenizer(text, add_special_tokens=False, **flags)["input_ids"]
-            )
+            ids: list[int] = self._tokenizer(text, add_special_tokens=False, **flags)["input_ids"]
+            return ids
 
         try:
-            return encode_wanted(
-                encode, self._render(parts["messages"], parts["tools"], options), wanted
-            )
+            text = self._render(parts["messages"], parts["tools"], options)
+            return encode_wanted(encode, text, wanted)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRequest(f"The chat template failed: {error!s:.500}", "messages") from None
 
     def _marked(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """The caller's control tokens marked as text. Our own text is added after this."""
+        """Mark control tokens in the caller's text as plain text, before we add markers of ours."""
         from transformers.utils.chat_template_utils import mark_control_tokens
 
         for param, part in parts.items():
             if found := self._control.search("\0".join(_keys(part))):
-                raise BadRequest(f"A key in {param} holds the token {found[0]}.", param)
+                raise BadRequest(f"A key in {param} contains the special token {found[0]}.", param)
         marked = mark_control_tokens(parts, self._control)
         for turn, given in zip(marked["messages"], parts["messages"], strict=True):
             if turn["role"] == "assistant":
@@ -192,7 +176,7 @@ class ChatTemplate:
             described = adapted(turns, tools, self.syntax, replace(can, tools="described"))
             text = self._apply(*described, **options)
             cause = type(error).__name__
-            log.warning("The chat template raised %s on some tools, so they were described.", cause)
+            log.warning("The chat template raised %s, so tools went in the system message.", cause)
             return text
 
     def _apply(self, turns: list[Turn], tools: list[Any] | None, **options: Any) -> str:

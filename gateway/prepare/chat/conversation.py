@@ -1,40 +1,27 @@
-"""Messages and tools in a form that a chat template takes. What it can't show becomes text."""
+"""Adapts messages and tools to a chat template. Whatever it doesn't support becomes text."""
 
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.prepare.chat.abilities import Abilities, Turn
+from endstop.gateway.prepare.chat.abilities import Abilities, Turn, tool_call
 from endstop.gateway.prepare.chat.pairing import paired
 from endstop.gateway.protocol.messages import Message
-from endstop.gateway.protocol.parsing import MAX_CONTAINERS, parse_json
+from endstop.gateway.protocol.parsing import parse_json
 from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import Syntax
 
-MAX_PAST_CALLS = 20_000
-TOO_LONG = "context_length_exceeded"
-"""The code of an error that a shorter conversation would avoid."""
 BRIDGE: Turn = {"role": "assistant", "content": "OK."}
-"""It goes between a tool's result and a user's message, where the roles must alternate."""
+"""A filler between a tool's result and a user's message, for templates whose roles alternate."""
 
 
 def tool_definitions(tools: Sequence[Tool]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": tool.function.as_given} for tool in tools]
 
 
-def check_past_calls(messages: Sequence[Message]) -> None:
-    """Their arguments are JSON inside strings, which the limits on a body don't see."""
-    texts = [call.function.arguments for message in messages for call in message.tool_calls]
-    if len(texts) > MAX_PAST_CALLS:
-        raise BadRequest(f"The messages have over {MAX_PAST_CALLS} calls.", "messages", TOO_LONG)
-    if sum(text.count("[") + text.count("{") for text in texts) > (limit := 4 * MAX_CONTAINERS):
-        raise BadRequest(f"Past calls' arguments have over {limit} brackets.", "messages", TOO_LONG)
-
-
 def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
-    """The caller's messages, as transformers takes them. They hold no marks of ours."""
-    check_past_calls(messages)
+    """Convert messages to transformers' format. The result has none of our markers yet."""
     turns: list[Turn] = []
     names: dict[str, str] = {}
     for message in paired(messages):
@@ -48,8 +35,7 @@ def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
         for call in message.tool_calls:
             names[call.id] = call.function.name
             arguments = _arguments(call.function.arguments, syntax)
-            function = {"name": call.function.name, "arguments": arguments}
-            shown = {"id": syntax.shown_id(call.id), "type": "function", "function": function}
+            shown = tool_call(syntax.shown_id(call.id), call.function.name, arguments)
             turn.setdefault("tool_calls", []).append(shown)
         if message.role == "tool":
             turn["tool_call_id"] = syntax.shown_id(message.tool_call_id)
@@ -58,7 +44,7 @@ def read_turns(messages: Sequence[Message], syntax: Syntax) -> list[Turn]:
 
 
 def _arguments(text: str, syntax: Syntax) -> dict[str, Any] | str:
-    """Those of a call that was cut off are kept as text, under a key if the style needs one."""
+    """Parse a past call's arguments. Broken ones stay text, under a key if the style needs one."""
     try:
         arguments = parse_json(text or "{}", holds="text")
     except BadRequest:
@@ -71,7 +57,7 @@ def _arguments(text: str, syntax: Syntax) -> dict[str, Any] | str:
 def adapted(
     turns: Sequence[Turn], tools: list[dict[str, Any]], syntax: Syntax, can: Abilities
 ) -> tuple[list[Turn], list[dict[str, Any]] | None]:
-    """The turns, and the template's `tools`. What the template can show is left as it is."""
+    """Return the turns and the template's `tools`, changing only what the template can't show."""
     if can.calls != "written" and syntax.separator is None:
         turns = list(_one_call_a_turn(turns))
     turns = [_with_calls(turn, syntax, can) for turn in turns]
@@ -89,7 +75,7 @@ def adapted(
 
 
 def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """Each of a turn's calls gets a turn of its own, straight before its result."""
+    """Give each of a turn's calls a turn of its own, directly before its result."""
     waiting: list[Turn] = []
     rest: Turn = {}
     for turn in [*turns, {"role": None}]:
@@ -113,21 +99,19 @@ def _with_calls(turn: Turn, syntax: Syntax, can: Abilities) -> Turn:
         return turn
     if can.calls == "objects":
         if turn["content"] and "thinking" in turn:
-            # gpt-oss's template shows either one before a call, and refuses both.
+            # gpt-oss's template takes text or reasoning before a call, but not both.
             turn |= {"content": "", "thinking": _joined(turn["thinking"], turn["content"])}
         return turn
     calls = turn.pop("tool_calls")
     texts = [(call["function"]["name"], _text(call["function"]["arguments"])) for call in calls]
     if can.calls == "written":
         return turn | {"content": _joined(turn["content"], syntax.write(texts), "\n")}
-    functions = ({"name": name, "arguments": text} for name, text in texts)
-    return turn | {
-        "tool_calls": [c | {"function": f} for c, f in zip(calls, functions, strict=True)]
-    }
+    as_strings = [tool_call(call["id"], *text) for call, text in zip(calls, texts, strict=True)]
+    return turn | {"tool_calls": as_strings}
 
 
 def _with_roles(turns: list[Turn], can: Abilities) -> list[Turn]:
-    """Turns whose roles, and their order, the template takes."""
+    """Relabel, merge and bridge turns until the template accepts their roles and order."""
     groups: list[list[Turn]] = []
     before = None
     for turn in turns:

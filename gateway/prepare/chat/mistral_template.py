@@ -1,4 +1,4 @@
-"""From a conversation to token ids, through mistral-common."""
+"""Renders a conversation to token ids with mistral-common."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,15 +6,8 @@ from typing import Any, Literal
 
 from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
-from endstop.gateway.prepare.chat.abilities import Abilities, Turn
-from endstop.gateway.prepare.chat.chat_template import check_one_ending
-from endstop.gateway.prepare.chat.conversation import (
-    BRIDGE,
-    adapted,
-    check_past_calls,
-    read_turns,
-    tool_definitions,
-)
+from endstop.gateway.prepare.chat.abilities import Abilities, Turn, tool_call
+from endstop.gateway.prepare.chat.conversation import BRIDGE, adapted, read_turns, tool_definitions
 from endstop.gateway.prepare.chat.pairing import paired
 from endstop.gateway.prepare.chat.reasoning import MARKERS, Markers
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
@@ -28,7 +21,7 @@ from endstop.gateway.protocol.surrogates import with_escapes_mended
 from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import MISTRAL_ARGS, MISTRAL_LIST, Syntax, syntax_of
 
-# From each version on. A reply can hold only what that version takes back as history.
+# Keys are the first tokenizer version with each syntax. A reply must be valid as its history.
 _SYNTAXES = {
     2: replace(MISTRAL_LIST, follows_text=False, separator=None),
     3: replace(MISTRAL_LIST, follows_text=False),
@@ -40,7 +33,7 @@ _SYNTAXES = {
 def call_syntax(tokenizer: MistralTokenizer, parser: ToolCallFamily | Literal["auto"]) -> Syntax:
     """`parser` is --tool-call-parser. Version 1 has no syntax of its own, so it can take any."""
     if not (versions := [first for first in _SYNTAXES if first <= tokenizer.version]):
-        return syntax_of("hermes" if parser == "auto" else parser, "")
+        return syntax_of("hermes" if parser == "auto" else parser)
     if parser not in ("auto", "mistral"):
         raise StartupError(
             f"--tool-call-parser {parser} needs --tokenizer-mode hf: mistral-common writes calls "
@@ -70,7 +63,6 @@ class MistralTemplate:
         tools: Sequence[Tool] = (),
         wanted: Wanted = ALL_TOKENS,
     ) -> list[int]:
-        check_one_ending(body)
         if body.chat_template_kwargs.keys() - {"reasoning_effort"} or (
             body.chat_template_kwargs and not self.abilities.efforts
         ):
@@ -85,7 +77,6 @@ class MistralTemplate:
     def _read(
         self, messages: Sequence[Message], tools: Sequence[Tool]
     ) -> tuple[list[Turn], list[Any], int]:
-        check_past_calls(messages)
         has_tools = tools or any(each.tool_calls or each.role == "tool" for each in messages)
         if has_tools and self.is_fallback:
             given = read_turns(messages, self.syntax), tool_definitions(tools)
@@ -94,9 +85,8 @@ class MistralTemplate:
             turns, shown = [], [tool.model_dump() for tool in tools]
             for message in paired(messages):
                 after_result = turns and turns[-1]["role"] == "tool"
-                turns += (
-                    [BRIDGE] if after_result and message.role not in ("tool", "assistant") else []
-                )
+                if after_result and message.role not in ("tool", "assistant"):
+                    turns.append(BRIDGE)
                 turns.append(self._turn(message))
         size = len(compact_json(turns, "messages")) + len(compact_json(shown, "tools"))
         return turns, shown, size
@@ -115,18 +105,10 @@ class MistralTemplate:
                 "tool_call_id": self.syntax.shown_id(message.tool_call_id),
                 "name": message.name,
             }
-        if message.tool_calls:
-            turn["tool_calls"] = [
-                {
-                    "id": self.syntax.shown_id(call.id),
-                    "type": call.type,
-                    "function": {
-                        "name": call.function.name,
-                        "arguments": with_escapes_mended(call.function.arguments),
-                    },
-                }
-                for call in message.tool_calls
-            ]
+        for call in message.tool_calls:
+            arguments = with_escapes_mended(call.function.arguments)
+            shown = tool_call(self.syntax.shown_id(call.id), call.function.name, arguments)
+            turn.setdefault("tool_calls", []).append(shown)
         if reasoning := message.reasoning_content or message.reasoning:
             turn["reasoning"] = reasoning
         return turn
@@ -135,7 +117,7 @@ class MistralTemplate:
         effort = body.chat_template_kwargs.get("reasoning_effort")
         try:
             return self._tokenizer.encode_chat(turns, tools, body.continue_final_message, effort)
-        except Exception as error:  # It refuses with its own errors, ValueError and assertions.
+        except Exception as error:  # mistral-common raises many types, even AssertionError.
             cause = " ".join(f"{error!s:.500}".split()) or type(error).__name__
             param = "tools" if cause.startswith("Invalid tool schema") else "messages"
-            raise BadRequest(f"mistral-common refuses this request: {cause}", param) from None
+            raise BadRequest(f"mistral-common can't render this request: {cause}", param) from None
