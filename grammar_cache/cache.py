@@ -42,7 +42,7 @@ T = TypeVar("T")
 MAX_CONCURRENT_CHECKS = 4
 ENTRY_OVERHEAD_BYTES = 1024
 LONG_SOURCE = 100_000
-CHARACTERS_A_SECOND = 30_000
+CHARACTERS_PER_SECOND = 30_000
 """The slowest that a check may read a source: a tenth of its speed on nothing but numbers."""
 
 
@@ -125,7 +125,7 @@ class GrammarCache:
     ) -> Violation | CharSpans:
         """For a document that has passed `check`."""
         found: Violation | CharSpans = await self._checked(
-            "find_quotes", schema.text, text, source, reading=len(source) / CHARACTERS_A_SECOND
+            "find_quotes", schema.text, text, source, reading=len(source) / CHARACTERS_PER_SECOND
         )
         return found
 

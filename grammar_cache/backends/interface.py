@@ -34,13 +34,13 @@ class Matcher(Protocol):
     def fork(self) -> "Matcher": ...
 
 
-class Loaded(NamedTuple):
+class LoadedMatcher(NamedTuple):
     start: Matcher | None
     """None if the grammar is too large for the library."""
     size_bytes: int
 
 
-class Library(Protocol):
+class GrammarBackend(Protocol):
     """A backend, set up for one vocabulary. It raises `Inexpressible` for what it can't do.
 
     If the vocabulary drops a leading space, a loaded grammar expects that space first.
@@ -59,4 +59,4 @@ class Library(Protocol):
 
     def compile(self, source: str) -> bytes: ...
 
-    def load(self, source: str, compiled: bytes) -> Loaded: ...
+    def load(self, source: str, compiled: bytes) -> LoadedMatcher: ...

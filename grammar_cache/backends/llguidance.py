@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import llguidance
 
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, GaveUp, Loaded, Mask
+from endstop.grammar_cache.backends.interface import LARK_MARK, GaveUp, LoadedMatcher, Mask
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.any_order import free_items, stages
 from endstop.grammar_cache.language.expansion import expanded
@@ -89,11 +89,11 @@ class LLGuidance:
                 raise Inexpressible(start.get_error().strip()[:400])
         return _TOO_LARGE if start.is_error() else b""
 
-    def load(self, source: str, compiled: bytes) -> Loaded:
+    def load(self, source: str, compiled: bytes) -> LoadedMatcher:
         if compiled == _TOO_LARGE:
-            return Loaded(None, 0)
+            return LoadedMatcher(None, 0)
         # An estimate: the library doesn't say.
-        return Loaded(_Matcher(self._start(source)), size_bytes=200_000 + 100 * len(source))
+        return LoadedMatcher(_Matcher(self._start(source)), size_bytes=200_000 + 100 * len(source))
 
     def _start(self, source: str) -> llguidance.LLMatcher:
         grammars = [{"lark_grammar": f"{source}\n{_OPTIONS}"}]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import outlines_core
 
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, Loaded, Mask
+from endstop.grammar_cache.backends.interface import LARK_MARK, LoadedMatcher, Mask
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.any_order import free_items
 from endstop.grammar_cache.language.expansion import expanded
@@ -20,7 +20,7 @@ from endstop.grammar_cache.language.traversal import rewriter
 # in tokens and in the regex, so that no real token can spell the mark.
 _END_MARK = b"\0\1"
 _NUL = ((0, 0),)
-_MOST_FREE_ITEMS = 2  # Each order of them is spelled out.
+_MAX_FREE_ITEMS = 2  # Each order of them is spelled out.
 
 
 class Outlines:
@@ -38,7 +38,7 @@ class Outlines:
 
     def tracks(self, items: AnyOrder) -> bool:
         # Its rules for other items would be recursive.
-        return free_items(items) <= _MOST_FREE_ITEMS and items.other is ex.NOTHING
+        return free_items(items) <= _MAX_FREE_ITEMS and items.other is ex.NOTHING
 
     def write(self, root: Expr, rules: Rules) -> str:
         root, rules = expanded(root, rules, self.tracks)
@@ -67,9 +67,11 @@ class Outlines:
         # The argument of `from_binary`: the library's own encoding of the table, not a pickle.
         return bytes(index.__reduce__()[1][0])
 
-    def load(self, source: str, compiled: bytes) -> Loaded:
+    def load(self, source: str, compiled: bytes) -> LoadedMatcher:
         index = outlines_core.Index.from_binary(compiled)
-        return Loaded(_Matcher(index, self._end, outlines_core.Guide(index, 0)), 4 * len(compiled))
+        return LoadedMatcher(
+            _Matcher(index, self._end, outlines_core.Guide(index, 0)), 4 * len(compiled)
+        )
 
 
 def _doubling_nul(expr: Expr) -> Expr | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import xgrammar
 
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, Loaded, Mask
+from endstop.grammar_cache.backends.interface import LARK_MARK, LoadedMatcher, Mask
 from endstop.grammar_cache.gbnf.writer import joined, literal, one_of, state_rules
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.any_order import free_items
@@ -17,7 +17,7 @@ from endstop.grammar_cache.language.expansion import expanded
 from endstop.grammar_cache.language.expressions import AnyOrder, Expr, Rules
 from endstop.grammar_cache.language.notation import Inexpressible, RuleWriter, state_graph
 
-_MOST_FREE_ITEMS = 5  # Each subset of them is a rule.
+_MAX_FREE_ITEMS = 5  # Each subset of them is a rule.
 
 
 class XGrammar:
@@ -36,7 +36,7 @@ class XGrammar:
         )
 
     def tracks(self, items: AnyOrder) -> bool:
-        return free_items(items) <= _MOST_FREE_ITEMS
+        return free_items(items) <= _MAX_FREE_ITEMS
 
     def write(self, root: Expr, rules: Rules) -> str:
         root, rules = expanded(root, rules, self.tracks)
@@ -78,10 +78,10 @@ class XGrammar:
                 self._compiler.compile_grammar(grammar).serialize_json().encode(), 1
             )
 
-    def load(self, source: str, compiled: bytes) -> Loaded:
+    def load(self, source: str, compiled: bytes) -> LoadedMatcher:
         text = zlib.decompress(compiled).decode()
         grammar = xgrammar.CompiledGrammar.deserialize_json(text, self._tokenizer)
-        return Loaded(_Matcher(xgrammar.GrammarMatcher(grammar)), grammar.memory_size_bytes)
+        return LoadedMatcher(_Matcher(xgrammar.GrammarMatcher(grammar)), grammar.memory_size_bytes)
 
 
 def _lexeme_rules(name: str, lexeme: ex.Lexeme) -> list[tuple[str, str]]:

@@ -18,7 +18,7 @@ from endstop.contract.constraint import (
 )
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, Library, Matcher
+from endstop.grammar_cache.backends.interface import LARK_MARK, GrammarBackend, Matcher
 from endstop.grammar_cache.compile.translation import Translation, is_lark, translate
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.decode.masking import BlindSpots, Masks, TokenTables
@@ -30,7 +30,7 @@ from endstop.grammar_cache.store.keys import plan_key
 
 _LIBRARIES = {"xgrammar": "XGrammar", "llguidance": "LLGuidance", "outlines": "Outlines"}
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?([a-z_][\w-]*)[^\n:]{0,80}:", re.MULTILINE)
-BYTES_FOR_EACH_STORED_BYTE = 20
+MEMORY_PER_STORED_BYTE = 20
 """About how much memory a language takes, for each byte of its stored form."""
 
 
@@ -39,7 +39,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._libraries: dict[Enforcer, Library] = {}
+        self._libraries: dict[Enforcer, GrammarBackend] = {}
 
     def plans(self, constraint: Constraint) -> list[Plan]:
         """The plans, best first. A later one is for when the backends before it refuse."""
@@ -61,7 +61,7 @@ class Compiler:
             blind_spots = BlindSpots(library, language) if language else None
             markers = self._markers(plan.constraint.shape)
             masks = Masks(self.tokens, Tracker(language), blind_spots, markers)
-            size = loaded.size_bytes + BYTES_FOR_EACH_STORED_BYTE * len(table)
+            size = loaded.size_bytes + MEMORY_PER_STORED_BYTE * len(table)
             return grammar_of(masks, loaded.start, size, language)
 
     @cached_property
@@ -89,7 +89,7 @@ class Compiler:
         named = (t for t in vocabulary.special - vocabulary.eos if vocabulary.tokens[t] in text)
         return [token for token in named if vocabulary.tokens[token]]
 
-    def _library(self, backend: Enforcer) -> Library:
+    def _library(self, backend: Enforcer) -> GrammarBackend:
         if backend not in self._libraries:
             module = import_module(f"endstop.grammar_cache.backends.{backend}")
             self._libraries[backend] = getattr(module, _LIBRARIES[backend])(self._vocabulary)

@@ -20,7 +20,7 @@ from endstop.grammar_cache.schema.advice import advice
 from endstop.grammar_cache.validate.checking import Violation, find_quotes, find_violation
 
 _STRING = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?', re.DOTALL)
-_MOST_LISTED = 16
+_MAX_LISTED = 16
 _OPTIONS: list[tuple[dict[str, Any], str]] = [
     ({"whitespace": r"[ \t\r\n]*"}, "`whitespace_pattern` doesn't allow this whitespace"),
     ({"strict_property_order": False}, "`strict_property_order` keeps keys in the schema's order"),
@@ -61,15 +61,15 @@ def explain(
     if examples is not None:
         with as_bad_requests():
             report["examples"] = [
-                _tried(plan, tracker, text, source)
+                _example_report(plan, tracker, text, source)
                 if translation
-                else _tried_in_lark(compiler, plan, text)
+                else _lark_example_report(compiler, plan, text)
                 for text in examples
             ]
     return report
 
 
-def _tried(plan: Plan, tracker: Tracker, text: str, source: str | None) -> dict[str, Any]:
+def _example_report(plan: Plan, tracker: Tracker, text: str, source: str | None) -> dict[str, Any]:
     offset, position = _follow(tracker, text)
     if offset == len(text) and (position.complete or position is UNTRACKED):
         return {"writable": True}
@@ -89,7 +89,7 @@ def _tried(plan: Plan, tracker: Tracker, text: str, source: str | None) -> dict[
     return {"writable": False, "offset": offset, "reason": reason}
 
 
-def _tried_in_lark(compiler: Compiler, plan: Plan, text: str) -> dict[str, Any]:
+def _lark_example_report(compiler: Compiler, plan: Plan, text: str) -> dict[str, Any]:
     read = compiler.load(plan, compiler.compile(plan)).completeness()
     for offset, char in enumerate(text):
         if not read(char) and read.lost:
@@ -123,7 +123,7 @@ def _expected(tracker: Tracker, position: Position) -> str:
     tracker.allow(math.inf)
     spans = sorted(span for ranges in tracker.moves(position.state).values() for span in ranges)
     listed = [repr(chr(a)) if a == b else f"{chr(a)!r} to {chr(b)!r}" for a, b in spans]
-    listed[_MOST_LISTED:] = ["others"] * (len(listed) > _MOST_LISTED)
+    listed[_MAX_LISTED:] = ["others"] * (len(listed) > _MAX_LISTED)
     return " or ".join(listed + ["the end"] * position.complete)
 
 

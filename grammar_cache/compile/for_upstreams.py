@@ -6,7 +6,7 @@ from endstop.contract.constraint import Constraint, GrammarText, JsonSchema, Pla
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.compile.compiler import (
-    BYTES_FOR_EACH_STORED_BYTE,
+    MEMORY_PER_STORED_BYTE,
     Compiler,
     as_bad_requests,
     grammar_of,
@@ -26,7 +26,7 @@ from endstop.grammar_cache.store.keys import plan_key
 BYTES = Vocabulary(
     (*(bytes([byte]) for byte in range(256)), b"</s>"), frozenset({256}), frozenset({256})
 )
-_MOST_FREE_KEYS = 7
+_MAX_FREE_KEYS = 7
 """GBNF needs a rule for each subset of an object's optional keys."""
 
 
@@ -42,7 +42,7 @@ class TextCompiler(Compiler):
         shape, relaxed = constraint.shape, list[AnyOrder]()
 
         def tracks(items: AnyOrder) -> bool:
-            fits = free_items(items) <= _MOST_FREE_KEYS
+            fits = free_items(items) <= _MAX_FREE_KEYS
             relaxed.extend([] if fits else [items])
             return fits
 
@@ -87,4 +87,4 @@ class TextCompiler(Compiler):
             return super().load(plan, compiled)
         with as_bad_requests():
             masks = Masks(self.tokens, Tracker(language := stored.from_bytes(compiled)))
-            return grammar_of(masks, None, BYTES_FOR_EACH_STORED_BYTE * len(compiled), language)
+            return grammar_of(masks, None, MEMORY_PER_STORED_BYTE * len(compiled), language)

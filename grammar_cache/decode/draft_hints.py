@@ -7,7 +7,7 @@ from endstop.contract.guide import JSON_LAYOUT
 from endstop.grammar_cache.decode.spelling import Speller
 from endstop.grammar_cache.decode.tracking import Position, Tracker
 
-_KEPT_HINTS = 512
+_CACHED_HINTS = 512
 _HINT_BYTES = 1024
 _FORCED_CHARACTERS = 24  # about the longest token
 _ESCAPE = re.compile(rb"\\.")
@@ -19,7 +19,7 @@ class DraftHints:
     def __init__(self, tracker: Tracker, speller: Speller) -> None:
         self.tracker = tracker
         self.speller = speller
-        self.at = lru_cache(_KEPT_HINTS)(self._make)
+        self.at = lru_cache(_CACHED_HINTS)(self._make)
 
     @property
     def size_bytes(self) -> int:

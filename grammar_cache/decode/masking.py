@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from endstop.contract.errors import Unsatisfied
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import GaveUp, Library, Mask, Matcher
+from endstop.grammar_cache.backends.interface import GaveUp, GrammarBackend, Mask, Matcher
 from endstop.grammar_cache.decode.spelling import Speller
 from endstop.grammar_cache.decode.token_trie import TokenTrie
 from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, UNTRACKED, Position, Tracker
@@ -26,11 +26,11 @@ from endstop.grammar_cache.language.traversal import (
     references,
 )
 
-_KEPT_MASKS = 192
-_MOST_UNREAD = 32
+_CACHED_MASKS = 192
+_MAX_PENDING_TOKENS = 32
 _SLOW_SECONDS = 0.02
-_WAITED_SECONDS = 0.002
-_HOPELESS_SECONDS = 0.1
+_POLL_SECONDS = 0.002
+_MAX_CATCH_UP_SECONDS = 0.1
 """A matcher holds the GIL while it reads tokens. One that needs this long is given up."""
 
 _slow_masks = ThreadPoolExecutor(16, "slow-masks")
@@ -80,7 +80,7 @@ class TokenTables:
 class BlindSpots:
     """The positions of a language where a backend's mask might be wrong."""
 
-    def __init__(self, library: Library, language: Language) -> None:
+    def __init__(self, library: GrammarBackend, language: Language) -> None:
         self._library = library
         self._mislexes = library.lexes_greedily and not language.lexes_greedily
         self._has_untracked = any(map(self._holds_untracked, language.rules.values()))
@@ -116,11 +116,11 @@ class Masks:
         self.tracker = tracker
         self._blind_spots = blind_spots
         self.markers = tuple(markers)
-        self._kept: dict[Position, Mask] = {}
+        self._cache: dict[Position, Mask] = {}
 
     @property
     def size_bytes(self) -> int:
-        return len(self._kept) * self.tokens.ordinary.nbytes
+        return len(self._cache) * self.tokens.ordinary.nbytes
 
     def at(self, cursor: "Cursor") -> Mask:
         mask = self.until(cursor, math.inf)
@@ -130,7 +130,7 @@ class Masks:
     def until(self, cursor: "Cursor", deadline: float) -> Mask | None:
         """None if it isn't done by that time of `perf_counter`. The next call resumes it."""
         if cursor.mask is None and cursor.position is not UNTRACKED:
-            cursor.mask = self._kept.get(cursor.position)
+            cursor.mask = self._cache.get(cursor.position)
         cursor.deadline = deadline
         while cursor.mask is None:
             cursor.work = cursor.work or self._fill(cursor)
@@ -158,9 +158,9 @@ class Masks:
             raise
         self._add_markers(mask, position)
         mask.flags.writeable = False
-        if len(self._kept) >= _KEPT_MASKS:
-            del self._kept[next(iter(self._kept))]
-        cursor.mask = self._kept[position] = mask
+        if len(self._cache) >= _CACHED_MASKS:
+            del self._cache[next(iter(self._cache))]
+        cursor.mask = self._cache[position] = mask
 
     def _add_markers(self, mask: Mask, position: Position) -> None:
         """A marker that would be read like any other text, as in a JSON string, isn't added."""
@@ -191,7 +191,7 @@ class Cursor:
         self._tokens = tokens
         self._matcher = matcher
         self._shared = True
-        self._unread: tuple[int, ...] = ()
+        self._pending: tuple[int, ...] = ()
         self._is_slow = position is UNTRACKED
         self.mask: Mask | None = None
         self.work: Iterator[None] | None = None
@@ -207,8 +207,8 @@ class Cursor:
     def move(self, position: Position, tokens: Iterable[int]) -> None:
         self.position, self.mask, self.work = position, None, None
         if self._matcher:
-            self._unread += tuple(tokens)
-            if position is UNTRACKED or len(self._unread) >= _MOST_UNREAD:
+            self._pending += tuple(tokens)
+            if position is UNTRACKED or len(self._pending) >= _MAX_PENDING_TOKENS:
                 self._catch_up()
 
     def backend_mask(self) -> Generator[None, None, Mask | None]:
@@ -221,10 +221,10 @@ class Cursor:
                 twin._matcher, twin._shared = self._matcher.fork(), False
             future = _slow_masks.submit(twin._ask_backend)
             while not future.done():
-                wait([future], min(max(self.deadline - perf_counter(), 0), _WAITED_SECONDS))
+                wait([future], min(max(self.deadline - perf_counter(), 0), _POLL_SECONDS))
                 yield
             mask = future.result()
-            self._matcher, self._unread, self._shared = twin._matcher, (), False
+            self._matcher, self._pending, self._shared = twin._matcher, (), False
             self.position = twin.position
         else:
             mask = self._ask_backend()
@@ -256,9 +256,9 @@ class Cursor:
         if self._matcher and self._shared:
             self._matcher, self._shared = self._matcher.fork(), False
         started = thread_time()
-        if self._matcher and not all(map(self._matcher.accept, self._unread)):
+        if self._matcher and not all(map(self._matcher.accept, self._pending)):
             self._matcher = None
             self.position = LOST if self.position is UNTRACKED else self.position
-        elif thread_time() - started > _HOPELESS_SECONDS:
+        elif thread_time() - started > _MAX_CATCH_UP_SECONDS:
             self._matcher = None
-        self._unread = ()
+        self._pending = ()

@@ -13,7 +13,7 @@ from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.options import MIB
 
 SEARCH_STEPS = 300
-_MOST_MEMO_BYTES = 8 * MIB
+_MAX_MEMO_BYTES = 8 * MIB
 """What one grammar may remember. It also bounds the work that one token may cause."""
 TOO_HARD = (Overworked, RecursionError)
 
@@ -61,15 +61,15 @@ class Tracker:
         The other methods are whole tasks.
         """
         automaton = self._automaton
-        if automaton.memo_bytes > _MOST_MEMO_BYTES:
+        if automaton.memo_bytes > _MAX_MEMO_BYTES:
             automaton.forget()
-        automaton.memo_limit = automaton.memo_bytes + work * _MOST_MEMO_BYTES
+        automaton.memo_limit = automaton.memo_bytes + work * _MAX_MEMO_BYTES
 
     def pause(self) -> Iterator[None]:
         """Other tasks may run inside this one's `yield from`, which then has what it had left."""
         left = self._automaton.memo_limit - self._automaton.memo_bytes
         yield
-        self.allow(left / _MOST_MEMO_BYTES)
+        self.allow(left / _MAX_MEMO_BYTES)
 
     def after(self, position: Position, data: bytes) -> Position:
         if position is UNTRACKED:

@@ -11,7 +11,7 @@ from endstop.grammar_cache.decode.token_trie import Indices, TokenTrie
 from endstop.grammar_cache.decode.tracking import TOO_HARD, Position, Tracker
 from endstop.grammar_cache.language.expressions import Expr
 
-_MOST_STATES = 2000
+_MAX_STATES = 2000
 _DEEPER_WORK = 0.25
 """These bound one walk. Tokens longer than it got are left out, and shorter ones can spell them."""
 _FEW_NODES = 12
@@ -62,7 +62,7 @@ def _walk(
     level = yield from descend({start: np.zeros(1, np.intp)})
     tracker.allow(_DEEPER_WORK)
     with suppress(*TOO_HARD):
-        while level and len(states) < _MOST_STATES:
+        while level and len(states) < _MAX_STATES:
             level = yield from descend(level)
     return list(states), state_of
 

@@ -11,7 +11,7 @@ from endstop.contract.errors import BadRequest
 
 REFUSAL_SECONDS = 30.0
 """Long enough to absorb a client's retries, but short, since a timeout may be due to load."""
-_WEIGHING_SECONDS = 0.1
+_RESIZE_SECONDS = 0.1
 """How often a hit has all entries weighed again. Values grow as they are used."""
 
 Value = TypeVar("Value")
@@ -29,12 +29,12 @@ class MemoryTier(Generic[Value]):
     def __init__(
         self,
         max_bytes: int,
-        weigh: Callable[[Value], int] = lambda _: 0,
+        size_of: Callable[[Value], int] = lambda _: 0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """An entry's size is what `put` was told, plus what `weigh` says of it at the time."""
+        """An entry's size is what `put` was told, plus what `size_of` says of it at the time."""
         self._max_bytes = max_bytes
-        self._weigh = weigh
+        self._size_of = size_of
         self._clock = clock
         self._entries: OrderedDict[Hashable, tuple[Value | _Refusal, int]] = OrderedDict()
         self._trimmed_at = clock()
@@ -50,7 +50,7 @@ class MemoryTier(Generic[Value]):
         value, _ = self._entries[key]
         if not isinstance(value, _Refusal):
             self._entries.move_to_end(key)
-            if self._clock() > self._trimmed_at + _WEIGHING_SECONDS:
+            if self._clock() > self._trimmed_at + _RESIZE_SECONDS:
                 self._trim()
             return value
         if self._clock() < value.expires:
@@ -68,7 +68,7 @@ class MemoryTier(Generic[Value]):
         self.put(key, _Refusal(copy.copy(error), self._clock() + REFUSAL_SECONDS), size)
 
     def _size(self, value: Value | _Refusal, size: int) -> int:
-        return size if isinstance(value, _Refusal) else size + self._weigh(value)
+        return size if isinstance(value, _Refusal) else size + self._size_of(value)
 
     def _trim(self) -> None:
         excess, self._trimmed_at = self.size_bytes - self._max_bytes, self._clock()

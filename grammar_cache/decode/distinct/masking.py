@@ -15,18 +15,18 @@ from numpy.typing import NDArray
 
 from endstop.grammar_cache.backends.interface import Mask
 from endstop.grammar_cache.decode.distinct.scanning import Mode
-from endstop.grammar_cache.decode.distinct.searching import PATIENT_STEPS, DistinctTracker
+from endstop.grammar_cache.decode.distinct.searching import PAUSABLE_STEPS, DistinctTracker
 from endstop.grammar_cache.decode.distinct.watching import BYTE, MOST_REPEATS, Watched
 from endstop.grammar_cache.decode.masking import TokenTables
 from endstop.grammar_cache.decode.tracking import TOO_HARD, UNTRACKED, Position
 
-_KEPT_POSITIONS = 512
+_CACHED_POSITIONS = 512
 _FEW_TOKENS = 32
 _ONLY_BEGINS = re.compile(rb'[^,]*,\s*[\[{]*("[^"]*|-?\d*)')
 """A token that begins one key or item, and doesn't end it."""
 
 
-class _Sorted:
+class _SortedTokens:
     """Tokens in the order of their text, so that those with one prefix are a range."""
 
     def __init__(self, texts: tuple[bytes, ...], pattern: bytes) -> None:
@@ -45,10 +45,13 @@ class _Index:
 
     def __init__(self, tokens: TokenTables) -> None:
         self._texts = tokens.vocabulary.tokens
-        self.every, self.quoting = _Sorted(self._texts, b"."), _Sorted(self._texts, b'"')
-        self.ending = _Sorted(self._texts, rb'[",:\]}]|\w\s|^\s')
+        self.every, self.quoting = (
+            _SortedTokens(self._texts, b"."),
+            _SortedTokens(self._texts, b'"'),
+        )
+        self.ending = _SortedTokens(self._texts, rb'[",:\]}]|\w\s|^\s')
         """The tokens that may end a value."""
-        self.whole = _Sorted(self._texts, rb'".*"|^[^"]*[,:\]}]|^[^"]*\w\s')
+        self.whole = _SortedTokens(self._texts, rb'".*"|^[^"]*[,:\]}]|^[^"]*\w\s')
         """The tokens that may end a value, if they start outside a scalar."""
         self._marking = [t for t, text in enumerate(self._texts) if re.search(rb"[,\[{}<]", text)]
         self.matching = lru_cache(32)(self._matching)
@@ -69,28 +72,28 @@ class DistinctMasks:
         self._watcher = tracker.watcher
         self._has_coupled = any(mark.coupled for mark in tracker.openings)
         self._doubtful: dict[tuple[Position, bytes], list[int]] = {}
-        self._is_free = lru_cache(_KEPT_POSITIONS)(self._is_free_text)
+        self._is_free = lru_cache(_CACHED_POSITIONS)(self._is_free_text)
 
     def narrowed(self, place: Watched, mask: Mask, first: bool) -> Generator[None, None, Mask]:
         """It yields where it can be paused. `first` says that no token has been written."""
         texts, banned = self._tokens.vocabulary.tokens, list[int]()
         spaces = b" " * (first and self._tokens.vocabulary.drops_leading_space)
-        for token in (yield from self._beginning(place, mask, bool(spaces))):
+        for token in (yield from self._tokens_starting_items(place, mask, bool(spaces))):
             self.tracker.allow()
             with suppress(*TOO_HARD):
                 after = self._watcher.read(place, texts[token].removeprefix(spaces))
-                if after is None or not (yield from self.tracker.can_go_on(after, PATIENT_STEPS)):
+                if after is None or not (yield from self.tracker.can_go_on(after, PAUSABLE_STEPS)):
                     banned.append(token)
             yield
         if place.scan.at_risk() or place.is_coupled or place.repeats:
-            banned += yield from self._continuing(place, mask)
+            banned += yield from self._banned_continuations(place, mask)
         if not banned:
             return mask
         ids, mask = np.array(banned, np.uint32), mask.copy()
         np.bitwise_and.at(mask.view(np.uint32), ids >> 5, ~(np.uint32(1) << (ids & 31)))
         return mask
 
-    def _beginning(
+    def _tokens_starting_items(
         self, place: Watched, mask: Mask, is_spaced: bool
     ) -> Generator[None, None, list[int]]:
         """The allowed tokens that may begin a key or an item, less those that are always safe."""
@@ -124,12 +127,12 @@ class DistinctMasks:
                     is_safe[kind] = after is not UNTRACKED and tracker.is_plentiful(after)
                 yield
             found += [] if is_safe.get(kind) else [token]
-        if len(self._doubtful) >= _KEPT_POSITIONS:
+        if len(self._doubtful) >= _CACHED_POSITIONS:
             del self._doubtful[next(iter(self._doubtful))]
         self._doubtful[place.inner, pattern] = found
         return found
 
-    def _continuing(self, start: Watched, mask: Mask) -> Generator[None, None, list[int]]:
+    def _banned_continuations(self, start: Watched, mask: Mask) -> Generator[None, None, list[int]]:
         """Walk the vocabulary for as long as the text might be a repeat, and ban what fails."""
         tracker, history = self.tracker, start.history
         tracker.allow()
@@ -149,14 +152,14 @@ class DistinctMasks:
                     if not (has_left or after.scan.at_risk() or after.scan.prefix in needed):
                         continue
                     is_token = tokens.texts[first] == text
-                    if is_token and not (yield from tracker.can_go_on(after, PATIENT_STEPS)):
+                    if is_token and not (yield from tracker.can_go_on(after, PAUSABLE_STEPS)):
                         banned += _allowed(tokens.ids[first:last], mask)
                     elif tokens.texts[last - 1] != text:
                         stack.append((after, has_left, text, first, last))
             yield
         return banned
 
-    def _suspects(self, place: Watched) -> _Sorted:
+    def _suspects(self, place: Watched) -> _SortedTokens:
         """Where no prefix is a dead end, only a token that ends a value can do harm."""
         scan, index = place.scan, self._index
         is_excused = not (place.is_coupled or place.repeats) and place.excuses(scan.at_risk())
@@ -168,7 +171,13 @@ class DistinctMasks:
         return index.every
 
     def _branches(
-        self, place: Watched, has_left: bool, tokens: _Sorted, prefix: bytes, low: int, high: int
+        self,
+        place: Watched,
+        has_left: bool,
+        tokens: _SortedTokens,
+        prefix: bytes,
+        low: int,
+        high: int,
     ) -> Iterator[tuple[bytes, int, int]]:
         """Each next byte that is worth reading, with the range of the tokens that have it."""
         scan, size = place.scan, len(prefix)

@@ -19,14 +19,14 @@ from endstop.grammar_cache.language.ranges import Ranges, merged, overlap
 
 T = TypeVar("T")
 
-PATIENT_STEPS = 200_000
+PAUSABLE_STEPS = 200_000
 """The most dead places that a search may meet, if it can be paused."""
-_HASTY_STEPS = 4000
+_UNPAUSABLE_STEPS = 4000
 _COUPLED_STEPS = 400
-_MOST_DETOURS = 100
+_MAX_DETOURS = 100
 """A closing is sought at each token, and that can't be paused."""
 _STEPS_BETWEEN_PAUSES = 16
-_KEPT_STATES = 4096
+_CACHED_STATES = 4096
 _PLENTY = 1 << 24
 """More values than any reply has items."""
 _STATES_TO_PLENTY = 96
@@ -54,9 +54,9 @@ class DistinctTracker(Tracker):
     def __init__(self, inner: Tracker) -> None:
         self.inner = inner
         self.watcher = Watcher(inner)
-        self.is_plentiful = lru_cache(_KEPT_STATES)(self._is_plentiful)
-        self._ranked = lru_cache(_KEPT_STATES)(self._ranked_bytes)
-        self._only_zeros = lru_cache(_KEPT_STATES)(self._has_only_zeros)
+        self.is_plentiful = lru_cache(_CACHED_STATES)(self._is_plentiful)
+        self._ranked = lru_cache(_CACHED_STATES)(self._ranked_bytes)
+        self._only_zeros = lru_cache(_CACHED_STATES)(self._has_only_zeros)
         self._automaton, self.openings = inner._automaton, inner.openings
         self.start = self.watcher.start
         self.shortest = self.ending(self.start)
@@ -69,15 +69,17 @@ class DistinctTracker(Tracker):
         return self._ranked(position.inner if isinstance(position, Watched) else position)
 
     def is_viable(self, position: Position) -> bool:
-        return isinstance(position, Watched) and at_once(self.can_go_on(position, _HASTY_STEPS))
+        return isinstance(position, Watched) and run_to_end(
+            self.can_go_on(position, _UNPAUSABLE_STEPS)
+        )
 
-    def can_go_on(self, place: Watched, most_steps: int) -> Generator[None, None, bool]:
+    def can_go_on(self, place: Watched, max_steps: int) -> Generator[None, None, bool]:
         """False if every way on is a repeat. It yields where it can be paused."""
         coupled = place.is_coupled
         try:
             if not self.inner.is_viable(place.inner):
                 return False
-            steps = _COUPLED_STEPS if coupled else most_steps
+            steps = _COUPLED_STEPS if coupled else max_steps
             return (yield from self._way_out(place, steps, proof=True)) is not None
         except TOO_HARD:
             # In a coupled list, the search tries one harmless item after another before a bad one.
@@ -86,18 +88,18 @@ class DistinctTracker(Tracker):
     def has_no_text(self) -> bool:
         self.allow(8)
         with suppress(*TOO_HARD):
-            return self._distinct_ending(self.watcher.start, PATIENT_STEPS) is None
+            return self._distinct_ending(self.watcher.start, PAUSABLE_STEPS) is None
         return False
 
     def _ending(self, position: Position) -> bytes | None:
         if not isinstance(position, Watched):
             return None
-        return self._distinct_ending(position, _HASTY_STEPS)
+        return self._distinct_ending(position, _UNPAUSABLE_STEPS)
 
-    def _distinct_ending(self, place: Watched, most_steps: int) -> bytes | None:
+    def _distinct_ending(self, place: Watched, max_steps: int) -> bytes | None:
         """The grammar's shortest ending, with a detour around each repeat in it."""
         written = b""
-        for _ in range(_MOST_DETOURS):
+        for _ in range(_MAX_DETOURS):
             if (rest := self.inner.ending(place.inner)) is None:
                 break
             # The stretch from `start` is the latest in which a repeat was possible throughout.
@@ -113,7 +115,7 @@ class DistinctTracker(Tracker):
                 at, was_clear = after, self._is_clear(after)
             else:
                 return written + rest
-            if (found := at_once(self._way_out(start, most_steps, proof=False))) is None:
+            if (found := run_to_end(self._way_out(start, max_steps, proof=False))) is None:
                 return None
             written, place = written + rest[:kept] + found[0], found[1]
             if not (kept or found[0]) or len(written) >= LONGEST:
@@ -121,7 +123,7 @@ class DistinctTracker(Tracker):
         raise Overworked
 
     def _way_out(
-        self, start: Watched, most_steps: int, proof: bool
+        self, start: Watched, max_steps: int, proof: bool
     ) -> Generator[None, None, tuple[bytes, Watched] | None]:
         """A depth-first search for a text after which nothing that is open can be a repeat.
 
@@ -134,7 +136,7 @@ class DistinctTracker(Tracker):
             return None
         while path:
             if not (steps := steps + 1) % _STEPS_BETWEEN_PAUSES:
-                if len(dead) > most_steps or len(path) > LONGEST:
+                if len(dead) > max_steps or len(path) > LONGEST:
                     raise Overworked
                 yield
                 self.allow()
@@ -270,7 +272,7 @@ class DistinctTracker(Tracker):
         return False
 
 
-def at_once(work: Generator[None, None, T]) -> T:
+def run_to_end(work: Generator[None, None, T]) -> T:
     """The result of work that could be paused."""
     try:
         while True:

@@ -7,8 +7,8 @@ from typing import Optional
 
 END = b"\xfe"
 """Ends each value. UTF-8 has no such byte, so no value is a prefix of another."""
-_MOST_RECENT = 48
-_MOST_DEAD_ENDS = 100_000
+_MAX_RECENT = 48
+_MAX_DEAD_ENDS = 100_000
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -50,7 +50,7 @@ class Seen:
             return known
         settled, version = self._settled, _Version(self._version.number + 1, self._version)
         recent = tuple(sorted((*self._recent, *{v for v in values if not self.count(v)})))
-        if len(recent) > _MOST_RECENT:
+        if len(recent) > _MAX_RECENT:
             settled, recent = tuple(sorted(settled + recent)), ()
         # An empty one may be part of a grammar's start, which must keep nothing of any reply.
         if not self:
@@ -59,7 +59,7 @@ class Seen:
         return self._latest.setdefault(values, Seen(settled, recent, version, self._dead_ends))
 
     def note_dead_end(self, place: Hashable) -> None:
-        if len(self._dead_ends) >= _MOST_DEAD_ENDS:
+        if len(self._dead_ends) >= _MAX_DEAD_ENDS:
             self._dead_ends.clear()
         self._dead_ends[place] = self._version
 

@@ -21,7 +21,7 @@ BYTE = [bytes([byte]) for byte in range(256)]
 MOST_REPEATS = 4
 """A set or an object ends once this many of its items or keys in a row were repeats."""
 _AFTER_VALUE = BLANKS + b",]}"
-_KEPT_STATES = 4096
+_CACHED_STATES = 4096
 
 
 class Comma(NamedTuple):
@@ -97,7 +97,7 @@ class Watcher:
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
         self.has_tags = any(map(_is_tagged, tracker.openings))
-        self._opening = lru_cache(_KEPT_STATES)(self._find_opening)
+        self._opening = lru_cache(_CACHED_STATES)(self._find_opening)
         scan = Scan()
         if mark := self._opening(tracker.start.state, True):
             scan = scan.opened(TAGS, mark)

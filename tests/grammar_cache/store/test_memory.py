@@ -38,7 +38,7 @@ def test_a_refusal_is_raised_afresh_for_each_caller_until_it_expires():
 
 def test_what_an_entry_gathers_in_use_counts_against_the_bound():
     now = 0
-    tier = MemoryTier(100, weigh=len, clock=lambda: now)
+    tier = MemoryTier(100, size_of=len, clock=lambda: now)
     for key in "abc":
         tier.put(key, [], 10)
     tier.get("b").extend(range(75))
