@@ -21,7 +21,8 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.backends.interface import LARK_MARK, GrammarBackend, Matcher
 from endstop.grammar_cache.compile.translation import Translation, is_lark, translate
 from endstop.grammar_cache.decode.guides import Grammar
-from endstop.grammar_cache.decode.masking import BlindSpots, Masks, TokenTables
+from endstop.grammar_cache.decode.mask_plan import MaskPlan
+from endstop.grammar_cache.decode.masking import Masks, TokenTables
 from endstop.grammar_cache.decode.tracking import Tracker
 from endstop.grammar_cache.language import stored
 from endstop.grammar_cache.language.notation import Inexpressible
@@ -58,9 +59,9 @@ class Compiler:
         library, language = self._library(plan.backend), stored.from_bytes(table) if table else None
         with as_bad_requests(plan.backend):
             loaded = library.load(plan.source, compiled)
-            blind_spots = BlindSpots(library, language) if language else None
+            mask_plan = MaskPlan(library, language) if language else None
             markers = self._markers(plan.constraint.shape)
-            masks = Masks(self.tokens, Tracker(language), blind_spots, markers)
+            masks = Masks(self.tokens, Tracker(language), mask_plan, markers)
             size = loaded.size_bytes + MEMORY_PER_STORED_BYTE * len(table)
             return grammar_of(masks, loaded.start, size, language)
 

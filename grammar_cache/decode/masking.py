@@ -1,4 +1,4 @@
-"""Gives the mask at a position: from a cache, from the backend, or from our own automaton."""
+"""Computes and caches the token mask at each position of a grammar."""
 
 import math
 from collections import defaultdict
@@ -13,18 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from endstop.contract.errors import Unsatisfied
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import GaveUp, GrammarBackend, Mask, Matcher
+from endstop.grammar_cache.backends.interface import GaveUp, Mask, Matcher
+from endstop.grammar_cache.decode.mask_plan import MaskPlan, MaskSource
 from endstop.grammar_cache.decode.spelling import Speller
 from endstop.grammar_cache.decode.token_trie import TokenTrie
 from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, UNTRACKED, Position, Tracker
 from endstop.grammar_cache.decode.trie_walk import allowed_tokens
-from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.stored import Language
-from endstop.grammar_cache.language.traversal import (
-    irregular_parts,
-    leading_to_recursion,
-    references,
-)
 
 _CACHED_MASKS = 192
 _MAX_PENDING_TOKENS = 32
@@ -77,45 +71,24 @@ class TokenTables:
         return np.frombuffer(packed.ljust(4 * self.vocabulary.mask_words, b"\0"), np.int32)
 
 
-class BlindSpots:
-    """The positions of a language where a backend's mask might be wrong."""
-
-    def __init__(self, library: GrammarBackend, language: Language) -> None:
-        self._library = library
-        self._mislexes = library.lexes_greedily and not language.lexes_greedily
-        self._has_untracked = any(map(self._holds_untracked, language.rules.values()))
-        self._recursive = set() if library.recurses else leading_to_recursion(language.rules)
-
-    def __call__(self, position: Position) -> bool:
-        state = position.state
-        if self._recursive and not self._recursive.isdisjoint(references(state)):
-            return True
-        if self._mislexes:
-            head = state.head if isinstance(state, ex.Cat) else state
-            if head.nullable or not isinstance(head, ex.Delimited):
-                return True
-        return self._has_untracked and self._holds_untracked(state)
-
-    def _holds_untracked(self, expr: ex.Expr) -> bool:
-        lists = (part for part in irregular_parts(expr) if isinstance(part, ex.AnyOrder))
-        return not all(map(self._library.tracks, lists))
-
-
 class Masks:
-    """One grammar's masks. Replies to it pass through the same positions, so some are kept."""
+    """One grammar's masks. Its replies pass through the same positions, so masks are cached."""
 
     def __init__(
         self,
         tokens: TokenTables,
         tracker: Tracker,
-        blind_spots: BlindSpots | None = None,
+        plan: MaskPlan | None = None,
         markers: Iterable[int] = (),
     ) -> None:
-        """`markers` are the special tokens whose text the grammar spells out."""
+        """`markers` are the special tokens whose text the grammar spells out.
+
+        There is no `plan` for a grammar that has only a backend, or only our automaton.
+        """
         self.tokens = tokens
         self.tracker = tracker
-        self._blind_spots = blind_spots
         self.markers = tuple(markers)
+        self._plan = plan
         self._cache: dict[Position, Mask] = {}
 
     @property
@@ -128,39 +101,49 @@ class Masks:
         return mask
 
     def until(self, cursor: "Cursor", deadline: float) -> Mask | None:
-        """None if it isn't done by that time of `perf_counter`. The next call resumes it."""
-        if cursor.mask is None and cursor.position is not UNTRACKED:
+        """The mask, or None once `perf_counter` passes `deadline`. A later call resumes."""
+        if cursor.mask is None:
             cursor.mask = self._cache.get(cursor.position)
         cursor.deadline = deadline
+        # A source that gives up records that in the cursor, so it isn't chosen again.
         while cursor.mask is None:
-            cursor.work = cursor.work or self._fill(cursor)
-            if next(cursor.work, True) is None and perf_counter() > deadline:
-                break
+            work, cursor.work = cursor.work or self._fill(cursor, self._source(cursor)), None
+            for _ in work:
+                if perf_counter() > deadline:
+                    cursor.work = work
+                    return None
         return cursor.mask
 
-    def _fill(self, cursor: "Cursor") -> Iterator[None]:
-        position, mask = cursor.position, None
+    def _source(self, cursor: "Cursor") -> MaskSource:
+        if cursor.position is UNTRACKED or cursor.automaton_gave_up:
+            if not cursor.matcher:
+                raise too_ambiguous()
+            return MaskSource.BACKEND_ALONE
+        if self._plan and cursor.matcher:
+            return self._plan.source(cursor.position.state)
+        return MaskSource.AUTOMATON
+
+    def _fill(self, cursor: "Cursor", source: MaskSource) -> Iterator[None]:
+        """Set the cursor's mask, unless the source gives up. Yields wherever it can be paused."""
+        if source is MaskSource.AUTOMATON:
+            mask = yield from self._automaton_mask(cursor)
+        else:
+            mask = yield from cursor.backend_mask()
+        if mask is not None and source is not MaskSource.BACKEND_ALONE:
+            self._add_markers(mask, cursor.position)
+            mask.flags.writeable = False
+            if len(self._cache) >= _CACHED_MASKS:
+                del self._cache[next(iter(self._cache))]
+            self._cache[cursor.position] = mask
+        cursor.mask = mask
+
+    def _automaton_mask(self, cursor: "Cursor") -> Generator[None, None, Mask | None]:
         try:
-            if position is UNTRACKED:
-                cursor.mask = yield from _last_resort(cursor)
-                return
-            if not (self._blind_spots and self._blind_spots(position)):
-                mask = yield from cursor.backend_mask()
-            if mask is None:
-                try:
-                    allowed = yield from allowed_tokens(self.tokens.trie, self.tracker, position)
-                except TOO_HARD:
-                    cursor.mask = yield from _last_resort(cursor)
-                    return
-                mask = self.tokens.mask(allowed).copy()
-        except Exception:
-            cursor.work = None
-            raise
-        self._add_markers(mask, position)
-        mask.flags.writeable = False
-        if len(self._cache) >= _CACHED_MASKS:
-            del self._cache[next(iter(self._cache))]
-        cursor.mask = self._cache[position] = mask
+            allowed = yield from allowed_tokens(self.tokens.trie, self.tracker, cursor.position)
+        except TOO_HARD:
+            cursor.automaton_gave_up = True
+            return None
+        return self.tokens.mask(allowed).copy()
 
     def _add_markers(self, mask: Mask, position: Position) -> None:
         """A marker that would be read like any other text, as in a JSON string, isn't added."""
@@ -177,19 +160,13 @@ def too_ambiguous() -> Unsatisfied:
     return Unsatisfied(message, code="grammar_too_ambiguous")
 
 
-def _last_resort(cursor: "Cursor") -> Generator[None, None, Mask]:
-    if (mask := (yield from cursor.backend_mask())) is None:
-        raise too_ambiguous()
-    return mask
-
-
 class Cursor:
     """A reply's position, and a backend's matcher that is brought there only when it is needed."""
 
     def __init__(self, tokens: TokenTables, position: Position, matcher: Matcher | None) -> None:
         self.position = position
         self._tokens = tokens
-        self._matcher = matcher
+        self.matcher = matcher
         self._shared = True
         self._pending: tuple[int, ...] = ()
         self._is_slow = position is UNTRACKED
@@ -197,16 +174,18 @@ class Cursor:
         self.work: Iterator[None] | None = None
         """The mask's, if that has been paused."""
         self.deadline = math.inf
+        self.automaton_gave_up = False
 
     @property
     def complete(self) -> bool:
         if self.position is not UNTRACKED:
             return self.position.complete
-        return self._matcher is not None and self._matcher.complete
+        return self.matcher is not None and self.matcher.complete
 
     def move(self, position: Position, tokens: Iterable[int]) -> None:
         self.position, self.mask, self.work = position, None, None
-        if self._matcher:
+        self.automaton_gave_up = False
+        if self.matcher:
             self._pending += tuple(tokens)
             if position is UNTRACKED or len(self._pending) >= _MAX_PENDING_TOKENS:
                 self._catch_up()
@@ -214,25 +193,21 @@ class Cursor:
     def backend_mask(self) -> Generator[None, None, Mask | None]:
         """A call can't be paused, so a slow matcher's runs in a thread."""
         started = perf_counter()
-        if self._is_slow and self._matcher and self.deadline < math.inf:
+        if self._is_slow and self.matcher and self.deadline < math.inf:
             twin = copy(self)
             # A tracked cursor may get its mask from another, and move on while the thread runs.
             if self._shared or self.position is not UNTRACKED:
-                twin._matcher, twin._shared = self._matcher.fork(), False
+                twin.matcher, twin._shared = self.matcher.fork(), False
             future = _slow_masks.submit(twin._ask_backend)
             while not future.done():
                 wait([future], min(max(self.deadline - perf_counter(), 0), _POLL_SECONDS))
                 yield
             mask = future.result()
-            self._matcher, self._pending, self._shared = twin._matcher, (), False
-            self.position = twin.position
+            self.matcher, self._pending, self._shared = twin.matcher, (), False
         else:
             mask = self._ask_backend()
         self._is_slow = self.position is UNTRACKED or perf_counter() - started > _SLOW_SECONDS
         return mask
-
-    def drop_matcher(self) -> None:
-        self._matcher = None
 
     def fork(self) -> "Cursor":
         self._shared = True
@@ -242,23 +217,23 @@ class Cursor:
 
     def _ask_backend(self) -> Mask | None:
         self._catch_up()
-        if self._matcher is None:
+        if self.matcher is None:
             return None
         try:
-            self._matcher.fill_mask(mask := np.zeros_like(self._tokens.ordinary))
+            self.matcher.fill_mask(mask := np.zeros_like(self._tokens.ordinary))
         except GaveUp:
-            self._matcher = None
+            self.matcher = None
             return None
         mask &= self._tokens.ordinary
         return mask
 
     def _catch_up(self) -> None:
-        if self._matcher and self._shared:
-            self._matcher, self._shared = self._matcher.fork(), False
+        if self.matcher and self._shared:
+            self.matcher, self._shared = self.matcher.fork(), False
         started = thread_time()
-        if self._matcher and not all(map(self._matcher.accept, self._pending)):
-            self._matcher = None
+        if self.matcher and not all(map(self.matcher.accept, self._pending)):
+            self.matcher = None
             self.position = LOST if self.position is UNTRACKED else self.position
         elif thread_time() - started > _MAX_CATCH_UP_SECONDS:
-            self._matcher = None
+            self.matcher = None
         self._pending = ()

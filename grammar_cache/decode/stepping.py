@@ -111,7 +111,7 @@ class Guide:
 
     def leave_backend(self) -> None:
         """The position is now narrower than the backend's, so later masks are our automaton's."""
-        self._cursor.drop_matcher()
+        self._cursor.matcher = None
 
     def fork(self) -> Self:
         forked = copy(self)

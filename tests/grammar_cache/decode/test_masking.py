@@ -9,8 +9,13 @@ import numpy as np
 import pytest
 
 from endstop.contract.constraint import GrammarText, Regex
+from endstop.contract.errors import Unsatisfied
+from endstop.grammar_cache.backends import llguidance
+from endstop.grammar_cache.backends.interface import GaveUp
+from endstop.grammar_cache.decode import masking
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.decode.masking import Masks
+from endstop.grammar_cache.language.derivatives import Overworked
 from loadtest.replay import allowed_tokens, generate, stubborn, wandering
 from tests.grammar_cache.grammars import record, small, smol
 
@@ -71,3 +76,54 @@ def test_an_ambiguous_grammar_is_followed_and_closed(source, pattern, chooser):
         )
         assert reply.complete and re.fullmatch(pattern, reply.text)
         assert reply.text.count("(") == reply.text.count(")") or "(?s)" in pattern
+
+
+def gives_up(*arguments):
+    raise GaveUp
+
+
+def overworked(*arguments):
+    raise Overworked
+
+
+KEYS = {"type": "object", "properties": dict.fromkeys("abcdefg", INTEGER)}
+"""xgrammar tracks only five optional keys, so the plan gives these masks to our automaton."""
+
+
+def after(grammar, text):
+    guide = grammar.guide(None)
+    for byte in text:
+        guide.advance(small().vocabulary.tokens.index(bytes([byte])))
+    return guide
+
+
+def offers(guide, text):
+    return small().vocabulary.tokens.index(text) in allowed_tokens(guide)
+
+
+def test_the_automaton_takes_over_from_a_backend_that_gives_up(monkeypatch):
+    guides = [after(small().grammar(KEYS, backend="llguidance"), b'{"a":1,"') for _ in range(2)]
+    expected = guides[0].mask()
+    monkeypatch.setattr(llguidance._Matcher, "fill_mask", gives_up)
+    assert np.array_equal(guides[1].mask(), expected)
+
+
+def test_a_backend_s_loose_mask_serves_only_the_reply_that_the_automaton_gave_up_on(monkeypatch):
+    grammar = small().grammar(KEYS, backend="xgrammar")
+    with monkeypatch.context() as patched:
+        patched.setattr(masking, "allowed_tokens", overworked)
+        guide = after(grammar, b'{"b":1,"')
+        assert offers(guide, b"b")
+    assert not offers(after(grammar, b'{"b":1,"'), b"b")
+    for byte in b'c":1,"':
+        guide.advance(small().vocabulary.tokens.index(bytes([byte])))
+    assert not offers(guide, b"c")
+
+
+def test_a_reply_fails_when_both_sources_give_up(monkeypatch):
+    guide = after(small().grammar(KEYS, backend="llguidance"), b'{"')
+    monkeypatch.setattr(llguidance._Matcher, "fill_mask", gives_up)
+    monkeypatch.setattr(masking, "allowed_tokens", overworked)
+    with pytest.raises(Unsatisfied) as raised:
+        guide.mask()
+    assert raised.value.code == "grammar_too_ambiguous"
