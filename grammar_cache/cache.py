@@ -9,27 +9,23 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.contract.errors import BadRequest, Unsatisfied
 from endstop.contract.request import Begun
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.compile.compiler import Compiler
-from endstop.grammar_cache.compile.limits import check_size
+from endstop.grammar_cache.compile.limits import check_size, noun
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.options import CacheOptions
-from endstop.grammar_cache.processes.compile_pool import CompilePool
-from endstop.grammar_cache.processes.forkserver import CHILD_STACK_BYTES
-from endstop.grammar_cache.processes.jobs import WARM_UP, Jobs
+from endstop.grammar_cache.processes import jobs
+from endstop.grammar_cache.processes.forkserver import CHILD_STACK_BYTES, MAX_CHILD_BYTES
 from endstop.grammar_cache.processes.pool import Crashed, ForkServer, Pool
 from endstop.grammar_cache.quotes.binding import BoundGrammar, QuotingGrammar
 from endstop.grammar_cache.store.keys import constraint_key
 from endstop.grammar_cache.store.memory import MemoryTier
 from endstop.grammar_cache.validate.checking import CharSpans, Violation
-
-if TYPE_CHECKING:
-    from endstop.grammar_cache.store.redis import RedisTier
 
 __all__ = ["CacheOptions", "GrammarCache", "LoadedGrammar", "Prepared", "Violation"]
 
@@ -39,6 +35,8 @@ Wanted = Constraint | Plan
 LoadedGrammar = Grammar | BoundGrammar
 T = TypeVar("T")
 
+COMPILE_NICENESS = 5
+"""Compiles yield to the engine, but still get a quarter of a busy core."""
 MAX_CONCURRENT_CHECKS = 4
 ENTRY_OVERHEAD_BYTES = 1024
 LONG_SOURCE = 100_000
@@ -83,10 +81,16 @@ class GrammarCache:
         self._memory: MemoryTier[_Entry] = MemoryTier(
             options.grammar_cache_bytes, lambda entry: entry.grammar.size_bytes
         )
-        self._redis = _redis_tier(options)
+        self._redis = None
+        if options.redis is not None:
+            # The client takes a quarter of a second to import, and most servers don't need it.
+            from endstop.grammar_cache.store.redis import RedisTier
+
+            self._redis = RedisTier(options.redis, options)
         self._flights: dict[Wanted, _Flight] = {}
-        self._fork_server = ForkServer(functools.partial(Jobs, make_compiler, vocabulary))
-        self._compile_pool = CompilePool(self._fork_server, options)
+        make_state = functools.partial(jobs.warm_compiler, make_compiler, vocabulary)
+        self._fork_server = ForkServer(make_state)
+        self._compiles = Pool(self._fork_server, options.max_concurrent_compiles, COMPILE_NICENESS)
         # Checks have their own pool at normal priority, since finished replies wait on them.
         self._checks = Pool(self._fork_server, MAX_CONCURRENT_CHECKS, niceness=0)
         self._compiler = make_compiler(vocabulary)
@@ -116,33 +120,15 @@ class GrammarCache:
         return grammar
 
     async def check(self, schema: JsonSchema, text: str) -> Violation | None:
-        """Validate a document, but not its quotes."""
-        found: Violation | None = await self._checked("check", schema.text, text)
-        return found
+        """Validate a document against its schema. `find_quotes` checks its quotes."""
+        return await self._run_check(0, jobs.check, schema.text, text)
 
     async def find_quotes(
         self, schema: JsonSchema, text: str, source: str
     ) -> Violation | CharSpans:
-        """For a document that has passed `check`."""
-        found: Violation | CharSpans = await self._checked(
-            "find_quotes", schema.text, text, source, reading=len(source) / CHARACTERS_PER_SECOND
-        )
-        return found
-
-    async def _checked(self, job: str, *arguments: str, reading: float = 0) -> Any:
-        """Raises `Unsatisfied` if it takes too long. It has `reading` seconds more for a source."""
-        seconds = self._options.check_timeout
-        try:
-            async with self._checks.slot():
-                return await self._checks.call(seconds + reading, job, *arguments)
-        except TimeoutError:
-            cause = (
-                f"it took over {seconds:g} s (--check-timeout). Look for a `pattern` that "
-                "backtracks, or a deep nest of `oneOf` or `anyOf`"
-            )
-        except Crashed:
-            cause = "the validator failed on this schema"
-        raise Unsatisfied(f"The reply couldn't be checked: {cause}.", code="check_failed")
+        """Find where in `source` each quote is from. The document must have passed `check`."""
+        reading = len(source) / CHARACTERS_PER_SECOND
+        return await self._run_check(reading, jobs.find_quotes, schema.text, text, source)
 
     async def explain(
         self,
@@ -151,20 +137,21 @@ class GrammarCache:
         source: str | None = None,
     ) -> dict[str, Any]:
         plan = (await self.prepare(constraint)).plan
-        return await self._compile_pool.explain(plan, examples, source)
+        return await self._run_compile(constraint, jobs.explain, plan, examples, source)
 
     async def find_begun(
         self, plan: Plan, source: str, message: str, starts: Sequence[int], required: bool
     ) -> Begun | None:
         """The end of a continued message that begins a match, from the first start that does."""
-        return await self._compile_pool.find_begun(plan, source, message, starts, required)
+        arguments = plan, source, message, starts, required
+        return await self._run_compile(plan.constraint, jobs.find_begun, *arguments)
 
     async def warm_up(self) -> None:
         """Connect and index the vocabulary now, so that the first constrained request is quick."""
         if self._redis:
             self._redis.connect()
         indexed = self._in_loader(lambda: self._compiler.tokens.trie)
-        compiled = await self._compile_pool.compile(WARM_UP)
+        compiled = await self._compile(jobs.WARM_UP)
         await indexed
         await self._load(*compiled)
         await self.check(JsonSchema("{}"), "{}")
@@ -174,7 +161,7 @@ class GrammarCache:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._compile_pool.close()
+        self._compiles.close()
         self._checks.close()
         self._fork_server.close()
         for threads in (self._loaders, self._indexer):
@@ -197,20 +184,19 @@ class GrammarCache:
                 flight.task.cancel()
 
     async def _fetch(self, wanted: Wanted) -> _Entry:
-        constraint = wanted.constraint if isinstance(wanted, Plan) else wanted
+        constraint = _constraint_of(wanted)
         key = constraint_key(constraint, self._vocabulary)
         size = ENTRY_OVERHEAD_BYTES + sys.getsizeof(repr(constraint))
         try:
-            entry = await self._from_redis(key, constraint, wanted) or await self._compile(
-                key, wanted
-            )
+            entry = await self._from_redis(key, wanted) or await self._from_compiler(key, wanted)
         except BadRequest as error:
             self._memory.refuse(wanted, error, size)
             raise
         self._memory.put(wanted, entry, size + sys.getsizeof(entry.plan.source))
         return entry
 
-    async def _from_redis(self, key: str, constraint: Constraint, wanted: Wanted) -> _Entry | None:
+    async def _from_redis(self, key: str, wanted: Wanted) -> _Entry | None:
+        constraint = _constraint_of(wanted)
         if not self._redis or not (stored := await self._redis.get(key, constraint)):
             return None
         plan, compiled = stored
@@ -218,18 +204,54 @@ class GrammarCache:
             return None
         try:
             if compiled is None:
-                _, compiled = await self._compile_pool.compile(plan)
+                _, compiled = await self._compile(plan)
             return _Entry(plan, await self._load(plan, compiled), "redis")
         except Exception:
             # Each backend has its own errors for bytes that it can't use.
             return None
 
-    async def _compile(self, key: str, wanted: Wanted) -> _Entry:
-        plan, compiled = await self._compile_pool.compile(wanted)
+    async def _from_compiler(self, key: str, wanted: Wanted) -> _Entry:
+        plan, compiled = await self._compile(wanted)
         grammar = await self._load(plan, compiled)
         if self._redis:
             self._redis.put(key, plan, compiled)
         return _Entry(plan, grammar, "compiled")
+
+    async def _compile(self, wanted: Wanted) -> tuple[Plan, bytes]:
+        depth = self._options.max_schema_depth
+        return await self._run_compile(_constraint_of(wanted), jobs.compile_first, wanted, depth)
+
+    async def _run_compile(self, about: Constraint, job: Callable[..., T], *arguments: object) -> T:
+        seconds = self._options.compile_timeout
+        try:
+            return await self._compiles.run(seconds, job, *arguments)
+        except TimeoutError:
+            raise BadRequest(
+                f"The {noun(about)} is too slow to compile: it took over {seconds:g} s "
+                "(--compile-timeout). Large repeat counts and combinations of `oneOf`, `not` and "
+                "`if` cost the most.",
+                code="compile_timeout",
+            ) from None
+        except Crashed:
+            raise BadRequest(
+                f"The {noun(about)} can't be compiled: the compiler crashed. It has "
+                f"{MAX_CHILD_BYTES >> 30} GiB of memory, and the stack for a chain of about "
+                "1,000 `$ref`s or rules.",
+                code="compile_failed",
+            ) from None
+
+    async def _run_check(self, extra_seconds: float, job: Callable[..., T], *arguments: str) -> T:
+        seconds = self._options.check_timeout
+        try:
+            return await self._checks.run(seconds + extra_seconds, job, *arguments)
+        except TimeoutError:
+            cause = (
+                f"it took over {seconds:g} s (--check-timeout). Look for a `pattern` that "
+                "backtracks, or a deep nest of `oneOf` or `anyOf`"
+            )
+        except Crashed:
+            cause = "the validator failed on this schema"
+        raise Unsatisfied(f"The reply couldn't be checked: {cause}.", code="check_failed")
 
     async def _load(self, plan: Plan, compiled: bytes) -> Grammar:
         return await self._in_loader(lambda: self._compiler.load(plan, compiled))
@@ -245,10 +267,5 @@ class GrammarCache:
             threading.stack_size(usual)
 
 
-def _redis_tier(options: CacheOptions) -> "RedisTier | None":
-    if options.redis is None:
-        return None
-    # The client takes a quarter of a second to import, and most servers don't need it.
-    from endstop.grammar_cache.store.redis import RedisTier
-
-    return RedisTier(options.redis, options)
+def _constraint_of(wanted: Wanted) -> Constraint:
+    return wanted.constraint if isinstance(wanted, Plan) else wanted

@@ -1,9 +1,11 @@
 """The fork server: `python -m endstop.grammar_cache.processes.forkserver`.
 
 It does the imports and indexes the vocabulary once, so a killed child is replaced in milliseconds.
-Its standard input is a socket to the parent. The parent sends a pickled factory for the object
-whose methods the children run, and then one socket descriptor for each child that it wants.
-The socket closes however the parent dies, and the fork server then kills itself and every child.
+Its standard input is a socket to the parent. The parent sends a pickled factory for the state that
+all jobs share, and then one socket descriptor for each child that it wants. That socket closes
+however the parent dies, and the fork server then kills itself and every child.
+
+Pickle is safe here: both ends are this program, on sockets that nothing else can reach.
 """
 
 import contextlib
@@ -18,24 +20,13 @@ import struct
 import sys
 import traceback
 import types
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, NoReturn
 
 from endstop.contract.errors import EndstopError
 
 LENGTH = struct.Struct("!Q")
 MAX_CHILD_BYTES = 4 * 1024**3
 CHILD_STACK_BYTES = 8 * 1024**2
-
-
-def frame(message: object) -> bytes:
-    """Pickle is safe here: both ends are this program, on a socket that nothing else can reach."""
-    body = pickle.dumps(message)
-    return LENGTH.pack(len(body)) + body
-
-
-def _read_frame(stream: BinaryIO) -> bytes:
-    header = stream.read(LENGTH.size)
-    return stream.read(LENGTH.unpack(header)[0]) if header else b""
 
 
 class _Stub:
@@ -63,25 +54,30 @@ def _import_xgrammar_alone() -> None:
     importlib.import_module("xgrammar")
 
 
-def _serve(service: object, channel: socket.socket) -> NoReturn:
-    """In a child: answer each (method, arguments) with (result, error) until the socket closes."""
+def _send(channel: socket.socket, message: object) -> None:
+    """The length comes first, since the parent's event loop can't block in `pickle.load`."""
+    body = pickle.dumps(message)
+    channel.sendall(LENGTH.pack(len(body)) + body)
+
+
+def _serve(state: object, channel: socket.socket) -> NoReturn:
+    """A child's loop, which answers each job with its result or its `EndstopError`."""
     try:
-        # Some systems don't allow the later limits. The time limit bounds memory there.
+        # Where the system refuses a limit, only the time limit bounds a child's memory.
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_STACK, (CHILD_STACK_BYTES, CHILD_STACK_BYTES))
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_DATA, (MAX_CHILD_BYTES, MAX_CHILD_BYTES))
         channel.setblocking(True)
-        channel.sendall(frame(os.getpid()))
+        _send(channel, os.getpid())
         stream = channel.makefile("rb")
-        while request := _read_frame(stream):
-            method, arguments = pickle.loads(request)
+        while stream.peek(1):
+            job, arguments = pickle.load(stream)
             try:
-                reply = frame((getattr(service, method)(*arguments), None))
+                _send(channel, job(state, *arguments))
             except EndstopError as error:
-                reply = frame((None, error))
-            channel.sendall(reply)
+                _send(channel, error)
     except ConnectionError:
         pass
     except BaseException:
@@ -93,10 +89,10 @@ def _serve(service: object, channel: socket.socket) -> NoReturn:
 def main() -> None:
     control = socket.socket(fileno=os.dup(0))
     with control.makefile("rb") as stream:
-        factory = _read_frame(stream)
+        factory = pickle.load(stream)
     control.sendall(b"\0")
     _import_xgrammar_alone()
-    service = pickle.loads(factory)()
+    state = pickle.loads(factory)()
     # Walking or validating one level of a schema takes many frames.
     sys.setrecursionlimit(10_000)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -107,7 +103,7 @@ def main() -> None:
                 if os.fork() == 0:
                     control.close()
                     os.close(0)
-                    _serve(service, channel)
+                    _serve(state, channel)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

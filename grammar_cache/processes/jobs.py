@@ -1,59 +1,51 @@
-"""What a child process does for the cache."""
+"""The jobs that child processes run. Each takes the fork server's compiler as its first argument.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+The fork server imports this module, so a new child has every job's imports done.
+"""
+
+from collections.abc import Callable
 
 from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.contract.errors import BadRequest
-from endstop.contract.request import Begun
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.compile.continuing import find_begun
 from endstop.grammar_cache.compile.explaining import explain
 from endstop.grammar_cache.compile.limits import check_compiled_size, check_depth
-from endstop.grammar_cache.validate.checking import (
-    CharSpans,
-    Violation,
-    find_quotes,
-    find_violation,
-)
+from endstop.grammar_cache.validate import checking
+from endstop.grammar_cache.validate.checking import CharSpans, Violation
+
+__all__ = ["check", "compile_first", "explain", "find_begun", "find_quotes"]
 
 _SAMPLE = JsonSchema('{"type":"object","properties":{"a":{"type":"boolean"}},"required":["a"]}')
 WARM_UP = Constraint(_SAMPLE)
-"""A first compile indexes the vocabulary."""
 
 
-class Jobs:
-    def __init__(self, make_compiler: Callable[[Vocabulary], Compiler], vocabulary: Vocabulary):
-        self._compiler = make_compiler(vocabulary)
-        self._compiler.compile(self._compiler.plans(WARM_UP)[0])
-        find_violation(_SAMPLE.text, "{}")
+def warm_compiler(make: Callable[[Vocabulary], Compiler], vocabulary: Vocabulary) -> Compiler:
+    """Runs in the fork server. The first compile indexes the vocabulary for all children."""
+    compiler = make(vocabulary)
+    compiler.compile(compiler.plans(WARM_UP)[0])
+    checking.find_violation(_SAMPLE.text, "{}")
+    return compiler
 
-    def compile(self, wanted: Constraint | Plan, max_depth: int) -> tuple[Plan, bytes]:
-        """Compile a plan, or the first of a constraint's plans that its backend takes."""
-        if isinstance(wanted, Constraint):
-            check_depth(wanted, max_depth)
-        refusals = []
-        for plan in [wanted] if isinstance(wanted, Plan) else self._compiler.plans(wanted):
-            try:
-                check_compiled_size(plan, compiled := self._compiler.compile(plan))
-                return plan, compiled
-            except BadRequest as error:
-                refusals.append(error)
-        raise refusals[0]
 
-    def explain(
-        self, plan: Plan, examples: Sequence[str] | None, source: str | None
-    ) -> dict[str, Any]:
-        return explain(self._compiler, plan, examples, source)
+def compile_first(compiler: Compiler, wanted: Constraint | Plan, depth: int) -> tuple[Plan, bytes]:
+    """Compile a plan, or the first of a constraint's plans that its backend accepts."""
+    if isinstance(wanted, Constraint):
+        check_depth(wanted, depth)
+    refusals = []
+    for plan in [wanted] if isinstance(wanted, Plan) else compiler.plans(wanted):
+        try:
+            check_compiled_size(plan, compiled := compiler.compile(plan))
+            return plan, compiled
+        except BadRequest as error:
+            refusals.append(error)
+    raise refusals[0]
 
-    def find_begun(
-        self, plan: Plan, source: str, message: str, starts: Sequence[int], required: bool
-    ) -> Begun | None:
-        return find_begun(self._compiler, plan, source, message, starts, required)
 
-    def check(self, schema: str, document: str) -> Violation | None:
-        return find_violation(schema, document)
+def check(_: Compiler, schema: str, document: str) -> Violation | None:
+    return checking.find_violation(schema, document)
 
-    def find_quotes(self, schema: str, document: str, source: str) -> Violation | CharSpans:
-        return find_quotes(schema, document, source)
+
+def find_quotes(_: Compiler, schema: str, document: str, source: str) -> Violation | CharSpans:
+    return checking.find_quotes(schema, document, source)

@@ -10,15 +10,17 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from endstop.contract.errors import EndstopError, Unavailable
-from endstop.grammar_cache.processes.forkserver import LENGTH, frame
+from endstop.grammar_cache.processes.forkserver import LENGTH
+
+T = TypeVar("T")
 
 RETIRE_SECONDS = 1.0
 RETIRE_BYTES = 512 * 1024
-"""A child that had so long or large a call may hold much memory, so it isn't reused."""
+"""A child isn't reused after a longer or larger job, since it may now hold much memory."""
 START_SECONDS = 120.0
 FORK_TRIES = 3
 """A dying fork server can drop two requests: one that it has read, and one sent before its socket
@@ -34,7 +36,6 @@ class Child:
         self._channel = channel
         self._channel.setblocking(False)
         self._pid: int | None = None
-        self.retired = False
 
     async def start(self, niceness: int) -> None:
         self._pid = pid = await self._receive()
@@ -48,21 +49,20 @@ class Child:
         except OSError as error:
             return isinstance(error, BlockingIOError)
 
-    async def call(self, method: str, *arguments: object) -> Any:
-        """Run a method of the service. Cancelling the call kills the child."""
+    async def run(self, request: bytes, seconds: float) -> Any:
+        """Run a pickled job. A timeout or a cancellation kills the child."""
         started = time.monotonic()
         try:
-            request = frame((method, arguments))
-            await asyncio.get_running_loop().sock_sendall(self._channel, request)
-            result, error = await self._receive()
+            async with asyncio.timeout(seconds):
+                await asyncio.get_running_loop().sock_sendall(self._channel, request)
+                result = await self._receive()
         except BaseException as failure:
             self.kill()
             if isinstance(failure, ConnectionError):
                 raise Crashed from None
             raise
-        self.retired |= time.monotonic() - started > RETIRE_SECONDS or len(request) > RETIRE_BYTES
-        if isinstance(error, EndstopError):
-            raise error
+        if time.monotonic() - started > RETIRE_SECONDS or len(request) > RETIRE_BYTES:
+            self.kill()
         return result
 
     def kill(self) -> None:
@@ -90,15 +90,16 @@ class Child:
 class ForkServer:
     """Starts `endstop.grammar_cache.processes.forkserver` at once, and again if it dies."""
 
-    def __init__(self, make_service: Callable[[], object]) -> None:
-        self._make_service = make_service
+    def __init__(self, make_state: Callable[[], object]) -> None:
+        # The fork server unpickles the factory only after it has imported xgrammar with stubs.
+        self._factory = pickle.dumps(make_state)
         self._closed = False
         self._start()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
-            # In its own process group it gets no Ctrl-C, and one signal kills all its children.
+            # A process group of its own gets no Ctrl-C, and one signal kills all of the group.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "endstop.grammar_cache.processes.forkserver"],
                 stdin=theirs.fileno(),
@@ -108,8 +109,8 @@ class ForkServer:
                 | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
             )
         self._stop = weakref.finalize(self, _stop, self._process, self._control)
-        self._control.sendall(frame(self._make_service))
-        # Wait until it has read the factory, or its buffered read could swallow a fork request.
+        self._control.sendall(pickle.dumps(self._factory))
+        # Wait until the factory is read, or that buffered read could swallow a fork request.
         self._control.recv(1)
 
     async def fork(self, niceness: int) -> Child:
@@ -157,7 +158,7 @@ def _stop(process: subprocess.Popen[bytes], control: socket.socket) -> None:
 
 
 class Pool:
-    """Runs up to `size` calls at once, each in a child. Keeps one child when it is idle."""
+    """Runs up to `size` jobs at once, each in a child. An idle pool keeps one child."""
 
     def __init__(self, fork_server: ForkServer, size: int, niceness: int) -> None:
         self._fork_server = fork_server
@@ -166,51 +167,46 @@ class Pool:
         self._idle: list[Child] = []
         self._busy = 0
 
-    @contextlib.asynccontextmanager
-    async def slot(self) -> AsyncIterator[None]:
-        """Wait for a free slot. Use `call` only while holding one."""
+    async def run(self, seconds: float, job: Callable[..., T], *arguments: object) -> T:
+        """Call `job(state, *arguments)` in a child. The wait for a slot is outside `seconds`.
+
+        Raises the job's `EndstopError`, or else `TimeoutError` or `Crashed` once the child is dead.
+        """
         async with self._slots:
             self._busy += 1
             try:
-                yield
+                result: T = await self._run(pickle.dumps((job, arguments)), seconds)
             finally:
                 self._busy -= 1
-                self._trim(1 if self._busy == 0 else len(self._idle))
-
-    async def call(self, seconds: float, method: str, *arguments: object) -> Any:
-        """Raises `TimeoutError` or `Crashed`, and by then the child is dead.
-
-        A child may be killed for no fault of its job, so the job gets a second, fresh one.
-        """
-        with contextlib.suppress(Crashed):
-            return await self._call(await self._take(), seconds, method, arguments)
-        return await self._call(await self._fresh(), seconds, method, arguments)
-
-    async def _call(
-        self, child: Child, seconds: float, method: str, arguments: Iterable[object]
-    ) -> Any:
-        try:
-            async with asyncio.timeout(seconds):
-                return await child.call(method, *arguments)
-        finally:
-            if child.alive and not child.retired:
-                self._idle.append(child)
-            else:
-                child.kill()
+                if not self._busy:
+                    self._trim(1)
+        if isinstance(result, EndstopError):
+            raise result
+        return result
 
     def close(self) -> None:
         self._trim(0)
 
-    async def _take(self) -> Child:
+    async def _run(self, request: bytes, seconds: float) -> Any:
+        try:
+            child = self._take_idle() or await self._fork_server.fork(self._niceness)
+            result = await child.run(request, seconds)
+        except Crashed:
+            # A child may be killed through no fault of its job, so the job gets one fresh child.
+            child = await self._fork_server.fork(self._niceness)
+            result = await child.run(request, seconds)
+        if child.alive:
+            self._idle.append(child)
+        else:
+            child.kill()
+        return result
+
+    def _take_idle(self) -> Child | None:
         while self._idle:
-            child = self._idle.pop()
-            if child.alive:
+            if (child := self._idle.pop()).alive:
                 return child
             child.kill()
-        return await self._fresh()
-
-    async def _fresh(self) -> Child:
-        return await self._fork_server.fork(self._niceness)
+        return None
 
     def _trim(self, keep: int) -> None:
         while len(self._idle) > keep:

@@ -21,11 +21,11 @@ def fork_servers():
 def shared_fork_server(fork_servers, monkeypatch):
     """Caches with the same compiler and vocabulary share a fork server, which is slow to start."""
 
-    def fork_server(make_jobs):
-        make_compiler, vocabulary = make_jobs.args
+    def fork_server(make_state):
+        make_compiler, vocabulary = make_state.args
         key = make_compiler, vocabulary.fingerprint
         if key not in fork_servers:
-            fork_servers[key] = SharedForkServer(make_jobs)
+            fork_servers[key] = SharedForkServer(make_state)
         return fork_servers[key]
 
     monkeypatch.setattr(cache, "ForkServer", fork_server)
