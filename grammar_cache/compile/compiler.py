@@ -18,8 +18,8 @@ from endstop.contract.constraint import (
 )
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, GrammarBackend, Matcher
-from endstop.grammar_cache.compile.translation import Translation, is_lark, translate
+from endstop.grammar_cache.backends.interface import LARK_MARK, GrammarBackend
+from endstop.grammar_cache.compile.translation import is_lark, translate
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.decode.mask_plan import MaskPlan
 from endstop.grammar_cache.decode.masking import Masks, TokenTables
@@ -31,7 +31,7 @@ from endstop.grammar_cache.store.keys import plan_key
 
 _LIBRARIES = {"xgrammar": "XGrammar", "llguidance": "LLGuidance", "outlines": "Outlines"}
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?([a-z_][\w-]*)[^\n:]{0,80}:", re.MULTILINE)
-MEMORY_PER_STORED_BYTE = 20
+_MEMORY_PER_STORED_BYTE = 20
 """About how much memory a language takes, for each byte of its stored form."""
 
 
@@ -40,30 +40,38 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._libraries: dict[Enforcer, GrammarBackend] = {}
+        self._libraries: dict[Backend, GrammarBackend] = {}
 
     def plans(self, constraint: Constraint) -> list[Plan]:
         """The plans, best first. A later one is for when the backends before it refuse."""
         return [self._plan(constraint, backend) for backend in _backends(constraint)]
 
     def compile(self, plan: Plan) -> bytes:
-        """The slow step: the language on one line, then the backend's own compiled form."""
+        """The slow step. Returns the language on one line, then the backend's compiled form."""
+        table = compiled = b""
         with as_bad_requests(plan.backend):
-            compiled = self._library(plan.backend).compile(plan.source)
-            translation = translation_of(plan)
-        return (stored.to_bytes(translation.language) if translation else b"") + b"\n" + compiled
+            if plan.backend != "upstream":
+                compiled = self._library(plan.backend).compile(plan.source)
+            if not is_lark(plan.constraint):
+                table = stored.to_bytes(translate(plan.constraint, False).language)
+        return table + b"\n" + compiled
 
     def load(self, plan: Plan, compiled: bytes) -> Grammar:
-        """This runs in the server, so it searches for nothing: `compile` has done that."""
+        """Loading runs in the server, so it does no search: `compile` has done them all."""
         table, _, compiled = compiled.partition(b"\n")
-        library, language = self._library(plan.backend), stored.from_bytes(table) if table else None
+        language = stored.from_bytes(table) if table else None
+        matcher, size, mask_plan = None, 0, None
         with as_bad_requests(plan.backend):
-            loaded = library.load(plan.source, compiled)
-            mask_plan = MaskPlan(library, language) if language else None
+            if plan.backend != "upstream":
+                library = self._library(plan.backend)
+                matcher, size = library.load(plan.source, compiled)
+                mask_plan = MaskPlan(library, language) if language else None
             markers = self._markers(plan.constraint.shape)
             masks = Masks(self.tokens, Tracker(language), mask_plan, markers)
-            size = loaded.size_bytes + MEMORY_PER_STORED_BYTE * len(table)
-            return grammar_of(masks, loaded.start, size, language)
+            size += _MEMORY_PER_STORED_BYTE * len(table)
+            if language and language.quoting:
+                return QuotingGrammar(masks, matcher, size, language.quoting)
+            return Grammar(masks, matcher, size)
 
     @cached_property
     def tokens(self) -> TokenTables:
@@ -90,24 +98,11 @@ class Compiler:
         named = (t for t in vocabulary.special - vocabulary.eos if vocabulary.tokens[t] in text)
         return [token for token in named if vocabulary.tokens[token]]
 
-    def _library(self, backend: Enforcer) -> GrammarBackend:
+    def _library(self, backend: Backend) -> GrammarBackend:
         if backend not in self._libraries:
             module = import_module(f"endstop.grammar_cache.backends.{backend}")
             self._libraries[backend] = getattr(module, _LIBRARIES[backend])(self._vocabulary)
         return self._libraries[backend]
-
-
-def grammar_of(
-    masks: Masks, matcher: Matcher | None, size_bytes: int, language: stored.Language | None
-) -> Grammar:
-    if language and language.quoting:
-        return QuotingGrammar(masks, matcher, size_bytes, language.quoting)
-    return Grammar(masks, matcher, size_bytes)
-
-
-def translation_of(plan: Plan) -> Translation | None:
-    constraint = plan.constraint
-    return None if is_lark(constraint) else translate(constraint, False)
 
 
 def _lark(source: str) -> str:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from endstop.contract.constraint import Constraint, JsonSchema, Plan
-from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests, translation_of
-from endstop.grammar_cache.compile.translation import translate
+from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests
+from endstop.grammar_cache.compile.translation import is_lark, translate
 from endstop.grammar_cache.decode.distinct.searching import DistinctTracker
 from endstop.grammar_cache.decode.long_numbers import TOO_LONG, numeral_after
 from endstop.grammar_cache.decode.replies import without_repeats
@@ -35,7 +35,7 @@ def explain(
     compiler: Compiler, plan: Plan, examples: Sequence[str] | None, source: str | None = None
 ) -> dict[str, Any]:
     """Without a `source`, a quote is taken for any value."""
-    translation = translation_of(plan)
+    translation = None if is_lark(plan.constraint) else translate(plan.constraint, False)
     tracker = without_repeats(Tracker(translation.language if translation else None))
     if plan.quotes and source is not None:
         grammar = compiler.load(plan, compiler.compile(plan))

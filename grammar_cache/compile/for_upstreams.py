@@ -5,18 +5,9 @@ from dataclasses import replace
 from endstop.contract.constraint import Constraint, GrammarText, JsonSchema, Plan, StructuralTag
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.compile.compiler import (
-    MEMORY_PER_STORED_BYTE,
-    Compiler,
-    as_bad_requests,
-    grammar_of,
-)
+from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests
 from endstop.grammar_cache.compile.translation import is_lark, translate
-from endstop.grammar_cache.decode.guides import Grammar
-from endstop.grammar_cache.decode.masking import Masks
-from endstop.grammar_cache.decode.tracking import Tracker
 from endstop.grammar_cache.gbnf.writer import Portable
-from endstop.grammar_cache.language import stored
 from endstop.grammar_cache.language.any_order import free_items
 from endstop.grammar_cache.language.expansion import expanded
 from endstop.grammar_cache.language.expressions import AnyOrder
@@ -59,32 +50,16 @@ class TextCompiler(Compiler):
                 "The constraint is too large for an upstream's grammar: it has a count over "
                 "1,000, or lookaheads that need over 2,000 states."
             )
-        if translation.quotes and not checked:
-            raise BadRequest(f"A sidecar enforces {QUOTE} by the final check, and a tag has none.")
-        if translation.left_to_masks and not checked:
-            keyword = translation.left_to_masks[0]
+        left_to_check = (QUOTE,) * translation.quotes + translation.left_to_masks
+        if left_to_check and not checked:
             raise BadRequest(
-                f"A sidecar enforces {keyword} by the final check, and a tag has none."
+                f"A sidecar enforces {left_to_check[0]} by the final check, and a tag has none."
             )
+        key = plan_key(constraint, BYTES, "upstream")
         if relaxed and not checked:
             # With no final check, only the schema's own order keeps a key from coming twice.
             [plan] = self.plans(replace(constraint, strict_property_order=True))
-            return [
-                replace(plan, key=plan_key(constraint, BYTES, "upstream"), constraint=constraint)
-            ]
-        key = plan_key(constraint, BYTES, "upstream")
+            return [replace(plan, key=key, constraint=constraint)]
         loosened += translation.left_to_masks + (QUOTE,) * translation.quotes
         known = (translation.loosened + loosened, translation.value_types, translation.quotes)
         return [Plan(key, constraint, "upstream", grammar.text, *known)]
-
-    def compile(self, plan: Plan) -> bytes:
-        if plan.backend != "upstream":
-            return super().compile(plan)
-        return stored.to_bytes(translate(plan.constraint, False).language)
-
-    def load(self, plan: Plan, compiled: bytes) -> Grammar:
-        if plan.backend != "upstream":
-            return super().load(plan, compiled)
-        with as_bad_requests():
-            masks = Masks(self.tokens, Tracker(language := stored.from_bytes(compiled)))
-            return grammar_of(masks, None, MEMORY_PER_STORED_BYTE * len(compiled), language)

@@ -1,7 +1,7 @@
 """The language of a structural tag, in xgrammar's current form or its older `structures` form."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from endstop.contract.arguments import ARGUMENT_STYLES, ArgumentStyle
@@ -26,6 +26,8 @@ _FIELDS = {
     "dispatch": "rules loop excludes",
 }
 _REQUIRED = object()
+_Tag = tuple[str, Expr]
+"""A tag's `begin` string, and the language of its content and end."""
 
 
 class _Part:
@@ -82,14 +84,7 @@ class TagReader:
             raise BadRequest(f"The structural tag isn't valid JSON: {error}.") from None
         if "structures" not in root.fields:
             return self._format(root.part("format"), [])
-        tags = [
-            (
-                part.get("begin", str),
-                ex.cat(self._json(part, "schema"), ex.words(part.strings("end"))),
-            )
-            for part in root.parts("structures")
-        ]
-        return self._triggered(root, tags, [])
+        return self._triggered(root, list(map(self._structure, root.parts("structures"))), [])
 
     def _format(self, part: _Part, ends: list[str]) -> Expr:
         """`ends` are the enclosing tag's end strings, which free text must not contain."""
@@ -117,12 +112,9 @@ class TagReader:
                 elements = [self._format(element, ends) for element in part.parts("elements")]
                 return ex.fused(*elements) if kind == "sequence" else ex.alt(*elements)
             case "tag":
-                begin, rest = self._tag(part)
-                return ex.cat(ex.text(begin), rest)
+                return _any_of([self._tag(part)])
             case "tags_with_separator":
-                tag = ex.alt(
-                    *(ex.cat(ex.text(b), rest) for b, rest in map(self._tag, part.parts("tags")))
-                )
+                tag = _any_of(map(self._tag, part.parts("tags")))
                 separator = (self._regex if self._ours else ex.text)(part.get("separator", str))
                 more = ex.repeat(ex.cat(separator, tag))
                 tags = tag if part.get("stop_after_first", bool, False) else ex.cat(tag, more)
@@ -161,35 +153,30 @@ class TagReader:
         except BadRequest as error:
             raise BadRequest(f"In {title}: {error.message}") from None
 
-    def _tag(self, part: _Part) -> tuple[str, Expr]:
-        ends = part.strings("end")
-        return part.get("begin", str), ex.fused(
-            self._format(part.part("content"), ends), ex.words(ends)
-        )
+    def _tag(self, part: _Part) -> _Tag:
+        ends, begin = part.strings("end"), part.get("begin", str)
+        return begin, ex.fused(self._format(part.part("content"), ends), ex.words(ends))
 
-    def _triggered(self, part: _Part, tags: list[tuple[str, Expr]], ends: list[str]) -> Expr:
+    def _structure(self, part: _Part) -> _Tag:
+        begin = part.get("begin", str)
+        return begin, ex.cat(self._json(part, "schema"), ex.words(part.strings("end")))
+
+    def _triggered(self, part: _Part, tags: list[_Tag], ends: list[str]) -> Expr:
         triggers = part.strings("triggers")
         if "" in triggers or not all(begin.startswith(tuple(triggers)) for begin, _ in tags):
             raise part.error("triggers", "must hold a non-empty prefix of each tag's begin")
-        calls = [
-            (
-                trigger,
-                ex.alt(
-                    *(
-                        ex.cat(ex.text(b[len(trigger) :]), rest)
-                        for b, rest in tags
-                        if b.startswith(trigger)
-                    )
-                ),
-            )
-            for trigger in triggers
-        ]
+        calls = [(trigger, _any_of(tags, after=trigger)) for trigger in triggers]
         once = part.get("stop_after_first", bool, False)
         free = _dispatch(calls, ends + part.strings("excludes", []), loop=not once)
         if not part.get("at_least_one", bool, False):
             return free
-        first = ex.alt(*(ex.cat(ex.text(begin), rest) for begin, rest in tags))
-        return ex.cat(first, EMPTY if once else free)
+        return ex.cat(_any_of(tags), EMPTY if once else free)
+
+
+def _any_of(tags: Iterable[_Tag], after: str = "") -> Expr:
+    """Any of the tags that begin with `after`, less that text."""
+    rests = ((begin[len(after) :], rest) for begin, rest in tags if begin.startswith(after))
+    return ex.alt(*(ex.cat(ex.text(begin), rest) for begin, rest in rests))
 
 
 def _without(phrases: list[str]) -> Expr:
@@ -199,13 +186,9 @@ def _without(phrases: list[str]) -> Expr:
 def _dispatch(calls: list[tuple[str, Expr]], excludes: list[str], loop: bool) -> Expr:
     """Free text in which each trigger is followed by its content."""
     free = _without([trigger for trigger, _ in calls] + excludes)
-    call = ex.alt(
-        *(
-            ex.cat(
-                ex.lexeme(ex.both(ex.cat(free, ANY_CHAR), ex.cat(ANY_TEXT, ex.text(trigger)))),
-                content,
-            )
-            for trigger, content in calls
-        )
-    )
+
+    def up_to(trigger: str) -> Expr:
+        return ex.lexeme(ex.both(ex.cat(free, ANY_CHAR), ex.cat(ANY_TEXT, ex.text(trigger))))
+
+    call = ex.alt(*(ex.cat(up_to(trigger), content) for trigger, content in calls))
     return ex.cat(ex.repeat(call), ex.lexeme(free)) if loop else ex.alt(call, ex.lexeme(free))

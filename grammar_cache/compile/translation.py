@@ -50,8 +50,11 @@ class Translation:
 
     @property
     def loosened(self) -> tuple[str, ...]:
-        checked = (origin for origin, how in self.keywords.items() if how == "check")
-        return tuple(dict.fromkeys(origin.keyword for origin in checked))
+        return tuple(dict.fromkeys(origin.keyword for origin in _left_to_check(self.keywords)))
+
+
+def _left_to_check(keywords: dict[Origin, str]) -> dict[Origin, str]:
+    return {origin: how for origin, how in keywords.items() if how == "check"}
 
 
 def is_lark(constraint: Constraint) -> bool:
@@ -70,9 +73,7 @@ def translate(constraint: Constraint, flat: bool) -> Translation:
     if schemas.has_quotes:
         quoting = _Schemas(replace(schemas.style, quoting=True))
         language = replace(language, quoting=_language(constraint, quoting))
-        keywords = keywords | {
-            origin: how for origin, how in quoting.keywords.items() if how == "check"
-        }
+        keywords = keywords | _left_to_check(quoting.keywords)
     return Translation(
         language, keywords, tuple(schemas.value_types.items()), tuple(sorted(schemas.left_to_masks))
     )
@@ -143,13 +144,9 @@ class _Schemas:
         self.has_quotes |= lowering.has_quotes
         self.left_to_masks |= lowering.lists.left_to_masks
         self.keywords = {}
-        for subschema in document.subschemas.values():
-            self.keywords |= {
-                subschema.origin(keyword): "grammar" for keyword in subschema.keywords
-            }
-            self.keywords |= {
-                subschema.origin(keyword): "annotation" for keyword in subschema.annotations
-            }
+        for each in document.subschemas.values():
+            self.keywords |= dict.fromkeys(map(each.origin, each.keywords), "grammar")
+            self.keywords |= dict.fromkeys(map(each.origin, each.annotations), "annotation")
         self.keywords |= dict.fromkeys(sorted(lowering.loosened), "check")
         return root, lowering
 
@@ -172,7 +169,7 @@ class _Schemas:
         """
         before = self.keywords
         root, lowering = self.whole(schema, style)
-        loosened = {origin: how for origin, how in self.keywords.items() if how == "check"}
+        loosened = _left_to_check(self.keywords)
         if loosened and not self.checked:
             raise BadRequest(
                 f"No grammar enforces {min(loosened)}, and a structural tag has no final check."

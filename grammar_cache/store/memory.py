@@ -1,10 +1,10 @@
 """Grammars, and recent refusals, kept in this process."""
 
 import copy
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from time import monotonic
 from typing import Generic, TypeVar
 
 from endstop.contract.errors import BadRequest
@@ -26,18 +26,12 @@ class _Refusal:
 class MemoryTier(Generic[Value]):
     """An LRU cache bounded in bytes. The newest entry is in use, so it stays even if too large."""
 
-    def __init__(
-        self,
-        max_bytes: int,
-        size_of: Callable[[Value], int] = lambda _: 0,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    def __init__(self, max_bytes: int, size_of: Callable[[Value], int]) -> None:
         """An entry's size is what `put` was told, plus what `size_of` says of it at the time."""
         self._max_bytes = max_bytes
         self._size_of = size_of
-        self._clock = clock
         self._entries: OrderedDict[Hashable, tuple[Value | _Refusal, int]] = OrderedDict()
-        self._trimmed_at = clock()
+        self._trimmed_at = monotonic()
 
     @property
     def size_bytes(self) -> int:
@@ -50,10 +44,10 @@ class MemoryTier(Generic[Value]):
         value, _ = self._entries[key]
         if not isinstance(value, _Refusal):
             self._entries.move_to_end(key)
-            if self._clock() > self._trimmed_at + _RESIZE_SECONDS:
+            if monotonic() > self._trimmed_at + _RESIZE_SECONDS:
                 self._trim()
             return value
-        if self._clock() < value.expires:
+        if monotonic() < value.expires:
             raise copy.copy(value.error)
         del self._entries[key]
         return None
@@ -65,12 +59,12 @@ class MemoryTier(Generic[Value]):
 
     def refuse(self, key: Hashable, error: BadRequest, size: int) -> None:
         # A copy has no traceback, which would keep the frames' large strings alive.
-        self.put(key, _Refusal(copy.copy(error), self._clock() + REFUSAL_SECONDS), size)
+        self.put(key, _Refusal(copy.copy(error), monotonic() + REFUSAL_SECONDS), size)
 
     def _size(self, value: Value | _Refusal, size: int) -> int:
         return size if isinstance(value, _Refusal) else size + self._size_of(value)
 
     def _trim(self) -> None:
-        excess, self._trimmed_at = self.size_bytes - self._max_bytes, self._clock()
+        excess, self._trimmed_at = self.size_bytes - self._max_bytes, monotonic()
         while excess > 0 and len(self._entries) > 1:
             excess -= self._size(*self._entries.popitem(last=False)[1])

@@ -3,12 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endstop.contract.errors import BadRequest
+from endstop.grammar_cache.store import memory
 from endstop.grammar_cache.store.memory import REFUSAL_SECONDS, MemoryTier
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.none() | st.integers(1, 120))))
 def test_it_holds_the_most_recently_used_entries_that_fit(operations):
-    tier, recent = MemoryTier(100), []
+    tier, recent = MemoryTier(100, lambda _: 0), []
     for key, size in operations:
         held = dict(recent).get(key)
         if size is None:
@@ -22,9 +23,10 @@ def test_it_holds_the_most_recently_used_entries_that_fit(operations):
         assert tier.size_bytes == sum(size for _, size in recent)
 
 
-def test_a_refusal_is_raised_afresh_for_each_caller_until_it_expires():
+def test_a_refusal_is_raised_afresh_for_each_caller_until_it_expires(monkeypatch):
     now = 0
-    tier = MemoryTier(100, clock=lambda: now)
+    monkeypatch.setattr(memory, "monotonic", lambda: now)
+    tier = MemoryTier(100, len)
     tier.refuse("key", BadRequest("No.", code="no"), 10)
     for _ in range(2):
         with pytest.raises(BadRequest) as raised:
@@ -36,9 +38,10 @@ def test_a_refusal_is_raised_afresh_for_each_caller_until_it_expires():
     assert tier.size_bytes == 0
 
 
-def test_what_an_entry_gathers_in_use_counts_against_the_bound():
+def test_what_an_entry_gathers_in_use_counts_against_the_bound(monkeypatch):
     now = 0
-    tier = MemoryTier(100, size_of=len, clock=lambda: now)
+    monkeypatch.setattr(memory, "monotonic", lambda: now)
+    tier = MemoryTier(100, len)
     for key in "abc":
         tier.put(key, [], 10)
     tier.get("b").extend(range(75))
