@@ -1,4 +1,4 @@
-"""From a constraint to its grammar: memory, then Redis, then a compile in a child process."""
+"""Gets a constraint's grammar from memory, from Redis, or by a compile in a child process."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ MAX_CONCURRENT_CHECKS = 4
 ENTRY_OVERHEAD_BYTES = 1024
 LONG_SOURCE = 100_000
 CHARACTERS_PER_SECOND = 30_000
-"""The slowest that a check may read a source: a tenth of its speed on nothing but numbers."""
+"""A check has time to read its source at this rate, a tenth of its speed on a text of numbers."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _Flight:
 
 
 class GrammarCache:
-    """Starts its fork server in the background when it is made. Use it from one event loop."""
+    """The constructor starts a fork server in the background. Use a cache from one event loop."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class GrammarCache:
         self._checks = Pool(self._fork_server, MAX_CONCURRENT_CHECKS, niceness=0)
         self._compiler = make_compiler(vocabulary)
         self._loaders = ThreadPoolExecutor(2, thread_name_prefix="grammar-load")
-        # Long sources wait for each other, so that they hold up no grammar and no short source.
+        # Long sources queue for one thread, so they never delay a grammar or a short source.
         self._indexer = ThreadPoolExecutor(1, thread_name_prefix="source-index")
 
     async def prepare(self, constraint: Constraint) -> Prepared:
@@ -142,7 +142,7 @@ class GrammarCache:
     async def find_begun(
         self, plan: Plan, source: str, message: str, starts: Sequence[int], required: bool
     ) -> Begun | None:
-        """The end of a continued message that begins a match, from the first start that does."""
+        """Find the suffix of a continued message that already begins a match."""
         arguments = plan, source, message, starts, required
         return await self._run_compile(plan.constraint, jobs.find_begun, *arguments)
 
@@ -207,7 +207,7 @@ class GrammarCache:
                 _, compiled = await self._compile(plan)
             return _Entry(plan, await self._load(plan, compiled), "redis")
         except Exception:
-            # Each backend has its own errors for bytes that it can't use.
+            # An entry that can't be loaded is a miss, and each backend raises its own errors.
             return None
 
     async def _from_compiler(self, key: str, wanted: Wanted) -> _Entry:
@@ -259,7 +259,7 @@ class GrammarCache:
     def _in_loader(
         self, work: Callable[[], T], threads: Executor | None = None
     ) -> asyncio.Future[T]:
-        """llguidance recurses to load a grammar. What fitted a child's stack must fit this one."""
+        """llguidance loads recursively, so a loader thread needs at least a child's stack."""
         usual = threading.stack_size(4 * CHILD_STACK_BYTES)
         try:
             return asyncio.get_running_loop().run_in_executor(threads or self._loaders, work)

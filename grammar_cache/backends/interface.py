@@ -9,11 +9,11 @@ from endstop.grammar_cache.language.expressions import AnyOrder, Expr, Rules
 
 Mask = NDArray[np.int32]
 LARK_MARK = "\n// A caller's Lark grammar."
-"""It ends the source of a grammar that we didn't write."""
+"""This comment ends the source of a caller's own Lark grammar, and tells it from one of ours."""
 
 
 class GaveUp(Exception):
-    """A matcher has hit its library's work limit, and is of no further use."""
+    """A matcher has hit its library's work limit, and can't be used again."""
 
 
 class Matcher(Protocol):
@@ -23,13 +23,10 @@ class Matcher(Protocol):
     def complete(self) -> bool: ...
 
     def fill_mask(self, mask: Mask) -> None:
-        """Write the tokens that may come next. Special tokens may be among them.
-
-        Raises `GaveUp`.
-        """
+        """Set a bit for each allowed token, perhaps special ones too. May raise `GaveUp`."""
 
     def accept(self, token: int) -> bool:
-        """Take the token, or return False. The matcher is then of no further use."""
+        """Advance by the token. If it is refused, return False, and the matcher is unusable."""
 
     def fork(self) -> "Matcher": ...
 
@@ -41,21 +38,21 @@ class LoadedMatcher(NamedTuple):
 
 
 class GrammarBackend(Protocol):
-    """A backend, set up for one vocabulary. It raises `Inexpressible` for what it can't do.
+    """A mask library, set up for one vocabulary. It raises `Inexpressible` for what it can't do.
 
     If the vocabulary drops a leading space, a loaded grammar expects that space first.
     """
 
     lexes_greedily: bool
-    """It always takes a lexeme's longest match, so it can miss where one ends."""
+    """Whether the lexer always takes the longest match, and so can miss where a lexeme ends."""
     recurses: bool
-    """If not, it is given a grammar in which a value of any type nests only one level."""
+    """Whether rules may be recursive. If not, an untyped value is given one level of nesting."""
 
     def tracks(self, items: AnyOrder) -> bool:
-        """Whether it can remember which of the items have come. If not, it allows too much."""
+        """Whether the backend can track which items were written. If not, its masks are loose."""
 
     def write(self, root: Expr, rules: Rules) -> str:
-        """One of our grammars, in the backend's syntax."""
+        """Write one of our grammars in the backend's syntax."""
 
     def compile(self, source: str) -> bytes: ...
 

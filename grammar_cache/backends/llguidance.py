@@ -15,10 +15,10 @@ from endstop.grammar_cache.language.expressions import NOTHING, AnyOrder, Expr, 
 from endstop.grammar_cache.language.notation import Inexpressible, RuleWriter, to_regex
 from endstop.grammar_cache.language.traversal import irregular_parts
 
-# Otherwise a mask allows only the tokenizer's own spelling of text that the grammar forces.
+# With forcing on, a mask would allow only the canonical tokenization of forced text.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
-# Nothing else can take over a reply to a Lark grammar, so the library may work far longer on one.
+# Our automaton can't take over a Lark grammar, so the library gets far higher limits for one.
 _LARK_LIMITS = llguidance.LLParserLimits(
     max_items_in_row=200_000,
     step_lexer_fuel=20_000_000,
@@ -92,7 +92,7 @@ class LLGuidance:
     def load(self, source: str, compiled: bytes) -> LoadedMatcher:
         if compiled == _TOO_LARGE:
             return LoadedMatcher(None, 0)
-        # An estimate: the library doesn't say.
+        # The library doesn't report its memory, so this is an estimate.
         return LoadedMatcher(_Matcher(self._start(source)), size_bytes=200_000 + 100 * len(source))
 
     def _start(self, source: str) -> llguidance.LLMatcher:
@@ -110,9 +110,9 @@ class LLGuidance:
 def _parametric_rules(
     name: str, items: AnyOrder, write: Callable[[Expr], str]
 ) -> Iterator[tuple[str, str]]:
-    """The parameter has a bit for each free item, the required ones first.
+    """Lark rules for an `AnyOrder`. Their parameter has a bit for each free item, required first.
 
-    In stage N, NAMEiN is a listed item and all after it, and NAMEaN is what follows an item.
+    In stage N, rule NAMEiN matches from a listed item on, and NAMEaN matches what follows an item.
     """
     order, comma, steps = items.order, write(items.separator), list(stages(items))
     free = sorted(steps[-1][0], key=lambda index: not order.required >> index & 1)

@@ -20,7 +20,7 @@ from endstop.grammar_cache.language.traversal import rewriter
 # in tokens and in the regex, so that no real token can spell the mark.
 _END_MARK = b"\0\1"
 _NUL = ((0, 0),)
-_MAX_FREE_ITEMS = 2  # Each order of them is spelled out.
+_MAX_FREE_ITEMS = 2  # The regex spells out every order of the free items.
 
 
 class Outlines:
@@ -37,7 +37,7 @@ class Outlines:
         self._vocabulary = outlines_core.Vocabulary(len(vocabulary), dict(ids))
 
     def tracks(self, items: AnyOrder) -> bool:
-        # Its rules for other items would be recursive.
+        # Unlisted items would need recursive rules.
         return free_items(items) <= _MAX_FREE_ITEMS and items.other is ex.NOTHING
 
     def write(self, root: Expr, rules: Rules) -> str:
@@ -48,7 +48,7 @@ class Outlines:
             if not isinstance(expr, ex.Ref):
                 return _doubling_nul(expr)
             if expr in entered:
-                raise Inexpressible("it is recursive")
+                raise Inexpressible("the grammar is recursive. Use llguidance or xgrammar.")
             entered.add(expr)
             return rewrite(rules[expr.rule])
 
@@ -57,14 +57,14 @@ class Outlines:
 
     def compile(self, source: str) -> bytes:
         if source.endswith(LARK_MARK):
-            raise Inexpressible("it reads no Lark")
+            raise Inexpressible("outlines doesn't support Lark. Use llguidance or xgrammar.")
         try:
             index = outlines_core.Index(
                 f"{' ' * self._spaced}(?:{source})\\x00\\x01", self._vocabulary
             )
         except ValueError as error:
             raise Inexpressible(str(error)[:200]) from None
-        # The argument of `from_binary`: the library's own encoding of the table, not a pickle.
+        # These bytes are the library's own encoding, which `from_binary` reads, and no pickle.
         return bytes(index.__reduce__()[1][0])
 
     def load(self, source: str, compiled: bytes) -> LoadedMatcher:

@@ -17,7 +17,7 @@ from endstop.grammar_cache.language.expansion import expanded
 from endstop.grammar_cache.language.expressions import AnyOrder, Expr, Rules
 from endstop.grammar_cache.language.notation import Inexpressible, RuleWriter, state_graph
 
-_MAX_FREE_ITEMS = 5  # Each subset of them is a rule.
+_MAX_FREE_ITEMS = 5  # Every subset of the free items needs a rule.
 
 
 class XGrammar:
@@ -85,7 +85,7 @@ class XGrammar:
 
 
 def _lexeme_rules(name: str, lexeme: ex.Lexeme) -> list[tuple[str, str]]:
-    """There are none if it has too many states, and is to be written as it stands."""
+    """A rule for each state of the lexeme, or none if it is too large and is written inline."""
     try:
         rules = list(state_rules(name, state_graph(lexeme)))
     except Inexpressible:

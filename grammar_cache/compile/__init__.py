@@ -1,1 +1,1 @@
-"""From a constraint to a grammar in our own notation, and on to a backend's compiled form."""
+"""Translates a constraint to our own notation, and compiles that for a backend."""

@@ -1,4 +1,4 @@
-"""From a constraint to plans, from a plan to a compiled form, and from that to a grammar."""
+"""Makes a constraint's plans, compiles a plan to bytes, and loads those bytes as a grammar."""
 
 import re
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ class Compiler:
         self._libraries: dict[Backend, GrammarBackend] = {}
 
     def plans(self, constraint: Constraint) -> list[Plan]:
-        """The plans, best first. A later one is for when the backends before it refuse."""
+        """The plans, best first. A later plan is the fallback if the earlier backends refuse."""
         return [self._plan(constraint, backend) for backend in _backends(constraint)]
 
     def compile(self, plan: Plan) -> bytes:
@@ -92,7 +92,7 @@ class Compiler:
         """The special tokens that a structural tag names, such as Mistral's [TOOL_CALLS]."""
         if not isinstance(shape, StructuralTag):
             return []
-        # Its regexes escape their marks, and its argument styles have marks of their own.
+        # A marker may also be escaped in one of the tag's regexes, or come from an argument style.
         spelled = shape.text + shape.text.replace("\\", "") + str(ARGUMENT_STYLES) * shape.checked
         vocabulary, text = self._vocabulary, spelled.encode()
         named = (t for t in vocabulary.special - vocabulary.eos if vocabulary.tokens[t] in text)
@@ -115,7 +115,7 @@ def _lark(source: str) -> str:
 def _backends(constraint: Constraint) -> tuple[Backend, ...]:
     if constraint.backend != "auto":
         return (constraint.backend,)
-    # The two read different parts of Lark.
+    # llguidance and xgrammar support different subsets of Lark.
     return ("llguidance", "xgrammar") if is_lark(constraint) else ("llguidance",)
 
 
@@ -131,4 +131,4 @@ def as_bad_requests(backend: Enforcer | None = None) -> Iterator[None]:
             code="constraint_too_deep",
         ) from None
     except UnicodeError:
-        raise BadRequest("The constraint holds a lone surrogate, which no reply can.") from None
+        raise BadRequest("The constraint holds a lone surrogate, which isn't valid text.") from None

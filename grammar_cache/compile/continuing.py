@@ -12,9 +12,9 @@ from endstop.grammar_cache.quotes.binding import QuotingGrammar
 def find_begun(
     compiler: Compiler, plan: Plan, source: str, message: str, starts: Sequence[int], required: bool
 ) -> Begun | None:
-    """The message from the first of `starts` at which the masks allow all the rest of it.
+    """Try the offsets in `starts`, and return the first suffix of `message` that the masks allow.
 
-    The masks are those that the worker will use, so it can follow the result without them.
+    The worker uses the same masks, so it can replay the result without computing them.
     """
     loaded = compiler.load(plan, compiler.compile(plan))
     grammar = loaded.bind(source) if isinstance(loaded, QuotingGrammar) else loaded

@@ -1,4 +1,4 @@
-"""What `POST /v1/grammars` says of a constraint: how it is enforced, and what can be written."""
+"""Builds the report of `POST /v1/grammars`: how a constraint is enforced, and what it allows."""
 
 import json
 import math
@@ -34,7 +34,7 @@ _OPTIONS: list[tuple[dict[str, Any], str]] = [
 def explain(
     compiler: Compiler, plan: Plan, examples: Sequence[str] | None, source: str | None = None
 ) -> dict[str, Any]:
-    """Without a `source`, a quote is taken for any value."""
+    """Without a `source`, an `x-quote` field is treated as an ordinary value."""
     translation = None if is_lark(plan.constraint) else translate(plan.constraint, False)
     tracker = without_repeats(Tracker(translation.language if translation else None))
     if plan.quotes and source is not None:
@@ -101,7 +101,7 @@ def _lark_example_report(compiler: Compiler, plan: Plan, text: str) -> dict[str,
 
 
 def _follow(tracker: Tracker, text: str) -> tuple[int, Position]:
-    """How many of the text's characters can be written, and where they lead."""
+    """The length of the text's longest allowed prefix, and the position after that prefix."""
     position, numeral = tracker.start, b""
     for offset, char in enumerate(text):
         after = tracker.after(position, _bytes(char))
@@ -133,7 +133,7 @@ def _cause(constraint: Constraint, schema: JsonSchema, text: str, offset: int) -
         return f"It isn't valid{where}: {violation.message}"
     keys = (match for match in _STRING.finditer(text) if match[2])
     key = next((match for match in keys if match.start() <= offset < match.end(1)), None)
-    # Another key may start like this one, so only getting past all of it counts.
+    # Another key may share a prefix with this one, so an option must allow the whole key.
     fault = key.end(1) - 1 if key else offset
     for change, cause in _OPTIONS:
         other = replace(constraint, **change)

@@ -53,7 +53,8 @@ class TextCompiler(Compiler):
         left_to_check = (QUOTE,) * translation.quotes + translation.left_to_masks
         if left_to_check and not checked:
             raise BadRequest(
-                f"A sidecar enforces {left_to_check[0]} by the final check, and a tag has none."
+                f"A sidecar can't enforce {left_to_check[0]} in a structural tag, because a tag "
+                "has no final check. Remove the keyword, or send the schema by itself."
             )
         key = plan_key(constraint, BYTES, "upstream")
         if relaxed and not checked:

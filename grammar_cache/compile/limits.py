@@ -64,7 +64,7 @@ def check_compiled_size(plan: Plan, compiled: bytes) -> None:
 
 
 def noun(constraint: Constraint) -> str:
-    """What an error message calls the constraint."""
+    """The word for the constraint in an error message."""
     if isinstance(constraint.shape, StructuralTag) and constraint.shape.checked:
         return "set of tools"
     nouns = {JsonSchema: "schema", Regex: "regex", Literals: "choice", GrammarText: "grammar"}

@@ -72,7 +72,7 @@ class Documents(Protocol):
 
 class TagReader:
     def __init__(self, documents: Documents, regex: Callable[[str], Expr], ours: bool) -> None:
-        """A tag of `ours`, for tools, may also have argument styles, and regexes as separators."""
+        """`ours` marks the gateway's tag for tools, with argument styles and regex separators."""
         self._documents = documents
         self._regex = regex
         self._ours = ours

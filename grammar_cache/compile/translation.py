@@ -1,4 +1,4 @@
-"""From a constraint to its language, in our own notation."""
+"""Translates a constraint to a language in our own notation."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -42,7 +42,7 @@ class Translation:
     """How each keyword is enforced: "grammar", "check" or "annotation"."""
     value_types: tuple[tuple[str, ValueTypes], ...]
     left_to_masks: tuple[str, ...]
-    """The keywords that our masks enforce by the marks, and that no backend's grammar has."""
+    """The keywords that only `decode/distinct/` enforces, since no backend's grammar can."""
 
     @property
     def quotes(self) -> bool:
@@ -58,7 +58,7 @@ def _left_to_check(keywords: dict[Origin, str]) -> dict[Origin, str]:
 
 
 def is_lark(constraint: Constraint) -> bool:
-    """Lark is the one shape that isn't translated. Its backend reads it."""
+    """Lark is the one shape that isn't translated, but goes to a backend as it is."""
     return isinstance(constraint.shape, GrammarText) and not is_gbnf(constraint.shape.source)
 
 
@@ -100,7 +100,7 @@ def _language(constraint: Constraint, schemas: "_Schemas") -> Language:
     root = ex.lexeme(root) if root.regular else root
     for expr in descendants(root, *rules.values()):
         if isinstance(expr, ex.Text):
-            expr.value.encode()  # A lone surrogate raises.
+            expr.value.encode()  # Raises UnicodeError for a lone surrogate.
     greedy = root.regular or isinstance(constraint.shape, JsonSchema)
     return Language(root, rules, searched_texts(root, rules, automaton), greedy)
 
@@ -116,7 +116,7 @@ def _regex(source: str) -> Expr:
 
 
 class _Schemas:
-    """The schemas of one constraint. They share its rules."""
+    """Translates the schemas of one constraint into one shared set of rules."""
 
     def __init__(self, style: Style) -> None:
         self.style = style
@@ -130,7 +130,7 @@ class _Schemas:
     def whole(self, text: str, style: ArgumentStyle) -> tuple[Expr, Lowering]:
         document = Document(text)
         walk = Walk(document)
-        # If narrowing leaves the schema with no document, try again without it.
+        # If `disable_additional_properties` leaves no valid document, try again without it.
         for narrow in dict.fromkeys((self.style.narrow, False)):
             lowering = lowering_for(style, walk, replace(self.style, narrow=narrow), self.rules)
             root = lowering.root(walk.root())
@@ -151,7 +151,7 @@ class _Schemas:
         return root, lowering
 
     def _rule_out_short_sets(self, root: Expr) -> None:
-        """Empty the rule of each set or object that needs more distinct values than there are."""
+        """Rule out each set or object that needs more distinct values than its schema allows."""
         rules = reachable(root, self.rules.finish().__getitem__)[1]
         bodies = ((rule, opening_marks(body)) for rule, body in rules.items())
         demanding = [rule for rule, marks in bodies if any(mark.demanding for mark in marks)]

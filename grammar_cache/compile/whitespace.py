@@ -15,10 +15,10 @@ _LONGEST_PATTERN = 256
 
 
 def check_whitespace(pattern: str) -> None:
-    """The part of the check that is quick enough for the server. A compile does the rest."""
+    """Run the checks that are quick enough for the event loop. The compile runs the rest."""
     if len(pattern) > _LONGEST_PATTERN:
         raise BadRequest(f"{_PARAM} may have at most {_LONGEST_PATTERN} characters.", _PARAM)
-    # Unicode's tables are slow to read, and so may be the search through a lookahead.
+    # Unicode tables are slow to load, and a lookahead may be slow to search.
     if not any(slow in pattern for slow in (r"\p", r"\P", "(?=", "(?!", "(?i")):
         language = _parse(pattern)
         if language is ex.NOTHING or (language.plain and not _is_made_of_blanks(language)):

@@ -1,1 +1,1 @@
-"""What a reply needs of its grammar at each token: masks, closing and hints for drafts."""
+"""The work at each token of a reply: masks, early closing and hints for speculative decoding."""

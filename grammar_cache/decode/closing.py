@@ -9,7 +9,10 @@ _ROOM_FOR_A_VALUE = 8
 
 
 class Closer:
-    """Tracks one reply's token budget. The known closing always fits in the tokens left."""
+    """Tracks one reply's token budget, so that a known closing always fits in the tokens left.
+
+    A closing is a shortest text that completes the reply from its current position.
+    """
 
     def __init__(self, tracker: Tracker, speller: Speller, shortest: Spelling, budget: int) -> None:
         self._tracker = tracker
@@ -23,7 +26,7 @@ class Closer:
         """Count one token. Returns None if the sampled token, which leads to `position`, is kept.
 
         If no closing fits after it, returns the text of the known closing's next token instead.
-        That is empty if the reply is already complete.
+        That text is empty if the reply is already complete.
         """
         self._left -= 1
         ending = self._tracker.ending(position)
@@ -45,13 +48,13 @@ class Closer:
         return self._ending is not None
 
     def _spare(self, text: bytes, ending: bytes) -> int:
-        """Null beats a stub, so a value takes its place only with this many tokens to spare."""
+        """The spare tokens needed to start a value instead of null, which is better than a stub."""
         if (text + ending).count(b"null") >= (self._ending or b"").count(b"null"):
             return 0
         return _ROOM_FOR_A_VALUE if self._has_overruled else text.endswith((b'"', b"[", b"{"))
 
     def _fits(self, ending: bytes, spare: int) -> bool:
-        # Each token is at least a byte, so an ending with few enough bytes needn't be tokenised.
+        # Each token has at least one byte, so a short enough ending needn't be tokenized.
         return len(ending) + spare <= self._left or len(self._spell(ending)) + spare <= self._left
 
     def _spell(self, ending: bytes) -> Spelling:

@@ -9,7 +9,7 @@ from endstop.grammar_cache.decode.tracking import Position, Tracker
 
 _CACHED_HINTS = 512
 _HINT_BYTES = 1024
-_FORCED_CHARACTERS = 24  # about the longest token
+_FORCED_CHARACTERS = 24  # This is about the length of the longest token.
 _ESCAPE = re.compile(rb"\\.")
 _WORDS = re.compile(rb'[^{}\[\]:,"]+')
 _REST_OF_KEY = re.compile(rb'[^"]*"\s*:')
@@ -31,7 +31,7 @@ class DraftHints:
 
 
 class PositionHint:
-    """A `DraftHint`. The position's shortest ending tells if it is in a key, string or document."""
+    """A `DraftHint`. The shortest ending shows if a position is in a key, string or document."""
 
     def __init__(self, hints: DraftHints, position: Position, ending: bytes) -> None:
         self._hints = hints
@@ -71,7 +71,7 @@ class PositionHint:
 
     @cached_property
     def _forced(self) -> bytes:
-        # Skip the slow search inside a string value that may end here. Most positions are such.
+        # Most positions are in a string value that may end here, so those skip the slow search.
         if self._may_end_value:
             return b""
         return self._hints.tracker.forced(self._position, _FORCED_CHARACTERS)

@@ -39,7 +39,7 @@ class Grammar:
 
     @property
     def size_bytes(self) -> int:
-        """An estimate, which grows with what replies leave in its caches."""
+        """An estimate, which grows as replies fill the grammar's caches."""
         gathered = self.masks.size_bytes + self.tracker.size_bytes + self.hints.size_bytes
         return self._loaded_bytes + gathered
 
@@ -54,7 +54,7 @@ class Grammar:
 
 @dataclass
 class TextMatcher:
-    """Call it with each piece of a text. It returns whether the text so far is a whole match."""
+    """Reads a text piece by piece. Each call returns whether the text so far is a whole match."""
 
     masks: Masks
     cursor: Cursor

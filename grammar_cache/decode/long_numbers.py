@@ -1,4 +1,4 @@
-"""Finds the digit at which a number gets too long to go on, or too large for a double."""
+"""Finds the digit at which a number becomes too long, or too large for a double."""
 
 import math
 import re
@@ -20,7 +20,7 @@ _LAST_DIGITS = re.compile(rb"(?<!\d)(?:\d+(?:\.\d+)?[eE][+-]?)?(\d+)\Z")
 def numeral_after(
     numeral: bytes, text: bytes, tracker: Tracker, position: Position
 ) -> bytes | None:
-    """The end of a reply that may be part of a number, once `text` is added at `position`.
+    """Add `text` at `position`, and return the reply's suffix that may be part of a number.
 
     `numeral` is the last call's result, or empty. None means that the reply must be cut off.
     """

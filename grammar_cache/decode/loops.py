@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from endstop.grammar_cache.decode.tracking import LOST, Position, Tracker
 
-_SHORTEST_LOOP = 32  # bytes
+_SHORTEST_LOOP = 32  # Lengths here are in bytes.
 _LONGEST_PERIOD = 1024
 _PROBE = 12
 _PERIODS_TRIED = 4
@@ -41,18 +41,18 @@ class _Scan(NamedTuple):
 
 
 class LoopBreaker:
-    """Follows one reply. All its fields are immutable, so `copy` forks it."""
+    """Detects loops in one reply. Its fields hold immutable values, so `copy` forks it."""
 
     def __init__(self) -> None:
         self.ends: tuple[int, ...] = ()
-        """The offset after each value that it has ended."""
+        """The byte offset after each value that was ended for looping."""
         self._scan = _Scan()
         self._tail = b""
         self._looping = self._cut = frozenset[int]()
-        """The starts of open values."""
+        """The start offsets of the open values that loop, and of those that were cut short."""
 
     def instead(self, text: bytes, tracker: Tracker, position: Position) -> bytes | None:
-        """What to write in place of a token's text, to end a loop as soon as the grammar allows."""
+        """The text that replaces a token's, to end a loop as early as possible, or None."""
         scan = self._scan
         if not (self._looping and scan.top):
             return None
@@ -89,7 +89,7 @@ class LoopBreaker:
 
 
 def _loop_length(text: bytes) -> int:
-    """The bytes at the end that are one piece four times over, or a long one three times."""
+    """The length of a suffix that repeats a short piece four times or a long one thrice, or 0."""
     probe, end = text[-_PROBE:], len(text) - 1
     for _ in range(_PERIODS_TRIED):
         if (start := text.rfind(probe, 0, end)) < 0:

@@ -23,15 +23,16 @@ from endstop.grammar_cache.decode.trie_walk import allowed_tokens
 _CACHED_MASKS = 192
 _MAX_PENDING_TOKENS = 32
 _SLOW_SECONDS = 0.02
+"""After a backend's mask has taken this long, the reply's next one is computed in a thread."""
 _POLL_SECONDS = 0.002
 _MAX_CATCH_UP_SECONDS = 0.1
-"""A matcher holds the GIL while it reads tokens. One that needs this long is given up."""
+"""A matcher holds the GIL while it accepts tokens, so one that takes this long is dropped."""
 
 _slow_masks = ThreadPoolExecutor(16, "slow-masks")
 
 
 class TokenTables:
-    """What depends only on the vocabulary, shared by all grammars."""
+    """The tables that depend only on the vocabulary. All grammars share them."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -40,6 +41,7 @@ class TokenTables:
             bool(t) and i not in vocabulary.special for i, t in enumerate(vocabulary.tokens)
         ]
         self.ordinary = self.mask(ordinary)
+        """The mask of all tokens that are neither special nor empty."""
         self.unspaced = self.mask([not text.startswith(b" ") for text in vocabulary.tokens])
         self._before: dict[str, dict[bytes, list[int]]] = {}
 
@@ -50,7 +52,7 @@ class TokenTables:
         )
 
     def by_text_before(self, char: str) -> dict[bytes, list[int]]:
-        """The tokens that hold a character, by their text up to its first place after the start."""
+        """The tokens that have `char` after their first byte, grouped by the text before it."""
         if char not in self._before:
             found, byte = defaultdict(list), char.encode()
             for text, token in self.speller.ids.items():
@@ -146,7 +148,7 @@ class Masks:
         return self.tokens.mask(allowed).copy()
 
     def _add_markers(self, mask: Mask, position: Position) -> None:
-        """A marker that would be read like any other text, as in a JSON string, isn't added."""
+        """Allow each marker that the grammar expects here, but not as mere text in a string."""
         for token in self.markers:
             text = self.tokens.vocabulary.tokens[token]
             after = self.tracker.after(position, text)
@@ -155,13 +157,16 @@ class Masks:
 
 
 def too_ambiguous() -> Unsatisfied:
-    """It is the request's fault, so no cluster may take it for a worker's."""
-    message = "The reply is too deep or too ambiguous to follow in its grammar."
+    """The error blames the request, so that a cluster doesn't count it as a worker's failure."""
+    message = "The reply is too deep or too ambiguous for its grammar. Simplify the constraint."
     return Unsatisfied(message, code="grammar_too_ambiguous")
 
 
 class Cursor:
-    """A reply's position, and a backend's matcher that is brought there only when it is needed."""
+    """A reply's position in its grammar, with a backend's matcher that is advanced lazily.
+
+    Forks share the matcher until one of them advances it. A matcher that fails is dropped.
+    """
 
     def __init__(self, tokens: TokenTables, position: Position, matcher: Matcher | None) -> None:
         self.position = position
@@ -172,7 +177,7 @@ class Cursor:
         self._is_slow = position is UNTRACKED
         self.mask: Mask | None = None
         self.work: Iterator[None] | None = None
-        """The mask's, if that has been paused."""
+        """The paused computation of `mask`, if there is one."""
         self.deadline = math.inf
         self.automaton_gave_up = False
 
@@ -191,11 +196,11 @@ class Cursor:
                 self._catch_up()
 
     def backend_mask(self) -> Generator[None, None, Mask | None]:
-        """A call can't be paused, so a slow matcher's runs in a thread."""
+        """None if the backend gives up. Its call can't be paused, so a slow one uses a thread."""
         started = perf_counter()
         if self._is_slow and self.matcher and self.deadline < math.inf:
             twin = copy(self)
-            # A tracked cursor may get its mask from another, and move on while the thread runs.
+            # A tracked cursor may find its mask in the cache, and move on while the thread runs.
             if self._shared or self.position is not UNTRACKED:
                 twin.matcher, twin._shared = self.matcher.fork(), False
             future = _slow_masks.submit(twin._ask_backend)

@@ -1,4 +1,4 @@
-"""Adds to a language's guides what all replies need: closing, loop breaking and no repeats."""
+"""Equips each reply's guide with early closing, loop breaking and the ban on repeated items."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Spells text in as few tokens as a vocabulary allows."""
+"""Finds a text's spelling, which is its tokenization with the fewest tokens."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ class Spelling:
 
     text: bytes = b""
     steps: tuple[tuple[int, int], ...] = ((0, 0),)
-    """For the suffix of each length: its number of tokens, and the length of the first."""
+    """`steps[n]` is the token count of the last n bytes, and the length of their first token."""
 
     def __len__(self) -> int:
-        """Huge if the vocabulary can't spell the text."""
+        """The number of tokens, which is huge if the vocabulary can't spell the text."""
         return self.steps[len(self.text)][0]
 
     @property
@@ -37,7 +37,7 @@ class Speller:
             t: i for i, t in enumerate(vocabulary.tokens) if t and i not in vocabulary.special
         }
         self.longest: dict[bytes, int] = {}
-        """The length of the longest token that starts with each two bytes."""
+        """For each two-byte prefix, the length of the longest token that starts with it."""
         for text in self.ids:
             self.longest[text[:2]] = max(len(text), self.longest.get(text[:2], 0))
 
@@ -57,7 +57,7 @@ class Speller:
         return Spelling(text, tuple(steps))
 
     def greedily(self, text: bytes) -> Iterator[int]:
-        """The longest token at each point. It stops early at a byte that no token starts with."""
+        """Yield the longest token at each point, and stop early where no token matches."""
         at = 0
         while at < len(text):
             lengths = range(self.longest.get(text[at : at + 2], 1), 0, -1)

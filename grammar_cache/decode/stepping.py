@@ -1,4 +1,4 @@
-"""Steps one reply through its grammar, with closing and the leading space that decoding drops."""
+"""Advances one reply through its grammar, and closes it early if its budget runs out."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -34,6 +34,7 @@ class Guide:
         self._closer = closer
         self._loops = loops
         self._fresh = True
+        """Whether the reply has no token yet."""
         self._written = 0
         self._numeral = b""
 
@@ -55,7 +56,7 @@ class Guide:
 
     @property
     def exhausted(self) -> bool:
-        """The automaton can mostly tell that it isn't, which spares a mask that may be slow."""
+        """The automaton can usually find a token that fits, which avoids a possibly slow mask."""
         if not self.complete:
             return False
         if self._cursor.mask is None and self._position is not UNTRACKED:
@@ -99,7 +100,7 @@ class Guide:
         return token
 
     def write(self, position: Position, text: bytes, token: int | None = None) -> None:
-        """Add text that has been decided on, and that leads to `position`."""
+        """Append text that the reply keeps. `position` is the position after that text."""
         vocabulary, speller = self._grammar.tokens.vocabulary, self._grammar.tokens.speller
         if token is None or token in vocabulary.special or vocabulary.tokens[token] != text:
             self._move(position, text, speller.tokens(text) or ())
@@ -110,7 +111,7 @@ class Guide:
         self._note(text)
 
     def leave_backend(self) -> None:
-        """The position is now narrower than the backend's, so later masks are our automaton's."""
+        """Take all later masks from our automaton, since it now allows less than the backend."""
         self._cursor.matcher = None
 
     def fork(self) -> Self:

@@ -1,4 +1,4 @@
-"""A vocabulary as a tree of characters, in arrays, so that a whole level is visited at once."""
+"""The vocabulary as a trie of characters, held in arrays so that a level is visited at once."""
 
 import codecs
 
@@ -34,9 +34,9 @@ class TokenTrie:
         self.whole = np.array(whole, np.intp)
         """The tokens that are made of whole characters."""
         self.unfinished = np.array(unfinished, np.intp).reshape(-1, 3)
-        """For each token that ends inside a character: its id, and what that may become, a span."""
+        """For tokens that end mid-character: rows of the id, and the lowest and highest code."""
         self.node_of = np.zeros(len(texts), np.intp)
-        """The node of each token's whole characters."""
+        """For each token, the node that its whole characters lead to."""
         self.codes, self._first_child = self._grow(texts)
 
     def children(self, nodes: Indices) -> Indices:

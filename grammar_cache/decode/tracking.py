@@ -14,7 +14,7 @@ from endstop.grammar_cache.options import MIB
 
 SEARCH_STEPS = 300
 _MAX_MEMO_BYTES = 8 * MIB
-"""What one grammar may remember. It also bounds the work that one token may cause."""
+"""The limit on one grammar's memo tables, which also bounds the work for one token."""
 TOO_HARD = (Overworked, RecursionError)
 
 
@@ -29,9 +29,9 @@ class Position(NamedTuple):
 
 
 LOST = Position(NOTHING)
-"""No match starts with the text so far."""
+"""The position of a text that no match starts with."""
 UNTRACKED = Position(Expr())
-"""Only the backend knows: the grammar is in Lark, or the reply is too deep or too ambiguous."""
+"""Only the backend can follow: the grammar is Lark, or the reply is too deep or too ambiguous."""
 
 
 class Tracker:
@@ -40,7 +40,7 @@ class Tracker:
         rules, solved = (language.rules, language.solved) if language else ({}, {})
         self._automaton = automaton or Automaton(rules, solved, SEARCH_STEPS)
         self.openings = opening_marks(language.root, *rules.values()) if language else set()
-        """Empty if the language has no set, and no object with open keys."""
+        """The language's `Opens` marks: none unless it has a set, or an object with open keys."""
         self.start = Position(language.root) if language else UNTRACKED
         self.shortest = self.ending(self.start)
         """A shortest known text of the whole grammar."""
@@ -51,7 +51,7 @@ class Tracker:
 
     @property
     def size_bytes(self) -> int:
-        """The states that the memo keeps alive take about as much again as its entries."""
+        """The memo counts twice, since the states that it keeps alive take about as much again."""
         return 2 * self._automaton.memo_bytes
 
     def allow(self, work: float = 1) -> None:
@@ -66,7 +66,7 @@ class Tracker:
         automaton.memo_limit = automaton.memo_bytes + work * _MAX_MEMO_BYTES
 
     def pause(self) -> Iterator[None]:
-        """Other tasks may run inside this one's `yield from`, which then has what it had left."""
+        """Yield so that other tasks can run, and then restore this task's remaining work limit."""
         left = self._automaton.memo_limit - self._automaton.memo_bytes
         yield
         self.allow(left / _MAX_MEMO_BYTES)
@@ -90,14 +90,14 @@ class Tracker:
         return LOST if state is NOTHING else Position(state, data[used:])
 
     def is_viable(self, position: Position) -> bool:
-        """Whether some text can still complete the reply, for all that is known."""
+        """False only if it is certain that no text can complete the reply."""
         if position.partial:
             return bool(self.finishing(position))
         state = position.state
         return state is not NOTHING and (state.plain or self._automaton.shortest(state) is not None)
 
     def moves(self, state: Expr) -> dict[Expr, Ranges]:
-        """The viable states that one character leads to, each with the characters that do."""
+        """Map each viable next state to the characters that lead to it."""
         moves = self._automaton.moves(state).items()
         return {after: ranges for after, ranges in moves if self.is_viable(Position(after))}
 
@@ -155,6 +155,6 @@ class Tracker:
         return None if text is None or len(text) >= LONGEST else text.encode()
 
     def finishing(self, position: Position) -> dict[Expr, Ranges]:
-        """The moves by which the unfinished character can end."""
+        """The moves whose characters start with the position's partial UTF-8 bytes."""
         possible, moves = starting_with(position.partial), self.moves(position.state).items()
         return {after: found for after, ranges in moves if (found := overlap(ranges, possible))}

@@ -13,14 +13,14 @@ from endstop.grammar_cache.language.expressions import Expr
 
 _MAX_STATES = 2000
 _DEEPER_WORK = 0.25
-"""These bound one walk. Tokens longer than it got are left out, and shorter ones can spell them."""
+"""A walk stops at either limit. It then masks the longer tokens, which shorter ones can spell."""
 _FEW_NODES = 12
 
 
 def allowed_tokens(
     trie: TokenTrie, tracker: Tracker, position: Position
 ) -> Generator[None, None, NDArray[np.bool_]]:
-    """It yields where it can be paused, and raises `TOO_HARD` if it can't tell what may be next."""
+    """Yields wherever it can be paused. Raises `TOO_HARD` if even one character is too costly."""
     allowed = np.zeros(len(trie.node_of), bool)
     tracker.allow(4)
     if position.partial:
@@ -37,7 +37,7 @@ def allowed_tokens(
             here = before == number
             for ranges in (tracker.moves(states[number]) if number else first_moves).values():
                 firsts, lasts = np.array(ranges).T
-                # A span meets a range unless all ranges that begin by its end also end before it.
+                # A span overlaps a range if more ranges start by its end than end before its start.
                 begun = np.searchsorted(firsts, highs[here], "right")
                 allowed[tokens[here][begun > np.searchsorted(lasts, lows[here])]] = True
     return allowed
@@ -46,7 +46,7 @@ def allowed_tokens(
 def _walk(
     trie: TokenTrie, tracker: Tracker, start: Expr
 ) -> Generator[None, None, tuple[list[Expr], NDArray[np.int32]]]:
-    """The states that were reached, and for each node the index of its state, or -1."""
+    """Returns the states reached, and for each trie node the index of its state, or -1."""
     states, state_of = {start: 0}, np.full(len(trie.codes), -1, np.int32)
     state_of[0] = 0
 
@@ -70,7 +70,7 @@ def _walk(
 def _split(
     trie: TokenTrie, tracker: Tracker, state: Expr, nodes: Indices
 ) -> Iterator[tuple[Expr, Indices]]:
-    """The nodes whose character can come next, by the state that it leads to."""
+    """Group the nodes whose character can come next by the state that it leads to."""
     codes = trie.codes[nodes]
     if len(nodes) <= _FEW_NODES:
         for index, code in enumerate(codes.tolist()):

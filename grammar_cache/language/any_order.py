@@ -1,7 +1,7 @@
 """Lists whose items come in any order, each at most once, as an object's keys do.
 
 With `a` required and then `b` and `c` optional, the states are `a` alone and `a` with each subset
-of the others. They are unfolded as a reply reaches them, since there are exponentially many.
+of the others. There are exponentially many states, so each is unfolded when a reply reaches it.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, AnyOrder,
 
 
 def unfolded(state: AnyOrder) -> Expr:
-    """The next item and what follows it. This never matches the empty text."""
+    """An expression for the next item and what follows it. It never matches the empty text."""
     options = (ex.cat(item, after) for item, after in _moves(state))
     return ex.cat(state.separator if state.count else EMPTY, ex.alt(*options))
 
@@ -31,7 +31,7 @@ def _moves(state: AnyOrder) -> Iterator[tuple[Expr, AnyOrder]]:
 
 
 def completion(state: AnyOrder, text: Callable[[Expr], str | None]) -> str | None:
-    """The missing required items, and the shortest others if the list needs more."""
+    """The text of the missing required items, and of the shortest others if more are needed."""
     unused = [i for i in range(len(state.items)) if not state.used >> i & 1]
     texts = {i: found for i in unused if (found := text(state.items[i])) is not None}
     chosen = [i for i in unused if state.order.required >> i & 1]
@@ -51,7 +51,7 @@ def free_items(state: AnyOrder) -> int:
 
 
 def stages(state: AnyOrder) -> Iterator[tuple[list[int], int | None]]:
-    """Each gate, with the free items that may come before it. The last stage has no gate."""
+    """Yield the free items that may come before each gate, and that gate, or None for the end."""
     free: list[int] = []
     for index in range(len(state.items)):
         if state.order.gates >> index & 1:

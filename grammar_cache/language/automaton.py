@@ -16,7 +16,7 @@ from endstop.grammar_cache.language.traversal import children, reachable, refere
 
 LONGEST = 16_384
 UNKNOWN = "?" * LONGEST
-"""Stands for a completion that is too long or too hard to find. Detect it by its length."""
+"""A placeholder for a completion that is too long or too hard to find. Detect it by its length."""
 
 Texts = dict[Expr, str | None]
 
@@ -27,7 +27,7 @@ class Automaton(Derivatives):
     def __init__(
         self, rules: Rules | None = None, solved: Texts | None = None, max_search_steps: int = 3000
     ) -> None:
-        """`solved` has the shortest texts of at least the rules, if they are known already.
+        """`solved`, if given, holds shortest texts that are already known, for every rule at least.
 
         `max_search_steps` bounds each search through intersections.
         """
@@ -47,13 +47,13 @@ class Automaton(Derivatives):
         return self._text(state, self._shortest)
 
     def _text(self, root: Expr, irregular: Texts) -> str | None:
-        """Texts that depend on a rule's are kept in `irregular`."""
+        """The shortest text of `root`. `irregular` memoises the texts that depend on rules."""
         regular = self._shortest
 
         def memo(expr: Expr) -> Texts:
             return regular if expr.regular else irregular
 
-        # No recursion, since this runs in the server, and a number may be 400 digits deep.
+        # This avoids recursion, since it runs in the server and a number may nest 400 deep.
         stack = [] if root in memo(root) else [root]
         while stack:
             expr = stack[-1]
@@ -99,7 +99,7 @@ class Automaton(Derivatives):
         return self._search(expr)
 
     def _text_of_run(self, run: ex.SourceRun) -> str | None:
-        """With no source, this only tells that a quote isn't known to be impossible."""
+        """A placeholder, since without a source any quote is assumed to be possible."""
         return "?"
 
     def _search(self, start: Expr) -> str | None:
@@ -175,7 +175,7 @@ class Automaton(Derivatives):
 
 
 def _parts_of_text(expr: Expr) -> tuple[Expr, ...]:
-    """The parts whose shortest texts that of `expr` is made from."""
+    """The parts whose shortest texts are needed to build the shortest text of `expr`."""
     if isinstance(expr, ex.Cat | ex.Delimited):
         return children(expr)
     is_whole = expr.nullable or isinstance(expr, ex.And | ex.Not | ex.Filled | ex.SourceRun)

@@ -1,7 +1,7 @@
 """Reads text against a grammar.
 
 A state is the expression for what may still follow (a Brzozowski derivative), so it is immutable
-and free to fork. It needs no tokenizer.
+and free to fork. Reading works on characters, and needs no tokenizer.
 """
 
 import math
@@ -18,11 +18,11 @@ from endstop.grammar_cache.language.ranges import Ranges, holds, merged
 from endstop.grammar_cache.language.traversal import children
 
 _ENTRY_BYTES = 700
-"""A remembered step, with the new expressions that it leads to."""
+"""The approximate size of one memoised step, with the new expressions that it leads to."""
 
 
 class Overworked(Exception):
-    """The memo has passed its limit. What it holds is still right."""
+    """The memo has passed its limit. Its entries are still correct."""
 
 
 class Derivatives:
@@ -31,7 +31,7 @@ class Derivatives:
         self.memo_bytes = 0
         """An estimate of all that `forget` would free."""
         self.memo_limit = math.inf
-        """All new work is remembered, so this limits time as well as memory."""
+        """All new work is memoised, so this limits time as well as memory."""
         self._steps: dict[tuple[Expr, str], Expr] = {}
         self._bodies: dict[Expr, Expr] = {}
 
@@ -64,7 +64,7 @@ class Derivatives:
         return all(isinstance(leaf, str) for leaf in self._first_leaves(state))
 
     def moves(self, state: Expr) -> dict[Expr, Ranges]:
-        """The states that one character leads to, each with the characters that do."""
+        """Map each next state to the characters that lead to it."""
         targets = defaultdict(list)
         for kind in _partition(frozenset(self._first_leaves(state))):
             targets[self.step(state, chr(kind.ranges[0][0]))].append(kind)
@@ -165,7 +165,7 @@ _FOLDED = (ex.Ref, ex.AnyOrder, ex.Escaped)
 
 
 def _with_merged_counts(state: Expr) -> Expr:
-    """Options that differ only in a count, as few. `.*a.{200}` gains one for each `a` it reads."""
+    """Merge options that differ only in a count, or `.*a.{200}` would gain one with each `a`."""
     if not isinstance(state, ex.Alt) or len(state.options) < 3:
         return state
     options, counts = [], defaultdict(list)
@@ -176,7 +176,7 @@ def _with_merged_counts(state: Expr) -> Expr:
         else:
             options.append(option)
     for (item, tail), spans in counts.items():
-        # Before any text, the lowest count allows all that the others do.
+        # If `.*` follows, the lowest count matches everything that the others do.
         kept = [min(spans)] if tail is ANY_TEXT else merged(spans)
         options += (ex.cat(ex.repeat(item, least, most), tail) for least, most in kept)
     return ex.alt(*options)
@@ -184,7 +184,7 @@ def _with_merged_counts(state: Expr) -> Expr:
 
 @lru_cache(maxsize=512)
 def _partition(leaves: frozenset[ex.Chars | str]) -> list[ex.Chars]:
-    """All characters, in the fewest classes that no leaf splits."""
+    """Split all characters into the fewest classes that no leaf distinguishes within."""
     toggles = defaultdict(int, {0: 0, 0x110000: 0})
     for index, leaf in enumerate(leaves):
         for low, high in [(ord(leaf),) * 2] if isinstance(leaf, str) else leaf.ranges:

@@ -12,7 +12,7 @@ MOST_DIGITS = 100
 
 
 def counted(digits: str) -> Expr:
-    """One of the digits. The filler sets it apart from those of a caller's pattern."""
+    """Any one of `digits`. The filler tells a number's digit from one in a caller's pattern."""
     return ex.filled(ex.one_of(digits), digits[:1])
 
 
@@ -21,7 +21,7 @@ COUNTED_DIGIT, COUNTED_ZERO = counted("0123456789"), counted("0")
 
 
 def counts_next_digit(state: Expr) -> bool:
-    """Whether the next digit may be one of a number's free run."""
+    """Whether the next character may be a number's counted digit."""
     stack, seen = [state], set()
     while stack:
         if isinstance(expr := stack.pop(), ex.Filled) and expr.filler.isdigit():

@@ -23,7 +23,7 @@ def escaped_char(ranges: Ranges) -> Expr:
 
 
 def spelled_out(language: Expr) -> Expr:
-    """What `Escaped(language)` matches, in the operators that backends have."""
+    """Rewrite `Escaped(language)` with only the operators that backends have."""
 
     def spell(expr: Expr) -> Expr | None:
         match expr:

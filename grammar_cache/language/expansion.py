@@ -13,8 +13,8 @@ from endstop.grammar_cache.language.traversal import rewriter
 def expanded(
     root: Expr, rules: Rules, tracks: Callable[[AnyOrder], bool], natively: bool = False
 ) -> tuple[Expr, Rules]:
-    """Each `AnyOrder` that the reader `tracks` gets a rule for each state, or is kept if the
-    reader has it `natively`. The others are relaxed, so the result may be a wider language.
+    """An `AnyOrder` that the backend `tracks` gets a rule for each state, or is left as it is if
+    the backend supports it `natively`. Any other is relaxed, so the language may become wider.
     """
     builder = RuleBuilder()
 

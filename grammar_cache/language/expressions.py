@@ -16,11 +16,11 @@ from endstop.grammar_cache.language.ranges import UNICODE, Ranges, merged, overl
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Expr:
     nullable: bool = field(kw_only=True, default=False)
-    """Whether it matches the empty text."""
+    """Whether the expression matches the empty text."""
     regular: bool = field(kw_only=True, default=True)
-    """It holds no `Ref`, `AnyOrder`, `SourceRun` or `Marker`."""
+    """Whether the expression holds no `Ref`, `AnyOrder`, `SourceRun` or `Marker`."""
     plain: bool = field(kw_only=True, default=True)
-    """It holds no `And` or `Not`."""
+    """Whether the expression holds no `And` or `Not`."""
 
 
 @dataclass(eq=False, slots=True)
@@ -108,14 +108,14 @@ class Order(NamedTuple):
     gates: int
     """The required items that no later item may come before."""
     others_early: bool
-    """Whether other items may come before the last gate."""
+    """Whether unlisted items may come before the last gate."""
     least: int
     most: int | None
 
 
 @dataclass(eq=False, slots=True)
 class AnyOrder(Expr):
-    """The rest of a list in which each of `items` comes at most once, and `other` at will."""
+    """The rest of a list in which each of `items` comes at most once, and `other` may repeat."""
 
     items: tuple[Expr, ...]
     other: Expr
@@ -123,16 +123,16 @@ class AnyOrder(Expr):
     order: Order
     used: int
     count: int
-    """How many items have been written, as far as `order` cares."""
+    """How many items have been written, capped at the highest count that matters to `order`."""
 
 
 class QuoteRule(NamedTuple):
     pointer: str
-    """Of its schema."""
+    """The JSON pointer of the quote's schema."""
     spelling: str
-    """A text is "json" if escaped, or else "raw". Others are "number", or a temporal format."""
+    """One of "json" (escaped text), "raw" (unescaped text), "number" or a date or time format."""
     follower: str
-    """The character that comes after it."""
+    """The character that follows the quote."""
     least: int
     most: int | None
 
@@ -160,9 +160,9 @@ class Opens(Marker):
     syntax: str
     """The name of the argument style that the document is in."""
     demanding: bool
-    """It needs several items or keys, so there may be too few values for it."""
+    """Whether several items or keys are required, so that there may be too few distinct values."""
     coupled: bool
-    """An early item may use up a value that a later one needs, as in a tuple."""
+    """Whether an early item may use up a value that a later one needs, as in a tuple."""
 
 
 @dataclass(eq=False, slots=True)
@@ -177,7 +177,7 @@ _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
 def make(kind: type[_E], fields: tuple[Any, ...], inside: Iterable[Expr], nullable: bool) -> _E:
-    """The one expression with these fields. It simplifies nothing."""
+    """Return the interned expression with these fields, without simplifying it."""
     key = (kind, frozenset(fields[0])) if kind is Alt or kind is And else (kind, *fields)
     made: _E | None = _interned.get(key)
     if made is None:
@@ -227,7 +227,7 @@ def cat(*parts: Expr) -> Expr:
 
 
 def _absorbs(rest: Expr, head: Expr) -> bool:
-    """`x* x*` is `x*`. An ambiguous rule such as `e ::= e "+" e` would add one for each term."""
+    """Detect `x* x*`, which is `x*`. Otherwise `e ::= e "+" e` would add an `x*` for each term."""
     first = rest.head if isinstance(rest, Cat) else rest
     return first is head and isinstance(head, Repeat) and head.most is None
 
@@ -364,7 +364,7 @@ def fused(*parts: Expr) -> Expr:
 
 
 def words(values: Iterable[str]) -> Expr:
-    """Any one of the texts, as a trie, so that no reader has to try them one by one."""
+    """Any one of the texts, as a trie, so that no matcher has to try them one by one."""
     ordered = sorted(set(values))
     if len(ordered) < 2:
         return text(ordered[0]) if ordered else NOTHING

@@ -1,4 +1,4 @@
-"""Finds the marks at which a state stands. See `Opens` and `Fresh`."""
+"""Finds the `Opens` and `Fresh` marks in a state, which say where repeats are forbidden."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,12 +9,12 @@ from endstop.grammar_cache.language.traversal import irregular_parts
 
 
 def opening_marks(*exprs: Expr) -> set[Opens]:
-    """All that the expressions hold. It doesn't follow references."""
+    """All `Opens` marks in the expressions, without following references."""
     return {part for expr in exprs for part in irregular_parts(expr) if isinstance(part, Opens)}
 
 
 def openings_at(state: Expr, rules: Rules) -> Iterator[Opens]:
-    """Those that come before the next character."""
+    """The `Opens` marks that come before the state's next character."""
     stack, seen = [state], set()
     while stack:
         if (expr := stack.pop()).regular or expr in seen:
@@ -34,7 +34,7 @@ def openings_at(state: Expr, rules: Rules) -> Iterator[Opens]:
 
 
 def after_a_repeat(state: Expr) -> Expr:
-    """The state without the readings in which a key or item ends here and must be fresh."""
+    """The state without the branches that need a new key or item to have ended here."""
     match state:
         case _ if state.regular:
             return state

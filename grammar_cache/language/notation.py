@@ -101,14 +101,14 @@ def _rust_escape(code: int) -> str:
 
 
 def to_regex(root: Expr) -> str:
-    """A plain expression as one pattern."""
+    """Write an expression that has no `And` or `Not` as one regex."""
     done: dict[Expr, str] = {}
 
     def write(expr: Expr) -> str:
         if expr not in done:
             done[expr] = spell(expr)
             if len(done[expr]) > MAX_REGEX:
-                raise Inexpressible("it is too large for one regular expression")
+                raise Inexpressible("the grammar is too large for one regular expression.")
         return done[expr]
 
     def spell(expr: Expr) -> str:
@@ -126,7 +126,7 @@ def to_regex(root: Expr) -> str:
                 return f"({options})" + "?" * (EMPTY in expr.options)
             case ex.Repeat():
                 return f"({write(expr.item)}){quantifier(expr)}"
-        raise Inexpressible("a regular expression has no intersection")
+        raise Inexpressible("a regular expression can't express an intersection.")
 
     return write(root)
 

@@ -1,7 +1,7 @@
 """A translated constraint, and the bytes in which a server gets it from a child process or Redis.
 
-The bytes are a JSON table of expressions, each after its parts. They hold all that took a search to
-find, so reading them takes time in proportion to their length, and no recursion.
+The bytes are a JSON table of expressions, each listed after its parts. The table includes the
+result of every search, so loading it takes linear time and no recursion.
 """
 
 import json
@@ -36,9 +36,9 @@ class Language:
     solved: Texts
     """The shortest text of each rule, intersection and complement."""
     lexes_greedily: bool
-    """Whether a lexer that always takes the longest match reads it right."""
+    """Whether a lexer that always takes the longest match reads the language correctly."""
     quoting: "Language | None" = None
-    """If it has quotes, the narrower language in which each is a `SourceRun`."""
+    """If there are quotes, the narrower language in which each quote is a `SourceRun`."""
 
 
 def to_bytes(language: Language) -> bytes:

@@ -26,7 +26,7 @@ def children(expr: Expr) -> tuple[Expr, ...]:
 
 
 def descendants(*roots: Expr) -> Iterator[Expr]:
-    """Each expression within the roots, once. It doesn't follow references."""
+    """Yield each expression within the roots once, without following references."""
     seen, stack = set(roots), list(dict.fromkeys(roots))
     while stack:
         yield (expr := stack.pop())
@@ -36,7 +36,7 @@ def descendants(*roots: Expr) -> Iterator[Expr]:
 
 
 def irregular_parts(expr: Expr) -> set[Expr]:
-    """Those of the descendants that aren't regular."""
+    """The expressions within `expr`, itself included, that aren't regular."""
     found, stack = set(), [expr]
     while stack:
         if not (part := stack.pop()).regular and part not in found:
@@ -62,7 +62,7 @@ def leading_to_recursion(rules: Rules) -> set[int]:
 
 
 def reachable(root: Expr, body: Callable[[int], Expr]) -> tuple[Expr, Rules]:
-    """The grammar of the rules that `root` leads to."""
+    """Return `root` with the rules that it uses, directly or not."""
     rules: Rules = {}
     pending = sorted(references(root))
     while pending:

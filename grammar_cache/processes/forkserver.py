@@ -37,7 +37,7 @@ class _Stub:
 def _import_xgrammar_alone() -> None:
     """Import xgrammar with stubs for torch and transformers, which compiling never uses.
 
-    Without them this process is a quarter of the size, and starts in a fifth of the time.
+    Without those two, this process is a quarter of the size, and starts in a fifth of the time.
     """
     modules: dict[str, Any] = sys.modules
     modules["torch"] = None

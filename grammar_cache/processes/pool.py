@@ -24,7 +24,7 @@ RETIRE_BYTES = 512 * 1024
 START_SECONDS = 120.0
 FORK_TRIES = 3
 """A dying fork server can drop two requests: one that it has read, and one sent before its socket
-closes. The third finds the socket closed, and restarts it."""
+closes. The third request finds the socket closed, and restarts the fork server."""
 
 
 class Crashed(Exception):
@@ -120,7 +120,9 @@ class ForkServer:
                     return await self._fork(niceness)
             return await self._fork(niceness)
         except OSError as failure:
-            raise Unavailable("The process that compiles grammars didn't start.") from failure
+            raise Unavailable(
+                "The grammar compiler's process didn't start. Try again."
+            ) from failure
 
     async def _fork(self, niceness: int) -> Child:
         if self._closed:

@@ -1,4 +1,4 @@
-"""Cache keys. Each covers everything that a compiled grammar depends on."""
+"""Builds cache keys, which cover everything that a compiled grammar depends on."""
 
 import hashlib
 from functools import cache

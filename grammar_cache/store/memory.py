@@ -1,4 +1,4 @@
-"""Grammars, and recent refusals, kept in this process."""
+"""The in-process cache of grammars, and of the errors for recently refused constraints."""
 
 import copy
 from collections import OrderedDict
@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 from endstop.contract.errors import BadRequest
 
 REFUSAL_SECONDS = 30.0
-"""Long enough to absorb a client's retries, but short, since a timeout may be due to load."""
+"""A refusal is cached to absorb a client's retries, but briefly, since load can cause a timeout."""
 _RESIZE_SECONDS = 0.1
-"""How often a hit has all entries weighed again. Values grow as they are used."""
+"""Values grow as they are used, so a hit measures all entries again, at most this often."""
 
 Value = TypeVar("Value")
 
@@ -27,7 +27,7 @@ class MemoryTier(Generic[Value]):
     """An LRU cache bounded in bytes. The newest entry is in use, so it stays even if too large."""
 
     def __init__(self, max_bytes: int, size_of: Callable[[Value], int]) -> None:
-        """An entry's size is what `put` was told, plus what `size_of` says of it at the time."""
+        """An entry's size is the fixed size given to `put`, plus its current `size_of`."""
         self._max_bytes = max_bytes
         self._size_of = size_of
         self._entries: OrderedDict[Hashable, tuple[Value | _Refusal, int]] = OrderedDict()

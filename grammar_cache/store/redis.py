@@ -32,10 +32,10 @@ BACKOFF_SECONDS = 1.0
 _MAX_COMMANDS = 64
 _FORMAT = b"endstop-grammar-1\n"
 _ENTRY_OVERHEAD_BYTES = 300
-"""About what an entry's name and its places in Redis's tables and in the index take."""
+"""The approximate memory for an entry's key, its slots in Redis's tables and its index entry."""
 
 # The entries form a ring buffer. Each one's score in the index is the bytes written before it.
-# Dropping comes first, since a Redis that is out of memory refuses a script that begins by adding.
+# Eviction comes first, since a Redis that is out of memory refuses a script that begins by adding.
 _PUT = """
 local index, key, overhead = KEYS[1], KEYS[2], tonumber(ARGV[1])
 local value, ttl, bound = ARGV[2], ARGV[3], tonumber(ARGV[4])
@@ -54,7 +54,7 @@ redis.call('PEXPIRE', index, ttl)
 
 
 def encode_entry(key: str, plan: Plan, compiled: bytes | None) -> bytes:
-    """A checksum, a line of JSON, then the compiled form. The constraint isn't stored."""
+    """An entry is a checksum, the plan without its constraint as JSON, and the compiled form."""
     names = (field.name for field in fields(plan) if field.name != "constraint")
     head = {"plan": {name: getattr(plan, name) for name in names}, "whole": compiled is not None}
     body = json.dumps(head).encode() + b"\n" + (compiled or b"")
@@ -87,7 +87,7 @@ def _frozen(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Ring:
-    """Entries that expire, of which the oldest go when all would pass `max_bytes`."""
+    """A ring buffer of expiring entries, which evicts the oldest to stay within `max_bytes`."""
 
     client: Any
     index: str
@@ -154,10 +154,10 @@ class RedisTier:
             async with asyncio.timeout(COMMAND_SECONDS):
                 result = await command()
         except ResponseError as error:
-            # It is up, and will refuse this again, while other commands still work.
+            # Redis is up and other commands still work, so there is no backoff.
             if not self._has_refused:
                 log.warning(
-                    "Redis refuses a command (%s), so grammars may not be shared. It must be "
+                    "Redis refused a command (%s), so grammars may not be shared. Redis must be "
                     "writable, allow EVAL, and not be in cluster mode.",
                     str(error).partition(", with args")[0][:200],
                 )

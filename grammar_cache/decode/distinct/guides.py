@@ -1,4 +1,4 @@
-"""A guide over any other, which keeps repeats out of its reply."""
+"""A guide that wraps another, and keeps repeated keys and items out of its reply."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -19,7 +19,7 @@ from endstop.grammar_cache.decode.tracking import UNTRACKED, Position
 
 
 class _Checkpoint(NamedTuple):
-    """The reply before the token that holds an excused comma."""
+    """The reply's state before the token that holds an excused comma."""
 
     inner: Guide
     loops: LoopBreaker | None
@@ -83,7 +83,7 @@ class DistinctGuide(Guide):
         except StopIteration as done:
             mask: Mask = done.value
         if not (self.complete or mask is self._inner.mask() or mask.any()):
-            message = "The reply needs more distinct items or keys than it has values left for."
+            message = "The schema requires more distinct items or keys, but no unused value fits."
             raise Unsatisfied(message, code="schema_unsatisfied")
         self._mask = mask
         return True
@@ -118,7 +118,7 @@ class DistinctGuide(Guide):
         self._note(text)
 
     def _retract(self, place: Watched, text: bytes) -> tuple[bytes, tuple[int, ...]]:
-        """Go back to the checkpoint. Returns what is to be written from there."""
+        """Roll back to the checkpoint, and return the text and tokens to write from there."""
         assert self._checkpoint
         inner, loops, self._written = self._checkpoint
         self._inner, self._loops = inner.fork(), copy(loops)
@@ -137,7 +137,7 @@ class DistinctGuide(Guide):
         return kept + rest, self.rewritten
 
     def _hold(self, place: Watched, tokens: Sequence[int]) -> Watched:
-        """Excuse the new commas, and hold the tokens back while an excused item may be a repeat."""
+        """Excuse the new commas, and withhold tokens while an excused item may be a repeat."""
         scan, history = place.scan, place.history
         if not (self.retracts and history.commas) or self._fresh or self.closed_early:
             open_commas = [comma for comma in history.commas if comma.excused]
@@ -145,7 +145,7 @@ class DistinctGuide(Guide):
             commas = tuple(map(self._excused, history.commas))
             place = place.having(history._replace(commas=commas))
             open_commas = [comma for comma in commas if comma.excused]
-        # A number that starts like no other may still round to one.
+        # A number with a new prefix may still round to an earlier number.
         depths = [r.depth for r in (scan.risks if scan.mode is Mode.WORD else scan.at_risk())]
         starts = [
             comma.before.length for comma in open_commas if place.is_doomed or comma.depth in depths
@@ -160,7 +160,7 @@ class DistinctGuide(Guide):
         return place
 
     def _excused(self, comma: Comma) -> Comma:
-        """An item can be taken back only if its list or object could have ended without it."""
+        """An item can be retracted only if its list or object could have ended without it."""
         if comma.before.length < self._written:
             return comma
         tracker, before = self._tracker, comma.before

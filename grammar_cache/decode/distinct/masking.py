@@ -1,7 +1,7 @@
-"""Takes out of a mask the tokens that write a repeat, or after which only a repeat can follow.
+"""Removes from a mask the tokens that write a repeat, or after which only a repeat can follow.
 
-Few tokens can do that, and only those are tried. One kind goes on with a key or item for as long as
-it is like an earlier one. The other kind holds a comma, and so begins a new key or item.
+Only two kinds of token can do that, and only those are tried: tokens that continue a key or item
+while it matches an earlier one, and tokens that hold a comma and so begin a new key or item.
 """
 
 import re
@@ -23,11 +23,11 @@ from endstop.grammar_cache.decode.tracking import TOO_HARD, UNTRACKED, Position
 _CACHED_POSITIONS = 512
 _FEW_TOKENS = 32
 _ONLY_BEGINS = re.compile(rb'[^,]*,\s*[\[{]*("[^"]*|-?\d*)')
-"""A token that begins one key or item, and doesn't end it."""
+"""Matches a token that begins one key or item, and doesn't end it."""
 
 
 class _SortedTokens:
-    """Tokens in the order of their text, so that those with one prefix are a range."""
+    """The tokens that match a pattern, sorted by text so that a prefix selects a range."""
 
     def __init__(self, texts: tuple[bytes, ...], pattern: bytes) -> None:
         search = re.compile(pattern, re.DOTALL).search
@@ -41,7 +41,7 @@ class _SortedTokens:
 
 
 class _Index:
-    """What depends only on the vocabulary."""
+    """The token lists that depend only on the vocabulary."""
 
     def __init__(self, tokens: TokenTables) -> None:
         self._texts = tokens.vocabulary.tokens
@@ -75,7 +75,7 @@ class DistinctMasks:
         self._is_free = lru_cache(_CACHED_POSITIONS)(self._is_free_text)
 
     def narrowed(self, place: Watched, mask: Mask, first: bool) -> Generator[None, None, Mask]:
-        """It yields where it can be paused. `first` says that no token has been written."""
+        """Yields wherever it can be paused. `first` says that no token has been written yet."""
         texts, banned = self._tokens.vocabulary.tokens, list[int]()
         spaces = b" " * (first and self._tokens.vocabulary.drops_leading_space)
         for token in (yield from self._tokens_starting_items(place, mask, bool(spaces))):
@@ -105,7 +105,7 @@ class DistinctMasks:
             pattern = rb"[\[{].*,"
         else:
             pattern = starts + rb"|<\w" * self._watcher.has_tags
-        # What follows a property that is taken back must also fit where that property began.
+        # The text after a retracted property must also fit where that property began.
         if place.is_doomed:
             pattern = b'".*' * (scan.mode is Mode.STRING) + rb"[,}]"
         if is_spaced or place.is_doomed or place.repeats >= MOST_REPEATS:
@@ -113,7 +113,7 @@ class DistinctMasks:
         if (found := self._doubtful.get((place.inner, pattern))) is not None:
             return found
         found, allowed = [], _allowed(self._index.matching(pattern), mask)
-        # In a string that takes many tokens, what comes before its closing quote changes nothing.
+        # In a string that allows many tokens, the text before the closing quote doesn't matter.
         is_loose = scan.mode is Mode.STRING and len(allowed) > _FEW_TOKENS
         is_safe: dict[bytes, bool] = {}
         for token in allowed:
@@ -133,7 +133,7 @@ class DistinctMasks:
         return found
 
     def _banned_continuations(self, start: Watched, mask: Mask) -> Generator[None, None, list[int]]:
-        """Walk the vocabulary for as long as the text might be a repeat, and ban what fails."""
+        """Walk the vocabulary while the text might be a repeat, and return the tokens to ban."""
         tracker, history = self.tracker, start.history
         tracker.allow()
         tokens, needed, banned = self._suspects(start), self._needed_later(start), list[int]()
@@ -146,7 +146,7 @@ class DistinctMasks:
                     if (after := self._watcher.step(place, text[-1:])) is None:
                         banned += _allowed(tokens.ids[first:last], mask)
                         continue
-                    # After a retraction or a narrowing, the grammar's mask no longer speaks for it.
+                    # After a retraction or a narrowing, the grammar's mask no longer applies.
                     has_left = after.history.turns > history.turns
                     has_left |= after.is_doomed and not start.is_doomed
                     if not (has_left or after.scan.at_risk() or after.scan.prefix in needed):
@@ -160,7 +160,7 @@ class DistinctMasks:
         return banned
 
     def _suspects(self, place: Watched) -> _SortedTokens:
-        """Where no prefix is a dead end, only a token that ends a value can do harm."""
+        """The tokens to try. If no prefix is a dead end, only tokens that end a value matter."""
         scan, index = place.scan, self._index
         is_excused = not (place.is_coupled or place.repeats) and place.excuses(scan.at_risk())
         if scan.mode is Mode.STRING:
@@ -179,7 +179,7 @@ class DistinctMasks:
         low: int,
         high: int,
     ) -> Iterator[tuple[bytes, int, int]]:
-        """Each next byte that is worth reading, with the range of the tokens that have it."""
+        """Yield each useful one-byte extension of the prefix, with its range of tokens."""
         scan, size = place.scan, len(prefix)
         following: Collection[int] | None = None
         if scan.mode is Mode.STRING and not (scan.escape or has_left or place.is_coupled):
@@ -200,9 +200,9 @@ class DistinctMasks:
             yield text[: size + 1], first, low
 
     def _needed_later(self, place: Watched) -> set[bytes]:
-        """In a coupled list, the starts of the values in one way to finish it.
+        """In a coupled list, the prefixes of the values that one known ending needs.
 
-        Any other value leaves that way open.
+        Writing any other value leaves that ending possible.
         """
         found, at = set[bytes](), place
         if place.is_coupled:

@@ -1,7 +1,7 @@
 """Reads a reply's keys and items as values, and says when one repeats.
 
-The scan knows no schema. It sleeps until the grammar marks a bracket as a set's or an open
-object's, and it may assume that the text is well formed, since the grammar reads it too.
+The scan knows no schema. It is idle until the grammar marks a bracket as opening a set or an object
+with open keys. It may assume that the text is well formed, since the grammar reads the text too.
 """
 
 import json
@@ -28,7 +28,7 @@ from endstop.grammar_cache.language.expressions import Opens
 LIST, OBJECT, TAGS = b"[", b"{", b"<"
 BLANKS = b" \t\r\n"
 _NESTED = b"~"
-"""Starts a scalar that lies inside an item, among the items of a set."""
+"""In a set's `Seen`, this prefix marks a scalar that is nested inside an item."""
 _AFTER_WORD = BLANKS + b",]}<"
 _AFTER_RAW = AFTER_STRING.encode()
 _WHOLE_ESCAPE = re.compile(rb"\\([^u]|u(?![dD][89abAB])....|u.{10})", re.DOTALL)
@@ -57,24 +57,24 @@ class Leaves(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Frame:
-    """A list, an object or a call's tags, still open. Nothing changes it once a scan holds it."""
+    """An open list, object or run of a call's tags. A frame is never changed once in a scan."""
 
     kind: bytes
     syntax: str
     outer: Optional["Frame"]
     depth: int
     seen: Seen | None
-    """None if repeats are allowed in it."""
+    """The keys or items so far, or None if the frame allows repeats."""
     in_set: bool
-    """Whether it is part of an item of a set."""
+    """Whether the frame is part of an item of a set."""
     coupled: bool
-    """See `Opens.coupled`. It is also true within such a list."""
+    """Whether this frame or an outer one is coupled. See `Opens.coupled`."""
     digest: int = 0
-    """Stands for the members so far, if it is in a set. An object's ignores their order."""
+    """Inside a set, a hash of the members so far. An object's hash ignores their order."""
     key: bytes | None = None
     """The key whose value is being written."""
     leaves: Leaves | None = None
-    """The scan's, when the current item began."""
+    """The value of `Scan.leaves` when the current item began."""
 
     def changed(
         self, seen: Seen | None, digest: int, key: bytes | None, leaves: Leaves | None
@@ -88,7 +88,7 @@ class Frame:
 
 
 class Risk(NamedTuple):
-    """A key or item that has begun, or must come, and holds no finished scalar that is new."""
+    """A key or item that has begun or must come, and may be a repeat: no scalar in it is new."""
 
     depth: int
     seen: Seen
@@ -101,13 +101,13 @@ class Scan(NamedTuple):
     """The scalar so far, with its escapes decoded. Between tags, the last few bytes."""
     escape: bytes = b""
     risks: tuple[Risk, ...] = ()
-    """Outermost first."""
+    """The outermost risk comes first."""
     leaves: Leaves | None = None
     """The scalars written inside the current items of sets."""
 
     @property
     def prefix(self) -> bytes:
-        """How the value of the current scalar starts, whatever comes next."""
+        """The part of the current scalar's canonical value that later bytes can't change."""
         text = self.text
         if self.mode is Mode.WORD:
             if text[:1].isalpha():
@@ -134,12 +134,12 @@ class Scan(NamedTuple):
         return risk.seen.count(self._prefix_for(risk))
 
     def following(self) -> set[int]:
-        """In a string, the bytes after which it may still be an earlier one."""
+        """The next bytes with which the current string could still equal an earlier one."""
         found = {byte for r in self.risks for byte in r.seen.following(self._prefix_for(r))}
         return found | set(b'"\\')
 
     def summary(self, depth: int) -> tuple[object, ...]:
-        """Equal for two spellings of the same beginning of an item of the list at `depth`."""
+        """A key for the unfinished item of the list at `depth`, however that item is spelled."""
         parts, frame = [self.mode, self.text, self.escape], self.top
         while frame and frame.depth > depth:
             parts += (frame.digest, frame.key)
@@ -192,7 +192,7 @@ class Scan(NamedTuple):
         return Scan(frame, risks=self.risks, leaves=self.leaves)
 
     def after(self, byte: bytes) -> tuple["Scan", bool]:
-        """Read any byte but an opening bracket. Also says if it ends a key or item that repeats."""
+        """Read any byte but an opening bracket. The flag is true if the byte ends a repeat."""
         top, mode, text, _, risks, leaves = self
         if top is None:
             return self, False
@@ -262,7 +262,7 @@ class Scan(NamedTuple):
         return scan.ended() if tags.key.fullmatch(text) else (scan, False)
 
     def _no_json(self) -> tuple["Scan", bool]:
-        """The text only began like JSON. It is a tagged string, or a structural tag's free text."""
+        """Leave JSON, since the text is really a tagged string or a structural tag's free text."""
         frame = self.top
         while frame and frame.kind != TAGS:
             frame = frame.outer
@@ -319,7 +319,7 @@ def significant_digits(number: bytes) -> bytes:
 
 
 def _word(text: bytes) -> bytes:
-    """One text for all spellings of a value. A fraction counts as the double that it is read as."""
+    """The canonical form of a number or literal. A fraction counts as its nearest double."""
     if text[:1].isalpha():
         return _LITERALS.get(text, text)
     try:
@@ -337,7 +337,7 @@ def _word(text: bytes) -> bytes:
 class _Tags(NamedTuple):
     key: re.Pattern[bytes]
     name: re.Pattern[bytes]
-    """The start of `key`, up to the byte that shows the name to be whole."""
+    """Matches the start of `key`, up to the first byte after the name."""
     value_end: re.Pattern[bytes]
     after_value: bytes
     end: bytes

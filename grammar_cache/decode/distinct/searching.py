@@ -1,4 +1,4 @@
-"""Searches for a way to go on without a repeat. That finds dead ends, and gives closings."""
+"""Searches for a continuation with no repeat, to detect dead ends and to find closings."""
 
 from collections import deque
 from collections.abc import Generator, Hashable, Iterator
@@ -20,15 +20,15 @@ from endstop.grammar_cache.language.ranges import Ranges, merged, overlap
 T = TypeVar("T")
 
 PAUSABLE_STEPS = 200_000
-"""The most dead places that a search may meet, if it can be paused."""
+"""The most dead ends that a search may visit, if the search can be paused."""
 _UNPAUSABLE_STEPS = 4000
 _COUPLED_STEPS = 400
 _MAX_DETOURS = 100
-"""A closing is sought at each token, and that can't be paused."""
+"""This is low because a closing is sought at each token, and that search can't be paused."""
 _STEPS_BETWEEN_PAUSES = 16
 _CACHED_STATES = 4096
 _PLENTY = 1 << 24
-"""More values than any reply has items."""
+"""No reply has this many items, so this many possible values can't run out."""
 _STATES_TO_PLENTY = 96
 _PLAIN = merged([*((ord(c), ord(c)) for c in digits[1:] + ascii_lowercase), (0x80, 0x10FFFF)])
 _DIGITS = ((ord("1"), ord("9")),)
@@ -45,7 +45,7 @@ class _Visit(NamedTuple):
     onward: Iterator[tuple[bytes, Watched, bytes | None]]
     name: Hashable
     seen: Seen | None
-    """Where to note it if it is a dead end."""
+    """The set that records this place if it proves to be a dead end."""
 
 
 class DistinctTracker(Tracker):
@@ -74,7 +74,7 @@ class DistinctTracker(Tracker):
         )
 
     def can_go_on(self, place: Watched, max_steps: int) -> Generator[None, None, bool]:
-        """False if every way on is a repeat. It yields where it can be paused."""
+        """False if every continuation has a repeat. Yields wherever it can be paused."""
         coupled = place.is_coupled
         try:
             if not self.inner.is_viable(place.inner):
@@ -82,7 +82,7 @@ class DistinctTracker(Tracker):
             steps = _COUPLED_STEPS if coupled else max_steps
             return (yield from self._way_out(place, steps, proof=True)) is not None
         except TOO_HARD:
-            # In a coupled list, the search tries one harmless item after another before a bad one.
+            # In a coupled list, a dead end shows as a long search through harmless items.
             return not coupled
 
     def has_no_text(self) -> bool:
@@ -102,7 +102,7 @@ class DistinctTracker(Tracker):
         for _ in range(_MAX_DETOURS):
             if (rest := self.inner.ending(place.inner)) is None:
                 break
-            # The stretch from `start` is the latest in which a repeat was possible throughout.
+            # `start` is where the latest stretch of text that might be a repeat began.
             at, start, kept, was_clear = place, place, 0, self._is_clear(place)
             for index, byte in enumerate(rest, 1):
                 if (after := self.watcher.step(at, BYTE[byte])) is None:
@@ -125,9 +125,9 @@ class DistinctTracker(Tracker):
     def _way_out(
         self, start: Watched, max_steps: int, proof: bool
     ) -> Generator[None, None, tuple[bytes, Watched] | None]:
-        """A depth-first search for a text after which nothing that is open can be a repeat.
+        """Search depth first for a text after which no open key or item can be a repeat.
 
-        For a `proof` that there is one, the text may stop where that has become certain.
+        With `proof`, the search stops as soon as such a text is certain to exist.
         """
         if self._is_clear(start, proof):
             return b"", start
@@ -167,7 +167,7 @@ class DistinctTracker(Tracker):
     def _onward(
         self, place: Watched, hint: bytes | None, proof: bool
     ) -> Iterator[tuple[bytes, Watched, bytes | None]]:
-        """The next bytes: the shortest ending's, then any that is new, then the least used."""
+        """Yield the next steps: the shortest ending's byte, new bytes, then the least used ones."""
         hint = hint or self._hint(place, proof)
         if hint and (after := self.watcher.step(place, hint[:1])) is not None:
             is_same = after.history.retractions == place.history.retractions
@@ -185,11 +185,11 @@ class DistinctTracker(Tracker):
         yield from ((byte, after, None) for *_, byte, after in sorted(used))
 
     def _hint(self, place: Watched, proof: bool) -> bytes:
-        """The text to try first. A proof needs only the current item's, and a list may be long."""
+        """The ending to try first. A proof ends only the current item, since a list may be long."""
         ending = self.inner.ending(
             _alone(place.inner) if proof and not place.is_coupled else place.inner
         )
-        self.allow()  # If that was too hard, the search must not fail for want of the work it took.
+        self.allow()  # A costly hint must not use up the search's work limit.
         return ending or b""
 
     def _worth_trying(self, place: Watched) -> list[bytes]:
@@ -205,7 +205,7 @@ class DistinctTracker(Tracker):
         return found
 
     def _needless_digits(self, place: Watched) -> bytes:
-        """A number may go on for ever, but the digits that can change its value are few."""
+        """The digits that can't usefully change the number. Skipping them keeps a search finite."""
         mantissa, has_exponent, exponent = place.scan.text.lower().partition(b"e")
         if exponent := exponent.lstrip(b"+-"):
             is_settled = not significant_digits(mantissa) or len(exponent.lstrip(b"0")) > 3
@@ -240,7 +240,7 @@ class DistinctTracker(Tracker):
             return True
         if not proof or place.excuses(risks):
             return proof
-        # Further into a string, trying its next characters is quicker.
+        # Further into a string, trying the next characters is quicker than `is_plentiful`.
         scan = place.scan
         is_early = not scan.in_exponent and (scan.mode is not Mode.STRING or len(scan.text) < 2)
         return is_early and self.is_plentiful(place.inner)
@@ -273,7 +273,7 @@ class DistinctTracker(Tracker):
 
 
 def run_to_end(work: Generator[None, None, T]) -> T:
-    """The result of work that could be paused."""
+    """Run pausable work without a pause, and return its result."""
     try:
         while True:
             next(work)
@@ -283,7 +283,7 @@ def run_to_end(work: Generator[None, None, T]) -> T:
 
 
 def _alone(position: Position) -> Position:
-    """Without what follows the key or item, which differs for each item of a counted list."""
+    """Drop what follows the current key or item, so that all items of a list share a position."""
     return Position(up_to_fresh(position.state), position.partial)
 
 

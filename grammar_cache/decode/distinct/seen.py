@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 END = b"\xfe"
-"""Ends each value. UTF-8 has no such byte, so no value is a prefix of another."""
+"""This byte ends each value. UTF-8 never uses it, so no value is a prefix of another."""
 _MAX_RECENT = 48
 _MAX_DEAD_ENDS = 100_000
 
@@ -19,15 +19,15 @@ class _Version:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Seen:
-    """Immutable, so forks share it. Adding a value copies only the short run of recent ones."""
+    """An immutable set, which forks share. Adding a value copies only the few recent values."""
 
     _settled: tuple[bytes, ...] = ()
     _recent: tuple[bytes, ...] = ()
     _version: _Version = field(default_factory=lambda: _Version(0, None))
     _dead_ends: dict[Hashable, _Version] = field(default_factory=dict)
-    """Shared by all versions. A dead end stays one in each version that descends from its own."""
+    """All versions share this. A dead end holds in the version that found it, and descendants."""
     _latest: dict[tuple[bytes, ...], "Seen"] = field(default_factory=dict)
-    """What `adding` last gave. Many tokens end an item alike, and so share its dead ends."""
+    """The last result of `adding`, so that tokens that end an item alike share its dead ends."""
 
     def __bool__(self) -> bool:
         return bool(self._version.number)
@@ -38,7 +38,7 @@ class Seen:
         return older + bisect_left(recent, past) - bisect_left(recent, prefix)
 
     def following(self, prefix: bytes) -> Iterator[int]:
-        """The bytes that come after the prefix in some value, perhaps twice."""
+        """Yield each byte that follows the prefix in some value. A byte may be yielded twice."""
         for values in (self._settled, self._recent):
             at = bisect_left(values, prefix)
             while at < len(values) and values[at].startswith(prefix):
@@ -52,7 +52,7 @@ class Seen:
         recent = tuple(sorted((*self._recent, *{v for v in values if not self.count(v)})))
         if len(recent) > _MAX_RECENT:
             settled, recent = tuple(sorted(settled + recent)), ()
-        # An empty one may be part of a grammar's start, which must keep nothing of any reply.
+        # An empty set may belong to a grammar's start, which must keep nothing from any reply.
         if not self:
             return Seen(settled, recent, version)
         self._latest.clear()
@@ -70,6 +70,6 @@ class Seen:
         while version.number > noted.number and version.before:
             version = version.before
         if version is noted and noted is not self._version and self._version.before:
-            # The latest value may be only a candidate token's, so the note stops short of it.
+            # Shorten the next lookup, but skip the latest version, whose token may not be sampled.
             self._dead_ends[place] = self._version.before
         return version is noted

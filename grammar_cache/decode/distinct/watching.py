@@ -1,4 +1,4 @@
-"""Follows a reply through its grammar and its scan together, so that a repeat leads nowhere."""
+"""Advances a reply's grammar and scan together, and refuses or retracts each repeat."""
 
 from functools import lru_cache
 from typing import NamedTuple, Self
@@ -30,9 +30,9 @@ class Comma(NamedTuple):
     depth: int
     before: "Watched"
     excused: bool = False
-    """If the item is a repeat, it is taken back with its comma. Otherwise it is refused."""
+    """Whether a repeat after this comma is retracted with the comma, rather than refused."""
     doomed: bool = False
-    """The key after it is a repeat, and is taken back once its value has been written."""
+    """Whether the key after this comma is a repeat, to be retracted once its value is written."""
 
 
 class History(NamedTuple):
@@ -44,25 +44,25 @@ class History(NamedTuple):
     """The length of the text just after the latest retraction."""
     repeating: Frame | None = None
     repeats: int = 0
-    """How many items in a row were taken back from `repeating`."""
+    """How many items in a row were retracted from the frame `repeating`."""
     trimmed: frozenset[int] = frozenset()
     """The depths of the open objects that have lost a property, and of sets that were ended."""
     trimmed_ends: tuple[int, ...] = ()
-    """The length of the text after each of those that has been closed."""
+    """The byte offset after each trimmed object or set that has been closed."""
 
     @property
     def turns(self) -> int:
-        """How often the reply has left the way that the grammar alone would have taken."""
+        """How often the reply has diverged from what the grammar alone would have done."""
         return self.narrowings + self.retractions
 
 
 class Watched(Position):
-    """A position, with what the reply has written. Compare its `inner`, and never itself."""
+    """A position with the reply's scan and history. Equality ignores both, so compare `inner`."""
 
     inner: Position
     scan: Scan
     length: int
-    """The bytes of the text so far."""
+    """The length of the text so far, in bytes."""
     history: History
 
     @classmethod
@@ -79,7 +79,7 @@ class Watched(Position):
         return self.scan.top is not None and self.scan.top.coupled
 
     def excuses(self, risks: list[Risk]) -> bool:
-        """Whether each of them would be taken back, and so is no dead end."""
+        """Whether every risk would be retracted if it repeated, and so is no dead end."""
         excused = [comma.depth for comma in self.history.commas if comma.excused]
         return all(risk.depth in excused for risk in risks)
 
@@ -104,7 +104,7 @@ class Watcher:
         self.start = Watched.of(tracker.start, scan, 0, History())
 
     def read(self, place: Watched, data: bytes) -> Watched | None:
-        """None if the text can't come next. It is part of a task: see `Tracker.allow`."""
+        """None if `data` can't come next. Call this within a task: see `Tracker.allow`."""
         after: Watched | None = place
         for byte in data:
             if after is None:
@@ -159,7 +159,7 @@ class Watcher:
                 commas = (*commas[:-1], commas[-1]._replace(doomed=True))
         if commas and scan.mode is Mode.BETWEEN:
             depths = [risk.depth for risk in scan.risks]
-            # What a doomed property holds can't make the items around it new.
+            # A doomed property will be retracted, so its value can't make an outer item new.
             doomed = max((comma.depth for comma in commas if comma.doomed), default=-1)
             open_commas = tuple(c for c in commas if c.depth <= doomed or c.depth in depths)
             history = history._replace(commas=open_commas)
