@@ -1,4 +1,4 @@
-"""From a constraint to plans, from a plan to a compiled form, and from that to a grammar."""
+"""Makes a constraint's plans, compiles a plan to bytes, and loads those bytes as a grammar."""
 
 import re
 from collections.abc import Iterator
@@ -18,10 +18,11 @@ from endstop.contract.constraint import (
 )
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, Library, Matcher
-from endstop.grammar_cache.compile.translation import Translation, is_lark, translate
+from endstop.grammar_cache.backends.interface import LARK_MARK, GrammarBackend
+from endstop.grammar_cache.compile.translation import is_lark, translate
 from endstop.grammar_cache.decode.guides import Grammar
-from endstop.grammar_cache.decode.masking import BlindSpots, Masks, TokenTables
+from endstop.grammar_cache.decode.mask_plan import MaskPlan
+from endstop.grammar_cache.decode.masking import Masks, TokenTables
 from endstop.grammar_cache.decode.tracking import Tracker
 from endstop.grammar_cache.language import stored
 from endstop.grammar_cache.language.notation import Inexpressible
@@ -30,7 +31,7 @@ from endstop.grammar_cache.store.keys import plan_key
 
 _LIBRARIES = {"xgrammar": "XGrammar", "llguidance": "LLGuidance", "outlines": "Outlines"}
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?([a-z_][\w-]*)[^\n:]{0,80}:", re.MULTILINE)
-BYTES_FOR_EACH_STORED_BYTE = 20
+_MEMORY_PER_STORED_BYTE = 20
 """About how much memory a language takes, for each byte of its stored form."""
 
 
@@ -39,30 +40,38 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._libraries: dict[Enforcer, Library] = {}
+        self._libraries: dict[Backend, GrammarBackend] = {}
 
     def plans(self, constraint: Constraint) -> list[Plan]:
-        """The plans, best first. A later one is for when the backends before it refuse."""
+        """The plans, best first. A later plan is the fallback if the earlier backends refuse."""
         return [self._plan(constraint, backend) for backend in _backends(constraint)]
 
     def compile(self, plan: Plan) -> bytes:
-        """The slow step: the language on one line, then the backend's own compiled form."""
+        """The slow step. Returns the language on one line, then the backend's compiled form."""
+        table = compiled = b""
         with as_bad_requests(plan.backend):
-            compiled = self._library(plan.backend).compile(plan.source)
-            translation = translation_of(plan)
-        return (stored.to_bytes(translation.language) if translation else b"") + b"\n" + compiled
+            if plan.backend != "upstream":
+                compiled = self._library(plan.backend).compile(plan.source)
+            if not is_lark(plan.constraint):
+                table = stored.to_bytes(translate(plan.constraint, False).language)
+        return table + b"\n" + compiled
 
     def load(self, plan: Plan, compiled: bytes) -> Grammar:
-        """This runs in the server, so it searches for nothing: `compile` has done that."""
+        """Loading runs in the server, so it does no search: `compile` has done them all."""
         table, _, compiled = compiled.partition(b"\n")
-        library, language = self._library(plan.backend), stored.from_bytes(table) if table else None
+        language = stored.from_bytes(table) if table else None
+        matcher, size, mask_plan = None, 0, None
         with as_bad_requests(plan.backend):
-            loaded = library.load(plan.source, compiled)
-            blind_spots = BlindSpots(library, language) if language else None
+            if plan.backend != "upstream":
+                library = self._library(plan.backend)
+                matcher, size = library.load(plan.source, compiled)
+                mask_plan = MaskPlan(library, language) if language else None
             markers = self._markers(plan.constraint.shape)
-            masks = Masks(self.tokens, Tracker(language), blind_spots, markers)
-            size = loaded.size_bytes + BYTES_FOR_EACH_STORED_BYTE * len(table)
-            return grammar_of(masks, loaded.start, size, language)
+            masks = Masks(self.tokens, Tracker(language), mask_plan, markers)
+            size += _MEMORY_PER_STORED_BYTE * len(table)
+            if language and language.quoting:
+                return QuotingGrammar(masks, matcher, size, language.quoting)
+            return Grammar(masks, matcher, size)
 
     @cached_property
     def tokens(self) -> TokenTables:
@@ -83,30 +92,17 @@ class Compiler:
         """The special tokens that a structural tag names, such as Mistral's [TOOL_CALLS]."""
         if not isinstance(shape, StructuralTag):
             return []
-        # Its regexes escape their marks, and its argument styles have marks of their own.
+        # A marker may also be escaped in one of the tag's regexes, or come from an argument style.
         spelled = shape.text + shape.text.replace("\\", "") + str(ARGUMENT_STYLES) * shape.checked
         vocabulary, text = self._vocabulary, spelled.encode()
         named = (t for t in vocabulary.special - vocabulary.eos if vocabulary.tokens[t] in text)
         return [token for token in named if vocabulary.tokens[token]]
 
-    def _library(self, backend: Enforcer) -> Library:
+    def _library(self, backend: Backend) -> GrammarBackend:
         if backend not in self._libraries:
             module = import_module(f"endstop.grammar_cache.backends.{backend}")
             self._libraries[backend] = getattr(module, _LIBRARIES[backend])(self._vocabulary)
         return self._libraries[backend]
-
-
-def grammar_of(
-    masks: Masks, matcher: Matcher | None, size_bytes: int, language: stored.Language | None
-) -> Grammar:
-    if language and language.quoting:
-        return QuotingGrammar(masks, matcher, size_bytes, language.quoting)
-    return Grammar(masks, matcher, size_bytes)
-
-
-def translation_of(plan: Plan) -> Translation | None:
-    constraint = plan.constraint
-    return None if is_lark(constraint) else translate(constraint, False)
 
 
 def _lark(source: str) -> str:
@@ -119,7 +115,7 @@ def _lark(source: str) -> str:
 def _backends(constraint: Constraint) -> tuple[Backend, ...]:
     if constraint.backend != "auto":
         return (constraint.backend,)
-    # The two read different parts of Lark.
+    # llguidance and xgrammar support different subsets of Lark.
     return ("llguidance", "xgrammar") if is_lark(constraint) else ("llguidance",)
 
 
@@ -135,4 +131,4 @@ def as_bad_requests(backend: Enforcer | None = None) -> Iterator[None]:
             code="constraint_too_deep",
         ) from None
     except UnicodeError:
-        raise BadRequest("The constraint holds a lone surrogate, which no reply can.") from None
+        raise BadRequest("The constraint holds a lone surrogate, which isn't valid text.") from None

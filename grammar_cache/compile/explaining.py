@@ -1,4 +1,4 @@
-"""What `POST /v1/grammars` says of a constraint: how it is enforced, and what can be written."""
+"""Builds the report of `POST /v1/grammars`: how a constraint is enforced, and what it allows."""
 
 import json
 import math
@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from endstop.contract.constraint import Constraint, JsonSchema, Plan
-from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests, translation_of
-from endstop.grammar_cache.compile.translation import translate
+from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests
+from endstop.grammar_cache.compile.translation import is_lark, translate
 from endstop.grammar_cache.decode.distinct.searching import DistinctTracker
 from endstop.grammar_cache.decode.long_numbers import TOO_LONG, numeral_after
 from endstop.grammar_cache.decode.replies import without_repeats
@@ -20,7 +20,7 @@ from endstop.grammar_cache.schema.advice import advice
 from endstop.grammar_cache.validate.checking import Violation, find_quotes, find_violation
 
 _STRING = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?', re.DOTALL)
-_MOST_LISTED = 16
+_MAX_LISTED = 16
 _OPTIONS: list[tuple[dict[str, Any], str]] = [
     ({"whitespace": r"[ \t\r\n]*"}, "`whitespace_pattern` doesn't allow this whitespace"),
     ({"strict_property_order": False}, "`strict_property_order` keeps keys in the schema's order"),
@@ -34,8 +34,8 @@ _OPTIONS: list[tuple[dict[str, Any], str]] = [
 def explain(
     compiler: Compiler, plan: Plan, examples: Sequence[str] | None, source: str | None = None
 ) -> dict[str, Any]:
-    """Without a `source`, a quote is taken for any value."""
-    translation = translation_of(plan)
+    """Without a `source`, an `x-quote` field is treated as an ordinary value."""
+    translation = None if is_lark(plan.constraint) else translate(plan.constraint, False)
     tracker = without_repeats(Tracker(translation.language if translation else None))
     if plan.quotes and source is not None:
         grammar = compiler.load(plan, compiler.compile(plan))
@@ -61,15 +61,15 @@ def explain(
     if examples is not None:
         with as_bad_requests():
             report["examples"] = [
-                _tried(plan, tracker, text, source)
+                _example_report(plan, tracker, text, source)
                 if translation
-                else _tried_in_lark(compiler, plan, text)
+                else _lark_example_report(compiler, plan, text)
                 for text in examples
             ]
     return report
 
 
-def _tried(plan: Plan, tracker: Tracker, text: str, source: str | None) -> dict[str, Any]:
+def _example_report(plan: Plan, tracker: Tracker, text: str, source: str | None) -> dict[str, Any]:
     offset, position = _follow(tracker, text)
     if offset == len(text) and (position.complete or position is UNTRACKED):
         return {"writable": True}
@@ -89,7 +89,7 @@ def _tried(plan: Plan, tracker: Tracker, text: str, source: str | None) -> dict[
     return {"writable": False, "offset": offset, "reason": reason}
 
 
-def _tried_in_lark(compiler: Compiler, plan: Plan, text: str) -> dict[str, Any]:
+def _lark_example_report(compiler: Compiler, plan: Plan, text: str) -> dict[str, Any]:
     read = compiler.load(plan, compiler.compile(plan)).completeness()
     for offset, char in enumerate(text):
         if not read(char) and read.lost:
@@ -101,7 +101,7 @@ def _tried_in_lark(compiler: Compiler, plan: Plan, text: str) -> dict[str, Any]:
 
 
 def _follow(tracker: Tracker, text: str) -> tuple[int, Position]:
-    """How many of the text's characters can be written, and where they lead."""
+    """The length of the text's longest allowed prefix, and the position after that prefix."""
     position, numeral = tracker.start, b""
     for offset, char in enumerate(text):
         after = tracker.after(position, _bytes(char))
@@ -123,7 +123,7 @@ def _expected(tracker: Tracker, position: Position) -> str:
     tracker.allow(math.inf)
     spans = sorted(span for ranges in tracker.moves(position.state).values() for span in ranges)
     listed = [repr(chr(a)) if a == b else f"{chr(a)!r} to {chr(b)!r}" for a, b in spans]
-    listed[_MOST_LISTED:] = ["others"] * (len(listed) > _MOST_LISTED)
+    listed[_MAX_LISTED:] = ["others"] * (len(listed) > _MAX_LISTED)
     return " or ".join(listed + ["the end"] * position.complete)
 
 
@@ -133,7 +133,7 @@ def _cause(constraint: Constraint, schema: JsonSchema, text: str, offset: int) -
         return f"It isn't valid{where}: {violation.message}"
     keys = (match for match in _STRING.finditer(text) if match[2])
     key = next((match for match in keys if match.start() <= offset < match.end(1)), None)
-    # Another key may start like this one, so only getting past all of it counts.
+    # Another key may share a prefix with this one, so an option must allow the whole key.
     fault = key.end(1) - 1 if key else offset
     for change, cause in _OPTIONS:
         other = replace(constraint, **change)

@@ -1,4 +1,4 @@
-"""Searches for a way to go on without a repeat. That finds dead ends, and gives closings."""
+"""Searches for a continuation with no repeat, to detect dead ends and to find closings."""
 
 from collections import deque
 from collections.abc import Generator, Hashable, Iterator
@@ -19,16 +19,16 @@ from endstop.grammar_cache.language.ranges import Ranges, merged, overlap
 
 T = TypeVar("T")
 
-PATIENT_STEPS = 200_000
-"""The most dead places that a search may meet, if it can be paused."""
-_HASTY_STEPS = 4000
+PAUSABLE_STEPS = 200_000
+"""The most dead ends that a search may visit, if the search can be paused."""
+_UNPAUSABLE_STEPS = 4000
 _COUPLED_STEPS = 400
-_MOST_DETOURS = 100
-"""A closing is sought at each token, and that can't be paused."""
+_MAX_DETOURS = 100
+"""This is low because a closing is sought at each token, and that search can't be paused."""
 _STEPS_BETWEEN_PAUSES = 16
-_KEPT_STATES = 4096
+_CACHED_STATES = 4096
 _PLENTY = 1 << 24
-"""More values than any reply has items."""
+"""No reply has this many items, so this many possible values can't run out."""
 _STATES_TO_PLENTY = 96
 _PLAIN = merged([*((ord(c), ord(c)) for c in digits[1:] + ascii_lowercase), (0x80, 0x10FFFF)])
 _DIGITS = ((ord("1"), ord("9")),)
@@ -45,7 +45,7 @@ class _Visit(NamedTuple):
     onward: Iterator[tuple[bytes, Watched, bytes | None]]
     name: Hashable
     seen: Seen | None
-    """Where to note it if it is a dead end."""
+    """The set that records this place if it proves to be a dead end."""
 
 
 class DistinctTracker(Tracker):
@@ -54,9 +54,9 @@ class DistinctTracker(Tracker):
     def __init__(self, inner: Tracker) -> None:
         self.inner = inner
         self.watcher = Watcher(inner)
-        self.is_plentiful = lru_cache(_KEPT_STATES)(self._is_plentiful)
-        self._ranked = lru_cache(_KEPT_STATES)(self._ranked_bytes)
-        self._only_zeros = lru_cache(_KEPT_STATES)(self._has_only_zeros)
+        self.is_plentiful = lru_cache(_CACHED_STATES)(self._is_plentiful)
+        self._ranked = lru_cache(_CACHED_STATES)(self._ranked_bytes)
+        self._only_zeros = lru_cache(_CACHED_STATES)(self._has_only_zeros)
         self._automaton, self.openings = inner._automaton, inner.openings
         self.start = self.watcher.start
         self.shortest = self.ending(self.start)
@@ -69,38 +69,40 @@ class DistinctTracker(Tracker):
         return self._ranked(position.inner if isinstance(position, Watched) else position)
 
     def is_viable(self, position: Position) -> bool:
-        return isinstance(position, Watched) and at_once(self.can_go_on(position, _HASTY_STEPS))
+        return isinstance(position, Watched) and run_to_end(
+            self.can_go_on(position, _UNPAUSABLE_STEPS)
+        )
 
-    def can_go_on(self, place: Watched, most_steps: int) -> Generator[None, None, bool]:
-        """False if every way on is a repeat. It yields where it can be paused."""
+    def can_go_on(self, place: Watched, max_steps: int) -> Generator[None, None, bool]:
+        """False if every continuation has a repeat. Yields wherever it can be paused."""
         coupled = place.is_coupled
         try:
             if not self.inner.is_viable(place.inner):
                 return False
-            steps = _COUPLED_STEPS if coupled else most_steps
+            steps = _COUPLED_STEPS if coupled else max_steps
             return (yield from self._way_out(place, steps, proof=True)) is not None
         except TOO_HARD:
-            # In a coupled list, the search tries one harmless item after another before a bad one.
+            # In a coupled list, a dead end shows as a long search through harmless items.
             return not coupled
 
     def has_no_text(self) -> bool:
         self.allow(8)
         with suppress(*TOO_HARD):
-            return self._distinct_ending(self.watcher.start, PATIENT_STEPS) is None
+            return self._distinct_ending(self.watcher.start, PAUSABLE_STEPS) is None
         return False
 
     def _ending(self, position: Position) -> bytes | None:
         if not isinstance(position, Watched):
             return None
-        return self._distinct_ending(position, _HASTY_STEPS)
+        return self._distinct_ending(position, _UNPAUSABLE_STEPS)
 
-    def _distinct_ending(self, place: Watched, most_steps: int) -> bytes | None:
+    def _distinct_ending(self, place: Watched, max_steps: int) -> bytes | None:
         """The grammar's shortest ending, with a detour around each repeat in it."""
         written = b""
-        for _ in range(_MOST_DETOURS):
+        for _ in range(_MAX_DETOURS):
             if (rest := self.inner.ending(place.inner)) is None:
                 break
-            # The stretch from `start` is the latest in which a repeat was possible throughout.
+            # `start` is where the latest stretch of text that might be a repeat began.
             at, start, kept, was_clear = place, place, 0, self._is_clear(place)
             for index, byte in enumerate(rest, 1):
                 if (after := self.watcher.step(at, BYTE[byte])) is None:
@@ -113,7 +115,7 @@ class DistinctTracker(Tracker):
                 at, was_clear = after, self._is_clear(after)
             else:
                 return written + rest
-            if (found := at_once(self._way_out(start, most_steps, proof=False))) is None:
+            if (found := run_to_end(self._way_out(start, max_steps, proof=False))) is None:
                 return None
             written, place = written + rest[:kept] + found[0], found[1]
             if not (kept or found[0]) or len(written) >= LONGEST:
@@ -121,11 +123,11 @@ class DistinctTracker(Tracker):
         raise Overworked
 
     def _way_out(
-        self, start: Watched, most_steps: int, proof: bool
+        self, start: Watched, max_steps: int, proof: bool
     ) -> Generator[None, None, tuple[bytes, Watched] | None]:
-        """A depth-first search for a text after which nothing that is open can be a repeat.
+        """Search depth first for a text after which no open key or item can be a repeat.
 
-        For a `proof` that there is one, the text may stop where that has become certain.
+        With `proof`, the search stops as soon as such a text is certain to exist.
         """
         if self._is_clear(start, proof):
             return b"", start
@@ -134,7 +136,7 @@ class DistinctTracker(Tracker):
             return None
         while path:
             if not (steps := steps + 1) % _STEPS_BETWEEN_PAUSES:
-                if len(dead) > most_steps or len(path) > LONGEST:
+                if len(dead) > max_steps or len(path) > LONGEST:
                     raise Overworked
                 yield
                 self.allow()
@@ -165,7 +167,7 @@ class DistinctTracker(Tracker):
     def _onward(
         self, place: Watched, hint: bytes | None, proof: bool
     ) -> Iterator[tuple[bytes, Watched, bytes | None]]:
-        """The next bytes: the shortest ending's, then any that is new, then the least used."""
+        """Yield the next steps: the shortest ending's byte, new bytes, then the least used ones."""
         hint = hint or self._hint(place, proof)
         if hint and (after := self.watcher.step(place, hint[:1])) is not None:
             is_same = after.history.retractions == place.history.retractions
@@ -183,11 +185,11 @@ class DistinctTracker(Tracker):
         yield from ((byte, after, None) for *_, byte, after in sorted(used))
 
     def _hint(self, place: Watched, proof: bool) -> bytes:
-        """The text to try first. A proof needs only the current item's, and a list may be long."""
+        """The ending to try first. A proof ends only the current item, since a list may be long."""
         ending = self.inner.ending(
             _alone(place.inner) if proof and not place.is_coupled else place.inner
         )
-        self.allow()  # If that was too hard, the search must not fail for want of the work it took.
+        self.allow()  # A costly hint must not use up the search's work limit.
         return ending or b""
 
     def _worth_trying(self, place: Watched) -> list[bytes]:
@@ -203,7 +205,7 @@ class DistinctTracker(Tracker):
         return found
 
     def _needless_digits(self, place: Watched) -> bytes:
-        """A number may go on for ever, but the digits that can change its value are few."""
+        """The digits that can't usefully change the number. Skipping them keeps a search finite."""
         mantissa, has_exponent, exponent = place.scan.text.lower().partition(b"e")
         if exponent := exponent.lstrip(b"+-"):
             is_settled = not significant_digits(mantissa) or len(exponent.lstrip(b"0")) > 3
@@ -238,7 +240,7 @@ class DistinctTracker(Tracker):
             return True
         if not proof or place.excuses(risks):
             return proof
-        # Further into a string, trying its next characters is quicker.
+        # Further into a string, trying the next characters is quicker than `is_plentiful`.
         scan = place.scan
         is_early = not scan.in_exponent and (scan.mode is not Mode.STRING or len(scan.text) < 2)
         return is_early and self.is_plentiful(place.inner)
@@ -270,8 +272,8 @@ class DistinctTracker(Tracker):
         return False
 
 
-def at_once(work: Generator[None, None, T]) -> T:
-    """The result of work that could be paused."""
+def run_to_end(work: Generator[None, None, T]) -> T:
+    """Run pausable work without a pause, and return its result."""
     try:
         while True:
             next(work)
@@ -281,7 +283,7 @@ def at_once(work: Generator[None, None, T]) -> T:
 
 
 def _alone(position: Position) -> Position:
-    """Without what follows the key or item, which differs for each item of a counted list."""
+    """Drop what follows the current key or item, so that all items of a list share a position."""
     return Position(up_to_fresh(position.state), position.partial)
 
 
