@@ -1,42 +1,38 @@
 """The grammar between an array's brackets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from math import prod
-from typing import TYPE_CHECKING
 
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import Expr
-from endstop.grammar_cache.lowering.lists import MAX_STATES
+from endstop.grammar_cache.lowering.lists import MAX_STATES, Lists
 from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.forms import Arrays, Node
-
-if TYPE_CHECKING:
-    from endstop.grammar_cache.lowering.values import Lowering
 
 _MOST_COUPLED_ITEMS = 16
 """A coupled list's masks allow only what a search can finish, and in a longer list that search
 gives up on valid values. There, each item is only kept from repeating an earlier one."""
 
 
-def items(form: Arrays, lowering: "Lowering") -> Expr:
-    """All that follows the opening bracket, but for the closing one."""
-    lists, is_set = lowering.lists, form.unique and form.count.reaches(2)
+def items(form: Arrays, lists: Lists, value: Callable[[Node], Expr], quoting: bool) -> Expr:
+    """The grammar between the brackets. `value` gives the grammar of an item."""
+    is_set = form.unique and form.count.reaches(2)
     after_item = ex.cat(ex.FRESH, lists.gap) if is_set else lists.gap
     counter_states = [
         2 * (max(wanted.count.least, wanted.count.most or 0) + 1) for wanted in form.contains
     ]
     horizon = max(len(form.prefix), form.count.least, form.count.most or 0)
     if form.contains and (horizon + 1) * prod(counter_states) > MAX_STATES:
-        lowering.loosened.update(wanted.origin for wanted in form.contains)
+        lists.loosened.update(wanted.origin for wanted in form.contains)
         form = replace(form, contains=())
 
     # A state is the number of items so far, then the number that match each `contains`.
     def moves(state: tuple[int, ...]) -> Iterator[tuple[Expr, tuple[int, ...] | None]]:
         index, *hits = state
         if not form.contains and index >= len(form.prefix):
-            item, count = lowering.value(form.item(index)), form.count.after(index)
+            item, count = value(form.item(index)), form.count.after(index)
             if is_set:
                 yield lists.distinct_series(item, after_item, count), None
             else:
@@ -44,10 +40,8 @@ def items(form: Arrays, lowering: "Lowering") -> Expr:
         elif form.count.reaches(index + 1):
             for choices in product(*map(_hit_or_miss, form.contains, hits)):
                 node = forms.joined(form.item(index), *(node for node, _ in choices))
-                yield (
-                    ex.cat(lowering.value(node), after_item),
-                    (min(index + 1, horizon), *(n for _, n in choices)),
-                )
+                after = (min(index + 1, horizon), *(n for _, n in choices))
+                yield ex.cat(value(node), after_item), after
 
     def may_end(state: tuple[int, ...]) -> bool:
         counts = (form.count, *(wanted.count for wanted in form.contains))
@@ -59,7 +53,7 @@ def items(form: Arrays, lowering: "Lowering") -> Expr:
     lists.left_to_masks.add("uniqueItems")
     demanding = form.count.least > 1 or any(wanted.count.least for wanted in form.contains)
     # Whether a source has enough to quote isn't known until a request brings one.
-    differ = bool(form.prefix or form.contains) or lowering.style.quoting
+    differ = bool(form.prefix or form.contains) or quoting
     if differ and form.count.least > _MOST_COUPLED_ITEMS:
         return lists.without_repeats(inside, demanding=False)
     return lists.without_repeats(inside, demanding, coupled=demanding and differ)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 
 from endstop.contract.arguments import (
@@ -18,7 +19,6 @@ from endstop.grammar_cache.language.escaping import spelled_out
 from endstop.grammar_cache.language.expressions import ANY_TEXT, EMPTY, Expr, Rules
 from endstop.grammar_cache.language.traversal import rewriter
 from endstop.grammar_cache.lowering.lists import Lists
-from endstop.grammar_cache.lowering.objects import Members
 from endstop.grammar_cache.lowering.spellings import (
     BareKeySpelling,
     raw,
@@ -61,6 +61,9 @@ class TaggedLowering(Lowering):
     def __init__(self, walk: Walk, style: Style, rules: RuleBuilder, tags: TaggedStyle) -> None:
         super().__init__(walk, style, rules)
         self.tags = tags
+        # Tagged members have no separators. The copy shares the sets of keywords with `lists`.
+        self._tagged = copy(self.lists)
+        self._tagged.syntax, self._tagged.gap, self._tagged.comma = _name_of(tags), EMPTY, EMPTY
         self._types: dict[str | None, set[str]] = defaultdict(set)
 
     @property
@@ -71,12 +74,18 @@ class TaggedLowering(Lowering):
         objects = [form for form in self.forms(node) if isinstance(form, Objects)]
 
         def build() -> Expr:
-            members = (_TaggedMembers(form, self).grammar(len(objects) > 1) for form in objects)
+            in_union = len(objects) > 1
+            members = (self.members(form, in_union, self._tagged, self._member) for form in objects)
             return ex.cat(ex.alt(*members), ex.text(self.tags.end))
 
         return self.rules.rule((self, node), build)
 
-    def tagged_value(self, key: str | None, node: Node) -> Expr:
+    def _member(self, key: str | Expr, node: Node) -> tuple[Expr, Expr]:
+        if isinstance(key, str):
+            return _tagged_key(self.tags, ex.text(key)), self._tagged_value(key, node)
+        return _tagged_key(self.tags, ex.both(key, _TAGGED_KEY)), self._tagged_value(None, node)
+
+    def _tagged_value(self, key: str | None, node: Node) -> Expr:
         """A value, with the mark after it."""
         end, forms = language_of(self.tags.after_value.pattern), self.forms(node)
         self._types[key].update(*map(_types, forms))
@@ -94,22 +103,6 @@ class TaggedLowering(Lowering):
         self.lexes_greedily &= not (bounded and containers)
         value = ex.alt(ex.lexeme(ex.alt(*scalars)), ex.cat(ex.alt(*containers), ex.lexeme(end)))
         return with_null_filler(value, forms, self.tags.after_value.text)
-
-
-class _TaggedMembers(Members):
-    def __init__(self, form: Objects, lowering: TaggedLowering) -> None:
-        self._tagged = lowering
-        lists = Lists(None, lowering.rules, comma=EMPTY)
-        lists.syntax = _name_of(lowering.tags)
-        super().__init__(form, lowering, lists)
-
-    def _listed_member(self, name: str, node: Node) -> Expr:
-        key = _tagged_key(self._tagged.tags, ex.text(name))
-        return ex.cat(key, self._tagged.tagged_value(name, node))
-
-    def _other_member(self, keys: Expr, node: Node) -> tuple[Expr, Expr]:
-        key = _tagged_key(self._tagged.tags, ex.both(keys, _TAGGED_KEY))
-        return key, self._tagged.tagged_value(None, node)
 
 
 def _tagged_key(tags: TaggedStyle, name: Expr) -> Expr:
@@ -153,7 +146,7 @@ def one_text(
             if text.regular
             else ex.cat(quote, adopted(text), quote)
         )
-        lists, name = Lists(style.gap, rules), style.spelling.listed_key(key)
+        lists, name = Lists(style.gap, rules), style.spelling.key(key)
         parts = [ex.text("{"), lists.gap, name, lists.colon, value, lists.gap, ex.text("}")]
     whole = rules.rule(adopted, lambda: ex.cat(*parts))
     return ex.delimited(whole) if text.regular else whole

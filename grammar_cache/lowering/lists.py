@@ -11,6 +11,7 @@ from endstop.grammar_cache.language.builder import RuleBuilder
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
 from endstop.grammar_cache.patterns.languages import language_of
 from endstop.grammar_cache.schema.dialect import parse_json
+from endstop.grammar_cache.schema.document import Origin
 from endstop.grammar_cache.schema.forms import Count
 
 MAX_STATES = 600
@@ -21,25 +22,25 @@ _State = TypeVar("_State", bound=Hashable)
 
 
 class Lists:
-    def __init__(self, gap: Expr | None, rules: RuleBuilder, comma: Expr | None = None) -> None:
+    def __init__(self, gap: Expr | None, rules: RuleBuilder) -> None:
         self._rules = rules
         self.syntax = "json"
         """The name of the argument style that the lists are in."""
         self.left_to_masks: set[str] = set()
         """The keywords that only the marks enforce."""
+        self.loosened: set[Origin] = set()
+        """The keywords that are left to the final check. Complete once the rules are finished."""
         self.gap = EMPTY if gap is None else ex.lexeme(gap, before=_TOKEN_START)
         space = ex.text(" ") if gap is None else self.gap
-        self.comma = comma or ex.cat(ex.text(","), space)
+        self.comma = ex.cat(ex.text(","), space)
         self.colon = ex.cat(self.gap, ex.text(":"), space)
 
     def series(self, element: Expr, count: Count) -> Expr:
         """One or more of an element."""
         rest = count.after(1)
-        return (
-            ex.cat(element, ex.repeat(ex.cat(self.comma, element), rest.least, rest.most))
-            if rest
-            else NOTHING
-        )
+        if not rest:
+            return NOTHING
+        return ex.cat(element, ex.repeat(ex.cat(self.comma, element), rest.least, rest.most))
 
     def without_repeats(self, inside: Expr, demanding: bool, coupled: bool = False) -> Expr:
         """Mark a list in which no element that `ex.FRESH` follows may repeat another."""

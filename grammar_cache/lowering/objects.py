@@ -1,9 +1,7 @@
 """The grammar between an object's braces."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, replace
-from typing import TYPE_CHECKING
 
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.language import expressions as ex
@@ -12,25 +10,25 @@ from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
 from endstop.grammar_cache.lowering.lists import MAX_STATES, Lists
 from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.document import Origin
-from endstop.grammar_cache.schema.forms import Count, Objects, Strings, Values
+from endstop.grammar_cache.schema.forms import Count, Objects
 from endstop.grammar_cache.schema.walk import pointer_of
 
-if TYPE_CHECKING:
-    from endstop.grammar_cache.lowering.values import Lowering
-
 MAX_KEY_KINDS = 64
-MAX_UNORDERED = 5
+
+MemberGrammar = Callable[[str | Expr, forms.Node], tuple[Expr, Expr]]
+"""Takes a listed key, or a language of other keys. Gives the grammar of the key and of the rest."""
 
 
 class Members:
-    def __init__(self, form: Objects, lowering: "Lowering", lists: Lists) -> None:
+    def __init__(self, form: Objects, keys: Expr, lists: Lists, member: MemberGrammar) -> None:
+        """`keys` is the language of the keys that `propertyNames` allows."""
         self._form = form
-        self._lowering = lowering
         self._lists = lists
+        self._member = member
         self._automaton = Automaton()
-        keys, names, required = self._key_language(), form.names, set(form.required)
+        names, required = form.names, set(form.required)
         self._named = [
-            self._listed_member(name, form.value(name))
+            ex.cat(*member(name, form.value(name)))
             if keys is ex.ANY_TEXT or self._automaton.matches(keys, name)
             else NOTHING
             for name in names
@@ -40,32 +38,27 @@ class Members:
         self._others = self._other_kinds(ex.both(keys, ex.negate(ex.words(names))))
         self._other = ex.alt(*(ex.cat(key, rest) for key, rest in self._others))
 
-    def grammar(self, one_of_several: bool) -> Expr:
-        """All that follows the opening brace, but for the closing one."""
-        inside = ex.cat(self._lists.gap, self._members(one_of_several))
+    def grammar(self, gated: bool, ordered: bool, narrow: bool, flat: bool) -> Expr:
+        """The grammar between the braces. The flags are those of `values.Style`."""
+        inside = ex.cat(self._lists.gap, self._members(gated, ordered, narrow, flat))
         if not self._others:
             return inside
         if self._form.count.least > len(self._required) + 1:
-            self._lowering.lists.left_to_masks.add("minProperties")
+            self._lists.left_to_masks.add("minProperties")
         return self._lists.without_repeats(inside, demanding=self._form.count.least > 1)
 
-    def _members(self, one_of_several: bool) -> Expr:
-        count, style, gates = self._binding_count(), self._lowering.style, self._gates
-        # In a union, a model may want to write the discriminating key first.
-        if not style.gated or (
-            one_of_several and not style.narrow and len(self._named) <= MAX_UNORDERED
-        ):
-            gates = frozenset()
-        if not style.ordered and len(gates) < len(self._named):
-            order = ex.Order(_bits(self._required), _bits(gates), not style.narrow, *astuple(count))
+    def _members(self, gated: bool, ordered: bool, narrow: bool, flat: bool) -> Expr:
+        count, gates = self._binding_count(), self._gates if gated else frozenset()
+        if not ordered and len(gates) < len(self._named):
+            order = ex.Order(_bits(self._required), _bits(gates), not narrow, *astuple(count))
             return self._lists.any_order(self._named, self._other, order)
         horizon = min(max(count.least, count.most or 0), len(self._named))
         if horizon > 2 and horizon * len(self._named) > 10 * MAX_STATES:
-            self._lowering.loosened.add(self._form.count_origin or Origin("", "minProperties"))
+            self._lists.loosened.add(self._form.count_origin or Origin("", "minProperties"))
             count = Count()
-        if count == Count() and style.flat:
+        if count == Count() and flat:
             return self._flat()
-        return self._ordered(count, others_anywhere=count == Count() and not style.narrow)
+        return self._ordered(count, others_anywhere=count == Count() and not narrow)
 
     def _binding_count(self) -> Count:
         """The bounds on the number of members, without those that hold anyway."""
@@ -105,35 +98,13 @@ class Members:
     def _flat(self) -> Expr:
         """The members as one regex. `_ordered`, inlined, would double with each optional one."""
         comma = self._lists.comma
-        first, rest = (
-            ex.optional(self._other_series(Count())),
-            ex.repeat(ex.cat(comma, self._other)),
-        )
+        first = ex.optional(self._other_series(Count()))
+        rest = ex.repeat(ex.cat(comma, self._other))
         for index, member in reversed(list(enumerate(self._named))):
             required = index in self._required
             first = ex.alt(ex.cat(member, rest), NOTHING if required else first)
             rest = ex.cat(ex.repeat(ex.cat(comma, member), int(required), 1), rest)
         return first
-
-    def _listed_member(self, name: str, node: forms.Node) -> Expr:
-        return ex.cat(self._lowering.style.spelling.listed_key(name), self._after_key(node))
-
-    def _other_member(self, keys: Expr, node: forms.Node) -> tuple[Expr, Expr]:
-        return ex.lexeme(self._lowering.style.spelling.other_keys(keys)), self._after_key(node)
-
-    def _after_key(self, node: forms.Node) -> Expr:
-        return ex.cat(self._lists.colon, self._lowering.value(node), self._lists.gap)
-
-    def _key_language(self) -> Expr:
-        found = []
-        for form in self._lowering.forms(self._form.keys):
-            if quote := forms.quote_of(form):
-                raise BadRequest(f"{quote} is for a value. A key can't be quoted.")
-            if isinstance(form, Strings):
-                found.append(form.whole)
-            elif isinstance(form, Values):
-                found.append(ex.words(map(json.loads, forms.allowed(form, Strings()))))
-        return ex.alt(*found)
 
     def _other_kinds(self, keys: Expr) -> list[tuple[Expr, Expr]]:
         """A (key, colon and value) pair for each set of patterns that an unlisted key matches."""
@@ -151,7 +122,7 @@ class Members:
                     f"more than {MAX_KEY_KINDS} ways."
                 )
         members = (
-            self._other_member(language, node)
+            self._member(language, node)
             for matched, language in kinds.items()
             if (node := self._form.value_matching(matched)) != forms.NEVER
         )

@@ -21,20 +21,6 @@ _ANY_SPELLING = language_of(
 )
 
 
-def quoted(form: Strings) -> Expr:
-    """The strings as JSON literals.
-
-    Free text may use any escape. Other strings have one spelling, so no escape can disguise a key.
-    """
-    if form.quote:
-        content = string_run(form)
-    elif form.language is ex.ANY_TEXT:
-        content = ex.repeat(_ANY_SPELLING, form.count.least, form.count.most)
-    else:
-        content = ex.escaped(form.whole)
-    return ex.cat(_QUOTE, content, _QUOTE)
-
-
 def raw(language: Expr, end: Expr, following: str) -> Expr:
     """Unescaped strings, each with its `end`. None holds an `end` before one of `following`."""
     early_end = ex.cat(ANY_TEXT, end, ex.one_of(following), ANY_TEXT)
@@ -59,16 +45,23 @@ def with_python_literals(form: Values, string: Callable[[Expr], Expr]) -> Expr:
 
 class JsonSpelling:
     def string(self, form: Strings) -> Expr:
-        return quoted(form)
+        """Free text may use any escape. Other strings have one spelling, so no key is disguised."""
+        if form.quote:
+            content = string_run(form)
+        elif form.language is ANY_TEXT:
+            content = ex.repeat(_ANY_SPELLING, form.count.least, form.count.most)
+        else:
+            content = ex.escaped(form.whole)
+        return ex.cat(_QUOTE, content, _QUOTE)
 
     def values(self, form: Values) -> Expr:
         return literals(form)
 
-    def listed_key(self, name: str) -> Expr:
-        return ex.text(spelled(name))
-
-    def other_keys(self, language: Expr) -> Expr:
-        return quoted(Strings(language))
+    def key(self, key: str | Expr) -> Expr:
+        """`key` is a listed key, or a language of other keys."""
+        if isinstance(key, str):
+            return ex.text(spelled(key))
+        return ex.lexeme(self.string(Strings(key)))
 
 
 class BareKeySpelling(JsonSpelling):
@@ -81,8 +74,5 @@ class BareKeySpelling(JsonSpelling):
     def values(self, form: Values) -> Expr:
         return with_python_literals(form, lambda words: ex.cat(self._quote, words, self._quote))
 
-    def listed_key(self, name: str) -> Expr:
-        return ex.text(name)
-
-    def other_keys(self, language: Expr) -> Expr:
-        return ex.both(language, _BARE_KEY)
+    def key(self, key: str | Expr) -> Expr:
+        return ex.text(key) if isinstance(key, str) else ex.lexeme(ex.both(key, _BARE_KEY))

@@ -1,10 +1,12 @@
 """Writes the grammar of a schema's documents, from its cases."""
 
-from collections.abc import Iterator
+import json
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cache
 
 from endstop.contract.arguments import ValueTypes
+from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.language.builder import RuleBuilder
@@ -13,7 +15,7 @@ from endstop.grammar_cache.language.notation import Inexpressible, with_fewer_in
 from endstop.grammar_cache.lowering.arrays import items
 from endstop.grammar_cache.lowering.lists import Lists
 from endstop.grammar_cache.lowering.numerals import loosened_numerals, numerals
-from endstop.grammar_cache.lowering.objects import Members
+from endstop.grammar_cache.lowering.objects import MemberGrammar, Members
 from endstop.grammar_cache.lowering.quotes import by_type, number_run
 from endstop.grammar_cache.lowering.spellings import JsonSpelling
 from endstop.grammar_cache.lowering.tags import with_early_tags
@@ -28,11 +30,14 @@ from endstop.grammar_cache.schema.forms import (
     Shallow,
     Strings,
     Values,
+    allowed,
     quote_of,
+    required_nodes,
 )
 from endstop.grammar_cache.schema.walk import Walk, pointer_of
 
 FLAT_DEPTH = 1
+MAX_UNORDERED = 5
 
 
 @dataclass(frozen=True)
@@ -56,20 +61,18 @@ class Lowering:
     def __init__(self, walk: Walk, style: Style, rules: RuleBuilder) -> None:
         self.style = style
         self.lists = Lists(style.gap, rules)
-        self.loosened: set[Origin] = set()
-        """Complete once the rules are finished."""
+        self.loosened = self.lists.loosened
         self._walk = walk
         self.rules = rules
         self.lexes_greedily = True
         """Whether a greedy lexer reads every document rightly."""
         self.has_quotes = False
         self._automaton = Automaton()
-        self._scalars: dict[Form, Expr] = {}
-        self._forms: dict[Node, list[Form]] = {}
+        self.scalar, self.forms = cache(self._scalar), cache(self._forms)
 
     @property
     def value_types(self) -> ValueTypes:
-        """None, since these documents show their own types."""
+        """Empty, because JSON shows each value's type. Tagged arguments don't."""
         return ()
 
     def root(self, node: Node) -> Expr:
@@ -81,37 +84,39 @@ class Lowering:
         value = ex.alt(ex.lexeme(ex.alt(*scalars)), *self.containers(forms))
         return with_null_filler(value, forms)
 
-    def scalar(self, form: Scalars) -> Expr:
-        self._scalars[form] = self._scalars.get(form) or self._scalar(form)
-        return self._scalars[form]
-
     def containers(self, forms: list[Form]) -> list[Expr]:
         several = sum(isinstance(form, Objects) for form in forms) > 1
         return [self._container(f, several) for f in forms if isinstance(f, Arrays | Objects)]
 
-    def forms(self, node: Node) -> list[Form]:
-        if node not in self._forms:
-            forms = self._find_forms(node)
-            self._forms[node] = (
-                forms if self.style.ordered else with_early_tags(forms, self._walk.cases)
-            )
-        return self._forms[node]
+    def members(self, form: Objects, in_union: bool, lists: Lists, member: MemberGrammar) -> Expr:
+        style = self.style
+        # In a union of small objects, a model may want to write the discriminating key first.
+        any_order = in_union and not style.narrow and len(form.names) <= MAX_UNORDERED
+        gated = style.gated and not any_order
+        members = Members(form, _key_language(self.forms(form.keys)), lists, member)
+        return members.grammar(gated, style.ordered, style.narrow, style.flat)
 
-    def _find_forms(self, node: Node) -> list[Form]:
+    def _json_member(self, key: str | Expr, node: Node) -> tuple[Expr, Expr]:
+        rest = ex.cat(self.lists.colon, self.value(node), self.lists.gap)
+        return self.style.spelling.key(key), rest
+
+    def _forms(self, node: Node) -> list[Form]:
         cases = self._walk.cases(node, self.style.narrow)
         self.loosened.update(*(case.loosened for case in cases))
         forms = [case.form for case in cases]
         self.has_quotes |= any(map(quote_of, forms))
         if self.style.quoting:
-            return [part for form in forms for part in by_type(form)]
-        return [replace(f, quote=None) if isinstance(f, Scalars) and f.quote else f for f in forms]
+            forms = [part for form in forms for part in by_type(form)]
+        elif self.has_quotes:
+            forms = [replace(f, quote=None) if isinstance(f, Scalars) else f for f in forms]
+        return forms if self.style.ordered else with_early_tags(forms, self._walk.cases)
 
     def locate_unsatisfiable(self, node: Node, automaton: Automaton) -> str:
         """The pointer and keywords of the innermost required value that is unsatisfiable."""
         seen = set()
         while node not in seen:
             seen.add(node)
-            needed = (child for form in self.forms(node) for child in _needed(form))
+            needed = (child for form in self.forms(node) for child in required_nodes(form))
             dead = (child for child in needed if automaton.shortest(self.value(child)) is None)
             node = next((child for child in dead if pointer_of(child) != "#"), node)
         keywords = dict.fromkeys(
@@ -150,15 +155,15 @@ class Lowering:
                 self.loosened.add(origin)
         return NOTHING if self._automaton.shortest(spelled) is None else spelled
 
-    def _container(self, form: Arrays | Objects, one_of_several: bool) -> Expr:
+    def _container(self, form: Arrays | Objects, in_union: bool) -> Expr:
         def build() -> Expr:
             if isinstance(form, Arrays):
-                brackets, inside = "[]", items(form, self)
+                brackets, inside = "[]", items(form, self.lists, self.value, self.style.quoting)
             else:
-                brackets, inside = "{}", Members(form, self, self.lists).grammar(one_of_several)
+                brackets, inside = "{}", self.members(form, in_union, self.lists, self._json_member)
             return ex.cat(ex.text(brackets[0]), inside, ex.text(brackets[1]))
 
-        return self.rules.rule((self, form, one_of_several), build)
+        return self.rules.rule((self, form, in_union), build)
 
 
 def with_null_filler(value: Expr, forms: list[Form], end: str = "") -> Expr:
@@ -167,8 +172,13 @@ def with_null_filler(value: Expr, forms: list[Form], end: str = "") -> Expr:
     return ex.filled(value, "null" + end) if nullable else value
 
 
-def _needed(form: Form) -> Iterator[Node]:
-    if isinstance(form, Objects):
-        yield from map(form.value, form.required)
-    elif isinstance(form, Arrays):
-        yield from map(form.item, range(min(form.count.least, len(form.prefix) + 1)))
+def _key_language(forms: list[Form]) -> Expr:
+    found = []
+    for form in forms:
+        if quote := quote_of(form):
+            raise BadRequest(f"{quote} is for a value. A key can't be quoted.")
+        if isinstance(form, Strings):
+            found.append(form.whole)
+        elif isinstance(form, Values):
+            found.append(ex.words(map(json.loads, allowed(form, Strings()))))
+    return ex.alt(*found)

@@ -6,6 +6,7 @@ docs/architecture.md has a worked example.
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import IntEnum
@@ -261,6 +262,14 @@ def spelled(scalar: Any) -> str:
 
 def quote_of(form: Form) -> Origin | None:
     return form.quote if isinstance(form, Scalars) else None
+
+
+def required_nodes(form: Form) -> Iterator[Node]:
+    """The nodes of the items or properties that every value of the form has."""
+    if isinstance(form, Objects):
+        yield from map(form.value, form.required)
+    elif isinstance(form, Arrays):
+        yield from map(form.item, range(min(form.count.least, len(form.prefix) + 1)))
 
 
 def is_number(text: str) -> bool:

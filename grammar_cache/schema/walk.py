@@ -82,11 +82,8 @@ class Walk:
                 return bool(form.low and form.high and form.low > form.high) or any(
                     form.step and form.step % step == 0 for step, _ in form.avoided_steps
                 )
-            case Arrays():
-                needed = range(min(form.count.least, len(form.prefix) + 1))
-                return not form.count or any(self.is_empty(form.item(index)) for index in needed)
-            case Objects():
-                return not form.count or any(self.is_empty(form.value(n)) for n in form.required)
+            case Arrays() | Objects():
+                return not form.count or any(map(self.is_empty, forms.required_nodes(form)))
         return False
 
     def _memoised(self, key: Hashable, node: Node, work: Callable[[], list[Case]]) -> list[Case]:
