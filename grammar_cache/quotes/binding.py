@@ -1,19 +1,17 @@
 """Binds a compiled grammar to a source, and guides replies under both."""
 
 import threading
-from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TypeVar
+from functools import partial
 
 from endstop.contract.errors import BadRequest
-from endstop.grammar_cache.backends.interface import Mask, Matcher
+from endstop.grammar_cache.backends.interface import Matcher
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.decode.masking import Masks
 from endstop.grammar_cache.decode.replies import Replies
 from endstop.grammar_cache.decode.stepping import Guide
-from endstop.grammar_cache.decode.tracking import TOO_HARD, Position
+from endstop.grammar_cache.decode.tracking import TOO_HARD
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
@@ -23,12 +21,9 @@ from endstop.grammar_cache.options import MIB
 from endstop.grammar_cache.quotes.automaton import RunsByQuote, SourceAutomaton
 from endstop.grammar_cache.quotes.guides import QuotingGuide, RetractingGuide
 from endstop.grammar_cache.quotes.lists import ListAutomaton, quoting_lists
-from endstop.grammar_cache.quotes.masking import SourcelessMasks, SourceMasks
+from endstop.grammar_cache.quotes.masking import SourcelessMasks, SourceMasks, remember
 from endstop.grammar_cache.quotes.searching import Search
 from endstop.grammar_cache.quotes.tracking import SourceTracker
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 _KEPT_SOURCES = 4
 _LONGEST_KEPT = 100_000
@@ -49,8 +44,8 @@ class QuotingGrammar(Grammar):
         self._quotes = [part for part in parts if isinstance(part, SourceRun)]
         self._lists = quoting_lists(quoting.rules)
         self._lock = threading.Lock()
-        self._bound: OrderedDict[str, BoundGrammar] = OrderedDict()
-        self._variants: OrderedDict[frozenset[Expr], SourcelessMasks] = OrderedDict()
+        self._bound: dict[str, BoundGrammar] = {}
+        self._variants: dict[frozenset[Expr], SourcelessMasks] = {}
         """By the quotes that a source has no run for, and the lists that it has too few for."""
 
     @property
@@ -69,9 +64,9 @@ class QuotingGrammar(Grammar):
             variant = self._variants.get(absent) or self._variant(absent, runs)
             bound = BoundGrammar(self, variant, runs, self._lists, search)
             with self._lock:
-                _keep(self._variants, absent, variant, _KEPT_VARIANTS)
+                remember(self._variants, absent, variant, _KEPT_VARIANTS)
                 if len(source) <= _LONGEST_KEPT:
-                    _keep(self._bound, source, bound, _KEPT_SOURCES)
+                    remember(self._bound, source, bound, _KEPT_SOURCES)
         return bound
 
     def _absent(self, runs: RunsByQuote) -> frozenset[Expr]:
@@ -141,12 +136,9 @@ class BoundGrammar:
         lists: frozenset[int],
         search: Search,
     ) -> None:
-        self.loose = loose
-        self._has_lists = bool(lists)
+        self._guide_class = RetractingGuide if lists else QuotingGuide
         self.tracker = SourceTracker(sourceless.language, runs, lists, sourceless.tracker)
-        self.masks = SourceMasks(loose.tokens, sourceless, self.tracker)
-        for (_, rule), each in runs.items():
-            self.masks.prepare(each, rule.follower)
+        self._masks = SourceMasks(loose, sourceless, self.tracker, runs)
         self.replies = Replies(loose.tokens, self.tracker)
         self.shortest_tokens = self.replies.shortest_tokens
         self.completeness = loose.completeness
@@ -156,29 +148,9 @@ class BoundGrammar:
     def size_bytes(self) -> int:
         return self._search.size_bytes + self.tracker.size_bytes
 
-    @cached_property
-    def first_mask(self) -> Mask:
-        start, loose = self.tracker.start, self.loose
-        mask = self.masks.at(start, None, loose.first_mask)
-        if loose.tokens.vocabulary.drops_leading_space:
-            spaced = Position(ex.cat(ex.text(" "), start.state))
-            mask = mask & loose.tokens.unspaced | self.masks.at(spaced, None, loose.first_mask)
-        return mask
-
     def guide(self, budget: int | None, stop_repetition: bool = False) -> Guide:
-        return self.replies.guide(
-            partial(RetractingGuide if self._has_lists else QuotingGuide, self),
-            budget,
-            stop_repetition,
-        )
+        return self.replies.guide(partial(self._guide_class, self._masks), budget, stop_repetition)
 
 
 def _pointers(quotes: list[SourceRun]) -> str:
     return ", ".join(sorted({f"#{quote.rule.pointer}" for quote in quotes}))
-
-
-def _keep(kept: OrderedDict[K, V], key: K, value: V, most: int) -> None:
-    kept[key] = value
-    kept.move_to_end(key)
-    if len(kept) > most:
-        kept.popitem(last=False)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from endstop.grammar_cache.backends.interface import Mask
 from endstop.grammar_cache.decode.closing import Closer
@@ -13,18 +13,16 @@ from endstop.grammar_cache.decode.masking import Cursor, too_ambiguous
 from endstop.grammar_cache.decode.stepping import Guide
 from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position
 from endstop.grammar_cache.quotes.lists import InList, is_excused, with_nothing_taken
-
-if TYPE_CHECKING:
-    from endstop.grammar_cache.quotes.binding import BoundGrammar
+from endstop.grammar_cache.quotes.masking import SourceMasks
 
 
 class QuotingGuide(Guide):
     """The cursor follows the compiled grammar, for its masks and hints. `_position` decides."""
 
-    def __init__(self, bound: "BoundGrammar", closer: Closer | None, loops: LoopBreaker | None):
-        super().__init__(bound.loose, closer, loops)
-        self._bound = bound
-        self._tracker, self._position = bound.tracker, bound.tracker.start
+    def __init__(self, masks: SourceMasks, closer: Closer | None, loops: LoopBreaker | None):
+        super().__init__(masks.loose, closer, loops)
+        self._source_masks = masks
+        self._tracker, self._position = masks.tracker, masks.tracker.start
         self.complete = self._position.complete
         self._mask: Mask | None = None
         self._work: Iterator[Mask | None] | None = None
@@ -37,7 +35,7 @@ class QuotingGuide(Guide):
             return False
         if not self._work:
             loose = self._cursor.position
-            self._work = self._bound.masks.fill(self._position, loose, super().mask())
+            self._work = self._source_masks.fill(self._position, loose, super().mask())
         while (mask := next(self._work)) is None:
             if perf_counter() > deadline:
                 return False
@@ -52,7 +50,7 @@ class QuotingGuide(Guide):
 
     def mask(self) -> Mask:
         self.prepare(math.inf)
-        return self._bound.first_mask if self._mask is None else self._mask
+        return self._source_masks.first_mask if self._mask is None else self._mask
 
     def fork(self) -> Self:
         forked = super().fork()
@@ -67,7 +65,7 @@ class QuotingGuide(Guide):
             raise too_ambiguous()
         if position is LOST:
             # A mask foresees only the likeliest spellings of a value that has no place left.
-            position = self._bound.tracker.after(self._with_nothing_taken(), text)
+            position = self._tracker.after(self._with_nothing_taken(), text)
         self._cursor.move(self._grammar.tracker.after(self._cursor.position, text), tokens)
         self._position, self.complete = position, position.complete
         self._mask = self._work = None
@@ -117,7 +115,7 @@ class RetractingGuide(QuotingGuide):
             self._repeats = 0
         self._held = None
         if (comma := text.rfind(b",")) >= 0 and self._may_excuse:
-            tracker, is_last = self._bound.tracker, self._repeats + 1 >= MOST_REPEATS
+            tracker, is_last = self._source_masks.tracker, self._repeats + 1 >= MOST_REPEATS
             position = tracker.excused(position, tracker.after(before, text[:comma]), is_last)
             if is_excused(position.state):
                 self._held = _Held(self._cursor.fork(), written[: comma - len(text)], tokens)
@@ -130,10 +128,11 @@ class RetractingGuide(QuotingGuide):
 
     def _after_a_repeat(self, position: Position, text: bytes) -> bytes | None:
         """If the excused item ends within the text as a repeat, the rest of the text."""
-        tracker = self._bound.tracker
+        tracker = self._source_masks.tracker
         for at in range(len(text)):
             state, position = position.state, tracker.after(position, text[at : at + 1])
             if not is_excused(position.state):
                 assert isinstance(state, InList)
-                return text[at + state.scan.in_string :] if tracker.is_repeat(state) else None
+                is_repeat = tracker.quoting.is_repeat(state)
+                return text[at + state.scan.in_string :] if is_repeat else None
         return None

@@ -153,11 +153,9 @@ class ListAutomaton(SourceAutomaton):
         item = ex.cat(ex.text("]"), closed) if is_last else before.item
         return replace(state, instead=replace(before, item=item, instead=None))
 
-    def is_repeat(self, state: Expr) -> bool:
+    def is_repeat(self, state: InList) -> bool:
         """Whether the state's item is excused, and is taken back if it ends here."""
-        return isinstance(state, InList) and self._is_repeat(state)
 
-    def _is_repeat(self, state: InList) -> bool:
         def end(run: BegunRun) -> Expr:
             is_spent = self.runs_of(run).index.key(run.text) in self._taken(state, run).spent
             return EMPTY if run.nullable and not is_spent else NOTHING
@@ -239,7 +237,7 @@ class ListAutomaton(SourceAutomaton):
         """The state if each quote that has begun ends here, and takes a place."""
         if not any(isinstance(run, BegunRun) for run in self.runs_at(state.item)):
             return state
-        if state.ended is None and state.instead and self._is_repeat(state):
+        if state.ended is None and state.instead and self.is_repeat(state):
             item = ex.cat(ex.text('"' * state.scan.in_string), state.instead.item)
             state.ended = _in_list(item, state.scan, state.instead.taken)
         if state.ended is None:

@@ -2,18 +2,21 @@
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from endstop.grammar_cache.backends.interface import Mask
-from endstop.grammar_cache.decode.masking import Cursor, Masks, TokenTables, too_ambiguous
+from endstop.grammar_cache.decode.guides import Grammar
+from endstop.grammar_cache.decode.masking import Cursor, Masks, too_ambiguous
 from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, Tracker
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
 from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.language.traversal import rewriter
+from endstop.grammar_cache.quotes.automaton import RunsByQuote
 from endstop.grammar_cache.quotes.runs import BegunRun, Runs
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 from endstop.grammar_cache.source.folding import folded
@@ -65,48 +68,53 @@ class SourcelessMasks:
                 starting = np.isin(tokens.first_bytes, tokens.first_bytes[tokens.ids(own)])
                 ids = tokens.ids(others & tokens.mask(starting))
                 found = ids.tolist() if len(ids) <= _MOST_TRIED else []
-            if len(self._entering) >= _KEPT:
-                del self._entering[next(iter(self._entering))]
             found.sort(key=tokens.vocabulary.tokens.__getitem__)
-            self._entering[position, loose] = found
+            remember(self._entering, (position, loose), found, _KEPT)
         return found
 
 
 class SourceMasks:
     def __init__(
-        self, tokens: TokenTables, sourceless: SourcelessMasks, tracker: SourceTracker
+        self, loose: Grammar, sourceless: SourcelessMasks, tracker: SourceTracker, runs: RunsByQuote
     ) -> None:
-        self._tokens = tokens
+        self.loose = loose
+        self.tracker = tracker
+        self._tokens = loose.tokens
         self._sourceless = sourceless
-        self._tracker = tracker
         self._openings: dict[tuple[Runs, str], tuple[Mask, list[int]]] = {}
         self._entered: dict[tuple[Position, Position | None], list[int]] = {}
-
-    def prepare(self, runs: Runs, follower: str) -> None:
-        """Find a quote's first tokens. They may be most of the vocabulary, so no step does it."""
-        if (runs, follower) not in self._openings:
-            inside, leaving = self._tokens_of(runs.openings, follower)
+        # A quote's first tokens may be most of the vocabulary, too many to find during a step.
+        for each, follower in {(each, rule.follower) for (_, rule), each in runs.items()}:
+            inside, leaving = self._tokens_of(each.openings, follower)
             mask = _with(np.zeros_like(self._tokens.ordinary), inside)
-            self._openings[runs, follower] = mask, leaving
+            self._openings[each, follower] = mask, leaving
 
-    def at(self, position: Position, loose: Position | None, loose_mask: Mask) -> Mask:
-        return next(mask for mask in self.fill(position, loose, loose_mask) if mask is not None)
+    @cached_property
+    def first_mask(self) -> Mask:
+        def at(position: Position) -> Mask:
+            steps = self.fill(position, None, self.loose.first_mask)
+            return next(mask for mask in steps if mask is not None)
+
+        mask = at(start := self.tracker.start)
+        if self._tokens.vocabulary.drops_leading_space:
+            return mask & self._tokens.unspaced | at(Position(ex.cat(ex.text(" "), start.state)))
+        return mask
 
     def fill(
         self, position: Position, loose: Position | None, loose_mask: Mask
     ) -> Iterator[Mask | None]:
         """It yields None where it can be paused, and then the mask."""
-        tracker, texts = self._tracker, self._tokens.vocabulary.tokens
+        tracker, texts = self.tracker, self._tokens.vocabulary.tokens
         tracker.allow()
         try:
             outside = tracker.outside_quotes(position)
             mask = yield from self._sourceless.fill(outside, loose, loose_mask)
             tracker.allow()
-            quotes, doubtful = tracker.runs_at(position.state), set[int]()
-            if not any(isinstance(run, BegunRun) for run, _ in quotes):
+            quotes, doubtful = tracker.quoting.runs_at(position.state), set[int]()
+            if not any(isinstance(run, BegunRun) for run in quotes):
                 doubtful.update((yield from self._entering(outside, loose, loose_mask, mask)))
-            for run, runs in quotes:
-                doubtful |= yield from self._of_run(position, run, runs, mask)
+            for run in quotes:
+                doubtful |= yield from self._of_run(position, run, mask)
         except TOO_HARD:
             raise too_ambiguous() from None
         tried = sorted(_among(doubtful, loose_mask), key=texts.__getitem__)
@@ -119,17 +127,15 @@ class SourceMasks:
         if (found := self._entered.get((outside, loose))) is None:
             tried = self._sourceless.entering(outside, loose, loose_mask, own)
             found = yield from self._viable(outside, tried)
-            if len(self._entered) >= _KEPT:
-                self._entered.clear()
-            self._entered[outside, loose] = found
+            remember(self._entered, (outside, loose), found, _KEPT)
         return found
 
     def _of_run(
-        self, position: Position, run: SourceRun, runs: Runs, mask: Mask
+        self, position: Position, run: SourceRun, mask: Mask
     ) -> Generator[None, None, set[int]]:
         """Sets the tokens that are sure to stay in the run, and returns others that may fit."""
-        follower, doubtful = run.rule.follower, set[int]()
-        dead_ends = self._tracker.dead_ends(position.state, run)
+        runs, follower, doubtful = self.tracker.quoting.runs_of(run), run.rule.follower, set[int]()
+        dead_ends = self.tracker.quoting.dead_ends(position.state, run)
         own = np.zeros_like(mask) if dead_ends else mask
         if isinstance(run, BegunRun) or position.partial:
             for chunk, (sure, unsure) in enumerate(runs.ahead(run, position.partial)):
@@ -139,7 +145,7 @@ class SourceMasks:
                 if unsure := unsure - sure:
                     doubtful |= set(chain(*self._tokens_of(unsure, follower))).difference(inside)
                 if chunk:
-                    yield from self._tracker.pause()
+                    yield from self.tracker.pause()
         else:
             opening, leaving = self._openings[runs, follower]
             own |= opening
@@ -180,7 +186,7 @@ class SourceMasks:
 
     def _viable(self, start: Position, ordered: list[int]) -> Generator[None, None, list[int]]:
         """Tokens in the order of their text, so that all with one dead prefix are skipped."""
-        tracker, dead, known = self._tracker, None, {b"": start}
+        tracker, dead, known = self.tracker, None, {b"": start}
         viable = []
         for token in ordered:
             text = self._tokens.vocabulary.tokens[token]
@@ -198,6 +204,14 @@ class SourceMasks:
                         viable.append(token)
             yield from tracker.pause()
         return viable
+
+
+def remember(cache: dict[Any, Any], key: object, value: object, capacity: int) -> None:
+    """Store the value as the newest entry, and evict the oldest if the cache is over capacity."""
+    cache.pop(key, None)
+    cache[key] = value
+    if len(cache) > capacity:
+        del cache[next(iter(cache))]
 
 
 def _with(mask: Mask, tokens: list[int]) -> Mask:
