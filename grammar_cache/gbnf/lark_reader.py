@@ -12,7 +12,6 @@ from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, Rules
 from endstop.grammar_cache.language.traversal import rewriter
 from endstop.grammar_cache.patterns.languages import language_of, read_pattern
-from endstop.grammar_cache.patterns.syntax import PatternError
 
 _NAME = r"[A-Za-z_][\w-]*"
 _HEAD = rf"[?!]{{0,2}}((?>{_NAME}))(?:\.-?\d+)?[ \t]*:"
@@ -103,7 +102,7 @@ class _LarkReader(GrammarReader):
             if not (found := self._take(r"/((?:[^/\\]|\\.)+)/([imsxu]*)")):
                 return None
             pattern = read_pattern(f"(?{found[2]}){found[1]}", anchored=True)
-        except (PatternError, ValueError, TypeError) as error:
+        except (ValueError, TypeError) as error:
             raise self._error(str(error)) from None
         if pattern.loose:
             raise BadRequest(f"The grammar has {pattern.loose}, which no backend can enforce.")

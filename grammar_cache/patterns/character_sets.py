@@ -11,34 +11,26 @@ def _spans(ends: str) -> Ranges:
     return merged((ord(low), ord(high)) for low, high in zip(ends[::2], ends[1::2], strict=True))
 
 
+_SPACES = " \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"
 WORD = _spans("09AZ__az")
 LINE_BREAKS = _spans("\n\n\r\r\u2028\u2029")
 NO_LINE_BREAK = inverted(LINE_BREAKS)
 SHORTHANDS = {
     "d": _spans("09"),
     "w": WORD,
-    "s": merged(
-        [(9, 13), (0x2000, 0x200A)]
-        + [(ord(c), ord(c)) for c in " \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"]
-    ),
+    "s": merged([*_spans("\t\r\u2000\u200a"), *((ord(char), ord(char)) for char in _SPACES)]),
 }
-POSIX = {
-    "alnum": _spans("09AZaz"),
-    "alpha": _spans("AZaz"),
-    "ascii": _spans("\0\x7f"),
-    "blank": _spans("\t\t  "),
-    "cntrl": _spans("\0\x1f\x7f\x7f"),
-    "digit": _spans("09"),
-    "graph": _spans("!~"),
-    "lower": _spans("az"),
-    "print": _spans(" ~"),
-    "punct": _spans("!/:@[`{~"),
-    "space": _spans("\t\r  "),
-    "upper": _spans("AZ"),
-    "word": WORD,
-    "xdigit": _spans("09AFaf"),
-}
-"""They are ASCII, as in PCRE, RE2 and Rust."""
+
+
+def _matching(pattern: str, characters: str) -> Ranges:
+    """The code points that match the pattern. `characters` starts at code 0 and skips none."""
+    return tuple((run.start(), run.end() - 1) for run in regex.finditer(pattern + "+", characters))
+
+
+_ASCII = "".join(map(chr, range(128)))
+_POSIX_NAMES = "alnum alpha ascii blank cntrl digit graph lower print punct space upper word xdigit"
+POSIX = {name: _matching(f"(?a)[[:{name}:]]", _ASCII) for name in _POSIX_NAMES.split()}
+"""POSIX classes hold only ASCII, as in PCRE, RE2 and Rust."""
 
 
 @cache
@@ -50,10 +42,9 @@ def _every_character() -> str:
 def unicode_property(name: str) -> Ranges | None:
     """`name` is what follows `\\p`, with any braces. None if there is no such property."""
     try:
-        runs = regex.finditer(rf"\p{name}+", _every_character())
+        return _matching(rf"\p{name}", _every_character())
     except regex.error:
         return None
-    return tuple((run.start(), run.end() - 1) for run in runs)
 
 
 @cache

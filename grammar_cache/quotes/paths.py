@@ -81,7 +81,7 @@ def without_quotes(
                 return ex.repeat(prune(expr.item, scan)[0], expr.least, expr.most), scan
             case ex.Filled():
                 item, after = prune(expr.item, scan)
-                return expr if item is expr.item else _refilled(expr, item), after
+                return item if item is NOTHING else ex.filled(item, expr.filler), after
             case ex.Ref() if scan.path[:-1] == path[: len(scan.path) - 1]:
                 body = automaton.rules[expr.rule]
                 pruned, after = prune(body, scan)
@@ -93,10 +93,6 @@ def without_quotes(
         return expr, scan
 
     return prune(state, scan)[0]
-
-
-def _refilled(filled: ex.Filled, item: Expr) -> Expr:
-    return ex.filled(item, filled.filler) if item is not NOTHING else item
 
 
 def _with_members(state: ex.AnyOrder, items: tuple[Expr, ...], other: Expr) -> Expr:

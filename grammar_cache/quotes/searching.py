@@ -1,5 +1,6 @@
 """Searches one source for each of a grammar's quotes, sharing all the work that can be shared."""
 
+from functools import cache, partial
 from time import thread_time
 
 from endstop.contract.errors import BadRequest
@@ -10,7 +11,7 @@ from endstop.grammar_cache.quotes.matching import RunMatcher, matcher_of
 from endstop.grammar_cache.quotes.prefixes import Spelled
 from endstop.grammar_cache.quotes.runs import Runs
 from endstop.grammar_cache.source.index import Index
-from endstop.grammar_cache.source.source import Source
+from endstop.grammar_cache.source.source import build_index
 
 _MOST_SECONDS = 60
 _BYTES_FOR_EACH_CHARACTER = 40
@@ -19,7 +20,7 @@ _BYTES_FOR_EACH_CHARACTER = 40
 
 class Search:
     def __init__(self, source: str, speller: Speller) -> None:
-        self._source = Source(source)
+        self._index_of = cache(partial(build_index, source))
         self._speller = speller
         self._deadline = thread_time() + _MOST_SECONDS
         self._spelled: dict[str, Spelled] = {}
@@ -35,7 +36,7 @@ class Search:
     def runs(self, quote: SourceRun) -> Runs:
         """The first quote of a kind indexes the source, and each new pattern or bound scans it."""
         rule, spelling = quote.rule, quote.rule.spelling
-        index = self._source.index("text" if spelling in ("json", "raw") else spelling)
+        index = self._index_of("text" if spelling in ("json", "raw") else spelling)
         if spelling not in self._spelled:
             self._spelled[spelling] = Spelled(index, spelling == "json", self._speller)
             _ = index.by_first_char  # Sorted now, so that no step has to.

@@ -7,19 +7,13 @@ from typing import Any, TypedDict
 from endstop.grammar_cache.schema.dialect import QUOTE, parse_json, subschemas
 from endstop.grammar_cache.schema.document import KEYWORDS, REFERENCES, TYPES, Origin
 from endstop.grammar_cache.schema.formats import FORMATS
-from endstop.grammar_cache.schema.implied import listed
-from endstop.grammar_cache.schema.pydantic_bounds import DIGIT_LIMITS, NUMERIC
-from endstop.grammar_cache.schema.pydantic_types import (
-    HTTP_URL_LENGTH,
-    evident_decimal,
-    is_pydantics,
-)
+from endstop.grammar_cache.schema.pydantic_bounds import LIMIT_KEYWORDS
+from endstop.grammar_cache.schema.pydantic_types import ambiguity, is_pydantics
 
 MAY_REFUSE = "class_may_refuse"
 
 _ANYTHING = "No keyword here limits a value, so any JSON is valid."
 _PROPERTIES = 'List an object\'s keys as in {"properties": {"name": {"type": "string"}}}.'
-_DECIMALS = (*NUMERIC, *DIGIT_LIMITS)
 _ANNOTATIONS = {
     *("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$comment"),
     *("$defs", "definitions", "title", "description", "default", "example", "examples"),
@@ -57,7 +51,10 @@ def advice(
             # The root has had its warning if nothing in it is enforced.
             if pointer or len(inert) < len(given):
                 warnings += _on_strays(given, inert)
-            warnings += _on_pydantics(given) if by_pydantic else _on_time_zones(given)
+            if not by_pydantic:
+                warnings += _on_time_zones(given)
+            elif message := ambiguity(given):
+                warnings.append((MAY_REFUSE, message))
             for code, message in warnings:
                 yield Advice(code=code, pointer=pointer, message=message)
     for pointer in unsatisfiable:
@@ -67,7 +64,7 @@ def advice(
 
 def _on_inert(schema: dict[str, Any], inert: list[str]) -> Iterator[tuple[str, str]]:
     for keyword in inert:
-        if keyword in _DECIMALS:
+        if keyword in LIMIT_KEYWORDS:
             yield (
                 "ignored_keyword",
                 f"`{keyword}` is enforced only on a number, a date or a local time.",
@@ -119,28 +116,3 @@ def _on_time_zones(schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
             f"The format `{form}` requires a time zone, even if the text gives none. Use "
             f"`iso-{form}`, where the zone is optional, or `{form}-local`, which has none.",
         )
-
-
-def _on_pydantics(schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Pydantic writes the same schema for types that accept different values."""
-    form, is_plain = schema.get("format"), "pattern" not in schema
-    arms = listed(schema, "anyOf")
-    has_number = any(arm.get("type") == "number" for arm in arms)
-    is_read = evident_decimal(schema) or not schema.keys().isdisjoint(_DECIMALS)
-    if has_number and {"type": "string"} in arms and not is_read:
-        allows, kind = "any string", "a `Decimal`"
-    elif form in ("date-time", "time") and is_plain:
-        allows, kind = "a time with a zone or without", "aware or naive, or has bounds"
-    elif form == "uri" and is_plain and schema.get("maxLength") != HTTP_URL_LENGTH:
-        allows, kind = "any scheme", "a URL with certain schemes"
-    elif "additionalProperties" in schema and schema.keys().isdisjoint(
-        ("properties", "propertyNames")
-    ):
-        allows, kind = "any key", "a dict whose keys aren't `str`"
-    else:
-        return
-    yield (
-        MAY_REFUSE,
-        f"Pydantic's schema allows {allows} here. If the field is {kind}, its class may refuse a "
-        "reply. Send `model_json_schema(schema_generator=endstop.FullSchema)`.",
-    )

@@ -16,7 +16,15 @@ from endstop.grammar_cache.schema import pydantic_bounds, pydantic_types
 from endstop.grammar_cache.schema.discriminators import read_discriminator
 from endstop.grammar_cache.schema.implied import IMPLIED, listed
 
-DRAFTS = ("draft-03", "draft-04", "draft-06", "draft-07", "2019-09", "2020-12")
+DRAFTS = {
+    "draft-03": "http://json-schema.org/draft-04/schema",  # `_respell` rewrites it as draft 4.
+    "draft-04": "http://json-schema.org/draft-04/schema",
+    "draft-06": "http://json-schema.org/draft-06/schema",
+    "draft-07": "http://json-schema.org/draft-07/schema",
+    "2019-09": "https://json-schema.org/draft/2019-09/schema",
+    "2020-12": "https://json-schema.org/draft/2020-12/schema",
+}
+"""The URI by which `jsonschema` and `referencing` know each draft."""
 QUOTE = "x-quote"
 
 _DATA = {"const", "default", "enum", "example", "examples", "dependentRequired"}
@@ -68,7 +76,7 @@ def read_schema(text: str) -> Schema:
         raise BadRequest(f"The schema isn't valid JSON: {error}.") from None
     if not isinstance(root, dict | bool):
         raise BadRequest("A schema must be a JSON object or a boolean.")
-    declared, found = declared_draft(root), [each for _, each in subschemas(root)]
+    declared, found = _declared_draft(root), [each for _, each in subschemas(root)]
     for subschema in found:
         _respell(subschema, declared)
     by_pydantic = pydantic_types.is_pydantics(root, found)
@@ -85,9 +93,9 @@ def read_schema(text: str) -> Schema:
     return Schema(root, "2019-09" if older and declared == "2020-12" else declared)
 
 
-def declared_draft(root: Any) -> str:
+def _declared_draft(root: Any) -> str:
     uri = str(root.get("$schema")) if isinstance(root, dict) else ""
-    return next((name for name in DRAFTS if name in uri), DRAFTS[-1])
+    return next((name for name in DRAFTS if name in uri), "2020-12")
 
 
 def subschemas(value: Any, pointer: str = "") -> Iterator[tuple[str, dict[str, Any]]]:

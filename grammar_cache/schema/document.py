@@ -6,13 +6,14 @@ from decimal import Decimal
 from typing import Any
 
 from referencing import Registry
-from referencing import jsonschema as drafts
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import specification_with
 
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.patterns.languages import read_pattern
 from endstop.grammar_cache.patterns.syntax import PatternError
 from endstop.grammar_cache.schema.dialect import (
+    DRAFTS,
     QUOTE,
     Number,
     pointer_step,
@@ -25,14 +26,6 @@ from endstop.grammar_cache.schema.implied import IMPLIED
 TYPES = ("null", "boolean", "string", "number", "integer", "array", "object")
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
-_DRAFTS = {
-    "draft-03": drafts.DRAFT4,
-    "draft-04": drafts.DRAFT4,
-    "draft-06": drafts.DRAFT6,
-    "draft-07": drafts.DRAFT7,
-    "2019-09": drafts.DRAFT201909,
-    "2020-12": drafts.DRAFT202012,
-}
 Test = Callable[[Any], bool]
 
 
@@ -121,13 +114,14 @@ class Subschema:
 class Document:
     def __init__(self, text: str) -> None:
         self._schema = read_schema(text)
-        self._root, self._draft = self._schema.root, _DRAFTS[self._schema.draft]
+        self._root, self._draft = self._schema.root, specification_with(DRAFTS[self._schema.draft])
         self._pointers = dict(_pointers(self._root, ""))
-        self._written = {id(schema) for _, schema in subschemas(self._root)}
+        written = [schema for _, schema in subschemas(self._root)]
+        self._written = set(map(id, written))
         self._visited: dict[int, Subschema] = {}
         self.has_unevaluated = any(
             schema.get(keyword, True) is not True
-            for _, schema in subschemas(self._root)
+            for schema in written
             for keyword in ("unevaluatedItems", "unevaluatedProperties")
         )
         self._never = Subschema({"enum": []}, (), "", None)
@@ -150,11 +144,9 @@ class Document:
         try:
             found = subschema.resolver.lookup(target)
         except (Unresolvable, ValueError, TypeError, AttributeError):
-            problem = (
-                "points to nothing in the schema"
-                if target.startswith("#")
-                else "is remote, and is never fetched"
-            )
+            problem = "points to nothing in the schema"
+            if not target.startswith("#"):
+                problem = "is remote, and is never fetched"
             raise BadRequest(f"The reference {target!r} at {where} {problem}.") from None
         if not _schema(found.contents):
             raise BadRequest(f"The reference {target!r} at {where} isn't to a schema.")
@@ -210,11 +202,9 @@ def _pointers(value: Any, pointer: str, is_implied: bool = False) -> Iterator[tu
     """All that a schema implies has that schema's pointer."""
     if isinstance(value, dict):
         yield id(value), pointer
-    for step, inner in (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value if isinstance(value, list) else ())
-    ):
+    elif not isinstance(value, list):
+        return
+    for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
         if is_implied or step == IMPLIED:
             yield from _pointers(inner, pointer, True)
         elif isinstance(inner, dict | list):

@@ -35,11 +35,7 @@ _KEYWORDS_OF = {
 def own_cases(subschema: Subschema, node_of: NodeOf) -> list[Case]:
     stated = subschema.keywords.get("type", TYPES)
     types = [stated] if isinstance(stated, str) else list(dict.fromkeys(stated))
-    hinted = [
-        name
-        for name, keywords in _KEYWORDS_OF.items()
-        if not keywords.isdisjoint(subschema.keywords)
-    ]
+    hinted = [name for name, own in _KEYWORDS_OF.items() if not own.isdisjoint(subschema.keywords)]
     cases = []
     for name in types:
         if name == "integer" and "number" in types:
@@ -47,13 +43,11 @@ def own_cases(subschema: Subschema, node_of: NodeOf) -> list[Case]:
         named = "type" in subschema.keywords or name in hinted
         intent = Intent.NAMED if named else Intent.INCIDENTAL if hinted else Intent.NONE
         case = Case(_form(name, subschema, node_of), intent)
-        sources = {"string": "pattern", "object": "patternProperties"}.get(name, "")
-        found = subschema.keywords.get(sources, ())
-        if any(
-            read_pattern(p, anchored=False).loose
-            for p in ([found] if isinstance(found, str) else found)
-        ):
-            case = case.loosening(subschema.origin(sources))
+        keyword = {"string": "pattern", "object": "patternProperties"}.get(name, "")
+        found = subschema.keywords.get(keyword, ())
+        sources = [found] if isinstance(found, str) else found
+        if any(read_pattern(source, anchored=False).loose for source in sources):
+            case = case.loosening(subschema.origin(keyword))
         cases.append(case)
     return cases
 

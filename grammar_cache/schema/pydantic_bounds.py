@@ -15,6 +15,7 @@ from endstop.grammar_cache.schema.implied import IMPLIED, Json, imply, listed, p
 
 NUMERIC = BOUNDS | {"multiple_of": "multipleOf"}
 DIGIT_LIMITS = ("max_digits", "decimal_places")
+LIMIT_KEYWORDS = (*NUMERIC, *DIGIT_LIMITS)
 _MOST_DIGITS = 100
 NUMERAL = re.compile(r"-?\d{1,100}(\.\d{1,100})?([eE][+-]?\d\d?)?")
 _WHOLE = r"-?(?:0|[1-9]\d*)"
@@ -52,9 +53,8 @@ def read_keys(root: Any, schema: Json) -> None:
     members = [keys["const"]] if "const" in keys else keys.get("enum")
     if isinstance(members, list):
         if members and all(isinstance(each, int | Decimal) for each in members):
-            spelled = [
-                str(each) if isinstance(each, Decimal) else json.dumps(each) for each in members
-            ]
+            # A boolean is an `int` too, and JSON writes it in lower case.
+            spelled = [json.dumps(m) if isinstance(m, bool) else str(m) for m in members]
             schema["propertyNames"] = {"enum": spelled}
     elif keys.get("type") == "boolean":
         schema["propertyNames"] = {"enum": ["true", "false"]}
@@ -65,12 +65,9 @@ def read_keys(root: Any, schema: Json) -> None:
 
 def _number(value: Any) -> Decimal | None:
     """Pydantic writes a `Decimal` as a string."""
-    is_number = isinstance(value, int | Decimal) and not isinstance(value, bool)
-    return (
-        Decimal(value)
-        if is_number or (isinstance(value, str) and NUMERAL.fullmatch(value))
-        else None
-    )
+    if isinstance(value, str):
+        return Decimal(value) if NUMERAL.fullmatch(value) else None
+    return Decimal(value) if isinstance(value, int | Decimal) and type(value) is not bool else None
 
 
 def _read_temporal_bound(schema: Json, name: str, bound: str) -> None:

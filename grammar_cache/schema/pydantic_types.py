@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from endstop.grammar_cache.schema.implied import Json, imply, listed, properties_of
-from endstop.grammar_cache.schema.pydantic_bounds import NUMERAL, NUMERIC
+from endstop.grammar_cache.schema.pydantic_bounds import LIMIT_KEYWORDS, NUMERAL, NUMERIC
 
 HTTP_URL_LENGTH = 2083
 """Only this `maxLength` tells an `HttpUrl` from any other URL."""
@@ -27,7 +27,7 @@ def _is_titled(field: Json) -> bool:
     return "title" in field or any("$ref" in arm for arm in arms)
 
 
-def evident_decimal(schema: Json) -> Json | None:
+def _evident_decimal(schema: Json) -> Json | None:
     """The string of a union that is a `Decimal`, if anything tells it from `float | str`.
 
     Pydantic writes a Decimal's bounds as floats even when they are whole, and its default as text.
@@ -37,14 +37,12 @@ def evident_decimal(schema: Json) -> Json | None:
         return None
     bounds = [arms[0][keyword] for keyword in NUMERIC.values() if keyword in arms[0]]
     has_floats = bounds and all(isinstance(bound, Decimal) for bound in bounds)
-    default = schema.get("default")
-    return (
-        arms[1] if has_floats or (isinstance(default, str) and NUMERAL.fullmatch(default)) else None
-    )
+    has_text_default = isinstance(text := schema.get("default"), str) and NUMERAL.fullmatch(text)
+    return arms[1] if has_floats or has_text_default else None
 
 
 def read_types(schema: Json) -> None:
-    if string := evident_decimal(schema):
+    if string := _evident_decimal(schema):
         string["format"] = "decimal"
     match schema.get("format"):
         case "date-time" | "time" as name:
@@ -63,3 +61,25 @@ def read_types(schema: Json) -> None:
     patterns = schema.get("patternProperties")
     if isinstance(patterns, dict) and len(patterns) == 1 and "properties" not in schema:
         imply(schema, "patternProperties", {"propertyNames": {"pattern": next(iter(patterns))}})
+
+
+def ambiguity(schema: Json) -> str | None:
+    """A warning, if Pydantic writes this same schema for types that accept different values."""
+    form, has_pattern = schema.get("format"), "pattern" in schema
+    arms = listed(schema, "anyOf")
+    has_number = any(arm.get("type") == "number" for arm in arms)
+    is_decimal = _evident_decimal(schema) or schema.keys() & LIMIT_KEYWORDS
+    if has_number and {"type": "string"} in arms and not is_decimal:
+        allows, kind = "any string", "a `Decimal`"
+    elif form in ("date-time", "time") and not has_pattern:
+        allows, kind = "a time with a zone or without", "aware or naive, or has bounds"
+    elif form == "uri" and not has_pattern and schema.get("maxLength") != HTTP_URL_LENGTH:
+        allows, kind = "any scheme", "a URL with certain schemes"
+    elif "additionalProperties" in schema and not schema.keys() & {"properties", "propertyNames"}:
+        allows, kind = "any key", "a dict whose keys aren't `str`"
+    else:
+        return None
+    return (
+        f"Pydantic's schema allows {allows} here. If the field is {kind}, its class may refuse a "
+        "reply. Send `model_json_schema(schema_generator=endstop.FullSchema)`."
+    )

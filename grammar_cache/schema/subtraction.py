@@ -24,41 +24,34 @@ from endstop.grammar_cache.schema.forms import (
 
 
 @dataclass(frozen=True)
-class Difference:
-    pieces: list[Form]
-    whole: bool = True
-    """False if the pieces cover only part of the difference, since no form describes the rest."""
-
-
-@dataclass(frozen=True)
 class Subtraction:
     origin: Origin
     is_empty: Callable[[Node], bool]
 
-    def __call__(self, a: Form, b: Form) -> Difference:
-        """The values of `a` that aren't in `b`, as pieces that may overlap or be empty."""
+    def __call__(self, a: Form, b: Form) -> list[Form] | None:
+        """The values of `a` that aren't in `b`, as pieces that may overlap or be empty.
+
+        Returns None if forms can't describe the whole difference.
+        """
         match a, b:
             case Values(), _:
                 texts = a.texts - forms.allowed(a, b)
-                return Difference([replace(a, texts=texts)] if texts else [])
+                return [replace(a, texts=texts)] if texts else []
             case Strings(), Values():
                 unwanted = ex.words(map(json.loads, forms.allowed(b, a)))
-                return Difference([replace(a, language=ex.both(a.language, ex.negate(unwanted)))])
+                return [replace(a, language=ex.both(a.language, ex.negate(unwanted)))]
             case Strings(), Strings():
                 mismatched = replace(a, language=ex.both(a.language, ex.negate(b.language)))
-                return Difference(
-                    [mismatched, *(replace(a, count=a.count & c) for c in b.count.outside())]
-                )
+                return [mismatched, *(replace(a, count=a.count & c) for c in b.count.outside())]
             case Numbers(), Values():
-                holes = map(Fraction, forms.allowed(b, a))
-                return Difference([replace(a, holes=a.holes.union(holes))])
+                return [replace(a, holes=a.holes.union(map(Fraction, forms.allowed(b, a))))]
             case Numbers(), Numbers():
                 return self._numbers(a, b)
             case Arrays(), Arrays():
                 return self._arrays(a, b)
             case Objects(), Objects():
                 return self._objects(a, b)
-        return Difference([a])
+        return [a]
 
     def _breaking(self, mine: Node, theirs: Node) -> Node | None:
         """The values that `mine` allows and `theirs` refuses, or None if there are none."""
@@ -67,7 +60,7 @@ class Subtraction:
         node = joined(mine, (Excluding(theirs, self.origin),))
         return None if self.is_empty(node) else node
 
-    def _numbers(self, a: Numbers, b: Numbers) -> Difference:
+    def _numbers(self, a: Numbers, b: Numbers) -> list[Form]:
         outside = []
         if b.low:
             outside.append(Numbers(high=(b.low[0], b.low[1] - 1)))
@@ -77,9 +70,12 @@ class Subtraction:
             outside.append(Numbers(avoided_steps=frozenset({(b.step, self.origin)})))
         outside += (Numbers(step=step, step_origin=origin) for step, origin in b.avoided_steps)
         outside += (Numbers((hole, 0), (hole, 0)) for hole in sorted(b.holes))
-        return Difference([piece for other in outside if (piece := forms.meet(a, other))])
+        return [piece for other in outside if (piece := forms.meet(a, other))]
 
-    def _arrays(self, a: Arrays, b: Arrays) -> Difference:
+    def _arrays(self, a: Arrays, b: Arrays) -> list[Form] | None:
+        def containing(node: Node, count: Count) -> Arrays:
+            return replace(a, contains=(*a.contains, forms.Contains(node, count, self.origin)))
+
         pieces: list[Form] = [replace(a, count=a.count & count) for count in b.count.outside()]
         width = max(len(a.prefix), len(b.prefix))
         items = tuple(map(a.item, range(width)))
@@ -88,24 +84,17 @@ class Subtraction:
                 prefix = (*items[:index], node, *items[index + 1 :])
                 pieces.append(replace(a, prefix=prefix, count=a.count & Count(index + 1)))
         for wanted in b.contains:
-            for count in wanted.count.outside():
-                pieces.append(
-                    replace(
-                        a, contains=(*a.contains, forms.Contains(wanted.node, count, self.origin))
-                    )
-                )
+            pieces += (containing(wanted.node, count) for count in wanted.count.outside())
         whole = bool(a.unique or not b.unique)
         if node := self._breaking(a.item(width), b.item(width)):
             if width or self.is_empty(joined(a.item(width), b.item(width))):
                 whole = whole and self.is_empty(joined(a.item(width), b.item(width)))
                 pieces.append(replace(a, prefix=(*items, node), count=a.count & Count(width + 1)))
             else:
-                pieces.append(
-                    replace(a, contains=(*a.contains, forms.Contains(node, Count(1), self.origin)))
-                )
-        return Difference(pieces, whole)
+                pieces.append(containing(node, Count(1)))
+        return pieces if whole else None
 
-    def _objects(self, a: Objects, b: Objects) -> Difference:
+    def _objects(self, a: Objects, b: Objects) -> list[Form] | None:
         pieces: list[Form] = [
             a.with_member(name, NEVER) for name in b.required if name not in a.required
         ]
@@ -118,4 +107,4 @@ class Subtraction:
         ]
         closed = not a.patterns and a.value_matching(frozenset()) == NEVER
         restricts_others = b.patterns or b.value_matching(frozenset())
-        return Difference(pieces, whole=not b.keys and (closed or not restricts_others))
+        return pieces if not b.keys and (closed or not restricts_others) else None

@@ -102,9 +102,7 @@ class Walk:
     def _resolve(self, node: Node, narrow: bool) -> list[Case]:
         cases = _EVERYTHING
         for term in node:
-            where = (
-                Origin(term.pointer, "allOf") if isinstance(term, Subschema) else Origin("", "enum")
-            )
+            where = term.origin("allOf") if isinstance(term, Subschema) else Origin("", "enum")
             cases = self._meet(cases, self._term(term), where)
         if narrow:
             cases = narrowed(cases, self._is_empty_form)
@@ -134,11 +132,10 @@ class Walk:
             return [case.loosening(origin)]
         if self._is_empty_form(shared):
             return [case]
-        difference = Subtraction(origin, self.is_empty)(case.form, unwanted.form)
-        if unwanted.loosened or not difference.whole:
+        pieces = Subtraction(origin, self.is_empty)(case.form, unwanted.form)
+        if unwanted.loosened or pieces is None:
             return [case.loosening(origin)]
-        kept = (form for form in difference.pieces if not self._is_empty_form(form))
-        return [replace(case, form=form) for form in kept]
+        return [replace(case, form=form) for form in pieces if not self._is_empty_form(form)]
 
     def _term(self, term: Term) -> list[Case]:
         match term:
@@ -210,21 +207,16 @@ class Walk:
             ):
                 yield keyword, _without_gates(self._conditional(subschema))
             elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
-                yield from (
-                    (keyword, self._dependent(subschema, origin, *pair)) for pair in value.items()
-                )
+                for name, needs in value.items():
+                    yield keyword, self._dependent(subschema, origin, name, needs)
 
     def _inside(self, parent: Subschema, schema: Any) -> list[Case]:
         return self._term(self._document.inside(parent, schema))
 
     def _branch(self, parent: Subschema, schema: Any) -> list[Case]:
         """A branch of a union fixes the order only of the keys that it lists itself."""
-        return [
-            replace(case, form=replace(form, gates=form.gates.intersection(form.listed)))
-            if isinstance(form := case.form, Objects)
-            else case
-            for case in self._inside(parent, schema)
-        ]
+        cases = self._inside(parent, schema)
+        return _map_objects(cases, lambda f: replace(f, gates=f.gates.intersection(f.listed)))
 
     def _any_of(self, branches: list[list[Case]], origin: Origin) -> list[Case]:
         cases = [case for branch in branches for case in branch]
@@ -246,10 +238,9 @@ class Walk:
             for schema in schemas
         ]
         for index, schema in enumerate(schemas):
+            others = (*branches[:index], *branches[index + 1 :])
             for case in self._branch(subschema, schema):
-                yield replace(
-                    case, excluded=(*case.excluded, *branches[:index], *branches[index + 1 :])
-                )
+                yield replace(case, excluded=case.excluded + others)
 
     def _conditional(self, subschema: Subschema) -> list[Case]:
         keywords, origin = subschema.keywords, subschema.origin("if")
@@ -266,23 +257,16 @@ class Walk:
         else:
             needed = _without_gates(self._inside(subschema, needs))
             present = self._meet([Case(Objects(required=(name,)))], needed, origin)
-        absent = Case(Objects().with_member(name, NEVER))
-        return [
-            *(case for case in _EVERYTHING if not isinstance(case.form, Objects)),
-            absent,
-            *present,
-        ]
+        other_types = (case for case in _EVERYTHING if not isinstance(case.form, Objects))
+        return [*other_types, Case(Objects().with_member(name, NEVER)), *present]
 
     def _unevaluated(self, subschema: Subschema, form: Form) -> Form:
         keywords = subschema.keywords
-        if (
-            isinstance(form, Objects)
-            and "unevaluatedProperties" in keywords
-            and not form.constrains_other_keys
-        ):
-            return form.with_others(
-                self._node(subschema, keywords["unevaluatedProperties"]), form.listed
-            )
+        if isinstance(form, Objects) and "unevaluatedProperties" in keywords:
+            if form.constrains_other_keys:
+                return form
+            other = self._node(subschema, keywords["unevaluatedProperties"])
+            return form.with_others(other, form.listed)
         if isinstance(form, Arrays) and "unevaluatedItems" in keywords and form.rest is None:
             rest = self._node(subschema, keywords["unevaluatedItems"])
             if form.contains:
@@ -310,28 +294,19 @@ class Walk:
         return list(met)
 
 
+def _map_objects(cases: list[Case], change: Callable[[Objects], Objects]) -> list[Case]:
+    return [replace(c, form=change(c.form)) if isinstance(c.form, Objects) else c for c in cases]
+
+
 def _as_test(cases: list[Case]) -> list[Case]:
     """A schema that only tests a value names no types or properties for narrowing."""
-    return [
-        replace(
-            case,
-            intent=Intent.NONE,
-            form=replace(case.form, lists_properties=False)
-            if isinstance(case.form, Objects)
-            else case.form,
-        )
-        for case in cases
-    ]
+    cases = _map_objects(cases, lambda form: replace(form, lists_properties=False))
+    return [replace(case, intent=Intent.NONE) for case in cases]
 
 
 def _without_gates(cases: list[Case]) -> list[Case]:
     """A key that is required only on a condition may come anywhere, as an optional one may."""
-    return [
-        replace(case, form=replace(case.form, gates=frozenset()))
-        if isinstance(case.form, Objects)
-        else case
-        for case in cases
-    ]
+    return _map_objects(cases, lambda form: replace(form, gates=frozenset()))
 
 
 def _listing_keys(case: Case, others: list[Case]) -> Case:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date
 from functools import lru_cache
 from itertools import islice
@@ -163,8 +164,6 @@ def _standard(year: str, month: int, day: int) -> tuple[str, ...]:
     if len(year) == 2:
         years = [2000 + number] * (number < 69) + [1900 + number] * (number >= 30)
     for each in years:
-        try:
+        with suppress(ValueError):
             found.append(date(each, month, day).isoformat())
-        except ValueError:
-            continue
     return tuple(found)

@@ -1,6 +1,7 @@
 """The one form in which a source's text, numbers and dates are searched."""
 
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -27,6 +28,10 @@ class Index(ABC):
         self.text = text
         self.codes = code_points(text)
         self.is_end = is_end
+        self._twins: Offsets | None = None
+        """Each offset's twin, or the offset itself if it has none. None if no offset has one."""
+        self._changes = array("i")
+        """The end of each piece that has two spellings, in both."""
         self.all_starts: Offsets = np.flatnonzero(is_start).astype(np.int32)
 
     @cached_property
@@ -76,14 +81,23 @@ class Index(ABC):
 
     def with_twins(self, offsets: list[int]) -> tuple[int, ...]:
         """An offset's twin is the same point of the source, in the text's other spelling."""
-        return tuple(offsets)
+        if self._twins is None:
+            return tuple(offsets)
+        return tuple(sorted({*offsets, *map(self._twins.data.__getitem__, offsets)}))
 
     def many_with_twins(self, offsets: Offsets) -> Offsets:
-        return offsets
+        if self._twins is None:
+            return offsets
+        # They are a few runs that are each in order, which a stable sort merges in linear time.
+        both = np.sort(np.concatenate([offsets, self._twins[offsets]]), kind="stable")
+        return both.compress(np.append(True, both[1:] != both[:-1]))
 
     def crossings(self, start: int, end: int) -> Iterable[tuple[int, int]]:
         """Each end of a piece with two spellings, past `start` and up to `end`, with its twin."""
-        return ()
+        if (twins := self._twins) is None:
+            return ()
+        found = self._changes[bisect_right(self._changes, start) : bisect_right(self._changes, end)]
+        return [(at, twins.data[at]) for at in found]
 
 
 class Table(Index):

@@ -1,7 +1,6 @@
 """The runs of words in a source, each of which may be written as it stands or more plainly."""
 
 from array import array
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -54,10 +53,6 @@ class TextIndex(Index):
             changes.extend((start, end, len(plain)))
             done = end
         self._folded_length, self._source_at = len(source), 0
-        self._twins: Offsets | None = None
-        """An offset with no twin, inside a piece, is its own."""
-        self._changes = array("i")
-        """The end of each piece that has two spellings, in both."""
         if not changes:
             super().__init__(source, is_start, is_end)
             return
@@ -65,14 +60,14 @@ class TextIndex(Index):
         self._folded_length = self._source_at = len(plain)
         changed = np.array(changes).reshape(-1, 3)
         verbatim, in_plain = _shared_points(len(source), changed)
-        self._twins = np.arange(len(plain) + len(source), dtype=np.int32)
-        self._twins[in_plain], self._twins[verbatim + len(plain)] = verbatim + len(plain), in_plain
-        ends = changed[:, 1] + len(plain)
-        self._changes.frombytes(self._twins[ends].tobytes() + ends.tobytes())
-        both = np.zeros((2, len(self._twins)), bool)
+        twins = np.arange(len(plain) + len(source), dtype=np.int32)
+        twins[in_plain], twins[verbatim + len(plain)] = verbatim + len(plain), in_plain
+        both = np.zeros((2, len(twins)), bool)
         for flags, edges in zip(both, (is_start, is_end), strict=True):
             flags[in_plain] = flags[verbatim + len(plain)] = edges[verbatim]
         super().__init__(plain + source, *both)
+        self._twins, ends = twins, changed[:, 1] + len(plain)
+        self._changes.frombytes(twins[ends].tobytes() + ends.tobytes())
 
     @cached_property
     def starts(self) -> Offsets:
@@ -117,23 +112,6 @@ class TextIndex(Index):
     def spellings(self, key: str) -> Iterable[str]:
         at, places = self._source_at, islice(self.places(key), _FEW_PLACES)
         return {key, *(self.text[at + start : at + end] for start, end in places)}
-
-    def with_twins(self, offsets: list[int]) -> tuple[int, ...]:
-        if self._twins is None:
-            return tuple(offsets)
-        return tuple(sorted({*offsets, *map(self._twins.data.__getitem__, offsets)}))
-
-    def many_with_twins(self, offsets: Offsets) -> Offsets:
-        if self._twins is None:
-            return offsets
-        # They are a few runs that are each in order, which a stable sort merges in linear time.
-        both = np.sort(np.concatenate([offsets, self._twins[offsets]]), kind="stable")
-        return both.compress(np.append(True, both[1:] != both[:-1]))
-
-    def crossings(self, start: int, end: int) -> Iterable[tuple[int, int]]:
-        changes, twins = self._changes, self._twins
-        found = changes[bisect_right(changes, start) : bisect_right(changes, end)]
-        return () if twins is None else [(at, twins.data[at]) for at in found]
 
     def _in_source(self, offset: int) -> int:
         return offset if self._twins is None else int(self._twins[offset]) - self._source_at

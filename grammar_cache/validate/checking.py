@@ -14,9 +14,9 @@ from endstop.grammar_cache.patterns.syntax import PatternError
 from endstop.grammar_cache.schema.dialect import QUOTE, Double, Number, pointer_step, read_schema
 from endstop.grammar_cache.schema.formats import TEMPORAL
 from endstop.grammar_cache.source.index import CharSpan
-from endstop.grammar_cache.source.places import Field, Quote, field_of, take_places
-from endstop.grammar_cache.source.source import Source
-from endstop.grammar_cache.validate.validators import JsonObject, Validator
+from endstop.grammar_cache.source.places import Quote, field_of, take_places
+from endstop.grammar_cache.source.source import build_index
+from endstop.grammar_cache.validate.validators import Validator
 
 CharSpans = dict[str, CharSpan]
 """By the pointer of each value."""
@@ -30,6 +30,15 @@ class Violation:
     pointer: str
     """Where in the document, as a JSON pointer."""
     message: str
+
+
+class _JsonObject(dict[str, Any]):
+    """A JSON object that knows which of its keys came twice."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        last = {key: index for index, (key, _) in enumerate(pairs)}
+        self.repeated = [key for index, (key, _) in enumerate(pairs) if last[key] != index]
 
 
 def find_violation(schema: str, document: str) -> Violation | None:
@@ -62,7 +71,8 @@ def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpan
         steps[id(value)] = path
         return value
 
-    root, text = with_identity(_parse(document, Number), ()), Source(source)
+    root = with_identity(_parse(document, Number), ())
+    index_of = functools.cache(functools.partial(build_index, source))
     kinds, pointers = dict[int, str](), dict[int, str]()
     for value, pointer, subschema in _validator(schema).applied(root):
         if kind := TEMPORAL.get(str(subschema.get("format"))):
@@ -72,11 +82,12 @@ def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpan
     quotes: dict[int, Quote] = {}
 
     def is_quoted(value: Any) -> bool:
-        index = text.index(kinds.get(id(value), "text") if isinstance(value, str) else "number")
+        index = index_of(kinds.get(id(value), "text") if isinstance(value, str) else "number")
         spelling = str(value)
         if not any(index.spells(place, spelling) for place in index.places(index.key(spelling))):
             return False
-        field = _field(steps[id(value)], pointers.get(id(value), ""))
+        path = (None if isinstance(step, int) else step for step in steps[id(value)])
+        field = field_of(path, pointers.get(id(value), ""))
         quotes[id(value)] = Quote(field, index, spelling)
         return True
 
@@ -92,10 +103,6 @@ def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpan
     return {_pointer(steps[each]): span for each, span in places.items() if span}
 
 
-def _field(path: tuple[str | int, ...], schema_pointer: str) -> Field:
-    return field_of((None if isinstance(step, int) else step for step in path), schema_pointer)
-
-
 def _pointer(path: Iterable[str | int]) -> str:
     return "".join(f"/{pointer_step(str(step))}" for step in path)
 
@@ -105,7 +112,7 @@ def _repeated_key(root: Any) -> Violation | None:
     stack = [("", root)] if isinstance(root, dict | list) else []
     while stack:
         pointer, value = stack.pop()
-        if isinstance(value, JsonObject) and value.repeated:
+        if isinstance(value, _JsonObject) and value.repeated:
             return Violation("json", pointer, f"the key {value.repeated[0][:300]!r} comes twice")
         for step, child in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(child, dict | list):
@@ -139,7 +146,7 @@ def _validator(schema: str) -> Validator:
 
 def _parse(text: str, number: Callable[[str], Decimal]) -> Any:
     return json.loads(
-        text, parse_float=number, parse_constant=_refuse_constant, object_pairs_hook=JsonObject
+        text, parse_float=number, parse_constant=_refuse_constant, object_pairs_hook=_JsonObject
     )
 
 

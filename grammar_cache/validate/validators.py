@@ -11,27 +11,20 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-import jsonschema
 from jsonschema import ValidationError
+from jsonschema.validators import create, validator_for
 from referencing import Registry
 from referencing.jsonschema import lookup_recursive_ref
 
 from endstop.grammar_cache.patterns.matching import compile_pattern
-from endstop.grammar_cache.schema.dialect import QUOTE, Double, Schema, subschemas
+from endstop.grammar_cache.schema.dialect import DRAFTS, QUOTE, Double, Schema, subschemas
 from endstop.grammar_cache.schema.implied import IMPLIED
 from endstop.grammar_cache.validate.format_checks import FORMAT_CHECKS
 
 Errors = Iterator[ValidationError]
 Keyword = Callable[[Any, Any, Any, Any], Errors]
 
-_DRAFTS: dict[str, Any] = {
-    "draft-03": jsonschema.Draft4Validator,
-    "draft-04": jsonschema.Draft4Validator,
-    "draft-06": jsonschema.Draft6Validator,
-    "draft-07": jsonschema.Draft7Validator,
-    "2019-09": jsonschema.Draft201909Validator,
-    "2020-12": jsonschema.Draft202012Validator,
-}
+_DRAFTS: dict[str, Any] = {name: validator_for({"$schema": uri}) for name, uri in DRAFTS.items()}
 _STOCK = {name: keyword for d in _DRAFTS.values() for name, keyword in d.VALIDATORS.items()}
 
 _verdicts: ContextVar[dict[tuple[int, int], bool] | None] = ContextVar("verdicts")
@@ -40,24 +33,15 @@ _is_quoted: ContextVar[Callable[[Any], bool] | None] = ContextVar("is_quoted")
 _applied: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("applied", default=None)
 
 
-class JsonObject(dict[str, Any]):
-    """A JSON object that knows which of its keys came twice."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        last = {key: index for index, (key, _) in enumerate(pairs)}
-        self.repeated = [key for index, (key, _) in enumerate(pairs) if last[key] != index]
-
-
 class Validator:
     """Its registry is empty, so it fetches nothing."""
 
     def __init__(self, schema: Schema) -> None:
-        found = [subschema for _, subschema in subschemas(schema.root)]
-        self._pointers = {id(subschema): where for where, subschema in subschemas(schema.root)}
-        for subschema in found:
+        found = list(subschemas(schema.root))
+        self._pointers = {id(subschema): where for where, subschema in found}
+        for _, subschema in found:
             subschema.pop("$schema", None)  # The library would switch to its stock validator.
-        self._is_dynamic = any("$dynamicRef" in each or "$recursiveRef" in each for each in found)
+        self._is_dynamic = any("$dynamicRef" in s or "$recursiveRef" in s for _, s in found)
         self._validator = _validator_class(schema.draft)(schema.root, registry=Registry())
 
     def errors(self, value: Any, is_quoted: Callable[[Any], bool] | None) -> Errors:
@@ -86,7 +70,7 @@ def _validator_class(draft: str) -> Any:
     types = stock.TYPE_CHECKER
     if types.is_type(1.0, "integer"):
         types = types.redefine("integer", _is_whole)
-    return jsonschema.validators.create(
+    return create(
         stock.META_SCHEMA,
         {name: _unless_nullable(keyword) for name, keyword in keywords.items()},
         type_checker=types,
@@ -150,9 +134,8 @@ def _bounds(inclusive: str, exclusive: str) -> dict[str, Keyword]:
     old, new = _DRAFTS["draft-04"].VALIDATORS, _DRAFTS["2020-12"].VALIDATORS
 
     def inclusive_bound(validator: Any, bound: Any, value: Any, schema: Any) -> Errors:
-        yield from old[inclusive](
-            validator, bound, value, {exclusive: schema.get(exclusive) is True}
-        )
+        flag = {exclusive: schema.get(exclusive) is True}
+        yield from old[inclusive](validator, bound, value, flag)
 
     def exclusive_bound(validator: Any, bound: Any, value: Any, schema: Any) -> Errors:
         if not isinstance(bound, bool):
@@ -162,10 +145,8 @@ def _bounds(inclusive: str, exclusive: str) -> dict[str, Keyword]:
 
 
 def _items(validator: Any, items: Any, value: Any, schema: Any) -> Errors:
-    if isinstance(items, list):
-        yield from _STOCK["prefixItems"](validator, items, value, schema)
-    else:
-        yield from _STOCK["items"](validator, items, value, schema)
+    keyword = "prefixItems" if isinstance(items, list) else "items"
+    yield from _STOCK[keyword](validator, items, value, schema)
 
 
 def _additional_items(validator: Any, subschema: Any, value: Any, schema: Any) -> Errors:
