@@ -15,8 +15,8 @@ from endstop.grammar_cache.language.notation import (
 )
 from endstop.grammar_cache.language.ranges import Ranges
 
-_MOST_LEXEME_STATES = 150
-_MOST_REPEATS = 1000  # llama.cpp refuses counts near 2,000.
+_MAX_LEXEME_STATES = 150
+_MAX_REPEATS = 1000  # llama.cpp refuses counts near 2,000.
 
 
 def literal(text: str) -> str:
@@ -66,11 +66,11 @@ class Portable:
             case ex.Ref():
                 return f"r{expr.rule}"
             case ex.Lexeme():
-                return self._machine(expr, _MOST_LEXEME_STATES)
+                return self._machine(expr, _MAX_LEXEME_STATES)
             case ex.Repeat() if (count := max(expr.least, expr.most or 0)) > 1:
-                if count > _MOST_REPEATS and not self._keep_counts:
+                if count > _MAX_REPEATS and not self._keep_counts:
                     self.loosened = True
-                    expr = ex.Repeat(expr.item, min(expr.least, _MOST_REPEATS), None)
+                    expr = ex.Repeat(expr.item, min(expr.least, _MAX_REPEATS), None)
                 # llama.cpp multiplies a count by the size of a group, but not of a rule.
                 return f"({self._writer.name(expr.item)}{quantifier(expr)})"
             case ex.And() | ex.Not():

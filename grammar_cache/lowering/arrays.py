@@ -11,7 +11,7 @@ from endstop.grammar_cache.lowering.lists import MAX_STATES, Lists
 from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.forms import Arrays, Node
 
-_MOST_COUPLED_ITEMS = 16
+_MAX_COUPLED_ITEMS = 16
 """A coupled list's masks allow only what a search can finish, and in a longer list that search
 gives up on valid values. There, each item is only kept from repeating an earlier one."""
 
@@ -39,7 +39,7 @@ def items(form: Arrays, lists: Lists, value: Callable[[Node], Expr], quoting: bo
                 yield lists.series(ex.cat(item, lists.gap), count), None
         elif form.count.reaches(index + 1):
             for choices in product(*map(_hit_or_miss, form.contains, hits)):
-                node = forms.joined(form.item(index), *(node for node, _ in choices))
+                node = forms.all_of(form.item(index), *(node for node, _ in choices))
                 after = (min(index + 1, horizon), *(n for _, n in choices))
                 yield ex.cat(value(node), after_item), after
 
@@ -54,7 +54,7 @@ def items(form: Arrays, lists: Lists, value: Callable[[Node], Expr], quoting: bo
     demanding = form.count.least > 1 or any(wanted.count.least for wanted in form.contains)
     # Whether a source has enough to quote isn't known until a request brings one.
     differ = bool(form.prefix or form.contains) or quoting
-    if differ and form.count.least > _MOST_COUPLED_ITEMS:
+    if differ and form.count.least > _MAX_COUPLED_ITEMS:
         return lists.without_repeats(inside, demanding=False)
     return lists.without_repeats(inside, demanding, coupled=demanding and differ)
 

@@ -17,9 +17,9 @@ from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
 from endstop.grammar_cache.language.notation import Inexpressible
 
 MAX_STATES = 6000
-_MOST_STATES_WHEN_LONG = 400
+_MAX_STATES_WHEN_LONG = 400
 """xgrammar's memory grows with the square of a long chain of states."""
-_MOST_LOOPED = 9
+_MAX_LOOPED = 9
 """The expression for a loop over more remainders than this is too large."""
 ZEROS, DIGITS = ex.repeat(COUNTED_ZERO), ex.repeat(COUNTED_DIGIT)
 POINT = ex.text(".")
@@ -184,8 +184,8 @@ class Multiples:
         # The digits that a long lower bound needs are never cut off.
         own = least + _SPARE_DIGITS if least >= MOST_DIGITS - _SPARE_DIGITS else least
         length = own if most is None else most
-        limit = MAX_STATES if length <= _SPARE_DIGITS else _MOST_STATES_WHEN_LONG
-        if (cycle > 1 and cycle * length > limit) or (most is None and cycle > _MOST_LOOPED):
+        limit = MAX_STATES if length <= _SPARE_DIGITS else _MAX_STATES_WHEN_LONG
+        if (cycle > 1 and cycle * length > limit) or (most is None and cycle > _MAX_LOOPED):
             raise Inexpressible
         ends = [
             self.run(count, 0, 10**count - 1, residue)

@@ -12,7 +12,7 @@ from endstop.grammar_cache.language.digits import COUNTED_DIGIT
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.notation import Inexpressible
 from endstop.grammar_cache.lowering.digit_runs import ZEROS, Multiples, decimals, places_of
-from endstop.grammar_cache.schema.forms import Bound, Numbers, Values, is_number, meet
+from endstop.grammar_cache.schema.forms import Bound, Numbers, Values, intersect, is_number
 
 _TINIEST = Fraction(1, 10**323)
 _LONG = Fraction(10**20)
@@ -46,7 +46,7 @@ def loosened_numerals(form: Numbers) -> Expr:
     """For a step that needs too many states. It holds for short numbers alone, or for none."""
 
     def within(form: Numbers, low: Bound | None, high: Bound | None) -> Expr:
-        part = meet(form, Numbers(low, high))
+        part = intersect(form, Numbers(low, high))
         assert isinstance(part, Numbers)
         return numerals(part)
 

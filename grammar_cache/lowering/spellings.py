@@ -10,7 +10,7 @@ from endstop.grammar_cache.language.expressions import ANY_TEXT, Expr
 from endstop.grammar_cache.lowering.numerals import literals
 from endstop.grammar_cache.lowering.quotes import string_run
 from endstop.grammar_cache.patterns.languages import language_of
-from endstop.grammar_cache.schema.forms import Strings, Values, spelled
+from endstop.grammar_cache.schema.forms import Strings, Values, canonical_json
 
 _BARE_KEY = language_of(r"[^:,{}\[\]<\n]+")
 _QUOTE = ex.text('"')
@@ -60,7 +60,7 @@ class JsonSpelling:
     def key(self, key: str | Expr) -> Expr:
         """`key` is a listed key, or a language of other keys."""
         if isinstance(key, str):
-            return ex.text(spelled(key))
+            return ex.text(canonical_json(key))
         return ex.lexeme(self.string(Strings(key)))
 
 

@@ -13,12 +13,12 @@ from endstop.grammar_cache.language.builder import RuleBuilder
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.notation import Inexpressible, with_fewer_intersections
 from endstop.grammar_cache.lowering.arrays import items
+from endstop.grammar_cache.lowering.key_order import discriminators_first
 from endstop.grammar_cache.lowering.lists import Lists
 from endstop.grammar_cache.lowering.numerals import loosened_numerals, numerals
 from endstop.grammar_cache.lowering.objects import MemberGrammar, Members
 from endstop.grammar_cache.lowering.quotes import by_type, number_run
 from endstop.grammar_cache.lowering.spellings import JsonSpelling
-from endstop.grammar_cache.lowering.tags import with_early_tags
 from endstop.grammar_cache.schema.document import Origin, Subschema
 from endstop.grammar_cache.schema.forms import (
     Arrays,
@@ -109,7 +109,7 @@ class Lowering:
             forms = [part for form in forms for part in by_type(form)]
         elif self.has_quotes:
             forms = [replace(f, quote=None) if isinstance(f, Scalars) else f for f in forms]
-        return forms if self.style.ordered else with_early_tags(forms, self._walk.cases)
+        return forms if self.style.ordered else discriminators_first(forms, self._walk.cases)
 
     def locate_unsatisfiable(self, node: Node, automaton: Automaton) -> str:
         """The pointer and keywords of the innermost required value that is unsatisfiable."""

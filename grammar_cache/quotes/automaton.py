@@ -13,7 +13,7 @@ from endstop.grammar_cache.quotes.runs import BegunRun, Runs
 RunsByQuote = Mapping[tuple[Expr, QuoteRule], Runs]
 
 _ESCAPED = {escape(char): char for char in (*map(chr, range(32)), '"', "\\")}
-_MOST_COUNTED_BYTES = 2**18
+_MAX_COUNTED_BYTES = 2**18
 """One token must be able to pass a few states that each have a million cursors."""
 
 
@@ -31,10 +31,10 @@ class SourceAutomaton(Automaton):
         """The quotes that can read the next character."""
         return [part for part in self.first_parts(state) if isinstance(part, SourceRun)]
 
-    def spelled(self, run: SourceRun, ending: str) -> str:
+    def remaining_text(self, run: SourceRun, ending: str) -> str:
         """One of `Runs.endings`, as the reply writes it."""
         written = len(run.escape) if isinstance(run, BegunRun) else 0
-        return self.runs_of(run).spelled.spell(ending)[written:]
+        return self.runs_of(run).encoded.spell(ending)[written:]
 
     def _step_run(self, run: SourceRun, char: str) -> Expr:
         runs, written = self.runs_of(run), (run.escape if isinstance(run, BegunRun) else "") + char
@@ -46,12 +46,12 @@ class SourceAutomaton(Automaton):
             after = runs.escaping(run, written) if written[0] == "\\" else None
         if after is None:
             return NOTHING
-        self._count(min(8 * len(after.cursors) + len(after.text), _MOST_COUNTED_BYTES))
+        self._count(min(8 * len(after.cursors) + len(after.text), _MAX_COUNTED_BYTES))
         return after
 
     def _text_of_run(self, run: SourceRun) -> str | None:
         ending = next(self.runs_of(run).endings(run, short_first=True), None)
-        return ending and self.spelled(run, ending)
+        return ending and self.remaining_text(run, ending)
 
 
 def with_begun_runs(state: Expr, change: Callable[[BegunRun], Expr], others: bool = True) -> Expr:

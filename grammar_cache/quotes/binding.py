@@ -21,15 +21,15 @@ from endstop.grammar_cache.options import MIB
 from endstop.grammar_cache.quotes.automaton import RunsByQuote, SourceAutomaton
 from endstop.grammar_cache.quotes.guides import QuotingGuide, RetractingGuide
 from endstop.grammar_cache.quotes.lists import ListAutomaton, quoting_lists
-from endstop.grammar_cache.quotes.masking import SourcelessMasks, SourceMasks, remember
-from endstop.grammar_cache.quotes.searching import Search
+from endstop.grammar_cache.quotes.masking import SharedMasks, SourceMasks, remember
+from endstop.grammar_cache.quotes.searching import SourceSearch
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 
-_KEPT_SOURCES = 4
-_LONGEST_KEPT = 100_000
-_KEPT_VARIANTS = 16
-_MOST_MEMO_BYTES = 32 * MIB
-_MARKS = 0xF0000  # Private-use characters, which stand for quotes.
+_CACHED_SOURCES = 4
+_MAX_CACHED_LENGTH = 100_000
+_CACHED_VARIANTS = 16
+_MAX_MEMO_BYTES = 32 * MIB
+_PRIVATE_USE = 0xF0000  # Private-use characters, which stand for quotes.
 
 
 class QuotingGrammar(Grammar):
@@ -45,42 +45,42 @@ class QuotingGrammar(Grammar):
         self._lists = quoting_lists(quoting.rules)
         self._lock = threading.Lock()
         self._bound: dict[str, BoundGrammar] = {}
-        self._variants: dict[frozenset[Expr], SourcelessMasks] = {}
+        self._variants: dict[frozenset[Expr], SharedMasks] = {}
         """By the quotes that a source has no run for, and the lists that it has too few for."""
 
     @property
     def size_bytes(self) -> int:
         with self._lock:
-            kept: list[BoundGrammar | SourcelessMasks] = [*self._bound.values()]
+            kept: list[BoundGrammar | SharedMasks] = [*self._bound.values()]
             kept += self._variants.values()
         return super().size_bytes + sum(each.size_bytes for each in kept)
 
     def bind(self, source: str) -> "BoundGrammar":
         """It takes as long as the source is, so call it off the event loop and the step thread."""
         if (bound := self._bound.get(source)) is None:
-            search = Search(source, self.tokens.speller)
+            search = SourceSearch(source, self.tokens.speller)
             runs = {(quote.item, quote.rule): search.runs(quote) for quote in self._quotes}
             absent = self._absent(runs)
             variant = self._variants.get(absent) or self._variant(absent, runs)
             bound = BoundGrammar(self, variant, runs, self._lists, search)
             with self._lock:
-                remember(self._variants, absent, variant, _KEPT_VARIANTS)
-                if len(source) <= _LONGEST_KEPT:
-                    remember(self._bound, source, bound, _KEPT_SOURCES)
+                remember(self._variants, absent, variant, _CACHED_VARIANTS)
+                if len(source) <= _MAX_CACHED_LENGTH:
+                    remember(self._bound, source, bound, _CACHED_SOURCES)
         return bound
 
     def _absent(self, runs: RunsByQuote) -> frozenset[Expr]:
         absent: set[Expr] = {q for q in self._quotes if not len(runs[q.item, q.rule].starts)}
         if self._lists:
             automaton = ListAutomaton(self._quoting, runs, self._lists)
-            automaton.memo_limit = _MOST_MEMO_BYTES
+            automaton.memo_limit = _MAX_MEMO_BYTES
             with suppress(*TOO_HARD):
                 for each in map(ex.ref, self._lists):
                     if "," in (automaton.shortest(each) or "") and automaton.closing(each) is None:
                         absent.add(each)
         return frozenset(absent)
 
-    def _variant(self, absent: frozenset[Expr], runs: RunsByQuote) -> SourcelessMasks:
+    def _variant(self, absent: frozenset[Expr], runs: RunsByQuote) -> SharedMasks:
         """The language without what needs an absent part, so that no reply meets a dead end."""
         language = self._quoting
         rules = {r: NOTHING if ex.ref(r) in absent else body for r, body in language.rules.items()}
@@ -95,7 +95,7 @@ class QuotingGrammar(Grammar):
         root, rules = reachable(rewrite(language.root), lambda rule: rewrite(language.rules[rule]))
         if root is NOTHING:
             raise BadRequest(self._refusal(absent), "structured_outputs.source", "nothing_to_quote")
-        return SourcelessMasks(self.masks, replace(language, root=root, rules=rules))
+        return SharedMasks(self.masks, replace(language, root=root, rules=rules))
 
     def _refusal(self, absent: frozenset[Expr]) -> str:
         lacking = [quote for quote in self._quotes if quote in absent]
@@ -114,7 +114,9 @@ class QuotingGrammar(Grammar):
 
     def _needed(self, quotes: list[SourceRun], root: Expr) -> list[SourceRun]:
         """Those that are in a shortest match of `root`."""
-        marks: dict[Expr, str] = {quote: chr(_MARKS + index) for index, quote in enumerate(quotes)}
+        marks: dict[Expr, str] = {
+            quote: chr(_PRIVATE_USE + index) for index, quote in enumerate(quotes)
+        }
 
         def marked(expr: Expr) -> Expr | None:
             return ex.text(marks[expr]) if expr in marks else expr if expr.regular else None
@@ -130,18 +132,18 @@ class BoundGrammar:
 
     def __init__(
         self,
-        loose: Grammar,
-        sourceless: SourcelessMasks,
+        base: Grammar,
+        shared: SharedMasks,
         runs: RunsByQuote,
         lists: frozenset[int],
-        search: Search,
+        search: SourceSearch,
     ) -> None:
         self._guide_class = RetractingGuide if lists else QuotingGuide
-        self.tracker = SourceTracker(sourceless.language, runs, lists, sourceless.tracker)
-        self._masks = SourceMasks(loose, sourceless, self.tracker, runs)
-        self.replies = Replies(loose.tokens, self.tracker)
+        self.tracker = SourceTracker(shared.language, runs, lists, shared.tracker)
+        self._masks = SourceMasks(base, shared, self.tracker, runs)
+        self.replies = Replies(base.tokens, self.tracker)
         self.shortest_tokens = self.replies.shortest_tokens
-        self.completeness = loose.completeness
+        self.completeness = base.completeness
         self._search = search
 
     @property

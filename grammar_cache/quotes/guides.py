@@ -12,7 +12,7 @@ from endstop.grammar_cache.decode.loops import LoopBreaker
 from endstop.grammar_cache.decode.masking import Cursor, too_ambiguous
 from endstop.grammar_cache.decode.stepping import Guide
 from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position
-from endstop.grammar_cache.quotes.lists import InList, is_excused, with_nothing_taken
+from endstop.grammar_cache.quotes.lists import InList, is_retractable, with_usage_reset
 from endstop.grammar_cache.quotes.masking import SourceMasks
 
 
@@ -20,13 +20,13 @@ class QuotingGuide(Guide):
     """The cursor follows the compiled grammar, for its masks and hints. `_position` decides."""
 
     def __init__(self, masks: SourceMasks, closer: Closer | None, loops: LoopBreaker | None):
-        super().__init__(masks.loose, closer, loops)
+        super().__init__(masks.base, closer, loops)
         self._source_masks = masks
         self._tracker, self._position = masks.tracker, masks.tracker.start
         self.complete = self._position.complete
         self._mask: Mask | None = None
         self._work: Iterator[Mask | None] | None = None
-        self._is_repeating = False
+        self._usage_was_reset = False
 
     def prepare(self, deadline: float) -> bool:
         if self._fresh or self._mask is not None:
@@ -34,18 +34,18 @@ class QuotingGuide(Guide):
         if not super().prepare(deadline):
             return False
         if not self._work:
-            loose = self._cursor.position
-            self._work = self._source_masks.fill(self._position, loose, super().mask())
+            base = self._cursor.position
+            self._work = self._source_masks.fill(self._position, base, super().mask())
         while (mask := next(self._work)) is None:
             if perf_counter() > deadline:
                 return False
         self._mask, self._work = mask, None
-        if self.complete or self._is_repeating or mask.any():
+        if self.complete or self._usage_was_reset or mask.any():
             return True
         # Nested lists can use up the places that their minItems still need. The final check
         # then names the repeat, which says more than an empty mask would.
-        self._position = self._with_nothing_taken()
-        self._mask, self._is_repeating = None, True
+        self._position = self._with_usage_reset()
+        self._mask, self._usage_was_reset = None, True
         return self.prepare(deadline)
 
     def mask(self) -> Mask:
@@ -57,22 +57,22 @@ class QuotingGuide(Guide):
         forked._work = None
         return forked
 
-    def _with_nothing_taken(self) -> Position:
-        return Position(with_nothing_taken(self._position.state), self._position.partial)
+    def _with_usage_reset(self) -> Position:
+        return Position(with_usage_reset(self._position.state), self._position.partial)
 
     def _move(self, position: Position, text: bytes, tokens: Iterable[int]) -> None:
         if position is UNTRACKED:
             raise too_ambiguous()
         if position is LOST:
             # A mask foresees only the likeliest spellings of a value that has no place left.
-            position = self._tracker.after(self._with_nothing_taken(), text)
+            position = self._tracker.after(self._with_usage_reset(), text)
         self._cursor.move(self._grammar.tracker.after(self._cursor.position, text), tokens)
         self._position, self.complete = position, position.complete
         self._mask = self._work = None
-        self._is_repeating = False
+        self._usage_was_reset = False
 
 
-class _Held(NamedTuple):
+class _Withheld(NamedTuple):
     """An excused item, from the token that holds its comma."""
 
     cursor: Cursor
@@ -88,50 +88,52 @@ class RetractingGuide(QuotingGuide):
     Masking it would leave the model in an item that it has to fill with some other quote.
     """
 
-    _held: _Held | None = None
+    _withheld: _Withheld | None = None
     _repeats = 0
     """How many items in a row were taken back."""
 
     @property
     def withheld(self) -> int:
-        return self._held.tokens if self._held else 0
+        return self._withheld.tokens if self._withheld else 0
 
     def write(self, position: Position, text: bytes, token: int | None = None) -> None:
-        before, held, self.rewritten = self._position, self._held, None
-        if not (held or (b"," in text and self._may_excuse)):
+        before, withheld, self.rewritten = self._position, self._withheld, None
+        if not (withheld or (b"," in text and self._may_retract)):
             super().write(position, text, token)
             return
         written, tokens = text, 1
-        if held and is_excused(position.state):
-            self._held = held._replace(tokens=held.tokens + 1)
+        if withheld and is_retractable(position.state):
+            self._withheld = withheld._replace(tokens=withheld.tokens + 1)
             super().write(position, text, token)
             return
-        if held and (rest := self._after_a_repeat(before, text)) is not None:
-            self._cursor, self._repeats = held.cursor.fork(), self._repeats + 1
-            written, token = held.lead + rest, None
+        if withheld and (rest := self._text_after_repeat(before, text)) is not None:
+            self._cursor, self._repeats = withheld.cursor.fork(), self._repeats + 1
+            written, token = withheld.lead + rest, None
             self.rewritten = tuple(self._grammar.tokens.speller.tokens(written) or ())
             tokens = len(self.rewritten)
-        elif held:
+        elif withheld:
             self._repeats = 0
-        self._held = None
-        if (comma := text.rfind(b",")) >= 0 and self._may_excuse:
+        self._withheld = None
+        if (comma := text.rfind(b",")) >= 0 and self._may_retract:
             tracker, is_last = self._source_masks.tracker, self._repeats + 1 >= MOST_REPEATS
-            position = tracker.excused(position, tracker.after(before, text[:comma]), is_last)
-            if is_excused(position.state):
-                self._held = _Held(self._cursor.fork(), written[: comma - len(text)], tokens)
+            position = tracker.retractable(position, tracker.after(before, text[:comma]), is_last)
+            if is_retractable(position.state):
+                self._withheld = _Withheld(
+                    self._cursor.fork(), written[: comma - len(text)], tokens
+                )
         super().write(position, written, token)
 
     @property
-    def _may_excuse(self) -> bool:
+    def _may_retract(self) -> bool:
         """A closing and a loop's end are known by their offsets, which taking back would move."""
         return self.retracts and not (self._fresh or self._closer or self._loops)
 
-    def _after_a_repeat(self, position: Position, text: bytes) -> bytes | None:
+    def _text_after_repeat(self, position: Position, text: bytes) -> bytes | None:
         """If the excused item ends within the text as a repeat, the rest of the text."""
         tracker = self._source_masks.tracker
         for at in range(len(text)):
             state, position = position.state, tracker.after(position, text[at : at + 1])
-            if not is_excused(position.state):
+            if not is_retractable(position.state):
                 assert isinstance(state, InList)
                 is_repeat = tracker.quoting.is_repeat(state)
                 return text[at + state.scan.in_string :] if is_repeat else None

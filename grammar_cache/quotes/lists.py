@@ -21,20 +21,20 @@ from endstop.grammar_cache.quotes.automaton import (
     with_begun_runs,
     without_begun_runs,
 )
-from endstop.grammar_cache.quotes.paths import ListScan, without_quotes
+from endstop.grammar_cache.quotes.list_paths import ListScan, without_quotes
 from endstop.grammar_cache.quotes.runs import BegunRun
 from endstop.grammar_cache.source.index import Index
-from endstop.grammar_cache.source.places import Field, field_of
+from endstop.grammar_cache.source.occurrences import Field, field_of
 
 _STATE_BYTES = 400
 
 
-class Taken(NamedTuple):
+class FieldUsage(NamedTuple):
     """What one field has quoted."""
 
     counts: Mapping[str, int] = {}
     """By each value's key."""
-    spent: frozenset[str] = frozenset()
+    used_up: frozenset[str] = frozenset()
     """The values that have no place left."""
     dead_ends: tuple[str, ...] = ()
     """The spellings of those that can't grow into another value either."""
@@ -42,7 +42,7 @@ class Taken(NamedTuple):
     """The spent values, as they were written."""
 
 
-_NOTHING_TAKEN = Taken()
+_UNUSED = FieldUsage()
 
 
 @dataclass(eq=False, slots=True)
@@ -50,8 +50,8 @@ class InList(ex.Delimited):
     """A state inside a list that has quotes. It is a whole state, or one of its options."""
 
     scan: ListScan
-    taken: Mapping[tuple[Field, Index], Taken]
-    instead: "InList | None" = None
+    usage: Mapping[tuple[Field, Index], FieldUsage]
+    if_retracted: "InList | None" = None
     """If the current item is excused, what follows a value with no place left, once that is taken
     back with its comma. Otherwise such a value is masked."""
     ended: Expr | None = field(default=None, init=False)
@@ -121,18 +121,20 @@ class ListAutomaton(SourceAutomaton):
         # Most words that could end a value don't, so no places are counted if they can't matter.
         for run in self.runs_at(state.item):
             if run.nullable and isinstance(run, BegunRun):
-                taken, key = self._taken(state, run), self.runs_of(run).index.key(run.text)
-                if key in taken.spent or not self._may_grow(run, key, taken):
+                usage, key = self._usage(state, run), self.runs_of(run).index.key(run.text)
+                if key in usage.used_up or not self._may_grow(run, key, usage):
                     ended = self._ended(state)
                     return ended.item if isinstance(ended, InList) else ended
         return without_begun_runs(state.item)
 
     def dead_ends(self, state: Expr, run: SourceRun) -> tuple[str, ...]:
         """Spellings of values along which the run may come to a place with no way on."""
-        lists = (part for part in _parts(state) if isinstance(part, InList) and not part.instead)
-        return tuple(text for part in lists for text in self._taken(part, run).dead_ends)
+        lists = (
+            part for part in _parts(state) if isinstance(part, InList) and not part.if_retracted
+        )
+        return tuple(text for part in lists for text in self._usage(part, run).dead_ends)
 
-    def excused(self, state: Expr, before_comma: Expr, is_last: bool) -> Expr:
+    def retractable(self, state: Expr, before_comma: Expr, is_last: bool) -> Expr:
         """The state with its item excused, if that may be a repeat and the list could do without.
 
         With `is_last`, the list ends if the item is taken back.
@@ -148,19 +150,19 @@ class ListAutomaton(SourceAutomaton):
             return state
         if (closed := self.step(before.item, "]")) is NOTHING:
             return state
-        if not any(taken.spent for taken in state.taken.values()):
+        if not any(usage.used_up for usage in state.usage.values()):
             return state
         item = ex.cat(ex.text("]"), closed) if is_last else before.item
-        return replace(state, instead=replace(before, item=item, instead=None))
+        return replace(state, if_retracted=replace(before, item=item, if_retracted=None))
 
     def is_repeat(self, state: InList) -> bool:
         """Whether the state's item is excused, and is taken back if it ends here."""
 
         def end(run: BegunRun) -> Expr:
-            is_spent = self.runs_of(run).index.key(run.text) in self._taken(state, run).spent
-            return EMPTY if run.nullable and not is_spent else NOTHING
+            is_used_up = self.runs_of(run).index.key(run.text) in self._usage(state, run).used_up
+            return EMPTY if run.nullable and not is_used_up else NOTHING
 
-        may_end = state.instead and any(run.nullable for run in self.runs_at(state.item))
+        may_end = state.if_retracted and any(run.nullable for run in self.runs_at(state.item))
         return bool(may_end) and with_begun_runs(state.item, end) is NOTHING
 
     def closing(self, state: Expr) -> str | None:
@@ -171,7 +173,7 @@ class ListAutomaton(SourceAutomaton):
                 return UNKNOWN
             if self.read(state, rest).nullable:
                 return written + rest
-            if (value := self._fresh_value(state, rest[:1])) is not None:
+            if (value := self._unused_value(state, rest[:1])) is not None:
                 parts = _parts(self.read(state, value))
                 state = ex.alt(*(self._ended(part) for part in parts if isinstance(part, InList)))
                 written += value
@@ -182,15 +184,15 @@ class ListAutomaton(SourceAutomaton):
                     break
         return rest
 
-    def _fresh_value(self, state: Expr, first: str) -> str | None:
+    def _unused_value(self, state: Expr, first: str) -> str | None:
         """The rest of a value that isn't spent, if a quote has begun or `first` begins one."""
         for part in (each for each in _parts(state) if isinstance(each, InList)):
             for run in self.runs_at(part.item):
                 is_next = isinstance(run, BegunRun) or self.step(run, first) is not NOTHING
                 endings = self.runs_of(run).endings(run, short_first=True) if is_next else ()
-                ending = self._fresh_ending(run, self._taken(part, run), endings)
+                ending = self._unused_ending(run, self._usage(part, run), endings)
                 if ending is not None:
-                    return self.spelled(run, ending)
+                    return self.remaining_text(run, ending)
         return None
 
     def _after(self, state: Expr, char: str) -> Iterator[Expr]:
@@ -214,9 +216,9 @@ class ListAutomaton(SourceAutomaton):
         return after if after is NOTHING else self._arrived(state, after, char)
 
     def _arrived(self, state: InList, after: Expr, char: str) -> Expr:
-        def if_fresh(run: BegunRun) -> Expr:
-            taken = self._taken(state, run)
-            if not taken.dead_ends or self._has_fresh(run, taken, _is_in_a_set(after)):
+        def if_unused(run: BegunRun) -> Expr:
+            usage = self._usage(state, run)
+            if not usage.dead_ends or self._has_unused(run, usage, _is_in_a_set(after)):
                 return run
             return NOTHING
 
@@ -228,82 +230,82 @@ class ListAutomaton(SourceAutomaton):
         if not scan.path:
             return after
         is_over = is_raw or scan.path != state.scan.path or (char == "," and not scan.in_string)
-        instead = None if is_over else state.instead
-        if not instead and any(taken.dead_ends for taken in state.taken.values()):
-            after = with_begun_runs(after, if_fresh)
-        return _in_list(after, scan, state.taken, instead)
+        if_retracted = None if is_over else state.if_retracted
+        if not if_retracted and any(usage.dead_ends for usage in state.usage.values()):
+            after = with_begun_runs(after, if_unused)
+        return _in_list(after, scan, state.usage, if_retracted)
 
     def _ended(self, state: InList) -> Expr:
         """The state if each quote that has begun ends here, and takes a place."""
         if not any(isinstance(run, BegunRun) for run in self.runs_at(state.item)):
             return state
-        if state.ended is None and state.instead and self.is_repeat(state):
-            item = ex.cat(ex.text('"' * state.scan.in_string), state.instead.item)
-            state.ended = _in_list(item, state.scan, state.instead.taken)
+        if state.ended is None and state.if_retracted and self.is_repeat(state):
+            item = ex.cat(ex.text('"' * state.scan.in_string), state.if_retracted.item)
+            state.ended = _in_list(item, state.scan, state.if_retracted.usage)
         if state.ended is None:
-            taken, emptied = dict(state.taken), list[BegunRun]()
+            usage, emptied = dict(state.usage), list[BegunRun]()
 
             def end(run: BegunRun) -> Expr:
-                before, index = self._taken(state, run), self.runs_of(run).index
+                before, index = self._usage(state, run), self.runs_of(run).index
                 if not run.nullable:
                     return NOTHING
-                if (key := index.key(run.text)) in before.spent:
+                if (key := index.key(run.text)) in before.used_up:
                     return (
                         EMPTY if run.text in before.texts and _is_in_a_set(state.item) else NOTHING
                     )
-                after = taken[self._field(state, run)] = self._taking(run, key, before)
+                after = usage[self._field(state, run)] = self._after_use(run, key, before)
                 emptied.extend([run] * (len(after.dead_ends) > len(before.dead_ends)))
                 return EMPTY
 
-            def is_spent(quote: SourceRun) -> bool:
-                mine = taken.get(self._field(state, quote))
-                return mine is not None and not self._has_fresh(quote, mine)
+            def is_used_up(quote: SourceRun) -> bool:
+                mine = usage.get(self._field(state, quote))
+                return mine is not None and not self._has_unused(quote, mine)
 
             item = with_begun_runs(state.item, end)
-            if any(is_spent(ex.source_run(run.item, run.rule)) for run in emptied):
-                item = without_quotes(self, item, state.scan, state.scan.path, is_spent)
+            if any(is_used_up(ex.source_run(run.item, run.rule)) for run in emptied):
+                item = without_quotes(self, item, state.scan, state.scan.path, is_used_up)
             self._count(
-                _STATE_BYTES + sum(100 * len(self._taken(state, r).counts) for r in emptied)
+                _STATE_BYTES + sum(100 * len(self._usage(state, r).counts) for r in emptied)
             )
-            state.ended = _in_list(item, state.scan, taken)
+            state.ended = _in_list(item, state.scan, usage)
         return state.ended
 
-    def _taking(self, run: BegunRun, key: str, before: Taken) -> Taken:
+    def _after_use(self, run: BegunRun, key: str, before: FieldUsage) -> FieldUsage:
         index, count = self.runs_of(run).index, before.counts.get(key, 0) + 1
         after = before._replace(counts={**before.counts, key: count})
-        if next(islice(index.places(key), count, None), None):
+        if next(islice(index.occurrences(key), count, None), None):
             return after
-        after = after._replace(spent=after.spent | {key}, texts=after.texts | {run.text})
+        after = after._replace(used_up=after.used_up | {key}, texts=after.texts | {run.text})
         spellings = {run.text, key, *index.spellings(key)}
         # One spelling may be able to grow where another isn't, as 2 can into 20 and 2.0 can't.
-        if len(spellings) == 1 and self._has_fresh(run, after):
+        if len(spellings) == 1 and self._has_unused(run, after):
             return after
         return after._replace(dead_ends=(*after.dead_ends, *spellings))
 
-    def _may_grow(self, run: BegunRun, key: str, taken: Taken) -> bool:
+    def _may_grow(self, run: BegunRun, key: str, usage: FieldUsage) -> bool:
         runs = self.runs_of(run)
         keys = (runs.index.key(run.text + ending) for ending in runs.endings(run) if ending)
-        return any(each != key and each not in taken.spent for each in keys)
+        return any(each != key and each not in usage.used_up for each in keys)
 
-    def _has_fresh(self, run: SourceRun, taken: Taken, in_a_set: bool = False) -> bool:
-        return self._fresh_ending(run, taken, self.runs_of(run).endings(run), in_a_set) is not None
+    def _has_unused(self, run: SourceRun, usage: FieldUsage, in_a_set: bool = False) -> bool:
+        return self._unused_ending(run, usage, self.runs_of(run).endings(run), in_a_set) is not None
 
-    def _fresh_ending(
-        self, run: SourceRun, taken: Taken, endings: Iterable[str], in_a_set: bool = False
+    def _unused_ending(
+        self, run: SourceRun, usage: FieldUsage, endings: Iterable[str], in_a_set: bool = False
     ) -> str | None:
         """A set deals with the repeats that it can see, so those count as fresh in one."""
         index, text = self.runs_of(run).index, run.text if isinstance(run, BegunRun) else ""
         for ending in endings:
             value = text + ending
-            if index.key(value) not in taken.spent or (in_a_set and value in taken.texts):
+            if index.key(value) not in usage.used_up or (in_a_set and value in usage.texts):
                 return ending
         return None
 
     def _field(self, state: InList, run: SourceRun) -> tuple[Field, Index]:
         return field_of(state.scan.path, run.rule.pointer), self.runs_of(run).index
 
-    def _taken(self, state: InList, run: SourceRun) -> Taken:
-        return state.taken.get(self._field(state, run), _NOTHING_TAKEN)
+    def _usage(self, state: InList, run: SourceRun) -> FieldUsage:
+        return state.usage.get(self._field(state, run), _UNUSED)
 
     def _opens_a_list(self, state: Expr) -> bool:
         match state:
@@ -321,7 +323,7 @@ class ListAutomaton(SourceAutomaton):
         return False
 
 
-def with_nothing_taken(state: Expr) -> Expr:
+def with_usage_reset(state: Expr) -> Expr:
     parts = _parts(state)
     return ex.alt(*(_in_list(p.item, p.scan, {}) if isinstance(p, InList) else p for p in parts))
 
@@ -342,13 +344,13 @@ def _is_in_a_set(state: Expr) -> bool:
 def _in_list(
     item: Expr,
     scan: ListScan,
-    taken: Mapping[tuple[Field, Index], Taken],
-    instead: InList | None = None,
+    usage: Mapping[tuple[Field, Index], FieldUsage],
+    if_retracted: InList | None = None,
 ) -> Expr:
     if item is NOTHING:
         return item
-    return InList(item, scan, taken, instead, regular=False, plain=item.plain)
+    return InList(item, scan, usage, if_retracted, regular=False, plain=item.plain)
 
 
-def is_excused(state: Expr) -> bool:
-    return isinstance(state, InList) and state.instead is not None
+def is_retractable(state: Expr) -> bool:
+    return isinstance(state, InList) and state.if_retracted is not None

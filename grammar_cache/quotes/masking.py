@@ -21,22 +21,22 @@ from endstop.grammar_cache.quotes.runs import BegunRun, Runs
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 from endstop.grammar_cache.source.folding import folded
 
-_KEPT = 192
+_CACHE_SIZE = 192
 _FEW_TOKENS = 64
-_MOST_TRIED = 4096
+_MAX_TRIED = 4096
 """If more tokens than this might enter a quote, none may. Shorter ones can spell the same."""
 
 
-class SourcelessMasks:
+class SharedMasks:
     """The masks of a quoting language in which no quote can be read. Sources share them."""
 
-    def __init__(self, loose: Masks, language: Language) -> None:
+    def __init__(self, base: Masks, language: Language) -> None:
         self.language = language
         self.tracker = Tracker(language)
-        self._tokens = loose.tokens
-        self._masks = Masks(loose.tokens, self.tracker, None, loose.markers)
+        self._tokens = base.tokens
+        self._masks = Masks(base.tokens, self.tracker, None, base.markers)
         self._entering: dict[tuple[Position, Position | None], list[int]] = {}
-        self._uncounted = lru_cache(_KEPT)(_uncounted)
+        self._unbounded = lru_cache(_CACHE_SIZE)(_unbounded)
 
     @property
     def size_bytes(self) -> int:
@@ -44,55 +44,55 @@ class SourcelessMasks:
         return self._masks.size_bytes + self.tracker.size_bytes + entering
 
     def fill(
-        self, position: Position, loose: Position | None, loose_mask: Mask
+        self, position: Position, base: Position | None, base_mask: Mask
     ) -> Generator[None, None, Mask]:
-        """No quote has begun at `position`. `loose` is the reply's in the compiled grammar."""
+        """No quote has begun at `position`. `base` is the reply's in the compiled grammar."""
         state = position.state
         if state is NOTHING:
-            return np.zeros_like(loose_mask)
+            return np.zeros_like(base_mask)
         # In a string, each length would cost a walk of the whole vocabulary. The loose mask counts.
-        if loose and np.count_nonzero(loose_mask) > len(loose_mask) // 2:
-            state = self._uncounted(state, loose.state)
+        if base and np.count_nonzero(base_mask) > len(base_mask) // 2:
+            state = self._unbounded(state, base.state)
         cursor = Cursor(self._tokens, Position(state, position.partial), None)
         while (mask := self._masks.until(cursor, 0)) is None:
             yield
-        return mask & loose_mask
+        return mask & base_mask
 
     def entering(
-        self, position: Position, loose: Position | None, loose_mask: Mask, own: Mask
+        self, position: Position, base: Position | None, base_mask: Mask, own: Mask
     ) -> list[int]:
         """The tokens that start outside a quote and may lead into one, sorted by their text."""
-        if (found := self._entering.get((position, loose))) is None:
+        if (found := self._entering.get((position, base))) is None:
             tokens, found = self._tokens, []
-            if (others := loose_mask & ~own).any():
+            if (others := base_mask & ~own).any():
                 starting = np.isin(tokens.first_bytes, tokens.first_bytes[tokens.ids(own)])
                 ids = tokens.ids(others & tokens.mask(starting))
-                found = ids.tolist() if len(ids) <= _MOST_TRIED else []
+                found = ids.tolist() if len(ids) <= _MAX_TRIED else []
             found.sort(key=tokens.vocabulary.tokens.__getitem__)
-            remember(self._entering, (position, loose), found, _KEPT)
+            remember(self._entering, (position, base), found, _CACHE_SIZE)
         return found
 
 
 class SourceMasks:
     def __init__(
-        self, loose: Grammar, sourceless: SourcelessMasks, tracker: SourceTracker, runs: RunsByQuote
+        self, base: Grammar, shared: SharedMasks, tracker: SourceTracker, runs: RunsByQuote
     ) -> None:
-        self.loose = loose
+        self.base = base
         self.tracker = tracker
-        self._tokens = loose.tokens
-        self._sourceless = sourceless
+        self._tokens = base.tokens
+        self._shared = shared
         self._openings: dict[tuple[Runs, str], tuple[Mask, list[int]]] = {}
         self._entered: dict[tuple[Position, Position | None], list[int]] = {}
         # A quote's first tokens may be most of the vocabulary, too many to find during a step.
         for each, follower in {(each, rule.follower) for (_, rule), each in runs.items()}:
             inside, leaving = self._tokens_of(each.openings, follower)
-            mask = _with(np.zeros_like(self._tokens.ordinary), inside)
+            mask = _set_bits(np.zeros_like(self._tokens.ordinary), inside)
             self._openings[each, follower] = mask, leaving
 
     @cached_property
     def first_mask(self) -> Mask:
         def at(position: Position) -> Mask:
-            steps = self.fill(position, None, self.loose.first_mask)
+            steps = self.fill(position, None, self.base.first_mask)
             return next(mask for mask in steps if mask is not None)
 
         mask = at(start := self.tracker.start)
@@ -101,87 +101,93 @@ class SourceMasks:
         return mask
 
     def fill(
-        self, position: Position, loose: Position | None, loose_mask: Mask
+        self, position: Position, base: Position | None, base_mask: Mask
     ) -> Iterator[Mask | None]:
         """It yields None where it can be paused, and then the mask."""
         tracker, texts = self.tracker, self._tokens.vocabulary.tokens
         tracker.allow()
         try:
             outside = tracker.outside_quotes(position)
-            mask = yield from self._sourceless.fill(outside, loose, loose_mask)
+            mask = yield from self._shared.fill(outside, base, base_mask)
             tracker.allow()
-            quotes, doubtful = tracker.quoting.runs_at(position.state), set[int]()
+            quotes, unverified = tracker.quoting.runs_at(position.state), set[int]()
             if not any(isinstance(run, BegunRun) for run in quotes):
-                doubtful.update((yield from self._entering(outside, loose, loose_mask, mask)))
+                unverified.update((yield from self._entering(outside, base, base_mask, mask)))
             for run in quotes:
-                doubtful |= yield from self._of_run(position, run, mask)
+                unverified |= yield from self._fill_run(position, run, mask)
         except TOO_HARD:
             raise too_ambiguous() from None
-        tried = sorted(_among(doubtful, loose_mask), key=texts.__getitem__)
-        yield _with(mask, (yield from self._viable(position, tried)))
+        tried = sorted(_allowed_by(unverified, base_mask), key=texts.__getitem__)
+        yield _set_bits(mask, (yield from self._viable(position, tried)))
 
     def _entering(
-        self, outside: Position, loose: Position | None, loose_mask: Mask, own: Mask
+        self, outside: Position, base: Position | None, base_mask: Mask, own: Mask
     ) -> Generator[None, None, list[int]]:
         """The tokens that lead into a quote, if no list has taken its places."""
-        if (found := self._entered.get((outside, loose))) is None:
-            tried = self._sourceless.entering(outside, loose, loose_mask, own)
+        if (found := self._entered.get((outside, base))) is None:
+            tried = self._shared.entering(outside, base, base_mask, own)
             found = yield from self._viable(outside, tried)
-            remember(self._entered, (outside, loose), found, _KEPT)
+            remember(self._entered, (outside, base), found, _CACHE_SIZE)
         return found
 
-    def _of_run(
+    def _fill_run(
         self, position: Position, run: SourceRun, mask: Mask
     ) -> Generator[None, None, set[int]]:
         """Sets the tokens that are sure to stay in the run, and returns others that may fit."""
-        runs, follower, doubtful = self.tracker.quoting.runs_of(run), run.rule.follower, set[int]()
+        runs, follower, unverified = (
+            self.tracker.quoting.runs_of(run),
+            run.rule.follower,
+            set[int](),
+        )
         dead_ends = self.tracker.quoting.dead_ends(position.state, run)
         own = np.zeros_like(mask) if dead_ends else mask
         if isinstance(run, BegunRun) or position.partial:
             for chunk, (sure, unsure) in enumerate(runs.ahead(run, position.partial)):
                 inside, leaving = self._tokens_of(sure, follower)
-                _with(own, inside)
-                doubtful.update(leaving)
+                _set_bits(own, inside)
+                unverified.update(leaving)
                 if unsure := unsure - sure:
-                    doubtful |= set(chain(*self._tokens_of(unsure, follower))).difference(inside)
+                    unverified |= set(chain(*self._tokens_of(unsure, follower))).difference(inside)
                 if chunk:
                     yield from self.tracker.pause()
         else:
             opening, leaving = self._openings[runs, follower]
             own |= opening
-            doubtful.update(leaving)
+            unverified.update(leaving)
         if dead_ends:
-            doubtful.update(risky := self._along(dead_ends, run, runs, position.partial, own))
-            mask |= own & ~_with(np.zeros_like(own), risky)
-        return doubtful
+            unverified.update(
+                risky := self._toward_dead_ends(dead_ends, run, runs, position.partial, own)
+            )
+            mask |= own & ~_set_bits(np.zeros_like(own), risky)
+        return unverified
 
-    def _along(
+    def _toward_dead_ends(
         self, values: Sequence[str], run: SourceRun, runs: Runs, partial: bytes, own: Mask
     ) -> list[int]:
         """The tokens of `own` that may keep the run on the way to one of the values."""
         text, escape = (run.text, run.escape) if isinstance(run, BegunRun) else ("", "")
-        spell, key = runs.spelled.spell, folded(text)
+        spell, key = runs.encoded.spell, folded(text)
         # The text so far may mix two spellings, and then no value starts with it as it stands.
         is_along = text and any(folded(value).startswith(key[:-1]) for value in values)
         if is_along and len(few := self._tokens.ids(own)) <= _FEW_TOKENS:
             return list(few.tolist())
         written = (spell(text) + escape).encode() + partial
-        spelled = (spell(value).encode() for value in values)
-        rests = {each[len(written) :] for each in spelled if each.startswith(written)}
+        encoded = (spell(value).encode() for value in values)
+        rests = {each[len(written) :] for each in encoded if each.startswith(written)}
         found = self._tokens_of(rests, run.rule.follower)[0]
-        return _among(found, own)
+        return _allowed_by(found, own)
 
     def _tokens_of(self, texts: set[bytes], follower: str) -> tuple[list[int], list[int]]:
         """The tokens that one of the texts starts with, and those that end a value within one."""
         ids, leaving = self._tokens.speller.ids, self._tokens.by_text_before(follower)
-        pieces = set[bytes]()
+        prefixes = set[bytes]()
         for text in texts:
-            while text and text not in pieces:
-                pieces.add(text)
+            while text and text not in prefixes:
+                prefixes.add(text)
                 text = text[:-1]
         return (
-            [ids[piece] for piece in pieces if piece in ids],
-            [token for piece in pieces if piece in leaving for token in leaving[piece]],
+            [ids[prefix] for prefix in prefixes if prefix in ids],
+            [token for prefix in prefixes if prefix in leaving for token in leaving[prefix]],
         )
 
     def _viable(self, start: Position, ordered: list[int]) -> Generator[None, None, list[int]]:
@@ -194,10 +200,10 @@ class SourceMasks:
                 continue
             with suppress(*TOO_HARD):
                 for size in range(1, len(text) + 1):
-                    if (piece := text[:size]) not in known:
-                        known[piece] = tracker.step(known[piece[:-1]], piece[-1:])
-                    if known[piece] is LOST:
-                        dead = piece
+                    if (prefix := text[:size]) not in known:
+                        known[prefix] = tracker.step(known[prefix[:-1]], prefix[-1:])
+                    if known[prefix] is LOST:
+                        dead = prefix
                         break
                 else:
                     if tracker.is_viable(known[text]):
@@ -214,7 +220,7 @@ def remember(cache: dict[Any, Any], key: object, value: object, capacity: int) -
         del cache[next(iter(cache))]
 
 
-def _with(mask: Mask, tokens: list[int]) -> Mask:
+def _set_bits(mask: Mask, tokens: list[int]) -> Mask:
     """Sets the tokens in the mask itself."""
     if len(tokens) <= _FEW_TOKENS:
         data = mask.data.cast("B")
@@ -226,23 +232,23 @@ def _with(mask: Mask, tokens: list[int]) -> Mask:
     return mask
 
 
-def _among(tokens: Iterable[int], mask: Mask) -> list[int]:
+def _allowed_by(tokens: Iterable[int], mask: Mask) -> list[int]:
     words = mask.data
     return [token for token in tokens if words[token >> 5] >> (token & 31) & 1]
 
 
-def _uncounted(state: Expr, loose: Expr) -> Expr:
-    """The state with no bounds on the counts in its first part, if `loose` has that part too."""
+def _unbounded(state: Expr, base: Expr) -> Expr:
+    """The state with no bounds on the counts in its first part, if `base` has that part too."""
 
     def widen(expr: Expr) -> Expr | None:
         if isinstance(expr, ex.Repeat) and expr.most != 1:
             return ex.repeat(rewrite(expr.item))
         return expr if isinstance(expr, ex.Not) else None
 
-    while isinstance(loose, ex.Cat | ex.Delimited):
-        loose = loose.head if isinstance(loose, ex.Cat) else loose.item
-    if isinstance(state, ex.Cat) and state.head is loose and loose.regular:
+    while isinstance(base, ex.Cat | ex.Delimited):
+        base = base.head if isinstance(base, ex.Cat) else base.item
+    if isinstance(state, ex.Cat) and state.head is base and base.regular:
         rewrite = rewriter(widen)
         with suppress(RecursionError):
-            return ex.cat(rewrite(loose), state.tail)
+            return ex.cat(rewrite(base), state.tail)
     return state

@@ -22,9 +22,9 @@ from endstop.grammar_cache.source.index import Index, Offsets
 START = 1
 _CHECKPOINT = 32
 """A walk remembers its result at every offset that is a multiple of this, for later walks."""
-_MOST_MEMO_BYTES = 32 * MIB
-_MOST_CHECKPOINTS = 300_000
-_MOST_LEVELS = 2000
+_MAX_MEMO_BYTES = 32 * MIB
+_MAX_CHECKPOINTS = 300_000
+_MAX_LEVELS = 2000
 _CODES = 0x110000
 
 
@@ -48,11 +48,11 @@ class RunMatcher(Protocol):
 def matcher_of(index: Index, language: Expr) -> RunMatcher:
     match language:
         case ex.Repeat(item=ex.Chars() as chars, least=0, most=None):
-            return _Stretches(index, chars)
-    return _Walker(index, language)
+            return _CharClassMatcher(index, chars)
+    return _DfaMatcher(index, language)
 
 
-class _Stretches:
+class _CharClassMatcher:
     """Any text whose characters are all in one class. Its ends take no walk to find."""
 
     def __init__(self, index: Index, chars: ex.Chars) -> None:
@@ -89,7 +89,7 @@ class _Stretches:
         return np.where(ends >= low, ends, -1)
 
 
-class _Walker:
+class _DfaMatcher:
     """Any regular language, as a DFA that is built as far as the text leads.
 
     Its methods raise `Overworked` for a pattern whose matches can't share their walks.
@@ -98,8 +98,8 @@ class _Walker:
     def __init__(self, index: Index, language: Expr) -> None:
         self._index = index
         self._automaton = Derivatives()
-        self._automaton.memo_limit = _MOST_MEMO_BYTES
-        self._edges = _class_edges(language)
+        self._automaton.memo_limit = _MAX_MEMO_BYTES
+        self._edges = _class_boundaries(language)
         self._states, self._numbers = [NOTHING, language], {NOTHING: 0, language: START}
         self._rows: list[dict[str, int]] = [{}, {}]
         self._table = np.full((16, len(self._edges)), -1, np.int32)
@@ -108,7 +108,7 @@ class _Walker:
         self._accepting[START] = language.nullable
         self._first_ends: dict[int, int] = {}
         """By checkpoint and state."""
-        self._is_endless = any(
+        self._is_unbounded = any(
             isinstance(part, ex.Not) or (isinstance(part, ex.Repeat) and part.most is None)
             for part in descendants(language)
         )
@@ -141,7 +141,7 @@ class _Walker:
                 if is_end[at] and states[state].nullable:
                     end = at
                     break
-                if not at % _CHECKPOINT and self._is_endless:
+                if not at % _CHECKPOINT and self._is_unbounded:
                     if (checkpoint := state << 32 | at) in known:
                         end = known[checkpoint]
                         break
@@ -149,7 +149,7 @@ class _Walker:
             state = rows[state].get(char := text[at]) or self.step(state, char)
             at += 1
         if passed:
-            if len(known) > _MOST_CHECKPOINTS:
+            if len(known) > _MAX_CHECKPOINTS:
                 raise Overworked
             known.update(dict.fromkeys(passed, end))
         return end if end <= high else -1
@@ -158,18 +158,18 @@ class _Walker:
         self, at: Offsets, state: int, low: Offsets, high: Offsets, far: Offsets
     ) -> Offsets:
         index, edges = self._index, np.array(self._edges, np.uint32)
-        if state == START and self._exits is not None:
-            at = self._exits[self._exits.searchsorted(at)]
+        if state == START and self._match_starts is not None:
+            at = self._match_starts[self._match_starts.searchsorted(at)]
         ends, walks = np.full(len(at), -1, np.int32), np.flatnonzero(np.maximum(at, low) <= high)
         at, states, far = at[walks], np.full(len(walks), state, np.int32), np.maximum(far, low)
-        for level in range(_MOST_LEVELS):
+        for level in range(_MAX_LEVELS):
             if not len(walks):
                 return ends
             is_end = self._accepting[states] & index.is_end[at] & (at >= low[walks])
             ends[walks[is_end]] = at[is_end]
             is_far = at >= far[walks]
             going = ~(is_end & is_far) & (at < high[walks])
-            may_park = self._is_endless and level >= _CHECKPOINT // 2
+            may_park = self._is_unbounded and level >= _CHECKPOINT // 2
             if may_park and len(parked := np.flatnonzero(going & is_far & (at % _CHECKPOINT == 0))):
                 found = self._from_checkpoints(at[parked], states[parked])
                 fits = (found >= 0) & (found <= high[walks[parked]])
@@ -180,9 +180,9 @@ class _Walker:
         raise Overworked
 
     @cached_property
-    def _exits(self) -> Offsets | None:
+    def _match_starts(self) -> Offsets | None:
         """If the pattern has no anchor, the offsets at which it may begin to match."""
-        if not self._is_endless or self.accepts(START):
+        if not self._is_unbounded or self.accepts(START):
             return None
         stays = np.array([self._move(START, kind) == START for kind in range(len(self._edges))])
         if not stays.any():
@@ -220,7 +220,7 @@ class _Walker:
 
     def _add(self, state: Expr) -> None:
         if (number := len(self._states)) == len(self._table):
-            if self._table.nbytes > _MOST_MEMO_BYTES:
+            if self._table.nbytes > _MAX_MEMO_BYTES:
                 raise Overworked
             self._table = np.concatenate([self._table, np.full_like(self._table, -1)])
             self._accepting = np.concatenate([self._accepting, np.zeros(number, bool)])
@@ -229,7 +229,7 @@ class _Walker:
         self._rows.append({})
 
 
-def _class_edges(language: Expr) -> list[int]:
+def _class_boundaries(language: Expr) -> list[int]:
     """The first code of each range of characters that the language treats alike."""
     edges = {0, ord(SOURCE_BREAK), ord(SOURCE_BREAK) + 1}
     for part in descendants(language):

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endstop.grammar_cache.language.derivatives import Overworked
-from endstop.grammar_cache.language.expressions import SourceRun
+from endstop.grammar_cache.language.expressions import QuoteRule, SourceRun
 from endstop.grammar_cache.language.ranges import starting_with
+from endstop.grammar_cache.quotes.encoded_index import EncodedIndex, Prefixes
 from endstop.grammar_cache.quotes.matching import START, RunMatcher
-from endstop.grammar_cache.quotes.prefixes import Pieces, Spelled
 from endstop.grammar_cache.source.index import Offsets
 
 Cursors = tuple[int, ...] | Offsets
@@ -22,7 +22,7 @@ FEW = 64
 CHUNK = 16_384
 """So many cursors take a few milliseconds."""
 _ESCAPED = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
-_MOST_LISTED = 1024
+_MAX_LISTED = 1024
 _COMPARED = 8
 """A short ending is looked for at this many places."""
 
@@ -44,15 +44,15 @@ class Runs:
     """It holds nothing that grows with the source, so a further field costs only a scan."""
 
     def __init__(
-        self, spelled: Spelled, matcher: RunMatcher, least: int, most: int | None, deadline: float
+        self, encoded: EncodedIndex, matcher: RunMatcher, rule: QuoteRule, deadline: float
     ) -> None:
         """Raises `Overworked` at that time of `thread_time`."""
-        self.spelled = spelled
-        self.index = index = spelled.index
+        self.encoded = encoded
+        self.index = index = encoded.index
         self._matcher = matcher
-        self._least = min(max(least, 1), len(index.text))
-        self._most = len(index.text) if most is None else min(most, len(index.text))
-        texts, which, lengths = spelled.openings
+        self._least = min(max(rule.least, 1), len(index.text))
+        self._most = len(index.text) if rule.most is None else min(rule.most, len(index.text))
+        texts, which, lengths = encoded.openings
         self.starts = index.starts[:0]
         """The first of those that have a run, or all of them."""
         self._unlisted = index.starts[:0]
@@ -61,14 +61,14 @@ class Runs:
             if thread_time() > deadline:
                 raise Overworked
             part: slice | NDArray[np.intp] = slice(at, at + CHUNK)
-            if lists_more := len(self.starts) < _MOST_LISTED:
+            if lists_more := len(self.starts) < _MAX_LISTED:
                 self._unlisted = index.starts[at + CHUNK :]
             else:
                 part = at + np.flatnonzero(longest[which[part]] < lengths[part])
-            pieces = Pieces(texts, which[part], lengths[part])
-            found = self._fit(index.starts[part], START, 0, 0, pieces, longest)
+            prefixes = Prefixes(texts, which[part], lengths[part])
+            found = self._measure(index.starts[part], START, 0, 0, prefixes, longest)
             self.starts = np.append(self.starts, found) if lists_more else self.starts
-        self.openings = _cut(texts, longest)
+        self.openings = _truncated(texts, longest)
         """A token may start a run if one of these starts with it."""
         self._first_bytes = {text[0] for text in self.openings}
         self.size_bytes = self.starts.nbytes + 80 * len(self.openings)
@@ -79,7 +79,7 @@ class Runs:
         if not (state := self._matcher.step(state, char)):
             return None
         index, length = self.index, len(text) + 1
-        before = run.cursors if isinstance(run, BegunRun) else self._firsts(char)
+        before = run.cursors if isinstance(run, BegunRun) else self._starts_with(char)
         if isinstance(before, tuple):
             if not (moved := [at + 1 for at in before if index.text[at] == char]):
                 return None
@@ -107,8 +107,8 @@ class Runs:
     def next_chars(self, run: SourceRun, start: bytes) -> Iterator[str]:
         """The characters that may come next and whose spelling starts so. Some lead nowhere."""
         cursors, state, length = self._unpacked(run, start)
-        data, offsets, seen = self.spelled.data, self.spelled.offsets.data, set[str]()
-        for at in self._likely(cursors, state, length):
+        data, offsets, seen = self.encoded.data, self.encoded.offsets.data, set[str]()
+        for at in self._viable_cursors(cursors, state, length):
             if (char := self.index.text[at]) not in seen and data.startswith(start, offsets[at]):
                 seen.add(char)
                 yield char
@@ -118,8 +118,8 @@ class Runs:
         if not (isinstance(run, BegunRun) or partial):
             return self._first_bytes
         start = (run.escape.encode() if isinstance(run, BegunRun) else b"") + partial
-        at = self.spelled.offsets[np.asarray(self._unpacked(run, start)[0], np.int32)]
-        data = np.frombuffer(self.spelled.data, np.uint8)
+        at = self.encoded.offsets[np.asarray(self._unpacked(run, start)[0], np.int32)]
+        data = np.frombuffer(self.encoded.data, np.uint8)
         return set(data.take(at + len(start), mode="clip").tobytes())
 
     def endings(self, run: SourceRun, short_first: bool = False) -> Iterator[str]:
@@ -127,10 +127,10 @@ class Runs:
         escape = run.escape.encode() if isinstance(run, BegunRun) else b""
         if isinstance(run, BegunRun):
             begun, state, length = self._unpacked(run, escape)
-            cursors = self._likely(begun, state, length)
+            cursors = self._viable_cursors(begun, state, length)
         else:
             state, length = START, 0
-            cursors = chain(self.starts.data, self._likely(self._unlisted, state, length))
+            cursors = chain(self.starts.data, self._viable_cursors(self._unlisted, state, length))
         text, skipped = self.index.text, int(bool(escape))
         firsts = ((at, self._first_end(at, state, length, at + skipped)) for at in cursors)
         spans = (span for span in firsts if span[1] >= 0)
@@ -149,16 +149,16 @@ class Runs:
             return
         for at in range(0, len(cursors), CHUNK):
             chunk = cursors[at : at + CHUNK]
-            pieces = self.spelled.pieces(self.spelled.offsets[chunk] + len(start))
-            longest = np.zeros(len(pieces.texts), np.int32)
-            self._fit(chunk, state, length, len(start), pieces, longest)
-            yield _cut(pieces.texts, longest), set()
+            prefixes = self.encoded.prefixes(self.encoded.offsets[chunk] + len(start))
+            longest = np.zeros(len(prefixes.texts), np.int32)
+            self._measure(chunk, state, length, len(start), prefixes, longest)
+            yield _truncated(prefixes.texts, longest), set()
 
     def _ahead_of_few(
         self, cursors: tuple[int, ...], state: int, length: int, written: int
     ) -> tuple[set[bytes], set[bytes]]:
-        data, offsets = self.spelled.data, self.spelled.offsets.data
-        longest, sure, doubtful = self.spelled.speller.longest, set[bytes](), set[bytes]()
+        data, offsets = self.encoded.data, self.encoded.offsets.data
+        longest, sure, unverified = self.encoded.speller.longest, set[bytes](), set[bytes]()
         for at in cursors:
             start = offsets[at] + written
             window = data[start : start + longest.get(data[start : start + 2], 1)]
@@ -170,16 +170,16 @@ class Runs:
             # A spelling that can't go on as it is may still do so if it changes to the other.
             for here, there in self.index.crossings(at, far):
                 if 0 < (size := offsets[here] - start) <= len(window):
-                    doubtful.add((window[:size] + self._window(there))[: len(window)])
-        return sure, doubtful
+                    unverified.add((window[:size] + self._window(there))[: len(window)])
+        return sure, unverified
 
-    def _firsts(self, char: str) -> Cursors:
+    def _starts_with(self, char: str) -> Cursors:
         starts = self.index.starting_with(ord(char), ord(char))
         return tuple(starts.tolist()) if len(starts) <= FEW else starts
 
     def _window(self, at: int) -> bytes:
-        start = self.spelled.offsets.data[at]
-        return self.spelled.data[start : start + 16]
+        start = self.encoded.offsets.data[at]
+        return self.encoded.data[start : start + 16]
 
     def _unpacked(self, run: SourceRun, start: bytes) -> tuple[Cursors, int, int]:
         """The cursors whose next bytes are `start`, the pattern's state, and the length so far.
@@ -193,10 +193,10 @@ class Runs:
             ranges = (self.index.starting_with(low, high) for low, high in codes)
             cursors, state, length = np.concatenate([self.starts[:0], *ranges]), START, 0
         if start and isinstance(cursors, tuple):
-            data, offsets = self.spelled.data, self.spelled.offsets.data
+            data, offsets = self.encoded.data, self.encoded.offsets.data
             cursors = tuple(at for at in cursors if data.startswith(start, offsets[at]))
         elif start and not isinstance(cursors, tuple):
-            cursors = self.spelled.starting_with(cursors, start)
+            cursors = self.encoded.starting_with(cursors, start)
             cursors = tuple(cursors.tolist()) if len(cursors) <= FEW else cursors
         return cursors, state, length
 
@@ -211,7 +211,7 @@ class Runs:
             return self.index.many_with_twins(cursors)
         return self.index.with_twins(cursors.tolist())
 
-    def _likely(self, cursors: Cursors, state: int, length: int) -> Iterator[int]:
+    def _viable_cursors(self, cursors: Cursors, state: int, length: int) -> Iterator[int]:
         """All that are viable. The first few come untested, since a caller seldom needs more."""
         if isinstance(cursors, tuple):
             yield from cursors
@@ -221,16 +221,16 @@ class Runs:
             chunk = cursors[at : at + CHUNK]
             yield from chunk[self._far_ends(chunk, state, length, chunk) >= 0].tolist()
 
-    def _fit(
-        self, cursors: Offsets, state: int, length: int, written: int, pieces: Pieces, most: Offsets
+    def _measure(
+        self, at: Offsets, state: int, length: int, written: int, prefixes: Prefixes, most: Offsets
     ) -> Offsets:
         """Raises `most` to how much of each piece some run has. Returns the viable cursors."""
-        offsets = self.spelled.offsets
-        ends = self._far_ends(cursors, state, length, cursors + pieces.lengths + bool(written))
+        offsets = self.encoded.offsets
+        ends = self._far_ends(at, state, length, at + prefixes.lengths + bool(written))
         viable = np.flatnonzero(ends >= 0)
-        room = offsets[ends[viable]] - offsets[cursors[viable]] - written
-        np.maximum.at(most, pieces.which[viable], room)
-        return cursors[viable]
+        room = offsets[ends[viable]] - offsets[at[viable]] - written
+        np.maximum.at(most, prefixes.which[viable], room)
+        return at[viable]
 
     def _first_end(self, at: int, state: int, length: int, low: int = 0) -> int:
         low, high = max(low, at, at + self._least - length), at + self._most - length
@@ -256,6 +256,6 @@ def _begun(
     )
 
 
-def _cut(texts: list[bytes], lengths: Offsets) -> set[bytes]:
+def _truncated(texts: list[bytes], lengths: Offsets) -> set[bytes]:
     kept = np.flatnonzero(lengths)
     return {texts[at][:n] for at, n in zip(kept.tolist(), lengths[kept].tolist(), strict=True)}

@@ -7,45 +7,45 @@ from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.decode.spelling import Speller
 from endstop.grammar_cache.decode.tracking import TOO_HARD
 from endstop.grammar_cache.language.expressions import Expr, SourceRun
+from endstop.grammar_cache.quotes.encoded_index import EncodedIndex
 from endstop.grammar_cache.quotes.matching import RunMatcher, matcher_of
-from endstop.grammar_cache.quotes.prefixes import Spelled
 from endstop.grammar_cache.quotes.runs import Runs
 from endstop.grammar_cache.source.index import Index
-from endstop.grammar_cache.source.source import build_index
+from endstop.grammar_cache.source.indexing import build_index
 
-_MOST_SECONDS = 60
-_BYTES_FOR_EACH_CHARACTER = 40
+_MAX_SECONDS = 60
+_BYTES_PER_CHARACTER = 40
 """About what an index and its spelling take."""
 
 
-class Search:
+class SourceSearch:
     def __init__(self, source: str, speller: Speller) -> None:
         self._index_of = cache(partial(build_index, source))
         self._speller = speller
-        self._deadline = thread_time() + _MOST_SECONDS
-        self._spelled: dict[str, Spelled] = {}
+        self._deadline = thread_time() + _MAX_SECONDS
+        self._encoded: dict[str, EncodedIndex] = {}
         self._matchers: dict[tuple[Index, Expr], RunMatcher] = {}
         self._runs: dict[tuple[str, Expr, int, int | None], Runs] = {}
 
     @property
     def size_bytes(self) -> int:
-        characters = sum(len(each.index.text) for each in self._spelled.values())
+        characters = sum(len(each.index.text) for each in self._encoded.values())
         parts: list[RunMatcher | Runs] = [*self._matchers.values(), *self._runs.values()]
-        return _BYTES_FOR_EACH_CHARACTER * characters + sum(each.size_bytes for each in parts)
+        return _BYTES_PER_CHARACTER * characters + sum(each.size_bytes for each in parts)
 
     def runs(self, quote: SourceRun) -> Runs:
         """The first quote of a kind indexes the source, and each new pattern or bound scans it."""
         rule, spelling = quote.rule, quote.rule.spelling
         index = self._index_of("text" if spelling in ("json", "raw") else spelling)
-        if spelling not in self._spelled:
-            self._spelled[spelling] = Spelled(index, spelling == "json", self._speller)
+        if spelling not in self._encoded:
+            self._encoded[spelling] = EncodedIndex(index, spelling == "json", self._speller)
             _ = index.by_first_char  # Sorted now, so that no step has to.
         if (index, quote.item) not in self._matchers:
             self._matchers[index, quote.item] = matcher_of(index, quote.item)
         if (key := (spelling, quote.item, rule.least, rule.most)) not in self._runs:
-            spelled, matcher = self._spelled[spelling], self._matchers[index, quote.item]
+            encoded, matcher = self._encoded[spelling], self._matchers[index, quote.item]
             try:
-                self._runs[key] = Runs(spelled, matcher, rule.least, rule.most, self._deadline)
+                self._runs[key] = Runs(encoded, matcher, rule, self._deadline)
             except TOO_HARD:
                 raise BadRequest(
                     f"The source is too long to search for the pattern at #{rule.pointer}. "

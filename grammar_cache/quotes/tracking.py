@@ -14,22 +14,22 @@ from endstop.grammar_cache.quotes.lists import ListAutomaton
 
 class SourceTracker(Tracker):
     def __init__(
-        self, language: Language, runs: RunsByQuote, lists: frozenset[int], sourceless: Tracker
+        self, language: Language, runs: RunsByQuote, lists: frozenset[int], shared: Tracker
     ) -> None:
         """`lists` are the rules that `quoting_lists` gives."""
         self.quoting = ListAutomaton(language, runs, lists)
-        self._sourceless = sourceless
+        self._shared = shared
         super().__init__(language, self.quoting)
 
     def outside_quotes(self, position: Position) -> Position:
         """The position if no quote that has begun goes on. It is the same for every source."""
         return Position(self.quoting.outside_quotes(position.state), position.partial)
 
-    def excused(self, position: Position, before_comma: Position, is_last: bool) -> Position:
-        """See `ListAutomaton.excused`."""
+    def retractable(self, position: Position, before_comma: Position, is_last: bool) -> Position:
+        """See `ListAutomaton.retractable`."""
         self.allow()
         with suppress(*TOO_HARD):
-            state = self.quoting.excused(position.state, before_comma.state, is_last)
+            state = self.quoting.retractable(position.state, before_comma.state, is_last)
             return position._replace(state=state)
         return position
 
@@ -47,8 +47,8 @@ class SourceTracker(Tracker):
     def finishing(self, position: Position) -> dict[Expr, Ranges]:
         """Of the ways in which each quote can end the character, only one."""
         state, partial = position
-        self._sourceless.allow()
-        outside = self._sourceless.finishing(self.outside_quotes(position))
+        self._shared.allow()
+        outside = self._shared.finishing(self.outside_quotes(position))
         moves = {self.quoting.read(state, chr(ranges[0][0])): ranges for ranges in outside.values()}
         for run in self.quoting.runs_at(state):
             for char in self.quoting.runs_of(run).next_chars(run, partial):

@@ -46,13 +46,13 @@ def advice(
     for pointer, schema in found.items():
         if pointer in in_use:
             given = {keyword: value for keyword, value in schema.items() if value is not None}
-            inert = [k for k in given if enforced.get(Origin(pointer, k)) in ("annotation", None)]
-            warnings = [*_on_inert(given, inert), *_on_values(given)]
+            ignored = [k for k in given if enforced.get(Origin(pointer, k)) in ("annotation", None)]
+            warnings = [*_ignored_keywords(given, ignored), *_unbounded_values(given)]
             # The root has had its warning if nothing in it is enforced.
-            if pointer or len(inert) < len(given):
-                warnings += _on_strays(given, inert)
+            if pointer or len(ignored) < len(given):
+                warnings += _misplaced_properties(given, ignored)
             if not by_pydantic:
-                warnings += _on_time_zones(given)
+                warnings += _required_time_zones(given)
             elif message := ambiguity(given):
                 warnings.append((MAY_REFUSE, message))
             for code, message in warnings:
@@ -62,8 +62,8 @@ def advice(
         yield Advice(code="unsatisfiable_property", pointer=pointer, message=message)
 
 
-def _on_inert(schema: dict[str, Any], inert: list[str]) -> Iterator[tuple[str, str]]:
-    for keyword in inert:
+def _ignored_keywords(schema: dict[str, Any], ignored: list[str]) -> Iterator[tuple[str, str]]:
+    for keyword in ignored:
         if keyword in LIMIT_KEYWORDS:
             yield (
                 "ignored_keyword",
@@ -86,7 +86,7 @@ def _on_inert(schema: dict[str, Any], inert: list[str]) -> Iterator[tuple[str, s
                 yield "misspelt_keyword", message
 
 
-def _on_values(schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _unbounded_values(schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
     kind, form = schema.get("type"), str(schema.get("format"))
     kinds = kind if isinstance(kind, list) else [kind]
     if "string" in kinds and _STRING_BOUNDS.isdisjoint(schema) and form not in FORMATS:
@@ -96,10 +96,12 @@ def _on_values(schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "unbounded_list", "A list with no `maxItems` can run on until `max_tokens`."
 
 
-def _on_strays(schema: dict[str, Any], inert: list[str]) -> Iterator[tuple[str, str]]:
+def _misplaced_properties(schema: dict[str, Any], ignored: list[str]) -> Iterator[tuple[str, str]]:
     """An author may write an object's keys as if they were keywords."""
-    if "properties" not in schema and (len(inert) == len(schema) or schema.get("type") == "object"):
-        for key in inert:
+    if "properties" not in schema and (
+        len(ignored) == len(schema) or schema.get("type") == "object"
+    ):
+        for key in ignored:
             value = schema[key]
             is_type = (value.get("type") if isinstance(value, dict) else value) in TYPES
             if is_type and key not in KEYWORDS and key not in _ANNOTATIONS and key[:2] != "x-":
@@ -109,7 +111,7 @@ def _on_strays(schema: dict[str, Any], inert: list[str]) -> Iterator[tuple[str, 
                 )
 
 
-def _on_time_zones(schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _required_time_zones(schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if (form := schema.get("format")) in ("date-time", "time") and schema.get(QUOTE) is not True:
         yield (
             "invented_time_zone",

@@ -13,7 +13,7 @@ def temporal_lookahead(name: str, bound: str) -> str:
     places = len(bound.partition(".")[2].rstrip("0"))
     zeros = f"0{{0,{_MICROSECOND_PLACES - 1 - places}}}"
     more = f"{zeros}[1-9]" if places < _MICROSECOND_PLACES else "[]"
-    later = _from(bound, more if name in ("gt", "le") else None)
+    later = _sorting_after(bound, more if name in ("gt", "le") else None)
     return f"(?={later})" if name in ("ge", "gt") else f"(?!{later})"
 
 
@@ -25,11 +25,11 @@ def decimal_lookahead(name: str, bound: Decimal) -> str:
     # To be above a negative bound is to be no further below zero.
     if is_negative := bound < 0 or not (bound or strictly):
         is_lower, strictly = not is_lower, not strictly
-    larger = _from(text, "0*[1-9]" if strictly else None, whole)
+    larger = _sorting_after(text, "0*[1-9]" if strictly else None, whole)
     return rf"(?{'=' if is_lower else '!'}{'-' * is_negative}(?:\d{{{whole + 1}}}|{larger}))"
 
 
-def _from(bound: str, more: str | None, whole: int = 0) -> str:
+def _sorting_after(bound: str, more: str | None, whole: int = 0) -> str:
     """The starts of the texts that sort after the bound, and unless `more` is given, with it.
 
     `more` matches further digits that make a fraction greater. `whole` digits precede the point.

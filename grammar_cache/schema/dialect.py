@@ -14,10 +14,10 @@ from typing import Any, Self
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.schema import pydantic_bounds, pydantic_types
 from endstop.grammar_cache.schema.discriminators import read_discriminator
-from endstop.grammar_cache.schema.implied import IMPLIED, listed
+from endstop.grammar_cache.schema.implied import IMPLIED, branches_of
 
 DRAFTS = {
-    "draft-03": "http://json-schema.org/draft-04/schema",  # `_respell` rewrites it as draft 4.
+    "draft-03": "http://json-schema.org/draft-04/schema",  # `_normalise` rewrites it as draft 4.
     "draft-04": "http://json-schema.org/draft-04/schema",
     "draft-06": "http://json-schema.org/draft-06/schema",
     "draft-07": "http://json-schema.org/draft-07/schema",
@@ -78,7 +78,7 @@ def read_schema(text: str) -> Schema:
         raise BadRequest("A schema must be a JSON object or a boolean.")
     declared, found = _declared_draft(root), [each for _, each in subschemas(root)]
     for subschema in found:
-        _respell(subschema, declared)
+        _normalise(subschema, declared)
     by_pydantic = pydantic_types.is_pydantics(root, found)
     for subschema in found:
         read_discriminator(root, subschema)
@@ -116,12 +116,12 @@ def subschemas(value: Any, pointer: str = "") -> Iterator[tuple[str, dict[str, A
 
 def _make_zone_optional(quoted: dict[str, Any]) -> None:
     """A quoted time has a zone only if its source gives one."""
-    for arm in (quoted, *listed(quoted, "anyOf"), *listed(quoted, "oneOf")):
-        if arm.get("format") in ("date-time", "time"):
-            arm["format"] = f"iso-{arm['format']}"
+    for branch in (quoted, *branches_of(quoted, "anyOf"), *branches_of(quoted, "oneOf")):
+        if branch.get("format") in ("date-time", "time"):
+            branch["format"] = f"iso-{branch['format']}"
 
 
-def _respell(schema: dict[str, Any], draft: str) -> None:
+def _normalise(schema: dict[str, Any], draft: str) -> None:
     schema.pop(IMPLIED, None)
     for keyword in [k for k, v in schema.items() if v is None and k not in _NULL_MEANS_SOMETHING]:
         del schema[keyword]
@@ -131,14 +131,14 @@ def _respell(schema: dict[str, Any], draft: str) -> None:
     if isinstance(schema.get("required"), bool):
         del schema["required"]
     if draft == "draft-03":
-        _respell_draft_3(schema)
+        _normalise_draft_3(schema)
     if isinstance(schema.get("items"), list) or ("items" in schema and draft != "2020-12"):
         schema.pop("prefixItems", None)
     if schema.get("minContains") == 0 and draft.startswith("draft-"):
         del schema["minContains"]
 
 
-def _respell_draft_3(schema: dict[str, Any]) -> None:
+def _normalise_draft_3(schema: dict[str, Any]) -> None:
     if isinstance(properties := schema.get("properties"), dict):
         marked = (k for k, v in properties.items() if isinstance(v, dict) and v.get("required"))
         schema.setdefault("required", [k for k in marked if properties[k]["required"] is True])

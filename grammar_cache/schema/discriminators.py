@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from endstop.grammar_cache.schema.implied import Json, imply, listed, parts_of, properties_of
+from endstop.grammar_cache.schema.implied import Json, branches_of, imply, parts_of, properties_of
 
 _UNIONS = ("oneOf", "anyOf")
 _LITERALS = {"true": True, "false": False, "null": None}
@@ -23,14 +23,14 @@ def read_discriminator(root: Any, schema: Json) -> None:
     tags_of: dict[str, list[Any]] = defaultdict(list)
     for tag, target in mapping.items():
         if isinstance(target, str):
-            tags_of[_last_step(target)] += _readings(tag)
-    for arm in (arm for union in _UNIONS for arm in listed(schema, union)):
+            tags_of[_last_step(target)] += _tag_values(tag)
+    for branch in (branch for union in _UNIONS for branch in branches_of(schema, union)):
         # An arm that is inline can be told only by its own schema for the property.
-        if isinstance(reference := arm.get("$ref"), str):
+        if isinstance(reference := branch.get("$ref"), str):
             own = _last_step(reference)
-            tags = tags_of[own] or ([] if _limits(root, arm, name) else [own])
+            tags = tags_of[own] or ([] if _states_tags(root, branch, name) else [own])
             if tags:
-                imply(arm, "discriminator", {"properties": {name: {"enum": tags}}})
+                imply(branch, "discriminator", {"properties": {name: {"enum": tags}}})
 
 
 def _last_step(reference: str) -> str:
@@ -38,20 +38,20 @@ def _last_step(reference: str) -> str:
     return reference.rpartition("/")[2]
 
 
-def _readings(tag: str) -> list[Any]:
+def _tag_values(tag: str) -> list[Any]:
     """A mapping's keys are strings, whatever the property's type."""
     if tag in _LITERALS:
         return [tag, _LITERALS[tag]]
     return [tag, int(tag)] if _INTEGER.fullmatch(tag) else [tag]
 
 
-def _limits(root: Any, arm: Json, name: str) -> bool:
+def _states_tags(root: Any, branch: Json, name: str) -> bool:
     """Whether the arm says which tags it takes. If not, OpenAPI's tag is the schema's name."""
     every = ("allOf", *_UNIONS)
-    parts = list(parts_of(root, arm, every))
+    parts = list(parts_of(root, branch, every))
     tags = (tag for part in parts for tag in parts_of(root, properties_of(part).get(name), every))
     is_union = any(
-        listed(part, union) for part in parts if "discriminator" in part for union in _UNIONS
+        branches_of(part, union) for part in parts if "discriminator" in part for union in _UNIONS
     )
     return is_union or any(
         tag.keys() & {"const", "enum", "pattern"} or tag.get("type", "string") != "string"

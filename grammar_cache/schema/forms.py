@@ -49,14 +49,14 @@ ANYTHING: Node = ()
 NEVER: Node = (Excluding(ANYTHING, Origin("", "not")),)
 
 
-def joined(*nodes: Node) -> Node:
+def all_of(*nodes: Node) -> Node:
     return NEVER if NEVER in nodes else tuple(dict.fromkeys(t for node in nodes for t in node))
 
 
 @dataclass(frozen=True)
 class Values:
     texts: frozenset[str]
-    """Scalars, each in the one spelling that `spelled` gives it."""
+    """Scalars, each in the one spelling that `canonical_json` gives it."""
     integer: bool = True
     """Whole numbers are written with no point or exponent."""
     quote: Origin | None = None
@@ -162,7 +162,7 @@ class Clause:
         nodes = [node for pattern, node in self.patterns if pattern in matched]
         if name in self.properties:
             nodes.append(self.properties[name])
-        return joined(*nodes) if nodes else self.other or ANYTHING
+        return all_of(*nodes) if nodes else self.other or ANYTHING
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ class Objects:
         )
 
     def value_matching(self, matched: frozenset[Expr], name: str | None = None) -> Node:
-        return joined(*(clause.value(name, matched) for clause in self.clauses))
+        return all_of(*(clause.value(name, matched) for clause in self.clauses))
 
     def with_others(self, other: Node, names: list[str]) -> "Objects":
         """A copy in which `other` applies to keys that aren't in `names` and match no pattern."""
@@ -239,8 +239,8 @@ class Case:
     def loosening(self, *origins: Origin) -> "Case":
         return replace(self, loosened=self.loosened.union(origins))
 
-    def meet(self, other: "Case") -> "Case | None":
-        if (form := meet(self.form, other.form)) is None:
+    def intersect(self, other: "Case") -> "Case | None":
+        if (form := intersect(self.form, other.form)) is None:
             return None
         return Case(
             form,
@@ -254,7 +254,7 @@ NULL, BOOLEANS = Values(frozenset({"null"})), Values(frozenset({"true", "false"}
 EVERY_FORM: tuple[Form, ...] = (NULL, BOOLEANS, Strings(), Numbers(), Arrays(), Objects())
 
 
-def spelled(scalar: Any) -> str:
+def canonical_json(scalar: Any) -> str:
     if isinstance(scalar, Decimal):
         return str(int(scalar)) if scalar == int(scalar) else f"{scalar:f}".rstrip("0")
     return json.dumps(scalar, ensure_ascii=False)
@@ -293,7 +293,7 @@ def allowed(values: Values, form: Form) -> frozenset[str]:
     return frozenset()
 
 
-def meet(a: Form, b: Form) -> Form | None:
+def intersect(a: Form, b: Form) -> Form | None:
     """The intersection of two forms, or None if it is obviously empty."""
     match a, b:
         case (Values() as values, other) | (other, Values() as values):
@@ -316,8 +316,8 @@ def meet(a: Form, b: Form) -> Form | None:
         case Arrays(), Arrays():
             width = max(len(a.prefix), len(b.prefix))
             return Arrays(
-                tuple(joined(a.item(index), b.item(index)) for index in range(width)),
-                None if a.rest is b.rest is None else joined(a.item(width), b.item(width)),
+                tuple(all_of(a.item(index), b.item(index)) for index in range(width)),
+                None if a.rest is b.rest is None else all_of(a.item(width), b.item(width)),
                 a.count & b.count,
                 a.unique or b.unique,
                 a.contains + b.contains,
@@ -326,7 +326,7 @@ def meet(a: Form, b: Form) -> Form | None:
             return Objects(
                 tuple(dict.fromkeys(a.clauses + b.clauses)),
                 tuple(dict.fromkeys(a.required + b.required)),
-                joined(a.keys, b.keys),
+                all_of(a.keys, b.keys),
                 a.count & b.count,
                 a.lists_properties or b.lists_properties,
                 a.gates | b.gates,

@@ -23,10 +23,10 @@ def parts_of(root: Any, schema: Any, keywords: tuple[str, ...] = ("allOf",)) -> 
             seen.add(id(part))
             yield part
             pending.append(_target(root, part.get("$ref")))
-            pending += (each for keyword in keywords for each in listed(part, keyword))
+            pending += (each for keyword in keywords for each in branches_of(part, keyword))
 
 
-def listed(schema: Json, keyword: str) -> list[Json]:
+def branches_of(schema: Json, keyword: str) -> list[Json]:
     """The schemas of a keyword such as `anyOf`. Its shape hasn't been checked yet."""
     value = schema.get(keyword)
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

@@ -55,7 +55,7 @@ def own_cases(subschema: Subschema, node_of: NodeOf) -> list[Case]:
 def literal_cases(values: list[Any], stated_type: Any = ()) -> list[Case]:
     """The cases of an `enum`. Its numbers are integers if nothing suggests otherwise."""
     integer = "number" not in stated_type and not any(isinstance(v, Decimal) for v in values)
-    scalars = frozenset(forms.spelled(v) for v in values if not isinstance(v, list | dict))
+    scalars = frozenset(forms.canonical_json(v) for v in values if not isinstance(v, list | dict))
     found: list[Form] = [forms.Values(scalars, integer)] if scalars else []
     for value in values:
         if isinstance(value, list):

@@ -11,12 +11,12 @@ from typing import Any
 
 from endstop.grammar_cache.schema.comparisons import BOUNDS, decimal_lookahead, temporal_lookahead
 from endstop.grammar_cache.schema.formats import FORMATS, TEMPORAL
-from endstop.grammar_cache.schema.implied import IMPLIED, Json, imply, listed, parts_of
+from endstop.grammar_cache.schema.implied import IMPLIED, Json, branches_of, imply, parts_of
 
 NUMERIC = BOUNDS | {"multiple_of": "multipleOf"}
 DIGIT_LIMITS = ("max_digits", "decimal_places")
 LIMIT_KEYWORDS = (*NUMERIC, *DIGIT_LIMITS)
-_MOST_DIGITS = 100
+_MAX_DIGITS = 100
 NUMERAL = re.compile(r"-?\d{1,100}(\.\d{1,100})?([eE][+-]?\d\d?)?")
 _WHOLE = r"-?(?:0|[1-9]\d*)"
 _DECIMAL_START = "^(?!^[-+.]*$)[+-]?0*"
@@ -34,11 +34,11 @@ _DECIMAL_PATTERNS = [
 
 def read_bounds(schema: Json) -> None:
     number: Json = {}
-    for arm in listed(schema, "anyOf") or [schema]:
-        if arm.get("type") == "number":
-            number = arm
-        elif arm.get("type") == "string" and IMPLIED not in arm:
-            _read_decimal(schema, number, arm)
+    for branch in branches_of(schema, "anyOf") or [schema]:
+        if branch.get("type") == "number":
+            number = branch
+        elif branch.get("type") == "string" and IMPLIED not in branch:
+            _read_decimal(schema, number, branch)
     for name, keyword in NUMERIC.items():
         if (bound := _number(schema.get(name))) is not None and (name in BOUNDS or bound > 0):
             imply(schema, name, {keyword: bound})
@@ -72,11 +72,11 @@ def _number(value: Any) -> Decimal | None:
 
 def _read_temporal_bound(schema: Json, name: str, bound: str) -> None:
     """No pattern can compare times in different zones, so only a bound with none is read."""
-    for arm in (schema, *listed(schema, "anyOf")):
-        if kind := TEMPORAL.get(str(arm.get("format"))):
+    for branch in (schema, *branches_of(schema, "anyOf")):
+        if kind := TEMPORAL.get(str(branch.get("format"))):
             local = kind if kind == "date" else f"{kind}-local"
             if len(bound) < 40 and re.fullmatch(FORMATS[local], bound, re.ASCII):
-                arm["format"] = local  # Python can't compare a time with a zone to one without.
+                branch["format"] = local  # Python can't compare a time with a zone to one without.
                 imply(schema, name, {"pattern": "^" + temporal_lookahead(name, bound)})
 
 
@@ -84,7 +84,7 @@ def _read_decimal(union: Json, number: Json, string: Json) -> None:
     """A `Decimal` is a number or a string, and Pydantic gives each only some of its limits."""
     limits = {}
     for holder, name in product((string, union), DIGIT_LIMITS):
-        if type(count := holder.get(name)) is int and 0 <= count <= _MOST_DIGITS:
+        if type(count := holder.get(name)) is int and 0 <= count <= _MAX_DIGITS:
             limits[name] = count
             imply(holder, name, {})
     source = str(string.get("pattern"))

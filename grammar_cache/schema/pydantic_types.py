@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from endstop.grammar_cache.schema.implied import Json, imply, listed, properties_of
+from endstop.grammar_cache.schema.implied import Json, branches_of, imply, properties_of
 from endstop.grammar_cache.schema.pydantic_bounds import LIMIT_KEYWORDS, NUMERAL, NUMERIC
 
 HTTP_URL_LENGTH = 2083
@@ -23,8 +23,8 @@ def is_pydantics(root: Any, schemas: Iterable[Json]) -> bool:
 
 
 def _is_titled(field: Json) -> bool:
-    arms = (field, *listed(field, "anyOf"), *listed(field, "allOf"))
-    return "title" in field or any("$ref" in arm for arm in arms)
+    branches = (field, *branches_of(field, "anyOf"), *branches_of(field, "allOf"))
+    return "title" in field or any("$ref" in branch for branch in branches)
 
 
 def _evident_decimal(schema: Json) -> Json | None:
@@ -32,13 +32,13 @@ def _evident_decimal(schema: Json) -> Json | None:
 
     Pydantic writes a Decimal's bounds as floats even when they are whole, and its default as text.
     """
-    arms = [arm for arm in listed(schema, "anyOf") if arm != {"type": "null"}]
-    if [arm.get("type") for arm in arms] != ["number", "string"] or len(arms[1]) > 1:
+    branches = [branch for branch in branches_of(schema, "anyOf") if branch != {"type": "null"}]
+    if [branch.get("type") for branch in branches] != ["number", "string"] or len(branches[1]) > 1:
         return None
-    bounds = [arms[0][keyword] for keyword in NUMERIC.values() if keyword in arms[0]]
+    bounds = [branches[0][keyword] for keyword in NUMERIC.values() if keyword in branches[0]]
     has_floats = bounds and all(isinstance(bound, Decimal) for bound in bounds)
     has_text_default = isinstance(text := schema.get("default"), str) and NUMERAL.fullmatch(text)
-    return arms[1] if has_floats or has_text_default else None
+    return branches[1] if has_floats or has_text_default else None
 
 
 def read_types(schema: Json) -> None:
@@ -66,10 +66,10 @@ def read_types(schema: Json) -> None:
 def ambiguity(schema: Json) -> str | None:
     """A warning, if Pydantic writes this same schema for types that accept different values."""
     form, has_pattern = schema.get("format"), "pattern" in schema
-    arms = listed(schema, "anyOf")
-    has_number = any(arm.get("type") == "number" for arm in arms)
+    branches = branches_of(schema, "anyOf")
+    has_number = any(branch.get("type") == "number" for branch in branches)
     is_decimal = _evident_decimal(schema) or schema.keys() & LIMIT_KEYWORDS
-    if has_number and {"type": "string"} in arms and not is_decimal:
+    if has_number and {"type": "string"} in branches and not is_decimal:
         allows, kind = "any string", "a `Decimal`"
     elif form in ("date-time", "time") and not has_pattern:
         allows, kind = "a time with a zone or without", "aware or naive, or has bounds"

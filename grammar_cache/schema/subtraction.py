@@ -19,7 +19,7 @@ from endstop.grammar_cache.schema.forms import (
     Objects,
     Strings,
     Values,
-    joined,
+    all_of,
 )
 
 
@@ -53,11 +53,11 @@ class Subtraction:
                 return self._objects(a, b)
         return [a]
 
-    def _breaking(self, mine: Node, theirs: Node) -> Node | None:
+    def _only_in(self, mine: Node, theirs: Node) -> Node | None:
         """The values that `mine` allows and `theirs` refuses, or None if there are none."""
         if set(theirs) <= set(mine):
             return None
-        node = joined(mine, (Excluding(theirs, self.origin),))
+        node = all_of(mine, (Excluding(theirs, self.origin),))
         return None if self.is_empty(node) else node
 
     def _numbers(self, a: Numbers, b: Numbers) -> list[Form]:
@@ -70,7 +70,7 @@ class Subtraction:
             outside.append(Numbers(avoided_steps=frozenset({(b.step, self.origin)})))
         outside += (Numbers(step=step, step_origin=origin) for step, origin in b.avoided_steps)
         outside += (Numbers((hole, 0), (hole, 0)) for hole in sorted(b.holes))
-        return [piece for other in outside if (piece := forms.meet(a, other))]
+        return [piece for other in outside if (piece := forms.intersect(a, other))]
 
     def _arrays(self, a: Arrays, b: Arrays) -> list[Form] | None:
         def containing(node: Node, count: Count) -> Arrays:
@@ -80,15 +80,15 @@ class Subtraction:
         width = max(len(a.prefix), len(b.prefix))
         items = tuple(map(a.item, range(width)))
         for index in range(width):
-            if node := self._breaking(items[index], b.item(index)):
+            if node := self._only_in(items[index], b.item(index)):
                 prefix = (*items[:index], node, *items[index + 1 :])
                 pieces.append(replace(a, prefix=prefix, count=a.count & Count(index + 1)))
         for wanted in b.contains:
             pieces += (containing(wanted.node, count) for count in wanted.count.outside())
         whole = bool(a.unique or not b.unique)
-        if node := self._breaking(a.item(width), b.item(width)):
-            if width or self.is_empty(joined(a.item(width), b.item(width))):
-                whole = whole and self.is_empty(joined(a.item(width), b.item(width)))
+        if node := self._only_in(a.item(width), b.item(width)):
+            if width or self.is_empty(all_of(a.item(width), b.item(width))):
+                whole = whole and self.is_empty(all_of(a.item(width), b.item(width)))
                 pieces.append(replace(a, prefix=(*items, node), count=a.count & Count(width + 1)))
             else:
                 pieces.append(containing(node, Count(1)))
@@ -99,7 +99,7 @@ class Subtraction:
             a.with_member(name, NEVER) for name in b.required if name not in a.required
         ]
         for name in dict.fromkeys(a.names + b.names):
-            if node := self._breaking(a.value(name), b.value(name)):
+            if node := self._only_in(a.value(name), b.value(name)):
                 pieces.append(a.with_member(name, node))
         pieces += [
             replace(a, count=a.count & count, count_origin=self.origin)

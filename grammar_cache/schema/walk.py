@@ -31,7 +31,7 @@ MAX_CASES = 128
 """A keyword that would multiply a value's cases beyond this is loosened."""
 MAX_PIECES = 32
 MAX_SUBTRACTIONS = 20_000
-_LOOKAHEAD = 4
+_MAX_PROOF_DEPTH = 4
 """How many levels down a proof of emptiness may go."""
 
 _ORDERING = {"properties", "allOf", "anyOf", *REFERENCES}
@@ -64,7 +64,7 @@ class Walk:
 
     def is_empty(self, node: Node) -> bool:
         """Whether the node provably allows no value. False if that can't be proved."""
-        if node not in self._empty and self._depth < _LOOKAHEAD:
+        if node not in self._empty and self._depth < _MAX_PROOF_DEPTH:
             self._depth += 1
             try:
                 self._empty[node] = all(self._is_empty_form(case.form) for case in self.cases(node))
@@ -103,7 +103,7 @@ class Walk:
         cases = _EVERYTHING
         for term in node:
             where = term.origin("allOf") if isinstance(term, Subschema) else Origin("", "enum")
-            cases = self._meet(cases, self._term(term), where)
+            cases = self._intersect(cases, self._term(term), where)
         if narrow:
             cases = narrowed(cases, self._is_empty_form)
         resolved = []
@@ -126,7 +126,7 @@ class Walk:
 
     def _subtract(self, case: Case, unwanted: Case, origin: Origin) -> list[Case]:
         self._subtractions += 1
-        if (shared := forms.meet(case.form, unwanted.form)) is None:
+        if (shared := forms.intersect(case.form, unwanted.form)) is None:
             return [case]
         if self._subtractions > MAX_SUBTRACTIONS:
             return [case.loosening(origin)]
@@ -166,16 +166,18 @@ class Walk:
         # A `oneOf` or a condition only chooses among those properties, so it is applied last.
         order = {key: (key not in _ORDERING, index) for index, key in enumerate(subschema.keywords)}
         factors = sorted(
-            [("properties", own), *self._factors(subschema)],
+            [("properties", own), *self._applicators(subschema)],
             key=lambda f: order.get(f[0], (False, -1)),
         )
         cases = _EVERYTHING
         for keyword, factor in factors:
-            cases = self._meet(cases, factor, subschema.origin(keyword), essential=factor is own)
+            cases = self._intersect(
+                cases, factor, subschema.origin(keyword), essential=factor is own
+            )
         cases = [replace(case, form=self._unevaluated(subschema, case.form)) for case in cases]
         for keyword, implied in subschema.implied.items():
             factor = _as_test(self._inside(subschema, implied))
-            cases = self._meet(cases, factor, subschema.origin(keyword))
+            cases = self._intersect(cases, factor, subschema.origin(keyword))
         if QUOTE in order and cases and not any(forms.quote_of(case.form) for case in cases):
             raise BadRequest(
                 f"{subschema.origin(QUOTE)} is for a string or a number. "
@@ -183,7 +185,7 @@ class Walk:
             )
         return [*cases, Case(forms.NULL, Intent.NAMED)] if "nullable" in order else cases
 
-    def _factors(self, subschema: Subschema) -> Iterator[tuple[str, list[Case]]]:
+    def _applicators(self, subschema: Subschema) -> Iterator[tuple[str, list[Case]]]:
         """For each keyword that brings in other schemas, the cases that it allows."""
         for keyword, value in subschema.keywords.items():
             origin = subschema.origin(keyword)
@@ -226,7 +228,7 @@ class Walk:
         so_far: list[Case] = []
         for branch in branches:
             own = [case for case in branch if isinstance(case.form, Arrays | Objects)]
-            shared = filter(None, (a.meet(b) for a in so_far for b in own))
+            shared = filter(None, (a.intersect(b) for a in so_far for b in own))
             so_far += [*own, *(case for case in shared if not self._is_empty_form(case.form))]
             if len(so_far) > max(MAX_PIECES, len(cases)):
                 return [_listing_keys(case, cases).loosening(origin) for case in cases]
@@ -247,8 +249,8 @@ class Walk:
         holds = _as_test(self._inside(subschema, keywords["if"]))
         fails = self._term(Excluding(self._node(subschema, keywords["if"]), origin))
         return [
-            *self._meet(holds, self._inside(subschema, keywords.get("then", True)), origin),
-            *self._meet(fails, self._inside(subschema, keywords.get("else", True)), origin),
+            *self._intersect(holds, self._inside(subschema, keywords.get("then", True)), origin),
+            *self._intersect(fails, self._inside(subschema, keywords.get("else", True)), origin),
         ]
 
     def _dependent(self, subschema: Subschema, origin: Origin, name: str, needs: Any) -> list[Case]:
@@ -256,7 +258,7 @@ class Walk:
             present = [Case(Objects(required=(name, *needs)))]
         else:
             needed = _without_gates(self._inside(subschema, needs))
-            present = self._meet([Case(Objects(required=(name,)))], needed, origin)
+            present = self._intersect([Case(Objects(required=(name,)))], needed, origin)
         other_types = (case for case in _EVERYTHING if not isinstance(case.form, Objects))
         return [*other_types, Case(Objects().with_member(name, NEVER)), *present]
 
@@ -277,7 +279,7 @@ class Walk:
             return replace(form, rest=rest)
         return form
 
-    def _meet(
+    def _intersect(
         self, left: list[Case], right: list[Case], origin: Origin, essential: bool = False
     ) -> list[Case]:
         if left is _EVERYTHING:
@@ -286,7 +288,7 @@ class Walk:
         met: dict[Case, None] = {}
         prune = len(left) > 4 and len(right) > 1
         for a in left:
-            for case in filter(None, map(a.meet, right)):
+            for case in filter(None, map(a.intersect, right)):
                 if not (prune and self._is_empty_form(case.form)):
                     met[case] = None
             if len(met) > limit and not essential:
@@ -315,7 +317,7 @@ def _listing_keys(case: Case, others: list[Case]) -> Case:
     names = {name: forms.ANYTHING for form in objects for name in form.names}
     patterns = {pattern: forms.ANYTHING for form in objects for pattern in form.patterns}
     listing = Case(Objects((forms.Clause(names, tuple(patterns.items())),)))
-    return case.meet(listing) or case
+    return case.intersect(listing) or case
 
 
 def pointer_of(node: Node) -> str:

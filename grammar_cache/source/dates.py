@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import islice
 
 from endstop.grammar_cache.source.index import CharSpan
-from endstop.grammar_cache.source.scanning import matches
+from endstop.grammar_cache.source.scanning import scan
 
 Reading = tuple[str, CharSpan]
 
@@ -40,14 +40,14 @@ _ORDINALS = [
     *("seventeenth", "eighteenth", "nineteenth", "twentieth"),
 ]
 _ORDINALS += [*(f"twenty-{each}" for each in _ORDINALS[:9]), "thirtieth", "thirty-first"]
-_MOST_YEARS = 4
+_MAX_YEARS = 4
 
 _MARK = r"\s?[-/.‐‑–／\\]\s?"
 # A lookahead finds those that overlap, as the dates of 1.2.2024-3.2.2024 do.
 _NUMERIC = re.compile(
     rf"(?<!\d)(?=((\d{{1,4}})(?P<mark>{_MARK}|\s)(\d\d?)(?P<other>{_MARK}|\s)(\d{{1,4}})(?!\d)))"
 )
-_EASTERN = re.compile(r"(?<!\d)(?:(\d{4}|\d\d)\s?[年년]\s?)?(\d\d?)\s?[月월]\s?(\d\d?)\s?[日일号]?")
+_CJK = re.compile(r"(?<!\d)(?:(\d{4}|\d\d)\s?[年년]\s?)?(\d\d?)\s?[月월]\s?(\d\d?)\s?[日일号]?")
 _COMPACT = re.compile(r"(?<![\d.])(\d{8})(?:\d{4}|\d{6})?(?!\d)")
 _SHORT_COMPACT = re.compile(r"(?<![\w.])\d{6}(?!\w|\.\d)")
 _DAY_AND_MONTH = re.compile(
@@ -65,7 +65,7 @@ _DAYS_AFTER = re.compile(rf"{_GAP}(?:the\s)?{_DAYS}(?!:\d)", re.IGNORECASE)
 _YEAR_BEFORE = re.compile(rf"(?<!\d)(?P<year>\d{{4}}){_GAP}\Z")
 _YEAR_AFTER = re.compile(_THEN_YEAR, re.IGNORECASE)
 _DAY_AND_YEAR_AFTER = re.compile(rf"{_GAP}(?P<day>{_DAY}){_THEN_YEAR}", re.IGNORECASE)
-_LOOKED_BACK = 32
+_LOOKBEHIND = 32
 
 
 def read_dates(source: str) -> list[Reading]:
@@ -73,37 +73,40 @@ def read_dates(source: str) -> list[Reading]:
     found, yearless = list[Reading](), list[tuple[int, int, CharSpan]]()
     for year, month, day, span in (*_numeric(source), *_named(source)):
         if year:
-            found += ((each, span) for each in _standard(year, month, day))
+            found += ((each, span) for each in _iso_dates(year, month, day))
         else:
             yearless.append((month, day, span))
     if yearless:
         years = dict.fromkeys(
-            [*(each[0] for each in matches(_YEAR, source)), *(each[:4] for each, _ in found)]
+            [
+                *(each[0] for each in scan(_YEAR, source)),
+                *(each[:4] for each, _ in found),
+            ]
         )
         taken = {at for _, span in found for at in range(*span)}
         for month, day, span in yearless:
-            for year in islice(years, 0 if {span[0], span[1] - 1} <= taken else _MOST_YEARS):
-                found += ((each, span) for each in _standard(year, month, day))
+            for year in islice(years, 0 if {span[0], span[1] - 1} <= taken else _MAX_YEARS):
+                found += ((each, span) for each in _iso_dates(year, month, day))
     # Six digits are more often a code, so they are a date only if nothing else is.
-    for match in () if found else matches(_SHORT_COMPACT, source):
+    for match in () if found else scan(_SHORT_COMPACT, source):
         for order in _orders(match[0][:2], match[0][2:4], match[0][4:]):
-            found += ((each, match.span()) for each in _standard(*order))
+            found += ((each, match.span()) for each in _iso_dates(*order))
     return found
 
 
 def _numeric(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
-    for match in matches(_NUMERIC, source):
+    for match in scan(_NUMERIC, source):
         mark, has_year = match["mark"].strip(), 4 in (len(match[2]), len(match[6]))
         if mark == match["other"].strip() and (mark or has_year or len(match[1]) == 8):
             yield from ((*each, match.span(1)) for each in _orders(*match.group(2, 4, 6)))
-    for match in matches(_EASTERN, source):
+    for match in scan(_CJK, source):
         yield match[1] or "", int(match[2]), int(match[3]), match.span()
-    for match in matches(_COMPACT, source):
+    for match in scan(_COMPACT, source):
         digits = match[1]
         orders = _orders(digits[:4], digits[4:6], digits[6:])
         orders += _orders(digits[:2], digits[2:4], digits[4:])
         yield from ((*each, match.span(1)) for each in orders if 1900 <= int(each[0]) < 2100)
-    for match in matches(_DAY_AND_MONTH, source):
+    for match in scan(_DAY_AND_MONTH, source):
         first, second = (int(each) for each in match.groups() if each)
         yield from (("", first, second, match.span()), ("", second, first, match.span()))
 
@@ -119,11 +122,11 @@ def _orders(first: str, second: str, third: str) -> list[tuple[str, int, int]]:
 
 
 def _named(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
-    for word in matches(_WORD, source):
+    for word in scan(_WORD, source):
         if not (month := _MONTHS.get(word[0].lower())):
             continue
         start, end = word.span()
-        earlier = max(start - _LOOKED_BACK, 0)
+        earlier = max(start - _LOOKBEHIND, 0)
         if before := _DAYS_BEFORE.search(source, earlier, start):
             year = _YEAR_AFTER.match(source, end)
             span = before.start(), year.end() if year else end
@@ -157,7 +160,7 @@ def _ordinal(word: str) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _standard(year: str, month: int, day: int) -> tuple[str, ...]:
+def _iso_dates(year: str, month: int, day: int) -> tuple[str, ...]:
     """A two-digit year from 30 to 68 may be of either century, as a birth or an expiry is."""
     number, found = int(year), []
     years = [number] * (number >= 1000)

@@ -8,7 +8,7 @@ from functools import lru_cache
 import regex
 
 from endstop.contract.request import SOURCE_BREAK
-from endstop.grammar_cache.source.scanning import matches
+from endstop.grammar_cache.source.scanning import scan
 
 _PLAIN = str.maketrans(
     dict.fromkeys("‘’‚‛ʼʻ′´‹›＇", "'")
@@ -23,7 +23,7 @@ _VISIBLE = str.maketrans("", "", _INVISIBLE)
 _COMPOSING = regex.compile(r"[\p{M}\p{GCB=V}\p{GCB=T}]")
 
 
-def units(text: str, characters: Iterable[str]) -> Iterable[tuple[int, int, str]]:
+def foldable_segments(text: str, characters: Iterable[str]) -> Iterable[tuple[int, int, str]]:
     """The start, end and plain spelling of each piece that has another spelling than its own.
 
     A piece is a run of whitespace, or a character with its accents. `characters` are the text's.
@@ -33,7 +33,7 @@ def units(text: str, characters: Iterable[str]) -> Iterable[tuple[int, int, str]
         if not char.isascii():
             fancy += char * (not char.isspace() and _plain(char) != char)
             attached += char * bool(_COMPOSING.match(char))
-    for found in matches(_pattern("".join(fancy), "".join(attached)), text):
+    for found in scan(_pattern("".join(fancy), "".join(attached)), text):
         if (plain := _plain(found[0])) != found[0]:
             yield *found.span(), plain
 
@@ -42,7 +42,7 @@ def folded(text: str) -> str:
     if text.isascii() and text.isprintable() and "  " not in text:
         return text
     pieces, done = list[str](), 0
-    for start, end, plain in units(text, sorted(set(text))):
+    for start, end, plain in foldable_segments(text, sorted(set(text))):
         pieces += (text[done:start], plain)
         done = end
     return "".join(pieces) + text[done:]

@@ -68,7 +68,7 @@ class Index(ABC):
         """What all spellings of one value share."""
 
     @abstractmethod
-    def places(self, key: str) -> Iterator[CharSpan]:
+    def occurrences(self, key: str) -> Iterator[CharSpan]:
         """Where the source has a value, in order."""
 
     def spells(self, place: CharSpan, spelling: str) -> bool:
@@ -100,12 +100,12 @@ class Index(ABC):
         return [(at, twins.data[at]) for at in found]
 
 
-class Table(Index):
+class ValueIndex(Index):
     """Values that are written in a standard form, and not as the source has them."""
 
-    def __init__(self, places: Mapping[str, Sequence[CharSpan]], lines: Iterable[str]) -> None:
+    def __init__(self, occurrences: Mapping[str, Sequence[CharSpan]], lines: Iterable[str]) -> None:
         """Each line is a spelling."""
-        self._places = places
+        self._spans = occurrences
         text = SOURCE_BREAK.join([*lines, ""]) or SOURCE_BREAK
         after = code_points(text) == ord(SOURCE_BREAK)
         before = np.append(True, after[:-1])
@@ -114,10 +114,10 @@ class Table(Index):
     def key(self, spelling: str) -> str:
         return spelling
 
-    def places(self, key: str) -> Iterator[CharSpan]:
+    def occurrences(self, key: str) -> Iterator[CharSpan]:
         """Two readings that overlap are one place."""
         last = 0
-        for start, end in sorted(self._places.get(key, ()), key=lambda span: (span[0], -span[1])):
+        for start, end in sorted(self._spans.get(key, ()), key=lambda span: (span[0], -span[1])):
             if start >= last:
                 yield start, (last := end)
 
@@ -126,7 +126,7 @@ def code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
-def distinct(codes: NDArray[np.uint32]) -> list[int]:
+def unique_codes(codes: NDArray[np.uint32]) -> list[int]:
     """In order, and in linear time."""
     seen = np.zeros(int(codes.max()) + 1, bool)
     seen[codes] = True

@@ -11,11 +11,11 @@ from functools import lru_cache
 import numpy as np
 import regex
 
-from endstop.grammar_cache.source.index import CharSpan, Table
-from endstop.grammar_cache.source.scanning import matches
+from endstop.grammar_cache.source.index import CharSpan, ValueIndex
+from endstop.grammar_cache.source.scanning import scan
 
 _LONGEST = 200
-_MOST_GROUPS = 6
+_MAX_GROUPS = 6
 """A longer row of three-digit numbers with spaces between them is a list."""
 _CONTEXT = 12
 """How many characters on each side of a numeral may bear on its sign."""
@@ -64,19 +64,19 @@ _AFTER_AMOUNT = regex.compile(rf"\d{_GAP}{_CURRENCY}{_GAP}\Z")
 _AFTER_NUMBER = re.compile(r"[\d%]\Z")
 
 
-class NumberIndex(Table):
+class NumberIndex(ValueIndex):
     """A line is a number with the most zeros that its fraction may end in, such as `12.50`."""
 
     def __init__(self, source: str) -> None:
-        places, lines = dict[str, list[CharSpan]](), dict[str, None]()
+        occurrences, lines = dict[str, list[CharSpan]](), dict[str, None]()
         self._with_exponents = defaultdict[str, list[str]](list)
-        for spelling, spans in _Reader(source).places.items():
+        for spelling, spans in _Reader(source).occurrences.items():
             key, line = _key_and_line(spelling)
-            places[key] = places[key] + spans if key in places else spans
+            occurrences[key] = occurrences[key] + spans if key in occurrences else spans
             lines[line] = None
             if "e" in line:
                 self._with_exponents[key].append(line)
-        super().__init__(places, lines)
+        super().__init__(occurrences, lines)
         # A line may also end before any of its last zeros, or before a point that only they follow.
         ends = np.flatnonzero(self.is_end)[[("." in line and "e" not in line) for line in lines]]
         while len(ends := ends[self.codes[ends - 1] == ord("0")] - 1):
@@ -101,13 +101,13 @@ def _key_and_line(spelling: str) -> tuple[str, str]:
 
 class _Reader:
     def __init__(self, source: str) -> None:
-        self.places = defaultdict[str, list[CharSpan]](list)
+        self.occurrences = defaultdict[str, list[CharSpan]](list)
         """By each number in JSON."""
         self._source = source
         # What is around a numeral counts only by its shape, and a table has few of those.
         self._shape = source.translate(_SHAPES)
         row: list[re.Match[str]] = []
-        for found in matches(_NUMERAL, source):
+        for found in scan(_NUMERAL, source):
             (start, end), numeral = found.span(), found[0]
             values = (numeral,) if _UNAMBIGUOUS(numeral) else _values(found[1], found[2] or "")
             self._add(values, start, end)
@@ -121,7 +121,7 @@ class _Reader:
                 if len(row) > 1:
                     self._add_spaced(row)
                 row = []
-            row[_MOST_GROUPS:] = [found]
+            row[_MAX_GROUPS:] = [found]
         self._add_spaced(row)
 
     def _add(self, values: tuple[str, ...], start: int, end: int) -> None:
@@ -130,13 +130,13 @@ class _Reader:
         for value in values:
             is_zero = not value.partition("e")[0].strip("0.")
             if positive or is_zero:
-                self.places[value].append((start, end))
+                self.occurrences[value].append((start, end))
             if widths and not is_zero:
-                self.places[f"-{value}"].append((start - widths[0], end + widths[1]))
+                self.occurrences[f"-{value}"].append((start - widths[0], end + widths[1]))
 
     def _add_spaced(self, row: list[re.Match[str]]) -> None:
         """A plain space may group digits or part two numbers, so any stretch may be one."""
-        for last in range(1, len(row) if len(row) <= _MOST_GROUPS else 0):
+        for last in range(1, len(row) if len(row) <= _MAX_GROUPS else 0):
             for first in row[:last]:
                 start, end = first.start(), row[last].end()
                 self._add(_values(self._source[start:end], ""), start, end)
@@ -150,7 +150,7 @@ class _Reader:
 
     def _may_be_a_list(self, found: re.Match[str]) -> bool:
         """`7,12` may be two numbers, and so may any in a row of CSV. An amount of money isn't."""
-        return _is_among_others(*self._around(*found.span()), bool(_PAIR(found[0])))
+        return _is_in_a_list(*self._around(*found.span()), bool(_PAIR(found[0])))
 
     def _around(self, start: int, end: int) -> tuple[str, str]:
         shape = self._shape
@@ -184,7 +184,7 @@ def _in_ascii(text: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _is_among_others(before: str, after: str, otherwise: bool) -> bool:
+def _is_in_a_list(before: str, after: str, otherwise: bool) -> bool:
     if _AFTER_CURRENCY.search(before) or _BEFORE_UNIT.match(after):
         return False
     return bool(_IN_A_ROW[0].search(before) or _IN_A_ROW[1].match(after) or otherwise)

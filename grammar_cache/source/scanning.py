@@ -7,7 +7,7 @@ _WINDOW = 32_768
 _OVERLAP = 512
 
 
-def matches(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+def scan(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
     """As `finditer`, for a pattern that shows within a few hundred characters if it matches."""
     start = 0
     while start < len(text):

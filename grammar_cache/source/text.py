@@ -10,14 +10,14 @@ import regex
 from numpy.typing import NDArray
 
 from endstop.contract.request import SOURCE_BREAK
-from endstop.grammar_cache.source.folding import folded, units
+from endstop.grammar_cache.source.folding import foldable_segments, folded
 from endstop.grammar_cache.source.index import (
     CharSpan,
     Flags,
     Index,
     Offsets,
     code_points,
-    distinct,
+    unique_codes,
 )
 
 _UNSPACED = regex.compile(
@@ -29,8 +29,8 @@ _ATTACHED = regex.compile(
 )
 _SPACE, _OTHER, _LETTER, _MARK = range(4)
 _JOINER = 0x200D
-_FEW_PLACES = 8
-_MOST_COPIES = 64
+_SPELLED_OCCURRENCES = 8
+_MAX_COPIES = 64
 _FACTORS = np.random.default_rng(0).integers(2**63, size=9, dtype=np.uint64) * 2 + 1
 """Each doubles the characters that a hash covers."""
 
@@ -45,10 +45,10 @@ class TextIndex(Index):
     def __init__(self, source: str) -> None:
         source += SOURCE_BREAK
         codes = code_points(source)
-        characters = distinct(codes)
-        is_start, is_end = _edges(codes, characters)
+        characters = unique_codes(codes)
+        is_start, is_end = _word_boundaries(codes, characters)
         pieces, changes, done = list[str](), array("i"), 0
-        for start, end, plain in units(source, map(chr, characters)):
+        for start, end, plain in foldable_segments(source, map(chr, characters)):
             pieces += (source[done:start], plain)
             changes.extend((start, end, len(plain)))
             done = end
@@ -77,20 +77,20 @@ class TextIndex(Index):
         is that a longer quote than that may be unable to start in one of the middle copies.
         """
         starts = self.all_starts
-        if len(starts) <= _MOST_COPIES**2:
+        if len(starts) <= _MAX_COPIES**2:
             return starts
         hashes = self.codes.astype(np.uint64)
         for round_, factor in enumerate(_FACTORS):
             hashes[: -(2**round_)] += hashes[2**round_ :] * factor
         order = np.argsort(hashes := hashes[starts], kind="stable")
-        hashes, half, is_kept = hashes[order], _MOST_COPIES // 2, np.ones(len(starts), bool)
+        hashes, half, is_kept = hashes[order], _MAX_COPIES // 2, np.ones(len(starts), bool)
         is_kept[order[half:-half][hashes[: -2 * half] == hashes[2 * half :]]] = False
         return starts.compress(is_kept)
 
     def key(self, spelling: str) -> str:
         return folded(spelling)
 
-    def places(self, key: str) -> Iterator[CharSpan]:
+    def occurrences(self, key: str) -> Iterator[CharSpan]:
         if not key or SOURCE_BREAK in key:
             return
         starts = self.all_starts
@@ -110,8 +110,8 @@ class TextIndex(Index):
         return end in cursors
 
     def spellings(self, key: str) -> Iterable[str]:
-        at, places = self._source_at, islice(self.places(key), _FEW_PLACES)
-        return {key, *(self.text[at + start : at + end] for start, end in places)}
+        at, occurrences = self._source_at, islice(self.occurrences(key), _SPELLED_OCCURRENCES)
+        return {key, *(self.text[at + start : at + end] for start, end in occurrences)}
 
     def _in_source(self, offset: int) -> int:
         return offset if self._twins is None else int(self._twins[offset]) - self._source_at
@@ -130,7 +130,7 @@ def _shared_points(
     return points, points + growth.cumsum(dtype=np.int32)[points]
 
 
-def _edges(codes: NDArray[np.uint32], characters: list[int]) -> tuple[Flags, Flags]:
+def _word_boundaries(codes: NDArray[np.uint32], characters: list[int]) -> tuple[Flags, Flags]:
     """For each offset, whether a quote may start there, and whether one may end there.
 
     That is between words, and not on a space. In a script without spaces, each character is a

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from endstop.contract.request import SOURCE_BREAK
 from endstop.grammar_cache.source.dates import Reading, read_dates
-from endstop.grammar_cache.source.scanning import matches
+from endstop.grammar_cache.source.scanning import scan
 
 _ZONES = {
     name: offset
@@ -28,7 +28,7 @@ _ZONES = {
     }.items()
     for name in names.split()
 }
-_HALF = r"\s?(?P<half>[aApP])\.?\s?[mM]\b\.?"
+_AM_PM = r"\s?(?P<half>[aApP])\.?\s?[mM]\b\.?"
 _ZONE = (
     rf"(?:\s?\(?(?P<zone>{'|'.join(_ZONES)})(?![A-Za-z]))?"
     r"(?:\s?(?P<sign>[-+−])(?P<hours>[01]?\d)(?::?(?P<minutes>[034][05]))?(?![\d:]))?"
@@ -38,8 +38,8 @@ _HOUR, _MINUTE = r"(?<!\d)(?P<hour>\d\d?)", r"(?P<minute>[0-5]\d)"
 _CLOCKS = [
     re.compile(pattern + _ZONE)
     for pattern in (
-        rf"{_HOUR} ?[:：] ?{_MINUTE}(?: ?[:：] ?{_SECOND})?(?!\d)(?:{_HALF})?",
-        rf"(?<![:.]){_HOUR}(?:\.?{_MINUTE}(?:\.{_SECOND})?)?{_HALF}",
+        rf"{_HOUR} ?[:：] ?{_MINUTE}(?: ?[:：] ?{_SECOND})?(?!\d)(?:{_AM_PM})?",
+        rf"(?<![:.]){_HOUR}(?:\.?{_MINUTE}(?:\.{_SECOND})?)?{_AM_PM}",
         rf"(?<![:.]){_HOUR}(?:\.?{_MINUTE})?\s?(?:Uhr|uur|hrs|hours|h|o['’]clock)\b(?! \d\d\b)",
         rf"{_HOUR} ?h ?{_MINUTE}(?!\d)",
         rf"(?:(?<=\bat )|(?<=\bum )|(?<=kl\. )){_HOUR}(?:\.{_MINUTE})?"
@@ -52,15 +52,15 @@ _CLOCKS = [
 _AFTERNOON = ("p", "P", "下午", "午後", "晚上", "오후")
 _NAMED = re.compile(r"\b(?:noon|midday|(midnight))\b", re.IGNORECASE)
 _NEAR = 40
-_MOST_PAIRS = 256
+_MAX_PAIRS = 256
 """A source with this few pairs of a date and a time may mean any, however far apart they are."""
 
 
 def read_times(source: str) -> list[Reading]:
     """Each as HH:MM:SS, with its fraction and zone if it has them."""
-    found = [("00:00:00" if m[1] else "12:00:00", m.span()) for m in matches(_NAMED, source)]
+    found = [("00:00:00" if m[1] else "12:00:00", m.span()) for m in scan(_NAMED, source)]
     for clock in _CLOCKS:
-        for match in matches(clock, source):
+        for match in scan(clock, source):
             found += _readings(match)
             # In 9:00-17:00 what looks like an offset is a second time.
             if match["sign"] and not _has_offset(match):
@@ -69,13 +69,13 @@ def read_times(source: str) -> list[Reading]:
     return found
 
 
-def read_moments(source: str) -> list[Reading]:
+def read_datetimes(source: str) -> list[Reading]:
     """Each date with the times that may be its own. With none beside it, it may be at midnight."""
     dates, times = read_dates(source), sorted(read_times(source), key=lambda each: each[1])
     starts, found = [start for _, (start, _) in times], list[Reading]()
     for day, (start, end) in dates:
         at = bisect_left(starts, start)
-        few = len(dates) * len(times) <= _MOST_PAIRS
+        few = len(dates) * len(times) <= _MAX_PAIRS
         has_time = False
         for time, span in times if few else times[max(at - 3, 0) : at + 4]:
             whole = min(start, span[0]), max(end, span[1])

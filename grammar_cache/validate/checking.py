@@ -14,8 +14,8 @@ from endstop.grammar_cache.patterns.syntax import PatternError
 from endstop.grammar_cache.schema.dialect import QUOTE, Double, Number, pointer_step, read_schema
 from endstop.grammar_cache.schema.formats import TEMPORAL
 from endstop.grammar_cache.source.index import CharSpan
-from endstop.grammar_cache.source.places import Quote, field_of, take_places
-from endstop.grammar_cache.source.source import build_index
+from endstop.grammar_cache.source.indexing import build_index
+from endstop.grammar_cache.source.occurrences import Quote, assign_occurrences, field_of
 from endstop.grammar_cache.validate.validators import Validator
 
 CharSpans = dict[str, CharSpan]
@@ -84,7 +84,9 @@ def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpan
     def is_quoted(value: Any) -> bool:
         index = index_of(kinds.get(id(value), "text") if isinstance(value, str) else "number")
         spelling = str(value)
-        if not any(index.spells(place, spelling) for place in index.places(index.key(spelling))):
+        if not any(
+            index.spells(place, spelling) for place in index.occurrences(index.key(spelling))
+        ):
             return False
         path = (None if isinstance(step, int) else step for step in steps[id(value)])
         field = field_of(path, pointers.get(id(value), ""))
@@ -94,13 +96,15 @@ def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpan
     if violation := _validate(schema, root, is_quoted):
         return violation
     found = [each for each in steps if each in quotes]
-    places = dict(zip(found, take_places([quotes[each] for each in found]), strict=True))
+    occurrences = dict(
+        zip(found, assign_occurrences([quotes[each] for each in found]), strict=True)
+    )
     # A value with no place left may still be allowed by a branch that has no quote.
-    repeats = [each for each in found if places[each] is None]
-    if repeats and _validate(schema, root, lambda value: places.get(id(value)) is not None):
+    repeats = [each for each in found if occurrences[each] is None]
+    if repeats and _validate(schema, root, lambda value: occurrences.get(id(value)) is not None):
         message = f"{quotes[repeats[0]].spelling[:300]!r} comes more often than the source has it"
         return Violation(QUOTE, _pointer(steps[repeats[0]]), message)
-    return {_pointer(steps[each]): span for each, span in places.items() if span}
+    return {_pointer(steps[each]): span for each, span in occurrences.items() if span}
 
 
 def _pointer(path: Iterable[str | int]) -> str:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endstop.contract.request import SOURCE_BREAK
-from endstop.grammar_cache.source.source import build_index
+from endstop.grammar_cache.source.indexing import build_index
 from endstop.grammar_cache.validate.checking import Violation, find_quotes
 from tests.grammar_cache.grammars import record, smol
 
@@ -185,6 +185,6 @@ def test_a_quoted_time_has_no_zone_that_the_source_does_not_give(name, right, wr
 def test_a_long_source_is_read_as_its_parts_are():
     line = "Paid -1,204.50 on 3 May 2020 to “Zoe\u0308”" + " " * 700 + "\n"
     for kind, key in (("number", "-1204.5"), ("date", "2020-05-03"), ("text", '"Zoë"')):
-        [(start, end)] = build_index(line, kind).places(key)
+        [(start, end)] = build_index(line, kind).occurrences(key)
         wanted = [(start + at * len(line), end + at * len(line)) for at in range(100)]
-        assert list(build_index(line * 100, kind).places(key)) == wanted
+        assert list(build_index(line * 100, kind).occurrences(key)) == wanted

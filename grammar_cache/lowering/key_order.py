@@ -7,7 +7,7 @@ from dataclasses import replace
 from endstop.grammar_cache.schema.forms import ANYTHING, Case, Clause, Form, Node, Objects, Values
 
 
-def with_early_tags(forms: list[Form], cases_of: Callable[[Node], list[Case]]) -> list[Form]:
+def discriminators_first(forms: list[Form], cases_of: Callable[[Node], list[Case]]) -> list[Form]:
     """A tag is a required key whose few values differ between the objects."""
     objects = [form for form in forms if isinstance(form, Objects)]
     if len(objects) < 2:

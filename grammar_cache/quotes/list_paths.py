@@ -46,7 +46,7 @@ def without_quotes(
     state: Expr,
     scan: ListScan,
     path: Path,
-    is_spent: Callable[[SourceRun], bool],
+    is_used_up: Callable[[SourceRun], bool],
 ) -> Expr:
     """The state without what needs a spent quote at `path`, up to the end of the outermost list.
 
@@ -67,7 +67,7 @@ def without_quotes(
             case _ if expr.regular:
                 return expr, reduce(ListScan.after, automaton.shortest(expr) or "", scan)
             case SourceRun():
-                return NOTHING if scan.path == path and is_spent(expr) else expr, scan
+                return NOTHING if scan.path == path and is_used_up(expr) else expr, scan
             case ex.Cat():
                 links = []
                 for link in ex.links(expr):

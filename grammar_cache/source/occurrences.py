@@ -13,7 +13,7 @@ from endstop.grammar_cache.source.index import CharSpan, Index
 Field = tuple[str | None, ...]
 
 _IN_A_TUPLE = re.compile(r"/(?:prefixItems|items)/\d+")
-_SPARE_PLACES = 1000
+_SPARE_OCCURRENCES = 1000
 """How many more places than a field needs are looked at, to choose among."""
 
 
@@ -37,7 +37,7 @@ def _tuple_items(schema_pointer: str) -> list[str]:
     return _IN_A_TUPLE.findall(schema_pointer)
 
 
-def take_places(quotes: Sequence[Quote]) -> list[CharSpan | None]:
+def assign_occurrences(quotes: Sequence[Quote]) -> list[CharSpan | None]:
     """Each quote's place, or None if its field has taken all that there are.
 
     A field's equal values take places in the source's order. Where there are places to spare, a
@@ -47,28 +47,30 @@ def take_places(quotes: Sequence[Quote]) -> list[CharSpan | None]:
     for number, quote in enumerate(quotes):
         fields[quote.field].append(number)
     for numbers in fields.values():
-        taken |= zip(numbers, _in_turn([quotes[number] for number in numbers]), strict=True)
+        taken |= zip(numbers, _assign_in_field([quotes[number] for number in numbers]), strict=True)
     return [taken[number] for number in range(len(quotes))]
 
 
-def _in_turn(quotes: list[Quote]) -> list[CharSpan | None]:
+def _assign_in_field(quotes: list[Quote]) -> list[CharSpan | None]:
     values = [(quote.index, quote.index.key(quote.spelling)) for quote in quotes]
     left = Counter(values)
-    places = {
-        (index, key): list(islice(index.places(key), count + _SPARE_PLACES))
+    occurrences = {
+        (index, key): list(islice(index.occurrences(key), count + _SPARE_OCCURRENCES))
         for (index, key), count in left.items()
     }
     # "Ann" is better found alone than within "Ann Lee", if the field has that too.
     covered = set[int]()
-    for value in sorted(places, key=lambda value: -len(value[1])):
-        apart = [span for span in places[value] if covered.isdisjoint((span[0], span[1] - 1))]
-        places[value] = apart if len(apart) >= left[value] else places[value]
-        if len(places) > 1:
-            covered.update(at for span in places[value][: 8 * left[value]] for at in range(*span))
+    for value in sorted(occurrences, key=lambda value: -len(value[1])):
+        apart = [span for span in occurrences[value] if covered.isdisjoint((span[0], span[1] - 1))]
+        occurrences[value] = apart if len(apart) >= left[value] else occurrences[value]
+        if len(occurrences) > 1:
+            covered.update(
+                at for span in occurrences[value][: 8 * left[value]] for at in range(*span)
+            )
     spans, last = list[CharSpan | None](), 0
     for quote, value in zip(quotes, values, strict=True):
         left[value] -= 1
-        free = places[value]
+        free = occurrences[value]
         choices = free[: max(len(free) - left[value], 1)]
         later = bisect_left(choices, (last,))
         order = [*range(later, len(choices)), *range(later)]
@@ -77,5 +79,5 @@ def _in_turn(quotes: list[Quote]) -> list[CharSpan | None]:
             spans.append(None)
             continue
         spans.append(free[at])
-        last, places[value] = free[at][1], free[at + 1 :]
+        last, occurrences[value] = free[at][1], free[at + 1 :]
     return spans

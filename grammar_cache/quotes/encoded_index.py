@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from endstop.grammar_cache.decode.spelling import Speller
 from endstop.grammar_cache.language.escaping import escape
-from endstop.grammar_cache.source.index import Index, Offsets, distinct
+from endstop.grammar_cache.source.index import Index, Offsets, unique_codes
 
-_FACTOR = np.uint64(0x9E3779B97F4A7C15)
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 _TABLE_BITS = 22
 _SHIFT = np.uint64(64 - _TABLE_BITS)
 
 
-class Pieces(NamedTuple):
+class Prefixes(NamedTuple):
     """At each of some offsets, the longest bytes that a token starts with, or a few more."""
 
     texts: list[bytes]
@@ -25,7 +25,7 @@ class Pieces(NamedTuple):
     lengths: Offsets
 
 
-class Spelled:
+class EncodedIndex:
     def __init__(self, index: Index, escaped: bool, speller: Speller) -> None:
         self.index = index
         self.speller = speller
@@ -33,17 +33,17 @@ class Spelled:
         self.data = self.spell(index.text).encode()
         self.offsets = np.zeros(len(index.text) + 1, np.int32)
         """Where each of the index's characters starts in `data`."""
-        characters = distinct(index.codes)
+        characters = unique_codes(index.codes)
         widths = np.zeros(characters[-1] + 1, np.uint8)
         widths[characters] = [_width(code, escaped) for code in characters]
         np.cumsum(widths[index.codes], dtype=np.int32, out=self.offsets[1:])
 
     @cached_property
-    def openings(self) -> Pieces:
+    def openings(self) -> Prefixes:
         """At the index's starts. All fields share them."""
-        return self.pieces(self.offsets[self.index.starts])
+        return self.prefixes(self.offsets[self.index.starts])
 
-    def pieces(self, starts: Offsets) -> Pieces:
+    def prefixes(self, starts: Offsets) -> Prefixes:
         """`starts` are offsets in `data`."""
         hashes, lengths = np.zeros(len(starts), np.uint64), np.zeros(len(starts), np.int32)
         ends = np.full(len(starts), len(self.data))
@@ -52,7 +52,7 @@ class Spelled:
         _, firsts, which = np.unique(hashes, return_index=True, return_inverse=True)
         spans = zip(starts[firsts].tolist(), lengths[firsts].tolist(), strict=True)
         texts = [self.data[start : start + length] for start, length in spans]
-        return Pieces(texts, which.astype(np.int32), lengths)
+        return Prefixes(texts, which.astype(np.int32), lengths)
 
     def starting_with(self, cursors: Offsets, data: bytes) -> Offsets:
         codes = np.frombuffer(self.data, np.uint8)
@@ -84,7 +84,7 @@ def _hashed(
     going, hashes = np.arange(len(starts)), np.ones(len(starts), np.uint64)
     while len(going):
         at = starts[going] + length
-        hashes = (hashes + codes.take(at, mode="clip")) * _FACTOR
+        hashes = (hashes + codes.take(at, mode="clip")) * _HASH_FACTOR
         kept, length = table[hashes >> _SHIFT] & (at < ends[going]), length + 1
         going, hashes = going[kept], hashes[kept]
         yield length, going, hashes
