@@ -1,1 +1,1 @@
-"""GBNF, to and from our own notation."""
+"""Reads GBNF and Lark into our own notation, and writes that notation as GBNF."""

@@ -1,6 +1,6 @@
-"""Reads the part of Lark that OpenAI's custom tools take, so that it can go inside a call.
+"""Reads the subset of Lark that OpenAI's custom tools accept, so that a tool call can embed it.
 
-A text matches if any way of splitting it into terminals does, not only the greedy one.
+A text matches if any split of it into terminals does, and not only the greedy split.
 """
 
 import json
@@ -66,7 +66,7 @@ class _LarkReader(GrammarReader):
             elif found := self._take(r"%import common(?:\.(\w+)(?: *-> *(\w+))?| *\(([^)]*)\))"):
                 for name in (found[1] or found[3]).replace(",", " ").split():
                     if name not in _COMMON:
-                        raise self._error(f"common has no {name[:100]}")
+                        raise self._error(f"can't import common.{name[:100]}: it isn't supported")
                     rules[self._number(found[2] or name)] = language_of(_COMMON[name])
             else:
                 raise self._error("expected a rule, %import common or %ignore")

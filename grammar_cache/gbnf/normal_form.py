@@ -1,6 +1,6 @@
 """Rewrites a caller's grammar so that no rule matches the empty text or is left-recursive.
 
-Rules that aren't recursive are written in place, so most grammars become one regular expression.
+Rules that aren't recursive are inlined, so most grammars become one regular expression.
 """
 
 from collections import defaultdict
@@ -42,7 +42,7 @@ def _inlined(root: Expr, rules: Rules) -> tuple[Expr, Rules]:
     ready, regular = [rule for rule in rules if not waiting[rule]], dict[int, Expr]()
     for rule in ready:
         body = _replacing(rules[rule], regular)
-        # As a lexeme a sequence stays one part. Spliced in, it could double with each rule.
+        # A lexeme keeps the sequence as one node. Spliced in, it could double with each rule.
         regular[rule] = ex.lexeme(body) if isinstance(body, ex.Cat) else body
         for user in users[rule]:
             waiting[user].remove(rule)
@@ -62,7 +62,7 @@ def _without_empty_rules(root: Expr, rules: Rules) -> tuple[Expr, Rules]:
 
 
 def _without_left_recursion(rule: int, body: Expr, earlier: Rules) -> Expr:
-    """`A ::= A x | y` is `y x*`. Earlier rules are free of it, and are looked into for `A`."""
+    """Rewrite `A ::= A x | y` as `y x*`. Indirect cases are found by expanding `earlier` rules."""
 
     @cache
     def split(expr: Expr) -> tuple[Expr, Expr]:

@@ -1,7 +1,7 @@
 """Reads GBNF, as llama.cpp defines it, into our own notation.
 
-It also takes what xgrammar adds and grammars in use rely on: `_` and `.` in names, a rule that goes
-on over a line break, more escapes, left recursion, and lookahead hints, which it skips.
+The reader also accepts the xgrammar extensions that real grammars rely on: `_` and `.` in names,
+rules that span lines, more escapes, left recursion, and lookahead hints, which are skipped.
 """
 
 import re
@@ -19,7 +19,7 @@ _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "b": 8, "a": 7, "e": 27
 
 
 def is_gbnf(source: str) -> bool:
-    """Otherwise it is taken for Lark."""
+    """A grammar that isn't GBNF is treated as Lark."""
     return bool(_RULE.search(source))
 
 
@@ -41,7 +41,7 @@ class GrammarReader:
         while not self._token(r"\Z"):
             head = self._token(rf"({_NAME}){_SPACE}::=")
             if not head:
-                raise self._error("expected a rule's name and ::=, or more of the last rule")
+                raise self._error("expected more of the rule, or a new rule such as `name ::=`")
             rules[self._number(head[1])] = self._alternatives()
         root = ex.ref(self._number("root"))
         self._check_defined(rules)

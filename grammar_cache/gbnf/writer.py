@@ -1,4 +1,4 @@
-"""Writes expressions as GBNF, in the part of it that xgrammar and llama.cpp both read."""
+"""Writes expressions as GBNF, in the subset that both xgrammar and llama.cpp read."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,7 +44,7 @@ def joined(lines: list[tuple[str, str]]) -> str:
 
 
 class Portable:
-    """A grammar for another server. What is too large to write exactly is loosened."""
+    """GBNF for an upstream server. Parts that are too large to write exactly are loosened."""
 
     def __init__(self, root: Expr, rules: Rules, keep_counts: bool = False) -> None:
         self.loosened = False

@@ -1,1 +1,1 @@
-"""From the cases of a JSON Schema to the language of its documents."""
+"""Lowers the cases of a JSON Schema to a grammar. `values.py` is the way in."""

@@ -12,8 +12,11 @@ from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.forms import Arrays, Node
 
 _MAX_COUPLED_ITEMS = 16
-"""A coupled list's masks allow only what a search can finish, and in a longer list that search
-gives up on valid values. There, each item is only kept from repeating an earlier one."""
+"""In a coupled set, an early item can take a value that a later one needs, so masks search ahead.
+
+With more required items than this, the search gives up on valid values. Each item is then only kept
+from repeating an earlier one.
+"""
 
 
 def items(form: Arrays, lists: Lists, value: Callable[[Node], Expr], quoting: bool) -> Expr:
@@ -52,7 +55,7 @@ def items(form: Arrays, lists: Lists, value: Callable[[Node], Expr], quoting: bo
         return inside
     lists.left_to_masks.add("uniqueItems")
     demanding = form.count.least > 1 or any(wanted.count.least for wanted in form.contains)
-    # Whether a source has enough to quote isn't known until a request brings one.
+    # Quotes are coupled too, since a source's values aren't known until a request brings it.
     differ = bool(form.prefix or form.contains) or quoting
     if differ and form.count.least > _MAX_COUPLED_ITEMS:
         return lists.without_repeats(inside, demanding=False)

@@ -86,7 +86,7 @@ class TaggedLowering(Lowering):
         return _tagged_key(self.tags, ex.both(key, _TAGGED_KEY)), self._tagged_value(None, node)
 
     def _tagged_value(self, key: str | None, node: Node) -> Expr:
-        """A value, with the mark after it."""
+        """The grammar of a value and its closing tag."""
         end, forms = language_of(self.tags.after_value.pattern), self.forms(node)
         self._types[key].update(*map(_types, forms))
         scalars = []
@@ -97,7 +97,7 @@ class TaggedLowering(Lowering):
                 scalars.append(ex.cat(with_python_literals(form, lambda words: words), end))
             elif isinstance(form, Values | Numbers):
                 scalars.append(ex.cat(self.scalar(form), end))
-        # A greedy lexer would read the start of a list as a string, and keep to that one's bounds.
+        # A greedy lexer would take the start of a list for a string, and apply the string's limits.
         bounded = any(isinstance(form, Strings) and form.whole is not ANY_TEXT for form in forms)
         containers = self.containers(forms)
         self.lexes_greedily &= not (bounded and containers)
@@ -125,7 +125,7 @@ def one_text(
     style: Style,
     rules: RuleBuilder,
 ) -> Expr:
-    """Arguments that are one string, which matches a grammar."""
+    """The grammar of a call with one argument: a string that matches `grammar`."""
     (text, own), style = grammar, _style_for(arguments, style)
     is_json = isinstance(arguments, JsonStyle)
 

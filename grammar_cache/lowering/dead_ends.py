@@ -36,7 +36,7 @@ def unsatisfiable_parts(schema: str) -> list[str]:
 
 
 def _inside(form: Form) -> Iterator[tuple[Node, Node]]:
-    """Each schema for a member, and with it all that applies to that member."""
+    """Each schema for an item or property, paired with all the schemas that apply to it."""
     if isinstance(form, Arrays):
         yield from ((node, node) for node in (*form.prefix, form.rest or ()))
     elif isinstance(form, Objects):

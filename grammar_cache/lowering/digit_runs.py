@@ -1,4 +1,4 @@
-"""Runs of digits with no sign or exponent: those in a range, and the multiples of a step."""
+"""Regular expressions for unsigned decimals with no exponent: ranges, and multiples of a step."""
 
 import math
 from collections import defaultdict
@@ -26,9 +26,9 @@ POINT = ex.text(".")
 _POINT_ZEROS = ex.cat(POINT, COUNTED_ZERO, ZEROS)
 _NONZERO = ex.one_of("123456789")
 _SPARE_DIGITS = 20
-"""A bound that comes this near to `MOST_DIGITS` has its own digits, which are never cut off."""
+"""The digits that a bound within this many of `MOST_DIGITS` requires don't count to that limit."""
 _ABOVE_ZERO, _BELOW_ONE = "+", "-"
-"""Each stands for all the remaining digits of an exclusive bound."""
+"""Sentinels for the remaining digits of an exclusive bound: just over 0, and just under 1."""
 
 
 def places_of(value: Fraction) -> int:
@@ -41,7 +41,7 @@ def places_of(value: Fraction) -> int:
 def decimals(low: Fraction, high: Fraction | None, inclusive: bool = True) -> Expr:
     """The numbers from `low` to `high`. A `high` that isn't `inclusive` is a power of ten."""
     least, near = _digits_after_point(low), Fraction(1, 10**MOST_DIGITS)
-    # A number that is nearer to zero than this is cut off.
+    # The digit limit stops a reply before it gets this near zero, so the bound is just "over 0".
     if 0 < low < near and (high is None or high > near * 10**_SPARE_DIGITS):
         least = _ABOVE_ZERO
     first, last, most = int(low), None, None
@@ -77,7 +77,7 @@ def _fraction(least: str, most: str | None) -> Expr:
 
 @lru_cache(maxsize=1024)
 def _after_point(least: str, most: str | None) -> Expr:
-    """One digit or more, from `least` to `most` as if zeros followed each. None is no limit."""
+    """The digits of a fraction from 0.`least` to 0.`most`. If `most` is None, there is no limit."""
     most = None if most == _BELOW_ONE else most
     if least == _ABOVE_ZERO and not most:
         return ex.cat(ZEROS, _NONZERO, DIGITS) if most is None else NOTHING
@@ -103,7 +103,7 @@ def _by_first_digit(rests: dict[int, Expr]) -> Expr:
 
 
 def _looped(ends: list[Expr]) -> list[Expr]:
-    """For each remainder, any more digits and then the end for the remainder that they leave.
+    """For each remainder, any further digits followed by the `ends` entry of the new remainder.
 
     This solves the equations of the remainders' automaton by Arden's rule.
     """
@@ -125,9 +125,11 @@ def _looped(ends: list[Expr]) -> list[Expr]:
 
 
 class Multiples:
-    """Spells numbers that are scaled by 10**places to integers, putting the decimal point back.
+    """Matches the multiples of `modulus`, written with a decimal point before the last `places`
+    digits.
 
-    Each is a multiple of `modulus`. Raises `Inexpressible` if that needs too many states.
+    The methods take integers that are scaled by 10**places. They raise `Inexpressible` if the
+    result needs too many states.
     """
 
     def __init__(self, places: int = 0, modulus: int = 1, integer: bool = True) -> None:
@@ -139,7 +141,7 @@ class Multiples:
         shortest = len(str(first // scale))
         if last and _is_out_of_reach(first // scale, last // scale):
             last = None
-        # Of the digits before these last ones, only one remainder matters.
+        # The digits before the last `ending` ones matter only by their remainder modulo the cycle.
         ending = 0
         while math.gcd(self._cycle(ending), 10) > 1:
             ending += 1

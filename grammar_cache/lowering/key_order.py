@@ -1,4 +1,4 @@
-"""Lets the tag of a union come first, so that the model isn't led into an arm by another key."""
+"""Lets a union's discriminator come first, so that no other key commits the model to a branch."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from endstop.grammar_cache.schema.forms import ANYTHING, Case, Clause, Form, Nod
 
 
 def discriminators_first(forms: list[Form], cases_of: Callable[[Node], list[Case]]) -> list[Form]:
-    """A tag is a required key whose few values differ between the objects."""
+    """A tag is a required key with literal values, which differ between the union's objects."""
     objects = [form for form in forms if isinstance(form, Objects)]
     if len(objects) < 2:
         return forms
@@ -23,7 +23,7 @@ def discriminators_first(forms: list[Form], cases_of: Callable[[Node], list[Case
 
 
 def _leading(form: Objects, tags: set[str]) -> Objects:
-    """Tags that aren't listed first may come anywhere, so the schema's own order still holds."""
+    """Move the tags first, but not as gates, so that the schema's own order is still allowed."""
     tags = tags.intersection(form.required)
     names = sorted(form.names, key=lambda name: name not in tags)
     if names == form.names:

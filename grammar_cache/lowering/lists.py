@@ -1,4 +1,4 @@
-"""Comma-separated lists, the inside of every array and object."""
+"""The grammar of comma-separated elements, as inside every array and object."""
 
 from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
@@ -15,7 +15,7 @@ from endstop.grammar_cache.schema.document import Origin
 from endstop.grammar_cache.schema.forms import Count
 
 MAX_STATES = 600
-"""A keyword that needs more states than this to count or remember elements is loosened."""
+"""A keyword that needs more states than this is left to the final check."""
 
 _TOKEN_START = language_of(r'[-\d"{}\[\],:]|true|false|null')
 _State = TypeVar("_State", bound=Hashable)
@@ -27,7 +27,7 @@ class Lists:
         self.syntax = "json"
         """The name of the argument style that the lists are in."""
         self.left_to_masks: set[str] = set()
-        """The keywords that only the marks enforce."""
+        """The keywords that only our own masks enforce, since no backend's grammar can."""
         self.loosened: set[Origin] = set()
         """The keywords that are left to the final check. Complete once the rules are finished."""
         self.gap = EMPTY if gap is None else ex.lexeme(gap, before=_TOKEN_START)
@@ -49,7 +49,7 @@ class Lists:
     def distinct_series(self, scalar: Expr, rest: Expr, count: Count) -> Expr:
         """A series of `scalar rest`, whose shortest text has a different value for each scalar.
 
-        That spares a closing a search for each of them at every token.
+        Otherwise, finding a closing would need a search for distinct values at every token.
         """
         fillers = (
             list(islice(_samples(scalar), min(count.least - 1, MAX_STATES)))
@@ -119,7 +119,7 @@ def _samples(scalar: Expr) -> Iterable[str]:
 
 
 def _value(text: str) -> object:
-    """What a text stands for. Outside JSON, each has one spelling."""
+    """The value of a JSON text. Any other text has only one spelling, and stands for itself."""
     try:
         return parse_json(text)
     except ValueError:

@@ -21,9 +21,9 @@ _UNBOUNDED = ex.cat(decimals(Fraction(0), None), ex.optional(_ANY_EXPONENT))
 _ZERO_WITH_EXPONENT = ex.cat(decimals(Fraction(0), Fraction(0)), _ANY_EXPONENT)
 
 _SHIFTS = range(-2, 3)
-"""Where a mantissa's first digit may be: from 0.05e2 to 500e-2. Each adds to a grammar's size."""
+"""The decimal exponents that a mantissa may have, from 0.05e2 to 500e-2. Each grows the grammar."""
 _STEPPED_PLACES = 6
-"""The digits after a mantissa's point under `multipleOf`, other than trailing zeros."""
+"""Under `multipleOf`, a mantissa has at most this many decimals, not counting trailing zeros."""
 
 
 def literals(form: Values) -> Expr:
@@ -43,7 +43,7 @@ def numerals(form: Numbers) -> Expr:
 
 
 def loosened_numerals(form: Numbers) -> Expr:
-    """For a step that needs too many states. It holds for short numbers alone, or for none."""
+    """A fallback for a step that needs too many states. It is enforced below 10**20, if at all."""
 
     def within(form: Numbers, low: Bound | None, high: Bound | None) -> Expr:
         part = intersect(form, Numbers(low, high))
@@ -102,7 +102,7 @@ def _unsigned(form: Numbers, low: Fraction | None, high: Fraction | None, zero: 
 
 
 def _scientific(step: Fraction | None, low: Fraction, high: Fraction | None) -> Iterator[Expr]:
-    """Numbers above zero, with an exponent. Decades that allow the same mantissas share them."""
+    """Positive numbers with an exponent. Decades with the same mantissas share one expression."""
     low = max(low, step or _TINIEST)
     if high is not None and high < low:
         return
@@ -133,13 +133,13 @@ def _scientific(step: Fraction | None, low: Fraction, high: Fraction | None) -> 
 
 
 def _settled_decade(step: Fraction) -> int:
-    """From this decade on, a power of ten does no more to make a mantissa a multiple."""
+    """The decade from which a further power of ten makes no more mantissas into multiples."""
     places = places_of(step)
     return _STEPPED_PLACES - places + int(step * 10**places).bit_length()
 
 
 def _decade(value: Fraction) -> int:
-    """The floor of the logarithm."""
+    """The floor of the base-10 logarithm."""
     guess = len(str(value.numerator)) - len(str(value.denominator))
     return guess - (value < Fraction(10) ** guess)
 

@@ -96,7 +96,7 @@ class Members:
         return self._lists.series(self._other, count)
 
     def _flat(self) -> Expr:
-        """The members as one regex. `_ordered`, inlined, would double with each optional one."""
+        """The members as one regex. Inlining `_ordered` would double its size per optional key."""
         comma = self._lists.comma
         first = ex.optional(self._other_series(Count()))
         rest = ex.repeat(ex.cat(comma, self._other))
@@ -107,19 +107,17 @@ class Members:
         return first
 
     def _other_kinds(self, keys: Expr) -> list[tuple[Expr, Expr]]:
-        """A (key, colon and value) pair for each set of patterns that an unlisted key matches."""
+        """A `MemberGrammar` pair for each set of patterns that an unlisted key can match."""
         kinds = {frozenset[Expr](): keys}
         for pattern in self._form.patterns:
             split = {m | {pattern}: ex.both(k, pattern) for m, k in kinds.items()}
             split |= {m: ex.both(k, ex.negate(pattern)) for m, k in kinds.items()}
             kinds = {m: k for m, k in split.items() if self._automaton.shortest(k) is not None}
             if len(kinds) > MAX_KEY_KINDS:
-                where = pointer_of(
-                    tuple(t for c in self._form.clauses for _, n in c.patterns for t in n)
-                )
+                terms = tuple(t for c in self._form.clauses for _, n in c.patterns for t in n)
                 raise BadRequest(
-                    f"The schema is too complex: the patternProperties around {where} overlap in "
-                    f"more than {MAX_KEY_KINDS} ways."
+                    f"The schema is too complex: the patternProperties around {pointer_of(terms)} "
+                    f"overlap in over {MAX_KEY_KINDS} ways. Use fewer patterns, or anchor them."
                 )
         members = (
             self._member(language, node)

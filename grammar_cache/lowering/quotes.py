@@ -1,4 +1,4 @@
-"""The grammar of a quoted value, which is complete only with a source."""
+"""The grammar of an `x-quote` value, which can be matched only once it is bound to a source."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from endstop.grammar_cache.schema.forms import Count, Form, Strings, Values, is_
 
 
 def by_type(form: Form) -> Iterator[Form]:
-    """An `enum` that is quoted, as its strings, its numbers and the rest, which needn't be."""
+    """Split a quoted `enum` into its strings, its numbers, and the rest, which aren't quoted."""
     if not (isinstance(form, Values) and form.quote):
         yield form
         return
@@ -27,10 +27,10 @@ def by_type(form: Form) -> Iterator[Form]:
 
 
 def string_run(form: Strings, end: str | None = None) -> Expr:
-    """A string's content: escaped as in JSON, or as it is if the mark `end` follows it."""
+    """A quoted string's content, which is JSON-escaped, or raw if the delimiter `end` is given."""
     assert form.quote
     language, count = form.language, form.count & Count(1)
-    # Counting apart from the pattern keeps the pattern's states few.
+    # Keeping the length out of the pattern keeps the pattern's automaton small.
     if isinstance(language, ex.Repeat) and isinstance(language.item, ex.Chars):
         count &= Count(language.least, language.most)
         language = ex.repeat(language.item)

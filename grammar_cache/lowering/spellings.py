@@ -22,7 +22,7 @@ _ANY_SPELLING = language_of(
 
 
 def raw(language: Expr, end: Expr, following: str) -> Expr:
-    """Unescaped strings, each with its `end`. None holds an `end` before one of `following`."""
+    """Raw strings followed by `end`. A string may not hold `end` and then one of `following`."""
     early_end = ex.cat(ANY_TEXT, end, ex.one_of(following), ANY_TEXT)
     return ex.both(ex.cat(language, end), ex.negate(early_end))
 
@@ -34,7 +34,7 @@ def raw_string(form: Strings, end: Mark, following: str) -> Expr:
 
 
 def with_python_literals(form: Values, string: Callable[[Expr], Expr]) -> Expr:
-    """The values, of which `string` spells the strings."""
+    """The values, also allowing Python's True, False and None. `string` spells the strings."""
     strings = {text for text in form.texts if text.startswith('"')}
     return ex.alt(
         string(ex.words(map(json.loads, strings))) if strings else ex.NOTHING,
@@ -45,7 +45,7 @@ def with_python_literals(form: Values, string: Callable[[Expr], Expr]) -> Expr:
 
 class JsonSpelling:
     def string(self, form: Strings) -> Expr:
-        """Free text may use any escape. Other strings have one spelling, so no key is disguised."""
+        """Only free text may use every escape. One spelling elsewhere means no disguised keys."""
         if form.quote:
             content = string_run(form)
         elif form.language is ANY_TEXT:

@@ -45,7 +45,7 @@ class Style:
     gap: Expr | None
     """What may lie between two JSON tokens. None is one line, with `", "` and `": "`."""
     narrow: bool
-    """Keep to the properties and types that the schema names."""
+    """Allow only the properties and types that the schema names."""
     ordered: bool
     """Keep even optional keys in the schema's order."""
     flat: bool
@@ -54,7 +54,7 @@ class Style:
     """Keep required keys in the schema's order."""
     spelling: JsonSpelling = field(default_factory=JsonSpelling)
     quoting: bool = False
-    """Hold quotes to a source. Otherwise they are like any other value."""
+    """Constrain `x-quote` values to a source. Otherwise they are like any other value."""
 
 
 class Lowering:
@@ -65,7 +65,7 @@ class Lowering:
         self._walk = walk
         self.rules = rules
         self.lexes_greedily = True
-        """Whether a greedy lexer reads every document rightly."""
+        """Whether a greedy lexer reads every document correctly."""
         self.has_quotes = False
         self._automaton = Automaton()
         self.scalar, self.forms = cache(self._scalar), cache(self._forms)
@@ -167,7 +167,7 @@ class Lowering:
 
 
 def with_null_filler(value: Expr, forms: list[Form], end: str = "") -> Expr:
-    """A closing writes null where it may, since any other filler could pass for an answer."""
+    """Make a closing write null if it can, since any other filler could pass for an answer."""
     nullable = any(isinstance(form, Values) and "null" in form.texts for form in forms)
     return ex.filled(value, "null" + end) if nullable else value
 
@@ -176,7 +176,7 @@ def _key_language(forms: list[Form]) -> Expr:
     found = []
     for form in forms:
         if quote := quote_of(form):
-            raise BadRequest(f"{quote} is for a value. A key can't be quoted.")
+            raise BadRequest(f"A key can't be quoted, so remove {quote} from `propertyNames`.")
         if isinstance(form, Strings):
             found.append(form.whole)
         elif isinstance(form, Values):

@@ -1,4 +1,4 @@
-"""A pattern's language, in our own notation."""
+"""Translates a parsed regex to an expression in our own notation."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -59,7 +59,7 @@ def read_pattern(source: str, anchored: bool) -> Pattern:
 
 
 def language_of(source: str) -> Expr:
-    """The language of one of our own regular expressions."""
+    """The language of a regex that is written in this package, matched in full."""
     return read_pattern(source, anchored=True).language
 
 
@@ -84,7 +84,7 @@ class _Reader:
             case syntax.TEXT_START:
                 return _Assertion(None, regular=False)
             case syntax.LINE_START:
-                return self.loosened("a multi-line ^ after its start", EMPTY)
+                return self.loosened("a multi-line ^ that isn't at the pattern's start", EMPTY)
             case syntax.Lookaround():
                 return self.loosened("a lookbehind", EMPTY)
             case syntax.WordBoundary():
@@ -129,8 +129,8 @@ class _Reader:
         return self.loosened("an assertion inside a repetition", EMPTY)
 
 
-# Beside any text, only a repetition's least count matters. Keeping the greatest would make a
-# lexer track a count from every place where a match might have begun.
+# Next to `.*`, only a repetition's minimum count matters. Keeping the maximum would make a lexer
+# track a count from every offset at which a match might have begun.
 
 
 def _before(expr: Expr, rest: Expr) -> Expr:

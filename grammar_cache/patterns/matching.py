@@ -1,4 +1,4 @@
-"""A pattern as the `regex` library's, for the final check. It has what no grammar can enforce."""
+"""Compiles a parsed regex with the `regex` library, so that the final check enforces all of it."""
 
 import functools
 

@@ -1,6 +1,6 @@
-"""Parses ECMA-262 regular expressions, and the spellings that people bring from other dialects.
+"""Parses ECMA-262 regular expressions, and common syntax from other dialects.
 
-Flags and escapes are resolved here, so the tree has one meaning whoever reads it.
+Flags and escapes are resolved here, so the tree means the same to all its readers.
 """
 
 import re
@@ -12,8 +12,8 @@ from endstop.grammar_cache.patterns import character_sets as sets
 
 _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "b": 8, "0": 0}
 _POSIX_CLASS = r"\[:(\^?)([a-z]+):\]"
-# In ECMA-262, `[]` and `[^]` are whole classes. Elsewhere that bracket is a member, as in `[^]]`,
-# which is what was meant if another one closes the class.
+# In ECMA-262, `[]` and `[^]` are complete classes. Other dialects read that `]` as a member, as in
+# `[^]]`. We do the same if a later `]` closes the class.
 _BRACKET_AS_MEMBER = rf"(?=\](?:\\.|{_POSIX_CLASS}|[^\[\]\\])*+\[?\])"
 
 
@@ -30,7 +30,7 @@ class Characters:
 class Alternatives:
     options: tuple[tuple["Node", ...], ...]
     group: int | None = None
-    """Its number, if it captures."""
+    """The group's number, if it is a capturing group."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def parse(source: str) -> Alternatives:
     if parser.position < len(source):
         raise parser.error("unbalanced )")
     if parser.last_referred > parser.groups:
-        raise PatternError(f"it refers to group {parser.last_referred}, and has {parser.groups}")
+        raise PatternError(f"it refers to group {parser.last_referred}, which doesn't exist")
     return tree
 
 
@@ -127,7 +127,7 @@ class _Parser:
         least = int(counts[1] or 0)
         most = int(counts[3]) if counts[3] else None if counts[2] else least
         if most is not None and most < least:
-            raise self.error("counts out of order")
+            raise self.error("a repetition's minimum is above its maximum")
         return Repetition(item, least, most, bool(counts[4]))
 
     def atom(self) -> Node:
@@ -143,7 +143,7 @@ class _Parser:
             return WordBoundary(negative=boundary[1] == "B")
         if reference := self.take(r"\\([1-9]\d{0,8})|\\k<(\w+)>"):
             if not (group := int(reference[1] or self.names.get(reference[2], 0))):
-                raise self.error("unknown name of a group")
+                raise self.error("unknown group name")
             self.last_referred = max(self.last_referred, group)
             return Backreference(group, "i" in self.flags)
         if self.take(r"\."):
@@ -218,7 +218,7 @@ class _Parser:
         elif found := self.take(r"[^\\]"):
             code = ord(found[0])
         else:
-            raise self.error("unexpected end")
+            raise self.error("unclosed [ or trailing backslash")
         return ((code, code),)
 
     def cased(self, ranges: Ranges) -> Ranges:

@@ -1,4 +1,4 @@
-"""Reads text against a grammar whose quotes come from one source."""
+"""The automaton of a grammar whose quotes come from one source."""
 
 from collections.abc import Callable, Mapping
 
@@ -14,7 +14,7 @@ RunsByQuote = Mapping[tuple[Expr, QuoteRule], Runs]
 
 _ESCAPED = {escape(char): char for char in (*map(chr, range(32)), '"', "\\")}
 _MAX_COUNTED_BYTES = 2**18
-"""One token must be able to pass a few states that each have a million cursors."""
+"""A state counts at most this much, so that a token can pass states with a million cursors."""
 
 
 class SourceAutomaton(Automaton):
@@ -32,7 +32,7 @@ class SourceAutomaton(Automaton):
         return [part for part in self.first_parts(state) if isinstance(part, SourceRun)]
 
     def remaining_text(self, run: SourceRun, ending: str) -> str:
-        """One of `Runs.endings`, as the reply writes it."""
+        """The text that the reply must still write for one of `Runs.endings`, with escapes."""
         written = len(run.escape) if isinstance(run, BegunRun) else 0
         return self.runs_of(run).encoded.spell(ending)[written:]
 
@@ -55,7 +55,7 @@ class SourceAutomaton(Automaton):
 
 
 def with_begun_runs(state: Expr, change: Callable[[BegunRun], Expr], others: bool = True) -> Expr:
-    """The state with each quote that has begun changed. Without `others`, it has only those."""
+    """Apply `change` to each begun quote. If `others` is false, drop all other alternatives."""
     match state:
         case BegunRun():
             return change(state)
@@ -73,5 +73,5 @@ def with_begun_runs(state: Expr, change: Callable[[BegunRun], Expr], others: boo
 
 
 def without_begun_runs(state: Expr) -> Expr:
-    """The state if no quote that has begun goes on. It is the same for every source."""
+    """The state if every begun quote ends here. The result is the same for every source."""
     return with_begun_runs(state, lambda run: EMPTY if run.nullable else NOTHING)

@@ -1,4 +1,4 @@
-"""Binds a compiled grammar to a source, and guides replies under both."""
+"""Binds a compiled grammar to a request's source."""
 
 import threading
 from contextlib import suppress
@@ -29,11 +29,11 @@ _CACHED_SOURCES = 4
 _MAX_CACHED_LENGTH = 100_000
 _CACHED_VARIANTS = 16
 _MAX_MEMO_BYTES = 32 * MIB
-_PRIVATE_USE = 0xF0000  # Private-use characters, which stand for quotes.
+_PRIVATE_USE = 0xF0000  # Characters from here on are placeholders for quotes.
 
 
 class QuotingGrammar(Grammar):
-    """As a `Grammar` it takes no note of quotes. `bind` gives one that does."""
+    """A base grammar, which treats a quote as any value. `bind` gives one that enforces quotes."""
 
     def __init__(
         self, masks: Masks, matcher: Matcher | None, loaded_bytes: int, quoting: Language
@@ -46,7 +46,7 @@ class QuotingGrammar(Grammar):
         self._lock = threading.Lock()
         self._bound: dict[str, BoundGrammar] = {}
         self._variants: dict[frozenset[Expr], SharedMasks] = {}
-        """By the quotes that a source has no run for, and the lists that it has too few for."""
+        """Keyed by `_absent`. Sources that lack the same things share a grammar and its masks."""
 
     @property
     def size_bytes(self) -> int:
@@ -56,7 +56,7 @@ class QuotingGrammar(Grammar):
         return super().size_bytes + sum(each.size_bytes for each in kept)
 
     def bind(self, source: str) -> "BoundGrammar":
-        """It takes as long as the source is, so call it off the event loop and the step thread."""
+        """This indexes the whole source, so call it off the event loop and the step thread."""
         if (bound := self._bound.get(source)) is None:
             search = SourceSearch(source, self.tokens.speller)
             runs = {(quote.item, quote.rule): search.runs(quote) for quote in self._quotes}
@@ -70,6 +70,7 @@ class QuotingGrammar(Grammar):
         return bound
 
     def _absent(self, runs: RunsByQuote) -> frozenset[Expr]:
+        """The quotes that match nothing in the source, and the lists that it has too little for."""
         absent: set[Expr] = {q for q in self._quotes if not len(runs[q.item, q.rule].starts)}
         if self._lists:
             automaton = ListAutomaton(self._quoting, runs, self._lists)
@@ -81,7 +82,7 @@ class QuotingGrammar(Grammar):
         return frozenset(absent)
 
     def _variant(self, absent: frozenset[Expr], runs: RunsByQuote) -> SharedMasks:
-        """The language without what needs an absent part, so that no reply meets a dead end."""
+        """Prune whatever needs an absent quote or list, so that no reply meets a dead end."""
         language = self._quoting
         rules = {r: NOTHING if ex.ref(r) in absent else body for r, body in language.rules.items()}
         automaton = SourceAutomaton(replace(language, rules=rules), runs)
@@ -103,20 +104,18 @@ class QuotingGrammar(Grammar):
         if needed or len(lacking) == len(absent):
             return (
                 f"The source has nothing that {_pointers(needed or lacking)} could quote, and the "
-                "value is required. Let it be null, or make it optional."
+                "value is required. Allow null for it, or make it optional."
             )
         lists = (each for each in absent if isinstance(each, ex.Ref))
         needed = [quote for each in lists for quote in self._needed(self._quotes, each)]
         return (
-            f"The source has too few places that {_pointers(needed)} could quote. No place serves "
-            "a field twice, so lower the list's `minItems`."
+            f"The source has too few places that {_pointers(needed)} could quote to fill the list. "
+            "A field can quote each place only once. Lower the list's `minItems`."
         )
 
     def _needed(self, quotes: list[SourceRun], root: Expr) -> list[SourceRun]:
-        """Those that are in a shortest match of `root`."""
-        marks: dict[Expr, str] = {
-            quote: chr(_PRIVATE_USE + index) for index, quote in enumerate(quotes)
-        }
+        """The given quotes that appear in a shortest match of `root`."""
+        marks: dict[Expr, str] = {quote: chr(_PRIVATE_USE + n) for n, quote in enumerate(quotes)}
 
         def marked(expr: Expr) -> Expr | None:
             return ex.text(marks[expr]) if expr in marks else expr if expr.regular else None
@@ -128,7 +127,7 @@ class QuotingGrammar(Grammar):
 
 
 class BoundGrammar:
-    """The contract's `Grammar`, for one source."""
+    """Implements the contract's `Grammar` for one source."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""An index in the bytes of a reply, and the tokens that start at many of its offsets at once."""
+"""An index's text as the bytes that a reply would write, with a vectorised search for tokens."""
 
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
@@ -17,11 +17,14 @@ _SHIFT = np.uint64(64 - _TABLE_BITS)
 
 
 class Prefixes(NamedTuple):
-    """At each of some offsets, the longest bytes that a token starts with, or a few more."""
+    """For each of some offsets, the longest text there that is a prefix of a token.
+
+    Texts are found by hashing, so one may be a few bytes too long.
+    """
 
     texts: list[bytes]
     which: Offsets
-    """For each offset, the index of its text."""
+    """For each offset, the position of its text in `texts`, which has no duplicates."""
     lengths: Offsets
 
 
@@ -40,7 +43,7 @@ class EncodedIndex:
 
     @cached_property
     def openings(self) -> Prefixes:
-        """At the index's starts. All fields share them."""
+        """The prefixes at the index's starts, which all fields share."""
         return self.prefixes(self.offsets[self.index.starts])
 
     def prefixes(self, starts: Offsets) -> Prefixes:
@@ -68,6 +71,7 @@ def _width(code: int, escaped: bool) -> int:
 
 @lru_cache(maxsize=2)
 def _table(speller: Speller) -> NDArray[np.bool_]:
+    """A one-hash Bloom filter of every prefix of every token."""
     table, tokens = np.zeros(2**_TABLE_BITS, bool), list(speller.ids)
     ends = np.cumsum(lengths := np.array(list(map(len, tokens))))
     starts = (ends - lengths).astype(np.int32)
@@ -79,7 +83,7 @@ def _table(speller: Speller) -> NDArray[np.bool_]:
 def _hashed(
     data: bytes, starts: Offsets, ends: NDArray[np.intp], table: NDArray[np.bool_]
 ) -> Iterator[tuple[int, NDArray[np.intp], NDArray[np.uint64]]]:
-    """For each length, the spans that go on and that `table` has, and their hashes."""
+    """Yields each length, the spans whose prefix of that length is in `table`, and their hashes."""
     codes, length = np.frombuffer(data, np.uint8), 0
     going, hashes = np.arange(len(starts)), np.ones(len(starts), np.uint64)
     while len(going):

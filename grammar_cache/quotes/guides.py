@@ -17,7 +17,7 @@ from endstop.grammar_cache.quotes.masking import SourceMasks
 
 
 class QuotingGuide(Guide):
-    """The cursor follows the compiled grammar, for its masks and hints. `_position` decides."""
+    """`_position` tracks the bound grammar, and `_cursor` the base one, for its masks and hints."""
 
     def __init__(self, masks: SourceMasks, closer: Closer | None, loops: LoopBreaker | None):
         super().__init__(masks.base, closer, loops)
@@ -42,8 +42,8 @@ class QuotingGuide(Guide):
         self._mask, self._work = mask, None
         if self.complete or self._usage_was_reset or mask.any():
             return True
-        # Nested lists can use up the places that their minItems still need. The final check
-        # then names the repeat, which says more than an empty mask would.
+        # Nested lists can use up the values that their minItems still need. Allow a repeat, since
+        # the final check's report of it is more useful than an empty mask.
         self._position = self._with_usage_reset()
         self._mask, self._usage_was_reset = None, True
         return self.prepare(deadline)
@@ -64,7 +64,7 @@ class QuotingGuide(Guide):
         if position is UNTRACKED:
             raise too_ambiguous()
         if position is LOST:
-            # A mask foresees only the likeliest spellings of a value that has no place left.
+            # The mask forbids only the likeliest spellings of a used-up value, and this is another.
             position = self._tracker.after(self._with_usage_reset(), text)
         self._cursor.move(self._grammar.tracker.after(self._cursor.position, text), tokens)
         self._position, self.complete = position, position.complete
@@ -73,63 +73,61 @@ class QuotingGuide(Guide):
 
 
 class _Withheld(NamedTuple):
-    """An excused item, from the token that holds its comma."""
+    """A retractable item, whose tokens are withheld from the one that holds the comma before it."""
 
     cursor: Cursor
-    """From before that token."""
+    """The base grammar's cursor before the comma's token."""
     lead: bytes
-    """That token's text before the comma."""
+    """The text of the comma's token, up to the comma."""
     tokens: int
 
 
 class RetractingGuide(QuotingGuide):
-    """Takes back a list's item if it is a quote with no place left, as a set's repeat is.
+    """Retracts a list's item if it quotes a used-up value, as is done with a repeat in a set.
 
-    Masking it would leave the model in an item that it has to fill with some other quote.
+    Masking the value would leave the model inside an item, which it would fill with a wrong quote.
     """
 
-    _withheld: _Withheld | None = None
+    _held: _Withheld | None = None
     _repeats = 0
-    """How many items in a row were taken back."""
+    """The number of consecutive items that were retracted."""
 
     @property
     def withheld(self) -> int:
-        return self._withheld.tokens if self._withheld else 0
+        return self._held.tokens if self._held else 0
 
     def write(self, position: Position, text: bytes, token: int | None = None) -> None:
-        before, withheld, self.rewritten = self._position, self._withheld, None
-        if not (withheld or (b"," in text and self._may_retract)):
+        before, held, self.rewritten = self._position, self._held, None
+        if not (held or (b"," in text and self._may_retract)):
             super().write(position, text, token)
             return
         written, tokens = text, 1
-        if withheld and is_retractable(position.state):
-            self._withheld = withheld._replace(tokens=withheld.tokens + 1)
+        if held and is_retractable(position.state):
+            self._held = held._replace(tokens=held.tokens + 1)
             super().write(position, text, token)
             return
-        if withheld and (rest := self._text_after_repeat(before, text)) is not None:
-            self._cursor, self._repeats = withheld.cursor.fork(), self._repeats + 1
-            written, token = withheld.lead + rest, None
+        if held and (rest := self._text_after_repeat(before, text)) is not None:
+            self._cursor, self._repeats = held.cursor.fork(), self._repeats + 1
+            written, token = held.lead + rest, None
             self.rewritten = tuple(self._grammar.tokens.speller.tokens(written) or ())
             tokens = len(self.rewritten)
-        elif withheld:
+        elif held:
             self._repeats = 0
-        self._withheld = None
+        self._held = None
         if (comma := text.rfind(b",")) >= 0 and self._may_retract:
             tracker, is_last = self._source_masks.tracker, self._repeats + 1 >= MOST_REPEATS
             position = tracker.retractable(position, tracker.after(before, text[:comma]), is_last)
             if is_retractable(position.state):
-                self._withheld = _Withheld(
-                    self._cursor.fork(), written[: comma - len(text)], tokens
-                )
+                self._held = _Withheld(self._cursor.fork(), written[: comma - len(text)], tokens)
         super().write(position, written, token)
 
     @property
     def _may_retract(self) -> bool:
-        """A closing and a loop's end are known by their offsets, which taking back would move."""
+        """Closings and loop breaks are recorded as offsets, which a retraction would shift."""
         return self.retracts and not (self._fresh or self._closer or self._loops)
 
     def _text_after_repeat(self, position: Position, text: bytes) -> bytes | None:
-        """If the excused item ends within the text as a repeat, the rest of the text."""
+        """If the retractable item ends within `text` as a repeat, the rest of `text`."""
         tracker = self._source_masks.tracker
         for at in range(len(text)):
             state, position = position.state, tracker.after(position, text[at : at + 1])

@@ -1,4 +1,4 @@
-"""Where a reply is inside a list, and what is left of the list once a field is used up."""
+"""Tracks a reply's JSON path inside a list, and prunes the fields that have nothing left."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -12,10 +12,10 @@ Path = tuple[str | None, ...]
 
 
 class ListScan(NamedTuple):
-    """Reads well-formed text from just inside a list's bracket. The path is empty after its end."""
+    """Scans well-formed JSON from just inside a list. The path is empty once the list has ended."""
 
     path: Path = (None,)
-    """None for each open list, and each open object's key as it is spelt."""
+    """Has None for each open list, and the current key, as written, for each open object."""
     key: str | None = None
     """The key so far, if one is being written."""
     in_string: bool = False
@@ -48,9 +48,9 @@ def without_quotes(
     path: Path,
     is_used_up: Callable[[SourceRun], bool],
 ) -> Expr:
-    """The state without what needs a spent quote at `path`, up to the end of the outermost list.
+    """Prune whatever needs a used-up quote at `path`, up to the end of the outermost list.
 
-    A rule may serve other fields too, so its body takes its place wherever that changes.
+    A rule may be shared with other fields, so a changed rule is inlined and not edited.
     """
     done: dict[tuple[Expr, ListScan], tuple[Expr, ListScan]] = {}
 
@@ -58,7 +58,7 @@ def without_quotes(
         if not scan.path:
             return expr, scan
         if (expr, scan) not in done:
-            done[expr, scan] = expr, scan  # for a rule that leads back to itself
+            done[expr, scan] = expr, scan  # This stops the recursion of a recursive rule.
             done[expr, scan] = rebuilt(expr, scan)
         return done[expr, scan]
 

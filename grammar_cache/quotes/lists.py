@@ -1,7 +1,7 @@
-"""Counts the places that a list's fields have taken, so that none serves a field twice.
+"""Stops a field in a list from quoting a value more often than the source has it.
 
-Only counts are kept: a value may come as often as the source has it. Which place each one took is
-left to the final check, since choosing here could rule out a right value further on.
+Only counts are kept. The final check decides which occurrence each value is, since choosing one
+here could rule out a correct value later in the list.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,13 +33,13 @@ class FieldUsage(NamedTuple):
     """What one field has quoted."""
 
     counts: Mapping[str, int] = {}
-    """By each value's key."""
+    """How often each value was quoted, by its `Index.key`."""
     used_up: frozenset[str] = frozenset()
-    """The values that have no place left."""
+    """The keys of the values that were quoted as often as they occur."""
     dead_ends: tuple[str, ...] = ()
-    """The spellings of those that can't grow into another value either."""
+    """Spellings of used-up values that may not be the prefix of any other available value."""
     texts: frozenset[str] = frozenset()
-    """The spent values, as they were written."""
+    """The used-up values, as the reply wrote them."""
 
 
 _UNUSED = FieldUsage()
@@ -47,15 +47,14 @@ _UNUSED = FieldUsage()
 
 @dataclass(eq=False, slots=True)
 class InList(ex.Delimited):
-    """A state inside a list that has quotes. It is a whole state, or one of its options."""
+    """A state inside a list with quotes. It is always the whole state or a top-level option."""
 
     scan: ListScan
     usage: Mapping[tuple[Field, Index], FieldUsage]
     if_retracted: "InList | None" = None
-    """If the current item is excused, what follows a value with no place left, once that is taken
-    back with its comma. Otherwise such a value is masked."""
+    """The state after this item and its comma are retracted. If None, repeats are masked."""
     ended: Expr | None = field(default=None, init=False)
-    """What `ListAutomaton.ended` gave."""
+    """Caches the result of `ListAutomaton._ended`."""
 
 
 def quoting_lists(rules: Rules) -> frozenset[int]:
@@ -73,7 +72,7 @@ def quoting_lists(rules: Rules) -> frozenset[int]:
 
 
 class ListAutomaton(SourceAutomaton):
-    """`read` keeps the counts. `step` knows none, and is for the parts of a state."""
+    """`read` tracks each field's usage. `step` ignores usage, and is for the parts of a state."""
 
     def __init__(self, language: Language, runs: RunsByQuote, lists: frozenset[int]) -> None:
         self._lists = lists
@@ -111,14 +110,14 @@ class ListAutomaton(SourceAutomaton):
         return {after: ranges for after, ranges in moves.items() if after is not NOTHING}
 
     def outside_quotes(self, state: Expr) -> Expr:
-        """The state if no quote that has begun goes on. It knows no source and no counts."""
+        """The state if every begun quote ends here, with no source or usage left in it."""
         found = [self._outside_quotes(part) for part in _parts(state)]
         return found[0] if len(found) == 1 else ex.alt(*found)
 
     def _outside_quotes(self, state: Expr) -> Expr:
         if not isinstance(state, InList):
             return without_begun_runs(state)
-        # Most words that could end a value don't, so no places are counted if they can't matter.
+        # Most values that could end here go on, so usage is updated only if it could matter.
         for run in self.runs_at(state.item):
             if run.nullable and isinstance(run, BegunRun):
                 usage, key = self._usage(state, run), self.runs_of(run).index.key(run.text)
@@ -128,25 +127,21 @@ class ListAutomaton(SourceAutomaton):
         return without_begun_runs(state.item)
 
     def dead_ends(self, state: Expr, run: SourceRun) -> tuple[str, ...]:
-        """Spellings of values along which the run may come to a place with no way on."""
-        lists = (
-            part for part in _parts(state) if isinstance(part, InList) and not part.if_retracted
-        )
+        """The run's `FieldUsage.dead_ends`. Tokens that lead towards these must be verified."""
+        lists = (p for p in _parts(state) if isinstance(p, InList) and not p.if_retracted)
         return tuple(text for part in lists for text in self._usage(part, run).dead_ends)
 
     def retractable(self, state: Expr, before_comma: Expr, is_last: bool) -> Expr:
-        """The state with its item excused, if that may be a repeat and the list could do without.
+        """Make the current item retractable, if it may be a repeat and the list could end before
+        it.
 
-        With `is_last`, the list ends if the item is taken back.
+        If `is_last` is true, retracting the item also ends the list.
         """
         if not (isinstance(state, InList) and isinstance(before_comma, InList)):
             return state
         path, before = state.scan.path, self._ended(before_comma)
-        if (
-            before_comma.scan != ListScan(path)
-            or path[-1] is not None
-            or not isinstance(before, InList)
-        ):
+        is_between_items = before_comma.scan == ListScan(path) and path[-1] is None
+        if not (is_between_items and isinstance(before, InList)):
             return state
         if (closed := self.step(before.item, "]")) is NOTHING:
             return state
@@ -156,7 +151,7 @@ class ListAutomaton(SourceAutomaton):
         return replace(state, if_retracted=replace(before, item=item, if_retracted=None))
 
     def is_repeat(self, state: InList) -> bool:
-        """Whether the state's item is excused, and is taken back if it ends here."""
+        """Whether the current item is retractable, and would be retracted if it ended here."""
 
         def end(run: BegunRun) -> Expr:
             is_used_up = self.runs_of(run).index.key(run.text) in self._usage(state, run).used_up
@@ -166,7 +161,7 @@ class ListAutomaton(SourceAutomaton):
         return bool(may_end) and with_begun_runs(state.item, end) is NOTHING
 
     def closing(self, state: Expr) -> str | None:
-        """A short text that completes the state, and takes no place twice."""
+        """A short text that completes the state without quoting any value too often."""
         written = ""
         while (rest := self.shortest(state)) is not None and self._lists:
             if len(written) + len(rest) >= LONGEST:
@@ -185,7 +180,7 @@ class ListAutomaton(SourceAutomaton):
         return rest
 
     def _unused_value(self, state: Expr, first: str) -> str | None:
-        """The rest of a value that isn't spent, if a quote has begun or `first` begins one."""
+        """The rest of a value that isn't used up, if a quote has begun or `first` begins one."""
         for part in (each for each in _parts(state) if isinstance(each, InList)):
             for run in self.runs_at(part.item):
                 is_next = isinstance(run, BegunRun) or self.step(run, first) is not NOTHING
@@ -218,11 +213,10 @@ class ListAutomaton(SourceAutomaton):
     def _arrived(self, state: InList, after: Expr, char: str) -> Expr:
         def if_unused(run: BegunRun) -> Expr:
             usage = self._usage(state, run)
-            if not usage.dead_ends or self._has_unused(run, usage, _is_in_a_set(after)):
-                return run
-            return NOTHING
+            is_live = not usage.dead_ends or self._has_unused(run, usage, _is_in_a_set(after))
+            return run if is_live else NOTHING
 
-        # A string with no escapes may hold anything that the scan would take for JSON.
+        # A raw string may hold brackets and commas, which the scan would mistake for JSON's.
         is_raw = any(
             isinstance(r, BegunRun) and r.rule.spelling == "raw" for r in self.runs_at(after)
         )
@@ -236,7 +230,7 @@ class ListAutomaton(SourceAutomaton):
         return _in_list(after, scan, state.usage, if_retracted)
 
     def _ended(self, state: InList) -> Expr:
-        """The state if each quote that has begun ends here, and takes a place."""
+        """The state if every begun quote ends here and is counted in its field's usage."""
         if not any(isinstance(run, BegunRun) for run in self.runs_at(state.item)):
             return state
         if state.ended is None and state.if_retracted and self.is_repeat(state):
@@ -250,9 +244,8 @@ class ListAutomaton(SourceAutomaton):
                 if not run.nullable:
                     return NOTHING
                 if (key := index.key(run.text)) in before.used_up:
-                    return (
-                        EMPTY if run.text in before.texts and _is_in_a_set(state.item) else NOTHING
-                    )
+                    set_sees_it = run.text in before.texts and _is_in_a_set(state.item)
+                    return EMPTY if set_sees_it else NOTHING
                 after = usage[self._field(state, run)] = self._after_use(run, key, before)
                 emptied.extend([run] * (len(after.dead_ends) > len(before.dead_ends)))
                 return EMPTY
@@ -264,9 +257,8 @@ class ListAutomaton(SourceAutomaton):
             item = with_begun_runs(state.item, end)
             if any(is_used_up(ex.source_run(run.item, run.rule)) for run in emptied):
                 item = without_quotes(self, item, state.scan, state.scan.path, is_used_up)
-            self._count(
-                _STATE_BYTES + sum(100 * len(self._usage(state, r).counts) for r in emptied)
-            )
+            copied = sum(len(self._usage(state, run).counts) for run in emptied)
+            self._count(_STATE_BYTES + 100 * copied)
             state.ended = _in_list(item, state.scan, usage)
         return state.ended
 
@@ -277,7 +269,7 @@ class ListAutomaton(SourceAutomaton):
             return after
         after = after._replace(used_up=after.used_up | {key}, texts=after.texts | {run.text})
         spellings = {run.text, key, *index.spellings(key)}
-        # One spelling may be able to grow where another isn't, as 2 can into 20 and 2.0 can't.
+        # One spelling may be extensible where another isn't: 2 can become 20, but 2.0 can't.
         if len(spellings) == 1 and self._has_unused(run, after):
             return after
         return after._replace(dead_ends=(*after.dead_ends, *spellings))
@@ -293,7 +285,7 @@ class ListAutomaton(SourceAutomaton):
     def _unused_ending(
         self, run: SourceRun, usage: FieldUsage, endings: Iterable[str], in_a_set: bool = False
     ) -> str | None:
-        """A set deals with the repeats that it can see, so those count as fresh in one."""
+        """The first ending that isn't used up. A set rejects exact repeats itself, so they pass."""
         index, text = self.runs_of(run).index, run.text if isinstance(run, BegunRun) else ""
         for ending in endings:
             value = text + ending

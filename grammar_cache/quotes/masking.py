@@ -1,4 +1,9 @@
-"""A mask under quotes: the shared tokens that read none, and those that this source adds."""
+"""Computes masks under quotes.
+
+A mask is the union of the tokens that read no quote, which all sources share, and the tokens that
+this source adds. Tokens that stay inside a quote are looked up in the index. Those that enter or
+leave one are verified one at a time with the automaton.
+"""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -24,11 +29,11 @@ from endstop.grammar_cache.source.folding import folded
 _CACHE_SIZE = 192
 _FEW_TOKENS = 64
 _MAX_TRIED = 4096
-"""If more tokens than this might enter a quote, none may. Shorter ones can spell the same."""
+"""If more tokens than this might enter a quote, all are masked. Shorter ones spell the same."""
 
 
 class SharedMasks:
-    """The masks of a quoting language in which no quote can be read. Sources share them."""
+    """The masks of the tokens that read no part of a quote. These don't depend on the source."""
 
     def __init__(self, base: Masks, language: Language) -> None:
         self.language = language
@@ -46,11 +51,12 @@ class SharedMasks:
     def fill(
         self, position: Position, base: Position | None, base_mask: Mask
     ) -> Generator[None, None, Mask]:
-        """No quote has begun at `position`. `base` is the reply's in the compiled grammar."""
+        """`position` has no begun quote. `base` is the reply's position in the base grammar."""
         state = position.state
         if state is NOTHING:
             return np.zeros_like(base_mask)
-        # In a string, each length would cost a walk of the whole vocabulary. The loose mask counts.
+        # In a bounded string, each length is a new state, and would cost a walk of the whole
+        # vocabulary. The base mask already enforces the bounds, so they are dropped here.
         if base and np.count_nonzero(base_mask) > len(base_mask) // 2:
             state = self._unbounded(state, base.state)
         cursor = Cursor(self._tokens, Position(state, position.partial), None)
@@ -103,7 +109,7 @@ class SourceMasks:
     def fill(
         self, position: Position, base: Position | None, base_mask: Mask
     ) -> Iterator[Mask | None]:
-        """It yields None where it can be paused, and then the mask."""
+        """Yields None wherever the work can be paused, and finally the mask."""
         tracker, texts = self.tracker, self._tokens.vocabulary.tokens
         tracker.allow()
         try:
@@ -123,7 +129,7 @@ class SourceMasks:
     def _entering(
         self, outside: Position, base: Position | None, base_mask: Mask, own: Mask
     ) -> Generator[None, None, list[int]]:
-        """The tokens that lead into a quote, if no list has taken its places."""
+        """The tokens that lead into a quote of this source, ignoring what lists have used up."""
         if (found := self._entered.get((outside, base))) is None:
             tried = self._shared.entering(outside, base, base_mask, own)
             found = yield from self._viable(outside, tried)
@@ -133,13 +139,9 @@ class SourceMasks:
     def _fill_run(
         self, position: Position, run: SourceRun, mask: Mask
     ) -> Generator[None, None, set[int]]:
-        """Sets the tokens that are sure to stay in the run, and returns others that may fit."""
-        runs, follower, unverified = (
-            self.tracker.quoting.runs_of(run),
-            run.rule.follower,
-            set[int](),
-        )
-        dead_ends = self.tracker.quoting.dead_ends(position.state, run)
+        """Set the tokens that surely stay in the run. Returns those that must be verified."""
+        automaton, follower, unverified = self.tracker.quoting, run.rule.follower, set[int]()
+        runs, dead_ends = automaton.runs_of(run), automaton.dead_ends(position.state, run)
         own = np.zeros_like(mask) if dead_ends else mask
         if isinstance(run, BegunRun) or position.partial:
             for chunk, (sure, unsure) in enumerate(runs.ahead(run, position.partial)):
@@ -155,30 +157,28 @@ class SourceMasks:
             own |= opening
             unverified.update(leaving)
         if dead_ends:
-            unverified.update(
-                risky := self._toward_dead_ends(dead_ends, run, runs, position.partial, own)
-            )
+            risky = self._toward_dead_ends(dead_ends, run, runs, position.partial, own)
+            unverified.update(risky)
             mask |= own & ~_set_bits(np.zeros_like(own), risky)
         return unverified
 
     def _toward_dead_ends(
         self, values: Sequence[str], run: SourceRun, runs: Runs, partial: bytes, own: Mask
     ) -> list[int]:
-        """The tokens of `own` that may keep the run on the way to one of the values."""
+        """The tokens of `own` that may keep the quote a prefix of one of the values."""
         text, escape = (run.text, run.escape) if isinstance(run, BegunRun) else ("", "")
         spell, key = runs.encoded.spell, folded(text)
-        # The text so far may mix two spellings, and then no value starts with it as it stands.
+        # Text that mixes folded and verbatim spellings is no literal prefix of any value.
         is_along = text and any(folded(value).startswith(key[:-1]) for value in values)
         if is_along and len(few := self._tokens.ids(own)) <= _FEW_TOKENS:
             return list(few.tolist())
         written = (spell(text) + escape).encode() + partial
         encoded = (spell(value).encode() for value in values)
         rests = {each[len(written) :] for each in encoded if each.startswith(written)}
-        found = self._tokens_of(rests, run.rule.follower)[0]
-        return _allowed_by(found, own)
+        return _allowed_by(self._tokens_of(rests, run.rule.follower)[0], own)
 
     def _tokens_of(self, texts: set[bytes], follower: str) -> tuple[list[int], list[int]]:
-        """The tokens that one of the texts starts with, and those that end a value within one."""
+        """The tokens that are a prefix of a text, and those with `follower` after a prefix."""
         ids, leaving = self._tokens.speller.ids, self._tokens.by_text_before(follower)
         prefixes = set[bytes]()
         for text in texts:
@@ -191,7 +191,7 @@ class SourceMasks:
         )
 
     def _viable(self, start: Position, ordered: list[int]) -> Generator[None, None, list[int]]:
-        """Tokens in the order of their text, so that all with one dead prefix are skipped."""
+        """The tokens that the grammar accepts. They come sorted by text, to skip dead prefixes."""
         tracker, dead, known = self.tracker, None, {b"": start}
         viable = []
         for token in ordered:
@@ -221,7 +221,7 @@ def remember(cache: dict[Any, Any], key: object, value: object, capacity: int) -
 
 
 def _set_bits(mask: Mask, tokens: list[int]) -> Mask:
-    """Sets the tokens in the mask itself."""
+    """Modifies the mask in place, and returns it."""
     if len(tokens) <= _FEW_TOKENS:
         data = mask.data.cast("B")
         for token in tokens:
@@ -238,7 +238,7 @@ def _allowed_by(tokens: Iterable[int], mask: Mask) -> list[int]:
 
 
 def _unbounded(state: Expr, base: Expr) -> Expr:
-    """The state with no bounds on the counts in its first part, if `base` has that part too."""
+    """Drop the repetition bounds in the state's first part, if `base` starts with that part."""
 
     def widen(expr: Expr) -> Expr | None:
         if isinstance(expr, ex.Repeat) and expr.most != 1:

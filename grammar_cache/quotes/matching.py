@@ -1,7 +1,7 @@
-"""Finds where a quote's pattern can end in an index, from one offset or from many at once.
+"""Finds where a match of a quote's pattern can end, from one offset of an index or from many.
 
-A state is a number, and 0 is the one from which nothing matches. No length plays any part, so the
-fields that have one pattern share its matcher.
+States are integers, and 0 is the dead state. A matcher knows nothing of length limits, so fields
+with the same pattern share one.
 """
 
 from bisect import bisect_left, bisect_right
@@ -21,7 +21,7 @@ from endstop.grammar_cache.source.index import Index, Offsets
 
 START = 1
 _CHECKPOINT = 32
-"""A walk remembers its result at every offset that is a multiple of this, for later walks."""
+"""A scan caches its result at each offset that is a multiple of this, for later scans to reuse."""
 _MAX_MEMO_BYTES = 32 * MIB
 _MAX_CHECKPOINTS = 300_000
 _MAX_LEVELS = 2000
@@ -37,12 +37,12 @@ class RunMatcher(Protocol):
     def accepts(self, state: int) -> bool: ...
 
     def first_end(self, at: int, state: int, low: int, high: int) -> int:
-        """The first end of a match from `low` to `high`, or -1."""
+        """Read on from offset `at`. Returns the first end of a match in [low, high], or -1."""
 
     def far_ends(
         self, at: Offsets, state: int, low: Offsets, high: Offsets, far: Offsets
     ) -> Offsets:
-        """For each, an end at or past `far` if there is one, or else the last, or else -1."""
+        """For each `at`, an end in [low, high]: one at or past `far`, or else the last, or -1."""
 
 
 def matcher_of(index: Index, language: Expr) -> RunMatcher:
@@ -53,7 +53,7 @@ def matcher_of(index: Index, language: Expr) -> RunMatcher:
 
 
 class _CharClassMatcher:
-    """Any text whose characters are all in one class. Its ends take no walk to find."""
+    """Matches any repetition of one character class, by binary search and with no scan."""
 
     def __init__(self, index: Index, chars: ex.Chars) -> None:
         self._index = index
@@ -90,9 +90,9 @@ class _CharClassMatcher:
 
 
 class _DfaMatcher:
-    """Any regular language, as a DFA that is built as far as the text leads.
+    """Matches any regular language, with a DFA that is built lazily.
 
-    Its methods raise `Overworked` for a pattern whose matches can't share their walks.
+    The methods raise `Overworked` if scans from different offsets can't share enough of their work.
     """
 
     def __init__(self, index: Index, language: Expr) -> None:
@@ -103,16 +103,16 @@ class _DfaMatcher:
         self._states, self._numbers = [NOTHING, language], {NOTHING: 0, language: START}
         self._rows: list[dict[str, int]] = [{}, {}]
         self._table = np.full((16, len(self._edges)), -1, np.int32)
-        """By state and class of characters. A move that isn't known yet is -1."""
+        """Transitions, with the shape (states, character classes). An unknown one is -1."""
         self._accepting = np.zeros(16, bool)
         self._accepting[START] = language.nullable
         self._first_ends: dict[int, int] = {}
-        """By checkpoint and state."""
+        """Cached results of `first_end`, keyed by `state << 32 | offset`."""
         self._is_unbounded = any(
             isinstance(part, ex.Not) or (isinstance(part, ex.Repeat) and part.most is None)
             for part in descendants(language)
         )
-        """Otherwise each walk ends of itself, and few would ever meet in one state."""
+        """A bounded pattern needs no checkpoints: its scans are finite, and rarely converge."""
 
     @property
     def size_bytes(self) -> int:
@@ -129,12 +129,8 @@ class _DfaMatcher:
         return self._states[state].nullable
 
     def first_end(self, at: int, state: int, low: int, high: int) -> int:
-        text, is_end, rows, states = (
-            self._index.text,
-            self._index.end_bytes,
-            self._rows,
-            self._states,
-        )
+        text, is_end = self._index.text, self._index.end_bytes
+        rows, states = self._rows, self._states
         known, passed, end = self._first_ends, list[int](), -1
         while state and (at <= high or passed):
             if at >= low:
@@ -181,7 +177,7 @@ class _DfaMatcher:
 
     @cached_property
     def _match_starts(self) -> Offsets | None:
-        """If the pattern has no anchor, the offsets at which it may begin to match."""
+        """For an unanchored pattern, the offsets at which the DFA leaves its start state."""
         if not self._is_unbounded or self.accepts(START):
             return None
         stays = np.array([self._move(START, kind) == START for kind in range(len(self._edges))])

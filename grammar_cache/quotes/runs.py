@@ -1,4 +1,4 @@
-"""The runs of an index that one quoted value may be, found as the value is written."""
+"""Tracks which runs of an index a quote can still become, as its characters are written."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -16,37 +16,37 @@ from endstop.grammar_cache.quotes.matching import START, RunMatcher
 from endstop.grammar_cache.source.index import Offsets
 
 Cursors = tuple[int, ...] | Offsets
-"""Offsets in an index. Many are an array, and are worked on all at once."""
+"""Offsets in an index. Up to about `FEW` are a tuple, and more are an array for NumPy."""
 
 FEW = 64
 CHUNK = 16_384
-"""So many cursors take a few milliseconds."""
+"""This many cursors take a few milliseconds to process."""
 _ESCAPED = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
 _MAX_LISTED = 1024
 _COMPARED = 8
-"""A short ending is looked for at this many places."""
+"""When a short ending is wanted, the endings at this many cursors are compared."""
 
 
 @dataclass(eq=False, slots=True)
 class BegunRun(SourceRun):
-    """A quote of which something is written. Some way to finish it is known to exist."""
+    """A partly written quote. At least one way to finish it always exists."""
 
     text: str
     escape: str
     """The start of an escape sequence that comes after the text."""
     cursors: Cursors
-    """After each place that has the text, in each spelling of the index."""
+    """The offset after each copy of `text`, in both the folded and the verbatim source."""
     state: int
-    """The pattern's."""
+    """The state of the pattern's `RunMatcher`."""
 
 
 class Runs:
-    """It holds nothing that grows with the source, so a further field costs only a scan."""
+    """The runs that fit one pattern and its length limits. Its size is bounded for any source."""
 
     def __init__(
         self, encoded: EncodedIndex, matcher: RunMatcher, rule: QuoteRule, deadline: float
     ) -> None:
-        """Raises `Overworked` at that time of `thread_time`."""
+        """Raises `Overworked` once `thread_time()` passes the deadline."""
         self.encoded = encoded
         self.index = index = encoded.index
         self._matcher = matcher
@@ -54,9 +54,10 @@ class Runs:
         self._most = len(index.text) if rule.most is None else min(rule.most, len(index.text))
         texts, which, lengths = encoded.openings
         self.starts = index.starts[:0]
-        """The first of those that have a run, or all of them."""
+        """The starts known to have a run. After `_MAX_LISTED`, the rest stay in `_unlisted`."""
         self._unlisted = index.starts[:0]
         longest = np.zeros(len(texts), np.int32)
+        # Once enough starts are listed, a start is tried only if it can lengthen its prefix.
         for at in range(0, len(index.starts), CHUNK):
             if thread_time() > deadline:
                 raise Overworked
@@ -69,12 +70,12 @@ class Runs:
             found = self._measure(index.starts[part], START, 0, 0, prefixes, longest)
             self.starts = np.append(self.starts, found) if lists_more else self.starts
         self.openings = _truncated(texts, longest)
-        """A token may start a run if one of these starts with it."""
+        """A token may begin a quote if it is a prefix of one of these."""
         self._first_bytes = {text[0] for text in self.openings}
         self.size_bytes = self.starts.nbytes + 80 * len(self.openings)
 
     def after(self, run: SourceRun, char: str) -> BegunRun | None:
-        """`char` is the value's, and not an escape's."""
+        """The run after one more unescaped character, or None if the run can't go on."""
         text, state = (run.text, run.state) if isinstance(run, BegunRun) else ("", START)
         if not (state := self._matcher.step(state, char)):
             return None
@@ -100,12 +101,11 @@ class Runs:
         if not any(self.after(run, char) for char in self.next_chars(run, escape.encode())):
             return None
         cursors, state, _ = self._unpacked(run, escape.encode())
-        return _begun(
-            run, run.text if isinstance(run, BegunRun) else "", escape, cursors, state, False
-        )
+        text = run.text if isinstance(run, BegunRun) else ""
+        return _begun(run, text, escape, cursors, state, False)
 
     def next_chars(self, run: SourceRun, start: bytes) -> Iterator[str]:
-        """The characters that may come next and whose spelling starts so. Some lead nowhere."""
+        """The possible next characters whose bytes begin with `start`. Some may be dead ends."""
         cursors, state, length = self._unpacked(run, start)
         data, offsets, seen = self.encoded.data, self.encoded.offsets.data, set[str]()
         for at in self._viable_cursors(cursors, state, length):
@@ -114,7 +114,7 @@ class Runs:
                 yield char
 
     def next_bytes(self, run: SourceRun, partial: bytes) -> Iterable[int]:
-        """Those that may come next in the run. Some lead nowhere."""
+        """The bytes that may come next in the run. Some may be dead ends."""
         if not (isinstance(run, BegunRun) or partial):
             return self._first_bytes
         start = (run.escape.encode() if isinstance(run, BegunRun) else b"") + partial
@@ -123,7 +123,7 @@ class Runs:
         return set(data.take(at + len(start), mode="clip").tobytes())
 
     def endings(self, run: SourceRun, short_first: bool = False) -> Iterator[str]:
-        """The texts that finish a value. An unfinished escape is in them."""
+        """The texts that can finish the value, including the character of an unfinished escape."""
         escape = run.escape.encode() if isinstance(run, BegunRun) else b""
         if isinstance(run, BegunRun):
             begun, state, length = self._unpacked(run, escape)
@@ -141,7 +141,11 @@ class Runs:
                 end = self._first_end(at, state, length, end + 1)
 
     def ahead(self, run: SourceRun, partial: bytes) -> Iterator[tuple[set[bytes], set[bytes]]]:
-        """In chunks: bytes of which any start may come next, and bytes of which some start may."""
+        """Yields the upcoming bytes for each chunk of cursors, as a pair of sets.
+
+        Every prefix of a text in the first set may come next. Prefixes in the second must be
+        verified.
+        """
         start = (run.escape.encode() if isinstance(run, BegunRun) else b"") + partial
         cursors, state, length = self._unpacked(run, start)
         if isinstance(cursors, tuple):
@@ -167,7 +171,7 @@ class Runs:
             far = at + len(window) + bool(written)
             end = self._last_end(at, state, length, far)
             sure.add(window[: max(offsets[max(end, at)] - start, 0)])
-            # A spelling that can't go on as it is may still do so if it changes to the other.
+            # A quote that can't go on in one spelling may still go on by crossing to the other.
             for here, there in self.index.crossings(at, far):
                 if 0 < (size := offsets[here] - start) <= len(window):
                     unverified.add((window[:size] + self._window(there))[: len(window)])
@@ -184,7 +188,7 @@ class Runs:
     def _unpacked(self, run: SourceRun, start: bytes) -> tuple[Cursors, int, int]:
         """The cursors whose next bytes are `start`, the pattern's state, and the length so far.
 
-        Before a quote has begun, `start` isn't empty.
+        If the quote hasn't begun, `start` must not be empty.
         """
         if isinstance(run, BegunRun):
             cursors, state, length = run.cursors, run.state, len(run.text)
@@ -201,7 +205,7 @@ class Runs:
         return cursors, state, length
 
     def _many_after(self, cursors: Offsets, state: int, length: int) -> Cursors:
-        """If they are still many, one of them is viable."""
+        """Add the cursors' twins. If the result is an array, it has a viable cursor."""
         if len(cursors) > FEW:
             cursors = self.index.many_with_twins(cursors)
             if any(self._first_end(at, state, length) >= 0 for at in cursors[:4].tolist()):
@@ -212,7 +216,7 @@ class Runs:
         return self.index.with_twins(cursors.tolist())
 
     def _viable_cursors(self, cursors: Cursors, state: int, length: int) -> Iterator[int]:
-        """All that are viable. The first few come untested, since a caller seldom needs more."""
+        """Yields all viable cursors. The first few are untested, as callers seldom need more."""
         if isinstance(cursors, tuple):
             yield from cursors
             return
@@ -224,7 +228,7 @@ class Runs:
     def _measure(
         self, at: Offsets, state: int, length: int, written: int, prefixes: Prefixes, most: Offsets
     ) -> Offsets:
-        """Raises `most` to how much of each piece some run has. Returns the viable cursors."""
+        """Increase `most` to the bytes of each prefix that fit in a run. Returns viable cursors."""
         offsets = self.encoded.offsets
         ends = self._far_ends(at, state, length, at + prefixes.lengths + bool(written))
         viable = np.flatnonzero(ends >= 0)
@@ -237,7 +241,7 @@ class Runs:
         return self._matcher.first_end(at, state, low, high) if low <= high else -1
 
     def _last_end(self, at: int, state: int, length: int, far: int) -> int:
-        """Any end at or past `far` will do."""
+        """An end at or past `far` if there is one, or else the last end, or else -1."""
         last = self._first_end(at, state, length, far)
         while last < far and (end := self._first_end(at, state, length, last + 1)) >= 0:
             last = end

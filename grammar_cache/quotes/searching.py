@@ -1,4 +1,4 @@
-"""Searches one source for each of a grammar's quotes, sharing all the work that can be shared."""
+"""Searches one source for each of a grammar's quotes, sharing indexes and matchers among them."""
 
 from functools import cache, partial
 from time import thread_time
@@ -15,7 +15,7 @@ from endstop.grammar_cache.source.indexing import build_index
 
 _MAX_SECONDS = 60
 _BYTES_PER_CHARACTER = 40
-"""About what an index and its spelling take."""
+"""The approximate memory of an index and its encoding."""
 
 
 class SourceSearch:
@@ -34,12 +34,12 @@ class SourceSearch:
         return _BYTES_PER_CHARACTER * characters + sum(each.size_bytes for each in parts)
 
     def runs(self, quote: SourceRun) -> Runs:
-        """The first quote of a kind indexes the source, and each new pattern or bound scans it."""
+        """The first quote of a kind builds an index. Each new pattern or length limit scans it."""
         rule, spelling = quote.rule, quote.rule.spelling
         index = self._index_of("text" if spelling in ("json", "raw") else spelling)
         if spelling not in self._encoded:
             self._encoded[spelling] = EncodedIndex(index, spelling == "json", self._speller)
-            _ = index.by_first_char  # Sorted now, so that no step has to.
+            _ = index.by_first_char  # Sort now, and not on the step thread.
         if (index, quote.item) not in self._matchers:
             self._matchers[index, quote.item] = matcher_of(index, quote.item)
         if (key := (spelling, quote.item, rule.least, rule.most)) not in self._runs:
@@ -49,6 +49,6 @@ class SourceSearch:
             except TOO_HARD:
                 raise BadRequest(
                     f"The source is too long to search for the pattern at #{rule.pointer}. "
-                    "Anchor it, or give its counts as `maxLength`."
+                    "Anchor the pattern with ^ and $, or use `maxLength` in place of its {m,n}."
                 ) from None
         return self._runs[key]

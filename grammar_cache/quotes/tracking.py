@@ -22,7 +22,7 @@ class SourceTracker(Tracker):
         super().__init__(language, self.quoting)
 
     def outside_quotes(self, position: Position) -> Position:
-        """The position if no quote that has begun goes on. It is the same for every source."""
+        """The position if every begun quote ends here. It is the same for every source."""
         return Position(self.quoting.outside_quotes(position.state), position.partial)
 
     def retractable(self, position: Position, before_comma: Position, is_last: bool) -> Position:
@@ -45,7 +45,7 @@ class SourceTracker(Tracker):
         return found.union(range(0x80, 0xF5)) if any(high >= 0x80 for _, high in spans) else found
 
     def finishing(self, position: Position) -> dict[Expr, Ranges]:
-        """Of the ways in which each quote can end the character, only one."""
+        """The moves that finish a partial UTF-8 character. For each quote, only one is returned."""
         state, partial = position
         self._shared.allow()
         outside = self._shared.finishing(self.outside_quotes(position))

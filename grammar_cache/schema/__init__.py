@@ -1,1 +1,1 @@
-"""Reads a JSON Schema, and sorts the values that it allows into cases."""
+"""Reads a JSON Schema, and splits the values that it allows into cases of one JSON type each."""

@@ -1,15 +1,15 @@
-"""Patterns that compare a string with a bound: a date, a time or a decimal number."""
+"""Regex lookaheads that compare a date, a time or a decimal, as a string, with a bound."""
 
 import re
 from decimal import Decimal
 
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-"""Pydantic's name for each bound, and JSON Schema's."""
+"""Maps Pydantic's name for each bound to JSON Schema's."""
 _MICROSECOND_PLACES = 6
 
 
 def temporal_lookahead(name: str, bound: str) -> str:
-    """For strings that are laid out as the bound is. Digits past a microsecond don't count."""
+    """Bounds a string in the same format as `bound`. Digits past a microsecond are ignored."""
     places = len(bound.partition(".")[2].rstrip("0"))
     zeros = f"0{{0,{_MICROSECOND_PLACES - 1 - places}}}"
     more = f"{zeros}[1-9]" if places < _MICROSECOND_PLACES else "[]"
@@ -18,11 +18,11 @@ def temporal_lookahead(name: str, bound: str) -> str:
 
 
 def decimal_lookahead(name: str, bound: Decimal) -> str:
-    """For numerals with no exponent and no leading zero."""
+    """Bounds a numeral that has no exponent and no leading zero."""
     is_lower, strictly = name in ("ge", "gt"), name in ("gt", "le")
     text = f"{bound.copy_abs():f}"
     whole = len(text.partition(".")[0])
-    # To be above a negative bound is to be no further below zero.
+    # A lower bound below zero is an upper bound on the magnitude of negative numbers.
     if is_negative := bound < 0 or not (bound or strictly):
         is_lower, strictly = not is_lower, not strictly
     larger = _sorting_after(text, "0*[1-9]" if strictly else None, whole)
@@ -30,9 +30,11 @@ def decimal_lookahead(name: str, bound: Decimal) -> str:
 
 
 def _sorting_after(bound: str, more: str | None, whole: int = 0) -> str:
-    """The starts of the texts that sort after the bound, and unless `more` is given, with it.
+    """A pattern for the prefixes of the texts that sort after `bound`, or equal it if `more` is
+    None.
 
-    `more` matches further digits that make a fraction greater. `whole` digits precede the point.
+    `more` matches the further digits that make a fraction greater. `whole` is the number of digits
+    before the point.
     """
     if "." in bound:
         bound = bound.rstrip("0").rstrip(".")

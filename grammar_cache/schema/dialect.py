@@ -1,7 +1,7 @@
-"""The one reading of a schema that the grammar and the final check share.
+"""Normalises a schema, so that the grammar and the final check interpret it in the same way.
 
-Schemas in use mix drafts, so a keyword of any draft is enforced under every other, unless that
-would allow what the declared draft forbids.
+Real schemas mix drafts, so a keyword of any draft is enforced under every other, unless that would
+allow what the declared draft forbids.
 """
 
 import json
@@ -44,7 +44,7 @@ class Number(Decimal):
 
 
 class Double(Number):
-    """The same number as most programs read it."""
+    """A number rounded to a double, as most programs read it."""
 
     exact: Decimal
 
@@ -88,7 +88,7 @@ def read_schema(text: str) -> Schema:
         pydantic_bounds.read_keys(root, subschema)
         if subschema.get(QUOTE) is True:
             _make_zone_optional(subschema)
-    # 2020-12 has no place for a tuple that is spelled `"items": [...]`.
+    # Draft 2020-12 doesn't allow a tuple to be written as `"items": [...]`.
     older = any(isinstance(subschema.get("items"), list) for subschema in found)
     return Schema(root, "2019-09" if older and declared == "2020-12" else declared)
 
@@ -99,7 +99,7 @@ def _declared_draft(root: Any) -> str:
 
 
 def subschemas(value: Any, pointer: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object that may be a schema, with its pointer. A `$ref` can lead under any keyword."""
+    """Each object that may be a schema, with its pointer. A `$ref` can point under any keyword."""
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from subschemas(item, f"{pointer}/{index}")

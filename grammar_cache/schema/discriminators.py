@@ -1,4 +1,4 @@
-"""OpenAPI's `discriminator`: its property is required, and its value picks one arm of a union."""
+"""OpenAPI's `discriminator`: a required property, whose value (the tag) picks a union's branch."""
 
 import re
 from collections import defaultdict
@@ -25,7 +25,7 @@ def read_discriminator(root: Any, schema: Json) -> None:
         if isinstance(target, str):
             tags_of[_last_step(target)] += _tag_values(tag)
     for branch in (branch for union in _UNIONS for branch in branches_of(schema, union)):
-        # An arm that is inline can be told only by its own schema for the property.
+        # An inline branch has no name, so only its own schema can limit the tag.
         if isinstance(reference := branch.get("$ref"), str):
             own = _last_step(reference)
             tags = tags_of[own] or ([] if _states_tags(root, branch, name) else [own])
@@ -34,7 +34,7 @@ def read_discriminator(root: Any, schema: Json) -> None:
 
 
 def _last_step(reference: str) -> str:
-    """A mapping may give a schema's bare name, or its place before the schema was moved."""
+    """A mapping may give a schema's bare name or an outdated path, so only names are compared."""
     return reference.rpartition("/")[2]
 
 
@@ -46,7 +46,7 @@ def _tag_values(tag: str) -> list[Any]:
 
 
 def _states_tags(root: Any, branch: Json, name: str) -> bool:
-    """Whether the arm says which tags it takes. If not, OpenAPI's tag is the schema's name."""
+    """Whether the branch limits its own tag. If it doesn't, its tag is the schema's name."""
     every = ("allOf", *_UNIONS)
     parts = list(parts_of(root, branch, every))
     tags = (tag for part in parts for tag in parts_of(root, properties_of(part).get(name), every))

@@ -105,7 +105,7 @@ class Subschema:
     pointer: str
     resolver: Any
     implied: dict[str, Any] = field(default_factory=dict)
-    """The plain schemas that must hold too, each by the keyword that implies it."""
+    """The standard schemas that also apply, keyed by the keyword that implies each."""
 
     def origin(self, keyword: str) -> Origin:
         return Origin(self.pointer, keyword)
@@ -146,7 +146,7 @@ class Document:
         except (Unresolvable, ValueError, TypeError, AttributeError):
             problem = "points to nothing in the schema"
             if not target.startswith("#"):
-                problem = "is remote, and is never fetched"
+                problem = "is remote, and isn't fetched. Copy its target into `$defs`"
             raise BadRequest(f"The reference {target!r} at {where} {problem}.") from None
         if not _schema(found.contents):
             raise BadRequest(f"The reference {target!r} at {where} isn't to a schema.")
@@ -172,7 +172,7 @@ class Document:
             try:
                 found = Subschema(keywords, annotations, pointer, resolver(), implied)
             except (ValueError, TypeError, AttributeError):
-                raise BadRequest(f"The schema's id at #{pointer} must be a URI.") from None
+                raise BadRequest(f"The `$id` or `id` at #{pointer} must be a URI.") from None
             self._visited[id(schema)] = found
         return self._visited[id(schema)]
 
@@ -199,7 +199,7 @@ def _check(origin: Origin, value: Any) -> None:
 
 
 def _pointers(value: Any, pointer: str, is_implied: bool = False) -> Iterator[tuple[int, str]]:
-    """All that a schema implies has that schema's pointer."""
+    """The `id` and pointer of each object. An implied schema has the pointer of its owner."""
     if isinstance(value, dict):
         yield id(value), pointer
     elif not isinstance(value, list):

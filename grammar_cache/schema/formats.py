@@ -1,4 +1,4 @@
-"""The `format`s that are enforced. Each pattern matches only what the format's owner allows."""
+"""The `format`s that are enforced. Each pattern matches only valid values of its format."""
 
 from functools import cache
 
@@ -12,7 +12,7 @@ TEMPORAL = {
     **dict.fromkeys(("time", "iso-time", "time-local"), "time"),
     **dict.fromkeys(("date-time", "iso-date-time", "date-time-local"), "date-time"),
 }
-"""The formats of dates and times, each with RFC 3339's. They differ in whether a zone comes."""
+"""Maps each date or time format to RFC 3339's. Variants differ in whether they have a zone."""
 
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _FOURTH = r"(?:0[48]|[2468][048]|[13579][26])"
@@ -54,7 +54,7 @@ def _uuid(version: str, variant: str) -> str:
 
 
 def _ipv4_network(bits: int) -> str:
-    """The address has no bit set after the prefix."""
+    """A network whose address has no bit set after the prefix."""
     whole, spare = divmod(bits, 8)
     partial = "|".join(map(str, range(0, 256, 256 >> spare)))
     return r"\.".join([*[_OCTET] * whole, f"(?:{partial})", "0", "0", "0"][:4]) + f"/{bits}"
@@ -106,7 +106,7 @@ FORMATS = {
     "ipv6interface": _IPV6_INTERFACE,
     "ipvanyinterface": f"{_IPV4_INTERFACE}|{_IPV6_INTERFACE}",
     "ipv4network": "|".join([_IPV4, *map(_ipv4_network, range(33))]),
-    # What Pydantic means by `uri` and `duration`. More digits could overflow a timedelta.
+    # These are Pydantic's `uri` and `duration`. More digits could overflow a timedelta.
     "whatwg-http-url": f"https?://{_SERVER}{_REST}",
     "whatwg-url": f"(?:(?!file:){_SCHEME}://{_SERVER}|{_HOSTLESS}){_REST}",
     "timedelta": "-?" + _duration(*(rf"\d{{1,{most}}}" for most in (6, 7, 8, 5, 7, 9))),
@@ -115,6 +115,6 @@ FORMATS = {
 
 @cache
 def format_language(name: str) -> ex.Expr:
-    """A free run of digits, such as a fraction of a second, is counted as a number's is."""
+    """An unbounded run of digits, as in a fraction of a second, has the digit limit of numbers."""
     counted = {ex.repeat(DIGIT, 1): ex.repeat(COUNTED_DIGIT, 1)}
     return rewriter(counted.get)(language_of(FORMATS[name]))

@@ -43,7 +43,7 @@ class Shallow:
 
 Term = Subschema | Excluding | Exactly | Shallow
 Node = tuple[Term, ...]
-"""The values that every term allows."""
+"""An intersection: the values that every term allows."""
 
 ANYTHING: Node = ()
 NEVER: Node = (Excluding(ANYTHING, Origin("", "not")),)
@@ -56,14 +56,16 @@ def all_of(*nodes: Node) -> Node:
 @dataclass(frozen=True)
 class Values:
     texts: frozenset[str]
-    """Scalars, each in the one spelling that `canonical_json` gives it."""
+    """The scalars, each as `canonical_json` writes it."""
     integer: bool = True
-    """Whole numbers are written with no point or exponent."""
+    """If true, whole numbers are written with no point or exponent."""
     quote: Origin | None = None
 
 
 @dataclass(frozen=True)
 class Count:
+    """An inclusive range of lengths, which is false if it is empty."""
+
     least: int = 0
     most: int | None = None
 
@@ -93,7 +95,7 @@ class Strings:
     language: Expr = ANY_TEXT
     count: Count = Count()
     quote: Origin | None = None
-    """The `x-quote` that holds it to the source. To `not` and `oneOf`, that is an annotation."""
+    """The `x-quote` that applies, if any. `not` and `oneOf` treat it as an annotation."""
 
     @property
     def whole(self) -> Expr:
@@ -114,7 +116,7 @@ class Numbers:
     high: Bound | None = None
     step: Fraction | None = None
     integer: bool = False
-    """Written with no point. `step` is then whole."""
+    """If true, numbers are written with no point, and `step` is whole."""
     holes: frozenset[Fraction] = frozenset()
     avoided_steps: frozenset[tuple[Fraction, Origin]] = frozenset()
     """No value is a multiple of any of these."""
@@ -173,7 +175,7 @@ class Objects:
     count: Count = Count()
     lists_properties: bool = False
     gates: frozenset[str] = frozenset()
-    """The required keys that no key listed later may come before."""
+    """A gate is a required key that must be written before any key that is listed after it."""
     count_origin: Origin | None = field(default=None, compare=False)
 
     @property
@@ -224,7 +226,7 @@ class Intent(IntEnum):
 
     NONE = 0
     INCIDENTAL = 1
-    """Allowed only because `type` is missing, as a string is by `{"properties": ...}`."""
+    """Allowed only because `type` is missing, as strings are by `{"properties": ...}`."""
     NAMED = 2
 
 
@@ -233,7 +235,7 @@ class Case:
     form: Form
     intent: Intent = Intent.NONE
     excluded: tuple[Excluding, ...] = ()
-    """Values to subtract. That is done last, when the most is known about the form."""
+    """Values to subtract. Subtraction comes last, when the form is at its narrowest."""
     loosened: frozenset[Origin] = frozenset()
 
     def loosening(self, *origins: Origin) -> "Case":
@@ -277,7 +279,7 @@ def is_number(text: str) -> bool:
 
 
 def allowed(values: Values, form: Form) -> frozenset[str]:
-    """Those of the values that the form allows."""
+    """The texts of `values` that the form allows."""
     match form:
         case Values():
             return values.texts & form.texts

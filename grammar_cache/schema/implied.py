@@ -1,4 +1,4 @@
-"""Lets a keyword that JSON Schema lacks be enforced as the plain schema that it implies."""
+"""Enforces a non-standard keyword, by attaching the standard schema that it implies."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ from urllib.parse import unquote
 Json = dict[str, Any]
 
 IMPLIED = "x-endstop-implied"
-"""Once a schema is read, this maps each such keyword to a schema that must hold too."""
+"""An internal keyword, which maps each non-standard keyword to the schema that it implies."""
 
 
 def imply(schema: Json, keyword: str, implied: Json) -> None:
@@ -27,7 +27,7 @@ def parts_of(root: Any, schema: Any, keywords: tuple[str, ...] = ("allOf",)) -> 
 
 
 def branches_of(schema: Json, keyword: str) -> list[Json]:
-    """The schemas of a keyword such as `anyOf`. Its shape hasn't been checked yet."""
+    """The subschemas of a keyword such as `anyOf`, whose value may still be malformed."""
     value = schema.get(keyword)
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 

@@ -53,7 +53,7 @@ def own_cases(subschema: Subschema, node_of: NodeOf) -> list[Case]:
 
 
 def literal_cases(values: list[Any], stated_type: Any = ()) -> list[Case]:
-    """The cases of an `enum`. Its numbers are integers if nothing suggests otherwise."""
+    """The cases of an `enum`. Its numbers are integers, unless `type` or a member has fractions."""
     integer = "number" not in stated_type and not any(isinstance(v, Decimal) for v in values)
     scalars = frozenset(forms.canonical_json(v) for v in values if not isinstance(v, list | dict))
     found: list[Form] = [forms.Values(scalars, integer)] if scalars else []
@@ -141,7 +141,7 @@ def _objects(subschema: Subschema, node_of: NodeOf) -> Form:
     clause = forms.Clause(
         {name: node_of(schema) for name, schema in keywords.get("properties", {}).items()},
         tuple(
-            # A loose pattern also covers keys that its schema doesn't apply to.
+            # A loose pattern matches extra keys, to which its schema must not apply.
             (pattern.language, forms.ANYTHING if pattern.loose else node_of(schema))
             for source, schema in keywords.get("patternProperties", {}).items()
             for pattern in [read_pattern(source, anchored=False)]

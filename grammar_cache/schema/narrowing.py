@@ -1,4 +1,4 @@
-"""`disable_additional_properties`: keeps a value's cases to the types and keys that are named."""
+"""`disable_additional_properties`: allows only the types and keys that a schema names."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from endstop.grammar_cache.schema import forms
 from endstop.grammar_cache.schema.forms import NEVER, Case, Form, Intent, Objects
 
 _MAX_COMPARED = 32
-"""In a union of more objects than this, each keeps to its own keys."""
+"""In a union of more objects than this, no branch is given its siblings' keys."""
 
 
 def narrowed(cases: list[Case], is_empty: Callable[[Form], bool]) -> list[Case]:
@@ -30,7 +30,7 @@ def narrowed(cases: list[Case], is_empty: Callable[[Form], bool]) -> list[Case]:
 def _sibling_keys(
     case: Case, form: Objects, others: list[Case], is_empty: Callable[[Form], bool]
 ) -> Iterator[str]:
-    """The keys of the branches that may hold along with this one, as an email with a phone."""
+    """The keys of other branches that can hold at the same time, as in "an email or a phone"."""
     rivals = {each for each in case.excluded if each.origin.keyword == "oneOf"}
     known = set(form.names)
     for other in others:

@@ -1,6 +1,6 @@
-"""The bounds that Pydantic writes under its own names, its `Decimal`, and keys that aren't text.
+"""Reads Pydantic's own bounds (such as `ge`), its `Decimal`, and dict keys that aren't strings.
 
-None of these has another meaning, so they are read in any schema.
+These have no other meaning, so they are read in any schema, whoever wrote it.
 """
 
 import json
@@ -29,7 +29,7 @@ _DECIMAL_PATTERNS = [
         r"(?:\d{0,<whole>}|(?=[\d.]{1,<a>}0*$)\d{0,<b>}\.\d{0,<decimal_places>}0*$)",
     )
 ]
-"""What Pydantic 2.12 writes for a `Decimal`. In the last two, the first option has no `$`."""
+"""Pydantic 2.12's patterns for a `Decimal`. In the last two, the first option lacks its `$`."""
 
 
 def read_bounds(schema: Json) -> None:
@@ -47,7 +47,7 @@ def read_bounds(schema: Json) -> None:
 
 
 def read_keys(root: Any, schema: Json) -> None:
-    """A key is a string, so a `propertyNames` for other types means the keys that spell them."""
+    """Keys are strings, so `propertyNames` of another type means that type's values as strings."""
     parts = list(parts_of(root, schema.get("propertyNames")))
     keys = {keyword: value for part in parts for keyword, value in part.items()}
     members = [keys["const"]] if "const" in keys else keys.get("enum")
@@ -71,7 +71,7 @@ def _number(value: Any) -> Decimal | None:
 
 
 def _read_temporal_bound(schema: Json, name: str, bound: str) -> None:
-    """No pattern can compare times in different zones, so only a bound with none is read."""
+    """No pattern can compare times across zones, so only a bound with no zone is enforced."""
     for branch in (schema, *branches_of(schema, "anyOf")):
         if kind := TEMPORAL.get(str(branch.get("format"))):
             local = kind if kind == "date" else f"{kind}-local"
@@ -96,7 +96,7 @@ def _read_decimal(union: Json, number: Json, string: Json) -> None:
         limits = {name: counts[name] for name in DIGIT_LIMITS if name in counts} | limits
         del string["pattern"]
     has_bound = any(_number(union.get(name)) is not None for name in NUMERIC)
-    # A bound on a union of a number and a string would raise on any string but a Decimal's.
+    # Pydantic would raise on comparing a `str` with a number, so a bound means a `Decimal`.
     is_marked = has_bound or string.get("format") == "decimal"
     if not (written or limits or (number and is_marked)):
         return
@@ -111,7 +111,7 @@ def _read_decimal(union: Json, number: Json, string: Json) -> None:
 
 
 def _shapes(digits: int | None, places: int | None) -> list[tuple[int | None, int | None]]:
-    """The most digits before the point and after it, for each way of sharing them out."""
+    """Each allowed split of the digits, as the maximum before the point and that after it."""
     if digits is None:
         return [(None, places)]
     if places is not None:
@@ -132,7 +132,7 @@ def _numeral_of_shape(whole: int | None, places: int | None) -> str:
 
 
 def _lookaheads(schema: Json) -> str:
-    """Holds a numeral to the bounds. It may be a multiple only of a power of ten, up to 1."""
+    """Lookaheads for a numeral's bounds. Nothing matches unless `multipleOf` is 1, 0.1, 0.01..."""
     found = ""
     for name, keyword in NUMERIC.items():
         for bound in (_number(schema.get(name)), _number(schema.get(keyword))):

@@ -1,4 +1,4 @@
-"""In a schema that Pydantic wrote, a few keywords stand for other limits than JSON Schema's."""
+"""Recognises a schema that Pydantic wrote, where some keywords mean other limits than usual."""
 
 from collections.abc import Iterable
 from decimal import Decimal
@@ -12,7 +12,7 @@ HTTP_URL_LENGTH = 2083
 
 
 def is_pydantics(root: Any, schemas: Iterable[Json]) -> bool:
-    """Pydantic names no draft, and gives each field but a model a title: by default, its name."""
+    """Pydantic omits `$schema`, and titles each field but a `$ref`, by default with its name."""
     fields = [pair for schema in schemas for pair in properties_of(schema).items()]
     return (
         isinstance(root, dict)
@@ -28,7 +28,7 @@ def _is_titled(field: Json) -> bool:
 
 
 def _evident_decimal(schema: Json) -> Json | None:
-    """The string of a union that is a `Decimal`, if anything tells it from `float | str`.
+    """The string branch of a union, if the union is evidently a `Decimal` and not `float | str`.
 
     Pydantic writes a Decimal's bounds as floats even when they are whole, and its default as text.
     """
@@ -54,7 +54,7 @@ def read_types(schema: Json) -> None:
             schema["format"] = "whatwg-http-url" if is_http else "whatwg-url"
         case "binary" if "maxLength" in schema:
             imply(schema, "format", {"pattern": r"^[\x00-\x7f]*$"})  # The length is in bytes.
-    # After a validator, the length of a list, set or dict is written as a string's.
+    # After a validator, Pydantic writes a container's size as `minLength` and `maxLength`.
     for end in ("min", "max"):
         if (count := schema.get(f"{end}Length")) is not None and schema.get("type") != "string":
             imply(schema, f"{end}Length", {f"{end}Items": count, f"{end}Properties": count})
@@ -72,14 +72,14 @@ def ambiguity(schema: Json) -> str | None:
     if has_number and {"type": "string"} in branches and not is_decimal:
         allows, kind = "any string", "a `Decimal`"
     elif form in ("date-time", "time") and not has_pattern:
-        allows, kind = "a time with a zone or without", "aware or naive, or has bounds"
+        allows, kind = "a time with or without a zone", "bounded, or must be aware or naive"
     elif form == "uri" and not has_pattern and schema.get("maxLength") != HTTP_URL_LENGTH:
-        allows, kind = "any scheme", "a URL with certain schemes"
+        allows, kind = "any scheme", "a URL type that limits its schemes"
     elif "additionalProperties" in schema and not schema.keys() & {"properties", "propertyNames"}:
         allows, kind = "any key", "a dict whose keys aren't `str`"
     else:
         return None
     return (
         f"Pydantic's schema allows {allows} here. If the field is {kind}, its class may refuse a "
-        "reply. Send `model_json_schema(schema_generator=endstop.FullSchema)`."
+        "reply. Make the schema with `model_json_schema(schema_generator=endstop.FullSchema)`."
     )

@@ -28,7 +28,7 @@ from endstop.grammar_cache.schema.narrowing import narrowed
 from endstop.grammar_cache.schema.subtraction import Subtraction
 
 MAX_CASES = 128
-"""A keyword that would multiply a value's cases beyond this is loosened."""
+"""A keyword that would give a value more cases than this is left to the final check."""
 MAX_PIECES = 32
 MAX_SUBTRACTIONS = 20_000
 _MAX_PROOF_DEPTH = 4
@@ -90,7 +90,8 @@ class Walk:
         if key not in self._known:
             if key in self._open:
                 raise _Cycle(
-                    f"The schema at {pointer_of(node)} refers to itself without describing a value."
+                    f"The schema at {pointer_of(node)} refers to itself without describing a "
+                    "value. A recursive `$ref` must be inside a property or an item."
                 )
             self._open.add(key)
             try:
@@ -171,17 +172,16 @@ class Walk:
         )
         cases = _EVERYTHING
         for keyword, factor in factors:
-            cases = self._intersect(
-                cases, factor, subschema.origin(keyword), essential=factor is own
-            )
+            origin = subschema.origin(keyword)
+            cases = self._intersect(cases, factor, origin, essential=factor is own)
         cases = [replace(case, form=self._unevaluated(subschema, case.form)) for case in cases]
         for keyword, implied in subschema.implied.items():
             factor = _as_test(self._inside(subschema, implied))
             cases = self._intersect(cases, factor, subschema.origin(keyword))
         if QUOTE in order and cases and not any(forms.quote_of(case.form) for case in cases):
             raise BadRequest(
-                f"{subschema.origin(QUOTE)} is for a string or a number. "
-                "For a list, put it in `items`."
+                f"{subschema.origin(QUOTE)} applies only to a string or a number. "
+                "To quote a list's items, put it in `items`."
             )
         return [*cases, Case(forms.NULL, Intent.NAMED)] if "nullable" in order else cases
 
@@ -224,7 +224,7 @@ class Walk:
         cases = [case for branch in branches for case in branch]
         if not self._document.has_unevaluated:
             return cases
-        # Each branch that holds evaluates keys and items, so those that hold together are a case.
+        # `unevaluated*` depends on all the branches that match, so each combination is a case.
         so_far: list[Case] = []
         for branch in branches:
             own = [case for case in branch if isinstance(case.form, Arrays | Objects)]
@@ -272,7 +272,8 @@ class Walk:
         if isinstance(form, Arrays) and "unevaluatedItems" in keywords and form.rest is None:
             rest = self._node(subschema, keywords["unevaluatedItems"])
             if form.contains:
-                # An item may also be one that a `contains` matches: it isn't outside them all.
+                # An item is also allowed if a `contains` matches it. This is that union, by De
+                # Morgan.
                 origin = subschema.origin("unevaluatedItems")
                 options = (rest, *(wanted.node for wanted in form.contains))
                 rest = (Excluding(tuple(Excluding(node, origin) for node in options), origin),)
@@ -301,13 +302,13 @@ def _map_objects(cases: list[Case], change: Callable[[Objects], Objects]) -> lis
 
 
 def _as_test(cases: list[Case]) -> list[Case]:
-    """A schema that only tests a value names no types or properties for narrowing."""
+    """Mark the cases as a mere condition, whose types and properties narrowing must ignore."""
     cases = _map_objects(cases, lambda form: replace(form, lists_properties=False))
     return [replace(case, intent=Intent.NONE) for case in cases]
 
 
 def _without_gates(cases: list[Case]) -> list[Case]:
-    """A key that is required only on a condition may come anywhere, as an optional one may."""
+    """A conditionally required key may come anywhere, like an optional one."""
     return _map_objects(cases, lambda form: replace(form, gates=frozenset()))
 
 

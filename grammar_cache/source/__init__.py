@@ -1,1 +1,1 @@
-"""What may be quoted from a source. The masks and the final check both read it from here."""
+"""Indexes what may be quoted from a source text. The masks and the final check share these."""

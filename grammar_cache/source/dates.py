@@ -1,4 +1,4 @@
-"""The dates in a source, however they are spelt, each in every order that its parts allow."""
+"""Finds the dates in a source. An ambiguous one, such as 3/4/24, has each possible reading."""
 
 import re
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ _ORDINALS += [*(f"twenty-{each}" for each in _ORDINALS[:9]), "thirtieth", "thirt
 _MAX_YEARS = 4
 
 _MARK = r"\s?[-/.‐‑–／\\]\s?"
-# A lookahead finds those that overlap, as the dates of 1.2.2024-3.2.2024 do.
+# The lookahead lets matches overlap, which is needed for ranges such as 1.2.2024-3.2.2024.
 _NUMERIC = re.compile(
     rf"(?<!\d)(?=((\d{{1,4}})(?P<mark>{_MARK}|\s)(\d\d?)(?P<other>{_MARK}|\s)(\d{{1,4}})(?!\d)))"
 )
@@ -69,7 +69,7 @@ _LOOKBEHIND = 32
 
 
 def read_dates(source: str) -> list[Reading]:
-    """Each as YYYY-MM-DD. A date with no year of its own may have any that the source names."""
+    """The dates as YYYY-MM-DD. A date with no year may have one that the source has elsewhere."""
     found, yearless = list[Reading](), list[tuple[int, int, CharSpan]]()
     for year, month, day, span in (*_numeric(source), *_named(source)):
         if year:
@@ -77,17 +77,13 @@ def read_dates(source: str) -> list[Reading]:
         else:
             yearless.append((month, day, span))
     if yearless:
-        years = dict.fromkeys(
-            [
-                *(each[0] for each in scan(_YEAR, source)),
-                *(each[:4] for each, _ in found),
-            ]
-        )
+        named = [each[0] for each in scan(_YEAR, source)]
+        years = dict.fromkeys(named + [each[:4] for each, _ in found])
         taken = {at for _, span in found for at in range(*span)}
         for month, day, span in yearless:
             for year in islice(years, 0 if {span[0], span[1] - 1} <= taken else _MAX_YEARS):
                 found += ((each, span) for each in _iso_dates(year, month, day))
-    # Six digits are more often a code, so they are a date only if nothing else is.
+    # Six digits are usually a code, so they count as a date only if the source has no other.
     for match in () if found else scan(_SHORT_COMPACT, source):
         for order in _orders(match[0][:2], match[0][2:4], match[0][4:]):
             found += ((each, match.span()) for each in _iso_dates(*order))
@@ -112,7 +108,7 @@ def _numeric(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
 
 
 def _orders(first: str, second: str, third: str) -> list[tuple[str, int, int]]:
-    """The year, month and day."""
+    """Each (year, month, day) that three numbers could mean."""
     orders = []
     if len(first) <= 2 and len(third) in (2, 4):
         orders += [(third, int(second), int(first)), (third, int(first), int(second))]
@@ -146,7 +142,7 @@ def _named(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
 
 
 def _days(match: re.Match[str]) -> list[int]:
-    """A day, or both ends of a range."""
+    """The day of the month, or the first and last days of a range."""
     days = (match["day"], match.groupdict().get("last"))
     return [
         int(digits[0]) if (digits := re.match(r"\d+", day)) else _ordinal(day)
@@ -161,7 +157,7 @@ def _ordinal(word: str) -> int:
 
 @lru_cache(maxsize=4096)
 def _iso_dates(year: str, month: int, day: int) -> tuple[str, ...]:
-    """A two-digit year from 30 to 68 may be of either century, as a birth or an expiry is."""
+    """A two-digit year from 30 to 68 gets both centuries: it may be a birth or an expiry date."""
     number, found = int(year), []
     years = [number] * (number >= 1000)
     if len(year) == 2:

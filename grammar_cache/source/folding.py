@@ -1,4 +1,4 @@
-"""The plain spelling of a text, which a model writes in place of layout and typography."""
+"""Folds a text to the plain spelling that models write: single spaces, ASCII quotes and NFC."""
 
 import re
 import unicodedata
@@ -18,15 +18,15 @@ _PLAIN = str.maketrans(
     | {"œ": "oe", "Œ": "OE"}
 )
 _INVISIBLE = "\u00ad\u200b\u2060\ufeff"
-"""A soft hyphen and the spaces with no width. Each may be left out after another character."""
+"""The soft hyphen and the zero-width spaces. Folding drops them after another character."""
 _VISIBLE = str.maketrans("", "", _INVISIBLE)
 _COMPOSING = regex.compile(r"[\p{M}\p{GCB=V}\p{GCB=T}]")
 
 
 def foldable_segments(text: str, characters: Iterable[str]) -> Iterable[tuple[int, int, str]]:
-    """The start, end and plain spelling of each piece that has another spelling than its own.
+    """The start, end and folded spelling of each segment that folding changes.
 
-    A piece is a run of whitespace, or a character with its accents. `characters` are the text's.
+    A segment is whitespace, or a character with its accents. `characters` lists those in the text.
     """
     fancy, attached = list[str](), list[str](_INVISIBLE)
     for char in characters:

@@ -1,4 +1,4 @@
-"""The one form in which a source's text, numbers and dates are searched."""
+"""The index: the common form in which a source's text, numbers and dates are searched."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 from endstop.contract.request import SOURCE_BREAK
 
 CharSpan = tuple[int, int]
-"""A place in the source, in code points."""
+"""A start and an end in the source, in code points."""
 Offsets = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 
 
 class Index(ABC):
-    """Every spelling of every value is a run of `text`, from a start to an end.
+    """A text in which each spelling of a quotable value is a run from a start offset to an end one.
 
-    No run holds a `SOURCE_BREAK`, and the text ends with one. No field's keywords play any part, so
-    one index serves them all.
+    No run holds a `SOURCE_BREAK`, and the text ends with one. An index doesn't depend on the
+    schema, so all fields share it. If the text has the source in two spellings, each offset's twin
+    is the same point of the source in the other spelling.
     """
 
     def __init__(self, text: str, is_start: Flags, is_end: Flags) -> None:
@@ -31,17 +32,17 @@ class Index(ABC):
         self._twins: Offsets | None = None
         """Each offset's twin, or the offset itself if it has none. None if no offset has one."""
         self._changes = array("i")
-        """The end of each piece that has two spellings, in both."""
+        """The end of each segment that folding changes, in both spellings, in ascending order."""
         self.all_starts: Offsets = np.flatnonzero(is_start).astype(np.int32)
 
     @cached_property
     def starts(self) -> Offsets:
-        """Those from which a value is looked for as it is written."""
+        """The starts that masks consider, which may be fewer than `all_starts`."""
         return self.all_starts
 
     @cached_property
     def end_bytes(self) -> bytes:
-        """`is_end`, in the form that is quickest to search and to read one at a time."""
+        """`is_end` as bytes, which are faster to search and to index one at a time."""
         return self.is_end.tobytes()
 
     @cached_property
@@ -57,7 +58,7 @@ class Index(ABC):
 
     @cached_property
     def by_first_char(self) -> tuple[list[int], list[int], Offsets]:
-        """The codes that starts have, where each one's starts begin, and the starts by code."""
+        """The distinct first characters, where each one's group begins, and the grouped starts."""
         codes = self.codes[self.starts]
         order = np.argsort(codes, kind="stable")
         firsts = np.flatnonzero(np.diff(codes[order], prepend=np.uint32(2**31)))
@@ -65,22 +66,21 @@ class Index(ABC):
 
     @abstractmethod
     def key(self, spelling: str) -> str:
-        """What all spellings of one value share."""
+        """The canonical form that all spellings of one value share."""
 
     @abstractmethod
     def occurrences(self, key: str) -> Iterator[CharSpan]:
-        """Where the source has a value, in order."""
+        """The spans of the source at which the value occurs, in order."""
 
     def spells(self, place: CharSpan, spelling: str) -> bool:
-        """Whether one of a value's places may be written in this way."""
+        """Whether this occurrence of a value may be written with this spelling."""
         return True
 
     def spellings(self, key: str) -> Iterable[str]:
-        """A value's likeliest."""
+        """The spellings of the value that a model is most likely to write."""
         return (key,)
 
     def with_twins(self, offsets: list[int]) -> tuple[int, ...]:
-        """An offset's twin is the same point of the source, in the text's other spelling."""
         if self._twins is None:
             return tuple(offsets)
         return tuple(sorted({*offsets, *map(self._twins.data.__getitem__, offsets)}))
@@ -88,12 +88,12 @@ class Index(ABC):
     def many_with_twins(self, offsets: Offsets) -> Offsets:
         if self._twins is None:
             return offsets
-        # They are a few runs that are each in order, which a stable sort merges in linear time.
+        # The input is a few sorted sequences, which a stable sort merges in linear time.
         both = np.sort(np.concatenate([offsets, self._twins[offsets]]), kind="stable")
         return both.compress(np.append(True, both[1:] != both[:-1]))
 
     def crossings(self, start: int, end: int) -> Iterable[tuple[int, int]]:
-        """Each end of a piece with two spellings, past `start` and up to `end`, with its twin."""
+        """Each offset in (start, end] at which a folded segment ends, paired with its twin."""
         if (twins := self._twins) is None:
             return ()
         found = self._changes[bisect_right(self._changes, start) : bisect_right(self._changes, end)]
@@ -101,10 +101,10 @@ class Index(ABC):
 
 
 class ValueIndex(Index):
-    """Values that are written in a standard form, and not as the source has them."""
+    """An index of values that a reply writes in a standard form, such as dates."""
 
     def __init__(self, occurrences: Mapping[str, Sequence[CharSpan]], lines: Iterable[str]) -> None:
-        """Each line is a spelling."""
+        """`occurrences` has each key's spans in the source. Each of `lines` is one spelling."""
         self._spans = occurrences
         text = SOURCE_BREAK.join([*lines, ""]) or SOURCE_BREAK
         after = code_points(text) == ord(SOURCE_BREAK)
@@ -115,7 +115,7 @@ class ValueIndex(Index):
         return spelling
 
     def occurrences(self, key: str) -> Iterator[CharSpan]:
-        """Two readings that overlap are one place."""
+        """Overlapping readings count as one occurrence."""
         last = 0
         for start, end in sorted(self._spans.get(key, ()), key=lambda span: (span[0], -span[1])):
             if start >= last:
@@ -127,7 +127,7 @@ def code_points(text: str) -> NDArray[np.uint32]:
 
 
 def unique_codes(codes: NDArray[np.uint32]) -> list[int]:
-    """In order, and in linear time."""
+    """Like `np.unique`, but in linear time."""
     seen = np.zeros(int(codes.max()) + 1, bool)
     seen[codes] = True
     found: list[int] = np.flatnonzero(seen).tolist()

@@ -1,4 +1,4 @@
-"""The numbers in a source, in every plausible reading of their separators and signs."""
+"""Finds the numbers in a source, in every plausible reading of their separators and signs."""
 
 import math
 import re
@@ -16,9 +16,9 @@ from endstop.grammar_cache.source.scanning import scan
 
 _LONGEST = 200
 _MAX_GROUPS = 6
-"""A longer row of three-digit numbers with spaces between them is a list."""
+"""More space-separated groups of three digits than this are a list, and not one number."""
 _CONTEXT = 12
-"""How many characters on each side of a numeral may bear on its sign."""
+"""How many characters on each side of a numeral are searched for its sign."""
 
 _NUMERAL = re.compile(
     r"((?:(?<![\w.])\.)?\d++(?:[.,٫٬．]\d++|['’ʼ\u00a0\u202f\u2009，]\d{3}(?!\d))*+)"
@@ -31,7 +31,7 @@ _GROUPED = {
     )
     for mark, group in ((".", "[,_]"), (",", "[._]"))
 }
-"""By the decimal mark."""
+"""The pattern of a well-formed numeral, for each decimal mark."""
 _PART = re.compile(r"(?<![\d.])\d++\.\d++(?!\.\d)|\d+")
 _NEXT_GROUP = re.compile(r" \d{3}(?:[.,]\d+)?")
 _UNAMBIGUOUS = re.compile(r"(?:0|[1-9][0-9]{0,99})(?:\.(?![0-9]{3}$)[0-9]{1,99})?").fullmatch
@@ -65,7 +65,7 @@ _AFTER_NUMBER = re.compile(r"[\d%]\Z")
 
 
 class NumberIndex(ValueIndex):
-    """A line is a number with the most zeros that its fraction may end in, such as `12.50`."""
+    """Each line of the index is a number with its most trailing zeros, such as `12.50`."""
 
     def __init__(self, source: str) -> None:
         occurrences, lines = dict[str, list[CharSpan]](), dict[str, None]()
@@ -77,7 +77,7 @@ class NumberIndex(ValueIndex):
             if "e" in line:
                 self._with_exponents[key].append(line)
         super().__init__(occurrences, lines)
-        # A line may also end before any of its last zeros, or before a point that only they follow.
+        # A quote may omit trailing zeros, and the point too if only zeros follow it.
         ends = np.flatnonzero(self.is_end)[[("." in line and "e" not in line) for line in lines]]
         while len(ends := ends[self.codes[ends - 1] == ord("0")] - 1):
             self.is_end[ends - (self.codes[ends - 1] == ord("."))] = True
@@ -102,9 +102,9 @@ def _key_and_line(spelling: str) -> tuple[str, str]:
 class _Reader:
     def __init__(self, source: str) -> None:
         self.occurrences = defaultdict[str, list[CharSpan]](list)
-        """By each number in JSON."""
+        """The spans of each number, keyed by its JSON spelling."""
         self._source = source
-        # What is around a numeral counts only by its shape, and a table has few of those.
+        # All digits become 0, so that the contexts in a table repeat and hit the caches below.
         self._shape = source.translate(_SHAPES)
         row: list[re.Match[str]] = []
         for found in scan(_NUMERAL, source):
@@ -135,7 +135,7 @@ class _Reader:
                 self.occurrences[f"-{value}"].append((start - widths[0], end + widths[1]))
 
     def _add_spaced(self, row: list[re.Match[str]]) -> None:
-        """A plain space may group digits or part two numbers, so any stretch may be one."""
+        """A space may group digits or separate numbers, so each sub-sequence is a reading."""
         for last in range(1, len(row) if len(row) <= _MAX_GROUPS else 0):
             for first in row[:last]:
                 start, end = first.start(), row[last].end()
@@ -144,9 +144,8 @@ class _Reader:
     def _add_parts(self, found: re.Match[str]) -> None:
         """A date such as 5.3.2024 is several numbers."""
         for part in _PART.finditer(self._source, *found.span(1)):
-            self._add(
-                (part[0],) if _UNAMBIGUOUS(part[0]) else _values(part[0], "")[:1], *part.span()
-            )
+            values = (part[0],) if _UNAMBIGUOUS(part[0]) else _values(part[0], "")[:1]
+            self._add(values, *part.span())
 
     def _may_be_a_list(self, found: re.Match[str]) -> bool:
         """`7,12` may be two numbers, and so may any in a row of CSV. An amount of money isn't."""
@@ -159,7 +158,7 @@ class _Reader:
 
 @lru_cache(maxsize=4096)
 def _values(numeral: str, exponent: str) -> tuple[str, ...]:
-    """The numeral in JSON, with a point and then with a comma for its decimal mark."""
+    """The numeral's JSON spellings, taking first a point and then a comma as the decimal mark."""
     if len(numeral) > _LONGEST:
         return ()
     if not (numeral + exponent).isascii():
@@ -192,7 +191,7 @@ def _is_in_a_list(before: str, after: str, otherwise: bool) -> bool:
 
 @lru_cache(maxsize=4096)
 def _sign(before: str, has_separator: bool, after: str) -> tuple[bool, tuple[int, int] | None]:
-    """Whether a numeral may be positive, and if it may be negative, its sign's width each side."""
+    """Whether the number may be positive, and its sign's (left, right) width if it may have one."""
     if not _MAY_BE_SIGNED.search(before + after):
         return True, None
     if minus := _LEADING.search(before):
@@ -202,11 +201,11 @@ def _sign(before: str, has_separator: bool, after: str) -> tuple[bool, tuple[int
         if _AFTER_CURRENCY.search(earlier) and not _AFTER_AMOUNT.search(earlier):
             return bool(minus["gap"]) or (earlier[-1].isalpha() and not has_separator), width
         if _AFTER_NUMBER.search(earlier):
-            return True, None  # a range, a date or a code
+            return True, None  # The dash is part of a range, a date or a code.
         if _AFTER_WORD.search(earlier):
             is_hyphen = minus[0] == "-" and not has_separator
             return True, None if is_hyphen else width
-        # Set apart by a space, it may as well be a bullet or a dash. After `5€` it may be a range.
+        # Before a space, the dash may be a bullet or punctuation. After `5€` it may mark a range.
         is_loose = minus["gap"] and minus["dash"] != "−"
         return bool(is_loose or _AFTER_CURRENCY.search(earlier)), width
     if (opening := _OPENING.search(before)) and (closing := _CLOSING.match(after)):

@@ -1,4 +1,4 @@
-"""Which of a repeated text's places each quote of a document takes."""
+"""Assigns each quote of a document to one occurrence of its value in the source."""
 
 import re
 from bisect import bisect_left
@@ -14,7 +14,7 @@ Field = tuple[str | None, ...]
 
 _IN_A_TUPLE = re.compile(r"/(?:prefixItems|items)/\d+")
 _SPARE_OCCURRENCES = 1000
-"""How many more places than a field needs are looked at, to choose among."""
+"""How many occurrences are considered, beyond the number that a field needs."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Quote:
 
 
 def field_of(path: Iterable[str | None], schema_pointer: str) -> Field:
-    """`path` has a key for each object and None for each list.
+    """Identifies a field. `path` has a key for each object and None for each list.
 
-    So all items of a list are one field, and so is one key of them all. A tuple's aren't.
+    All items of a list are thus one field, as is one key across them. A tuple's items are separate.
     """
     return (*path, *_tuple_items(schema_pointer))
 
@@ -38,10 +38,10 @@ def _tuple_items(schema_pointer: str) -> list[str]:
 
 
 def assign_occurrences(quotes: Sequence[Quote]) -> list[CharSpan | None]:
-    """Each quote's place, or None if its field has taken all that there are.
+    """Each quote's span, or None if its field has already used every occurrence of the value.
 
-    A field's equal values take places in the source's order. Where there are places to spare, a
-    value takes one after the field's last, and outside the field's longer values.
+    A field's equal values get occurrences in the source's order. Given a choice, a value gets one
+    that comes after the field's previous value and lies outside the field's longer values.
     """
     fields, taken = defaultdict[Field, list[int]](list), dict[int, CharSpan | None]()
     for number, quote in enumerate(quotes):
@@ -58,15 +58,14 @@ def _assign_in_field(quotes: list[Quote]) -> list[CharSpan | None]:
         (index, key): list(islice(index.occurrences(key), count + _SPARE_OCCURRENCES))
         for (index, key), count in left.items()
     }
-    # "Ann" is better found alone than within "Ann Lee", if the field has that too.
+    # If the field has both "Ann" and "Ann Lee", prefer an "Ann" that stands alone.
     covered = set[int]()
     for value in sorted(occurrences, key=lambda value: -len(value[1])):
         apart = [span for span in occurrences[value] if covered.isdisjoint((span[0], span[1] - 1))]
         occurrences[value] = apart if len(apart) >= left[value] else occurrences[value]
         if len(occurrences) > 1:
-            covered.update(
-                at for span in occurrences[value][: 8 * left[value]] for at in range(*span)
-            )
+            likely = occurrences[value][: 8 * left[value]]
+            covered.update(at for span in likely for at in range(*span))
     spans, last = list[CharSpan | None](), 0
     for quote, value in zip(quotes, values, strict=True):
         left[value] -= 1

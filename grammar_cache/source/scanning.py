@@ -8,7 +8,7 @@ _OVERLAP = 512
 
 
 def scan(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
-    """As `finditer`, for a pattern that shows within a few hundred characters if it matches."""
+    """Like `finditer`, for a pattern that needs at most `_OVERLAP` characters to tell a match."""
     start = 0
     while start < len(text):
         limit = start + _WINDOW

@@ -1,4 +1,4 @@
-"""The runs of words in a source, each of which may be written as it stands or more plainly."""
+"""Indexes a source's words. A quote may write them verbatim or folded."""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -32,14 +32,14 @@ _JOINER = 0x200D
 _SPELLED_OCCURRENCES = 8
 _MAX_COPIES = 64
 _FACTORS = np.random.default_rng(0).integers(2**63, size=9, dtype=np.uint64) * 2 + 1
-"""Each doubles the characters that a hash covers."""
+"""The factors of a rolling hash. Each round doubles the number of characters that it covers."""
 
 
 class TextIndex(Index):
-    """The index's text is the folded source, and then the source itself if that differs.
+    """The index's text is the folded source, followed by the verbatim source if that differs.
 
-    A value may cross from one to the other between any two pieces, by way of twins. So it can keep
-    a curly apostrophe, and still have a space for a line break.
+    A quote may cross from one to the other between any two segments, by way of twin offsets. It can
+    thus keep a curly apostrophe and still write a space for a line break.
     """
 
     def __init__(self, source: str) -> None:
@@ -71,10 +71,11 @@ class TextIndex(Index):
 
     @cached_property
     def starts(self) -> Offsets:
-        """Where many starts have the same few hundred characters after them, only some are kept.
+        """If many starts are followed by the same 512 characters, only the first and last 32 are
+        kept.
 
-        A text that is one line over and over would otherwise be followed at every copy. The cost
-        is that a longer quote than that may be unable to start in one of the middle copies.
+        Otherwise a source that repeats one line would need a cursor in every copy. The cost is that
+        a quote of over 512 characters may be unable to start in one of the middle copies.
         """
         starts = self.all_starts
         if len(starts) <= _MAX_COPIES**2:
@@ -120,7 +121,7 @@ class TextIndex(Index):
 def _shared_points(
     length: int, changes: NDArray[np.int32]
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The source's offsets that aren't inside a changed piece, and each one in the folded text."""
+    """The source's offsets outside any changed segment, and the same points in the folded text."""
     starts, ends, lengths = changes.T
     depth, growth = np.zeros(length + 1, np.int8), np.zeros(length + 1, np.int32)
     depth[starts + 1] += 1
@@ -133,8 +134,8 @@ def _shared_points(
 def _word_boundaries(codes: NDArray[np.uint32], characters: list[int]) -> tuple[Flags, Flags]:
     """For each offset, whether a quote may start there, and whether one may end there.
 
-    That is between words, and not on a space. In a script without spaces, each character is a
-    word. A combining mark stays with its character.
+    A quote starts and ends at word boundaries, and not with whitespace. In a script without spaces,
+    each character is a word. A combining mark stays with its base character.
     """
     table = np.zeros(characters[-1] + 1, np.uint8)
     table[characters] = [_kind(chr(code)) for code in characters]

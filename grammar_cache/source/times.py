@@ -1,4 +1,4 @@
-"""The times of day in a source, alone and with their dates. A zone is never made up."""
+"""Finds the times and date-times in a source. A time has a zone only if the source gives one."""
 
 import re
 from bisect import bisect_left
@@ -53,11 +53,11 @@ _AFTERNOON = ("p", "P", "下午", "午後", "晚上", "오후")
 _NAMED = re.compile(r"\b(?:noon|midday|(midnight))\b", re.IGNORECASE)
 _NEAR = 40
 _MAX_PAIRS = 256
-"""A source with this few pairs of a date and a time may mean any, however far apart they are."""
+"""With at most this many pairs of a date and a time, every pair counts, however far apart."""
 
 
 def read_times(source: str) -> list[Reading]:
-    """Each as HH:MM:SS, with its fraction and zone if it has them."""
+    """The times as HH:MM:SS, with a fraction and a zone if the source has them."""
     found = [("00:00:00" if m[1] else "12:00:00", m.span()) for m in scan(_NAMED, source)]
     for clock in _CLOCKS:
         for match in scan(clock, source):
@@ -70,7 +70,7 @@ def read_times(source: str) -> list[Reading]:
 
 
 def read_datetimes(source: str) -> list[Reading]:
-    """Each date with the times that may be its own. With none beside it, it may be at midnight."""
+    """Pairs each date with the times that may belong to it, and with midnight if none follows."""
     dates, times = read_dates(source), sorted(read_times(source), key=lambda each: each[1])
     starts, found = [start for _, (start, _) in times], list[Reading]()
     for day, (start, end) in dates:
@@ -122,7 +122,7 @@ def _has_offset(match: re.Match[str]) -> bool:
 
 
 def _zones(match: re.Match[str]) -> list[str]:
-    """An offset is kept. A zone's name may be left out, since some names mean several."""
+    """The allowed zones. An offset is required. A zone's name may be ambiguous, so is optional."""
     if _has_offset(match):
         sign = "+" if match["sign"] == "+" else "-"
         zones = [f"{sign}{int(match['hours']):02}:{match['minutes'] or '00'}"]

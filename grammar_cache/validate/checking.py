@@ -19,7 +19,7 @@ from endstop.grammar_cache.source.occurrences import Quote, assign_occurrences, 
 from endstop.grammar_cache.validate.validators import Validator
 
 CharSpans = dict[str, CharSpan]
-"""By the pointer of each value."""
+"""Each quoted value's span in the source, keyed by the value's JSON pointer."""
 _UNSHARED: dict[type, type] = {kind: type(kind.__name__, (kind,), {}) for kind in (str, int)}
 
 
@@ -28,7 +28,7 @@ class Violation:
     keyword: str
     """The keyword that the document breaks, or "json" if it doesn't parse."""
     pointer: str
-    """Where in the document, as a JSON pointer."""
+    """The JSON pointer of the offending value in the document."""
     message: str
 
 
@@ -58,7 +58,7 @@ def find_violation(schema: str, document: str) -> Violation | None:
 
 
 def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpans:
-    """Where in the source each quote of an otherwise valid document is, or one that isn't there."""
+    """Locate each quote of an otherwise valid document in the source, or report an absent one."""
     steps: dict[int, tuple[str | int, ...]] = {}
 
     def with_identity(value: Any, path: tuple[str | int, ...]) -> Any:
@@ -66,7 +66,8 @@ def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpan
             return {key: with_identity(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [with_identity(item, (*path, index)) for index, item in enumerate(value)]
-        # Python shares short strings and small integers, but no instance of a subclass.
+        # Values are told apart by `id`. Python interns short strings and small integers, but not
+        # instances of their subclasses.
         value = _UNSHARED[type(value)](value) if type(value) in _UNSHARED else value
         steps[id(value)] = path
         return value
@@ -84,9 +85,7 @@ def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpan
     def is_quoted(value: Any) -> bool:
         index = index_of(kinds.get(id(value), "text") if isinstance(value, str) else "number")
         spelling = str(value)
-        if not any(
-            index.spells(place, spelling) for place in index.occurrences(index.key(spelling))
-        ):
+        if not any(index.spells(span, spelling) for span in index.occurrences(index.key(spelling))):
             return False
         path = (None if isinstance(step, int) else step for step in steps[id(value)])
         field = field_of(path, pointers.get(id(value), ""))
@@ -96,15 +95,13 @@ def find_quotes(schema: str, document: str, source: str) -> Violation | CharSpan
     if violation := _validate(schema, root, is_quoted):
         return violation
     found = [each for each in steps if each in quotes]
-    occurrences = dict(
-        zip(found, assign_occurrences([quotes[each] for each in found]), strict=True)
-    )
-    # A value with no place left may still be allowed by a branch that has no quote.
-    repeats = [each for each in found if occurrences[each] is None]
-    if repeats and _validate(schema, root, lambda value: occurrences.get(id(value)) is not None):
+    spans = dict(zip(found, assign_occurrences([quotes[each] for each in found]), strict=True))
+    # A value that is quoted too often may still be allowed by a branch with no `x-quote`.
+    repeats = [each for each in found if spans[each] is None]
+    if repeats and _validate(schema, root, lambda value: spans.get(id(value)) is not None):
         message = f"{quotes[repeats[0]].spelling[:300]!r} comes more often than the source has it"
         return Violation(QUOTE, _pointer(steps[repeats[0]]), message)
-    return {_pointer(steps[each]): span for each, span in occurrences.items() if span}
+    return {_pointer(steps[each]): span for each, span in spans.items() if span}
 
 
 def _pointer(path: Iterable[str | int]) -> str:
@@ -112,7 +109,7 @@ def _pointer(path: Iterable[str | int]) -> str:
 
 
 def _repeated_key(root: Any) -> Violation | None:
-    """A parser would drop one of the two values without a word, whatever the schema allows."""
+    """A repeated key is always a violation, since a parser would silently drop one value."""
     stack = [("", root)] if isinstance(root, dict | list) else []
     while stack:
         pointer, value = stack.pop()
@@ -134,7 +131,9 @@ def _validate(
     except PatternError as cause:
         raise BadRequest(f"The schema has an invalid pattern: {cause}.") from None
     except RecursionError:
-        raise BadRequest("The schema's $refs loop, or the reply is too deep to check.") from None
+        raise BadRequest(
+            "The schema has a $ref cycle, or the reply is nested too deeply."
+        ) from None
     if error is None:
         return None
     # A message quotes the value, which may be the whole document.

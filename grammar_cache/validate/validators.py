@@ -1,7 +1,7 @@
-"""A `jsonschema` validator that reads a schema as the grammar does.
+"""A `jsonschema` validator that interprets a schema as the grammar does.
 
-Numbers come as `int` or `Decimal`. The library reads patterns with Python's `re`, and repeats its
-work at each level of a recursive union, so the keywords that do either are replaced.
+Numbers come as `int` or `Decimal`. The stock keywords match patterns with Python's `re`, and repeat
+their work at each level of a recursive union, so those keywords are replaced here.
 """
 
 import functools
@@ -34,7 +34,7 @@ _applied: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("applied", defau
 
 
 class Validator:
-    """Its registry is empty, so it fetches nothing."""
+    """Validates against one schema. Its registry is empty, so no remote `$ref` is ever fetched."""
 
     def __init__(self, schema: Schema) -> None:
         found = list(subschemas(schema.root))
@@ -47,12 +47,12 @@ class Validator:
     def errors(self, value: Any, is_quoted: Callable[[Any], bool] | None) -> Errors:
         """Without `is_quoted`, `x-quote` is an annotation, as it is to any other validator."""
         _is_quoted.set(is_quoted)
-        # With a dynamic reference, a verdict also depends on the way to the subschema.
+        # With a dynamic reference, a verdict depends on the path taken, so none can be cached.
         _verdicts.set(None if self._is_dynamic else {})
         yield from self._validator.iter_errors(value)
 
     def applied(self, value: Any) -> list[tuple[Any, str, dict[str, Any]]]:
-        """Each scalar that meets a `format` or `x-quote`, with that subschema and its pointer."""
+        """Each value that a `format` or `x-quote` applies to, with the pointer and subschema."""
         found: list[tuple[Any, Any]] = []
         token = _applied.set(found)
         try:
@@ -105,7 +105,7 @@ def _holds(validator: Any, subschema: Any, value: Any) -> bool:
 
 
 def _ref(validator: Any, target: Any, value: Any, schema: Any) -> Errors:
-    # The sign sets a verdict on the target apart from one on the schema that refers to it.
+    # The negated id keeps the verdict on the target apart from that on the referring schema.
     verdicts, key = _verdicts.get(), (-id(schema), id(value))
     if not (verdicts and key in verdicts):
         if error := next(_STOCK["$ref"](validator, target, value, schema), None):
