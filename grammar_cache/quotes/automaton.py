@@ -27,10 +27,6 @@ class SourceAutomaton(Automaton):
     def runs_of(self, run: SourceRun) -> Runs:
         return self._runs[run.item, run.rule]
 
-    def runs_at(self, state: Expr) -> list[SourceRun]:
-        """The quotes that can read the next character."""
-        return [part for part in self.first_parts(state) if isinstance(part, SourceRun)]
-
     def remaining_text(self, run: SourceRun, ending: str) -> str:
         """The text that the reply must still write for one of `Runs.endings`, with escapes."""
         written = len(run.escape) if isinstance(run, BegunRun) else 0

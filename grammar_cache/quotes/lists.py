@@ -85,8 +85,10 @@ class ListAutomaton(SourceAutomaton):
         self._read, self._runs_at = {}, {}
 
     def runs_at(self, state: Expr) -> list[SourceRun]:
+        """The quotes that can read the next character."""
         if (found := self._runs_at.get(state)) is None:
-            found = self._runs_at[state] = super().runs_at(state)
+            found = [part for part in self.first_parts(state) if isinstance(part, SourceRun)]
+            self._runs_at[state] = found
             self._count(_STATE_BYTES)
         return found
 

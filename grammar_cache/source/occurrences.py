@@ -12,7 +12,7 @@ from endstop.grammar_cache.source.index import CharSpan, Index
 
 Field = tuple[str | None, ...]
 
-_IN_A_TUPLE = re.compile(r"/(?:prefixItems|items)/\d+")
+_tuple_items = lru_cache(maxsize=1024)(re.compile(r"/(?:prefixItems|items)/\d+").findall)
 _SPARE_OCCURRENCES = 1000
 """How many occurrences are considered, beyond the number that a field needs."""
 
@@ -30,11 +30,6 @@ def field_of(path: Iterable[str | None], schema_pointer: str) -> Field:
     All items of a list are thus one field, as is one key across them. A tuple's items are separate.
     """
     return (*path, *_tuple_items(schema_pointer))
-
-
-@lru_cache(maxsize=1024)
-def _tuple_items(schema_pointer: str) -> list[str]:
-    return _IN_A_TUPLE.findall(schema_pointer)
 
 
 def assign_occurrences(quotes: Sequence[Quote]) -> list[CharSpan | None]:
