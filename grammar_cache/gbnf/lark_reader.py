@@ -1,6 +1,6 @@
-"""Reads the part of Lark that OpenAI's custom tools take, so that it can go inside a call.
+"""Reads the subset of Lark that OpenAI's custom tools accept, so that a tool call can embed it.
 
-A text matches if any way of splitting it into terminals does, not only the greedy one.
+A text matches if any split of it into terminals does, and not only the greedy split.
 """
 
 import json
@@ -12,7 +12,6 @@ from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, Rules
 from endstop.grammar_cache.language.traversal import rewriter
 from endstop.grammar_cache.patterns.languages import language_of, read_pattern
-from endstop.grammar_cache.patterns.syntax import PatternError
 
 _NAME = r"[A-Za-z_][\w-]*"
 _HEAD = rf"[?!]{{0,2}}((?>{_NAME}))(?:\.-?\d+)?[ \t]*:"
@@ -67,7 +66,7 @@ class _LarkReader(GrammarReader):
             elif found := self._take(r"%import common(?:\.(\w+)(?: *-> *(\w+))?| *\(([^)]*)\))"):
                 for name in (found[1] or found[3]).replace(",", " ").split():
                     if name not in _COMMON:
-                        raise self._error(f"common has no {name[:100]}")
+                        raise self._error(f"can't import common.{name[:100]}: it isn't supported")
                     rules[self._number(found[2] or name)] = language_of(_COMMON[name])
             else:
                 raise self._error("expected a rule, %import common or %ignore")
@@ -103,7 +102,7 @@ class _LarkReader(GrammarReader):
             if not (found := self._take(r"/((?:[^/\\]|\\.)+)/([imsxu]*)")):
                 return None
             pattern = read_pattern(f"(?{found[2]}){found[1]}", anchored=True)
-        except (PatternError, ValueError, TypeError) as error:
+        except (ValueError, TypeError) as error:
             raise self._error(str(error)) from None
         if pattern.loose:
             raise BadRequest(f"The grammar has {pattern.loose}, which no backend can enforce.")

@@ -10,7 +10,7 @@ from endstop.grammar_cache.language.expressions import ANY_TEXT, Expr
 from endstop.grammar_cache.lowering.numerals import literals
 from endstop.grammar_cache.lowering.quotes import string_run
 from endstop.grammar_cache.patterns.languages import language_of
-from endstop.grammar_cache.schema.forms import Strings, Values, spelled
+from endstop.grammar_cache.schema.forms import Strings, Values, canonical_json
 
 _BARE_KEY = language_of(r"[^:,{}\[\]<\n]+")
 _QUOTE = ex.text('"')
@@ -21,22 +21,8 @@ _ANY_SPELLING = language_of(
 )
 
 
-def quoted(form: Strings) -> Expr:
-    """The strings as JSON literals.
-
-    Free text may use any escape. Other strings have one spelling, so no escape can disguise a key.
-    """
-    if form.quote:
-        content = string_run(form)
-    elif form.language is ex.ANY_TEXT:
-        content = ex.repeat(_ANY_SPELLING, form.count.least, form.count.most)
-    else:
-        content = ex.escaped(form.whole)
-    return ex.cat(_QUOTE, content, _QUOTE)
-
-
 def raw(language: Expr, end: Expr, following: str) -> Expr:
-    """Unescaped strings, each with its `end`. None holds an `end` before one of `following`."""
+    """Raw strings followed by `end`. A string may not hold `end` and then one of `following`."""
     early_end = ex.cat(ANY_TEXT, end, ex.one_of(following), ANY_TEXT)
     return ex.both(ex.cat(language, end), ex.negate(early_end))
 
@@ -48,7 +34,7 @@ def raw_string(form: Strings, end: Mark, following: str) -> Expr:
 
 
 def with_python_literals(form: Values, string: Callable[[Expr], Expr]) -> Expr:
-    """The values, of which `string` spells the strings."""
+    """The values, also allowing Python's True, False and None. `string` spells the strings."""
     strings = {text for text in form.texts if text.startswith('"')}
     return ex.alt(
         string(ex.words(map(json.loads, strings))) if strings else ex.NOTHING,
@@ -59,16 +45,23 @@ def with_python_literals(form: Values, string: Callable[[Expr], Expr]) -> Expr:
 
 class JsonSpelling:
     def string(self, form: Strings) -> Expr:
-        return quoted(form)
+        """Only free text may use every escape. One spelling elsewhere means no disguised keys."""
+        if form.quote:
+            content = string_run(form)
+        elif form.language is ANY_TEXT:
+            content = ex.repeat(_ANY_SPELLING, form.count.least, form.count.most)
+        else:
+            content = ex.escaped(form.whole)
+        return ex.cat(_QUOTE, content, _QUOTE)
 
     def values(self, form: Values) -> Expr:
         return literals(form)
 
-    def listed_key(self, name: str) -> Expr:
-        return ex.text(spelled(name))
-
-    def other_keys(self, language: Expr) -> Expr:
-        return quoted(Strings(language))
+    def key(self, key: str | Expr) -> Expr:
+        """`key` is a listed key, or a language of other keys."""
+        if isinstance(key, str):
+            return ex.text(canonical_json(key))
+        return ex.lexeme(self.string(Strings(key)))
 
 
 class BareKeySpelling(JsonSpelling):
@@ -81,8 +74,5 @@ class BareKeySpelling(JsonSpelling):
     def values(self, form: Values) -> Expr:
         return with_python_literals(form, lambda words: ex.cat(self._quote, words, self._quote))
 
-    def listed_key(self, name: str) -> Expr:
-        return ex.text(name)
-
-    def other_keys(self, language: Expr) -> Expr:
-        return ex.both(language, _BARE_KEY)
+    def key(self, key: str | Expr) -> Expr:
+        return ex.text(key) if isinstance(key, str) else ex.lexeme(ex.both(key, _BARE_KEY))

@@ -1,4 +1,4 @@
-"""Reads text against a grammar whose quotes come from one source."""
+"""The automaton of a grammar whose quotes come from one source."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,8 +13,8 @@ from endstop.grammar_cache.quotes.runs import BegunRun, Runs
 RunsByQuote = Mapping[tuple[Expr, QuoteRule], Runs]
 
 _ESCAPED = {escape(char): char for char in (*map(chr, range(32)), '"', "\\")}
-_MOST_COUNTED_BYTES = 2**18
-"""One token must be able to pass a few states that each have a million cursors."""
+_MAX_COUNTED_BYTES = 2**18
+"""A state counts at most this much, so that a token can pass states with a million cursors."""
 
 
 class SourceAutomaton(Automaton):
@@ -27,14 +27,10 @@ class SourceAutomaton(Automaton):
     def runs_of(self, run: SourceRun) -> Runs:
         return self._runs[run.item, run.rule]
 
-    def runs_at(self, state: Expr) -> list[SourceRun]:
-        """The quotes that can read the next character."""
-        return [part for part in self.first_parts(state) if isinstance(part, SourceRun)]
-
-    def spelled(self, run: SourceRun, ending: str) -> str:
-        """One of `Runs.endings`, as the reply writes it."""
+    def remaining_text(self, run: SourceRun, ending: str) -> str:
+        """The text that the reply must still write for one of `Runs.endings`, with escapes."""
         written = len(run.escape) if isinstance(run, BegunRun) else 0
-        return self.runs_of(run).spelled.spell(ending)[written:]
+        return self.runs_of(run).encoded.spell(ending)[written:]
 
     def _step_run(self, run: SourceRun, char: str) -> Expr:
         runs, written = self.runs_of(run), (run.escape if isinstance(run, BegunRun) else "") + char
@@ -46,16 +42,16 @@ class SourceAutomaton(Automaton):
             after = runs.escaping(run, written) if written[0] == "\\" else None
         if after is None:
             return NOTHING
-        self._count(min(8 * len(after.cursors) + len(after.text), _MOST_COUNTED_BYTES))
+        self._count(min(8 * len(after.cursors) + len(after.text), _MAX_COUNTED_BYTES))
         return after
 
     def _text_of_run(self, run: SourceRun) -> str | None:
         ending = next(self.runs_of(run).endings(run, short_first=True), None)
-        return ending and self.spelled(run, ending)
+        return ending and self.remaining_text(run, ending)
 
 
 def with_begun_runs(state: Expr, change: Callable[[BegunRun], Expr], others: bool = True) -> Expr:
-    """The state with each quote that has begun changed. Without `others`, it has only those."""
+    """Apply `change` to each begun quote. If `others` is false, drop all other alternatives."""
     match state:
         case BegunRun():
             return change(state)
@@ -73,5 +69,5 @@ def with_begun_runs(state: Expr, change: Callable[[BegunRun], Expr], others: boo
 
 
 def without_begun_runs(state: Expr) -> Expr:
-    """The state if no quote that has begun goes on. It is the same for every source."""
+    """The state if every begun quote ends here. The result is the same for every source."""
     return with_begun_runs(state, lambda run: EMPTY if run.nullable else NOTHING)

@@ -1,19 +1,17 @@
-"""Binds a compiled grammar to a source, and guides replies under both."""
+"""Binds a compiled grammar to a request's source."""
 
 import threading
-from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TypeVar
+from functools import partial
 
 from endstop.contract.errors import BadRequest
-from endstop.grammar_cache.backends.interface import Mask, Matcher
+from endstop.grammar_cache.backends.interface import Matcher
 from endstop.grammar_cache.decode.guides import Grammar
 from endstop.grammar_cache.decode.masking import Masks
 from endstop.grammar_cache.decode.replies import Replies
 from endstop.grammar_cache.decode.stepping import Guide
-from endstop.grammar_cache.decode.tracking import TOO_HARD, Position
+from endstop.grammar_cache.decode.tracking import TOO_HARD
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
@@ -23,22 +21,19 @@ from endstop.grammar_cache.options import MIB
 from endstop.grammar_cache.quotes.automaton import RunsByQuote, SourceAutomaton
 from endstop.grammar_cache.quotes.guides import QuotingGuide, RetractingGuide
 from endstop.grammar_cache.quotes.lists import ListAutomaton, quoting_lists
-from endstop.grammar_cache.quotes.masking import SourcelessMasks, SourceMasks
-from endstop.grammar_cache.quotes.searching import Search
+from endstop.grammar_cache.quotes.masking import SharedMasks, SourceMasks, remember
+from endstop.grammar_cache.quotes.searching import SourceSearch
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 
-K = TypeVar("K")
-V = TypeVar("V")
-
-_KEPT_SOURCES = 4
-_LONGEST_KEPT = 100_000
-_KEPT_VARIANTS = 16
-_MOST_MEMO_BYTES = 32 * MIB
-_MARKS = 0xF0000  # Private-use characters, which stand for quotes.
+_CACHED_SOURCES = 4
+_MAX_CACHED_LENGTH = 100_000
+_CACHED_VARIANTS = 16
+_MAX_MEMO_BYTES = 32 * MIB
+_PRIVATE_USE = 0xF0000  # Characters from here on are placeholders for quotes.
 
 
 class QuotingGrammar(Grammar):
-    """As a `Grammar` it takes no note of quotes. `bind` gives one that does."""
+    """A base grammar, which treats a quote as any value. `bind` gives one that enforces quotes."""
 
     def __init__(
         self, masks: Masks, matcher: Matcher | None, loaded_bytes: int, quoting: Language
@@ -49,44 +44,45 @@ class QuotingGrammar(Grammar):
         self._quotes = [part for part in parts if isinstance(part, SourceRun)]
         self._lists = quoting_lists(quoting.rules)
         self._lock = threading.Lock()
-        self._bound: OrderedDict[str, BoundGrammar] = OrderedDict()
-        self._variants: OrderedDict[frozenset[Expr], SourcelessMasks] = OrderedDict()
-        """By the quotes that a source has no run for, and the lists that it has too few for."""
+        self._bound: dict[str, BoundGrammar] = {}
+        self._variants: dict[frozenset[Expr], SharedMasks] = {}
+        """Keyed by `_absent`. Sources that lack the same things share a grammar and its masks."""
 
     @property
     def size_bytes(self) -> int:
         with self._lock:
-            kept: list[BoundGrammar | SourcelessMasks] = [*self._bound.values()]
+            kept: list[BoundGrammar | SharedMasks] = [*self._bound.values()]
             kept += self._variants.values()
         return super().size_bytes + sum(each.size_bytes for each in kept)
 
     def bind(self, source: str) -> "BoundGrammar":
-        """It takes as long as the source is, so call it off the event loop and the step thread."""
+        """This indexes the whole source, so call it off the event loop and the step thread."""
         if (bound := self._bound.get(source)) is None:
-            search = Search(source, self.tokens.speller)
+            search = SourceSearch(source, self.tokens.speller)
             runs = {(quote.item, quote.rule): search.runs(quote) for quote in self._quotes}
             absent = self._absent(runs)
             variant = self._variants.get(absent) or self._variant(absent, runs)
             bound = BoundGrammar(self, variant, runs, self._lists, search)
             with self._lock:
-                _keep(self._variants, absent, variant, _KEPT_VARIANTS)
-                if len(source) <= _LONGEST_KEPT:
-                    _keep(self._bound, source, bound, _KEPT_SOURCES)
+                remember(self._variants, absent, variant, _CACHED_VARIANTS)
+                if len(source) <= _MAX_CACHED_LENGTH:
+                    remember(self._bound, source, bound, _CACHED_SOURCES)
         return bound
 
     def _absent(self, runs: RunsByQuote) -> frozenset[Expr]:
+        """The quotes that match nothing in the source, and the lists that it has too little for."""
         absent: set[Expr] = {q for q in self._quotes if not len(runs[q.item, q.rule].starts)}
         if self._lists:
             automaton = ListAutomaton(self._quoting, runs, self._lists)
-            automaton.memo_limit = _MOST_MEMO_BYTES
+            automaton.memo_limit = _MAX_MEMO_BYTES
             with suppress(*TOO_HARD):
                 for each in map(ex.ref, self._lists):
                     if "," in (automaton.shortest(each) or "") and automaton.closing(each) is None:
                         absent.add(each)
         return frozenset(absent)
 
-    def _variant(self, absent: frozenset[Expr], runs: RunsByQuote) -> SourcelessMasks:
-        """The language without what needs an absent part, so that no reply meets a dead end."""
+    def _variant(self, absent: frozenset[Expr], runs: RunsByQuote) -> SharedMasks:
+        """Prune whatever needs an absent quote or list, so that no reply meets a dead end."""
         language = self._quoting
         rules = {r: NOTHING if ex.ref(r) in absent else body for r, body in language.rules.items()}
         automaton = SourceAutomaton(replace(language, rules=rules), runs)
@@ -100,7 +96,7 @@ class QuotingGrammar(Grammar):
         root, rules = reachable(rewrite(language.root), lambda rule: rewrite(language.rules[rule]))
         if root is NOTHING:
             raise BadRequest(self._refusal(absent), "structured_outputs.source", "nothing_to_quote")
-        return SourcelessMasks(self.masks, replace(language, root=root, rules=rules))
+        return SharedMasks(self.masks, replace(language, root=root, rules=rules))
 
     def _refusal(self, absent: frozenset[Expr]) -> str:
         lacking = [quote for quote in self._quotes if quote in absent]
@@ -108,18 +104,18 @@ class QuotingGrammar(Grammar):
         if needed or len(lacking) == len(absent):
             return (
                 f"The source has nothing that {_pointers(needed or lacking)} could quote, and the "
-                "value is required. Let it be null, or make it optional."
+                "value is required. Allow null for it, or make it optional."
             )
         lists = (each for each in absent if isinstance(each, ex.Ref))
         needed = [quote for each in lists for quote in self._needed(self._quotes, each)]
         return (
-            f"The source has too few places that {_pointers(needed)} could quote. No place serves "
-            "a field twice, so lower the list's `minItems`."
+            f"The source has too few places that {_pointers(needed)} could quote to fill the list. "
+            "A field can quote each place only once. Lower the list's `minItems`."
         )
 
     def _needed(self, quotes: list[SourceRun], root: Expr) -> list[SourceRun]:
-        """Those that are in a shortest match of `root`."""
-        marks: dict[Expr, str] = {quote: chr(_MARKS + index) for index, quote in enumerate(quotes)}
+        """The given quotes that appear in a shortest match of `root`."""
+        marks: dict[Expr, str] = {quote: chr(_PRIVATE_USE + n) for n, quote in enumerate(quotes)}
 
         def marked(expr: Expr) -> Expr | None:
             return ex.text(marks[expr]) if expr in marks else expr if expr.regular else None
@@ -131,54 +127,31 @@ class QuotingGrammar(Grammar):
 
 
 class BoundGrammar:
-    """The contract's `Grammar`, for one source."""
+    """Implements the contract's `Grammar` for one source."""
 
     def __init__(
         self,
-        loose: Grammar,
-        sourceless: SourcelessMasks,
+        base: Grammar,
+        shared: SharedMasks,
         runs: RunsByQuote,
         lists: frozenset[int],
-        search: Search,
+        search: SourceSearch,
     ) -> None:
-        self.loose = loose
-        self._has_lists = bool(lists)
-        self.tracker = SourceTracker(sourceless.language, runs, lists, sourceless.tracker)
-        self.masks = SourceMasks(loose.tokens, sourceless, self.tracker)
-        for (_, rule), each in runs.items():
-            self.masks.prepare(each, rule.follower)
-        self.replies = Replies(loose.tokens, self.tracker)
+        self._guide_class = RetractingGuide if lists else QuotingGuide
+        self.tracker = SourceTracker(shared.language, runs, lists, shared.tracker)
+        self._masks = SourceMasks(base, shared, self.tracker, runs)
+        self.replies = Replies(base.tokens, self.tracker)
         self.shortest_tokens = self.replies.shortest_tokens
-        self.completeness = loose.completeness
+        self.completeness = base.completeness
         self._search = search
 
     @property
     def size_bytes(self) -> int:
         return self._search.size_bytes + self.tracker.size_bytes
 
-    @cached_property
-    def first_mask(self) -> Mask:
-        start, loose = self.tracker.start, self.loose
-        mask = self.masks.at(start, None, loose.first_mask)
-        if loose.tokens.vocabulary.drops_leading_space:
-            spaced = Position(ex.cat(ex.text(" "), start.state))
-            mask = mask & loose.tokens.unspaced | self.masks.at(spaced, None, loose.first_mask)
-        return mask
-
     def guide(self, budget: int | None, stop_repetition: bool = False) -> Guide:
-        return self.replies.guide(
-            partial(RetractingGuide if self._has_lists else QuotingGuide, self),
-            budget,
-            stop_repetition,
-        )
+        return self.replies.guide(partial(self._guide_class, self._masks), budget, stop_repetition)
 
 
 def _pointers(quotes: list[SourceRun]) -> str:
     return ", ".join(sorted({f"#{quote.rule.pointer}" for quote in quotes}))
-
-
-def _keep(kept: OrderedDict[K, V], key: K, value: V, most: int) -> None:
-    kept[key] = value
-    kept.move_to_end(key)
-    if len(kept) > most:
-        kept.popitem(last=False)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from endstop.grammar_cache.backends.interface import Mask
 from endstop.grammar_cache.decode.closing import Closer
@@ -12,23 +12,21 @@ from endstop.grammar_cache.decode.loops import LoopBreaker
 from endstop.grammar_cache.decode.masking import Cursor, too_ambiguous
 from endstop.grammar_cache.decode.stepping import Guide
 from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position
-from endstop.grammar_cache.quotes.lists import InList, is_excused, with_nothing_taken
-
-if TYPE_CHECKING:
-    from endstop.grammar_cache.quotes.binding import BoundGrammar
+from endstop.grammar_cache.quotes.lists import InList, is_retractable, with_usage_reset
+from endstop.grammar_cache.quotes.masking import SourceMasks
 
 
 class QuotingGuide(Guide):
-    """The cursor follows the compiled grammar, for its masks and hints. `_position` decides."""
+    """`_position` tracks the bound grammar, and `_cursor` the base one, for its masks and hints."""
 
-    def __init__(self, bound: "BoundGrammar", closer: Closer | None, loops: LoopBreaker | None):
-        super().__init__(bound.loose, closer, loops)
-        self._bound = bound
-        self._tracker, self._position = bound.tracker, bound.tracker.start
+    def __init__(self, masks: SourceMasks, closer: Closer | None, loops: LoopBreaker | None):
+        super().__init__(masks.base, closer, loops)
+        self._source_masks = masks
+        self._tracker, self._position = masks.tracker, masks.tracker.start
         self.complete = self._position.complete
         self._mask: Mask | None = None
         self._work: Iterator[Mask | None] | None = None
-        self._is_repeating = False
+        self._usage_was_reset = False
 
     def prepare(self, deadline: float) -> bool:
         if self._fresh or self._mask is not None:
@@ -36,63 +34,63 @@ class QuotingGuide(Guide):
         if not super().prepare(deadline):
             return False
         if not self._work:
-            loose = self._cursor.position
-            self._work = self._bound.masks.fill(self._position, loose, super().mask())
+            base = self._cursor.position
+            self._work = self._source_masks.fill(self._position, base, super().mask())
         while (mask := next(self._work)) is None:
             if perf_counter() > deadline:
                 return False
         self._mask, self._work = mask, None
-        if self.complete or self._is_repeating or mask.any():
+        if self.complete or self._usage_was_reset or mask.any():
             return True
-        # Nested lists can use up the places that their minItems still need. The final check
-        # then names the repeat, which says more than an empty mask would.
-        self._position = self._with_nothing_taken()
-        self._mask, self._is_repeating = None, True
+        # Nested lists can use up the values that their minItems still need. Allow a repeat, since
+        # the final check's report of it is more useful than an empty mask.
+        self._position = self._with_usage_reset()
+        self._mask, self._usage_was_reset = None, True
         return self.prepare(deadline)
 
     def mask(self) -> Mask:
         self.prepare(math.inf)
-        return self._bound.first_mask if self._mask is None else self._mask
+        return self._source_masks.first_mask if self._mask is None else self._mask
 
     def fork(self) -> Self:
         forked = super().fork()
         forked._work = None
         return forked
 
-    def _with_nothing_taken(self) -> Position:
-        return Position(with_nothing_taken(self._position.state), self._position.partial)
+    def _with_usage_reset(self) -> Position:
+        return Position(with_usage_reset(self._position.state), self._position.partial)
 
     def _move(self, position: Position, text: bytes, tokens: Iterable[int]) -> None:
         if position is UNTRACKED:
             raise too_ambiguous()
         if position is LOST:
-            # A mask foresees only the likeliest spellings of a value that has no place left.
-            position = self._bound.tracker.after(self._with_nothing_taken(), text)
+            # The mask forbids only the likeliest spellings of a used-up value, and this is another.
+            position = self._tracker.after(self._with_usage_reset(), text)
         self._cursor.move(self._grammar.tracker.after(self._cursor.position, text), tokens)
         self._position, self.complete = position, position.complete
         self._mask = self._work = None
-        self._is_repeating = False
+        self._usage_was_reset = False
 
 
-class _Held(NamedTuple):
-    """An excused item, from the token that holds its comma."""
+class _Withheld(NamedTuple):
+    """A retractable item, whose tokens are withheld from the one that holds the comma before it."""
 
     cursor: Cursor
-    """From before that token."""
+    """The base grammar's cursor before the comma's token."""
     lead: bytes
-    """That token's text before the comma."""
+    """The text of the comma's token, up to the comma."""
     tokens: int
 
 
 class RetractingGuide(QuotingGuide):
-    """Takes back a list's item if it is a quote with no place left, as a set's repeat is.
+    """Retracts a list's item if it quotes a used-up value, as is done with a repeat in a set.
 
-    Masking it would leave the model in an item that it has to fill with some other quote.
+    Masking the value would leave the model inside an item, which it would fill with a wrong quote.
     """
 
-    _held: _Held | None = None
+    _held: _Withheld | None = None
     _repeats = 0
-    """How many items in a row were taken back."""
+    """The number of consecutive items that were retracted."""
 
     @property
     def withheld(self) -> int:
@@ -100,15 +98,15 @@ class RetractingGuide(QuotingGuide):
 
     def write(self, position: Position, text: bytes, token: int | None = None) -> None:
         before, held, self.rewritten = self._position, self._held, None
-        if not (held or (b"," in text and self._may_excuse)):
+        if not (held or (b"," in text and self._may_retract)):
             super().write(position, text, token)
             return
         written, tokens = text, 1
-        if held and is_excused(position.state):
+        if held and is_retractable(position.state):
             self._held = held._replace(tokens=held.tokens + 1)
             super().write(position, text, token)
             return
-        if held and (rest := self._after_a_repeat(before, text)) is not None:
+        if held and (rest := self._text_after_repeat(before, text)) is not None:
             self._cursor, self._repeats = held.cursor.fork(), self._repeats + 1
             written, token = held.lead + rest, None
             self.rewritten = tuple(self._grammar.tokens.speller.tokens(written) or ())
@@ -116,24 +114,25 @@ class RetractingGuide(QuotingGuide):
         elif held:
             self._repeats = 0
         self._held = None
-        if (comma := text.rfind(b",")) >= 0 and self._may_excuse:
-            tracker, is_last = self._bound.tracker, self._repeats + 1 >= MOST_REPEATS
-            position = tracker.excused(position, tracker.after(before, text[:comma]), is_last)
-            if is_excused(position.state):
-                self._held = _Held(self._cursor.fork(), written[: comma - len(text)], tokens)
+        if (comma := text.rfind(b",")) >= 0 and self._may_retract:
+            tracker, is_last = self._source_masks.tracker, self._repeats + 1 >= MOST_REPEATS
+            position = tracker.retractable(position, tracker.after(before, text[:comma]), is_last)
+            if is_retractable(position.state):
+                self._held = _Withheld(self._cursor.fork(), written[: comma - len(text)], tokens)
         super().write(position, written, token)
 
     @property
-    def _may_excuse(self) -> bool:
-        """A closing and a loop's end are known by their offsets, which taking back would move."""
+    def _may_retract(self) -> bool:
+        """Closings and loop breaks are recorded as offsets, which a retraction would shift."""
         return self.retracts and not (self._fresh or self._closer or self._loops)
 
-    def _after_a_repeat(self, position: Position, text: bytes) -> bytes | None:
-        """If the excused item ends within the text as a repeat, the rest of the text."""
-        tracker = self._bound.tracker
+    def _text_after_repeat(self, position: Position, text: bytes) -> bytes | None:
+        """If the retractable item ends within `text` as a repeat, the rest of `text`."""
+        tracker = self._source_masks.tracker
         for at in range(len(text)):
             state, position = position.state, tracker.after(position, text[at : at + 1])
-            if not is_excused(position.state):
+            if not is_retractable(position.state):
                 assert isinstance(state, InList)
-                return text[at + state.scan.in_string :] if tracker.is_repeat(state) else None
+                is_repeat = tracker.quoting.is_repeat(state)
+                return text[at + state.scan.in_string :] if is_repeat else None
         return None

@@ -1,7 +1,7 @@
-"""The one reading of a schema that the grammar and the final check share.
+"""Normalises a schema, so that the grammar and the final check interpret it in the same way.
 
-Schemas in use mix drafts, so a keyword of any draft is enforced under every other, unless that
-would allow what the declared draft forbids.
+Real schemas mix drafts, so a keyword of any draft is enforced under every other, unless that would
+allow what the declared draft forbids.
 """
 
 import json
@@ -14,9 +14,17 @@ from typing import Any, Self
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.schema import pydantic_bounds, pydantic_types
 from endstop.grammar_cache.schema.discriminators import read_discriminator
-from endstop.grammar_cache.schema.implied import IMPLIED, listed
+from endstop.grammar_cache.schema.implied import IMPLIED, branches_of
 
-DRAFTS = ("draft-03", "draft-04", "draft-06", "draft-07", "2019-09", "2020-12")
+DRAFTS = {
+    "draft-03": "http://json-schema.org/draft-04/schema",  # `_normalise` rewrites it as draft 4.
+    "draft-04": "http://json-schema.org/draft-04/schema",
+    "draft-06": "http://json-schema.org/draft-06/schema",
+    "draft-07": "http://json-schema.org/draft-07/schema",
+    "2019-09": "https://json-schema.org/draft/2019-09/schema",
+    "2020-12": "https://json-schema.org/draft/2020-12/schema",
+}
+"""The URI by which `jsonschema` and `referencing` know each draft."""
 QUOTE = "x-quote"
 
 _DATA = {"const", "default", "enum", "example", "examples", "dependentRequired"}
@@ -36,7 +44,7 @@ class Number(Decimal):
 
 
 class Double(Number):
-    """The same number as most programs read it."""
+    """A number rounded to a double, as most programs read it."""
 
     exact: Decimal
 
@@ -68,9 +76,9 @@ def read_schema(text: str) -> Schema:
         raise BadRequest(f"The schema isn't valid JSON: {error}.") from None
     if not isinstance(root, dict | bool):
         raise BadRequest("A schema must be a JSON object or a boolean.")
-    declared, found = declared_draft(root), [each for _, each in subschemas(root)]
+    declared, found = _declared_draft(root), [each for _, each in subschemas(root)]
     for subschema in found:
-        _respell(subschema, declared)
+        _normalise(subschema, declared)
     by_pydantic = pydantic_types.is_pydantics(root, found)
     for subschema in found:
         read_discriminator(root, subschema)
@@ -80,18 +88,18 @@ def read_schema(text: str) -> Schema:
         pydantic_bounds.read_keys(root, subschema)
         if subschema.get(QUOTE) is True:
             _make_zone_optional(subschema)
-    # 2020-12 has no place for a tuple that is spelled `"items": [...]`.
+    # Draft 2020-12 doesn't allow a tuple to be written as `"items": [...]`.
     older = any(isinstance(subschema.get("items"), list) for subschema in found)
     return Schema(root, "2019-09" if older and declared == "2020-12" else declared)
 
 
-def declared_draft(root: Any) -> str:
+def _declared_draft(root: Any) -> str:
     uri = str(root.get("$schema")) if isinstance(root, dict) else ""
-    return next((name for name in DRAFTS if name in uri), DRAFTS[-1])
+    return next((name for name in DRAFTS if name in uri), "2020-12")
 
 
 def subschemas(value: Any, pointer: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object that may be a schema, with its pointer. A `$ref` can lead under any keyword."""
+    """Each object that may be a schema, with its pointer. A `$ref` can point under any keyword."""
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from subschemas(item, f"{pointer}/{index}")
@@ -108,12 +116,12 @@ def subschemas(value: Any, pointer: str = "") -> Iterator[tuple[str, dict[str, A
 
 def _make_zone_optional(quoted: dict[str, Any]) -> None:
     """A quoted time has a zone only if its source gives one."""
-    for arm in (quoted, *listed(quoted, "anyOf"), *listed(quoted, "oneOf")):
-        if arm.get("format") in ("date-time", "time"):
-            arm["format"] = f"iso-{arm['format']}"
+    for branch in (quoted, *branches_of(quoted, "anyOf"), *branches_of(quoted, "oneOf")):
+        if branch.get("format") in ("date-time", "time"):
+            branch["format"] = f"iso-{branch['format']}"
 
 
-def _respell(schema: dict[str, Any], draft: str) -> None:
+def _normalise(schema: dict[str, Any], draft: str) -> None:
     schema.pop(IMPLIED, None)
     for keyword in [k for k, v in schema.items() if v is None and k not in _NULL_MEANS_SOMETHING]:
         del schema[keyword]
@@ -123,14 +131,14 @@ def _respell(schema: dict[str, Any], draft: str) -> None:
     if isinstance(schema.get("required"), bool):
         del schema["required"]
     if draft == "draft-03":
-        _respell_draft_3(schema)
+        _normalise_draft_3(schema)
     if isinstance(schema.get("items"), list) or ("items" in schema and draft != "2020-12"):
         schema.pop("prefixItems", None)
     if schema.get("minContains") == 0 and draft.startswith("draft-"):
         del schema["minContains"]
 
 
-def _respell_draft_3(schema: dict[str, Any]) -> None:
+def _normalise_draft_3(schema: dict[str, Any]) -> None:
     if isinstance(properties := schema.get("properties"), dict):
         marked = (k for k, v in properties.items() if isinstance(v, dict) and v.get("required"))
         schema.setdefault("required", [k for k in marked if properties[k]["required"] is True])

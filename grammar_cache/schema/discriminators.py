@@ -1,10 +1,10 @@
-"""OpenAPI's `discriminator`: its property is required, and its value picks one arm of a union."""
+"""OpenAPI's `discriminator`: a required property, whose value (the tag) picks a union's branch."""
 
 import re
 from collections import defaultdict
 from typing import Any
 
-from endstop.grammar_cache.schema.implied import Json, imply, listed, parts_of, properties_of
+from endstop.grammar_cache.schema.implied import Json, branches_of, imply, parts_of, properties_of
 
 _UNIONS = ("oneOf", "anyOf")
 _LITERALS = {"true": True, "false": False, "null": None}
@@ -23,35 +23,35 @@ def read_discriminator(root: Any, schema: Json) -> None:
     tags_of: dict[str, list[Any]] = defaultdict(list)
     for tag, target in mapping.items():
         if isinstance(target, str):
-            tags_of[_last_step(target)] += _readings(tag)
-    for arm in (arm for union in _UNIONS for arm in listed(schema, union)):
-        # An arm that is inline can be told only by its own schema for the property.
-        if isinstance(reference := arm.get("$ref"), str):
+            tags_of[_last_step(target)] += _tag_values(tag)
+    for branch in (branch for union in _UNIONS for branch in branches_of(schema, union)):
+        # An inline branch has no name, so only its own schema can limit the tag.
+        if isinstance(reference := branch.get("$ref"), str):
             own = _last_step(reference)
-            tags = tags_of[own] or ([] if _limits(root, arm, name) else [own])
+            tags = tags_of[own] or ([] if _states_tags(root, branch, name) else [own])
             if tags:
-                imply(arm, "discriminator", {"properties": {name: {"enum": tags}}})
+                imply(branch, "discriminator", {"properties": {name: {"enum": tags}}})
 
 
 def _last_step(reference: str) -> str:
-    """A mapping may give a schema's bare name, or its place before the schema was moved."""
+    """A mapping may give a schema's bare name or an outdated path, so only names are compared."""
     return reference.rpartition("/")[2]
 
 
-def _readings(tag: str) -> list[Any]:
+def _tag_values(tag: str) -> list[Any]:
     """A mapping's keys are strings, whatever the property's type."""
     if tag in _LITERALS:
         return [tag, _LITERALS[tag]]
     return [tag, int(tag)] if _INTEGER.fullmatch(tag) else [tag]
 
 
-def _limits(root: Any, arm: Json, name: str) -> bool:
-    """Whether the arm says which tags it takes. If not, OpenAPI's tag is the schema's name."""
+def _states_tags(root: Any, branch: Json, name: str) -> bool:
+    """Whether the branch limits its own tag. If it doesn't, its tag is the schema's name."""
     every = ("allOf", *_UNIONS)
-    parts = list(parts_of(root, arm, every))
+    parts = list(parts_of(root, branch, every))
     tags = (tag for part in parts for tag in parts_of(root, properties_of(part).get(name), every))
     is_union = any(
-        listed(part, union) for part in parts if "discriminator" in part for union in _UNIONS
+        branches_of(part, union) for part in parts if "discriminator" in part for union in _UNIONS
     )
     return is_union or any(
         tag.keys() & {"const", "enum", "pattern"} or tag.get("type", "string") != "string"

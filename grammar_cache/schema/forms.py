@@ -6,6 +6,7 @@ docs/architecture.md has a worked example.
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import IntEnum
@@ -42,27 +43,29 @@ class Shallow:
 
 Term = Subschema | Excluding | Exactly | Shallow
 Node = tuple[Term, ...]
-"""The values that every term allows."""
+"""An intersection: the values that every term allows."""
 
 ANYTHING: Node = ()
 NEVER: Node = (Excluding(ANYTHING, Origin("", "not")),)
 
 
-def joined(*nodes: Node) -> Node:
+def all_of(*nodes: Node) -> Node:
     return NEVER if NEVER in nodes else tuple(dict.fromkeys(t for node in nodes for t in node))
 
 
 @dataclass(frozen=True)
 class Values:
     texts: frozenset[str]
-    """Scalars, each in the one spelling that `spelled` gives it."""
+    """The scalars, each as `canonical_json` writes it."""
     integer: bool = True
-    """Whole numbers are written with no point or exponent."""
+    """If true, whole numbers are written with no point or exponent."""
     quote: Origin | None = None
 
 
 @dataclass(frozen=True)
 class Count:
+    """An inclusive range of lengths, which is false if it is empty."""
+
     least: int = 0
     most: int | None = None
 
@@ -92,7 +95,7 @@ class Strings:
     language: Expr = ANY_TEXT
     count: Count = Count()
     quote: Origin | None = None
-    """The `x-quote` that holds it to the source. To `not` and `oneOf`, that is an annotation."""
+    """The `x-quote` that applies, if any. `not` and `oneOf` treat it as an annotation."""
 
     @property
     def whole(self) -> Expr:
@@ -113,7 +116,7 @@ class Numbers:
     high: Bound | None = None
     step: Fraction | None = None
     integer: bool = False
-    """Written with no point. `step` is then whole."""
+    """If true, numbers are written with no point, and `step` is whole."""
     holes: frozenset[Fraction] = frozenset()
     avoided_steps: frozenset[tuple[Fraction, Origin]] = frozenset()
     """No value is a multiple of any of these."""
@@ -161,7 +164,7 @@ class Clause:
         nodes = [node for pattern, node in self.patterns if pattern in matched]
         if name in self.properties:
             nodes.append(self.properties[name])
-        return joined(*nodes) if nodes else self.other or ANYTHING
+        return all_of(*nodes) if nodes else self.other or ANYTHING
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,7 @@ class Objects:
     count: Count = Count()
     lists_properties: bool = False
     gates: frozenset[str] = frozenset()
-    """The required keys that no key listed later may come before."""
+    """A gate is a required key that must be written before any key that is listed after it."""
     count_origin: Origin | None = field(default=None, compare=False)
 
     @property
@@ -200,7 +203,7 @@ class Objects:
         )
 
     def value_matching(self, matched: frozenset[Expr], name: str | None = None) -> Node:
-        return joined(*(clause.value(name, matched) for clause in self.clauses))
+        return all_of(*(clause.value(name, matched) for clause in self.clauses))
 
     def with_others(self, other: Node, names: list[str]) -> "Objects":
         """A copy in which `other` applies to keys that aren't in `names` and match no pattern."""
@@ -223,7 +226,7 @@ class Intent(IntEnum):
 
     NONE = 0
     INCIDENTAL = 1
-    """Allowed only because `type` is missing, as a string is by `{"properties": ...}`."""
+    """Allowed only because `type` is missing, as strings are by `{"properties": ...}`."""
     NAMED = 2
 
 
@@ -232,14 +235,14 @@ class Case:
     form: Form
     intent: Intent = Intent.NONE
     excluded: tuple[Excluding, ...] = ()
-    """Values to subtract. That is done last, when the most is known about the form."""
+    """Values to subtract. Subtraction comes last, when the form is at its narrowest."""
     loosened: frozenset[Origin] = frozenset()
 
     def loosening(self, *origins: Origin) -> "Case":
         return replace(self, loosened=self.loosened.union(origins))
 
-    def meet(self, other: "Case") -> "Case | None":
-        if (form := meet(self.form, other.form)) is None:
+    def intersect(self, other: "Case") -> "Case | None":
+        if (form := intersect(self.form, other.form)) is None:
             return None
         return Case(
             form,
@@ -253,7 +256,7 @@ NULL, BOOLEANS = Values(frozenset({"null"})), Values(frozenset({"true", "false"}
 EVERY_FORM: tuple[Form, ...] = (NULL, BOOLEANS, Strings(), Numbers(), Arrays(), Objects())
 
 
-def spelled(scalar: Any) -> str:
+def canonical_json(scalar: Any) -> str:
     if isinstance(scalar, Decimal):
         return str(int(scalar)) if scalar == int(scalar) else f"{scalar:f}".rstrip("0")
     return json.dumps(scalar, ensure_ascii=False)
@@ -263,12 +266,20 @@ def quote_of(form: Form) -> Origin | None:
     return form.quote if isinstance(form, Scalars) else None
 
 
+def required_nodes(form: Form) -> Iterator[Node]:
+    """The nodes of the items or properties that every value of the form has."""
+    if isinstance(form, Objects):
+        yield from map(form.value, form.required)
+    elif isinstance(form, Arrays):
+        yield from map(form.item, range(min(form.count.least, len(form.prefix) + 1)))
+
+
 def is_number(text: str) -> bool:
     return text[0] in "-0123456789"
 
 
 def allowed(values: Values, form: Form) -> frozenset[str]:
-    """Those of the values that the form allows."""
+    """The texts of `values` that the form allows."""
     match form:
         case Values():
             return values.texts & form.texts
@@ -284,7 +295,7 @@ def allowed(values: Values, form: Form) -> frozenset[str]:
     return frozenset()
 
 
-def meet(a: Form, b: Form) -> Form | None:
+def intersect(a: Form, b: Form) -> Form | None:
     """The intersection of two forms, or None if it is obviously empty."""
     match a, b:
         case (Values() as values, other) | (other, Values() as values):
@@ -307,8 +318,8 @@ def meet(a: Form, b: Form) -> Form | None:
         case Arrays(), Arrays():
             width = max(len(a.prefix), len(b.prefix))
             return Arrays(
-                tuple(joined(a.item(index), b.item(index)) for index in range(width)),
-                None if a.rest is b.rest is None else joined(a.item(width), b.item(width)),
+                tuple(all_of(a.item(index), b.item(index)) for index in range(width)),
+                None if a.rest is b.rest is None else all_of(a.item(width), b.item(width)),
                 a.count & b.count,
                 a.unique or b.unique,
                 a.contains + b.contains,
@@ -317,7 +328,7 @@ def meet(a: Form, b: Form) -> Form | None:
             return Objects(
                 tuple(dict.fromkeys(a.clauses + b.clauses)),
                 tuple(dict.fromkeys(a.required + b.required)),
-                joined(a.keys, b.keys),
+                all_of(a.keys, b.keys),
                 a.count & b.count,
                 a.lists_properties or b.lists_properties,
                 a.gates | b.gates,

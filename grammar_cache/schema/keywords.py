@@ -35,11 +35,7 @@ _KEYWORDS_OF = {
 def own_cases(subschema: Subschema, node_of: NodeOf) -> list[Case]:
     stated = subschema.keywords.get("type", TYPES)
     types = [stated] if isinstance(stated, str) else list(dict.fromkeys(stated))
-    hinted = [
-        name
-        for name, keywords in _KEYWORDS_OF.items()
-        if not keywords.isdisjoint(subschema.keywords)
-    ]
+    hinted = [name for name, own in _KEYWORDS_OF.items() if not own.isdisjoint(subschema.keywords)]
     cases = []
     for name in types:
         if name == "integer" and "number" in types:
@@ -47,21 +43,19 @@ def own_cases(subschema: Subschema, node_of: NodeOf) -> list[Case]:
         named = "type" in subschema.keywords or name in hinted
         intent = Intent.NAMED if named else Intent.INCIDENTAL if hinted else Intent.NONE
         case = Case(_form(name, subschema, node_of), intent)
-        sources = {"string": "pattern", "object": "patternProperties"}.get(name, "")
-        found = subschema.keywords.get(sources, ())
-        if any(
-            read_pattern(p, anchored=False).loose
-            for p in ([found] if isinstance(found, str) else found)
-        ):
-            case = case.loosening(subschema.origin(sources))
+        keyword = {"string": "pattern", "object": "patternProperties"}.get(name, "")
+        found = subschema.keywords.get(keyword, ())
+        sources = [found] if isinstance(found, str) else found
+        if any(read_pattern(source, anchored=False).loose for source in sources):
+            case = case.loosening(subschema.origin(keyword))
         cases.append(case)
     return cases
 
 
 def literal_cases(values: list[Any], stated_type: Any = ()) -> list[Case]:
-    """The cases of an `enum`. Its numbers are integers if nothing suggests otherwise."""
+    """The cases of an `enum`. Its numbers are integers, unless `type` or a member has fractions."""
     integer = "number" not in stated_type and not any(isinstance(v, Decimal) for v in values)
-    scalars = frozenset(forms.spelled(v) for v in values if not isinstance(v, list | dict))
+    scalars = frozenset(forms.canonical_json(v) for v in values if not isinstance(v, list | dict))
     found: list[Form] = [forms.Values(scalars, integer)] if scalars else []
     for value in values:
         if isinstance(value, list):
@@ -147,7 +141,7 @@ def _objects(subschema: Subschema, node_of: NodeOf) -> Form:
     clause = forms.Clause(
         {name: node_of(schema) for name, schema in keywords.get("properties", {}).items()},
         tuple(
-            # A loose pattern also covers keys that its schema doesn't apply to.
+            # A loose pattern matches extra keys, to which its schema must not apply.
             (pattern.language, forms.ANYTHING if pattern.loose else node_of(schema))
             for source, schema in keywords.get("patternProperties", {}).items()
             for pattern in [read_pattern(source, anchored=False)]

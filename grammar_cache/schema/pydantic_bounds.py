@@ -1,6 +1,6 @@
-"""The bounds that Pydantic writes under its own names, its `Decimal`, and keys that aren't text.
+"""Reads Pydantic's own bounds (such as `ge`), its `Decimal`, and dict keys that aren't strings.
 
-None of these has another meaning, so they are read in any schema.
+These have no other meaning, so they are read in any schema, whoever wrote it.
 """
 
 import json
@@ -11,11 +11,12 @@ from typing import Any
 
 from endstop.grammar_cache.schema.comparisons import BOUNDS, decimal_lookahead, temporal_lookahead
 from endstop.grammar_cache.schema.formats import FORMATS, TEMPORAL
-from endstop.grammar_cache.schema.implied import IMPLIED, Json, imply, listed, parts_of
+from endstop.grammar_cache.schema.implied import IMPLIED, Json, branches_of, imply, parts_of
 
 NUMERIC = BOUNDS | {"multiple_of": "multipleOf"}
 DIGIT_LIMITS = ("max_digits", "decimal_places")
-_MOST_DIGITS = 100
+LIMIT_KEYWORDS = (*NUMERIC, *DIGIT_LIMITS)
+_MAX_DIGITS = 100
 NUMERAL = re.compile(r"-?\d{1,100}(\.\d{1,100})?([eE][+-]?\d\d?)?")
 _WHOLE = r"-?(?:0|[1-9]\d*)"
 _DECIMAL_START = "^(?!^[-+.]*$)[+-]?0*"
@@ -28,16 +29,16 @@ _DECIMAL_PATTERNS = [
         r"(?:\d{0,<whole>}|(?=[\d.]{1,<a>}0*$)\d{0,<b>}\.\d{0,<decimal_places>}0*$)",
     )
 ]
-"""What Pydantic 2.12 writes for a `Decimal`. In the last two, the first option has no `$`."""
+"""Pydantic 2.12's patterns for a `Decimal`. In the last two, the first option lacks its `$`."""
 
 
 def read_bounds(schema: Json) -> None:
     number: Json = {}
-    for arm in listed(schema, "anyOf") or [schema]:
-        if arm.get("type") == "number":
-            number = arm
-        elif arm.get("type") == "string" and IMPLIED not in arm:
-            _read_decimal(schema, number, arm)
+    for branch in branches_of(schema, "anyOf") or [schema]:
+        if branch.get("type") == "number":
+            number = branch
+        elif branch.get("type") == "string" and IMPLIED not in branch:
+            _read_decimal(schema, number, branch)
     for name, keyword in NUMERIC.items():
         if (bound := _number(schema.get(name))) is not None and (name in BOUNDS or bound > 0):
             imply(schema, name, {keyword: bound})
@@ -46,15 +47,14 @@ def read_bounds(schema: Json) -> None:
 
 
 def read_keys(root: Any, schema: Json) -> None:
-    """A key is a string, so a `propertyNames` for other types means the keys that spell them."""
+    """Keys are strings, so `propertyNames` of another type means that type's values as strings."""
     parts = list(parts_of(root, schema.get("propertyNames")))
     keys = {keyword: value for part in parts for keyword, value in part.items()}
     members = [keys["const"]] if "const" in keys else keys.get("enum")
     if isinstance(members, list):
         if members and all(isinstance(each, int | Decimal) for each in members):
-            spelled = [
-                str(each) if isinstance(each, Decimal) else json.dumps(each) for each in members
-            ]
+            # A boolean is an `int` too, and JSON writes it in lower case.
+            spelled = [json.dumps(m) if isinstance(m, bool) else str(m) for m in members]
             schema["propertyNames"] = {"enum": spelled}
     elif keys.get("type") == "boolean":
         schema["propertyNames"] = {"enum": ["true", "false"]}
@@ -65,21 +65,18 @@ def read_keys(root: Any, schema: Json) -> None:
 
 def _number(value: Any) -> Decimal | None:
     """Pydantic writes a `Decimal` as a string."""
-    is_number = isinstance(value, int | Decimal) and not isinstance(value, bool)
-    return (
-        Decimal(value)
-        if is_number or (isinstance(value, str) and NUMERAL.fullmatch(value))
-        else None
-    )
+    if isinstance(value, str):
+        return Decimal(value) if NUMERAL.fullmatch(value) else None
+    return Decimal(value) if isinstance(value, int | Decimal) and type(value) is not bool else None
 
 
 def _read_temporal_bound(schema: Json, name: str, bound: str) -> None:
-    """No pattern can compare times in different zones, so only a bound with none is read."""
-    for arm in (schema, *listed(schema, "anyOf")):
-        if kind := TEMPORAL.get(str(arm.get("format"))):
+    """No pattern can compare times across zones, so only a bound with no zone is enforced."""
+    for branch in (schema, *branches_of(schema, "anyOf")):
+        if kind := TEMPORAL.get(str(branch.get("format"))):
             local = kind if kind == "date" else f"{kind}-local"
             if len(bound) < 40 and re.fullmatch(FORMATS[local], bound, re.ASCII):
-                arm["format"] = local  # Python can't compare a time with a zone to one without.
+                branch["format"] = local  # Python can't compare a time with a zone to one without.
                 imply(schema, name, {"pattern": "^" + temporal_lookahead(name, bound)})
 
 
@@ -87,7 +84,7 @@ def _read_decimal(union: Json, number: Json, string: Json) -> None:
     """A `Decimal` is a number or a string, and Pydantic gives each only some of its limits."""
     limits = {}
     for holder, name in product((string, union), DIGIT_LIMITS):
-        if type(count := holder.get(name)) is int and 0 <= count <= _MOST_DIGITS:
+        if type(count := holder.get(name)) is int and 0 <= count <= _MAX_DIGITS:
             limits[name] = count
             imply(holder, name, {})
     source = str(string.get("pattern"))
@@ -99,7 +96,7 @@ def _read_decimal(union: Json, number: Json, string: Json) -> None:
         limits = {name: counts[name] for name in DIGIT_LIMITS if name in counts} | limits
         del string["pattern"]
     has_bound = any(_number(union.get(name)) is not None for name in NUMERIC)
-    # A bound on a union of a number and a string would raise on any string but a Decimal's.
+    # Pydantic would raise on comparing a `str` with a number, so a bound means a `Decimal`.
     is_marked = has_bound or string.get("format") == "decimal"
     if not (written or limits or (number and is_marked)):
         return
@@ -114,7 +111,7 @@ def _read_decimal(union: Json, number: Json, string: Json) -> None:
 
 
 def _shapes(digits: int | None, places: int | None) -> list[tuple[int | None, int | None]]:
-    """The most digits before the point and after it, for each way of sharing them out."""
+    """Each allowed split of the digits, as the maximum before the point and that after it."""
     if digits is None:
         return [(None, places)]
     if places is not None:
@@ -135,7 +132,7 @@ def _numeral_of_shape(whole: int | None, places: int | None) -> str:
 
 
 def _lookaheads(schema: Json) -> str:
-    """Holds a numeral to the bounds. It may be a multiple only of a power of ten, up to 1."""
+    """Lookaheads for a numeral's bounds. Nothing matches unless `multipleOf` is 1, 0.1, 0.01..."""
     found = ""
     for name, keyword in NUMERIC.items():
         for bound in (_number(schema.get(name)), _number(schema.get(keyword))):

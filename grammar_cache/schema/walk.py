@@ -28,10 +28,10 @@ from endstop.grammar_cache.schema.narrowing import narrowed
 from endstop.grammar_cache.schema.subtraction import Subtraction
 
 MAX_CASES = 128
-"""A keyword that would multiply a value's cases beyond this is loosened."""
+"""A keyword that would give a value more cases than this is left to the final check."""
 MAX_PIECES = 32
 MAX_SUBTRACTIONS = 20_000
-_LOOKAHEAD = 4
+_MAX_PROOF_DEPTH = 4
 """How many levels down a proof of emptiness may go."""
 
 _ORDERING = {"properties", "allOf", "anyOf", *REFERENCES}
@@ -64,7 +64,7 @@ class Walk:
 
     def is_empty(self, node: Node) -> bool:
         """Whether the node provably allows no value. False if that can't be proved."""
-        if node not in self._empty and self._depth < _LOOKAHEAD:
+        if node not in self._empty and self._depth < _MAX_PROOF_DEPTH:
             self._depth += 1
             try:
                 self._empty[node] = all(self._is_empty_form(case.form) for case in self.cases(node))
@@ -82,18 +82,16 @@ class Walk:
                 return bool(form.low and form.high and form.low > form.high) or any(
                     form.step and form.step % step == 0 for step, _ in form.avoided_steps
                 )
-            case Arrays():
-                needed = range(min(form.count.least, len(form.prefix) + 1))
-                return not form.count or any(self.is_empty(form.item(index)) for index in needed)
-            case Objects():
-                return not form.count or any(self.is_empty(form.value(n)) for n in form.required)
+            case Arrays() | Objects():
+                return not form.count or any(map(self.is_empty, forms.required_nodes(form)))
         return False
 
     def _memoised(self, key: Hashable, node: Node, work: Callable[[], list[Case]]) -> list[Case]:
         if key not in self._known:
             if key in self._open:
                 raise _Cycle(
-                    f"The schema at {pointer_of(node)} refers to itself without describing a value."
+                    f"The schema at {pointer_of(node)} refers to itself without describing a "
+                    "value. A recursive `$ref` must be inside a property or an item."
                 )
             self._open.add(key)
             try:
@@ -105,10 +103,8 @@ class Walk:
     def _resolve(self, node: Node, narrow: bool) -> list[Case]:
         cases = _EVERYTHING
         for term in node:
-            where = (
-                Origin(term.pointer, "allOf") if isinstance(term, Subschema) else Origin("", "enum")
-            )
-            cases = self._meet(cases, self._term(term), where)
+            where = term.origin("allOf") if isinstance(term, Subschema) else Origin("", "enum")
+            cases = self._intersect(cases, self._term(term), where)
         if narrow:
             cases = narrowed(cases, self._is_empty_form)
         resolved = []
@@ -131,17 +127,16 @@ class Walk:
 
     def _subtract(self, case: Case, unwanted: Case, origin: Origin) -> list[Case]:
         self._subtractions += 1
-        if (shared := forms.meet(case.form, unwanted.form)) is None:
+        if (shared := forms.intersect(case.form, unwanted.form)) is None:
             return [case]
         if self._subtractions > MAX_SUBTRACTIONS:
             return [case.loosening(origin)]
         if self._is_empty_form(shared):
             return [case]
-        difference = Subtraction(origin, self.is_empty)(case.form, unwanted.form)
-        if unwanted.loosened or not difference.whole:
+        pieces = Subtraction(origin, self.is_empty)(case.form, unwanted.form)
+        if unwanted.loosened or pieces is None:
             return [case.loosening(origin)]
-        kept = (form for form in difference.pieces if not self._is_empty_form(form))
-        return [replace(case, form=form) for form in kept]
+        return [replace(case, form=form) for form in pieces if not self._is_empty_form(form)]
 
     def _term(self, term: Term) -> list[Case]:
         match term:
@@ -172,24 +167,25 @@ class Walk:
         # A `oneOf` or a condition only chooses among those properties, so it is applied last.
         order = {key: (key not in _ORDERING, index) for index, key in enumerate(subschema.keywords)}
         factors = sorted(
-            [("properties", own), *self._factors(subschema)],
+            [("properties", own), *self._applicators(subschema)],
             key=lambda f: order.get(f[0], (False, -1)),
         )
         cases = _EVERYTHING
         for keyword, factor in factors:
-            cases = self._meet(cases, factor, subschema.origin(keyword), essential=factor is own)
+            origin = subschema.origin(keyword)
+            cases = self._intersect(cases, factor, origin, essential=factor is own)
         cases = [replace(case, form=self._unevaluated(subschema, case.form)) for case in cases]
         for keyword, implied in subschema.implied.items():
             factor = _as_test(self._inside(subschema, implied))
-            cases = self._meet(cases, factor, subschema.origin(keyword))
+            cases = self._intersect(cases, factor, subschema.origin(keyword))
         if QUOTE in order and cases and not any(forms.quote_of(case.form) for case in cases):
             raise BadRequest(
-                f"{subschema.origin(QUOTE)} is for a string or a number. "
-                "For a list, put it in `items`."
+                f"{subschema.origin(QUOTE)} applies only to a string or a number. "
+                "To quote a list's items, put it in `items`."
             )
         return [*cases, Case(forms.NULL, Intent.NAMED)] if "nullable" in order else cases
 
-    def _factors(self, subschema: Subschema) -> Iterator[tuple[str, list[Case]]]:
+    def _applicators(self, subschema: Subschema) -> Iterator[tuple[str, list[Case]]]:
         """For each keyword that brings in other schemas, the cases that it allows."""
         for keyword, value in subschema.keywords.items():
             origin = subschema.origin(keyword)
@@ -213,31 +209,26 @@ class Walk:
             ):
                 yield keyword, _without_gates(self._conditional(subschema))
             elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
-                yield from (
-                    (keyword, self._dependent(subschema, origin, *pair)) for pair in value.items()
-                )
+                for name, needs in value.items():
+                    yield keyword, self._dependent(subschema, origin, name, needs)
 
     def _inside(self, parent: Subschema, schema: Any) -> list[Case]:
         return self._term(self._document.inside(parent, schema))
 
     def _branch(self, parent: Subschema, schema: Any) -> list[Case]:
         """A branch of a union fixes the order only of the keys that it lists itself."""
-        return [
-            replace(case, form=replace(form, gates=form.gates.intersection(form.listed)))
-            if isinstance(form := case.form, Objects)
-            else case
-            for case in self._inside(parent, schema)
-        ]
+        cases = self._inside(parent, schema)
+        return _map_objects(cases, lambda f: replace(f, gates=f.gates.intersection(f.listed)))
 
     def _any_of(self, branches: list[list[Case]], origin: Origin) -> list[Case]:
         cases = [case for branch in branches for case in branch]
         if not self._document.has_unevaluated:
             return cases
-        # Each branch that holds evaluates keys and items, so those that hold together are a case.
+        # `unevaluated*` depends on all the branches that match, so each combination is a case.
         so_far: list[Case] = []
         for branch in branches:
             own = [case for case in branch if isinstance(case.form, Arrays | Objects)]
-            shared = filter(None, (a.meet(b) for a in so_far for b in own))
+            shared = filter(None, (a.intersect(b) for a in so_far for b in own))
             so_far += [*own, *(case for case in shared if not self._is_empty_form(case.form))]
             if len(so_far) > max(MAX_PIECES, len(cases)):
                 return [_listing_keys(case, cases).loosening(origin) for case in cases]
@@ -249,18 +240,17 @@ class Walk:
             for schema in schemas
         ]
         for index, schema in enumerate(schemas):
+            others = (*branches[:index], *branches[index + 1 :])
             for case in self._branch(subschema, schema):
-                yield replace(
-                    case, excluded=(*case.excluded, *branches[:index], *branches[index + 1 :])
-                )
+                yield replace(case, excluded=case.excluded + others)
 
     def _conditional(self, subschema: Subschema) -> list[Case]:
         keywords, origin = subschema.keywords, subschema.origin("if")
         holds = _as_test(self._inside(subschema, keywords["if"]))
         fails = self._term(Excluding(self._node(subschema, keywords["if"]), origin))
         return [
-            *self._meet(holds, self._inside(subschema, keywords.get("then", True)), origin),
-            *self._meet(fails, self._inside(subschema, keywords.get("else", True)), origin),
+            *self._intersect(holds, self._inside(subschema, keywords.get("then", True)), origin),
+            *self._intersect(fails, self._inside(subschema, keywords.get("else", True)), origin),
         ]
 
     def _dependent(self, subschema: Subschema, origin: Origin, name: str, needs: Any) -> list[Case]:
@@ -268,35 +258,29 @@ class Walk:
             present = [Case(Objects(required=(name, *needs)))]
         else:
             needed = _without_gates(self._inside(subschema, needs))
-            present = self._meet([Case(Objects(required=(name,)))], needed, origin)
-        absent = Case(Objects().with_member(name, NEVER))
-        return [
-            *(case for case in _EVERYTHING if not isinstance(case.form, Objects)),
-            absent,
-            *present,
-        ]
+            present = self._intersect([Case(Objects(required=(name,)))], needed, origin)
+        other_types = (case for case in _EVERYTHING if not isinstance(case.form, Objects))
+        return [*other_types, Case(Objects().with_member(name, NEVER)), *present]
 
     def _unevaluated(self, subschema: Subschema, form: Form) -> Form:
         keywords = subschema.keywords
-        if (
-            isinstance(form, Objects)
-            and "unevaluatedProperties" in keywords
-            and not form.constrains_other_keys
-        ):
-            return form.with_others(
-                self._node(subschema, keywords["unevaluatedProperties"]), form.listed
-            )
+        if isinstance(form, Objects) and "unevaluatedProperties" in keywords:
+            if form.constrains_other_keys:
+                return form
+            other = self._node(subschema, keywords["unevaluatedProperties"])
+            return form.with_others(other, form.listed)
         if isinstance(form, Arrays) and "unevaluatedItems" in keywords and form.rest is None:
             rest = self._node(subschema, keywords["unevaluatedItems"])
             if form.contains:
-                # An item may also be one that a `contains` matches: it isn't outside them all.
+                # An item is also allowed if a `contains` matches it. This is that union, by De
+                # Morgan.
                 origin = subschema.origin("unevaluatedItems")
                 options = (rest, *(wanted.node for wanted in form.contains))
                 rest = (Excluding(tuple(Excluding(node, origin) for node in options), origin),)
             return replace(form, rest=rest)
         return form
 
-    def _meet(
+    def _intersect(
         self, left: list[Case], right: list[Case], origin: Origin, essential: bool = False
     ) -> list[Case]:
         if left is _EVERYTHING:
@@ -305,7 +289,7 @@ class Walk:
         met: dict[Case, None] = {}
         prune = len(left) > 4 and len(right) > 1
         for a in left:
-            for case in filter(None, map(a.meet, right)):
+            for case in filter(None, map(a.intersect, right)):
                 if not (prune and self._is_empty_form(case.form)):
                     met[case] = None
             if len(met) > limit and not essential:
@@ -313,28 +297,19 @@ class Walk:
         return list(met)
 
 
+def _map_objects(cases: list[Case], change: Callable[[Objects], Objects]) -> list[Case]:
+    return [replace(c, form=change(c.form)) if isinstance(c.form, Objects) else c for c in cases]
+
+
 def _as_test(cases: list[Case]) -> list[Case]:
-    """A schema that only tests a value names no types or properties for narrowing."""
-    return [
-        replace(
-            case,
-            intent=Intent.NONE,
-            form=replace(case.form, lists_properties=False)
-            if isinstance(case.form, Objects)
-            else case.form,
-        )
-        for case in cases
-    ]
+    """Mark the cases as a mere condition, whose types and properties narrowing must ignore."""
+    cases = _map_objects(cases, lambda form: replace(form, lists_properties=False))
+    return [replace(case, intent=Intent.NONE) for case in cases]
 
 
 def _without_gates(cases: list[Case]) -> list[Case]:
-    """A key that is required only on a condition may come anywhere, as an optional one may."""
-    return [
-        replace(case, form=replace(case.form, gates=frozenset()))
-        if isinstance(case.form, Objects)
-        else case
-        for case in cases
-    ]
+    """A conditionally required key may come anywhere, like an optional one."""
+    return _map_objects(cases, lambda form: replace(form, gates=frozenset()))
 
 
 def _listing_keys(case: Case, others: list[Case]) -> Case:
@@ -343,7 +318,7 @@ def _listing_keys(case: Case, others: list[Case]) -> Case:
     names = {name: forms.ANYTHING for form in objects for name in form.names}
     patterns = {pattern: forms.ANYTHING for form in objects for pattern in form.patterns}
     listing = Case(Objects((forms.Clause(names, tuple(patterns.items())),)))
-    return case.meet(listing) or case
+    return case.intersect(listing) or case
 
 
 def pointer_of(node: Node) -> str:

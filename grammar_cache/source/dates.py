@@ -1,13 +1,14 @@
-"""The dates in a source, however they are spelt, each in every order that its parts allow."""
+"""Finds the dates in a source. An ambiguous one, such as 3/4/24, has each possible reading."""
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date
 from functools import lru_cache
 from itertools import islice
 
 from endstop.grammar_cache.source.index import CharSpan
-from endstop.grammar_cache.source.scanning import matches
+from endstop.grammar_cache.source.scanning import scan
 
 Reading = tuple[str, CharSpan]
 
@@ -39,14 +40,14 @@ _ORDINALS = [
     *("seventeenth", "eighteenth", "nineteenth", "twentieth"),
 ]
 _ORDINALS += [*(f"twenty-{each}" for each in _ORDINALS[:9]), "thirtieth", "thirty-first"]
-_MOST_YEARS = 4
+_MAX_YEARS = 4
 
 _MARK = r"\s?[-/.‐‑–／\\]\s?"
-# A lookahead finds those that overlap, as the dates of 1.2.2024-3.2.2024 do.
+# The lookahead lets matches overlap, which is needed for ranges such as 1.2.2024-3.2.2024.
 _NUMERIC = re.compile(
     rf"(?<!\d)(?=((\d{{1,4}})(?P<mark>{_MARK}|\s)(\d\d?)(?P<other>{_MARK}|\s)(\d{{1,4}})(?!\d)))"
 )
-_EASTERN = re.compile(r"(?<!\d)(?:(\d{4}|\d\d)\s?[年년]\s?)?(\d\d?)\s?[月월]\s?(\d\d?)\s?[日일号]?")
+_CJK = re.compile(r"(?<!\d)(?:(\d{4}|\d\d)\s?[年년]\s?)?(\d\d?)\s?[月월]\s?(\d\d?)\s?[日일号]?")
 _COMPACT = re.compile(r"(?<![\d.])(\d{8})(?:\d{4}|\d{6})?(?!\d)")
 _SHORT_COMPACT = re.compile(r"(?<![\w.])\d{6}(?!\w|\.\d)")
 _DAY_AND_MONTH = re.compile(
@@ -64,51 +65,50 @@ _DAYS_AFTER = re.compile(rf"{_GAP}(?:the\s)?{_DAYS}(?!:\d)", re.IGNORECASE)
 _YEAR_BEFORE = re.compile(rf"(?<!\d)(?P<year>\d{{4}}){_GAP}\Z")
 _YEAR_AFTER = re.compile(_THEN_YEAR, re.IGNORECASE)
 _DAY_AND_YEAR_AFTER = re.compile(rf"{_GAP}(?P<day>{_DAY}){_THEN_YEAR}", re.IGNORECASE)
-_LOOKED_BACK = 32
+_LOOKBEHIND = 32
 
 
 def read_dates(source: str) -> list[Reading]:
-    """Each as YYYY-MM-DD. A date with no year of its own may have any that the source names."""
+    """The dates as YYYY-MM-DD. A date with no year may have one that the source has elsewhere."""
     found, yearless = list[Reading](), list[tuple[int, int, CharSpan]]()
     for year, month, day, span in (*_numeric(source), *_named(source)):
         if year:
-            found += ((each, span) for each in _standard(year, month, day))
+            found += ((each, span) for each in _iso_dates(year, month, day))
         else:
             yearless.append((month, day, span))
     if yearless:
-        years = dict.fromkeys(
-            [*(each[0] for each in matches(_YEAR, source)), *(each[:4] for each, _ in found)]
-        )
+        named = [each[0] for each in scan(_YEAR, source)]
+        years = dict.fromkeys(named + [each[:4] for each, _ in found])
         taken = {at for _, span in found for at in range(*span)}
         for month, day, span in yearless:
-            for year in islice(years, 0 if {span[0], span[1] - 1} <= taken else _MOST_YEARS):
-                found += ((each, span) for each in _standard(year, month, day))
-    # Six digits are more often a code, so they are a date only if nothing else is.
-    for match in () if found else matches(_SHORT_COMPACT, source):
+            for year in islice(years, 0 if {span[0], span[1] - 1} <= taken else _MAX_YEARS):
+                found += ((each, span) for each in _iso_dates(year, month, day))
+    # Six digits are usually a code, so they count as a date only if the source has no other.
+    for match in () if found else scan(_SHORT_COMPACT, source):
         for order in _orders(match[0][:2], match[0][2:4], match[0][4:]):
-            found += ((each, match.span()) for each in _standard(*order))
+            found += ((each, match.span()) for each in _iso_dates(*order))
     return found
 
 
 def _numeric(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
-    for match in matches(_NUMERIC, source):
+    for match in scan(_NUMERIC, source):
         mark, has_year = match["mark"].strip(), 4 in (len(match[2]), len(match[6]))
         if mark == match["other"].strip() and (mark or has_year or len(match[1]) == 8):
             yield from ((*each, match.span(1)) for each in _orders(*match.group(2, 4, 6)))
-    for match in matches(_EASTERN, source):
+    for match in scan(_CJK, source):
         yield match[1] or "", int(match[2]), int(match[3]), match.span()
-    for match in matches(_COMPACT, source):
+    for match in scan(_COMPACT, source):
         digits = match[1]
         orders = _orders(digits[:4], digits[4:6], digits[6:])
         orders += _orders(digits[:2], digits[2:4], digits[4:])
         yield from ((*each, match.span(1)) for each in orders if 1900 <= int(each[0]) < 2100)
-    for match in matches(_DAY_AND_MONTH, source):
+    for match in scan(_DAY_AND_MONTH, source):
         first, second = (int(each) for each in match.groups() if each)
         yield from (("", first, second, match.span()), ("", second, first, match.span()))
 
 
 def _orders(first: str, second: str, third: str) -> list[tuple[str, int, int]]:
-    """The year, month and day."""
+    """Each (year, month, day) that three numbers could mean."""
     orders = []
     if len(first) <= 2 and len(third) in (2, 4):
         orders += [(third, int(second), int(first)), (third, int(first), int(second))]
@@ -118,11 +118,11 @@ def _orders(first: str, second: str, third: str) -> list[tuple[str, int, int]]:
 
 
 def _named(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
-    for word in matches(_WORD, source):
+    for word in scan(_WORD, source):
         if not (month := _MONTHS.get(word[0].lower())):
             continue
         start, end = word.span()
-        earlier = max(start - _LOOKED_BACK, 0)
+        earlier = max(start - _LOOKBEHIND, 0)
         if before := _DAYS_BEFORE.search(source, earlier, start):
             year = _YEAR_AFTER.match(source, end)
             span = before.start(), year.end() if year else end
@@ -142,7 +142,7 @@ def _named(source: str) -> Iterator[tuple[str, int, int, CharSpan]]:
 
 
 def _days(match: re.Match[str]) -> list[int]:
-    """A day, or both ends of a range."""
+    """The day of the month, or the first and last days of a range."""
     days = (match["day"], match.groupdict().get("last"))
     return [
         int(digits[0]) if (digits := re.match(r"\d+", day)) else _ordinal(day)
@@ -156,15 +156,13 @@ def _ordinal(word: str) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _standard(year: str, month: int, day: int) -> tuple[str, ...]:
-    """A two-digit year from 30 to 68 may be of either century, as a birth or an expiry is."""
+def _iso_dates(year: str, month: int, day: int) -> tuple[str, ...]:
+    """A two-digit year from 30 to 68 gets both centuries: it may be a birth or an expiry date."""
     number, found = int(year), []
     years = [number] * (number >= 1000)
     if len(year) == 2:
         years = [2000 + number] * (number < 69) + [1900 + number] * (number >= 30)
     for each in years:
-        try:
+        with suppress(ValueError):
             found.append(date(each, month, day).isoformat())
-        except ValueError:
-            continue
     return tuple(found)

@@ -1,4 +1,4 @@
-"""The plain spelling of a text, which a model writes in place of layout and typography."""
+"""Folds a text to the plain spelling that models write: single spaces, ASCII quotes and NFC."""
 
 import re
 import unicodedata
@@ -8,7 +8,7 @@ from functools import lru_cache
 import regex
 
 from endstop.contract.request import SOURCE_BREAK
-from endstop.grammar_cache.source.scanning import matches
+from endstop.grammar_cache.source.scanning import scan
 
 _PLAIN = str.maketrans(
     dict.fromkeys("‘’‚‛ʼʻ′´‹›＇", "'")
@@ -18,22 +18,22 @@ _PLAIN = str.maketrans(
     | {"œ": "oe", "Œ": "OE"}
 )
 _INVISIBLE = "\u00ad\u200b\u2060\ufeff"
-"""A soft hyphen and the spaces with no width. Each may be left out after another character."""
+"""The soft hyphen and the zero-width spaces. Folding drops them after another character."""
 _VISIBLE = str.maketrans("", "", _INVISIBLE)
 _COMPOSING = regex.compile(r"[\p{M}\p{GCB=V}\p{GCB=T}]")
 
 
-def units(text: str, characters: Iterable[str]) -> Iterable[tuple[int, int, str]]:
-    """The start, end and plain spelling of each piece that has another spelling than its own.
+def foldable_segments(text: str, characters: Iterable[str]) -> Iterable[tuple[int, int, str]]:
+    """The start, end and folded spelling of each segment that folding changes.
 
-    A piece is a run of whitespace, or a character with its accents. `characters` are the text's.
+    A segment is whitespace, or a character with its accents. `characters` lists those in the text.
     """
     fancy, attached = list[str](), list[str](_INVISIBLE)
     for char in characters:
         if not char.isascii():
             fancy += char * (not char.isspace() and _plain(char) != char)
             attached += char * bool(_COMPOSING.match(char))
-    for found in matches(_pattern("".join(fancy), "".join(attached)), text):
+    for found in scan(_pattern("".join(fancy), "".join(attached)), text):
         if (plain := _plain(found[0])) != found[0]:
             yield *found.span(), plain
 
@@ -42,7 +42,7 @@ def folded(text: str) -> str:
     if text.isascii() and text.isprintable() and "  " not in text:
         return text
     pieces, done = list[str](), 0
-    for start, end, plain in units(text, sorted(set(text))):
+    for start, end, plain in foldable_segments(text, sorted(set(text))):
         pieces += (text[done:start], plain)
         done = end
     return "".join(pieces) + text[done:]

@@ -1,4 +1,4 @@
-"""The numbers in a source, in every plausible reading of their separators and signs."""
+"""Finds the numbers in a source, in every plausible reading of their separators and signs."""
 
 import math
 import re
@@ -11,14 +11,14 @@ from functools import lru_cache
 import numpy as np
 import regex
 
-from endstop.grammar_cache.source.index import CharSpan, Table
-from endstop.grammar_cache.source.scanning import matches
+from endstop.grammar_cache.source.index import CharSpan, ValueIndex
+from endstop.grammar_cache.source.scanning import scan
 
 _LONGEST = 200
-_MOST_GROUPS = 6
-"""A longer row of three-digit numbers with spaces between them is a list."""
+_MAX_GROUPS = 6
+"""More space-separated groups of three digits than this are a list, and not one number."""
 _CONTEXT = 12
-"""How many characters on each side of a numeral may bear on its sign."""
+"""How many characters on each side of a numeral are searched for its sign."""
 
 _NUMERAL = re.compile(
     r"((?:(?<![\w.])\.)?\d++(?:[.,٫٬．]\d++|['’ʼ\u00a0\u202f\u2009，]\d{3}(?!\d))*+)"
@@ -31,7 +31,7 @@ _GROUPED = {
     )
     for mark, group in ((".", "[,_]"), (",", "[._]"))
 }
-"""By the decimal mark."""
+"""The pattern of a well-formed numeral, for each decimal mark."""
 _PART = re.compile(r"(?<![\d.])\d++\.\d++(?!\.\d)|\d+")
 _NEXT_GROUP = re.compile(r" \d{3}(?:[.,]\d+)?")
 _UNAMBIGUOUS = re.compile(r"(?:0|[1-9][0-9]{0,99})(?:\.(?![0-9]{3}$)[0-9]{1,99})?").fullmatch
@@ -64,20 +64,20 @@ _AFTER_AMOUNT = regex.compile(rf"\d{_GAP}{_CURRENCY}{_GAP}\Z")
 _AFTER_NUMBER = re.compile(r"[\d%]\Z")
 
 
-class NumberIndex(Table):
-    """A line is a number with the most zeros that its fraction may end in, such as `12.50`."""
+class NumberIndex(ValueIndex):
+    """Each line of the index is a number with its most trailing zeros, such as `12.50`."""
 
     def __init__(self, source: str) -> None:
-        places, lines = dict[str, list[CharSpan]](), dict[str, None]()
+        occurrences, lines = dict[str, list[CharSpan]](), dict[str, None]()
         self._with_exponents = defaultdict[str, list[str]](list)
-        for spelling, spans in _Reader(source).places.items():
+        for spelling, spans in _Reader(source).occurrences.items():
             key, line = _key_and_line(spelling)
-            places[key] = places[key] + spans if key in places else spans
+            occurrences[key] = occurrences[key] + spans if key in occurrences else spans
             lines[line] = None
             if "e" in line:
                 self._with_exponents[key].append(line)
-        super().__init__(places, lines)
-        # A line may also end before any of its last zeros, or before a point that only they follow.
+        super().__init__(occurrences, lines)
+        # A quote may omit trailing zeros, and the point too if only zeros follow it.
         ends = np.flatnonzero(self.is_end)[[("." in line and "e" not in line) for line in lines]]
         while len(ends := ends[self.codes[ends - 1] == ord("0")] - 1):
             self.is_end[ends - (self.codes[ends - 1] == ord("."))] = True
@@ -101,13 +101,13 @@ def _key_and_line(spelling: str) -> tuple[str, str]:
 
 class _Reader:
     def __init__(self, source: str) -> None:
-        self.places = defaultdict[str, list[CharSpan]](list)
-        """By each number in JSON."""
+        self.occurrences = defaultdict[str, list[CharSpan]](list)
+        """The spans of each number, keyed by its JSON spelling."""
         self._source = source
-        # What is around a numeral counts only by its shape, and a table has few of those.
+        # All digits become 0, so that the contexts in a table repeat and hit the caches below.
         self._shape = source.translate(_SHAPES)
         row: list[re.Match[str]] = []
-        for found in matches(_NUMERAL, source):
+        for found in scan(_NUMERAL, source):
             (start, end), numeral = found.span(), found[0]
             values = (numeral,) if _UNAMBIGUOUS(numeral) else _values(found[1], found[2] or "")
             self._add(values, start, end)
@@ -121,7 +121,7 @@ class _Reader:
                 if len(row) > 1:
                     self._add_spaced(row)
                 row = []
-            row[_MOST_GROUPS:] = [found]
+            row[_MAX_GROUPS:] = [found]
         self._add_spaced(row)
 
     def _add(self, values: tuple[str, ...], start: int, end: int) -> None:
@@ -130,13 +130,13 @@ class _Reader:
         for value in values:
             is_zero = not value.partition("e")[0].strip("0.")
             if positive or is_zero:
-                self.places[value].append((start, end))
+                self.occurrences[value].append((start, end))
             if widths and not is_zero:
-                self.places[f"-{value}"].append((start - widths[0], end + widths[1]))
+                self.occurrences[f"-{value}"].append((start - widths[0], end + widths[1]))
 
     def _add_spaced(self, row: list[re.Match[str]]) -> None:
-        """A plain space may group digits or part two numbers, so any stretch may be one."""
-        for last in range(1, len(row) if len(row) <= _MOST_GROUPS else 0):
+        """A space may group digits or separate numbers, so each sub-sequence is a reading."""
+        for last in range(1, len(row) if len(row) <= _MAX_GROUPS else 0):
             for first in row[:last]:
                 start, end = first.start(), row[last].end()
                 self._add(_values(self._source[start:end], ""), start, end)
@@ -144,13 +144,12 @@ class _Reader:
     def _add_parts(self, found: re.Match[str]) -> None:
         """A date such as 5.3.2024 is several numbers."""
         for part in _PART.finditer(self._source, *found.span(1)):
-            self._add(
-                (part[0],) if _UNAMBIGUOUS(part[0]) else _values(part[0], "")[:1], *part.span()
-            )
+            values = (part[0],) if _UNAMBIGUOUS(part[0]) else _values(part[0], "")[:1]
+            self._add(values, *part.span())
 
     def _may_be_a_list(self, found: re.Match[str]) -> bool:
         """`7,12` may be two numbers, and so may any in a row of CSV. An amount of money isn't."""
-        return _is_among_others(*self._around(*found.span()), bool(_PAIR(found[0])))
+        return _is_in_a_list(*self._around(*found.span()), bool(_PAIR(found[0])))
 
     def _around(self, start: int, end: int) -> tuple[str, str]:
         shape = self._shape
@@ -159,7 +158,7 @@ class _Reader:
 
 @lru_cache(maxsize=4096)
 def _values(numeral: str, exponent: str) -> tuple[str, ...]:
-    """The numeral in JSON, with a point and then with a comma for its decimal mark."""
+    """The numeral's JSON spellings, taking first a point and then a comma as the decimal mark."""
     if len(numeral) > _LONGEST:
         return ()
     if not (numeral + exponent).isascii():
@@ -184,7 +183,7 @@ def _in_ascii(text: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _is_among_others(before: str, after: str, otherwise: bool) -> bool:
+def _is_in_a_list(before: str, after: str, otherwise: bool) -> bool:
     if _AFTER_CURRENCY.search(before) or _BEFORE_UNIT.match(after):
         return False
     return bool(_IN_A_ROW[0].search(before) or _IN_A_ROW[1].match(after) or otherwise)
@@ -192,7 +191,7 @@ def _is_among_others(before: str, after: str, otherwise: bool) -> bool:
 
 @lru_cache(maxsize=4096)
 def _sign(before: str, has_separator: bool, after: str) -> tuple[bool, tuple[int, int] | None]:
-    """Whether a numeral may be positive, and if it may be negative, its sign's width each side."""
+    """Whether the number may be positive, and its sign's (left, right) width if it may have one."""
     if not _MAY_BE_SIGNED.search(before + after):
         return True, None
     if minus := _LEADING.search(before):
@@ -202,11 +201,11 @@ def _sign(before: str, has_separator: bool, after: str) -> tuple[bool, tuple[int
         if _AFTER_CURRENCY.search(earlier) and not _AFTER_AMOUNT.search(earlier):
             return bool(minus["gap"]) or (earlier[-1].isalpha() and not has_separator), width
         if _AFTER_NUMBER.search(earlier):
-            return True, None  # a range, a date or a code
+            return True, None  # The dash is part of a range, a date or a code.
         if _AFTER_WORD.search(earlier):
             is_hyphen = minus[0] == "-" and not has_separator
             return True, None if is_hyphen else width
-        # Set apart by a space, it may as well be a bullet or a dash. After `5€` it may be a range.
+        # Before a space, the dash may be a bullet or punctuation. After `5€` it may mark a range.
         is_loose = minus["gap"] and minus["dash"] != "−"
         return bool(is_loose or _AFTER_CURRENCY.search(earlier)), width
     if (opening := _OPENING.search(before)) and (closing := _CLOSING.match(after)):

@@ -1,7 +1,6 @@
-"""The runs of words in a source, each of which may be written as it stands or more plainly."""
+"""Indexes a source's words. A quote may write them verbatim or folded."""
 
 from array import array
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -11,14 +10,14 @@ import regex
 from numpy.typing import NDArray
 
 from endstop.contract.request import SOURCE_BREAK
-from endstop.grammar_cache.source.folding import folded, units
+from endstop.grammar_cache.source.folding import foldable_segments, folded
 from endstop.grammar_cache.source.index import (
     CharSpan,
     Flags,
     Index,
     Offsets,
     code_points,
-    distinct,
+    unique_codes,
 )
 
 _UNSPACED = regex.compile(
@@ -30,34 +29,30 @@ _ATTACHED = regex.compile(
 )
 _SPACE, _OTHER, _LETTER, _MARK = range(4)
 _JOINER = 0x200D
-_FEW_PLACES = 8
-_MOST_COPIES = 64
+_SPELLED_OCCURRENCES = 8
+_MAX_COPIES = 64
 _FACTORS = np.random.default_rng(0).integers(2**63, size=9, dtype=np.uint64) * 2 + 1
-"""Each doubles the characters that a hash covers."""
+"""The factors of a rolling hash. Each round doubles the number of characters that it covers."""
 
 
 class TextIndex(Index):
-    """The index's text is the folded source, and then the source itself if that differs.
+    """The index's text is the folded source, followed by the verbatim source if that differs.
 
-    A value may cross from one to the other between any two pieces, by way of twins. So it can keep
-    a curly apostrophe, and still have a space for a line break.
+    A quote may cross from one to the other between any two segments, by way of twin offsets. It can
+    thus keep a curly apostrophe and still write a space for a line break.
     """
 
     def __init__(self, source: str) -> None:
         source += SOURCE_BREAK
         codes = code_points(source)
-        characters = distinct(codes)
-        is_start, is_end = _edges(codes, characters)
+        characters = unique_codes(codes)
+        is_start, is_end = _word_boundaries(codes, characters)
         pieces, changes, done = list[str](), array("i"), 0
-        for start, end, plain in units(source, map(chr, characters)):
+        for start, end, plain in foldable_segments(source, map(chr, characters)):
             pieces += (source[done:start], plain)
             changes.extend((start, end, len(plain)))
             done = end
         self._folded_length, self._source_at = len(source), 0
-        self._twins: Offsets | None = None
-        """An offset with no twin, inside a piece, is its own."""
-        self._changes = array("i")
-        """The end of each piece that has two spellings, in both."""
         if not changes:
             super().__init__(source, is_start, is_end)
             return
@@ -65,37 +60,38 @@ class TextIndex(Index):
         self._folded_length = self._source_at = len(plain)
         changed = np.array(changes).reshape(-1, 3)
         verbatim, in_plain = _shared_points(len(source), changed)
-        self._twins = np.arange(len(plain) + len(source), dtype=np.int32)
-        self._twins[in_plain], self._twins[verbatim + len(plain)] = verbatim + len(plain), in_plain
-        ends = changed[:, 1] + len(plain)
-        self._changes.frombytes(self._twins[ends].tobytes() + ends.tobytes())
-        both = np.zeros((2, len(self._twins)), bool)
+        twins = np.arange(len(plain) + len(source), dtype=np.int32)
+        twins[in_plain], twins[verbatim + len(plain)] = verbatim + len(plain), in_plain
+        both = np.zeros((2, len(twins)), bool)
         for flags, edges in zip(both, (is_start, is_end), strict=True):
             flags[in_plain] = flags[verbatim + len(plain)] = edges[verbatim]
         super().__init__(plain + source, *both)
+        self._twins, ends = twins, changed[:, 1] + len(plain)
+        self._changes.frombytes(twins[ends].tobytes() + ends.tobytes())
 
     @cached_property
     def starts(self) -> Offsets:
-        """Where many starts have the same few hundred characters after them, only some are kept.
+        """If many starts are followed by the same 512 characters, only the first and last 32 are
+        kept.
 
-        A text that is one line over and over would otherwise be followed at every copy. The cost
-        is that a longer quote than that may be unable to start in one of the middle copies.
+        Otherwise a source that repeats one line would need a cursor in every copy. The cost is that
+        a quote of over 512 characters may be unable to start in one of the middle copies.
         """
         starts = self.all_starts
-        if len(starts) <= _MOST_COPIES**2:
+        if len(starts) <= _MAX_COPIES**2:
             return starts
         hashes = self.codes.astype(np.uint64)
         for round_, factor in enumerate(_FACTORS):
             hashes[: -(2**round_)] += hashes[2**round_ :] * factor
         order = np.argsort(hashes := hashes[starts], kind="stable")
-        hashes, half, is_kept = hashes[order], _MOST_COPIES // 2, np.ones(len(starts), bool)
+        hashes, half, is_kept = hashes[order], _MAX_COPIES // 2, np.ones(len(starts), bool)
         is_kept[order[half:-half][hashes[: -2 * half] == hashes[2 * half :]]] = False
         return starts.compress(is_kept)
 
     def key(self, spelling: str) -> str:
         return folded(spelling)
 
-    def places(self, key: str) -> Iterator[CharSpan]:
+    def occurrences(self, key: str) -> Iterator[CharSpan]:
         if not key or SOURCE_BREAK in key:
             return
         starts = self.all_starts
@@ -115,25 +111,8 @@ class TextIndex(Index):
         return end in cursors
 
     def spellings(self, key: str) -> Iterable[str]:
-        at, places = self._source_at, islice(self.places(key), _FEW_PLACES)
-        return {key, *(self.text[at + start : at + end] for start, end in places)}
-
-    def with_twins(self, offsets: list[int]) -> tuple[int, ...]:
-        if self._twins is None:
-            return tuple(offsets)
-        return tuple(sorted({*offsets, *map(self._twins.data.__getitem__, offsets)}))
-
-    def many_with_twins(self, offsets: Offsets) -> Offsets:
-        if self._twins is None:
-            return offsets
-        # They are a few runs that are each in order, which a stable sort merges in linear time.
-        both = np.sort(np.concatenate([offsets, self._twins[offsets]]), kind="stable")
-        return both.compress(np.append(True, both[1:] != both[:-1]))
-
-    def crossings(self, start: int, end: int) -> Iterable[tuple[int, int]]:
-        changes, twins = self._changes, self._twins
-        found = changes[bisect_right(changes, start) : bisect_right(changes, end)]
-        return () if twins is None else [(at, twins.data[at]) for at in found]
+        at, occurrences = self._source_at, islice(self.occurrences(key), _SPELLED_OCCURRENCES)
+        return {key, *(self.text[at + start : at + end] for start, end in occurrences)}
 
     def _in_source(self, offset: int) -> int:
         return offset if self._twins is None else int(self._twins[offset]) - self._source_at
@@ -142,7 +121,7 @@ class TextIndex(Index):
 def _shared_points(
     length: int, changes: NDArray[np.int32]
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The source's offsets that aren't inside a changed piece, and each one in the folded text."""
+    """The source's offsets outside any changed segment, and the same points in the folded text."""
     starts, ends, lengths = changes.T
     depth, growth = np.zeros(length + 1, np.int8), np.zeros(length + 1, np.int32)
     depth[starts + 1] += 1
@@ -152,11 +131,11 @@ def _shared_points(
     return points, points + growth.cumsum(dtype=np.int32)[points]
 
 
-def _edges(codes: NDArray[np.uint32], characters: list[int]) -> tuple[Flags, Flags]:
+def _word_boundaries(codes: NDArray[np.uint32], characters: list[int]) -> tuple[Flags, Flags]:
     """For each offset, whether a quote may start there, and whether one may end there.
 
-    That is between words, and not on a space. In a script without spaces, each character is a
-    word. A combining mark stays with its character.
+    A quote starts and ends at word boundaries, and not with whitespace. In a script without spaces,
+    each character is a word. A combining mark stays with its base character.
     """
     table = np.zeros(characters[-1] + 1, np.uint8)
     table[characters] = [_kind(chr(code)) for code in characters]

@@ -1,4 +1,4 @@
-"""An index in the bytes of a reply, and the tokens that start at many of its offsets at once."""
+"""An index's text as the bytes that a reply would write, with a vectorised search for tokens."""
 
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
@@ -9,23 +9,26 @@ from numpy.typing import NDArray
 
 from endstop.grammar_cache.decode.spelling import Speller
 from endstop.grammar_cache.language.escaping import escape
-from endstop.grammar_cache.source.index import Index, Offsets, distinct
+from endstop.grammar_cache.source.index import Index, Offsets, unique_codes
 
-_FACTOR = np.uint64(0x9E3779B97F4A7C15)
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 _TABLE_BITS = 22
 _SHIFT = np.uint64(64 - _TABLE_BITS)
 
 
-class Pieces(NamedTuple):
-    """At each of some offsets, the longest bytes that a token starts with, or a few more."""
+class Prefixes(NamedTuple):
+    """For each of some offsets, the longest text there that is a prefix of a token.
+
+    Texts are found by hashing, so one may be a few bytes too long.
+    """
 
     texts: list[bytes]
     which: Offsets
-    """For each offset, the index of its text."""
+    """For each offset, the position of its text in `texts`, which has no duplicates."""
     lengths: Offsets
 
 
-class Spelled:
+class EncodedIndex:
     def __init__(self, index: Index, escaped: bool, speller: Speller) -> None:
         self.index = index
         self.speller = speller
@@ -33,17 +36,17 @@ class Spelled:
         self.data = self.spell(index.text).encode()
         self.offsets = np.zeros(len(index.text) + 1, np.int32)
         """Where each of the index's characters starts in `data`."""
-        characters = distinct(index.codes)
+        characters = unique_codes(index.codes)
         widths = np.zeros(characters[-1] + 1, np.uint8)
         widths[characters] = [_width(code, escaped) for code in characters]
         np.cumsum(widths[index.codes], dtype=np.int32, out=self.offsets[1:])
 
     @cached_property
-    def openings(self) -> Pieces:
-        """At the index's starts. All fields share them."""
-        return self.pieces(self.offsets[self.index.starts])
+    def openings(self) -> Prefixes:
+        """The prefixes at the index's starts, which all fields share."""
+        return self.prefixes(self.offsets[self.index.starts])
 
-    def pieces(self, starts: Offsets) -> Pieces:
+    def prefixes(self, starts: Offsets) -> Prefixes:
         """`starts` are offsets in `data`."""
         hashes, lengths = np.zeros(len(starts), np.uint64), np.zeros(len(starts), np.int32)
         ends = np.full(len(starts), len(self.data))
@@ -52,7 +55,7 @@ class Spelled:
         _, firsts, which = np.unique(hashes, return_index=True, return_inverse=True)
         spans = zip(starts[firsts].tolist(), lengths[firsts].tolist(), strict=True)
         texts = [self.data[start : start + length] for start, length in spans]
-        return Pieces(texts, which.astype(np.int32), lengths)
+        return Prefixes(texts, which.astype(np.int32), lengths)
 
     def starting_with(self, cursors: Offsets, data: bytes) -> Offsets:
         codes = np.frombuffer(self.data, np.uint8)
@@ -68,6 +71,7 @@ def _width(code: int, escaped: bool) -> int:
 
 @lru_cache(maxsize=2)
 def _table(speller: Speller) -> NDArray[np.bool_]:
+    """A one-hash Bloom filter of every prefix of every token."""
     table, tokens = np.zeros(2**_TABLE_BITS, bool), list(speller.ids)
     ends = np.cumsum(lengths := np.array(list(map(len, tokens))))
     starts = (ends - lengths).astype(np.int32)
@@ -79,12 +83,12 @@ def _table(speller: Speller) -> NDArray[np.bool_]:
 def _hashed(
     data: bytes, starts: Offsets, ends: NDArray[np.intp], table: NDArray[np.bool_]
 ) -> Iterator[tuple[int, NDArray[np.intp], NDArray[np.uint64]]]:
-    """For each length, the spans that go on and that `table` has, and their hashes."""
+    """Yields each length, the spans whose prefix of that length is in `table`, and their hashes."""
     codes, length = np.frombuffer(data, np.uint8), 0
     going, hashes = np.arange(len(starts)), np.ones(len(starts), np.uint64)
     while len(going):
         at = starts[going] + length
-        hashes = (hashes + codes.take(at, mode="clip")) * _FACTOR
+        hashes = (hashes + codes.take(at, mode="clip")) * _HASH_FACTOR
         kept, length = table[hashes >> _SHIFT] & (at < ends[going]), length + 1
         going, hashes = going[kept], hashes[kept]
         yield length, going, hashes
