@@ -24,7 +24,6 @@ pytestmark = [
 ]
 
 PACKAGES = ("contract", "gateway", "grammar_cache", "worker")
-ALIAS = "worker/cpu/precompile.py"
 # The kernels would be compiled anew for each environment, so only one test uses them.
 PLAIN = {"ENDSTOP_CPU_KERNELS": "off", "ENDSTOP_CPU_THREADS": "1"}
 SCRIPT = """
@@ -56,7 +55,7 @@ def expected_files():
     walk = os.walk(ROOT / "endstop", followlinks=True)
     files = {os.path.relpath(Path(top, name), ROOT) for top, _, names in walk for name in names}
     shipped = (".py", ".typed", ".html", ".css", ".js")
-    return {each for each in files if each.endswith(shipped)} | {ALIAS}
+    return {each for each in files if each.endswith(shipped)}
 
 
 @pytest.fixture
@@ -84,7 +83,7 @@ def serving(name, command, cwd, env):
 
 
 @pytest.mark.parametrize("name", ["wheel", "sdist"])
-def test_a_wheel_holds_only_the_package_its_metadata_and_the_alias(name):
+def test_a_wheel_holds_only_the_package_and_its_metadata(name):
     [wheel] = (FOLDER / "sources" / name / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         files = {each for each in archive.namelist() if ".dist-info/" not in each}
@@ -111,21 +110,20 @@ def test_a_script_beside_modules_with_our_names_gets_a_constrained_reply(name, p
 
 
 @pytest.mark.skipif(not HAS_AVX2, reason="the kernels need AVX2")
-def test_both_commands_that_precompile_work_and_share_their_kernels(tmp_path):
+def test_precompile_saves_its_kernels_and_a_second_run_loads_them(tmp_path):
     env = {"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), "NUMBA_DEBUG_CACHE": "1"}
     first = run("wheel", "endstop", "precompile", cwd=tmp_path, env=env)
-    second = run("wheel", "python", "-m", "worker.cpu.precompile", cwd=tmp_path, env=env)
+    second = run("wheel", "endstop", "precompile", cwd=tmp_path, env=env)
     assert "data saved to" in first
     assert "data loaded from" in second
     assert "data saved to" not in second
 
 
-def test_an_editable_install_has_the_alias_and_no_other_generic_name(tmp_path):
+def test_an_editable_install_has_no_generic_name(tmp_path):
     code = "import sys; from importlib.util import find_spec as find\n"
-    code += "print(find('worker.cpu.precompile').origin, *filter(find, sys.argv[1:]))"
-    others = ["contract", "gateway", "grammar_cache", "worker.engine", "worker.cpu.program"]
-    printed = run("editable", "python", "-c", code, *others, cwd=tmp_path)
-    assert printed.split() == [str(FOLDER / "sources/editable/deploy/alias/precompile.py")]
+    code += "print(*filter(find, sys.argv[1:]))"
+    printed = run("editable", "python", "-c", code, "endstop", *PACKAGES, cwd=tmp_path)
+    assert printed.split() == ["endstop"]
 
 
 @on_ray

@@ -26,7 +26,3 @@ def precompile() -> None:
     backend.read_weights(WeightReader(outline, tensors, torch.float32))
     backend.model(state_layout(outline), pages=1, slots=0).forward(Batch.dummy(1))
     backend.sampler(8, ())
-
-
-if __name__ == "__main__":  # In a clone, `python -m worker.cpu.precompile` finds this file.
-    precompile()
