@@ -1,4 +1,7 @@
-"""A job's requests, sent to a server. A row is never blamed for the server's absence."""
+"""Sends a job's requests to a server. A row never fails because the server is down.
+
+The client is aiohttp, since httpx's connection pool takes 20 times the CPU time at 64 connections.
+"""
 
 import asyncio
 import json
