@@ -8,7 +8,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 PYTEST := HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist loadgroup
-SOURCE := $(shell find contract endstop gateway grammar_cache worker -name '*.py')
+SOURCE := $(shell find contract endstop gateway grammar_cache worker -name '*.py' -o -name '*.toml')
 
 .PHONY: run install test-setup test test-all lint
 

@@ -74,15 +74,20 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     )
 
     log.info("Reading the config and tokenizer of %s", settings.model)
-    config = pretrained.load_config(checkpoint, settings.config_format, settings.max_model_len)
+    config = pretrained.load_config(
+        checkpoint, settings.worker.config_format, settings.worker.max_model_len
+    )
     check_supported(config)
 
     from endstop.worker.weights.formats import format_of
 
-    format_of(config, settings.quantization)
+    format_of(config, settings.worker.quantization)
     check_adapters(settings, config)
-    max_model_len = context_length(config, settings.max_model_len)
-    parser, variables = settings.tool_call_parser, settings.default_chat_template_kwargs
+    max_model_len = context_length(config, settings.worker.max_model_len)
+    parser, variables = (
+        settings.gateway.tool_call_parser,
+        settings.gateway.default_chat_template_kwargs,
+    )
     loaded = load_tokenizer(settings, checkpoint, config, template, parser, variables)
     vocabulary = pretrained.load_vocabulary(loaded, config, defaults.eos)
     check_tensor_names(settings, checkpoint, config)
@@ -113,7 +118,7 @@ def start_engine(
 
     options = settings.options(WorkerOptions, adapters=find_adapters(settings))
     choose_backend(options)
-    model.checkpoint.fetch_weights(settings.load_format)
+    model.checkpoint.fetch_weights(settings.worker.load_format)
     log.info("Loading the weights")
     engine = load_engine(model.checkpoint.folder, model.vocabulary, grammars, options)
     log.info("%s", engine.summary)
@@ -136,13 +141,11 @@ def make_pipeline(
     max_tokens = settings.default_max_tokens or model.defaults.max_tokens
     options = settings.options(
         GatewayOptions,
-        model_names=settings.model_names,
         adapters={each.name: each.base_model_name for each in settings.lora_modules},
         max_model_len=max_model_len,
         sampling=model.defaults.sampling,
         stop_strings=model.defaults.stop_strings,
         default_max_tokens=max_tokens or GatewayOptions.default_max_tokens,
-        whitespace=settings.whitespace,
     )
     tokenizer = AsyncTokenizer(model.tokenizer)
     encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)

@@ -13,9 +13,8 @@ from tqdm.auto import tqdm
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
 from endstop.class_schemas import full_schema
-from endstop.config.cluster_settings import ClusterSettings
 from endstop.config.reading import read_settings
-from endstop.config.settings import ListenerSettings, ServeSettings
+from endstop.config.settings import ClusterSettings, ListenerSettings, ServeSettings
 from endstop.contract.errors import BadRequest, EndstopError, Unavailable
 from endstop.contract.request import TokenPrompt
 from endstop.gateway.generate.pipeline import Pipeline

@@ -1,11 +1,13 @@
-"""What a gateway serves, its defaults for what a request leaves out, and its limits."""
+"""What a gateway serves, its defaults and its limits. Each field with a `Section` is a setting."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from endstop.contract.constraint import DEFAULT_WHITESPACE, Backend
 from endstop.contract.request import Sampling
+from endstop.contract.setting_types import Count, Limits, Seconds, Section, synonyms
+from endstop.gateway.option_types import FromJson, Hosts, Key, Keys, NamedKeys, Origins, RootPath
 
 OnLength = Literal["close", "truncate", "close_as_stop"]
 ToolCallFamily = Literal[
@@ -16,6 +18,12 @@ ToolCallFamily = Literal[
 ReasoningStyle = Literal["think", "mistral", "openai_gptoss", "gemma4", "granite"]
 """How a model marks its reasoning."""
 
+# These map vLLM's names to ours.
+_THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "olmo3", "nemotron_v3")
+_REASONING_PARSERS = synonyms(dict.fromkeys(_THINK_PARSERS, "think"))
+_TOOL_PARSERS = synonyms({"qwen25": "hermes", "granite4": "hermes", "qwen3_xml": "qwen3_coder"})
+_BACKENDS = synonyms({"guidance": "llguidance", "lm-format-enforcer": "auto"})
+
 
 @dataclass(frozen=True)
 class GatewayOptions:
@@ -24,53 +32,77 @@ class GatewayOptions:
     max_model_len: int
     adapters: Mapping[str, str | None] = field(default_factory=dict)
     """Each LoRA adapter's name, with the `parent` to list if that isn't the first model name."""
-    default_chat_template_kwargs: Mapping[str, Any] | None = None
-    enable_auto_tool_choice: bool = True
-    tool_call_parser: ToolCallFamily | Literal["auto"] = "auto"
-    reasoning_parser: ReasoningStyle | Literal["auto", "none"] = "auto"
+    default_chat_template_kwargs: Annotated[dict[str, Any] | None, FromJson, Section.TEMPLATE] = (
+        None
+    )
+    """Defaults for the template's variables, which a request's `chat_template_kwargs` overrides."""
+    enable_auto_tool_choice: Annotated[bool, Section.REQUESTS] = True
+    """Let the model choose between text and a call. Without it, `tool_choice: auto` is a 400."""
+    tool_call_parser: Annotated[
+        Literal["auto", ToolCallFamily], _TOOL_PARSERS, Section.REQUESTS
+    ] = "auto"
+    """The syntax of tool calls. `auto` reads it from the chat template."""
+    reasoning_parser: Annotated[
+        Literal["auto", "none", ReasoningStyle], _REASONING_PARSERS, Section.TEMPLATE
+    ] = "auto"
+    """How reasoning is marked. `auto` reads it from the chat template."""
 
     sampling: Sampling = field(default_factory=Sampling)
-    """From the model's generation config."""
+    """The default sampling parameters, from the model's generation config."""
     stop_strings: tuple[str, ...] = ()
-    """From the generation config too, for a request that has no `stop`."""
-    seed: int | None = None
-    """Seeds the sequence from which requests that have no seed get one."""
+    """The generation config's stop strings, which apply to a request that has no `stop`."""
+    seed: Annotated[int | None, Section.PROMPTS] = None
+    """Seeds the requests that have no `seed`. Each gets a different one, in a repeatable order."""
     default_max_tokens: int = 16384
     """Without `max_tokens`, a reply may fill the context up to this many tokens."""
 
     whitespace: str | None = DEFAULT_WHITESPACE
     """A regex for each gap between JSON tokens. None is `disable_any_whitespace`."""
-    disable_additional_properties: bool = True
-    strict_property_order: bool = False
-    backend: Backend | Literal["auto"] = "auto"
-    on_length: OnLength = "truncate"
-    max_redraws: int = 4
-    """How often a choice that fails the final check is drawn again before the 422."""
+    disable_additional_properties: Annotated[bool, Section.CONSTRAINTS] = True
+    """An object that lists `properties` and says nothing of others gets only those it names."""
+    strict_property_order: Annotated[bool, Section.CONSTRAINTS] = False
+    """Keep optional keys in the schema's order too, so that a skipped one can't come later."""
+    backend: Annotated[Literal["auto", Backend], _BACKENDS, Section.CONSTRAINTS] = "auto"
+    """The library that enforces constraints."""
+    on_length: Annotated[OnLength, Section.REQUESTS] = "truncate"
+    """What happens by default to JSON that doesn't fit in `max_tokens`."""
+    max_redraws: Annotated[int, Limits(ge=0), Section.REQUESTS] = 4
+    """How often a reply that fails the final check is retried before the request gets a 422."""
 
-    store_responses: bool = False
-    stored_response_ttl: float = 86_400
-    stored_response_bytes: int = 256 * 1024 * 1024
+    store_responses: Annotated[bool, Section.STORE] = False
+    """Keep the replies of /v1/responses: in --redis if that is set, and otherwise in memory."""
+    stored_response_ttl: Annotated[Seconds, Section.STORE] = 86_400
+    """Seconds for which a response is kept."""
+    stored_response_bytes: Annotated[Count, Section.STORE] = 256 * 1024 * 1024
+    """The total size of stored responses and their inputs. API keys get equal shares of it."""
     redis: str | None = field(default=None, repr=False)
-    """Where responses are stored. Without it they are in this process."""
+    """The URL of the Redis that stores responses. With None, this process keeps them."""
 
-    api_key: tuple[str, ...] = field(default=(), repr=False)
-    """If any are set, every route but the probes needs one of them as a bearer key."""
-    named_api_key: tuple[str, ...] = field(default=(), repr=False)
-    """More of them, each as NAME=KEY."""
-    metrics_api_key: str | None = field(default=None, repr=False)
-    """The bearer key to which /metrics names keys and upstreams."""
-    max_requests_per_key: int | None = None
-    root_path: str = ""
-    allowed_origins: tuple[str, ...] = ()
+    api_key: Annotated[Keys, Section.SERVER] = field(default=(), repr=False)
+    """Require this bearer key, except on the probes and the pages. May be repeated."""
+    named_api_key: Annotated[NamedKeys, Section.SERVER] = field(default=(), repr=False)
+    """A bearer key whose name is shown in the log and in the metrics. May be repeated."""
+    metrics_api_key: Annotated[Key | None, Section.SERVER] = field(default=None, repr=False)
+    """The bearer key to which /metrics gives every key's usage and each upstream's address."""
+    max_requests_per_key: Annotated[Count | None, Section.SERVER] = None
+    """The most requests that one key may have in flight. Any more get a 429."""
+    root_path: Annotated[RootPath, Section.SERVER] = ""
+    """A prefix such as /llm. Every route is served both with it and without it."""
+    allowed_origins: Annotated[Origins, Section.SERVER] = ()
+    """The origins whose pages may call the server, or *. A JSON list works too."""
     host: str = ""
-    """The address that the server listens on. Empty is every interface."""
-    allowed_hosts: tuple[str, ...] = ()
-    max_concurrent_requests: int = 2048
-    """Requests in flight in this gateway. One more is refused before its body is read."""
-    client_timeout: float = 30.0
-    """Seconds allowed for a body to arrive, and for a stalled client to resume reading."""
-    max_body_bytes: int = 8 * 1024 * 1024
-    max_n: int = 64
-    max_choices: int = 1024
-    """Bounds the number of prompts times `n`."""
-    max_logprobs: int = 20
+    """The address that the server listens on. An empty string means every interface."""
+    allowed_hosts: Annotated[Hosts, Section.SERVER] = ()
+    """The Host names to accept besides loopback's, or *. Off loopback, the default is *."""
+    max_concurrent_requests: Annotated[Count, Section.REQUESTS] = 2048
+    """The most requests in flight in one gateway. Any more get a 429 before their body is read."""
+    client_timeout: Annotated[Seconds, Section.REQUESTS] = 30.0
+    """Seconds allowed for a request body to arrive, and for a stalled client to resume reading."""
+    max_body_bytes: Annotated[Count, Section.REQUESTS] = 8 * 1024 * 1024
+    """The largest request body."""
+    max_n: Annotated[Count, Section.REQUESTS] = 64
+    """The largest `n`."""
+    max_choices: Annotated[Count, Section.REQUESTS] = 1024
+    """The most choices in one request, which is its number of prompts times `n`."""
+    max_logprobs: Annotated[int, Limits(ge=0), Section.REQUESTS] = 20
+    """The most top logprobs that a request may ask for at each token."""

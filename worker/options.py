@@ -1,43 +1,74 @@
-"""How a worker is sized and tuned."""
+"""How a worker is sized and tuned. Each field with a `Section` is also a setting."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from endstop.contract.setting_types import Count, Limits, OneOf, Parsed, Seconds, Section, synonyms
 
 ConfigFormat = Literal["auto", "hf", "mistral"]
 LoadFormat = Literal["auto", "hf", "safetensors", "mistral", "dummy"]
 
 DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
-# A CPU is compute-bound by 32 tokens, so longer passes gain nothing there and only stall streams.
+# A CPU is compute-bound from 32 tokens on, so a larger batch gains nothing and only stalls streams.
 DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 256, "cuda": 4096}
+
+_QUANTIZATIONS = OneOf(
+    "int4", "int8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq",
+    "moe_wna16", "compressed-tensors", "fp8", "mxfp4", "gpt_oss_mxfp4",
+)  # fmt: skip
+_DTYPE_SYNONYMS = synonyms({"half": "float16", "float": "float32"})
+
+
+def _method_name(value: Any) -> Any:
+    """As in vLLM, the name of a quantisation method may be in capitals."""
+    name = str(value).lower()
+    return {"none": None, "compressed_tensors": "compressed-tensors"}.get(name, name)
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """None leaves a value to the worker, which chooses for the model and the device."""
+    """None leaves a value to the worker, which chooses it for the model and the device."""
 
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    max_queue: int = 1024
-    gpu_memory_utilization: float = 0.9
-    kv_cache_memory_bytes: int | None = None
-    enable_prefix_caching: bool = True
-    drafts: bool = True
-    enforce_eager: bool = False
-    quantization: str | None = None
-    """`int4` or `int8` rounds a checkpoint that isn't quantised already."""
-    config_format: ConfigFormat = "auto"
-    load_format: LoadFormat = "auto"
-    """`dummy` makes random weights, and reads only the config."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], Section.ENGINE] = "auto"
+    """The device to run on. `auto` is CUDA if there is a GPU."""
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], _DTYPE_SYNONYMS, Section.ENGINE
+    ] = "auto"
+    """The type of weights and activations."""
+    max_model_len: Annotated[Count | None, synonyms({"auto": None, "-1": None}), Section.ENGINE] = (
+        None
+    )
+    """The context length, in tokens. By default it is the model's, or what fits in memory."""
+    max_num_seqs: Annotated[Count | None, Section.ENGINE] = None
+    """The most sequences in one step."""
+    max_num_batched_tokens: Annotated[Count | None, Section.ENGINE] = None
+    """The most tokens in one step. A longer prompt is prefilled in chunks."""
+    max_queue: Annotated[Count, Section.ENGINE] = 1024
+    """The most requests that may wait. Any more get a 429."""
+    gpu_memory_utilization: Annotated[float, Limits(gt=0, le=1), Section.ENGINE] = 0.9
+    """The share of a GPU's memory to use."""
+    kv_cache_memory_bytes: Annotated[Count | None, Section.ENGINE] = None
+    """The size of the KV cache. By default it depends on how much memory is free."""
+    enable_prefix_caching: Annotated[bool, Section.ENGINE] = True
+    """Reuse the KV cache of prompts that share a prefix."""
+    drafts: Annotated[bool, Section.ENGINE] = True
+    """Use speculative decoding, which needs no draft model. Replies are the same without it."""
+    enforce_eager: Annotated[bool, Section.ENGINE] = False
+    """Run without CUDA graphs."""
+    quantization: Annotated[str | None, _QUANTIZATIONS, Parsed(_method_name), Section.ENGINE] = None
+    """`int4` or `int8` quantises a 16-bit checkpoint. Any other must be the checkpoint's own."""
+    config_format: Annotated[ConfigFormat, Section.MODEL] = "auto"
+    """`hf` reads config.json, and `mistral` reads params.json. `auto` tries them in that order."""
+    load_format: Annotated[LoadFormat, Section.ENGINE] = "auto"
+    """`mistral` reads consolidated.safetensors. `dummy` makes random weights from the config."""
     adapters: tuple[tuple[str, Path], ...] = ()
     """Each LoRA adapter's name and folder."""
-    cpu_kernels: Literal["auto", "on", "off"] = "auto"
-    """`auto` uses the tuned kernels on x86 with AVX2, and plain torch elsewhere."""
-    cpu_bfloat16_dot: bool = False
-    """Round each product's inputs to bfloat16, for the CPU's dot-product instruction."""
-    cpu_threads: int | None = None
-    step_timeout: float = 120.0
-    """A step that takes longer is taken to be stuck, and the worker to be dead."""
+    cpu_kernels: Annotated[Literal["auto", "on", "off"], Section.ENGINE] = "auto"
+    """Whether to use the tuned CPU kernels in place of torch. `auto` does on x86 with AVX2."""
+    cpu_bfloat16_dot: Annotated[bool, Section.ENGINE] = False
+    """Multiply in bfloat16 on a CPU with AVX-512 BF16. That is quicker, and changes replies."""
+    cpu_threads: Annotated[Count | None, Section.ENGINE] = None
+    """The number of threads that run the model on a CPU."""
+    step_timeout: Annotated[Seconds, Section.ENGINE] = 120.0
+    """Seconds after which a step counts as stuck, and /health fails."""

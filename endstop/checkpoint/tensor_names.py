@@ -10,7 +10,7 @@ from endstop.worker.weights.layouts import MISTRAL
 
 def check_tensor_names(settings: ServeSettings, model: Checkpoint, config: Any) -> None:
     """The worker makes the same check of weights that are on its disk."""
-    if not (found := model.tensors_to_fetch(settings.load_format)):
+    if not (found := model.tensors_to_fetch(settings.worker.load_format)):
         return
 
     import torch
@@ -20,7 +20,7 @@ def check_tensor_names(settings: ServeSettings, model: Checkpoint, config: Any) 
     from endstop.worker.weights.mistral import MistralTensors
     from endstop.worker.weights.reader import WeightReader, outline_of
 
-    (layout, names), stored_format = found, format_of(config, settings.quantization)
+    (layout, names), stored_format = found, format_of(config, settings.worker.quantization)
     outline = outline_of(text_model_config(config), "eager")
     tensors: Tensors = dict.fromkeys(map(plain_name, names), torch.empty(0))
     if layout is MISTRAL:

@@ -22,8 +22,8 @@ SPARE_SLOTS = 4096
 def application(
     settings: ServeSettings, resources: WorkerResources, worker: type[Worker] = Worker
 ) -> serve.Application:
-    sequences = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS[resources.device]
-    threads = resources.cores if resources.device == "cpu" else settings.cpu_threads
+    sequences = settings.worker.max_num_seqs or DEFAULT_MAX_NUM_SEQS[resources.device]
+    threads = resources.cores if resources.device == "cpu" else settings.worker.cpu_threads
     settings = settings.model_copy(update={"device": resources.device, "cpu_threads": threads})
 
     def deployment(cls: Any, name: str, cores: int = 0, gpus: int = 0, **options: Any) -> Any:
@@ -51,7 +51,8 @@ def application(
         resources.cores,
         gpus=int(resources.device == "cuda"),
         # Serve counts each prompt of a request. The engine counts them as one.
-        max_ongoing_requests=(sequences + settings.max_queue) * settings.max_choices + SPARE_SLOTS,
+        max_ongoing_requests=(sequences + settings.worker.max_queue) * settings.gateway.max_choices
+        + SPARE_SLOTS,
         # Serve copies the module named here into every gateway. Naming this one, which only
         # imports the class, leaves the gateway with one WorkerRouter and not two.
         request_router_config={"request_router_class": f"{__name__}:{WorkerRouter.__name__}"},
@@ -64,7 +65,7 @@ def application(
         "Gateway",
         num_replicas=settings.gateways,
         max_surge_percent=100,
-        max_ongoing_requests=settings.max_concurrent_requests + SPARE_SLOTS,
+        max_ongoing_requests=settings.gateway.max_concurrent_requests + SPARE_SLOTS,
         # A proxy queues only while it has no gateway, or the gateways can't refuse fast enough.
         max_queued_requests=SPARE_SLOTS,
         backpressure_config={"status_code": 429, "retry_after_s": 1},

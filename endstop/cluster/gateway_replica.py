@@ -30,10 +30,10 @@ class Gateway:
         from endstop.gateway.http.app import app_of
 
         name = start_replica(settings)
-        if settings.seed is not None:
+        if settings.gateway.seed is not None:
             # With the same seed, two gateways would give the same replies.
             rank = serve.get_replica_context().rank.rank
-            settings = settings.model_copy(update={"seed": settings.seed + (rank << 64)})
+            settings = settings.model_copy(update={"seed": settings.gateway.seed + (rank << 64)})
         self._workers = RemoteWorkers(workers)
         self._running: set[object] = set()
         metrics = Metrics()
@@ -50,7 +50,7 @@ class Gateway:
             route if route.probe else replace(route, handler=partial(models.handle, index))
             for index, route in enumerate(first.routes)
         ]
-        limit = settings.max_requests_per_key
+        limit = settings.gateway.max_requests_per_key
         shares = LeasedShares(limit, partial(ask_ledger, aggregator.leases)) if limit else None
         # Serve's own options say where the proxies listen, whatever our settings say.
         client: Any = await asyncio.to_thread(_get_global_client)

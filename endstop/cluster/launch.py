@@ -90,7 +90,7 @@ def serve_locally(settings: ServeSettings, build: _Build) -> None:
 def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSettings:
     """Afterwards, replicas on this machine need no hub."""
     folders = dict(find_adapters(settings))
-    model.checkpoint.fetch_weights(settings.load_format)
+    model.checkpoint.fetch_weights(settings.worker.load_format)
     os.environ["HF_HUB_OFFLINE"] = "1"
     modules = tuple(
         each.model_copy(update={"path": str(folders[each.name].absolute())})

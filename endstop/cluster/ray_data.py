@@ -48,7 +48,7 @@ def run_on_ray(
         raise StartupError("Ray Data is not installed. Run: pip install 'endstop[ray]'")
     with ExitStack() as stack:
         settings, resources = _start(job, stack)
-        sequences = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS[resources.device]
+        sequences = settings.worker.max_num_seqs or DEFAULT_MAX_NUM_SEQS[resources.device]
         in_flight = job.concurrency or 2 * sequences
         rows = replace(rows, path=rows.path.absolute())
         dataset = _answers(rows, done, task.request, settings, resources, in_flight)
@@ -80,11 +80,13 @@ def _start(job: BatchSettings, stack: ExitStack) -> tuple[ServeSettings, WorkerR
             raise StartupError(f"--ray-address: can't join: {first_line(error)}") from None
         stack.callback(ray.shutdown)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
+        gpus = (
+            0 if settings.worker.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
+        )
         replicas = job.replicas or gpus or sum("CPU" in node for node in nodes) or 1
         settings = settings.model_copy(update={"replicas": replicas})
         return settings, resources_on_cluster(settings)
-    gpus = 0 if settings.device == "cpu" else local_gpus()
+    gpus = 0 if settings.worker.device == "cpu" else local_gpus()
     settings = settings.model_copy(update={"replicas": job.replicas or gpus or 1})
     resources = resources_on_this_machine(settings)
     settings = fetch_for_replicas(settings, open_model(settings))
@@ -121,7 +123,7 @@ def _answers(
         while some := list(islice(left, in_flight // blocks)):
             yield _block(some)
 
-    threads = resources.cores if resources.device == "cpu" else settings.cpu_threads
+    threads = resources.cores if resources.device == "cpu" else settings.worker.cpu_threads
     settings = settings.model_copy(update={"device": resources.device, "cpu_threads": threads})
     pool = ray.data.ActorPoolStrategy(
         size=settings.replicas,

@@ -18,14 +18,14 @@ class WorkerResources:
 def choose_resources(
     settings: ServeSettings, node_cores: Sequence[int], gpus: int
 ) -> WorkerResources:
-    if settings.device == "cuda" or (settings.device == "auto" and gpus):
+    if settings.worker.device == "cuda" or (settings.worker.device == "auto" and gpus):
         return WorkerResources("cuda", 1)
     fitting = (
         share
         for share in range(max(node_cores, default=0), 0, -1)
         if sum(cores // share for cores in node_cores) >= settings.most_replicas
     )
-    return WorkerResources("cpu", settings.cpu_threads or next(fitting, 1))
+    return WorkerResources("cpu", settings.worker.cpu_threads or next(fitting, 1))
 
 
 def resources_on_cluster(settings: ServeSettings) -> WorkerResources:

@@ -149,7 +149,7 @@ def _manifest(
         "id": settings.id,
         "model": [
             str(Path(model).resolve()) if Path(model).is_dir() else model,
-            *((None, None) if settings.url else (settings.revision, settings.quantization)),
+            *((None, None) if settings.url else (settings.revision, settings.worker.quantization)),
         ],
     }
 

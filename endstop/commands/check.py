@@ -47,7 +47,7 @@ def _vocabulary(settings: CheckSettings) -> Vocabulary:
     checkpoint = find_checkpoint(
         settings.model, settings.revision, settings.trust_remote_code, settings.download_dir
     )
-    config = pretrained.load_config(checkpoint, settings.config_format)
+    config = pretrained.load_config(checkpoint, settings.worker.config_format)
     eos = read_generation_defaults("vllm", checkpoint).eos
     return pretrained.load_vocabulary(load_tokenizer(settings, checkpoint, config), config, eos)
 

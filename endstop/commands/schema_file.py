@@ -16,7 +16,6 @@ from endstop.class_schemas import FullSchema
 from endstop.config.settings import ConstraintSettings
 from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.errors import BadRequest
-from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.constraints import read_constraint
 from endstop.gateway.protocol.parsing import parse_body, parse_json
 from endstop.gateway.protocol.request_bodies import ConstraintBody
@@ -45,10 +44,7 @@ def read_constraint_fields(
 
 
 def constraint_in(fields: dict[str, Any], settings: ConstraintSettings) -> Constraint:
-    defaults = settings.options(
-        GatewayOptions, model_names=(), max_model_len=0, whitespace=settings.whitespace
-    )
-    requested = read_constraint(parse_body(ConstraintBody, fields), defaults)
+    requested = read_constraint(parse_body(ConstraintBody, fields), settings.gateway)
     if requested is None:
         raise BadRequest("The file holds no constraint.")
     return requested.constraint

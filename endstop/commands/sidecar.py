@@ -11,7 +11,6 @@ from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.metrics.aggregator import Aggregator
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.metrics.tracing import TracedSource
-from endstop.gateway.options import GatewayOptions
 from endstop.gateway.upstream.encoder import ForwardingEncoder
 from endstop.gateway.upstream.fleet import Fleet
 from endstop.gateway.upstream.media import MediaGuard
@@ -35,20 +34,14 @@ class _Service:
 
     def __init__(self, settings: SidecarSettings) -> None:
         self.metrics = Metrics()
-        options = settings.options(
-            GatewayOptions,
-            model_names=(),
-            max_model_len=0,
-            default_max_tokens=settings.default_max_tokens or GatewayOptions.default_max_tokens,
-            whitespace=settings.whitespace,
-        )
+        options = settings.gateway
         self._fleet = fleet = Fleet(
             settings.upstream,
             settings.upstream_api_key,
             settings.upstream_kind,
             settings.upstream_timeout,
             upstream_tokenizers(settings, options),
-            several_keys=settings.key_count > 1,
+            several_keys=len(settings.api_keys) > 1,
         )
         grammars = GrammarCache(BYTES, settings.options(CacheOptions), TextCompiler)
         self._source = UpstreamSource(fleet, grammars, self.metrics)

@@ -30,8 +30,8 @@ def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> T
             checkpoint,
             SimpleNamespace(model_type=checkpoint.read_json("config.json").get("model_type")),
             settings.chat_template and read_chat_template(settings.chat_template),
-            settings.tool_call_parser,
-            settings.default_chat_template_kwargs,
+            settings.gateway.tool_call_parser,
+            settings.gateway.default_chat_template_kwargs,
         )
         # A cache that is still being filled may have the vocabulary alone.
         if not (loaded.can_chat or given):

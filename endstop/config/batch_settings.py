@@ -4,111 +4,78 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, HttpUrl, model_validator
 
-from endstop.config.setting_kinds import Count, FromJson, Key, Settings
-from endstop.config.settings import (
-    CacheSettings,
-    ConstraintSettings,
-    GrammarLimitSettings,
-    LoraSettings,
-    ModelSettings,
-    PromptSettings,
-    RequestSettings,
-    ServeSettings,
-    TemplateSettings,
-    WorkerSettings,
-)
+from endstop.config.setting_kinds import Settings
+from endstop.config.settings import InferenceSettings, RaySettings, ServeSettings
 from endstop.contract.errors import StartupError
+from endstop.contract.setting_types import Count
+from endstop.gateway.option_types import FromJson, Key
+
+_Url = Annotated[str, AfterValidator(lambda url: str(HttpUrl(url)))]
 
 
-def _known_encoding(name: str) -> str:
+def _check_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
-        raise ValueError("Python knows no such encoding") from None
+        raise ValueError("Python has no such encoding. Give one such as utf-8 or cp1252") from None
     return name
 
 
-class RowSettings(Settings):
-    """What to ask of each row"""
-
+class RowSettings(Settings, section="What to ask of each row"):
     prompt: str | None = None
-    """The user's message, with {column} for a cell. {{ and }} are braces."""
+    """The user's message, with {column} for a cell. Write {{ and }} for literal braces."""
     system: str | None = None
-    """The system message, the same for every row."""
+    """The system message, which is the same for every row."""
     source: str | None = None
-    """What quotes come from, such as {body}. By default they are the prompt's cells."""
+    """The text that quotes come from, such as {body}. By default it is the prompt's cells."""
     id: str | None = None
     """The column to copy to each line's `id`."""
     max_tokens: Count | None = None
-    """The budget of each reply."""
+    """The most tokens in each reply."""
     show_schema: bool | None = None
-    """Show the model the whole schema, or nothing of it. By default it gets a few notes."""
+    """Show the model the whole schema, or none of it. By default the model gets a few notes."""
     stop_repetition: bool = False
-    """End a string or list that loops."""
+    """End a string or list in which the model repeats itself."""
     request: Annotated[dict[str, Any] | None, FromJson] = None
     """JSON with more fields for every request. `temperature` is 0 unless this says otherwise."""
     review_below: Annotated[float, Field(ge=0, le=1)] = 0
-    """List the values whose confidence is under this in `review`, as overruled ones are."""
+    """List values whose confidence is below this in `review`, beside the overruled values."""
 
 
-class JobSettings(Settings):
-    """Job"""
-
-    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8-sig"
+class JobSettings(RaySettings, section="Job"):
+    encoding: Annotated[str, AfterValidator(_check_encoding)] = "utf-8-sig"
     """The input's encoding, such as cp1252 or utf-16."""
     retry_failed: bool = False
-    """Do the rows that failed again."""
+    """Retry the rows that failed in an earlier run."""
     concurrency: Count | None = None
-    """Rows in flight, for each model. By default twice --max-num-seqs, or 64 with --url."""
-    url: Annotated[str, AfterValidator(lambda url: str(HttpUrl(url)))] | None = Field(
-        None, repr=False
-    )
+    """The rows in flight for each model. The default is twice --max-num-seqs, or 64 with --url."""
+    url: _Url | None = Field(None, repr=False)
     """Send the rows to this server, and load no model."""
     api_key: Key | None = Field(None, repr=False)
-    """That server's key."""
-    ray: bool = False
-    """Spread the rows with Ray Data, on a Ray of this machine alone."""
-    ray_address: str | None = None
-    """Join this Ray cluster instead: HOST:PORT, or `auto`."""
+    """The API key of the server at --url."""
     replicas: Count | None = None
-    """Models on Ray. By default one for each GPU, or for each node if there are none."""
+    """The copies of the model on Ray Data. The default is one per GPU, or else one per node."""
 
 
-class BatchSettings(
-    RowSettings,
-    JobSettings,
-    ModelSettings,
-    WorkerSettings,
-    PromptSettings,
-    TemplateSettings,
-    LoraSettings,
-    RequestSettings,
-    ConstraintSettings,
-    GrammarLimitSettings,
-    CacheSettings,
-):
-    """All that `endstop batch` takes."""
+class BatchSettings(RowSettings, JobSettings, InferenceSettings):
+    """The settings of `endstop batch`."""
 
     @model_validator(mode="after")
-    def _runs_in_one_place(self) -> Self:
+    def _check_placement(self) -> Self:
         if self.url and self.on_ray:
-            raise StartupError("Give --url or Ray, not both.")
+            raise StartupError("--url can't be used with --ray or --ray-address.")
         if (self.replicas or 1) > 1 and not self.on_ray:
             raise StartupError("--replicas above 1 needs --ray or --ray-address.")
         return self
 
     @property
-    def on_ray(self) -> bool:
-        return self.ray or bool(self.ray_address)
-
-    @property
     def serving(self) -> ServeSettings:
-        """For the model that the job loads."""
-        return ServeSettings.read(**{name: getattr(self, name) for name in self._of_model})
+        """The settings of the model that the job loads."""
+        return ServeSettings.read(**{name: getattr(self, name) for name in self._given_for_model})
 
     def without_effect(self) -> list[str]:
-        return sorted(self._of_model - {"model"}) if self.url else []
+        return sorted(self._given_for_model - {"model"}) if self.url else []
 
     @property
-    def _of_model(self) -> set[str]:
-        return self.model_fields_set - {*RowSettings.model_fields, *JobSettings.model_fields}
+    def _given_for_model(self) -> set[str]:
+        return self.model_fields_set & InferenceSettings.model_fields.keys()

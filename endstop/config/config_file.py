@@ -16,8 +16,8 @@ for _tag in ("bool", "int", "float", "timestamp", "value"):
     _AsText.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsText.construct_scalar)
 
 
-def read_config_file(path: str, mappings: frozenset[str]) -> dict[str, Any]:
-    """The settings in `mappings` hold free-form data, so their scalars keep YAML's types."""
+def read_config_file(path: str, json_settings: set[str]) -> dict[str, Any]:
+    """Scalars are read as text, except in `json_settings`, whose values keep YAML's types."""
     try:
         data = Path(path).expanduser().read_bytes()
         text, typed = yaml.load(data, _AsText), yaml.safe_load(data)
@@ -31,6 +31,6 @@ def read_config_file(path: str, mappings: frozenset[str]) -> dict[str, Any]:
     if not isinstance(text, dict | None):
         raise StartupError(f"--config: {path} must have a `flag: value` on each line.")
     return {
-        str(name): typed[name] if str(name).replace("-", "_") in mappings else value
+        str(name): typed[name] if str(name).replace("-", "_") in json_settings else value
         for name, value in (text or {}).items()
     }

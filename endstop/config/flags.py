@@ -9,16 +9,15 @@ from pydantic.fields import FieldInfo
 
 from endstop.config.reading import CONFIG, STRAY, vllm_flags_of
 from endstop.config.setting_kinds import Settings, flag
-from endstop.config.settings import JSON_SETTINGS
-from endstop.config.vllm_flags import SHORT, STRUCTURED_OUTPUTS
-from endstop.config.vllm_tuning_flags import Words
+from endstop.config.vllm_flags import SHORT, STRUCTURED_OUTPUTS, Arity
 from endstop.contract.errors import StartupError
+from endstop.gateway.option_types import FromJson
 
 _METAVARS = {"bytes": "SIZE", "timeout": "SECONDS", "ttl": "SECONDS", "redis": "URL", "key": "KEY"}
-_TAKING: dict[Words, dict[str, Any]] = {
-    "none": {"action": argparse.BooleanOptionalAction},
-    "one": {},
-    "many": {"nargs": "+"},
+_ARITIES: dict[Arity, dict[str, Any]] = {
+    "switch": {"action": argparse.BooleanOptionalAction},
+    "value": {},
+    "list": {"nargs": "+"},
 }
 _LONG = {short: flag(name) for name, short in SHORT.items()}
 _DOTTED = re.compile(r"(--?[a-zA-Z][\w-]*)(\.[\w.+-]+)")
@@ -43,13 +42,13 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             flag(STRUCTURED_OUTPUTS), metavar="JSON", help="The constraint defaults, as in vLLM."
         )
-        for section in settings.__bases__:
-            assert issubclass(section, Settings)
-            group = self.add_argument_group(section.__doc__)
-            for name, field in section.model_fields.items():
-                self._add(group, name, _argument(name, field))
+        for section in settings.__mro__:
+            if issubclass(section, Settings) and section.heading:
+                group = self.add_argument_group(section.heading)
+                for name, field in section.model_fields.items():
+                    self._add(group, name, _argument(name, field))
         for name, row in vllm_flags_of(settings).items():
-            self._add(self, name, _TAKING[row.words] | {"help": argparse.SUPPRESS})
+            self._add(self, name, _ARITIES[row.arity] | {"help": argparse.SUPPRESS})
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """For `read_settings`, which reports unknown flags along with the other mistakes."""
@@ -116,7 +115,7 @@ def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
             "action": "append",
             "metavar": "KEY" if name == "api_key" else "NAME=KEY",
         }
-    if name in JSON_SETTINGS:
+    if FromJson in field.metadata:
         return {"help": text, "metavar": "JSON"}
     if get_origin(kind) is tuple:
         metavar = "NAME=PATH" if name == "lora_modules" else "VALUE"

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-from endstop.config.setting_kinds import from_json
+from endstop.gateway.option_types import from_json
 
 _USAGE = 'Give each as NAME=PATH, or as {"name": NAME, "path": PATH}'
 

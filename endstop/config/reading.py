@@ -14,17 +14,11 @@ from pydantic import ValidationError
 
 from endstop.config import vllm_flags
 from endstop.config.config_file import read_config_file
-from endstop.config.setting_kinds import (
-    Settings,
-    as_switch,
-    cause_of,
-    flag,
-    from_json,
-    variable,
-)
-from endstop.config.settings import JSON_SETTINGS, WorkerSettings
-from endstop.config.vllm_flags import STRUCTURED_OUTPUTS, Alias, Inert
+from endstop.config.setting_kinds import Settings, as_switch, cause_of, flag, variable
+from endstop.config.settings import WorkerSettings
+from endstop.config.vllm_flags import STRUCTURED_OUTPUTS, Alias, NoOpFlag
 from endstop.contract.errors import StartupError, Unservable
+from endstop.gateway.option_types import FromJson, from_json
 
 log = logging.getLogger("endstop")
 
@@ -57,7 +51,7 @@ class _Given(NamedTuple):
     """How to name it to the user."""
 
 
-def vllm_flags_of(kind: type[Settings]) -> dict[str, Inert | Alias]:
+def vllm_flags_of(kind: type[Settings]) -> dict[str, NoOpFlag | Alias]:
     """A command that runs no model takes only the other names of its own settings."""
     return {
         name: row
@@ -76,7 +70,7 @@ def read_settings(
     """`unknown` words the error for a name that isn't taken. Those in `without` aren't."""
     reader = _Reader(kind, unknown, without)
     values = reader.merged({name: value for name, value in given.items() if name != STRAY})
-    no_effect = reader.take_inert(values)
+    no_effect = reader.take_no_op_flags(values)
     settings = reader.validated(values)
     if STRAY in given and not (reader.mistakes or reader.lacking):
         reader.mistakes.append("too many arguments")
@@ -98,6 +92,7 @@ class _Reader(Generic[S]):
         self._unknown = unknown
         self._rows = vllm_flags_of(kind)
         self._others = {*self._rows, STRUCTURED_OUTPUTS, CONFIG}
+        self._json = {name for name, each in kind.model_fields.items() if FromJson in each.metadata}
         self._known = (kind.model_fields.keys() | self._others) - set(without)
 
     def merged(self, given: Mapping[str, Any]) -> dict[str, _Given]:
@@ -110,18 +105,18 @@ class _Reader(Generic[S]):
         below, above, file = self._translated(variables), self._named(given), {}
         if config := (below | above).get(CONFIG):
             path = str(config.value)
-            file = self._named(read_config_file(path, JSON_SETTINGS), f" in {path}")
+            file = self._named(read_config_file(path, self._json), f" in {path}")
             if CONFIG in file:
                 self.mistakes.append(f"--config in {path}: one file can't name another")
         values = below | file | above
         values.pop(CONFIG, None)
         return values
 
-    def take_inert(self, values: dict[str, _Given]) -> list[str]:
+    def take_no_op_flags(self, values: dict[str, _Given]) -> list[str]:
         """Removes vLLM's own flags from `values`, and returns those that have no effect."""
         plain, no_effect = {name: each.value for name, each in values.items()}, []
         for name in plain:
-            if isinstance(row := self._rows.get(name), Inert):
+            if isinstance(row := self._rows.get(name), NoOpFlag):
                 value, spelling = values.pop(name)
                 if row.harmless(value, plain):
                     no_effect.append(spelling)

@@ -1,15 +1,19 @@
-"""The base class of settings, their flag and variable names, and their value types."""
+"""The base class of settings, which makes them from the packages' options and back again."""
 
-import json
-import re
+import ast
+import inspect
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from endstop.contract.errors import StartupError
+from endstop.gateway.options import GatewayOptions
+from endstop.grammar_cache.options import CacheOptions
+from endstop.worker.options import WorkerOptions
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -27,16 +31,8 @@ def variable(name: str) -> str:
     return PREFIX + name.upper()
 
 
-def from_json(value: Any) -> Any:
-    """Text that is JSON, decoded. Anything else stays as it is."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
 def as_switch(value: Any) -> bool | None:
-    """None if it is neither on nor off."""
+    """Returns None for a value that means neither on nor off."""
     try:
         return TypeAdapter(bool).validate_python(value)
     except ValidationError:
@@ -44,45 +40,33 @@ def as_switch(value: Any) -> bool | None:
 
 
 def cause_of(error: ErrorDetails) -> str:
-    """The value is left out, since it may be a secret."""
+    """Describes a validation error without the value, which may be a secret."""
     keys = [f"{key}: " for key in error["loc"][1:] if isinstance(key, str)]
     return "".join(keys) + error["msg"].removeprefix("Value error, ")
 
 
-def _scaled(value: Any) -> Any:
-    """As in vLLM, 8k is 8,000 and 8K is 8,192. 8kB is 8,000 and 8KiB is 8,192."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b)?", str(value), re.IGNORECASE)
-    if match is None:
-        return value
-    number, prefix, unit = match.groups()
-    binary = len(unit) == 2 if unit else prefix.isupper()
-    return round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
+def _field_docstrings(kind: type) -> dict[str, str]:
+    """Python keeps no docstring of a field, so this reads them from the source."""
+    definition: Any = ast.parse(inspect.getsource(kind)).body[0]
+    docstrings = {}
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                docstrings[name] = text
+    return docstrings
 
 
-def _split(value: Any) -> Any:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
-def synonyms(names: dict[str, str | None]) -> BeforeValidator:
-    return BeforeValidator(lambda value: names.get(str(value), value))
-
-
-def _header_safe(key: str) -> str:
-    if not re.fullmatch("[!-~]+", key):
-        raise ValueError("A key must be printable ASCII with no space, and not empty")
-    return key
-
-
-FromJson = BeforeValidator(from_json)
-Count = Annotated[int, Field(gt=0), BeforeValidator(_scaled)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
-Key = Annotated[str, AfterValidator(_header_safe)]
-Keys = Annotated[tuple[Key, ...], BeforeValidator(_split)]
+_DOCSTRINGS = {
+    kind: _field_docstrings(kind) for kind in (GatewayOptions, CacheOptions, WorkerOptions)
+}
 
 
 class Settings(BaseSettings):
-    """Keywords override variables. A subclass's docstring is its heading in --help."""
+    """A subclass that names a `section` is one heading of --help.
+
+    Besides its own fields, it gets each of the packages' options that is annotated with that
+    section. A keyword overrides a variable.
+    """
 
     model_config = SettingsConfigDict(
         env_prefix=PREFIX,
@@ -92,10 +76,23 @@ class Settings(BaseSettings):
         frozen=True,
         defer_build=True,
     )
+    heading: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, section: str | None = None) -> None:
+        """Python calls this before Pydantic collects the class's fields."""
+        super().__init_subclass__()
+        cls.heading, annotations = section, inspect.get_annotations(cls)
+        for kind, docstrings in _DOCSTRINGS.items():
+            for option in fields(kind):
+                if section in getattr(option.type, "__metadata__", ()):
+                    annotations[name := option.name] = option.type
+                    field = Field(option.default, description=docstrings[name], repr=option.repr)
+                    setattr(cls, name, field)
+        cls.__annotations__ = annotations
 
     @classmethod
     def read(cls, **given: Any) -> Self:
-        """From the settings' own names. What a user gave goes through `read_settings`."""
+        """Takes only the settings' own names. A user's input goes through `read_settings`."""
         try:
             return cls(**given)
         except ValidationError as invalid:
@@ -105,10 +102,23 @@ class Settings(BaseSettings):
             raise StartupError(f"{source}: {cause_of(error)}.") from None
 
     def without_effect(self) -> list[str]:
-        """The settings that were given, and that the others leave nothing to do."""
+        """Names the settings that were given but have no effect in combination with the others."""
         return []
 
     def options(self, kind: type[Options], **derived: Any) -> Options:
-        """One package's options, from the settings of the same names."""
-        names = {field.name for field in fields(kind)} & type(self).model_fields.keys()
+        """Builds a package's options from the attributes of the same names, and from `derived`."""
+        names = (field.name for field in fields(kind) if hasattr(self, field.name))
         return kind(**{name: getattr(self, name) for name in names} | derived)
+
+    @property
+    def worker(self) -> WorkerOptions:
+        """The worker's options, without the LoRA adapters, which have to be fetched."""
+        return self.options(WorkerOptions)
+
+    @property
+    def gateway(self) -> GatewayOptions:
+        """The gateway's options, without those that depend on a model."""
+        limit = getattr(self, "default_max_tokens", None) or GatewayOptions.default_max_tokens
+        return self.options(
+            GatewayOptions, model_names=(), max_model_len=0, default_max_tokens=limit
+        )

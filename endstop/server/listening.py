@@ -52,7 +52,7 @@ def check_certificate(settings: ListenerSettings) -> None:
 
 
 def warn_if_open(address: str, settings: ListenerSettings) -> None:
-    if not settings.is_keyed and not ipaddress.ip_address(address).is_loopback:
+    if not settings.api_keys and not ipaddress.ip_address(address).is_loopback:
         log.warning("Anyone who can reach %s can use this server. Set --api-key.", address)
 
 
@@ -61,14 +61,14 @@ def announce(address: str, port: int, settings: ListenerSettings, can_chat: bool
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     scheme = "https" if settings.ssl_certfile else "http"
     host = f"[{address}]" if ":" in address else address
-    root = f"{scheme}://{host}:{port}{settings.root_path}"
+    root = f"{scheme}://{host}:{port}{settings.gateway.root_path}"
     url = f"{root}/v1"
     question = "Is the sea salty?"
     route, prompt = "completions", json.dumps({"prompt": question})
     if can_chat:
         route = "chat/completions"
         prompt = json.dumps({"messages": [{"role": "user", "content": question}]})
-    key = ' -H "Authorization: Bearer $KEY"' if settings.is_keyed else ""
+    key = ' -H "Authorization: Bearer $KEY"' if settings.api_keys else ""
     example = (
         f"  curl {url}/{route}{key} -H 'Content-Type: application/json' -d '{{\n"
         f"    {prompt[1:-1]},\n"

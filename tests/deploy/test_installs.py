@@ -54,7 +54,7 @@ def site_packages(name):
 def expected_files():
     walk = os.walk(ROOT / "endstop", followlinks=True)
     files = {os.path.relpath(Path(top, name), ROOT) for top, _, names in walk for name in names}
-    shipped = (".py", ".typed", ".html", ".css", ".js")
+    shipped = (".py", ".toml", ".typed", ".html", ".css", ".js")
     return {each for each in files if each.endswith(shipped)}
 
 

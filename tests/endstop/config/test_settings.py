@@ -25,6 +25,13 @@ def test_every_option_of_every_package_is_a_setting_with_the_same_default():
     assert settings().options(CacheOptions) == CacheOptions()
 
 
+def test_an_option_s_declaration_gives_its_setting_the_help_text_and_the_secrecy():
+    assert "Any more get a 429." in ServeSettings.model_fields["max_queue"].description
+    read = settings("--api-key=hunter2", "--redis=redis://:hunter2@host", "--max-queue=2k")
+    assert (read.worker.max_queue, read.gateway.api_key) == (2000, ("hunter2",))
+    assert "hunter2" not in repr([read, read.gateway, read.options(CacheOptions)])
+
+
 def test_the_docs_list_every_setting_with_its_default_and_no_other():
     rows = re.findall(r"^\| `(--[\w-]+)[^|]*\| *([^|]*?) *\|", DOCS.read_text(), re.MULTILINE)
     documented = {name: default.strip("`") for name, default in rows}

@@ -1,6 +1,7 @@
 import logging
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import endstop
 from endstop import cli, llm
+from endstop.config import vllm_flags
 from endstop.config.reading import read_settings
 from endstop.config.settings import ServeSettings, SidecarSettings
 from endstop.config.vllm_flags import FLAGS, Alias
@@ -52,6 +54,13 @@ def test_no_flag_of_vllm_is_unknown_and_none_is_also_a_setting():
     assert not FLAGS.keys() & ServeSettings.model_fields.keys()
     known = FLAGS.keys() | ServeSettings.model_fields.keys()
     assert {row.name for row in FLAGS.values() if isinstance(row, Alias)} <= known
+
+
+def test_no_flag_is_in_two_of_the_tables():
+    tables = tomllib.loads(Path(vllm_flags.__file__).with_suffix(".toml").read_text())
+    keyed = [*tables["aliases"].values(), *tables["unsupported"].values()]
+    listed = [names.split() for topic in tables["ignored"].values() for names in topic.values()]
+    assert sum(map(len, keyed + listed)) == len(FLAGS)
 
 
 @pytest.mark.parametrize(
