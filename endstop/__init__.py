@@ -1,5 +1,6 @@
 """Structured output that is valid, and ends: the `endstop` command, and `LLM` for use in Python."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from endstop.contract.errors import EndstopError
@@ -11,20 +12,12 @@ if TYPE_CHECKING:
 
 __all__ = ["LLM", "EndstopError", "FullSchema", "Quote"]
 
+# The command imports this package too, and should not wait for the gateway's imports.
+_LAZY_MODULES = {"LLM": "llm", "FullSchema": "class_schemas", "Quote": "quote"}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        # The command imports this package too, and should not wait for the gateway's imports.
-        if name == "LLM":
-            from endstop.llm import LLM
-
-            return LLM
-        if name == "Quote":
-            from endstop.quote import Quote
-
-            return Quote
-        if name == "FullSchema":
-            from endstop.class_schemas import FullSchema
-
-            return FullSchema
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"endstop.{_LAZY_MODULES[name]}"), name)

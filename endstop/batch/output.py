@@ -46,31 +46,10 @@ class JobOutput:
         self._task, self._rows = task, rows
         self._files = ExitStack()
 
-    def earlier_model(self) -> str | None:
-        """The model that the job began with, if there is a job to resume."""
-        match self._begun_with("model"):
-            case [str(name), *_]:
-                return name
-        return None
-
-    def began_quoting_the_prompt(self) -> bool:
-        """Whether there is a job to resume whose spans are in the whole prompt."""
-        match self._begun_with("prompt"):
-            case [_, _, None, *_]:
-                return True
-        return False
-
-    def began_without_notes(self) -> bool:
-        """Whether there is a job to resume whose model was told nothing of the schema."""
-        match self._begun_with("prompt"):
-            case [_, _, _, False]:
-                return True
-        return False
-
-    def _begun_with(self, key: str) -> Any:
+    def earlier_manifest(self) -> dict[str, Any]:
+        """Returns the manifest of the job to resume, or an empty one if the job is new."""
         with self._saving():
-            resumes = self._has_lines() and self._manifest.exists()
-            return self._read_manifest().get(key) if resumes else None
+            return self._read_manifest() if self._has_lines() and self._manifest.exists() else {}
 
     def open(self, job: Mapping[str, Any], retry_failed: bool) -> Self:
         """Start, or resume if `job` is what the manifest says."""

@@ -22,14 +22,14 @@ class BatchModel(Protocol):
         """Runs beside the requests, until it is cancelled or raises."""
 
 
-def request_for(make: RequestMaker, row: InputRow) -> tuple[str, dict[str, Any]] | Answer:
-    """An answer, for a row that fails before it reaches a model."""
+async def answer_row(row: InputRow, make: RequestMaker, model: BatchModel) -> Answer:
     try:
         if row.fault:
             raise BadRequest(row.fault, code="unreadable_row")
-        return make(row)
+        route, body = make(row)
     except BadRequest as error:
         return Answer.of(error)
+    return await model.answer(route, body)
 
 
 async def run_rows(
@@ -37,10 +37,7 @@ async def run_rows(
 ) -> None:
     async def work() -> None:
         for row in rows:
-            asked = request_for(task.request, row)
-            write(
-                task.line(row, asked if isinstance(asked, Answer) else await model.answer(*asked))
-            )
+            write(task.line(row, await answer_row(row, task.request, model)))
 
     try:
         async with asyncio.TaskGroup() as group:

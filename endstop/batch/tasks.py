@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from endstop.batch.rows import InputRow, as_text
 from endstop.contract.errors import BadRequest, EndstopError, Unsatisfied
@@ -25,21 +25,6 @@ class Answer(NamedTuple):
     @classmethod
     def of(cls, error: EndstopError) -> "Answer":
         return cls(error.status, {"error": error.as_json()})
-
-
-class Task(Protocol):
-    @property
-    def columns(self) -> list[str]: ...
-
-    @property
-    def request(self) -> RequestMaker: ...
-
-    def line(self, row: InputRow, answer: Answer) -> Line: ...
-
-    def row_of(self, line: Line) -> int: ...
-
-    def revised(self, line: Line) -> Line:
-        """A line from an earlier run, as this one would have written it."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +117,7 @@ class Extraction:
         return int(line["row"])
 
     def revised(self, line: Line) -> Line:
+        """Recomputes `review`, since an earlier run may have had another --review-below."""
         if "output" not in line:
             return line
         doubted = [each["pointer"] for each in line.get("fields", ()) if self._is_doubted(each)]
@@ -146,9 +132,7 @@ class Extraction:
 class OpenAIBatch:
     """Each row is a request, as OpenAI's Batch API takes them."""
 
-    @property
-    def columns(self) -> list[str]:
-        return ["custom_id", "url", "body"]
+    columns = ("custom_id", "url", "body")
 
     def request(self, row: InputRow) -> tuple[str, dict[str, Any]]:
         route, body = row.cells["url"], row.cells["body"]
@@ -172,3 +156,6 @@ class OpenAIBatch:
 
     def revised(self, line: Line) -> Line:
         return line
+
+
+Task = Extraction | OpenAIBatch

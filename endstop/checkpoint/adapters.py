@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
-
-from endstop.checkpoint.hub import Checkpoint, find_checkpoint, first_line
+from endstop.checkpoint.hub import find_checkpoint
 from endstop.config.lora_modules import LoraModule
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
@@ -39,16 +37,8 @@ def _fetch(module: LoraModule, settings: ServeSettings) -> Path:
     except StartupError as error:
         raise type(error)(f"the adapter {module.name}: {error.message}") from None
     read_adapter_config(module.name, checkpoint.folder)
-    if checkpoint.commit and not (checkpoint.folder / WEIGHTS_FILE).exists():
-        _download(checkpoint, WEIGHTS_FILE)
+    if checkpoint.commit and not checkpoint.has(WEIGHTS_FILE):
+        checkpoint.fetch([WEIGHTS_FILE])
+        if not checkpoint.has(WEIGHTS_FILE):
+            raise StartupError(f"{checkpoint.name} has no {WEIGHTS_FILE}.")
     return checkpoint.folder
-
-
-def _download(checkpoint: Checkpoint, file: str) -> None:
-    cache = checkpoint.folder.parents[2]  # CACHE/models--NAME/snapshots/COMMIT
-    try:
-        hf_hub_download(checkpoint.name, file, revision=checkpoint.commit, cache_dir=cache)
-    except errors.RemoteEntryNotFoundError:
-        raise StartupError(f"{checkpoint.name} has no {file}.") from None
-    except Exception as error:
-        raise StartupError(f"Can't download {checkpoint.name}: {first_line(error)}") from None

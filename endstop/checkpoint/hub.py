@@ -54,12 +54,15 @@ class Checkpoint:
         """Empty if there is no such file."""
         return read_json(self.folder / file)
 
+    def fetch(self, patterns: list[str]) -> None:
+        _download(self.name, self.commit, patterns, self.download_dir)
+
     def fetch_weights(self, load_format: LoadFormat = "auto") -> None:
         """Fetches one layout: the first that the repository has of those that the format takes."""
         for layout in LAYOUTS[load_format]:
             if self._must_fetch(layout):
                 log.info("Downloading the weights of %s (%s)", self.name, layout.single_file)
-                _download(self.name, self.commit, layout.patterns(self.folder), self.download_dir)
+                self.fetch(layout.patterns(self.folder))
             if layout.is_in(self.folder):
                 break
         find_layout(self.folder, load_format, self.name)

@@ -11,7 +11,6 @@ from endstop.cluster.resources import WorkerResources, has_room_for
 from endstop.cluster.routing.router import WorkerRouter
 from endstop.cluster.worker_replica import Worker
 from endstop.config.settings import ServeSettings
-from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
 
 HEALTH_CHECK_SECONDS = 2
 """Three failures in a row replace a replica."""
@@ -22,9 +21,7 @@ SPARE_SLOTS = 4096
 def application(
     settings: ServeSettings, resources: WorkerResources, worker: type[Worker] = Worker
 ) -> serve.Application:
-    sequences = settings.worker.max_num_seqs or DEFAULT_MAX_NUM_SEQS[resources.device]
-    threads = resources.cores if resources.device == "cpu" else settings.worker.cpu_threads
-    settings = settings.model_copy(update={"device": resources.device, "cpu_threads": threads})
+    settings, sequences = resources.applied_to(settings), resources.max_num_seqs(settings)
 
     def deployment(cls: Any, name: str, cores: int = 0, gpus: int = 0, **options: Any) -> Any:
         return serve.deployment(

@@ -18,13 +18,12 @@ _SECOND_TRY_SECONDS = 0.1
 class Leases:
     """The ledger's side. Its calls may arrive in any order."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
         self._held: defaultdict[str, dict[str, float]] = defaultdict(dict)
         self._returned: dict[str, float] = {}
 
     def take(self, share: str, lease: str, limit: int) -> bool:
-        now = self._clock()
+        now = time.monotonic()
         if len(self._held[share]) >= limit:
             self._held[share] = {each: end for each, end in self._held[share].items() if end > now}
         if granted := len(self._held[share]) < limit:
@@ -34,11 +33,11 @@ class Leases:
     def renew(self, shares: Mapping[str, str]) -> None:
         """By lease. This also tells a new ledger of them."""
         for lease in shares.keys() - self._returned.keys():
-            self._held[shares[lease]][lease] = self._clock() + LEASE_SECONDS
+            self._held[shares[lease]][lease] = time.monotonic() + LEASE_SECONDS
 
     def give_back(self, share: str, lease: str) -> None:
         self._held[share].pop(lease, None)
-        self._returned[lease] = now = self._clock()
+        self._returned[lease] = now = time.monotonic()
         while self._returned[oldest := next(iter(self._returned))] < now - LEASE_SECONDS:
             del self._returned[oldest]
 

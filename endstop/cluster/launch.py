@@ -67,7 +67,8 @@ def serve_on_ray(settings: ServeSettings) -> None:
         check_reachable(settings.ray_address)
         model = open_model(settings)
         stop = _Stop()
-        with _joined(settings.ray_address):
+        runtime_env = {"env_vars": QUICK_PATH | PLAIN_LOGS}
+        with joined_ray(settings.ray_address, runtime_env=runtime_env), _owning_application():
             app = _application(settings, resources_on_cluster(settings))
             _run(app, settings, model, stop, lambda: True)
     else:
@@ -129,25 +130,32 @@ def check_reachable(address: str) -> None:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def joined_ray(address: str, **options: Any) -> Iterator[None]:
     set_defaults(PLAIN_LOGS)
     import ray
-    from ray import serve
 
     try:
-        init(address, runtime_env={"env_vars": QUICK_PATH | PLAIN_LOGS})
+        init(address, **options)
     except Exception as error:
         raise StartupError(f"--ray-address: can't join {address}: {first_line(error)}") from None
     try:
-        if serve.status().applications.get(APP_NAME):
-            raise StartupError(f"The cluster already has a Serve application named {APP_NAME}.")
-        try:
-            yield
-        finally:
-            if serve.status().applications.get(APP_NAME):
-                serve.delete(APP_NAME)
+        yield
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _owning_application() -> Iterator[None]:
+    """Refuses a cluster that has our application already, and deletes the application on exit."""
+    from ray import serve
+
+    if serve.status().applications.get(APP_NAME):
+        raise StartupError(f"The cluster already has a Serve application named {APP_NAME}.")
+    try:
+        yield
+    finally:
+        if serve.status().applications.get(APP_NAME):
+            serve.delete(APP_NAME)
 
 
 def _run(

@@ -17,11 +17,10 @@ from endstop.assembly import open_model
 from endstop.batch.local_model import LocalModel
 from endstop.batch.output import RowSet
 from endstop.batch.rows import InputFile, InputRow
-from endstop.batch.running import interruptible, request_for
+from endstop.batch.running import answer_row, interruptible
 from endstop.batch.tasks import Answer, Line, RequestMaker, Task
-from endstop.checkpoint.hub import first_line
-from endstop.cluster.launch import cause_in, check_reachable, fetch_for_replicas
-from endstop.cluster.local_ray import PLAIN_LOGS, init, local_ray, set_defaults
+from endstop.cluster.launch import cause_in, check_reachable, fetch_for_replicas, joined_ray
+from endstop.cluster.local_ray import local_ray
 from endstop.cluster.resources import (
     WorkerResources,
     local_gpus,
@@ -31,7 +30,6 @@ from endstop.cluster.resources import (
 from endstop.config.batch_settings import BatchSettings
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import EndstopError, StartupError
-from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
 
 log = logging.getLogger("endstop")
 
@@ -48,8 +46,7 @@ def run_on_ray(
         raise StartupError("Ray Data is not installed. Run: pip install 'endstop[ray]'")
     with ExitStack() as stack:
         settings, resources = _start(job, stack)
-        sequences = settings.worker.max_num_seqs or DEFAULT_MAX_NUM_SEQS[resources.device]
-        in_flight = job.concurrency or 2 * sequences
+        in_flight = job.concurrency or 2 * resources.max_num_seqs(settings)
         rows = replace(rows, path=rows.path.absolute())
         dataset = _answers(rows, done, task.request, settings, resources, in_flight)
         gc.freeze()
@@ -71,14 +68,9 @@ def _start(job: BatchSettings, stack: ExitStack) -> tuple[ServeSettings, WorkerR
     if job.ray_address:
         check_reachable(job.ray_address)
         open_model(settings)
-        set_defaults(PLAIN_LOGS)
+        stack.enter_context(joined_ray(job.ray_address))
         import ray
 
-        try:
-            init(job.ray_address)
-        except Exception as error:
-            raise StartupError(f"--ray-address: can't join: {first_line(error)}") from None
-        stack.callback(ray.shutdown)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = (
             0 if settings.worker.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
@@ -123,8 +115,6 @@ def _answers(
         while some := list(islice(left, in_flight // blocks)):
             yield _block(some)
 
-    threads = resources.cores if resources.device == "cpu" else settings.worker.cpu_threads
-    settings = settings.model_copy(update={"device": resources.device, "cpu_threads": threads})
     pool = ray.data.ActorPoolStrategy(
         size=settings.replicas,
         max_tasks_in_flight_per_actor=blocks + 1,
@@ -138,7 +128,7 @@ def _answers(
         .map_batches(read, num_cpus=0, label_selector=here)
         .map_batches(
             model,
-            fn_constructor_args=(settings, make, in_flight),
+            fn_constructor_args=(resources.applied_to(settings), make, in_flight),
             compute=pool,
             num_cpus=resources.cores,
             num_gpus=int(resources.device == "cuda"),
@@ -163,10 +153,8 @@ class BatchReplica:
         return _block([(row, answer.result()) for row, answer in zip(rows, answers, strict=True)])
 
     async def _answer(self, row: InputRow) -> Answer:
-        if isinstance(asked := request_for(self._make, row), Answer):
-            return asked
         async with self._slots:
-            return await self._model.answer(*asked)
+            return await answer_row(row, self._make, self._model)
 
 
 def _block(items: list[Any]) -> _Block:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
+from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
 from endstop.worker.resources import usable_cores
 
 
@@ -13,6 +14,13 @@ from endstop.worker.resources import usable_cores
 class WorkerResources:
     device: Literal["cpu", "cuda"]
     cores: int
+
+    def applied_to(self, settings: ServeSettings) -> ServeSettings:
+        threads = self.cores if self.device == "cpu" else settings.worker.cpu_threads
+        return settings.model_copy(update={"device": self.device, "cpu_threads": threads})
+
+    def max_num_seqs(self, settings: ServeSettings) -> int:
+        return settings.worker.max_num_seqs or DEFAULT_MAX_NUM_SEQS[self.device]
 
 
 def choose_resources(

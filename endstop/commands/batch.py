@@ -36,19 +36,7 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
     rows = InputFile(Path(file), task.columns, settings.encoding)
     total = _survey(rows, task)
     output = JobOutput(Path(output_file), task, total)
-    if not (settings.url or "model" in settings.model_fields_set):
-        settings = settings.model_copy(update={"model": output.earlier_model() or settings.model})
-    if settings.show_schema is None and output.began_without_notes():
-        settings = settings.model_copy(update={"show_schema": False})
-        if isinstance(task, Extraction):
-            task.request.fields["structured_outputs"].setdefault("show_schema", False)
-    source: str | list[str] | None = settings.source
-    if isinstance(task, Extraction) and task.request.quotes and source is None:
-        if output.began_quoting_the_prompt():
-            request = dataclasses.replace(task.request, source=task.request.prompt)
-            task = dataclasses.replace(task, request=request)
-        else:
-            source = task.request.columns
+    task, settings, source = _as_begun(output.earlier_manifest(), task, settings)
     with ExitStack() as stack:
         runner = stack.enter_context(asyncio.Runner())
         remote, model = None, settings.model
@@ -76,6 +64,30 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
             with _progress(output, total) as write:
                 _run(rows, task, output, write, remote, runner, settings)
         log.info("%s", _summary(output, total))
+
+
+def _as_begun(
+    manifest: dict[str, Any], task: Task, settings: BatchSettings
+) -> tuple[Task, BatchSettings, str | list[str] | None]:
+    """Gives a resumed job the defaults that it began with, which a later release may change.
+
+    The last result is the source of quotes, as the manifest records it.
+    """
+    match manifest.get("model"):
+        case [str(name), *_] if not (settings.url or "model" in settings.model_fields_set):
+            settings = settings.model_copy(update={"model": name})
+    match manifest.get("prompt"):
+        case [_, _, _, False] if settings.show_schema is None:
+            settings = settings.model_copy(update={"show_schema": False})
+            if isinstance(task, Extraction):
+                task.request.fields["structured_outputs"].setdefault("show_schema", False)
+    if not (isinstance(task, Extraction) and task.request.quotes and settings.source is None):
+        return task, settings, settings.source
+    match manifest.get("prompt"):
+        case [_, _, None, *_]:  # The job's spans are in the whole prompt, and not in its cells.
+            request = dataclasses.replace(task.request, source=task.request.prompt)
+            return dataclasses.replace(task, request=request), settings, None
+    return task, settings, task.request.columns
 
 
 def _run(

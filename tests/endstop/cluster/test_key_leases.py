@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
+from endstop.cluster import key_leases
 from endstop.cluster.key_leases import LEASE_SECONDS, Leases
 
 
-def test_a_place_comes_back_when_it_is_returned_or_its_gateway_stops_renewing():
+def test_a_place_comes_back_when_it_is_returned_or_its_gateway_stops_renewing(monkeypatch):
     now = [0.0]
-    leases = Leases(lambda: now[0])
+    monkeypatch.setattr(key_leases, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    leases = Leases()
     assert [leases.take("ann", each, 2) for each in "abc"] == [True, True, False]
     assert leases.take("bob", "d", 2)
     leases.give_back("ann", "a")
