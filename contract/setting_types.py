@@ -28,7 +28,7 @@ class Section(StrEnum):
     STORE = "Stored responses"
 
 
-class Limits:
+class InRange:
     """Bounds a number, with the keywords of Pydantic's `Field`, such as `gt` and `le`."""
 
     def __init__(self, **limits: float) -> None:
@@ -38,7 +38,7 @@ class Limits:
         return schema_of(kind) | self._limits
 
 
-class OneOf:
+class LimitedTo:
     """Limits an optional string to these names."""
 
     def __init__(self, *names: str) -> None:
@@ -48,7 +48,7 @@ class OneOf:
         return {"type": "nullable", "schema": {"type": "literal", "expected": self._names}}
 
 
-class Parsed:
+class ParsedBy:
     """Converts what the user gave before its type is checked, as Pydantic's `BeforeValidator`."""
 
     def __init__(self, parse: Callable[[Any], Any]) -> None:
@@ -58,8 +58,8 @@ class Parsed:
         return {"type": "function-before", "function": self._function, "schema": schema_of(kind)}
 
 
-def synonyms(names: Mapping[str, str | None]) -> Parsed:
-    return Parsed(lambda value: names.get(str(value), value))
+def synonyms(names: Mapping[str, str | None]) -> ParsedBy:
+    return ParsedBy(lambda value: names.get(str(value), value))
 
 
 def _parse_size(value: Any) -> Any:
@@ -72,5 +72,5 @@ def _parse_size(value: Any) -> Any:
     return round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
 
 
-Count = Annotated[int, Limits(gt=0), Parsed(_parse_size)]
-Seconds = Annotated[float, Limits(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, InRange(gt=0), ParsedBy(_parse_size)]
+Seconds = Annotated[float, InRange(gt=0, allow_inf_nan=False)]

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+from endstop.config.base import PREFIX, variable
 from endstop.config.batch_settings import BatchSettings
 from endstop.config.flags import Parser
-from endstop.config.reading import CONFIG, Reading, read_settings
-from endstop.config.setting_kinds import PREFIX, variable
+from endstop.config.reading import CONFIG, LoadedSettings, read_settings
 from endstop.config.settings import CheckSettings, ListenerSettings, ServeSettings, SidecarSettings
 from endstop.config.vllm_flags import FLAGS, STRUCTURED_OUTPUTS
 from endstop.contract.errors import EndstopError, StartupError, Unservable
@@ -138,7 +138,7 @@ def _check(given: dict[str, Any]) -> None:
         sys.exit(1)
 
 
-def _started(reading: Reading[L]) -> L:
+def _started(reading: LoadedSettings[L]) -> L:
     """Starts the log, with what there is to say of the settings."""
     start_logging(reading.settings.log_format)
     _warn_of_misspelt_variables()

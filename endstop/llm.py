@@ -62,12 +62,12 @@ class LLM:
             grammars = start_grammars(given, opened)
             stack.callback(lambda: self._wait(grammars.aclose()))
             engine = start_engine(given, opened, grammars, own_process=False)
-            stack.callback(lambda: self._wait(_let_others_end()))
+            stack.callback(lambda: self._wait(_wait_for_other_tasks()))
             stack.callback(engine.close)
             self._pipeline = make_pipeline(given, opened, engine.max_model_len, engine, grammars)
             # Enough to keep the batch full, and never so many that the queue refuses one.
-            self._at_once = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
-            self._slots = asyncio.Semaphore(self._at_once)
+            self._concurrency = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
+            self._semaphore = asyncio.Semaphore(self._concurrency)
             self._resources = stack.pop_all()
 
     @overload
@@ -144,10 +144,10 @@ class LLM:
         fields = fields | {"response_format": _response_format(fields.get("response_format"))}
         pipeline, results = self._pipeline, dict[int, Result | EndstopError]()
 
-        async def work(turns: Iterator[tuple[int, dict[str, Any]]], bar: "tqdm[Any]") -> None:
-            for index, request in turns:
+        async def work(pending: Iterator[tuple[int, dict[str, Any]]], bar: "tqdm[Any]") -> None:
+            for index, request in pending:
                 try:
-                    async with self._slots:
+                    async with self._semaphore:
                         reply = await prepare(pipeline, parse_body(kind, _plain(fields | request)))
                         results[index] = cast(Result, await reply.whole())
                 except EndstopError as error:
@@ -157,11 +157,11 @@ class LLM:
                 bar.update()
 
         async def run_all(bar: "tqdm[Any]") -> None:
-            turns = enumerate(requests)
+            pending = enumerate(requests)
             try:
                 async with asyncio.TaskGroup() as group:
-                    for _ in range(min(self._at_once, len(requests))):
-                        group.create_task(work(turns, bar))
+                    for _ in range(min(self._concurrency, len(requests))):
+                        group.create_task(work(pending, bar))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
@@ -182,7 +182,7 @@ class LLM:
             future.cancel()  # after Ctrl-C
 
 
-async def _let_others_end() -> None:
+async def _wait_for_other_tasks() -> None:
     """Wait for other threads' requests to fail. If the loop stopped first, they would hang."""
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 

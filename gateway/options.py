@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from endstop.contract.constraint import DEFAULT_WHITESPACE, Backend
 from endstop.contract.request import Sampling
-from endstop.contract.setting_types import Count, Limits, Seconds, Section, synonyms
+from endstop.contract.setting_types import Count, InRange, Seconds, Section, synonyms
 from endstop.gateway.option_types import FromJson, Hosts, Key, Keys, NamedKeys, Origins, RootPath
 
 OnLength = Literal["close", "truncate", "close_as_stop"]
@@ -66,7 +66,7 @@ class GatewayOptions:
     """The library that enforces constraints."""
     on_length: Annotated[OnLength, Section.REQUESTS] = "truncate"
     """What happens by default to JSON that doesn't fit in `max_tokens`."""
-    max_redraws: Annotated[int, Limits(ge=0), Section.REQUESTS] = 4
+    max_redraws: Annotated[int, InRange(ge=0), Section.REQUESTS] = 4
     """How often a reply that fails the final check is retried before the request gets a 422."""
 
     store_responses: Annotated[bool, Section.STORE] = False
@@ -104,5 +104,5 @@ class GatewayOptions:
     """The largest `n`."""
     max_choices: Annotated[Count, Section.REQUESTS] = 1024
     """The most choices in one request, which is its number of prompts times `n`."""
-    max_logprobs: Annotated[int, Limits(ge=0), Section.REQUESTS] = 20
+    max_logprobs: Annotated[int, InRange(ge=0), Section.REQUESTS] = 20
     """The most top logprobs that a request may ask for at each token."""

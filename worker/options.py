@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from endstop.contract.setting_types import Count, Limits, OneOf, Parsed, Seconds, Section, synonyms
+from endstop.contract.setting_types import (
+    Count,
+    InRange,
+    LimitedTo,
+    ParsedBy,
+    Seconds,
+    Section,
+    synonyms,
+)
 
 ConfigFormat = Literal["auto", "hf", "mistral"]
 LoadFormat = Literal["auto", "hf", "safetensors", "mistral", "dummy"]
@@ -13,7 +21,7 @@ DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
 # A CPU is compute-bound from 32 tokens on, so a larger batch gains nothing and only stalls streams.
 DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 256, "cuda": 4096}
 
-_QUANTIZATIONS = OneOf(
+_QUANTIZATIONS = LimitedTo(
     "int4", "int8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq",
     "moe_wna16", "compressed-tensors", "fp8", "mxfp4", "gpt_oss_mxfp4",
 )  # fmt: skip
@@ -46,7 +54,7 @@ class WorkerOptions:
     """The most tokens in one step. A longer prompt is prefilled in chunks."""
     max_queue: Annotated[Count, Section.ENGINE] = 1024
     """The most requests that may wait. Any more get a 429."""
-    gpu_memory_utilization: Annotated[float, Limits(gt=0, le=1), Section.ENGINE] = 0.9
+    gpu_memory_utilization: Annotated[float, InRange(gt=0, le=1), Section.ENGINE] = 0.9
     """The share of a GPU's memory to use."""
     kv_cache_memory_bytes: Annotated[Count | None, Section.ENGINE] = None
     """The size of the KV cache. By default it depends on how much memory is free."""
@@ -56,7 +64,9 @@ class WorkerOptions:
     """Use speculative decoding, which needs no draft model. Replies are the same without it."""
     enforce_eager: Annotated[bool, Section.ENGINE] = False
     """Run without CUDA graphs."""
-    quantization: Annotated[str | None, _QUANTIZATIONS, Parsed(_method_name), Section.ENGINE] = None
+    quantization: Annotated[str | None, _QUANTIZATIONS, ParsedBy(_method_name), Section.ENGINE] = (
+        None
+    )
     """`int4` or `int8` quantises a 16-bit checkpoint. Any other must be the checkpoint's own."""
     config_format: Annotated[ConfigFormat, Section.MODEL] = "auto"
     """`hf` reads config.json, and `mistral` reads params.json. `auto` tries them in that order."""

@@ -48,12 +48,12 @@ class JobOutput:
 
     def earlier_manifest(self) -> dict[str, Any]:
         """Returns the manifest of the job to resume, or an empty one if the job is new."""
-        with self._saving():
+        with self._reporting_os_errors():
             return self._read_manifest() if self._has_lines() and self._manifest.exists() else {}
 
     def open(self, job: Mapping[str, Any], retry_failed: bool) -> Self:
         """Start, or resume if `job` is what the manifest says."""
-        with self._saving(), ExitStack() as files:
+        with self._reporting_os_errors(), ExitStack() as files:
             resumes = self._has_lines()
             if resumes and not self._manifest.exists():
                 raise StartupError(f"{self.path} exists, with no {self._manifest.name} beside it.")
@@ -76,12 +76,12 @@ class JobOutput:
     def write(self, line: Line) -> None:
         """A row that was computed twice, as after the loss of a worker, is written once."""
         if (row := self._task.row_of(line)) not in self.done:
-            with self._saving():
+            with self._reporting_os_errors():
                 _write(self._file, _encoded(line))
             self._count(row, line)
 
     def close(self) -> None:
-        with self._saving(), self._files:
+        with self._reporting_os_errors(), self._files:
             os.fsync(self._file)
 
     def _count(self, row: int, line: Line) -> None:
@@ -113,7 +113,7 @@ class JobOutput:
 
     def _resume(self, retry_failed: bool) -> None:
         def kept() -> Iterator[tuple[int, Line, bool]]:
-            for row, line in self._earlier():
+            for row, line in self._read_earlier_lines():
                 if not (retry_failed and line.get("error")):
                     yield row, (revised := self._task.revised(line)), revised != line
                 else:
@@ -127,7 +127,7 @@ class JobOutput:
         if is_stale:
             self._replace(line for _, line, _ in kept() if line)
 
-    def _earlier(self) -> Iterator[tuple[int, Line]]:
+    def _read_earlier_lines(self) -> Iterator[tuple[int, Line]]:
         """Mends the last line, if it is half written or an editor took its newline."""
         with self.path.open("r+b") as file:
             for number, data in enumerate(iter(file.readline, b""), 1):
@@ -149,19 +149,19 @@ class JobOutput:
                 yield row, line
 
     def _replace(self, lines: Iterable[Line]) -> None:
-        draft = self.path.with_name(f"{self.path.name}.new")
+        temporary = self.path.with_name(f"{self.path.name}.new")
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.writelines(map(_encoded, lines))
                 file.flush()
                 os.fsync(file.fileno())
-            draft.chmod(self.path.stat().st_mode)
-            draft.replace(self.path)
+            temporary.chmod(self.path.stat().st_mode)
+            temporary.replace(self.path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     @contextmanager
-    def _saving(self) -> Iterator[None]:
+    def _reporting_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -15,7 +15,7 @@ from endstop.batch.tasks import Answer
 from endstop.contract.errors import EndstopError, StartupError, Unavailable
 
 DEFAULT_CONCURRENCY = 64
-PATIENCE_SECONDS = 20
+DOWNTIME_SECONDS = 20
 """How long a server may stay silent, or not ready, before the job stops."""
 _ATTEMPTS = 3
 _PAUSE_SECONDS = 1
@@ -42,7 +42,7 @@ class RemoteModel:
 
     async def ask_once(self, route: str, body: dict[str, Any] | None = None) -> Answer:
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(DOWNTIME_SECONDS):
                 return await self._send(route, body)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise StartupError(f"{self._name} doesn't answer. {error}") from None
@@ -66,16 +66,16 @@ class RemoteModel:
     async def watch(self) -> None:
         """Raises once the server is gone."""
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS) as patience:
+            async with asyncio.timeout(DOWNTIME_SECONDS) as deadline:
                 while True:
                     with suppress(aiohttp.ClientError):
                         if (await self._send("/ready", None)).status < 500:
                             self._answered.set()
                             now = asyncio.get_running_loop().time()
-                            patience.reschedule(now + PATIENCE_SECONDS)
+                            deadline.reschedule(now + DOWNTIME_SECONDS)
                     await asyncio.sleep(_PAUSE_SECONDS)
         except TimeoutError:
-            raise Unavailable(f"{self._name} has been down for {PATIENCE_SECONDS} s.") from None
+            raise Unavailable(f"{self._name} has been down for {DOWNTIME_SECONDS} s.") from None
 
     async def aclose(self) -> None:
         await self._session.close()

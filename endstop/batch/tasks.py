@@ -120,10 +120,10 @@ class Extraction:
         """Recomputes `review`, since an earlier run may have had another --review-below."""
         if "output" not in line:
             return line
-        doubted = [each["pointer"] for each in line.get("fields", ()) if self._is_doubted(each)]
-        return line | {"review": list(dict.fromkeys([*line.get("closed_fields", ()), *doubted]))}
+        flagged = [each["pointer"] for each in line.get("fields", ()) if self._needs_review(each)]
+        return line | {"review": list(dict.fromkeys([*line.get("closed_fields", ()), *flagged]))}
 
-    def _is_doubted(self, field: dict[str, Any]) -> bool:
+    def _needs_review(self, field: dict[str, Any]) -> bool:
         # A sidecar has no confidences.
         is_low = field["confidence"] is not None and field["confidence"] < self.review_below
         return is_low or "overruled" in field

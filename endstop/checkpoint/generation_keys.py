@@ -45,7 +45,7 @@ NOT_APPLIED: dict[str, tuple[Any, ...]] = {
 }
 """Each key that can change a reply, with the values besides null at which it changes none."""
 
-NO_BEARING = frozenset({
+IRRELEVANT = frozenset({
     # The file itself
     "_commit_hash", "_from_model_config", "transformers_version",
     # Inputs that the tokenizer and the batch give here
@@ -69,7 +69,7 @@ def ignored_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in values.items()
-        if key not in NO_BEARING and value not in (None, *NOT_APPLIED.get(key, ()))
+        if key not in IRRELEVANT and value not in (None, *NOT_APPLIED.get(key, ()))
     }
 
 

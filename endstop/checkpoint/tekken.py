@@ -22,7 +22,7 @@ _CONTROL_TOKENS = 1000
 _MISTRALS = ("mistral", "ministral", "mixtral", "pixtral", "voxtral")
 
 
-def mend_tekken_split(tokenizer: Any, model_type: str | None) -> None:
+def fix_tekken_regex(tokenizer: Any, model_type: str | None) -> None:
     """Another family may have been trained with the file as it is, so its file is left alone."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or (model_type and not model_type.startswith(_MISTRALS)):

@@ -120,7 +120,7 @@ def _load_transformers(
 ) -> ModelTokenizer:
     from transformers import AutoTokenizer
 
-    from endstop.checkpoint.tekken import mend_tekken_split
+    from endstop.checkpoint.tekken import fix_tekken_regex
 
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(
@@ -128,7 +128,7 @@ def _load_transformers(
             trust_remote_code=trust_remote_code,
             # Left to choose, it would hand a folder that has a tekken.json to mistral-common.
             mistral_format=False,
-            # Left out, it would warn of what `mend_tekken_split` sees to.
+            # Left out, it would warn of what `fix_tekken_regex` sees to.
             fix_mistral_regex=False,
         )
     except Exception as error:
@@ -141,7 +141,7 @@ def _load_transformers(
     # With no files to read, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise StartupError(f"{model.name} has no tokenizer. Name one with --tokenizer.")
-    mend_tekken_split(tokenizer, model_type)
+    fix_tekken_regex(tokenizer, model_type)
     if not (override or tokenizer.chat_template):
         # A multimodal model may keep it with its processor, where no tokenizer looks.
         tokenizer.chat_template = model.read_json("chat_template.json").get("chat_template")

@@ -57,7 +57,7 @@ class AggregatorReplica:
         return self._aggregator.render(reader)
 
 
-async def ask_ledger(method: Any, *arguments: Any) -> Any:
+async def call_aggregator(method: Any, *arguments: Any) -> Any:
     answer = contextvars.Context().run(method.remote, *arguments)
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
@@ -78,7 +78,7 @@ class Reporter:
 
     async def call(self, method: Any, *arguments: Any) -> Any:
         """Call one of the aggregator's methods with a fresh report."""
-        return await ask_ledger(method, self._name, self._read(), *arguments)
+        return await call_aggregator(method, self._name, self._read(), *arguments)
 
     async def aclose(self) -> None:
         self._task.cancel()

@@ -6,7 +6,7 @@ from ray import serve
 
 from endstop.cluster.aggregator_replica import AggregatorReplica
 from endstop.cluster.gateway_replica import Gateway
-from endstop.cluster.local_ray import QUICK_PATH
+from endstop.cluster.local_ray import FAST_PATH_ENV
 from endstop.cluster.resources import WorkerResources, has_room_for
 from endstop.cluster.routing.router import WorkerRouter
 from endstop.cluster.worker_replica import Worker
@@ -14,7 +14,7 @@ from endstop.config.settings import ServeSettings
 
 HEALTH_CHECK_SECONDS = 2
 """Three failures in a row replace a replica."""
-SPARE_SLOTS = 4096
+REQUEST_HEADROOM = 4096
 """Added to Serve's limits, so that excess requests reach a replica and get our own refusal."""
 
 
@@ -30,7 +30,7 @@ def application(
             ray_actor_options={
                 "num_cpus": cores,
                 "num_gpus": gpus,
-                "runtime_env": {"env_vars": QUICK_PATH},
+                "runtime_env": {"env_vars": FAST_PATH_ENV},
             },
             health_check_period_s=HEALTH_CHECK_SECONDS,
             graceful_shutdown_timeout_s=settings.shutdown_timeout + 1,
@@ -39,9 +39,9 @@ def application(
             **options,
         )
 
-    aggregator = deployment(AggregatorReplica, "Ledger", max_ongoing_requests=SPARE_SLOTS).bind(
-        settings
-    )
+    aggregator = deployment(
+        AggregatorReplica, "Ledger", max_ongoing_requests=REQUEST_HEADROOM
+    ).bind(settings)
     workers = deployment(
         worker,
         "Worker",
@@ -49,7 +49,7 @@ def application(
         gpus=int(resources.device == "cuda"),
         # Serve counts each prompt of a request. The engine counts them as one.
         max_ongoing_requests=(sequences + settings.worker.max_queue) * settings.gateway.max_choices
-        + SPARE_SLOTS,
+        + REQUEST_HEADROOM,
         # Serve copies the module named here into every gateway. Naming this one, which only
         # imports the class, leaves the gateway with one WorkerRouter and not two.
         request_router_config={"request_router_class": f"{__name__}:{WorkerRouter.__name__}"},
@@ -62,21 +62,21 @@ def application(
         "Gateway",
         num_replicas=settings.gateways,
         max_surge_percent=100,
-        max_ongoing_requests=settings.gateway.max_concurrent_requests + SPARE_SLOTS,
+        max_ongoing_requests=settings.gateway.max_concurrent_requests + REQUEST_HEADROOM,
         # A proxy queues only while it has no gateway, or the gateways can't refuse fast enough.
-        max_queued_requests=SPARE_SLOTS,
+        max_queued_requests=REQUEST_HEADROOM,
         backpressure_config={"status_code": 429, "retry_after_s": 1},
     ).bind(settings, workers, aggregator)
     return gateways
 
 
 def _scaling(settings: ServeSettings, sequences: int) -> dict[str, Any]:
-    if settings.most_replicas == settings.replicas:
+    if settings.replica_limit == settings.replicas:
         return {"num_replicas": settings.replicas}
     return {
         "autoscaling_config": {
             "min_replicas": settings.replicas,
-            "max_replicas": settings.most_replicas,
+            "max_replicas": settings.replica_limit,
             "target_ongoing_requests": settings.target_ongoing_requests or max(sequences // 2, 1),
         }
     }

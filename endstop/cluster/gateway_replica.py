@@ -10,7 +10,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from endstop.cluster.aggregator_replica import Reporter, ask_ledger
+from endstop.cluster.aggregator_replica import Reporter, call_aggregator
 from endstop.cluster.key_leases import LeasedShares
 from endstop.cluster.replica import start_replica
 from endstop.cluster.routing.gateway_models import GatewayModels
@@ -51,7 +51,7 @@ class Gateway:
             for index, route in enumerate(first.routes)
         ]
         limit = settings.gateway.max_requests_per_key
-        shares = LeasedShares(limit, partial(ask_ledger, aggregator.leases)) if limit else None
+        shares = LeasedShares(limit, partial(call_aggregator, aggregator.leases)) if limit else None
         # Serve's own options say where the proxies listen, whatever our settings say.
         client: Any = await asyncio.to_thread(_get_global_client)
         options = replace(first.pipeline.options, host=client.http_config.host or "")

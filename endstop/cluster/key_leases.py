@@ -35,7 +35,7 @@ class Leases:
         for lease in shares.keys() - self._returned.keys():
             self._held[shares[lease]][lease] = time.monotonic() + LEASE_SECONDS
 
-    def give_back(self, share: str, lease: str) -> None:
+    def release(self, share: str, lease: str) -> None:
         self._held[share].pop(lease, None)
         self._returned[lease] = now = time.monotonic()
         while self._returned[oldest := next(iter(self._returned))] < now - LEASE_SECONDS:
@@ -54,7 +54,7 @@ class LeasedShares(KeyShares):
 
     async def take(self, share: str, held: ExitStack) -> None:
         await super().take(share, held)
-        held.callback(self._give_back, share, lease := secrets.token_hex(8))
+        held.callback(self._release, share, lease := secrets.token_hex(8))
         with suppress(Unavailable):
             if not await self._call("take", share, lease, self.limit):
                 # The caller's last request may have ended, with word of that still on its way.
@@ -63,9 +63,9 @@ class LeasedShares(KeyShares):
                     raise self.refusal()
         self._leases[lease] = share
 
-    def _give_back(self, share: str, lease: str) -> None:
+    def _release(self, share: str, lease: str) -> None:
         self._leases.pop(lease, None)
-        self._tasks.add(task := asyncio.create_task(self._tell("give_back", share, lease)))
+        self._tasks.add(task := asyncio.create_task(self._tell("release", share, lease)))
         task.add_done_callback(self._tasks.discard)
 
     async def _keep_renewing(self) -> None:

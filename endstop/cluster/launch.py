@@ -19,13 +19,13 @@ from endstop.checkpoint.adapters import find_adapters
 from endstop.checkpoint.hub import first_line
 from endstop.cluster import require_ray
 from endstop.cluster.local_ray import (
-    PLAIN_LOGS,
-    QUICK_PATH,
+    FAST_PATH_ENV,
+    PLAIN_LOGS_ENV,
     init,
     keep_log_json,
     local_ray,
-    local_ray_lives,
-    set_defaults,
+    local_ray_is_alive,
+    set_env_defaults,
 )
 from endstop.cluster.resources import (
     WorkerResources,
@@ -66,8 +66,8 @@ def serve_on_ray(settings: ServeSettings) -> None:
         check_certificate(settings)
         check_reachable(settings.ray_address)
         model = open_model(settings)
-        stop = _Stop()
-        runtime_env = {"env_vars": QUICK_PATH | PLAIN_LOGS}
+        stop = _SignalCounter()
+        runtime_env = {"env_vars": FAST_PATH_ENV | PLAIN_LOGS_ENV}
         with joined_ray(settings.ray_address, runtime_env=runtime_env), _owning_application():
             app = _application(settings, resources_on_cluster(settings))
             _run(app, settings, model, stop, lambda: True)
@@ -83,9 +83,9 @@ def serve_locally(settings: ServeSettings, build: _Build) -> None:
         host, port = listener.getsockname()[:2]
     settings = settings.model_copy(update={"host": host, "port": port})
     log.info("Starting Ray")
-    stop = _Stop()
-    with local_ray(resources.cores * settings.most_replicas):
-        _run(build(settings, resources), settings, model, stop, local_ray_lives)
+    stop = _SignalCounter()
+    with local_ray(resources.cores * settings.replica_limit):
+        _run(build(settings, resources), settings, model, stop, local_ray_is_alive)
 
 
 def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSettings:
@@ -101,7 +101,7 @@ def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSett
     return settings.model_copy(update=found)
 
 
-class _Stop:
+class _SignalCounter:
     """Counts signals. Raising an exception during Ray's start would leave processes behind."""
 
     def __init__(self) -> None:
@@ -131,7 +131,7 @@ def check_reachable(address: str) -> None:
 
 @contextmanager
 def joined_ray(address: str, **options: Any) -> Iterator[None]:
-    set_defaults(PLAIN_LOGS)
+    set_env_defaults(PLAIN_LOGS_ENV)
     import ray
 
     try:
@@ -162,8 +162,8 @@ def _run(
     app: Any,
     settings: ServeSettings,
     model: ModelAssets,
-    stop: _Stop,
-    ray_lives: Callable[[], bool],
+    stop: _SignalCounter,
+    ray_is_alive: Callable[[], bool],
 ) -> None:
     from ray import serve
     from ray.serve.context import _get_global_client
@@ -202,13 +202,13 @@ def _run(
     announce(address, port, settings, model.can_chat)
 
     while not stop.signals:
-        if not ray_lives():
+        if not ray_is_alive():
             raise StartupError("Ray has stopped. Its logs are in /tmp/ray/session_latest/logs.")
         time.sleep(0.25)
     _drain(gateways, settings.shutdown_timeout, stop)
 
 
-def _wait_until_running(stop: _Stop) -> bool:
+def _wait_until_running(stop: _SignalCounter) -> bool:
     """A replica that fails would fail again, so the first failure ends the start."""
     from ray import serve
 
@@ -234,7 +234,7 @@ def cause_in(report: str) -> str:
     return re.sub(r"^endstop\.contract\.errors\.\w+: ", "", report.strip().rpartition("\n")[2])
 
 
-def _drain(gateways: Any, grace: int, stop: _Stop) -> None:
+def _drain(gateways: Any, grace: int, stop: _SignalCounter) -> None:
     """A second signal ends the wait."""
     from ray.serve.exceptions import RayServeException
 

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import psutil
 
-QUICK_PATH = {
+FAST_PATH_ENV = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
@@ -20,7 +20,7 @@ QUICK_PATH = {
 }
 """Set in replicas and the proxy on any cluster, to avoid thread hops and the object store."""
 
-PLAIN_LOGS = {
+PLAIN_LOGS_ENV = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_SERVE_LOG_TO_STDERR": "0",
@@ -29,14 +29,14 @@ PLAIN_LOGS = {
 }
 """The command prints our replicas' lines as they were written. Serve's own stay in its files."""
 
-_CONFINED = {
+_LOOPBACK_ENV = {
     # Despite its name, this makes Ray take 127.0.0.1 on Linux too, and not probe for an address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
 }
 # An idle Ray polls for things that matter only between machines, on the cores that run the model.
-_QUIET = {
+_LOW_IDLE_ENV = {
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -52,10 +52,10 @@ _QUIET = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
 }
 _OBJECT_STORE_BYTES = 2**28
-_VITAL = ("gcs_server", "raylet")
+_ESSENTIAL_PROCESSES = ("gcs_server", "raylet")
 
 
-def set_defaults(variables: dict[str, str]) -> None:
+def set_env_defaults(variables: dict[str, str]) -> None:
     """Ray reads its variables as it is imported."""
     os.environ.update(variables | dict(os.environ))
 
@@ -63,9 +63,11 @@ def set_defaults(variables: dict[str, str]) -> None:
 @contextmanager
 def local_ray(cores: int) -> Iterator[str]:
     """Gives Ray's address. Ray must not have been imported yet."""
-    os.environ.update(_CONFINED)
+    os.environ.update(_LOOPBACK_ENV)
     # With no token, Ray would make one in the user's home.
-    set_defaults(QUICK_PATH | PLAIN_LOGS | _QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+    set_env_defaults(
+        FAST_PATH_ENV | PLAIN_LOGS_ENV | _LOW_IDLE_ENV | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    )
     import ray
     from ray._private import node, utils
 
@@ -134,8 +136,8 @@ def confine_replica() -> None:
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
-def local_ray_lives() -> bool:
+def local_ray_is_alive() -> bool:
     import ray
 
     node: Any = ray._private.worker._global_node
-    return all(node.all_processes[name][0].process.poll() is None for name in _VITAL)
+    return all(node.all_processes[name][0].process.poll() is None for name in _ESSENTIAL_PROCESSES)

@@ -142,7 +142,7 @@ class BatchReplica:
     def __init__(self, settings: ServeSettings, make: RequestMaker, in_flight: int) -> None:
         self._make = make
         self._model = LocalModel(settings, in_flight)
-        self._slots = asyncio.Semaphore(self._model.concurrency)
+        self._semaphore = asyncio.Semaphore(self._model.concurrency)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         print(f"A model is ready in process {os.getpid()}", flush=True)
@@ -153,7 +153,7 @@ class BatchReplica:
         return _block([(row, answer.result()) for row, answer in zip(rows, answers, strict=True)])
 
     async def _answer(self, row: InputRow) -> Answer:
-        async with self._slots:
+        async with self._semaphore:
             return await answer_row(row, self._make, self._model)
 
 

@@ -9,7 +9,7 @@ from endstop.cluster.local_ray import confine_replica
 from endstop.config.settings import ServeSettings
 from endstop.gateway.metrics.tracing import start_tracing
 from endstop.server.logs import start_logging
-from endstop.server.memory import keep_trimming
+from endstop.server.memory import start_trimming
 
 
 def start_replica(settings: ServeSettings) -> str:
@@ -18,5 +18,5 @@ def start_replica(settings: ServeSettings) -> str:
     with redirect_stderr(sys.__stderr__):  # Serve may have put its own log in the way
         start_logging(settings.log_format)
     start_tracing(settings.otlp_traces_endpoint)
-    keep_trimming()
+    start_trimming()
     return str(serve.get_replica_context().replica_id.unique_id)

@@ -31,7 +31,7 @@ def choose_resources(
     fitting = (
         share
         for share in range(max(node_cores, default=0), 0, -1)
-        if sum(cores // share for cores in node_cores) >= settings.most_replicas
+        if sum(cores // share for cores in node_cores) >= settings.replica_limit
     )
     return WorkerResources("cpu", settings.worker.cpu_threads or next(fitting, 1))
 

@@ -20,7 +20,7 @@ from endstop.batch.running import BatchModel, interruptible, run_rows
 from endstop.batch.tasks import Extraction, Line, OpenAIBatch, Task
 from endstop.commands.batch_task import read_task
 from endstop.commands.check_report import warnings_as_text
-from endstop.commands.schema_file import blaming, read_class, read_schema_file
+from endstop.commands.schema_file import naming_in_errors, read_class, read_schema_file
 from endstop.config.batch_settings import BatchSettings
 from endstop.contract.constraint import Constraint
 from endstop.contract.errors import EndstopError, StartupError
@@ -34,7 +34,7 @@ _RESUME = "The same command goes on from here."
 def batch(file: str, schema: str | None, output_file: str, settings: BatchSettings) -> None:
     task, constraint = read_task(schema, settings)
     rows = InputFile(Path(file), task.columns, settings.encoding)
-    total = _survey(rows, task)
+    total = _count_rows(rows, task)
     output = JobOutput(Path(output_file), task, total)
     task, settings, source = _as_begun(output.earlier_manifest(), task, settings)
     with ExitStack() as stack:
@@ -55,7 +55,7 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
             if before:
                 log.info("Resuming, with %d of %d rows done", before, total)
             if schema and constraint and isinstance(task, Extraction):
-                with blaming(schema):
+                with naming_in_errors(schema):
                     report = runner.run(_report(task, constraint, remote, settings))
                 if is_class:
                     report["warnings"] = [w for w in report["warnings"] if w["code"] != MAY_REFUSE]
@@ -124,7 +124,7 @@ def _run(
         runner.run(local.aclose())
 
 
-def _survey(rows: InputFile, task: Task) -> int:
+def _count_rows(rows: InputFile, task: Task) -> int:
     """Reads the whole input once, so that what is wrong with it shows before a model loads."""
     total, faults, first = 0, 0, None
     try:

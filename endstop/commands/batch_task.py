@@ -6,9 +6,14 @@ from pydantic import ValidationError
 
 from endstop.batch import exact_numbers
 from endstop.batch.tasks import Extraction, OpenAIBatch, RowPrompt, RowTemplate
-from endstop.commands.schema_file import blaming, constraint_in, read_class, read_constraint_fields
+from endstop.commands.schema_file import (
+    constraint_in,
+    naming_in_errors,
+    read_class,
+    read_constraint_fields,
+)
+from endstop.config.base import flag
 from endstop.config.batch_settings import BatchSettings, RowSettings
-from endstop.config.setting_kinds import flag
 from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.protocol.parsing import parse_body
@@ -29,7 +34,7 @@ def read_task(
         raise StartupError(f"{flag(given[0] if given else 'schema')} needs --schema and --prompt.")
     if not (prompt := RowTemplate(settings.prompt)).columns:
         raise StartupError("--prompt names no column. Put one in braces, as in {text}.")
-    with blaming(schema):
+    with naming_in_errors(schema):
         fields, adapter = read_constraint_fields(schema), read_class(schema)
         constraint = constraint_in(fields, settings)
 
@@ -43,7 +48,7 @@ def read_task(
         return exact_numbers.loads(text) if isinstance(constraint.shape, JsonSchema) else text
 
     source = None if settings.source is None else RowTemplate(settings.source)
-    with blaming("--request"):
+    with naming_in_errors("--request"):
         fields = _request_fields(fields, settings)
     quotes = QUOTE in str(constraint.shape) and "source" not in fields["structured_outputs"]
     request = RowPrompt(prompt, source, settings.system, fields, quotes)

@@ -11,8 +11,13 @@ from endstop.checkpoint.generation_config import read_generation_defaults
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.checkpoint.tokenizers import load_tokenizer
 from endstop.class_schemas import unstated_limits
-from endstop.commands.schema_file import blaming, read_class, read_example_file, read_schema_file
-from endstop.config.setting_kinds import Settings
+from endstop.commands.schema_file import (
+    naming_in_errors,
+    read_class,
+    read_example_file,
+    read_schema_file,
+)
+from endstop.config.base import Settings
 from endstop.config.settings import CheckSettings
 from endstop.contract.constraint import Constraint
 from endstop.contract.vocabulary import Vocabulary
@@ -23,13 +28,13 @@ from endstop.grammar_cache.schema.advice import MAY_REFUSE
 def check(file: str, settings: CheckSettings, example_files: Sequence[str] = ()) -> dict[str, Any]:
     """The report of `POST /v1/grammars`. Each example also has its file, and a fault its line."""
     check_whitespace_setting(settings)
-    with blaming(file):
+    with naming_in_errors(file):
         constraint = read_schema_file(file, settings)
     examples = []
     for name in example_files:
-        with blaming(name):
+        with naming_in_errors(name):
             examples.append(read_example_file(name, constraint))
-    with blaming(file):
+    with naming_in_errors(file):
         report = asyncio.run(report_on(constraint, examples, _vocabulary(settings), settings))
     if adapter := read_class(file):
         # The class itself answers what the schema's warnings can only suspect.

@@ -4,7 +4,7 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
-from endstop.config.setting_kinds import flag
+from endstop.config.base import flag
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.metrics.families import Metrics
@@ -43,5 +43,5 @@ class _Service:
     def report(self, aggregator: "Aggregator") -> None:
         aggregator.report_worker("local", self._engine.stats())
 
-    async def cut_off(self) -> None:
+    async def abort_requests(self) -> None:
         await asyncio.to_thread(self._engine.close)

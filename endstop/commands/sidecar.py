@@ -57,7 +57,7 @@ class _Service:
         await asyncio.gather(self.pipeline.grammars.warm_up(), self._fleet.start())
         for upstream in self._fleet.upstreams:
             if isinstance(upstream.fault, Incompatible):
-                await self.cut_off()
+                await self.abort_requests()
                 await self.pipeline.grammars.aclose()
                 raise StartupError(f"Upstream {upstream.name}: {upstream.fault.message}")
 
@@ -66,5 +66,5 @@ class _Service:
             gauges = {"num_requests_running": each.busy, "upstream_up": bool(each.dialect)}
             aggregator.report_upstream(number, each.name, dict(gauges))
 
-    async def cut_off(self) -> None:
+    async def abort_requests(self) -> None:
         await self._source.aclose()

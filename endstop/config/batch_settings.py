@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, HttpUrl, model_validator
 
-from endstop.config.setting_kinds import Settings
+from endstop.config.base import Settings
 from endstop.config.settings import InferenceSettings, RaySettings, ServeSettings
 from endstop.contract.errors import StartupError
 from endstop.contract.setting_types import Count

@@ -7,8 +7,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from endstop.config.base import Settings, flag
 from endstop.config.reading import CONFIG, STRAY, vllm_flags_of
-from endstop.config.setting_kinds import Settings, flag
 from endstop.config.vllm_flags import SHORT, STRUCTURED_OUTPUTS, Arity
 from endstop.contract.errors import StartupError
 from endstop.gateway.option_types import FromJson
@@ -59,14 +59,16 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """A command's parser is called here too, with the words after the command."""
-        return super().parse_known_args(self._respelt(args) if self._switches else args, namespace)
+        return super().parse_known_args(
+            self._in_argparse_spelling(args) if self._switches else args, namespace
+        )
 
     def _add(self, group: Any, name: str, options: dict[str, Any]) -> None:
         group.add_argument(flag(name), *([SHORT[name]] if name in SHORT else []), **options)
         if options.get("action") is argparse.BooleanOptionalAction:
             self._switches.add(flag(name))
 
-    def _respelt(self, arguments: Sequence[str]) -> list[str]:
+    def _in_argparse_spelling(self, arguments: Sequence[str]) -> list[str]:
         """Turns the spellings that vLLM takes, and argparse doesn't, into ones that it does."""
         words, result = list(arguments), list[str]()
         has_model = bool(words) and not words[0].startswith("-")

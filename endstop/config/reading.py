@@ -13,8 +13,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from endstop.config import vllm_flags
+from endstop.config.base import Settings, as_switch, cause_of, flag, variable
 from endstop.config.config_file import read_config_file
-from endstop.config.setting_kinds import Settings, as_switch, cause_of, flag, variable
 from endstop.config.settings import WorkerSettings
 from endstop.config.vllm_flags import STRUCTURED_OUTPUTS, Alias, NoOpFlag
 from endstop.contract.errors import StartupError, Unservable
@@ -29,14 +29,14 @@ STRAY = "<stray>"
 """Among the given names, it marks words on a command line that belong to no flag."""
 
 # A value that these don't list is a feature that we lack, more likely than a slip.
-_FAMILIES = (
+_FEATURE_SETTINGS = (
     *("tool_call_parser", "reasoning_parser", "tokenizer_mode"),
     *("load_format", "quantization", "device"),
 )
 
 
 @dataclass(frozen=True)
-class Reading(Generic[S]):
+class LoadedSettings(Generic[S]):
     settings: S
     no_effect: tuple[str, ...]
 
@@ -66,7 +66,7 @@ def read_settings(
     given: Mapping[str, Any],
     unknown: str = "unknown flag {flag}",
     without: Collection[str] = (),
-) -> Reading[S]:
+) -> LoadedSettings[S]:
     """`unknown` words the error for a name that isn't taken. Those in `without` aren't."""
     reader = _Reader(kind, unknown, without)
     values = reader.merged({name: value for name, value in given.items() if name != STRAY})
@@ -79,7 +79,7 @@ def read_settings(
     if reader.mistakes or settings is None:
         raise StartupError("; ".join(reader.mistakes) + ".")
     no_effect += [flag(name) for name in settings.without_effect()]
-    return Reading(settings, tuple(no_effect))
+    return LoadedSettings(settings, tuple(no_effect))
 
 
 class _Reader(Generic[S]):
@@ -102,7 +102,7 @@ class _Reader(Generic[S]):
             for name in sorted(self._others)
             if (value := os.environ.get(variable(name)))
         }
-        below, above, file = self._translated(variables), self._named(given), {}
+        below, above, file = self._resolve_aliases(variables), self._named(given), {}
         if config := (below | above).get(CONFIG):
             path = str(config.value)
             file = self._named(read_config_file(path, self._json), f" in {path}")
@@ -132,7 +132,7 @@ class _Reader(Generic[S]):
         except ValidationError as invalid:
             for name, fault in {str(each["loc"][0]): each for each in invalid.errors()}.items():
                 spelling = values[name].spelling if name in values else variable(name)
-                if name in _FAMILIES:
+                if name in _FEATURE_SETTINGS:
                     only = fault.get("ctx", {}).get("expected")
                     lacked = f"{fault['input']!r:.40}, only {only}"
                     self.lacking.append(f"{spelling}: Endstop doesn't support {lacked}")
@@ -162,12 +162,12 @@ class _Reader(Generic[S]):
             elif value is not None:
                 plain = os.fspath(value) if isinstance(value, os.PathLike) else value
                 values[name] = _Given(plain, spelling)
-        return self._translated(values)
+        return self._resolve_aliases(values)
 
-    def _translated(self, values: Mapping[str, _Given]) -> dict[str, _Given]:
+    def _resolve_aliases(self, values: Mapping[str, _Given]) -> dict[str, _Given]:
         result = dict[str, _Given]()
         for pair in values.items():
-            for name, each in self._meanings(*pair):
+            for name, each in self._expand(*pair):
                 first = result.setdefault(name, each)
                 if name not in self._known:
                     self.mistakes.append(f"{each.spelling} doesn't apply here")
@@ -176,10 +176,10 @@ class _Reader(Generic[S]):
                     self.mistakes.append(f"{first.spelling} and {each.spelling} disagree")
         return result
 
-    def _meanings(self, name: str, given: _Given) -> Iterator[tuple[str, _Given]]:
+    def _expand(self, name: str, given: _Given) -> Iterator[tuple[str, _Given]]:
         value, spelling = given
         if isinstance(row := self._rows.get(name), Alias):
-            yield from self._meanings(row.name, given)
+            yield from self._expand(row.name, given)
         elif name == "backend" and ":" in str(value):
             backend, _, options = str(value).partition(":")
             yield name, _Given(backend, spelling)
@@ -200,7 +200,7 @@ class _Reader(Generic[S]):
             if not (name := names.get(key) or names.get(str(key).replace("-", "_"))):
                 self.mistakes.append(f"{spelling} has no option {key!r:.40}")
             elif value is not None and (value != "" or name == "whitespace_pattern"):
-                yield from self._meanings(name, _Given(value, f"{spelling} ({key})"))
+                yield from self._expand(name, _Given(value, f"{spelling} ({key})"))
 
 
 def _with_key(mapping: Any, path: list[str], value: Any) -> Any:

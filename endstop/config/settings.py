@@ -20,8 +20,8 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
+from endstop.config.base import Settings
 from endstop.config.lora_modules import LoraModules
-from endstop.config.setting_kinds import Settings
 from endstop.contract.constraint import DEFAULT_WHITESPACE
 from endstop.contract.errors import StartupError
 from endstop.contract.setting_types import Count, Seconds, Section
@@ -195,7 +195,7 @@ class ClusterSettings(RaySettings, section="Ray Serve"):
 
     @model_validator(mode="after")
     def _check_cluster(self) -> Self:
-        if self.most_replicas < self.replicas:
+        if self.replica_limit < self.replicas:
             raise StartupError("--max-replicas must be at least --replicas.")
         # Without Ray any value is accepted, since vLLM has a flag of this name that counts tokens.
         if self.on_ray and self.stream_interval > 10:
@@ -203,7 +203,7 @@ class ClusterSettings(RaySettings, section="Ray Serve"):
         return self
 
     @property
-    def most_replicas(self) -> int:
+    def replica_limit(self) -> int:
         return self.max_replicas or self.replicas
 
 

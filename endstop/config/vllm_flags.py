@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from endstop.config.setting_kinds import as_switch
+from endstop.config.base import as_switch
 from endstop.gateway.option_types import none_if_unset
 
 Arity = Literal["switch", "value", "list"]

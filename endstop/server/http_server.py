@@ -19,7 +19,7 @@ from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.metrics.tracing import flush_traces, start_tracing
 from endstop.gateway.protocol.callers import caller
 from endstop.server.listening import KEEP_ALIVE_SECONDS, SEND_ERROR_SECONDS, announce
-from endstop.server.memory import keep_trimming
+from endstop.server.memory import start_trimming
 
 log = logging.getLogger("endstop")
 
@@ -35,7 +35,7 @@ class Service(Protocol):
 
     def report(self, aggregator: Aggregator) -> None: ...
 
-    async def cut_off(self) -> None:
+    async def abort_requests(self) -> None:
         """End the unfinished requests with an error, so that no connection is just dropped."""
 
 
@@ -86,7 +86,7 @@ class _Server(uvicorn.Server):
         gc.collect()
         gc.freeze()
         gc.enable()
-        keep_trimming()
+        start_trimming()
         await super().startup(sockets)
         address, port = sockets[0].getsockname()[:2]
         announce(address, port, self._settings, self._service.can_chat)
@@ -97,19 +97,19 @@ class _Server(uvicorn.Server):
         grace, running = self._settings.shutdown_timeout, set(self.server_state.tasks)
         log.info("Stopping. Running requests (%d) get up to %d s.", len(running), grace)
         deadline = time.monotonic() + grace
-        cut_off = asyncio.create_task(self._cut_off_after(grace))
-        while running & self.server_state.tasks and not (cut_off.done() or self.force_exit):
+        aborting = asyncio.create_task(self._abort_after(grace))
+        while running & self.server_state.tasks and not (aborting.done() or self.force_exit):
             await asyncio.sleep(0.05)
         if self.force_exit:
-            await self._service.cut_off()
+            await self._service.abort_requests()
         # Uvicorn closes the port, and waits for the requests that came in the meantime.
         left = max(0, round(deadline - time.monotonic()))
         self.config.timeout_graceful_shutdown = left + SEND_ERROR_SECONDS
         await super().shutdown(sockets)
-        cut_off.cancel()
-        await self._service.cut_off()
+        aborting.cancel()
+        await self._service.abort_requests()
         await self._service.pipeline.grammars.aclose()
 
-    async def _cut_off_after(self, seconds: float) -> None:
+    async def _abort_after(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
-        await self._service.cut_off()
+        await self._service.abort_requests()

@@ -10,17 +10,17 @@ import psutil
 
 _PERIOD_SECONDS = 2
 _GROWTH_BYTES = 16 * 2**20
-_REMEMBERED = 30
+_HISTORY_SAMPLES = 30
 
 
-def keep_trimming() -> None:
+def start_trimming() -> None:
     if platform.libc_ver()[0] == "glibc":
         threading.Thread(target=_trim, name="endstop-trim", daemon=True).start()
 
 
 def _trim() -> None:
     """Whenever it holds more than it has lately."""
-    libc, process, held = ctypes.CDLL(None), psutil.Process(), deque[int](maxlen=_REMEMBERED)
+    libc, process, held = ctypes.CDLL(None), psutil.Process(), deque[int](maxlen=_HISTORY_SAMPLES)
     while True:
         held.append(process.memory_info().rss)
         if held[-1] > min(held) + _GROWTH_BYTES:

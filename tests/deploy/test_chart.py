@@ -12,7 +12,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.schema import ServeApplicationSchema
 
-from endstop.cluster.local_ray import QUICK_PATH
+from endstop.cluster.local_ray import FAST_PATH_ENV
 from endstop.config.settings import ServeSettings, SidecarSettings
 from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
 from tests.deploy.kuberay import quantity
@@ -132,7 +132,7 @@ def test_only_workers_get_a_gpu_the_head_gets_no_model_and_secrets_stay_out_of_t
     assert workers[0]["nodeSelector"] != workers[1]["nodeSelector"]
     env = {each["name"]: each.get("value") for each in head["containers"][0]["env"]}
     secrets = {"ENDSTOP_API_KEY": None, "ENDSTOP_METRICS_API_KEY": None, "HF_TOKEN": None}
-    assert env == QUICK_PATH | secrets | {"ENDSTOP_REDIS": "redis://a-endstop-redis:6379"}
+    assert env == FAST_PATH_ENV | secrets | {"ENDSTOP_REDIS": "redis://a-endstop-redis:6379"}
     config = yaml.safe_load(only("RayService", objects)["spec"]["serveConfigV2"])
     settings = ServeSettings.read(**config["applications"][0]["args"])
     scaling = config["applications"][0]["deployments"][0]["autoscaling_config"]

@@ -27,7 +27,7 @@ EventBatch = list[Event | _Part | EndstopError]
 ACCEPTANCE_SECONDS = 1.0
 """How long `Accepted` is held back, so that it can share a batch with the first text."""
 STREAMS_AT_FULL_RATE = 48
-_MOST_LOGPROBS = 512
+_MAX_LOGPROBS = 512
 _LOGPROB_FIELDS = ("logprobs", "constrained_logprobs")
 
 
@@ -112,7 +112,7 @@ def _split(events: EventBatch) -> Iterator[EventBatch]:
     for item in (item for event in events for item in _in_parts(event)):
         batch.append(item)
         held += sum(len(getattr(item, name, ())) for name in _LOGPROB_FIELDS)
-        if held >= _MOST_LOGPROBS:
+        if held >= _MAX_LOGPROBS:
             yield batch
             batch, held = [], 0
     if batch:
@@ -121,9 +121,9 @@ def _split(events: EventBatch) -> Iterator[EventBatch]:
 
 def _in_parts(event: Any) -> Iterator[Event | _Part | EndstopError]:
     for name in _LOGPROB_FIELDS:
-        if len(logprobs := getattr(event, name, ())) > _MOST_LOGPROBS:
-            for start in range(0, len(logprobs), _MOST_LOGPROBS):
-                yield _Part(name, logprobs[start : start + _MOST_LOGPROBS])
+        if len(logprobs := getattr(event, name, ())) > _MAX_LOGPROBS:
+            for start in range(0, len(logprobs), _MAX_LOGPROBS):
+                yield _Part(name, logprobs[start : start + _MAX_LOGPROBS])
             event = replace(event, **{name: ()})
     yield event
 

@@ -59,7 +59,9 @@ class GatewayModels:
         deadline = time.monotonic() + WAIT_SECONDS
         while time.monotonic() < deadline:
             unknown = None
-            for served in (each for each in self._in_turn() if each in self._served.values()):
+            for served in (
+                each for each in self._in_weighted_order() if each in self._served.values()
+            ):
                 served.requests += 1
                 try:
                     return await served.routes[route].handler(exchange)
@@ -76,7 +78,7 @@ class GatewayModels:
             await asyncio.sleep(_POLL_SECONDS)
         raise Unavailable("No worker is ready to generate.")
 
-    def _in_turn(self) -> list[Served]:
+    def _in_weighted_order(self) -> list[Served]:
         """In a random order, by their numbers of workers. With no worker, a request still waits."""
         workers = self._workers.models()
         if workers.keys() == self._served.keys() and len(workers) == 1:

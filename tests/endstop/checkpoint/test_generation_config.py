@@ -9,7 +9,7 @@ from endstop.checkpoint.generation_config import (
     GenerationDefaults,
     read_generation_defaults,
 )
-from endstop.checkpoint.generation_keys import NO_BEARING, NOT_APPLIED
+from endstop.checkpoint.generation_keys import IRRELEVANT, NOT_APPLIED
 from endstop.checkpoint.hub import Checkpoint
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
@@ -49,7 +49,7 @@ def test_a_bad_value_or_folder_is_named(tmp_path):
 
 
 def test_each_of_transformers_keys_is_honoured_or_named_or_has_no_bearing():
-    ours = [*HONOURED, *NOT_APPLIED, *NO_BEARING]
+    ours = [*HONOURED, *NOT_APPLIED, *IRRELEVANT]
     assert len(ours) == len(set(ours))
     assert not GenerationConfig().to_dict().keys() - ours
 

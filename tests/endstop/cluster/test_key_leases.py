@@ -10,7 +10,7 @@ def test_a_place_comes_back_when_it_is_returned_or_its_gateway_stops_renewing(mo
     leases = Leases()
     assert [leases.take("ann", each, 2) for each in "abc"] == [True, True, False]
     assert leases.take("bob", "d", 2)
-    leases.give_back("ann", "a")
+    leases.release("ann", "a")
     leases.renew({"a": "ann"})  # It was sent before the return.
     assert [leases.take("ann", each, 2) for each in "ef"] == [True, False]
     now[0] += LEASE_SECONDS - 1

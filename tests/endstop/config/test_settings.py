@@ -3,9 +3,9 @@ from dataclasses import fields
 
 import pytest
 
+from endstop.config.base import flag
 from endstop.config.batch_settings import BatchSettings
 from endstop.config.flags import shown_default
-from endstop.config.setting_kinds import flag
 from endstop.config.settings import CheckSettings, ServeSettings, SidecarSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.options import GatewayOptions
