@@ -57,7 +57,7 @@ services:
     healthcheck:
       <<: *check
       test: [CMD, redis-cli, -e, ping]
-      start_period: 2m # It reads its file first.
+      start_period: 2m # Redis loads its saved data before it answers.
 
   prometheus:
     <<: *service

@@ -9,7 +9,7 @@ RUN useradd --uid 1000 --create-home endstop && install -d -o endstop /models /r
 RUN echo {} > /home/endstop/ray_bootstrap_config.yaml
 # No virtual environment: KubeRay can start Ray in a login shell, which would drop it from PATH.
 # Compiled kernels are kept with the models, since they are made for the machine that runs them.
-# With its statistics off, Ray's head still reports that they are, unless it has no URL to report to.
+# Even with usage statistics off, Ray's head reports that they are off, unless the URL is empty.
 ENV PIP_NO_CACHE_DIR=1 \
     PYTHONUNBUFFERED=1 \
     HF_HOME=/models/huggingface \
@@ -41,7 +41,7 @@ VOLUME /models
 
 FROM base AS cpu
 ARG TORCH_FROM="-i https://download.pytorch.org/whl/cpu"
-# That index lacks the pinned versions of what torch needs, so only torch comes from there.
+# Torch's index lacks the pinned versions of what torch needs, so only torch comes from there.
 RUN pip install -c constraints.txt --no-deps $TORCH_FROM torch
 RUN pip install -c constraints.txt -r requirements.txt
 COPY . .

@@ -1,4 +1,4 @@
-# Laid over docker-compose.yml. It needs the NVIDIA Container Toolkit.
+# This file adds a GPU to docker-compose.yml. It needs the NVIDIA Container Toolkit.
 services:
   endstop:
     image: endstop:cuda

@@ -1,8 +1,8 @@
-"""From settings to the parts of a server. Each step blocks, and raises `StartupError`.
+"""Builds the parts of a server from its settings. Each step blocks, and may raise `StartupError`.
 
 A gateway needs `open_model`, `start_grammars` and `make_pipeline`, which fetch no weights.
-A worker needs the first two and `start_engine`. The imports that bring in torch wait inside the
-functions, so that a bad setting is reported at once.
+A worker needs the first two and `start_engine`. The modules that import torch are imported inside
+the functions, so that a bad setting is reported at once.
 """
 
 import logging
@@ -50,7 +50,7 @@ class ModelAssets:
     can_chat: bool
     defaults: GenerationDefaults
     max_model_len: int
-    """An engine may cut it to fit its memory."""
+    """The context length. An engine may shorten it to fit in memory."""
 
 
 def check_whitespace_setting(settings: ConstraintSettings) -> None:
@@ -63,7 +63,7 @@ def check_whitespace_setting(settings: ConstraintSettings) -> None:
 
 
 def open_model(settings: ServeSettings) -> ModelAssets:
-    """Makes every check that needs no weights, the cheapest first."""
+    """Reads the config and tokenizer, and runs each check that needs no weights, cheapest first."""
     check_whitespace_setting(settings)
     template = settings.chat_template and pretrained.read_chat_template(settings.chat_template)
     checkpoint = find_checkpoint(
@@ -104,7 +104,7 @@ def open_model(settings: ServeSettings) -> ModelAssets:
 
 
 def start_grammars(settings: ServeSettings, model: ModelAssets) -> "GrammarCache":
-    """Call it before `start_engine`, so that its child process starts while the weights load."""
+    """Call this before `start_engine`, so that the fork server starts while the weights load."""
     from endstop.grammar_cache.cache import GrammarCache
 
     return GrammarCache(model.vocabulary, settings.options(CacheOptions))

@@ -1,4 +1,4 @@
-"""A class's JSON Schema, with the limits that Pydantic checks but leaves out of its own."""
+"""A class's JSON Schema, with the limits that Pydantic validates but omits from its own schema."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from endstop.grammar_cache.schema.pydantic_types import HTTP_URL_LENGTH
 
 
 class FullSchema(GenerateJsonSchema):
-    """For `model_json_schema(schema_generator=FullSchema)`."""
+    """Writes the limits that Pydantic omits. It is a `schema_generator` for `model_json_schema`."""
 
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         written = super().decimal_schema(schema)
@@ -52,7 +52,7 @@ class FullSchema(GenerateJsonSchema):
         return written
 
     def chain_schema(self, schema: core_schema.ChainSchema) -> JsonSchemaValue:
-        """A `pattern` that follows a validator is a later step."""
+        """Pydantic puts a `pattern` that follows a validator in a later step of the chain."""
         written = super().chain_schema(schema)
         for step in schema["steps"][1:]:
             written = _given(step.get("schema", {}), "pattern") | written
@@ -73,7 +73,7 @@ def full_schema(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def unstated_limits(adapter: TypeAdapter[Any]) -> Iterator[Advice]:
-    """A warning for each place where the class's own schema allows what the class refuses."""
+    """Yields a warning for each place where Pydantic's schema allows what the class refuses."""
     full = adapter.json_schema(schema_generator=FullSchema)
     for pointer, missing in _differences(adapter.json_schema(), full, ""):
         message = (

@@ -1,4 +1,4 @@
-"""The `endstop` command. Heavy imports wait until a command needs them."""
+"""The `endstop` command. Slow imports are deferred until a subcommand needs them."""
 
 import difflib
 import gc
@@ -58,7 +58,9 @@ def build_parser() -> Parser:
     )
     sidecar.add_settings(SidecarSettings)
 
-    batch = add_command("batch", "INPUT --output FILE", "Take a file of rows to validated JSON.")
+    batch = add_command(
+        "batch", "INPUT --output FILE", "Turn each row of a file into validated JSON."
+    )
     batch.add_argument(
         "input", metavar="INPUT", help="CSV, JSON Lines, Parquet, or OpenAI's batch format."
     )
@@ -132,14 +134,14 @@ def _check(given: dict[str, Any]) -> None:
     file, examples, as_json = given.pop("file"), given.pop("example", ()), given.pop("json", False)
     report = check(file, read_settings(CheckSettings, given).settings, examples)
     text = json.dumps(report, ensure_ascii=False, indent=2) if as_json else as_text(report)
-    # UTF-8 whatever the locale, which may lack the schema's letters.
+    # The output is always UTF-8, since the locale's encoding may lack the schema's characters.
     sys.stdout.buffer.write(f"{text}\n".encode())
     if not all(example["writable"] for example in report.get("examples", ())):
         sys.exit(1)
 
 
 def _started(reading: LoadedSettings[L]) -> L:
-    """Starts the log, with what there is to say of the settings."""
+    """Starts logging, and warns of misspelt variables and of flags that have no effect."""
     start_logging(reading.settings.log_format)
     _warn_of_misspelt_variables()
     reading.log_no_effect()
@@ -158,7 +160,7 @@ def _serve(settings: ServeSettings) -> None:
 
 
 def main() -> None:
-    # The imports create a million long-lived objects, and collecting among them costs seconds.
+    # The imports create a million long-lived objects, and garbage collections would add seconds.
     gc.disable()
     # Exit at once during start-up: nothing needs saving, and an exception could hit any import.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -171,7 +173,7 @@ def main() -> None:
             message = f"{message.rstrip('.')}. {_ADVICE}"
         sys.exit("endstop: " + " ".join(message.splitlines()))
     except MemoryError:
-        sys.exit("endstop: There is too little memory. Try a smaller model.")
+        sys.exit("endstop: The process ran out of memory. Try a smaller model.")
 
 
 def _warn_of_misspelt_variables() -> None:

@@ -1,4 +1,4 @@
-"""The Python API: the gateway's requests and the engine, with no server."""
+"""The Python API, which runs the gateway's pipeline and the engine without a server."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ class LLM:
         given = reading.settings
         opened = open_model(given)
 
-        # A loop of its own lets it be called from a notebook, or from any thread.
+        # With an event loop of its own, an LLM can be called from a notebook or from any thread.
         self._loop = asyncio.new_event_loop()
         self._closed = False
         thread = threading.Thread(target=self._loop.run_forever, name="endstop-llm", daemon=True)
@@ -65,7 +65,7 @@ class LLM:
             stack.callback(lambda: self._wait(_wait_for_other_tasks()))
             stack.callback(engine.close)
             self._pipeline = make_pipeline(given, opened, engine.max_model_len, engine, grammars)
-            # Enough to keep the batch full, and never so many that the queue refuses one.
+            # This many requests keep the batch full, and never overflow the engine's queue.
             self._concurrency = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
             self._semaphore = asyncio.Semaphore(self._concurrency)
             self._resources = stack.pop_all()
@@ -140,7 +140,7 @@ class LLM:
         if self._closed:
             raise Unavailable("This LLM is closed.")
         if fields.get("stream"):
-            raise BadRequest("LLM returns whole replies. Streams need the server.", "stream")
+            raise BadRequest("LLM can't stream. Use `endstop serve` for that.", "stream")
         fields = fields | {"response_format": _response_format(fields.get("response_format"))}
         pipeline, results = self._pipeline, dict[int, Result | EndstopError]()
 
@@ -179,7 +179,7 @@ class LLM:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # This stops the work after a Ctrl-C.
 
 
 async def _wait_for_other_tasks() -> None:

@@ -25,15 +25,15 @@ lora:
 # Seconds that running requests get when a pod stops.
 shutdownTimeout: 60
 
-# Each is a key of a Secret that you make. With no name there is none.
+# Each entry is a key of a Secret that you make. An entry with no name isn't used.
 secrets:
   apiKey: {name: "", key: api-key} # Several keys are separated by commas.
   namedApiKeys: {name: "", key: named-api-keys} # NAME=KEY,NAME=KEY
-  # It lets Prometheus see keys' names and upstreams' addresses. With monitoring.podMonitor and
+  # This key lets Prometheus see keys' names and upstreams' addresses. With monitoring.podMonitor and
   # no name here, the chart makes one.
   metricsKey: {name: "", key: metrics-key}
   hubToken: {name: "", key: token}
-  redisUrl: {name: "", key: url} # Used in place of the bundled Redis.
+  redisUrl: {name: "", key: url} # This replaces the bundled Redis.
 
 # The pods that hold the model. In ray mode, these are the defaults of each worker group.
 pod:
@@ -60,7 +60,7 @@ ray:
   # NewCluster starts a second cluster and switches over, so it needs twice the GPUs for a while.
   # None needs no more, but a change to the pods then waits for you: see docs/deploy.md.
   upgradeStrategy: NewCluster
-  # With one, its loss fails requests until Serve has replaced it.
+  # With only one gateway, its loss fails requests until Serve has replaced it.
   gateways: 2
   # Each gateway has a pod of its own, with the model cache and no GPU.
   gatewayPod:
@@ -105,10 +105,10 @@ vllm:
 
 redis:
   bundled: true
-  # An external one that has no password. Otherwise use secrets.redisUrl.
+  # The URL of an external Redis with no password. For one with a password, use secrets.redisUrl.
   url: ""
   image: redis:7.4-alpine
-  # Memory that isn't given follows settings.redis_max_bytes and settings.stored_response_bytes.
+  # By default, the memory follows settings.redis_max_bytes and settings.stored_response_bytes.
   resources:
     requests: {cpu: 50m}
   # With settings.store_responses, Redis saves to a claim. With no size, that too follows the budgets.
@@ -119,7 +119,7 @@ redis:
 
 networkPolicy:
   enabled: true
-  # The peers that may reach the API. With none, any may.
+  # The peers that may reach the API. An empty list allows any peer.
   clients: []
   # The KubeRay operator, which deploys through Ray's dashboard, as Helm and as kustomize label it.
   operator:
@@ -141,5 +141,5 @@ monitoring:
   podMonitor: false
   alerts: false
   dashboards: false
-  # For the PodMonitor and the PrometheusRule, where Prometheus selects them by label.
+  # These labels go on the PodMonitor and the PrometheusRule, for a Prometheus that selects by label.
   labels: {}

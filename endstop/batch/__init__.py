@@ -1,1 +1,1 @@
-"""`endstop batch`: a file of rows in, a line of JSON for each out."""
+"""`endstop batch`, which reads a file of rows and writes a line of JSON for each."""

@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it. The wanted columns show where the header is, and its delimiter."""
+"""Reads CSV as spreadsheets save it. The wanted columns identify the header and the delimiter."""
 
 import csv
 import re
@@ -18,13 +18,13 @@ _LARGEST_CELL = 2**24
 def csv_records(
     file: TextIO, columns: Sequence[str]
 ) -> Iterator[tuple[int, dict[str, Any], str | None]]:
-    """Each row's first line, its wanted cells, and why it can't be trusted."""
+    """Yields each row's first line number, its wanted cells, and its fault if it is malformed."""
     csv.field_size_limit(_LARGEST_CELL)
     delimiter, skipped, header = _find_header(list(islice(file, _HEADER_WITHIN_LINES)), columns)
     places = {name: _place(name, header) for name in columns}
     width = max(index + 1 for index, name in enumerate(header) if name)
     file.seek(0)
-    # With one column, no program quotes another locale's delimiter, so a line is one cell.
+    # In a file of one column, a cell may hold any delimiter unquoted, so each line is one cell.
     delimiter = _NO_DELIMITER if len(header) == 1 else delimiter
     lines = islice(file, skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -36,25 +36,28 @@ def csv_records(
             return
         except csv.Error as error:
             advice = 'A quoted cell ends with ", and has "" for a quotation mark inside it.'
-            if skipped + reader.line_num > line:  # Where the later rows start is unknown.
+            if skipped + reader.line_num > line:  # The next row's start is now unknown.
                 raise BadRequest(f"The row at line {line}: {error}. {advice}") from None
             yield line, {}, f"{error}. {advice}"
             continue
         if (stripped := list(map(_stripped, record))) == header or not any(stripped):
             continue
         cells = {name: record[place] for name, place in places.items() if place < len(record)}
-        fault = f"It has {len(record)} cells for {width} columns. Quote a cell with {delimiter!r}."
+        fault = (
+            f"The row has {len(record)} cells for {width} columns. "
+            f"Put quotation marks around a cell that contains {delimiter!r}."
+        )
         yield line, cells, fault if any(stripped[len(header) :]) else None
 
 
 def missing_columns(wanted: Collection[str], found: Sequence[str]) -> BadRequest:
     lacking = ", ".join(repr(name) for name in wanted if name not in found)
     listed = ", ".join(repr(name[:40]) for name in found[:30] if name)
-    return BadRequest(f"It has no column {lacking}. It has {listed or 'none'}.")
+    return BadRequest(f"The file has no column {lacking}. It has {listed or 'none'}.")
 
 
 def _find_header(lines: list[str], columns: Collection[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of the header's last line, and the header."""
+    """Returns the delimiter, the number of the header's last line, and the header's names."""
     candidates = []
     for delimiter in _DELIMITERS:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -70,7 +73,7 @@ def _find_header(lines: list[str], columns: Collection[str]) -> tuple[str, int, 
     if lacking := [name for name in columns if not _places(name, best[2])]:
         if re.search("[\0\udc80-\udcff]", "".join(lines[:1])):
             raise BadRequest(
-                "It isn't text in this encoding. Save it as UTF-8, or give --encoding."
+                "The file isn't text in this encoding. Save it as UTF-8, or give --encoding."
             )
         first = [each for each in candidates if each[1] == 1]
         names = best[2] if len(lacking) < len(columns) else max(first or [best], key=fitness)[2]
@@ -90,5 +93,5 @@ def _places(name: str, header: Sequence[str]) -> list[int]:
 def _place(name: str, header: Sequence[str]) -> int:
     first, *others = _places(name, header)
     if others:
-        raise BadRequest(f"It has more than one column {name!r}.")
+        raise BadRequest(f"The file has more than one column {name!r}. Rename all but one.")
     return first

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-# The standard encoder can't write a number's own text, so it writes a string with this mark.
+# The standard encoder can't write a number's exact text. It writes a string that starts with this
+# mark, and `dumps` then removes the mark and the quotation marks.
 _MARK = secrets.token_hex(16)
 _MARKED = re.compile(f'"{_MARK}([^"]*)"')
 

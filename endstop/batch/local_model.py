@@ -1,4 +1,4 @@
-"""A job's requests, answered by a model in this process."""
+"""Answers a job's requests with a model in this process."""
 
 import asyncio
 import gc
@@ -20,7 +20,7 @@ class LocalModel:
         grammars = start_grammars(settings, model)
         self._engine = engine = start_engine(settings, model, grammars)
         self._pipeline = make_pipeline(settings, model, engine.max_model_len, engine, grammars)
-        # Enough to keep the batch full, and never so many that the queue refuses one.
+        # This many requests keep the batch full, and never overflow the engine's queue.
         wanted = concurrency or 2 * engine.core.scheduler.max_sequences
         self.concurrency = min(wanted, engine.capacity)
         gc.freeze()

@@ -1,6 +1,6 @@
-"""A job's output, which is also its record of what is done, and the manifest beside it.
+"""A job's output file, which also records which rows are done, and the manifest beside it.
 
-docs/extraction.md has the format. Each line is one write, so a kill leaves at most half of one.
+docs/extraction.md has the format. Each line is one write, so a kill can cut only the last line.
 """
 
 import fcntl
@@ -19,11 +19,11 @@ from endstop.contract.errors import EndstopError, StartupError
 
 FORMAT_VERSION = 1
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
-"""Legal in JSON, but some readers split lines at them."""
+"""These characters are legal in JSON, but some readers split lines at them."""
 
 
 class RowSet:
-    """A bit for each row."""
+    """A set of row numbers, which takes one bit for each row."""
 
     def __init__(self, size: int) -> None:
         self._bits = bytearray(size // 8 + 1)
@@ -40,7 +40,7 @@ class JobOutput:
         self.path = path
         self.done = RowSet(rows)
         self.counts = Counter[str]()
-        """Of lines: `written`, `failed` and `review`."""
+        """The numbers of lines that are `written`, that have `failed` and that need `review`."""
         self.first_error: Line | None = None
         self._manifest = path.with_name(f"{path.name}.job")
         self._task, self._rows = task, rows
@@ -52,11 +52,14 @@ class JobOutput:
             return self._read_manifest() if self._has_lines() and self._manifest.exists() else {}
 
     def open(self, job: Mapping[str, Any], retry_failed: bool) -> Self:
-        """Start, or resume if `job` is what the manifest says."""
+        """Starts a new job, or resumes the earlier one if its manifest matches `job`."""
         with self._reporting_os_errors(), ExitStack() as files:
             resumes = self._has_lines()
             if resumes and not self._manifest.exists():
-                raise StartupError(f"{self.path} exists, with no {self._manifest.name} beside it.")
+                raise StartupError(
+                    f"{self.path} exists, but can't be resumed without {self._manifest.name}. "
+                    "Give another --output."
+                )
             manifest = files.enter_context(self._manifest.open("a+b", buffering=0))
             try:
                 fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -100,7 +103,9 @@ class JobOutput:
         except (ValueError, KeyError, TypeError):
             raise StartupError(f"{self._manifest} is not a job's manifest.") from None
         if version != FORMAT_VERSION:
-            raise StartupError(f"{self._manifest} has the format {version}, of a later Endstop.")
+            raise StartupError(
+                f"{self._manifest} has format version {version}. Upgrade Endstop to resume the job."
+            )
         return before
 
     def _check(self, job: Mapping[str, Any]) -> None:
@@ -128,7 +133,7 @@ class JobOutput:
             self._replace(line for _, line, _ in kept() if line)
 
     def _read_earlier_lines(self) -> Iterator[tuple[int, Line]]:
-        """Mends the last line, if it is half written or an editor took its newline."""
+        """Also repairs the last line, if it is half written or an editor removed its newline."""
         with self.path.open("r+b") as file:
             for number, data in enumerate(iter(file.readline, b""), 1):
                 try:

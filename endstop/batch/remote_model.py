@@ -56,7 +56,7 @@ class RemoteModel:
                 answer = Answer.of(Unavailable(f"The connection failed: {error}"))
             if answer.status < 500 and answer.status not in (408, 429):
                 return answer
-            # Only a failure between two signs of life counts against the row.
+            # A failure counts against the row only once the server has answered /ready again.
             await asyncio.sleep(_PAUSE_SECONDS)
             self._answered.clear()
             await self._answered.wait()
@@ -64,7 +64,7 @@ class RemoteModel:
                 return answer
 
     async def watch(self) -> None:
-        """Raises once the server is gone."""
+        """Polls /ready, and raises once the server has been down for too long."""
         try:
             async with asyncio.timeout(DOWNTIME_SECONDS) as deadline:
                 while True:

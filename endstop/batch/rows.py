@@ -1,4 +1,4 @@
-"""An input's rows, one at a time, from CSV, JSON Lines or Parquet."""
+"""Reads an input's rows, one at a time, from CSV, JSON Lines or Parquet."""
 
 import json
 from collections.abc import Collection, Iterator, Sequence
@@ -23,14 +23,14 @@ class InputRow(NamedTuple):
     number: int
     cells: dict[str, Any]
     fault: str | None
-    """Why it can't be read."""
+    """Why the row can't be read, or None if it can."""
 
 
 @dataclass(frozen=True)
 class InputFile:
     path: Path
     columns: Sequence[str]
-    """Those that every row needs."""
+    """The columns that every row must have."""
     encoding: str
 
     def __iter__(self) -> Iterator[InputRow]:
@@ -39,7 +39,7 @@ class InputFile:
             for number, (place, cells, fault) in enumerate(self._records()):
                 lacking = [name for name in self.columns if name not in cells]
                 if not fault and lacking:
-                    fault = f"It has no {lacking[0]!r}."
+                    fault = f"The row has no {lacking[0]!r}."
                 yield InputRow(number, cells, fault and place + fault)
         except OSError as error:
             raise StartupError(f"{self.path}: {error.strerror or error}.") from None
@@ -49,13 +49,15 @@ class InputFile:
     def _records(self) -> Iterator[tuple[str, dict[str, Any], str | None]]:
         suffix = self.path.suffix.lower()
         if self.path.exists() and not self.path.is_file():
-            raise BadRequest("It must be a regular file, since a job reads it more than once.")
+            raise BadRequest(
+                "The input must be a regular file, since a job reads it more than once."
+            )
         if suffix in _NOT_TEXT:
-            raise BadRequest("Save it as CSV, JSON Lines or Parquet.")
+            raise BadRequest("A job can't read this format. Save it as CSV, JSON Lines or Parquet.")
         if suffix in _PARQUET:
             yield from _parquet_records(self.path, self.columns)
             return
-        # A byte that isn't text becomes a surrogate, so that only its own row fails.
+        # A byte that can't be decoded becomes a surrogate, so that only its own row fails.
         with self.path.open(encoding=self.encoding, errors="surrogateescape") as file:
             if suffix in _JSON_LINES:
                 _check_keys(_json_records(file), self.columns)
@@ -65,7 +67,8 @@ class InputFile:
                 records = csv_records(file, self.columns)
             for line, cells, fault in records:
                 if not (fault or _is_text(cells, self.columns)):
-                    fault = f"It isn't {self.encoding.removesuffix('-sig')} text. Give --encoding."
+                    encoding = self.encoding.removesuffix("-sig")
+                    fault = f"The row isn't {encoding} text. Give --encoding."
                 yield f"Line {line}: ", cells, fault
 
 
@@ -91,16 +94,16 @@ def _json_records(lines: Iterator[str]) -> _Records:
         if not line.strip():
             continue
         try:
-            value = parse_json(line, "It")
+            value = parse_json(line, "The row")
         except BadRequest as error:
             yield number, {}, error.message
         else:
-            is_object = isinstance(value, dict)
-            yield number, value if is_object else {}, None if is_object else "It isn't an object."
+            fault = None if isinstance(value, dict) else "The row isn't an object."
+            yield number, {} if fault else value, fault
 
 
 def _check_keys(records: _Records, columns: Collection[str]) -> None:
-    """A key that only some rows lack fails those alone."""
+    """Refuses the file if no row has a wanted key. If some rows have it, only the others fail."""
     seen, first_fault = dict[str, None](), None
     for line, cells, fault in islice(records, _SEARCHED_ROWS):
         seen |= dict.fromkeys(cells)

@@ -1,4 +1,4 @@
-"""Rows through a model, a bounded number at a time."""
+"""Runs rows through a model, a bounded number at a time."""
 
 import asyncio
 import signal
@@ -12,7 +12,7 @@ from endstop.contract.errors import BadRequest
 
 
 class BatchModel(Protocol):
-    """It raises only what stops the whole job."""
+    """A local or remote model. A row's error is an `Answer`, and an exception stops the job."""
 
     concurrency: int
 
@@ -50,7 +50,7 @@ async def run_rows(
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Inside it, SIGTERM and Ctrl-C are a `KeyboardInterrupt` and not an exit."""
+    """Makes SIGTERM and Ctrl-C raise `KeyboardInterrupt`, and not end the process at once."""
     numbers = (signal.SIGINT, signal.SIGTERM)
     before = [signal.signal(number, signal.default_int_handler) for number in numbers]
     try:

@@ -1,4 +1,4 @@
-"""What a job asks for each row, and the line that it writes of the answer."""
+"""The request that a job makes for each row, and the output line that it makes of the answer."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from endstop.gateway.prepare.quote_sources import QuoteSource
 
 Line = dict[str, Any]
 RequestMaker = Callable[[InputRow], tuple[str, dict[str, Any]]]
-"""It gives a route and a body, or raises `BadRequest`. It may be sent to another machine."""
+"""Returns a row's route and request body, or raises `BadRequest`. Ray must be able to pickle it."""
 CHAT = "/v1/chat/completions"
 BATCH_ROUTES = (CHAT, "/v1/completions", "/v1/responses")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -36,7 +36,7 @@ class RowTemplate:
         return list(filter(None, _PLACEHOLDER.findall(self.text)))
 
     def render(self, cells: Mapping[str, Any]) -> str:
-        """In one pass, so that a cell's own braces stay text."""
+        """Substitutes all cells at once, so that braces inside a cell stay as they are."""
         return _PLACEHOLDER.sub(lambda m: as_text(cells[m[1]]) if m[1] else m[0][0], self.text)
 
 
@@ -44,10 +44,10 @@ class RowTemplate:
 class RowPrompt:
     prompt: RowTemplate
     source: RowTemplate | None
-    """What quotes come from, if not from the prompt's cells."""
+    """The text that quotes come from. None means the prompt's cells."""
     system: str | None
     fields: dict[str, Any]
-    """The rest of each request, with the constraint."""
+    """The fields that every request has besides its messages, including the constraint."""
     quotes: bool
     """Whether the constraint has quotes, and `fields` gives no source for them."""
 
@@ -67,7 +67,7 @@ class RowPrompt:
         return list(dict.fromkeys(self.prompt.columns))
 
     def located(self, field: dict[str, Any], row: InputRow) -> dict[str, Any]:
-        """A field's report, with its span in its own cell."""
+        """Returns a field's report with its span made relative to the cell that was quoted."""
         if self.source or not self.quotes or "span" not in field:
             return field
         cell, span = self._cells(row).locate(field["span"])
@@ -85,7 +85,7 @@ class Extraction:
     id_column: str | None
     review_below: float
     read: Callable[[str], Any]
-    """From a reply's text to `output`. It may raise `ValueError`."""
+    """Converts a reply's text to the line's `output`, or raises `ValueError`."""
 
     @property
     def columns(self) -> list[str]:
@@ -130,7 +130,7 @@ class Extraction:
 
 
 class OpenAIBatch:
-    """Each row is a request, as OpenAI's Batch API takes them."""
+    """A task in which each row is a whole request, in the format of OpenAI's Batch API."""
 
     columns = ("custom_id", "url", "body")
 
@@ -139,7 +139,7 @@ class OpenAIBatch:
         if route not in BATCH_ROUTES or row.cells.get("method", "POST") != "POST":
             raise BadRequest(f"A request must be a POST to {' or '.join(BATCH_ROUTES)}.", "url")
         if not isinstance(body, dict) or body.get("stream"):
-            raise BadRequest("The body must be an object that asks for no stream.", "body")
+            raise BadRequest("The request body must be an object, and can't set `stream`.", "body")
         return route, body
 
     def line(self, row: InputRow, answer: Answer) -> Line:

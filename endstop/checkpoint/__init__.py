@@ -1,1 +1,1 @@
-"""A model's files: finding them, and reading all but the weights."""
+"""Finds a model's files, and reads all of them but the weights."""

@@ -11,12 +11,12 @@ from endstop.worker.model.architectures import text_model_config
 
 
 def find_adapters(settings: ServeSettings) -> tuple[tuple[str, Path], ...]:
-    """Each one's name and folder, with its weights fetched."""
+    """Fetches the adapters' weights, and returns each adapter's name and folder."""
     return tuple((module.name, _fetch(module, settings)) for module in settings.lora_modules)
 
 
 def check_adapters(settings: ServeSettings, config: Any) -> None:
-    """Refuses any that the worker would, without the base model's weights."""
+    """Refuses any adapter that the worker would refuse, without the base model's weights."""
     if not settings.lora_modules:
         return
 
@@ -25,7 +25,7 @@ def check_adapters(settings: ServeSettings, config: Any) -> None:
 
     outline = outline_of(text_model_config(config), "eager")
     for name, folder in find_adapters(settings):
-        # A reader matches each adapter to the model's layers as it is made.
+        # The reader's constructor matches each adapter to the model's layers.
         WeightReader(outline, {}, outline.dtype, adapters=[read_adapter(name, folder)])
 
 

@@ -18,7 +18,7 @@ _Stop = Annotated[str, Field(min_length=1)]
 
 
 class _ModelValues(BaseModel):
-    """What the file says of the model's tokens. It applies whichever defaults are chosen."""
+    """The keys that describe the model's tokens. They apply whatever --generation-config is."""
 
     eos_token_id: int | list[int] = []
     suppress_tokens: list[int] = []
@@ -27,7 +27,7 @@ class _ModelValues(BaseModel):
 
 
 class _SamplingValues(_ModelValues, allow_inf_nan=False):
-    """The keys that are honoured. An absent one is neutral, not transformers' default."""
+    """The keys that are applied. An absent key gets a neutral value, not transformers' default."""
 
     do_sample: bool = True
     temperature: float = Field(default=Sampling.temperature, ge=0)
@@ -50,19 +50,19 @@ class GenerationDefaults:
     eos: frozenset[int]
     stop_strings: tuple[str, ...] = ()
     ignored: Mapping[str, Any] = field(default_factory=dict)
-    """The values that would change transformers' replies, or may, and that aren't applied."""
+    """The values that aren't applied here, although they may change transformers' replies."""
 
 
 def read_generation_defaults(
     choice: str, model: Checkpoint, overrides: Mapping[str, Any] | None = None
 ) -> GenerationDefaults:
-    """`choice` is --generation-config. The model's end and suppressed tokens apply with any."""
+    """`choice` is --generation-config. The model's EOS and suppressed tokens always apply."""
     source = _chosen_source(choice, model)
     own = _read(_ModelValues, model)
     chosen = _read(_SamplingValues, source) if source else _SamplingValues()
     eos = token_ids(own.eos_token_id) | token_ids(chosen.eos_token_id)
     bad_words = own.bad_words_ids + chosen.bad_words_ids
-    # Transformers never takes an end token for a bad word.
+    # Transformers never bans an EOS token, even if it is listed as a bad word.
     bad_tokens = {word[0] for word in bad_words if len(word) == 1} - eos
     merged = {
         "temperature": chosen.temperature if chosen.do_sample else 0.0,

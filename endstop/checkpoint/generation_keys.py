@@ -43,7 +43,7 @@ NOT_APPLIED: dict[str, tuple[Any, ...]] = {
     "dola_layers": (),
     "assistant_ensemble_weight": (1,),
 }
-"""Each key that can change a reply, with the values besides null at which it changes none."""
+"""Each key that can change a reply, with its neutral values. Null is always neutral."""
 
 IRRELEVANT = frozenset({
     # The file itself
@@ -65,7 +65,7 @@ IRRELEVANT = frozenset({
 
 
 def ignored_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that may change a reply. An unknown key may."""
+    """Returns the values that may change a reply. An unknown key is assumed to change it."""
     return {
         key: value
         for key, value in values.items()
@@ -77,7 +77,7 @@ def warn_of_ignored(ignored: Mapping[str, Any], context: int) -> None:
     shown = [
         f"{json.dumps(key):.80}: {json.dumps(value):.80}"
         for key, value in ignored.items()
-        # The context ends a reply no later than such a max_length would.
+        # A max_length of at least the context length has no effect.
         if not (key == "max_length" and isinstance(value, int) and value >= context)
     ]
     if shown:

@@ -43,7 +43,7 @@ class Checkpoint:
     name: str
     folder: Path
     commit: str | None = None
-    """None for a folder of the user's own."""
+    """The commit on the hub, or None for a local folder."""
     download_dir: str | None = None
     """Where the hub's files are kept. None is the hub's own cache."""
 
@@ -51,14 +51,14 @@ class Checkpoint:
         return (self.folder / file).exists()
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Returns an empty dictionary if there is no such file."""
         return read_json(self.folder / file)
 
     def fetch(self, patterns: list[str]) -> None:
         _download(self.name, self.commit, patterns, self.download_dir)
 
     def fetch_weights(self, load_format: LoadFormat = "auto") -> None:
-        """Fetches one layout: the first that the repository has of those that the format takes."""
+        """Fetches the first of the load format's file layouts that the repository has."""
         for layout in LAYOUTS[load_format]:
             if self._must_fetch(layout):
                 log.info("Downloading the weights of %s (%s)", self.name, layout.single_file)
@@ -68,9 +68,10 @@ class Checkpoint:
         find_layout(self.folder, load_format, self.name)
 
     def tensors_to_fetch(self, load_format: LoadFormat) -> tuple[FileLayout, list[str]] | None:
-        """The layout that `fetch_weights` would fetch, and the names in its index or its header.
+        """Returns the layout that `fetch_weights` would fetch, and its tensors' names.
 
-        None if there is nothing to fetch or the hub doesn't say. The download then reports why.
+        Returns None if there is nothing to fetch, or if the hub doesn't give the names. In that
+        case the download reports any error.
         """
         for layout in LAYOUTS[load_format]:
             if not self._must_fetch(layout):
@@ -113,7 +114,7 @@ def find_checkpoint(
 def _download(
     name: str, revision: str | None, patterns: list[str], download_dir: str | None
 ) -> Path:
-    """Where the hub can't be reached, this gives what the hub cache holds."""
+    """Falls back on the hub cache if the hub can't be reached."""
     cache = Path(download_dir).expanduser() if download_dir else None
     try:
         return Path(
@@ -136,7 +137,7 @@ def _download(
         if (partial := getattr(error, "snapshot_path", None)) and patterns[0] == _SMALL_FILES[0]:
             return Path(partial)
         problem = (
-            f"{name} is not a folder or wholly in the hub cache, and the hub didn't give it: "
+            f"{name} is not a folder or wholly in the hub cache, and the download failed: "
             f"{first_line(error.__cause__ or error)}"
         )
     except Exception as error:

@@ -41,14 +41,14 @@ def load_config(
 def load_vocabulary(
     loaded: ModelTokenizer, config: Any, generation_eos: frozenset[int]
 ) -> Vocabulary:
-    """Its end ids are the tokenizer's, the model config's and the generation config's."""
+    """The EOS ids come from the tokenizer, the model's config and the generation config."""
     sources = (loaded.tokenizer, config, config.get_text_config())
     ids = (token_ids(getattr(source, "eos_token_id", None)) for source in sources)
     return loaded.vocabulary(frozenset(i for i in generation_eos.union(*ids) if i >= 0))
 
 
 def read_chat_template(value: str) -> str:
-    """As in vLLM, it is a file if there is one, and otherwise the template itself."""
+    """As in vLLM, the value is a path if that file exists, and otherwise the template itself."""
     path = os.path.expanduser(value)
     if not os.path.exists(path) and "{" in value:
         return value
@@ -60,7 +60,7 @@ def read_chat_template(value: str) -> str:
 
 def _check_known(model: Checkpoint) -> None:
     kind = model.read_json("config.json").get("model_type")
-    # Imported late, since that takes seconds and a bad setting should be reported first.
+    # This import takes seconds, and a bad setting should be reported before it.
     from transformers import CONFIG_MAPPING
 
     if str(kind) not in CONFIG_MAPPING:

@@ -1,8 +1,8 @@
-"""Mends a tokenizer.json that has Mistral's Tekken vocabulary, but splits text as Llama 3 does.
+"""Fixes a tokenizer.json that has Mistral's Tekken vocabulary, but splits text as Llama 3 does.
 
-Transformers' converter once gave it that pattern, as in Mistral Small 3.1 and its descendants.
+Transformers' converter once wrote Llama's regex, as for Mistral Small 3.1 and its descendants.
 Transformers' own remedy, `fix_mistral_regex`, goes by config.json and not by the tokenizer. It
-would rewrite another vocabulary in a Mistral model, and miss a model that version 5 saved again.
+would alter a Mistral model that has another vocabulary, and miss one saved by transformers 5.
 """
 
 import json
@@ -15,15 +15,15 @@ PATTERN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-"""As in tekken.json."""
+"""The regex that tekken.json has."""
 _CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
-"""The converter's pattern starts with these."""
+"""The converter's regex starts with this text."""
 _CONTROL_TOKENS = 1000
 _MISTRALS = ("mistral", "ministral", "mixtral", "pixtral", "voxtral")
 
 
 def fix_tekken_regex(tokenizer: Any, model_type: str | None) -> None:
-    """Another family may have been trained with the file as it is, so its file is left alone."""
+    """Changes only Mistral's models. Another family may have been trained with the wrong regex."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or (model_type and not model_type.startswith(_MISTRALS)):
         return

@@ -9,7 +9,7 @@ from endstop.worker.weights.layouts import MISTRAL
 
 
 def check_tensor_names(settings: ServeSettings, model: Checkpoint, config: Any) -> None:
-    """The worker makes the same check of weights that are on its disk."""
+    """Checks only weights that are still on the hub. The worker checks those on its disk."""
     if not (found := model.tensors_to_fetch(settings.worker.load_format)):
         return
 

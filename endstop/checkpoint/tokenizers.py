@@ -22,7 +22,7 @@ from endstop.gateway.prepare.chat.chat_template import ChatTemplate, Template
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer, Tokenizer
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 
-# A SentencePiece file's name is all that tells its version, as in tokenizer.model.v3.
+# Only its name gives the version of a SentencePiece file, as in tokenizer.model.v3.
 _VERSIONED = re.compile(r".*\.model\.v(\d+)(?:m\d+)?")
 _UNVERSIONED = "tokenizer.model"
 
@@ -31,7 +31,7 @@ _UNVERSIONED = "tokenizer.model"
 class ModelTokenizer:
     tokenizer: Tokenizer
     vocabulary: Callable[[frozenset[int]], Vocabulary]
-    """It takes the end ids."""
+    """Builds the vocabulary, given the EOS token ids."""
     template: Callable[[AsyncTokenizer], Template]
     can_chat: bool
 
@@ -71,7 +71,7 @@ def _has_only_mistral_files(model: Checkpoint, config: Any) -> bool:
 
 
 def _mistral_file(folder: Path) -> Path | None:
-    """Tekken if it is there, and otherwise the latest version of SentencePiece."""
+    """Returns the Tekken file if there is one, and otherwise the latest SentencePiece file."""
     versions = {
         path: int(found[1])
         for path in sorted(folder.glob("*.model.v*"))
@@ -100,7 +100,7 @@ def _load_mistral(
     except Exception as error:
         cause = repr(error) if isinstance(error, LookupError) else first_line(error)
         raise StartupError(f"Can't load the {file.name} of {model.name}: {cause:.300}") from None
-    # mistral-common takes it for v1, which spells [INST] out as text.
+    # mistral-common reads an unversioned file as v1, which spells [INST] out as text.
     if file.name == _UNVERSIONED and tokenizer.has_control("[INST]"):
         raise StartupError(
             f"The {file.name} of {model.name} is later than v1. mistral-common needs the version "
@@ -126,9 +126,9 @@ def _load_transformers(
         tokenizer: Any = AutoTokenizer.from_pretrained(
             model.folder,
             trust_remote_code=trust_remote_code,
-            # Left to choose, it would hand a folder that has a tekken.json to mistral-common.
+            # By default, transformers hands a folder that has a tekken.json to mistral-common.
             mistral_format=False,
-            # Left out, it would warn of what `fix_tekken_regex` sees to.
+            # By default, transformers warns of the regex that `fix_tekken_regex` corrects.
             fix_mistral_regex=False,
         )
     except Exception as error:
@@ -143,7 +143,7 @@ def _load_transformers(
         raise StartupError(f"{model.name} has no tokenizer. Name one with --tokenizer.")
     fix_tekken_regex(tokenizer, model_type)
     if not (override or tokenizer.chat_template):
-        # A multimodal model may keep it with its processor, where no tokenizer looks.
+        # A multimodal model may keep its template with its processor, where no tokenizer looks.
         tokenizer.chat_template = model.read_json("chat_template.json").get("chat_template")
     if override:
         _check_chat_template(tokenizer, override)
@@ -153,7 +153,7 @@ def _load_transformers(
 
 
 def _check_chat_template(tokenizer: Any, template: str) -> None:
-    # A template may refuse this conversation and be right for others.
+    # Only a syntax error counts, since a valid template may refuse this conversation.
     with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
         try:
             messages = [{"role": "user", "content": "Hello"}]

@@ -30,7 +30,9 @@ def build_app(args: Mapping[str, Any]) -> "Application":
     reading.log_no_effect()
     settings = reading.settings
     if settings.ssl_certfile:
-        raise StartupError("Serve's proxy ends TLS, so give ssl_certfile in its http_options.")
+        raise StartupError(
+            "Serve's proxy terminates TLS, so give ssl_certfile in its http_options."
+        )
     has_key = any(name.replace("-", "_").endswith("api_key") and args[name] for name in args)
     if has_key or urlsplit(args.get("redis") or "").password:
         log.warning(
@@ -45,6 +47,6 @@ def build_app(args: Mapping[str, Any]) -> "Application":
 
 
 def require_ray() -> None:
-    # Ray without its `serve` extra lacks the second.
+    # opencensus is missing if Ray was installed without its `serve` extra.
     if not (find_spec("ray") and find_spec("opencensus")):
         raise StartupError("Ray Serve is not installed. Run: pip install 'endstop[ray]'")

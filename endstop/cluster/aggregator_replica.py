@@ -1,4 +1,4 @@
-"""The replica that holds a cluster's `Aggregator` and `Leases`, and how others report to it."""
+"""The `Ledger` deployment, which holds a cluster's metrics and leases, and the calls to it."""
 
 import asyncio
 import contextvars
@@ -34,7 +34,7 @@ class AggregatorReplica:
         start_replica(settings)
         self._leases = Leases()
         app = serve.get_replica_context().app_name
-        # Totals that other code pickled may not load, so an upgrade starts the counters again.
+        # Totals that another release pickled may not load, so an upgrade resets the counters.
         code = f"{version('endstop')}/{Aggregator.__module__}"
         self._key = f"endstop/{code}/{app}/{settings.metrics_prefix}"
         kept = internal_kv._internal_kv_get(self._key)
@@ -64,7 +64,9 @@ async def call_aggregator(method: Any, *arguments: Any) -> Any:
             return await answer
     except (TimeoutError, RayError, RayServeException, RpcError):
         answer.cancel()
-        raise Unavailable("The metrics' ledger is being replaced.") from None
+        raise Unavailable(
+            "The replica that holds the metrics is restarting. Retry shortly."
+        ) from None
 
 
 class Reporter:

@@ -13,9 +13,9 @@ from endstop.cluster.worker_replica import Worker
 from endstop.config.settings import ServeSettings
 
 HEALTH_CHECK_SECONDS = 2
-"""Three failures in a row replace a replica."""
+"""Serve replaces a replica after three failed health checks in a row."""
 REQUEST_HEADROOM = 4096
-"""Added to Serve's limits, so that excess requests reach a replica and get our own refusal."""
+"""Serve's limits are ours plus this, so that excess requests reach a replica and get our error."""
 
 
 def application(
@@ -53,7 +53,7 @@ def application(
         # Serve copies the module named here into every gateway. Naming this one, which only
         # imports the class, leaves the gateway with one WorkerRouter and not two.
         request_router_config={"request_router_class": f"{__name__}:{WorkerRouter.__name__}"},
-        # With no room for a new worker beside the old, a roll would wait for ever.
+        # Without room for a new worker beside the old ones, a rolling update would never start.
         max_surge_percent=25 if has_room_for(resources) else 0,
         **_scaling(settings, sequences),
     ).bind(settings, aggregator)

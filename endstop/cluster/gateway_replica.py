@@ -1,4 +1,4 @@
-"""A gateway: the web application, behind Serve's proxy. It has a tokenizer and no weights."""
+"""A gateway replica, which runs the web application. It has a tokenizer and no weights."""
 
 import asyncio
 import gc
@@ -56,7 +56,7 @@ class Gateway:
         client: Any = await asyncio.to_thread(_get_global_client)
         options = replace(first.pipeline.options, host=client.http_config.host or "")
         self._app = app_of(served, options, metrics, shares)
-        gc.freeze()  # Scanning all that it has loaded would stall streams.
+        gc.freeze()  # A garbage collection over the loaded objects would stall streams.
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,7 +73,7 @@ class Gateway:
     async def drain(self, grace: float) -> None:
         """Report not ready, and return when the running requests have ended.
 
-        New requests are served meanwhile. After `grace` seconds, all that remain get an error.
+        New requests are served meanwhile. After `grace` seconds, unfinished ones get an error.
         """
         deadline = asyncio.get_running_loop().time() + grace
         self._workers.end_by(deadline)

@@ -1,4 +1,7 @@
-"""Keys' shares across gateways. The ledger leases out places, so a dead gateway's come back."""
+"""Enforces --max-requests-per-key across gateways.
+
+Each request in flight holds a lease from the aggregator. A dead gateway's leases expire.
+"""
 
 import asyncio
 import secrets
@@ -16,7 +19,7 @@ _SECOND_TRY_SECONDS = 0.1
 
 
 class Leases:
-    """The ledger's side. Its calls may arrive in any order."""
+    """The aggregator's record of leases. Calls to it may arrive in any order."""
 
     def __init__(self) -> None:
         self._held: defaultdict[str, dict[str, float]] = defaultdict(dict)
@@ -31,7 +34,7 @@ class Leases:
         return granted
 
     def renew(self, shares: Mapping[str, str]) -> None:
-        """By lease. This also tells a new ledger of them."""
+        """`shares` maps each lease to its share. A restarted aggregator learns of leases here."""
         for lease in shares.keys() - self._returned.keys():
             self._held[shares[lease]][lease] = time.monotonic() + LEASE_SECONDS
 
@@ -43,7 +46,7 @@ class Leases:
 
 
 class LeasedShares(KeyShares):
-    """A gateway's side. While there is no ledger, the limit holds for each gateway."""
+    """A gateway's leases. While the aggregator is down, each gateway applies the limit alone."""
 
     def __init__(self, limit: int, call: Callable[..., Awaitable[Any]]) -> None:
         """`call` takes the name of a method of `Leases`, and its arguments."""
@@ -57,7 +60,7 @@ class LeasedShares(KeyShares):
         held.callback(self._release, share, lease := secrets.token_hex(8))
         with suppress(Unavailable):
             if not await self._call("take", share, lease, self.limit):
-                # The caller's last request may have ended, with word of that still on its way.
+                # The caller's last request may have ended, with its release still in transit.
                 await asyncio.sleep(_SECOND_TRY_SECONDS)
                 if not await self._call("take", share, lease, self.limit):
                     raise self.refusal()

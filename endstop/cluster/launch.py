@@ -89,7 +89,7 @@ def serve_locally(settings: ServeSettings, build: _Build) -> None:
 
 
 def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSettings:
-    """Afterwards, replicas on this machine need no hub."""
+    """Downloads the weights and adapters, so that replicas on this machine can run offline."""
     folders = dict(find_adapters(settings))
     model.checkpoint.fetch_weights(settings.worker.load_format)
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -168,7 +168,7 @@ def _run(
     from ray import serve
     from ray.serve.context import _get_global_client
 
-    stop.listen()  # Ray has put its own handler of SIGTERM before ours
+    stop.listen()  # Ray has installed its own SIGTERM handler over ours.
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="ray")
     if settings.log_format == "json":
@@ -194,7 +194,7 @@ def _run(
         return
     client: Any = _get_global_client()
     client.wait_for_proxies_serving()
-    # Where Serve was running before us, its proxies keep their address.
+    # If Serve was already running, its proxies keep their earlier address.
     proxy = client.http_config
     address, port = str(socket.getaddrinfo(proxy.host, proxy.port)[0][4][0]), proxy.port
     if settings.ray_address:
@@ -230,12 +230,12 @@ def _wait_until_running(stop: _SignalCounter) -> bool:
 
 
 def cause_in(report: str) -> str:
-    """The last line of a traceback, without the class name if the error is one of ours."""
+    """Returns the last line of a traceback, without the class name if the error is one of ours."""
     return re.sub(r"^endstop\.contract\.errors\.\w+: ", "", report.strip().rpartition("\n")[2])
 
 
 def _drain(gateways: Any, grace: int, stop: _SignalCounter) -> None:
-    """A second signal ends the wait."""
+    """Waits for the gateways to finish their requests, or for a second signal."""
     from ray.serve.exceptions import RayServeException
 
     async def drain() -> None:
@@ -247,7 +247,7 @@ def _drain(gateways: Any, grace: int, stop: _SignalCounter) -> None:
         while stop.signals == 1 and not draining.done():
             await asyncio.sleep(0.05)
         if draining.done():
-            with suppress(TimeoutError, RayServeException):  # no gateway answers
+            with suppress(TimeoutError, RayServeException):  # No gateway answered.
                 draining.result()
         # The last replies are still in the proxy, and the last log lines in Ray's files.
         await asyncio.sleep(0.5)

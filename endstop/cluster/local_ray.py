@@ -18,7 +18,7 @@ FAST_PATH_ENV = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
 }
-"""Set in replicas and the proxy on any cluster, to avoid thread hops and the object store."""
+"""Replicas and the proxy get these on any cluster, to avoid thread hops and the object store."""
 
 PLAIN_LOGS_ENV = {
     "RAY_DEDUP_LOGS": "0",
@@ -27,7 +27,7 @@ PLAIN_LOGS_ENV = {
     # Serve's controller warns of its own use of Ray.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
-"""The command prints our replicas' lines as they were written. Serve's own stay in its files."""
+"""With these, our replicas' log lines are printed unchanged, and Serve's stay in its log files."""
 
 _LOOPBACK_ENV = {
     # Despite its name, this makes Ray take 127.0.0.1 on Linux too, and not probe for an address.
@@ -56,15 +56,15 @@ _ESSENTIAL_PROCESSES = ("gcs_server", "raylet")
 
 
 def set_env_defaults(variables: dict[str, str]) -> None:
-    """Ray reads its variables as it is imported."""
+    """Sets the variables that aren't set yet. Ray reads them when it is imported."""
     os.environ.update(variables | dict(os.environ))
 
 
 @contextmanager
 def local_ray(cores: int) -> Iterator[str]:
-    """Gives Ray's address. Ray must not have been imported yet."""
+    """Starts Ray and yields its address. Ray must not have been imported yet."""
     os.environ.update(_LOOPBACK_ENV)
-    # With no token, Ray would make one in the user's home.
+    # Without a token, Ray would write one to the user's home folder.
     set_env_defaults(
         FAST_PATH_ENV | PLAIN_LOGS_ENV | _LOW_IDLE_ENV | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     )
@@ -77,15 +77,15 @@ def local_ray(cores: int) -> Iterator[str]:
             # Even with no dashboard and no usage statistics, Ray starts this server, which asks
             # three clouds' metadata services where it is. There is no setting for that.
             patch.object(node.Node, "start_api_server"),
-            # The autoscaler of nodes.
+            # The monitor is the node autoscaler, which one machine doesn't need.
             patch.object(node.Node, "start_monitor"),
-            # The node's agent then opens no port and gathers no statistics.
+            # Without its dependencies, the node's agent opens no port and gathers no statistics.
             patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
         ):
             context = init(
                 "local",
                 num_cpus=cores,
-                # Where Ray finds a TPU, it asks the metadata service about it.
+                # If Ray finds a TPU, it asks the metadata service about it.
                 resources={"TPU": 0},
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
@@ -101,7 +101,7 @@ def local_ray(cores: int) -> Iterator[str]:
 
 
 def init(address: str, **options: Any) -> Any:
-    """`ray.init`, without its log messages or its SIGTERM handler."""
+    """Calls `ray.init`, without its log messages or its SIGTERM handler."""
     import ray
     from ray._private import utils
 
@@ -124,9 +124,9 @@ def keep_log_json() -> None:
 
 
 def confine_replica() -> None:
-    """Serve opens a port in each replica on every interface, even where Ray is on loopback.
+    """Keeps a replica's gRPC port on loopback if Ray is. Serve would open it on every interface.
 
-    It does so once the replica's constructor has returned, so call this from there.
+    Serve opens the port once the replica's constructor has returned, so call this from there.
     """
     import ray
 

@@ -34,7 +34,7 @@ from endstop.contract.errors import EndstopError, StartupError
 log = logging.getLogger("endstop")
 
 _BLOCKS_AT_ONCE = 8
-"""A model has this many blocks of rows in flight, so that one's slowest row leaves it busy."""
+"""A model has this many blocks in flight, so that it stays busy during one block's slowest row."""
 _READ_AHEAD_BYTES = 2**25
 _Block = dict[str, Any]
 
@@ -63,7 +63,7 @@ def run_on_ray(
 
 
 def _start(job: BatchSettings, stack: ExitStack) -> tuple[ServeSettings, WorkerResources]:
-    """The settings say how many replicas there are."""
+    """Starts or joins Ray. The settings that are returned have the number of replicas."""
     settings = job.serving
     if job.ray_address:
         check_reachable(job.ray_address)
@@ -96,14 +96,14 @@ def _answers(
     resources: WorkerResources,
     in_flight: int,
 ) -> Any:
-    """A dataset in which each row is a pickled list of the input's rows with their answers."""
+    """Returns a dataset in which each row is a pickled list of input rows and their answers."""
     import ray
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
-    # Otherwise a block would wait to be joined by others, up to 128 MiB.
+    # By default, Ray Data holds blocks back to merge them into blocks of 128 MiB.
     context.target_max_block_size = 1
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
         object_store_memory=_READ_AHEAD_BYTES
@@ -137,7 +137,7 @@ def _answers(
 
 
 class BatchReplica:
-    """Ray Data starts it again if it dies, and sends its blocks again."""
+    """An actor with a model. If it dies, Ray Data restarts it and resends its blocks."""
 
     def __init__(self, settings: ServeSettings, make: RequestMaker, in_flight: int) -> None:
         self._make = make

@@ -13,9 +13,9 @@ from endstop.server.memory import start_trimming
 
 
 def start_replica(settings: ServeSettings) -> str:
-    """Returns the replica's name, which no other replica has had."""
+    """Returns the replica's name, which is never reused."""
     confine_replica()
-    with redirect_stderr(sys.__stderr__):  # Serve may have put its own log in the way
+    with redirect_stderr(sys.__stderr__):  # Serve may have redirected stderr to its own log.
         start_logging(settings.log_format)
     start_tracing(settings.otlp_traces_endpoint)
     start_trimming()

@@ -40,7 +40,7 @@ def resources_on_cluster(settings: ServeSettings) -> WorkerResources:
     """A cluster may grow, so it is no error if these resources are not there yet."""
     import ray
 
-    if not ray.is_initialized():  # `serve run` builds before it connects
+    if not ray.is_initialized():  # `serve run` builds the application before it connects.
         return choose_resources(settings, [usable_cores()], local_gpus())
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cores = [int(node.get("CPU", 0)) for node in nodes]

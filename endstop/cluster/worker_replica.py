@@ -1,4 +1,4 @@
-"""A worker: the engine, behind a handle."""
+"""A worker replica, which runs the engine. Gateways call it through a Serve handle."""
 
 import asyncio
 import gc
@@ -36,7 +36,7 @@ class Worker:
         self._source = TracedSource(self._engine, "worker.generate", "SERVER")
         self._model = WorkerModel.of(settings, model, self._engine.max_model_len)
         self._reporter = Reporter(aggregator.report_worker, self.name, self._engine.stats)
-        gc.freeze()  # Scanning all that it has loaded would stall streams.
+        gc.freeze()  # A garbage collection over the loaded objects would stall streams.
 
     async def load(self, settings: ServeSettings, model: ModelAssets) -> ReplicaEngine:
         grammars = start_grammars(settings, model)
@@ -45,7 +45,7 @@ class Worker:
         return engine
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        """Serve hands this to every gateway's router."""
+        """Serve passes the result to every gateway's router."""
         return asdict(self._model)
 
     async def generate(self, request: Request) -> AsyncGenerator[EventBatch, None]:

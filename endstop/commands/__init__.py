@@ -1,1 +1,1 @@
-"""One module for each subcommand of `endstop`."""
+"""The subcommands of `endstop`, and their helpers."""

@@ -1,4 +1,4 @@
-"""`endstop batch`: check a job, run what is left of it, and sum it up."""
+"""`endstop batch`: check a job, run its remaining rows, and print a summary."""
 
 import asyncio
 import dataclasses
@@ -28,7 +28,7 @@ from endstop.grammar_cache.schema.advice import MAY_REFUSE
 
 log = logging.getLogger("endstop")
 
-_RESUME = "The same command goes on from here."
+_RESUME = "Run the same command to resume."
 
 
 def batch(file: str, schema: str | None, output_file: str, settings: BatchSettings) -> None:
@@ -46,7 +46,7 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
             model = runner.run(_served_name(remote, settings))
             if isinstance(task, Extraction):
                 task.request.fields["model"] = model
-        # A class's own schema names its job, whatever limits are added to it.
+        # The manifest has Pydantic's own schema, so a change to `FullSchema` can't block a resume.
         is_class = bool(schema and read_class(schema))
         named = read_schema_file(schema, settings) if schema and is_class else constraint
         manifest = _manifest(rows.path, named, model, source, settings)
@@ -125,7 +125,7 @@ def _run(
 
 
 def _count_rows(rows: InputFile, task: Task) -> int:
-    """Reads the whole input once, so that what is wrong with it shows before a model loads."""
+    """Reads the whole input once, so that its faults are reported before a model loads."""
     total, faults, first = 0, 0, None
     try:
         for row in rows:
@@ -151,7 +151,7 @@ def _manifest(
     source: str | list[str] | None,
     settings: BatchSettings,
 ) -> dict[str, Any]:
-    """What must stay the same for two runs' rows to belong in one file."""
+    """Returns what must stay the same for two runs' rows to belong in one file."""
     with file.open("rb") as data:
         digest = hashlib.file_digest(data, "sha256").hexdigest()
     return {
@@ -193,7 +193,9 @@ async def _report(
         return await report_on(constraint, [], BYTES, settings)
     status, report = await remote.ask_once("/v1/grammars", task.request.fields)
     if status in (404, 405):
-        raise StartupError("--url is not Endstop, so no row would be checked. Run a sidecar.")
+        raise StartupError(
+            "--url is not Endstop, so no row would be checked. Put a sidecar in front of it."
+        )
     if status != 200:
         raise StartupError(report["error"]["message"])
     return report
@@ -201,7 +203,7 @@ async def _report(
 
 @contextmanager
 def _progress(output: JobOutput, total: int) -> Iterator[Callable[[Line], None]]:
-    """The bar appears with the first line, after what loading a model has to say."""
+    """Shows the progress bar with the first line, so that it follows the model's loading log."""
     counts, before = output.counts, output.counts["written"]
     bar: tqdm[Any] | None = None
 
@@ -232,5 +234,5 @@ def _summary(output: JobOutput, total: int) -> str:
     text += f", and {failed} failed."
     if line := output.first_error:
         error = json.dumps(line["error"].get("message"), ensure_ascii=False)
-        text += f" --retry-failed does those again. The first error is {error}"
+        text += f" Use --retry-failed to retry them. The first error is {error}"
     return text

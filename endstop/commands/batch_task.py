@@ -1,4 +1,4 @@
-"""From the arguments of `endstop batch` to its task."""
+"""Builds a job's task from the arguments of `endstop batch`."""
 
 from typing import Any
 
@@ -58,10 +58,10 @@ def read_task(
 def _request_fields(constraint: dict[str, Any], settings: BatchSettings) -> dict[str, Any]:
     extra = settings.request or {}
     if own := [name for name in _OWN_FIELDS if name in extra]:
-        raise BadRequest(f"The job sets {own[0]} itself.")
+        raise BadRequest(f"The job sets {own[0]} itself. Leave it out.")
     messages = {"messages": [{"role": "user", "content": ""}]}
     if ignored := ignored_header(parse_body(ChatBody, extra | messages), extra):
-        raise BadRequest(f"These would have no effect: {ignored}.")
+        raise BadRequest(f"These fields would have no effect: {ignored}.")
     known = ConstraintBody.model_fields.keys() - {"model"}
     fields = {name: value for name, value in constraint.items() if name in known}
     options = {

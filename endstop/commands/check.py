@@ -1,4 +1,4 @@
-"""`endstop check`: how a schema is enforced. It needs the model's tokenizer, not its weights."""
+"""`endstop check` reports how a schema is enforced. It needs a tokenizer, but no weights."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ from endstop.grammar_cache.schema.advice import MAY_REFUSE
 
 
 def check(file: str, settings: CheckSettings, example_files: Sequence[str] = ()) -> dict[str, Any]:
-    """The report of `POST /v1/grammars`. Each example also has its file, and a fault its line."""
+    """Returns the report of `POST /v1/grammars`, plus each example's file and failing line."""
     check_whitespace_setting(settings)
     with naming_in_errors(file):
         constraint = read_schema_file(file, settings)
@@ -37,7 +37,7 @@ def check(file: str, settings: CheckSettings, example_files: Sequence[str] = ())
     with naming_in_errors(file):
         report = asyncio.run(report_on(constraint, examples, _vocabulary(settings), settings))
     if adapter := read_class(file):
-        # The class itself answers what the schema's warnings can only suspect.
+        # A schema's warnings only guess at what a class refuses. The class gives exact ones.
         certain = [each for each in report["warnings"] if each["code"] != MAY_REFUSE]
         report["warnings"] = [*certain, *unstated_limits(adapter)]
     for name, text, tried in zip(example_files, examples, report.get("examples", ()), strict=True):

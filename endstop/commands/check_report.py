@@ -25,7 +25,7 @@ def _summary(report: Report) -> Iterator[str]:
             f"{counts['check']} to the final check:"
         )
         yield from (f"  {r['pointer']}" for r in report["keywords"] if r["enforced_by"] == "check")
-        yield "A stream is held until its reply passes, and a reply that fails is drawn again."
+        yield "A stream is held until its reply passes, and a reply that fails is retried."
     elif counts["grammar"]:
         yield f"The grammar enforces the whole schema ({_count(counts['grammar'], 'keyword')})."
     elif counts:

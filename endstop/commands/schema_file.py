@@ -26,7 +26,7 @@ _CLASS = re.compile(r"[\w.]+:[\w.]+")
 
 
 def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
-    """The constraint that a server with these settings would take from it. "-" is stdin.
+    """Returns the constraint that a server with these settings would read. "-" is stdin.
 
     A class gives the schema that a client of that server would send.
     """
@@ -36,7 +36,7 @@ def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
 def read_constraint_fields(
     file: str, generator: type[GenerateJsonSchema] = FullSchema
 ) -> dict[str, Any]:
-    """The file, as the fields of a request."""
+    """Returns the file's constraint as the fields of a request."""
     if adapter := read_class(file):
         with _running_user_code():
             return {"guided_json": adapter.json_schema(schema_generator=generator)}
@@ -51,7 +51,7 @@ def constraint_in(fields: dict[str, Any], settings: ConstraintSettings) -> Const
 
 
 def read_class(name: str) -> TypeAdapter[Any] | None:
-    """None if it names a file. The module is looked for in the working folder first."""
+    """Imports `module:Class`, trying the working folder first. Returns None for a file's name."""
     if not _CLASS.fullmatch(name) or Path(name).exists():
         return None
     sys.path.insert(0, folder := str(Path.cwd()))
@@ -71,7 +71,7 @@ def naming_in_errors(file: str) -> Iterator[None]:
 
 
 def read_example_file(file: str, constraint: Constraint) -> str:
-    """The text without what an editor adds: carriage returns and a last newline."""
+    """Returns the text without the carriage returns and last newline that an editor adds."""
     text = re.sub("\r\n?", "\n", _text(file)).removesuffix("\n")
     return text.rstrip() if isinstance(constraint.shape, JsonSchema) else text
 

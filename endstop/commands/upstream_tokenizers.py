@@ -14,7 +14,7 @@ from endstop.gateway.upstream.vetting import Tokenizers
 
 
 def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> Tokenizers:
-    """One that `--tokenizer` names is loaded now, so that a mistake stops the start."""
+    """Loads a tokenizer that `--tokenizer` names at once, so that a mistake stops start-up."""
     given = None if settings.tokenizer in ("auto", "none") else settings.tokenizer
 
     @cache
@@ -33,7 +33,7 @@ def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> T
             settings.gateway.tool_call_parser,
             settings.gateway.default_chat_template_kwargs,
         )
-        # A cache that is still being filled may have the vocabulary alone.
+        # While the upstream is still downloading, the hub cache may lack the chat template.
         if not (loaded.can_chat or given):
             raise StartupError(f"{name} has no chat template. Give one with --chat-template.")
         tokenizer = AsyncTokenizer(loaded.tokenizer)

@@ -22,7 +22,7 @@ _ARITIES: dict[Arity, dict[str, Any]] = {
 _LONG = {short: flag(name) for name, short in SHORT.items()}
 _DOTTED = re.compile(r"(--?[a-zA-Z][\w-]*)(\.[\w.+-]+)")
 _ONE_DASH = re.compile(r"-[hnr]\S+")
-# Any other word that starts with a dash may be a value, and so a secret.
+# Errors repeat only words of this form. Any other may be a value, and so a secret.
 _FLAG_NAME = re.compile(r"--[a-zA-Z][a-zA-Z0-9-]*|-[a-zA-Z]{1,3}")
 
 
@@ -51,14 +51,14 @@ class Parser(argparse.ArgumentParser):
             self._add(self, name, _ARITIES[row.arity] | {"help": argparse.SUPPRESS})
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """For `read_settings`, which reports unknown flags along with the other mistakes."""
+        """Keeps unknown flags, so that `read_settings` can report them with the other mistakes."""
         given, unknown = self.parse_known_args([_with_dashes(word) for word in arguments])
         names = (word.partition("=")[0] for word in unknown)
         strange = {name if _FLAG_NAME.fullmatch(name) else STRAY: True for name in names}
         return {**vars(given), **strange}
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """A command's parser is called here too, with the words after the command."""
+        """argparse also calls this on a subcommand's parser, with the words that follow it."""
         return super().parse_known_args(
             self._in_argparse_spelling(args) if self._switches else args, namespace
         )
@@ -84,7 +84,7 @@ class Parser(argparse.ArgumentParser):
                     self.add_argument(name, dest=name, help=argparse.SUPPRESS)
                 word = name + equals + value
             elif _ONE_DASH.fullmatch(name) and name not in self._option_string_actions:
-                word = f"--{STRAY}"  # argparse would read -hunter as -h
+                word = f"--{STRAY}"  # argparse would read a value such as -hunter as -h.
             elif has_model and result[-2:-1] == ["--api-key"] and not word.startswith("-"):
                 result.append("--api-key")
             result.append(word)
@@ -92,7 +92,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def shown_default(name: str, field: FieldInfo) -> str:
-    """Empty where there is no fixed default."""
+    """Returns the default as --help shows it, or "" if there is no fixed default."""
     value = field.default
     if isinstance(value, bool):
         return "on" if value else "off"
@@ -104,14 +104,14 @@ def shown_default(name: str, field: FieldInfo) -> str:
 
 
 def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
-    """Values stay text here: the settings parse them, the same as they do a variable's."""
+    """Returns argparse's options. Values stay text, so that flags and variables parse alike."""
     default = shown_default(name, field)
     text = f"{field.description} Default: {default}." if default else field.description
     kind = field.annotation
     if kind in (bool, bool | None):
         return {"help": text, "action": argparse.BooleanOptionalAction}
     if name.endswith("api_key") and get_origin(kind) is tuple:
-        # Were it to take several, a MODEL that followed would become a key.
+        # If the flag took several values, a MODEL that followed it would become a key.
         return {
             "help": text,
             "action": "append",

@@ -21,7 +21,7 @@ class LoraModule(BaseModel, frozen=True, extra="forbid"):
     path: Annotated[str, Field(min_length=1), BeforeValidator(_text)]
     """A folder, or a name on the hub."""
     base_model_name: str | None = None
-    """What /v1/models gives as its `parent`, in place of the first served name."""
+    """The adapter's `parent` in /v1/models, in place of the first served name."""
 
 
 def _one(value: Any) -> Any:
@@ -39,7 +39,7 @@ def _several(value: Any) -> Any:
     if isinstance(value, str):
         value = from_json(value)
     if isinstance(value, str):
-        # A path may hold commas and spaces, so only one that comes before NAME= separates.
+        # A path may hold commas and spaces, so they separate adapters only before NAME=.
         return re.split(r"[,\s]+(?=[^,\s=]+=)", value.strip())
     if isinstance(value, Mapping):
         pairs = [{"name": name, "path": path} for name, path in value.items()]

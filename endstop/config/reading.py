@@ -1,6 +1,6 @@
-"""From what a user gave, by our names or vLLM's, to settings. All mistakes are reported at once.
+"""Reads a user's flags, by our names or vLLM's, into settings. All mistakes are reported at once.
 
-Flags beat a --config file, which beats variables.
+Flags override a --config file, which overrides variables.
 """
 
 import logging
@@ -26,9 +26,9 @@ S = TypeVar("S", bound=Settings)
 
 CONFIG = "config"
 STRAY = "<stray>"
-"""Among the given names, it marks words on a command line that belong to no flag."""
+"""This name stands for the words on a command line that belong to no flag."""
 
-# A value that these don't list is a feature that we lack, more likely than a slip.
+# An unknown value of these settings is reported as an unsupported feature, and not as a typo.
 _FEATURE_SETTINGS = (
     *("tool_call_parser", "reasoning_parser", "tokenizer_mode"),
     *("load_format", "quantization", "device"),
@@ -42,17 +42,17 @@ class LoadedSettings(Generic[S]):
 
     def log_no_effect(self) -> None:
         if self.no_effect:
-            log.warning("These change nothing here: %s", ", ".join(self.no_effect))
+            log.warning("These flags have no effect here: %s", ", ".join(self.no_effect))
 
 
 class _Given(NamedTuple):
     value: Any
     spelling: str
-    """How to name it to the user."""
+    """The flag or variable as an error message should name it."""
 
 
 def vllm_flags_of(kind: type[Settings]) -> dict[str, NoOpFlag | Alias]:
-    """A command that runs no model takes only the other names of its own settings."""
+    """A command that runs no model takes only vLLM's aliases for its own settings."""
     return {
         name: row
         for name, row in vllm_flags.FLAGS.items()
@@ -67,7 +67,7 @@ def read_settings(
     unknown: str = "unknown flag {flag}",
     without: Collection[str] = (),
 ) -> LoadedSettings[S]:
-    """`unknown` words the error for a name that isn't taken. Those in `without` aren't."""
+    """`unknown` is the error's template for an unknown name. Names in `without` are unknown."""
     reader = _Reader(kind, unknown, without)
     values = reader.merged({name: value for name, value in given.items() if name != STRAY})
     no_effect = reader.take_no_op_flags(values)
@@ -83,7 +83,7 @@ def read_settings(
 
 
 class _Reader(Generic[S]):
-    """No message repeats a value, which may be a secret, unless it names a family."""
+    """Collects mistakes. A value may be a secret, so only `_FEATURE_SETTINGS` show theirs."""
 
     def __init__(self, kind: type[S], unknown: str, without: Collection[str]) -> None:
         self.mistakes: list[str] = []
@@ -96,7 +96,7 @@ class _Reader(Generic[S]):
         self._known = (kind.model_fields.keys() | self._others) - set(without)
 
     def merged(self, given: Mapping[str, Any]) -> dict[str, _Given]:
-        # The settings read their own variables.
+        # Pydantic reads the settings' own variables. These are the variables of vLLM's flags.
         variables = {
             name: _Given(value, variable(name))
             for name in sorted(self._others)
@@ -141,7 +141,7 @@ class _Reader(Generic[S]):
         return None
 
     def _named(self, given: Mapping[str, Any], place: str = "") -> dict[str, _Given]:
-        """One source's values, by the names of settings and of inert flags."""
+        """Returns one source's values, keyed by the names of settings and of no-op flags."""
         values = dict[str, _Given]()
         # Dotted names come last, since they add to a JSON value.
         for key, value in sorted(given.items(), key=lambda item: "." in item[0]):
@@ -153,7 +153,7 @@ class _Reader(Generic[S]):
                 # As in vLLM, `no-x: false` asks for nothing.
                 value = {True: False, False: None, None: value}[as_switch(value)]
             if name not in self._known:
-                name = re.sub(r"\W.*", "", name, flags=re.DOTALL)  # a value may have run into it
+                name = re.sub(r"\W.*", "", name, flags=re.DOTALL)  # A secret may follow the name.
                 shown = f"-{name}" if re.match("-[^-]", head) else flag(name)
                 self.mistakes.append(self._unknown.format(flag=shown, name=name) + place)
             elif path:
@@ -204,7 +204,7 @@ class _Reader(Generic[S]):
 
 
 def _with_key(mapping: Any, path: list[str], value: Any) -> Any:
-    """What `--flag.a.b VALUE` makes of the flag's JSON. A value that is no object stays wrong."""
+    """Applies `--flag.a.b VALUE` to the flag's JSON. A non-object is left to fail validation."""
     if not path:
         return value
     if not isinstance(mapping := from_json(mapping), Mapping):

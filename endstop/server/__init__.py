@@ -1,1 +1,1 @@
-"""Serving HTTP from one process: the port, the log, start-up and shutdown."""
+"""Serves HTTP from one process: the port, the log, start-up and shutdown."""

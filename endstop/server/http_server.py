@@ -49,7 +49,7 @@ def run(service: Service, settings: ListenerSettings, listener: socket.socket) -
         server.run([listener])
     finally:
         flush_traces()
-        # Native libraries report what is still frozen at exit as leaks.
+        # Native libraries report objects that are still frozen at exit as leaks.
         gc.unfreeze()
 
 
@@ -92,7 +92,7 @@ class _Server(uvicorn.Server):
         announce(address, port, self._settings, self._service.can_chat)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """The port stays open while the running requests finish, so that /ready can say no."""
+        """The port stays open while the running requests finish, so that /ready can fail."""
         self._draining = True
         grace, running = self._settings.shutdown_timeout, set(self.server_state.tasks)
         log.info("Stopping. Running requests (%d) get up to %d s.", len(running), grace)

@@ -1,4 +1,4 @@
-"""The server's port, and what start-up says about it."""
+"""Opens the server's port, and logs its address once the server is ready."""
 
 import errno
 import ipaddress
@@ -16,13 +16,13 @@ from endstop.contract.errors import StartupError
 log = logging.getLogger("endstop")
 
 KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and load balancers keep an idle connection, so they close it first."""
+"""This outlasts the idle timeouts of clients and load balancers, so that they close first."""
 SEND_ERROR_SECONDS = 2
-"""How long requests that were cut off get to send their error."""
+"""How long aborted requests get to send their error."""
 
 
 def listen(settings: ListenerSettings) -> socket.socket:
-    """Call it before the model loads, so that a port in use is reported at once."""
+    """Call this before the model loads, so that a port in use is reported at once."""
     check_certificate(settings)
     host, port = settings.host, settings.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -32,7 +32,7 @@ def listen(settings: ListenerSettings) -> socket.socket:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"Port {port} is in use. Choose another with --port.") from None
         raise StartupError(f"Can't listen on {host}, port {port}: {error}") from None
-    # Connections inherit this. Without it a stream's small chunks wait for each other.
+    # Connections inherit this option. Without it, Nagle's algorithm delays a stream's chunks.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     warn_if_open(listener.getsockname()[0], settings)
     return listener

@@ -1,4 +1,4 @@
-"""Gives freed memory back to the system. glibc would keep a large request's for good."""
+"""Returns freed memory to the system. Otherwise glibc keeps what a large request once used."""
 
 import ctypes
 import platform
@@ -19,7 +19,7 @@ def start_trimming() -> None:
 
 
 def _trim() -> None:
-    """Whenever it holds more than it has lately."""
+    """Calls `malloc_trim` whenever the process's RSS is well above its recent minimum."""
     libc, process, held = ctypes.CDLL(None), psutil.Process(), deque[int](maxlen=_HISTORY_SAMPLES)
     while True:
         held.append(process.memory_info().rss)

@@ -1,4 +1,4 @@
-{{/* Short enough for the suffixes that KubeRay adds. The alerts look for "endstop" in it. */}}
+{{/* The name is short enough for the suffixes that KubeRay adds. The alerts look for "endstop" in it. */}}
 {{- define "endstop.name" -}}
 {{- if and (contains "endstop" .Release.Name) (le (len .Release.Name) 40) -}}
 {{ .Release.Name }}
@@ -17,7 +17,7 @@
 {app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}, app.kubernetes.io/component: {{ last . }}}
 {{- end }}
 
-{{/* Takes the root and a setting's name. Gives what `settings` and `env` say of it, as a JSON list. */}}
+{{/* Takes the root and a setting's name. Gives its values in `settings` and `env`, as a JSON list. */}}
 {{- define "endstop.given" -}}
 {{- $values := (first .).Values }}
 {{- $name := last . }}

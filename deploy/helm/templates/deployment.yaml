@@ -1,6 +1,6 @@
 {{- /*
-vLLM writes the model cache as root, so the sidecar can add nothing to it. It reads what vLLM has
-fetched. It gets a cache of its own where that one would lack its files: for another tokenizer, or
+vLLM writes the model cache as root, so the sidecar can only read what vLLM has fetched.
+The sidecar gets a cache of its own if vLLM's would lack its files: for another tokenizer, or
 if vLLM pins a revision or keeps its cache elsewhere.
 */}}
 {{- define "endstop.sidecarCacheEnv" -}}
@@ -61,15 +61,15 @@ spec:
           livenessProbe: {httpGet: {path: /health, port: serve}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /ready, port: serve}, periodSeconds: 5, timeoutSeconds: 5}
           lifecycle:
-            # Until the Service has stopped sending requests here.
+            # The pod waits until the Service has stopped sending requests to it.
             preStop: {exec: {command: [sleep, "5"]}}
           {{- if $sidecar }}
           resources: {{ toJson .Values.vllm.sidecarResources }}
-          # It reads the tokenizer that vLLM has fetched.
+          # The sidecar reads the tokenizer that vLLM has fetched.
           volumeMounts: [{name: models, mountPath: /models}]
         - name: vllm
           image: {{ quote .Values.vllm.image }}
-          # On loopback, so the sidecar is the only way in. Its /ready speaks for both,
+          # vLLM listens on loopback, so the sidecar is the only way in. Its /ready covers both,
           # and vLLM's own probes run inside the container.
           command: [vllm, serve, {{ quote .Values.model }}, --host=127.0.0.1, --port=8001]
           args: {{ toJson .Values.vllm.args }}
@@ -87,7 +87,7 @@ spec:
           livenessProbe: {exec: {command: {{ toJson $health }}}, timeoutSeconds: 10}
           readinessProbe: {exec: {command: {{ toJson $health }}}, timeoutSeconds: 10}
           lifecycle:
-            # It must outlast the sidecar's last streams.
+            # vLLM must outlast the sidecar's last streams.
             preStop: {exec: {command: [sleep, {{ add .Values.shutdownTimeout 7 | quote }}]}}
           {{- end }}
           resources: {{ include "endstop.resources" (list . .Values.pod.resources (ternary .Values.vllm.gpus 1 $sidecar)) }}

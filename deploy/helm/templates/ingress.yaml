@@ -21,7 +21,7 @@ spec:
     - host: {{ quote $host }}
       http:
         paths:
-          {{- /* Not /metrics, which needs no key. */}}
+          {{- /* /metrics is left out, since it needs no key. */}}
           {{- $root := or .Values.settings.root_path (get .Values.settings "root-path") | trimAll "/" }}
           {{- range list "/v1" "/tokenize" "/detokenize" }}
           - path: {{ with $root }}/{{ . }}{{ end }}{{ . }}

@@ -1,5 +1,5 @@
 {{- define "endstop.rayEnv" -}}
-# The proxies read these from the pod: no hops between threads, and no object store.
+# Serve's proxies read these variables from the pod, to avoid thread hops and the object store.
 - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
 - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
 - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "1"}
@@ -22,10 +22,10 @@ preStop:
 
 {{- if eq .Values.mode "ray" }}
 {{- $ray := .Values.ray }}
-{{- /* Requests don't use the object store. At Ray's own size it would outgrow /dev/shm and go to disk. */}}
+{{- /* Requests don't use the object store. At Ray's default size, the store would outgrow /dev/shm and go to disk. */}}
 {{- $objectStore := "object-store-memory: \"268435456\"" }}
 {{- range .Values.env }}
-{{- /* KubeRay would leave it in the pods, and still give its own token to itself and the autoscaler. */}}
+{{- /* KubeRay would leave a user's token in the pods, but use its own for itself and the autoscaler. */}}
 {{- if hasPrefix "RAY_AUTH_" .name }}
 {{- fail (printf "Take %s out of env: KubeRay makes Ray's token, and gives it to the pods" .name) }}
 {{- end }}
@@ -58,7 +58,7 @@ spec:
     applications:
       - name: endstop
         import_path: endstop.cluster:build_app
-        # Any change to args replaces every replica, so the numbers of replicas aren't in it.
+        # Any change to args replaces every replica, so the replica counts are kept out of args.
         args: {{ toJson $args }}
         deployments:
           - name: Worker
@@ -80,7 +80,8 @@ spec:
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
     autoscalerOptions:
-      # This autoscaler needs a failed pod replaced, not restarted. KubeRay does that only if it is named.
+      # This autoscaler needs a failed pod replaced, not restarted.
+      # KubeRay does that only if the version is named.
       version: v2
       securityContext: {{ include "endstop.restricted" . }}
     {{- with ($ray.faultTolerance).redisAddress }}
@@ -129,12 +130,12 @@ spec:
                 lifecycle:
                   {{- include "endstop.drain" $ | nindent 18 }}
       {{- end }}
-      {{- /* A claim for one node stays with the workers, and gateways fetch their own tokenizer. */}}
+      {{- /* A claim that only one node can mount stays with the workers, and gateways fetch their own tokenizer. */}}
       {{- $volumes := dict "noAdapters" true "noModel" (eq .Values.modelCache.accessMode "ReadWriteOnce") }}
       {{- $pod := merge $volumes ($ray.gatewayPod | default $ray.head) }}
       - groupName: endstop-gateways
         minReplicas: {{ $ray.gateways }}
-        # In a roll, the new ones start before the old ones stop.
+        # In a rolling update, new gateways start before the old ones stop.
         maxReplicas: {{ mul 2 $ray.gateways }}
         rayStartParams: {num-cpus: "0", num-gpus: "0", resources: '"{\"gateway\": 1}"', {{ $objectStore }}}
         template:

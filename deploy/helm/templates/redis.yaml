@@ -24,7 +24,7 @@ spec:
     requests: {storage: {{ $storage.size | default (print (max 8192 (mul 4 $mebibytes)) "Mi") }}}
 ---
 {{- end }}
-# A Deployment could have two pods write one file.
+# This is a StatefulSet, since a Deployment could have two pods write one file.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -32,7 +32,7 @@ metadata:
   labels: {{ include "endstop.selector" (list . "redis") }}
 spec:
   serviceName: {{ include "endstop.name" . }}-redis
-  # Otherwise a pod that can't start would hold up the upgrade that mends it.
+  # Otherwise a pod that can't start would hold up the upgrade that fixes it.
   podManagementPolicy: Parallel
   selector:
     matchLabels: {{ include "endstop.selector" (list . "redis") }}
@@ -60,7 +60,7 @@ spec:
           {{- end }}
           ports:
             - {name: redis, containerPort: 6379}
-          # With -e it fails while Redis is still reading its file.
+          # With -e, the probe fails while Redis is still loading its data.
           readinessProbe: {exec: {command: [redis-cli, -e, ping]}, periodSeconds: 2}
           resources: {{ toJson $resources }}
           securityContext:

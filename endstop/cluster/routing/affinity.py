@@ -1,4 +1,4 @@
-"""Cache-aware routing: prefer the worker with a request's prefix and grammar, unless busier."""
+"""Cache-aware routing, which weighs a worker's cached prefixes and grammars against its load."""
 
 import random
 from collections import OrderedDict
@@ -21,7 +21,7 @@ class CacheKeys:
     """Hashes of a request's prompt prefixes and of its grammar, the same in every process."""
 
     prefixes: tuple[tuple[int, int], ...]
-    """(length, hash), shortest first. Lengths grow by half each time, so a long prompt has few."""
+    """Each prefix's length and hash, shortest first. Each length is about 1.5 times the last."""
     grammar: int | None
 
     @classmethod
@@ -43,7 +43,7 @@ class Affinity:
         self._cached: dict[str, OrderedDict[int, None]] = {}
 
     def choose(self, keys: CacheKeys, loads: Mapping[str, int]) -> str:
-        """`loads` has the candidates' names, each with its requests in flight."""
+        """Picks a worker from `loads`, which maps each candidate to its requests in flight."""
         saved = self._tokens_saved(keys, loads)
         most = max(saved.values())
         # The advantage of a cache is capped, so that no worker is overloaded while others idle.
@@ -99,5 +99,5 @@ class Affinity:
 
 
 def _stable_hash(text: str) -> int:
-    """The same in every process. Python's `hash` is that for integers, but not for strings."""
+    """Gives the same hash in every process, which Python's `hash` does only for integers."""
     return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=7).digest())

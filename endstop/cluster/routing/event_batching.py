@@ -1,6 +1,6 @@
 """Batches a reply's events on their way from a worker to a gateway.
 
-Each item sent through Ray costs about a millisecond of CPU, which is more than a GPU's token does.
+Each item sent through Ray costs about a millisecond of CPU time, more than a token costs on a GPU.
 """
 
 import asyncio
@@ -88,7 +88,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 
 class BatchReader:
-    """Gives back one reply's events, and raises its error."""
+    """Unpacks one reply's batches into events, and raises the reply's error if it has one."""
 
     def __init__(self) -> None:
         self._parts: dict[str, list[Logprob]] = {}

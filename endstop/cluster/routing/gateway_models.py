@@ -45,7 +45,7 @@ class GatewayModels:
         self._failed_at: dict[str, float] = {}
 
     async def start(self) -> Served:
-        """Opens its own settings' model while the workers load, and waits for one of them."""
+        """Opens the model in the gateway's own settings, and waits for the first worker."""
         model, grammars = await _open(self._settings)
         self._opened[WorkerModel.of(self._settings, model).identity] = model, grammars
         await self._workers.connect()
@@ -55,7 +55,7 @@ class GatewayModels:
         return next(iter(self._served.values()))
 
     async def handle(self, route: int, exchange: Exchange) -> None:
-        """If a model's last worker leaves before a reply has begun, it is made anew for another."""
+        """Retries on another model if this one's last worker leaves before the reply begins."""
         deadline = time.monotonic() + WAIT_SECONDS
         while time.monotonic() < deadline:
             unknown = None
@@ -79,7 +79,7 @@ class GatewayModels:
         raise Unavailable("No worker is ready to generate.")
 
     def _in_weighted_order(self) -> list[Served]:
-        """In a random order, by their numbers of workers. With no worker, a request still waits."""
+        """Shuffles the models, weighted by their workers. With no workers, all are returned."""
         workers = self._workers.models()
         if workers.keys() == self._served.keys() and len(workers) == 1:
             return list(self._served.values())
@@ -109,7 +109,9 @@ class GatewayModels:
         model, grammars = opened or await _open(settings)
         if model.vocabulary.fingerprint != theirs.vocabulary:
             await grammars.aclose()
-            raise StartupError(f"{settings.model} has another vocabulary here than in the worker.")
+            raise StartupError(
+                f"{settings.model} has different vocabularies in gateway and worker."
+            )
         source = TracedSource(self._workers.of(theirs.identity), "worker.call", "CLIENT")
         pipeline = await asyncio.to_thread(
             make_pipeline, settings, model, theirs.max_model_len, source, grammars

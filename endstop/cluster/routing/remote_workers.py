@@ -1,4 +1,4 @@
-"""The `TokenSource` that a gateway has under Ray: all the workers, through one handle."""
+"""A gateway's `TokenSource` under Ray, which reaches all the workers through one handle."""
 
 import asyncio
 import contextvars
@@ -20,7 +20,7 @@ from endstop.contract.events import Accepted, Event, Health, TokenSource
 from endstop.contract.request import Request
 
 ATTEMPTS = 3
-"""Kept low, since the request itself may be what crashes the workers."""
+"""A request gets few attempts, since the request itself may be what crashes the workers."""
 WAIT_SECONDS = 60.0
 """How long a request waits for a worker to take it. The only worker may be restarting."""
 
@@ -44,11 +44,11 @@ class RemoteWorkers:
         return self._router.models
 
     def of(self, identity: str) -> TokenSource:
-        """The workers that have one model."""
+        """Returns a `TokenSource` for the workers whose model has this identity."""
         return _OneModel(self, identity)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        """On a failure, try another worker, unless the caller has had more than `Accepted`."""
+        """Retries a failure on another worker, unless the caller has had more than `Accepted`."""
         if self.refusing and not request.attempt:
             raise _ShuttingDown
         tried: list[ReplicaID] = []
@@ -77,11 +77,11 @@ class RemoteWorkers:
                         raise
 
     async def health(self) -> Health:
-        # Serve replaces the workers. Restarting a gateway would mend nothing.
+        # Serve replaces the workers. Restarting a gateway would not help.
         return Health(alive=True, ready=self._deadline is None and bool(self._router.usable()))
 
     def end_by(self, deadline: float) -> None:
-        """Stop being ready now, and fail whatever still runs at that time of the loop's clock."""
+        """Reports not ready from now on, and fails what still runs at `deadline`, in loop time."""
         self._deadline = deadline
         for wait in self._waits:
             if not wait.expired():
@@ -98,13 +98,13 @@ class RemoteWorkers:
                     yield event
         except BaseException:
             reply.cancel()
-            # That misses a call that a worker has accepted but this task hasn't yet seen.
+            # `reply.cancel()` misses a call that a worker has accepted but we haven't yet seen.
             if dispatch.call:
                 dispatch.call.cancel()
             raise
 
     async def _next(self, reply: Any, dispatch: Dispatch) -> EventBatch:
-        """The next batch, or an empty one when the stream has ended."""
+        """Returns the next batch, or an empty one when the stream has ended."""
         try:
             async with asyncio.timeout_at(self._deadline) as wait:
 
@@ -129,7 +129,7 @@ class RemoteWorkers:
                 raise Superseded from None
             raise Unavailable("No worker is ready to generate.") from None
         except (RayActorError, RpcError):
-            raise Unavailable("The worker was lost.") from None
+            raise Unavailable("The worker was lost. Send the request again.") from None
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Dispatch:
     tried: Collection[ReplicaID]
     identity: str
     on_superseded: Callable[[], None] = lambda: None
-    """Called when there are workers, and none has its model."""
+    """The router calls this if there are workers, but none has the request's model."""
     worker: ReplicaID | None = None
     call: Any = None
     """Serve's own record of the call, once the worker has it."""
@@ -43,14 +43,14 @@ class WorkerRouter(RequestRouter):
     def initialize_state(self, **_: Any) -> None:
         self._affinity = Affinity()
         self._dispatches: dict[int, Dispatch] = {}
-        # Our requests to each worker, counted when it is chosen. Serve counts them later, which
+        # We count a request as soon as its worker is chosen. Serve counts it later, which
         # would send a whole burst to one worker.
         self._ours: Counter[ReplicaID] = Counter()
         self._others: dict[ReplicaID, tuple[int, float]] = {}
         self._excluded_until: dict[ReplicaID, float] = {}
         self._identities: dict[ReplicaID, str] = {}
         self.models: dict[str, list[WorkerModel]] = {}
-        """By identity, an entry for each worker."""
+        """Maps each model's identity to one entry for each worker that has the model."""
         WorkerRouter.in_this_process = self
 
     def usable(self, identity: str | None = None) -> list[ReplicaID]:
@@ -62,7 +62,7 @@ class WorkerRouter(RequestRouter):
 
     @contextmanager
     def dispatch(self, request: Request, tried: Collection[ReplicaID]) -> Iterator[Dispatch]:
-        """Send `request` inside this. It goes to a worker not yet `tried`, if there is one."""
+        """Send `request` inside this block. The router prefers workers that are not in `tried`."""
         dispatch = Dispatch(CacheKeys.of(request), tried, request.model_identity)
         self._dispatches[id(request)] = dispatch
         try:

@@ -1,4 +1,4 @@
-"""What a worker tells gateways of its model, so that they can make prompts for it."""
+"""What a worker tells gateways about its model, so that they can make prompts for it."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _SETTINGS |= {"tool_call_parser", "max_model_len", "quantization"}
 
 
 class Superseded(Unavailable):
-    """The worker, or every worker, has another model than the request was made for."""
+    """The request was prepared for a model that this worker, or every worker, doesn't have."""
 
     def __init__(self, message: str = "The model was replaced. Send the request again.") -> None:
         super().__init__(message)
@@ -30,11 +30,11 @@ class Superseded(Unavailable):
 @dataclass(frozen=True)
 class WorkerModel:
     identity: str
-    """Covers the model, its commit, its vocabulary and every setting that shapes a prompt."""
+    """A hash of the model, its commit, its vocabulary and every setting that shapes a prompt."""
     vocabulary: str
     settings: dict[str, Any]
     max_model_len: int
-    """What fits in this worker. It isn't part of the identity."""
+    """The context length that fits in this worker. It isn't part of the identity."""
 
     @classmethod
     def of(cls, settings: ServeSettings, model: ModelAssets, max_model_len: int = 0) -> Self:
@@ -45,6 +45,6 @@ class WorkerModel:
         return cls(digest.hexdigest(), vocabulary, values, max_model_len)
 
     def over(self, own: ServeSettings) -> ServeSettings:
-        """A gateway's settings, with the worker's in place of those that go with a model."""
+        """Returns a gateway's settings, with the worker's values for those that go with a model."""
         theirs = ServeSettings.read(**self.settings)
         return own.model_copy(update={name: getattr(theirs, name) for name in self.settings})

@@ -49,7 +49,7 @@ def test_a_job_that_is_killed_again_and_again_writes_each_row_once(tmp_path):
         process.wait(30)
         with job.output.open("ab") as file:
             file.write(half)
-    assert "The same command goes on" in job.said()
+    assert "Run the same command to resume" in job.said()
     assert "Resuming" in job.run()
     job.check_whole()
 

@@ -67,12 +67,12 @@ def test_json_lines_parquet_and_a_named_encoding_read_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("name", "bad", "cause"),
     [
-        ("in.csv", b"9,one, two\n", "Line 5: It has 3 cells for 2 columns"),
-        ("in.csv", b"9,caf\xe9\n", "Line 5: It isn't utf-8 text"),
+        ("in.csv", b"9,one, two\n", "Line 5: The row has 3 cells for 2 columns"),
+        ("in.csv", b"9,caf\xe9\n", "Line 5: The row isn't utf-8 text"),
         ("in.csv", b'9,"a"b\n', "Line 5: "),
-        ("in.jsonl", b'{"id": 9\n', "Line 3: It is not valid JSON"),
-        ("in.jsonl", b'{"id": 9}\n', "Line 3: It has no 'text'"),
-        ("in.jsonl", b"[]\n", "Line 3: It isn't an object"),
+        ("in.jsonl", b'{"id": 9\n', "Line 3: The row is not valid JSON"),
+        ("in.jsonl", b'{"id": 9}\n', "Line 3: The row has no 'text'"),
+        ("in.jsonl", b"[]\n", "Line 3: The row isn't an object"),
     ],
 )
 def test_a_bad_row_fails_alone(tmp_path, name, bad, cause):

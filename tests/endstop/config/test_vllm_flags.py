@@ -215,7 +215,9 @@ def test_the_command_logs_one_line_of_flags_with_no_effect(monkeypatch, caplog):
     line = "serve casperhansen/mixtral-instruct-awq --quantization awq --swap-space 4 -O3"
     cli.run(line.split())
     assert started[0].quantization == "awq"
-    assert caplog.messages == ["These change nothing here: --swap-space, --optimization-level"]
+    assert caplog.messages == [
+        "These flags have no effect here: --swap-space, --optimization-level"
+    ]
 
 
 class Opened(Exception):
