@@ -1,8 +1,8 @@
-"""From settings to the parts of a server. Each step blocks, and raises `StartupError`.
+"""Builds the parts of a server from its settings. Each step blocks, and may raise `StartupError`.
 
 A gateway needs `open_model`, `start_grammars` and `make_pipeline`, which fetch no weights.
-A worker needs the first two and `start_engine`. The imports that bring in torch wait inside the
-functions, so that a bad setting is reported at once.
+A worker needs the first two and `start_engine`. The modules that import torch are imported inside
+the functions, so that a bad setting is reported at once.
 """
 
 import logging
@@ -50,7 +50,7 @@ class ModelAssets:
     can_chat: bool
     defaults: GenerationDefaults
     max_model_len: int
-    """An engine may cut it to fit its memory."""
+    """The context length. An engine may shorten it to fit in memory."""
 
 
 def check_whitespace_setting(settings: ConstraintSettings) -> None:
@@ -63,7 +63,7 @@ def check_whitespace_setting(settings: ConstraintSettings) -> None:
 
 
 def open_model(settings: ServeSettings) -> ModelAssets:
-    """Makes every check that needs no weights, the cheapest first."""
+    """Reads the config and tokenizer, and runs each check that needs no weights, cheapest first."""
     check_whitespace_setting(settings)
     template = settings.chat_template and pretrained.read_chat_template(settings.chat_template)
     checkpoint = find_checkpoint(
@@ -73,16 +73,21 @@ def open_model(settings: ServeSettings) -> ModelAssets:
         settings.generation_config, checkpoint, settings.override_generation_config
     )
 
-    log.info("Reading the config and tokenizer of %s", settings.model)
-    config = pretrained.load_config(checkpoint, settings.config_format, settings.max_model_len)
+    log.info("LoadedSettings the config and tokenizer of %s", settings.model)
+    config = pretrained.load_config(
+        checkpoint, settings.worker.config_format, settings.worker.max_model_len
+    )
     check_supported(config)
 
     from endstop.worker.weights.formats import format_of
 
-    format_of(config, settings.quantization)
+    format_of(config, settings.worker.quantization)
     check_adapters(settings, config)
-    max_model_len = context_length(config, settings.max_model_len)
-    parser, variables = settings.tool_call_parser, settings.default_chat_template_kwargs
+    max_model_len = context_length(config, settings.worker.max_model_len)
+    parser, variables = (
+        settings.gateway.tool_call_parser,
+        settings.gateway.default_chat_template_kwargs,
+    )
     loaded = load_tokenizer(settings, checkpoint, config, template, parser, variables)
     vocabulary = pretrained.load_vocabulary(loaded, config, defaults.eos)
     check_tensor_names(settings, checkpoint, config)
@@ -99,7 +104,7 @@ def open_model(settings: ServeSettings) -> ModelAssets:
 
 
 def start_grammars(settings: ServeSettings, model: ModelAssets) -> "GrammarCache":
-    """Call it before `start_engine`, so that its child process starts while the weights load."""
+    """Call this before `start_engine`, so that the fork server starts while the weights load."""
     from endstop.grammar_cache.cache import GrammarCache
 
     return GrammarCache(model.vocabulary, settings.options(CacheOptions))
@@ -113,7 +118,7 @@ def start_engine(
 
     options = settings.options(WorkerOptions, adapters=find_adapters(settings))
     choose_backend(options)
-    model.checkpoint.fetch_weights(settings.load_format)
+    model.checkpoint.fetch_weights(settings.worker.load_format)
     log.info("Loading the weights")
     engine = load_engine(model.checkpoint.folder, model.vocabulary, grammars, options)
     log.info("%s", engine.summary)
@@ -136,13 +141,11 @@ def make_pipeline(
     max_tokens = settings.default_max_tokens or model.defaults.max_tokens
     options = settings.options(
         GatewayOptions,
-        model_names=settings.model_names,
         adapters={each.name: each.base_model_name for each in settings.lora_modules},
         max_model_len=max_model_len,
         sampling=model.defaults.sampling,
         stop_strings=model.defaults.stop_strings,
         default_max_tokens=max_tokens or GatewayOptions.default_max_tokens,
-        whitespace=settings.whitespace,
     )
     tokenizer = AsyncTokenizer(model.tokenizer)
     encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)

@@ -1,4 +1,4 @@
-"""The Python API: the gateway's requests and the engine, with no server."""
+"""The Python API, which runs the gateway's pipeline and the engine without a server."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,8 @@ from tqdm.auto import tqdm
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
 from endstop.class_schemas import full_schema
-from endstop.config.cluster_settings import ClusterSettings
 from endstop.config.reading import read_settings
-from endstop.config.settings import ListenerSettings, ServeSettings
+from endstop.config.settings import ClusterSettings, ListenerSettings, ServeSettings
 from endstop.contract.errors import BadRequest, EndstopError, Unavailable
 from endstop.contract.request import TokenPrompt
 from endstop.gateway.generate.pipeline import Pipeline
@@ -51,7 +50,7 @@ class LLM:
         given = reading.settings
         opened = open_model(given)
 
-        # A loop of its own lets it be called from a notebook, or from any thread.
+        # With an event loop of its own, an LLM can be called from a notebook or from any thread.
         self._loop = asyncio.new_event_loop()
         self._closed = False
         thread = threading.Thread(target=self._loop.run_forever, name="endstop-llm", daemon=True)
@@ -63,12 +62,12 @@ class LLM:
             grammars = start_grammars(given, opened)
             stack.callback(lambda: self._wait(grammars.aclose()))
             engine = start_engine(given, opened, grammars, own_process=False)
-            stack.callback(lambda: self._wait(_let_others_end()))
+            stack.callback(lambda: self._wait(_wait_for_other_tasks()))
             stack.callback(engine.close)
             self._pipeline = make_pipeline(given, opened, engine.max_model_len, engine, grammars)
-            # Enough to keep the batch full, and never so many that the queue refuses one.
-            self._at_once = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
-            self._slots = asyncio.Semaphore(self._at_once)
+            # This many requests keep the batch full, and never overflow the engine's queue.
+            self._concurrency = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
+            self._semaphore = asyncio.Semaphore(self._concurrency)
             self._resources = stack.pop_all()
 
     @overload
@@ -141,14 +140,14 @@ class LLM:
         if self._closed:
             raise Unavailable("This LLM is closed.")
         if fields.get("stream"):
-            raise BadRequest("LLM returns whole replies. Streams need the server.", "stream")
+            raise BadRequest("LLM can't stream. Use `endstop serve` for that.", "stream")
         fields = fields | {"response_format": _response_format(fields.get("response_format"))}
         pipeline, results = self._pipeline, dict[int, Result | EndstopError]()
 
-        async def work(turns: Iterator[tuple[int, dict[str, Any]]], bar: "tqdm[Any]") -> None:
-            for index, request in turns:
+        async def work(pending: Iterator[tuple[int, dict[str, Any]]], bar: "tqdm[Any]") -> None:
+            for index, request in pending:
                 try:
-                    async with self._slots:
+                    async with self._semaphore:
                         reply = await prepare(pipeline, parse_body(kind, _plain(fields | request)))
                         results[index] = cast(Result, await reply.whole())
                 except EndstopError as error:
@@ -158,11 +157,11 @@ class LLM:
                 bar.update()
 
         async def run_all(bar: "tqdm[Any]") -> None:
-            turns = enumerate(requests)
+            pending = enumerate(requests)
             try:
                 async with asyncio.TaskGroup() as group:
-                    for _ in range(min(self._at_once, len(requests))):
-                        group.create_task(work(turns, bar))
+                    for _ in range(min(self._concurrency, len(requests))):
+                        group.create_task(work(pending, bar))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
@@ -180,10 +179,10 @@ class LLM:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # This stops the work after a Ctrl-C.
 
 
-async def _let_others_end() -> None:
+async def _wait_for_other_tasks() -> None:
     """Wait for other threads' requests to fail. If the loop stopped first, they would hang."""
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 

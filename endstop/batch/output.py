@@ -1,6 +1,6 @@
-"""A job's output, which is also its record of what is done, and the manifest beside it.
+"""A job's output file, which also records which rows are done, and the manifest beside it.
 
-docs/extraction.md has the format. Each line is one write, so a kill leaves at most half of one.
+docs/extraction.md has the format. Each line is one write, so a kill can cut only the last line.
 """
 
 import fcntl
@@ -19,11 +19,11 @@ from endstop.contract.errors import EndstopError, StartupError
 
 FORMAT_VERSION = 1
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
-"""Legal in JSON, but some readers split lines at them."""
+"""These characters are legal in JSON, but some readers split lines at them."""
 
 
 class RowSet:
-    """A bit for each row."""
+    """A set of row numbers, which takes one bit for each row."""
 
     def __init__(self, size: int) -> None:
         self._bits = bytearray(size // 8 + 1)
@@ -40,44 +40,26 @@ class JobOutput:
         self.path = path
         self.done = RowSet(rows)
         self.counts = Counter[str]()
-        """Of lines: `written`, `failed` and `review`."""
+        """The numbers of lines that are `written`, that have `failed` and that need `review`."""
         self.first_error: Line | None = None
         self._manifest = path.with_name(f"{path.name}.job")
         self._task, self._rows = task, rows
         self._files = ExitStack()
 
-    def earlier_model(self) -> str | None:
-        """The model that the job began with, if there is a job to resume."""
-        match self._begun_with("model"):
-            case [str(name), *_]:
-                return name
-        return None
-
-    def began_quoting_the_prompt(self) -> bool:
-        """Whether there is a job to resume whose spans are in the whole prompt."""
-        match self._begun_with("prompt"):
-            case [_, _, None, *_]:
-                return True
-        return False
-
-    def began_without_notes(self) -> bool:
-        """Whether there is a job to resume whose model was told nothing of the schema."""
-        match self._begun_with("prompt"):
-            case [_, _, _, False]:
-                return True
-        return False
-
-    def _begun_with(self, key: str) -> Any:
-        with self._saving():
-            resumes = self._has_lines() and self._manifest.exists()
-            return self._read_manifest().get(key) if resumes else None
+    def earlier_manifest(self) -> dict[str, Any]:
+        """Returns the manifest of the job to resume, or an empty one if the job is new."""
+        with self._reporting_os_errors():
+            return self._read_manifest() if self._has_lines() and self._manifest.exists() else {}
 
     def open(self, job: Mapping[str, Any], retry_failed: bool) -> Self:
-        """Start, or resume if `job` is what the manifest says."""
-        with self._saving(), ExitStack() as files:
+        """Starts a new job, or resumes the earlier one if its manifest matches `job`."""
+        with self._reporting_os_errors(), ExitStack() as files:
             resumes = self._has_lines()
             if resumes and not self._manifest.exists():
-                raise StartupError(f"{self.path} exists, with no {self._manifest.name} beside it.")
+                raise StartupError(
+                    f"{self.path} exists, but can't be resumed without {self._manifest.name}. "
+                    "Give another --output."
+                )
             manifest = files.enter_context(self._manifest.open("a+b", buffering=0))
             try:
                 fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -97,12 +79,12 @@ class JobOutput:
     def write(self, line: Line) -> None:
         """A row that was computed twice, as after the loss of a worker, is written once."""
         if (row := self._task.row_of(line)) not in self.done:
-            with self._saving():
+            with self._reporting_os_errors():
                 _write(self._file, _encoded(line))
             self._count(row, line)
 
     def close(self) -> None:
-        with self._saving(), self._files:
+        with self._reporting_os_errors(), self._files:
             os.fsync(self._file)
 
     def _count(self, row: int, line: Line) -> None:
@@ -121,7 +103,9 @@ class JobOutput:
         except (ValueError, KeyError, TypeError):
             raise StartupError(f"{self._manifest} is not a job's manifest.") from None
         if version != FORMAT_VERSION:
-            raise StartupError(f"{self._manifest} has the format {version}, of a later Endstop.")
+            raise StartupError(
+                f"{self._manifest} has format version {version}. Upgrade Endstop to resume the job."
+            )
         return before
 
     def _check(self, job: Mapping[str, Any]) -> None:
@@ -134,7 +118,7 @@ class JobOutput:
 
     def _resume(self, retry_failed: bool) -> None:
         def kept() -> Iterator[tuple[int, Line, bool]]:
-            for row, line in self._earlier():
+            for row, line in self._read_earlier_lines():
                 if not (retry_failed and line.get("error")):
                     yield row, (revised := self._task.revised(line)), revised != line
                 else:
@@ -148,8 +132,8 @@ class JobOutput:
         if is_stale:
             self._replace(line for _, line, _ in kept() if line)
 
-    def _earlier(self) -> Iterator[tuple[int, Line]]:
-        """Mends the last line, if it is half written or an editor took its newline."""
+    def _read_earlier_lines(self) -> Iterator[tuple[int, Line]]:
+        """Also repairs the last line, if it is half written or an editor removed its newline."""
         with self.path.open("r+b") as file:
             for number, data in enumerate(iter(file.readline, b""), 1):
                 try:
@@ -170,19 +154,19 @@ class JobOutput:
                 yield row, line
 
     def _replace(self, lines: Iterable[Line]) -> None:
-        draft = self.path.with_name(f"{self.path.name}.new")
+        temporary = self.path.with_name(f"{self.path.name}.new")
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.writelines(map(_encoded, lines))
                 file.flush()
                 os.fsync(file.fileno())
-            draft.chmod(self.path.stat().st_mode)
-            draft.replace(self.path)
+            temporary.chmod(self.path.stat().st_mode)
+            temporary.replace(self.path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     @contextmanager
-    def _saving(self) -> Iterator[None]:
+    def _reporting_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,7 @@
-"""A job's requests, sent to a server. A row is never blamed for the server's absence."""
+"""Sends a job's requests to a server. A row never fails because the server is down.
+
+The client is aiohttp, since httpx's connection pool takes 20 times the CPU time at 64 connections.
+"""
 
 import asyncio
 import json
@@ -12,7 +15,7 @@ from endstop.batch.tasks import Answer
 from endstop.contract.errors import EndstopError, StartupError, Unavailable
 
 DEFAULT_CONCURRENCY = 64
-PATIENCE_SECONDS = 20
+DOWNTIME_SECONDS = 20
 """How long a server may stay silent, or not ready, before the job stops."""
 _ATTEMPTS = 3
 _PAUSE_SECONDS = 1
@@ -39,7 +42,7 @@ class RemoteModel:
 
     async def ask_once(self, route: str, body: dict[str, Any] | None = None) -> Answer:
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(DOWNTIME_SECONDS):
                 return await self._send(route, body)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise StartupError(f"{self._name} doesn't answer. {error}") from None
@@ -53,7 +56,7 @@ class RemoteModel:
                 answer = Answer.of(Unavailable(f"The connection failed: {error}"))
             if answer.status < 500 and answer.status not in (408, 429):
                 return answer
-            # Only a failure between two signs of life counts against the row.
+            # A failure counts against the row only once the server has answered /ready again.
             await asyncio.sleep(_PAUSE_SECONDS)
             self._answered.clear()
             await self._answered.wait()
@@ -61,18 +64,18 @@ class RemoteModel:
                 return answer
 
     async def watch(self) -> None:
-        """Raises once the server is gone."""
+        """Polls /ready, and raises once the server has been down for too long."""
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS) as patience:
+            async with asyncio.timeout(DOWNTIME_SECONDS) as deadline:
                 while True:
                     with suppress(aiohttp.ClientError):
                         if (await self._send("/ready", None)).status < 500:
                             self._answered.set()
                             now = asyncio.get_running_loop().time()
-                            patience.reschedule(now + PATIENCE_SECONDS)
+                            deadline.reschedule(now + DOWNTIME_SECONDS)
                     await asyncio.sleep(_PAUSE_SECONDS)
         except TimeoutError:
-            raise Unavailable(f"{self._name} has been down for {PATIENCE_SECONDS} s.") from None
+            raise Unavailable(f"{self._name} has been down for {DOWNTIME_SECONDS} s.") from None
 
     async def aclose(self) -> None:
         await self._session.close()

@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
-
-from endstop.checkpoint.hub import Checkpoint, find_checkpoint, first_line
+from endstop.checkpoint.hub import find_checkpoint
 from endstop.config.lora_modules import LoraModule
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
@@ -13,12 +11,12 @@ from endstop.worker.model.architectures import text_model_config
 
 
 def find_adapters(settings: ServeSettings) -> tuple[tuple[str, Path], ...]:
-    """Each one's name and folder, with its weights fetched."""
+    """Fetches the adapters' weights, and returns each adapter's name and folder."""
     return tuple((module.name, _fetch(module, settings)) for module in settings.lora_modules)
 
 
 def check_adapters(settings: ServeSettings, config: Any) -> None:
-    """Refuses any that the worker would, without the base model's weights."""
+    """Refuses any adapter that the worker would refuse, without the base model's weights."""
     if not settings.lora_modules:
         return
 
@@ -27,7 +25,7 @@ def check_adapters(settings: ServeSettings, config: Any) -> None:
 
     outline = outline_of(text_model_config(config), "eager")
     for name, folder in find_adapters(settings):
-        # A reader matches each adapter to the model's layers as it is made.
+        # The reader's constructor matches each adapter to the model's layers.
         WeightReader(outline, {}, outline.dtype, adapters=[read_adapter(name, folder)])
 
 
@@ -39,16 +37,8 @@ def _fetch(module: LoraModule, settings: ServeSettings) -> Path:
     except StartupError as error:
         raise type(error)(f"the adapter {module.name}: {error.message}") from None
     read_adapter_config(module.name, checkpoint.folder)
-    if checkpoint.commit and not (checkpoint.folder / WEIGHTS_FILE).exists():
-        _download(checkpoint, WEIGHTS_FILE)
+    if checkpoint.commit and not checkpoint.has(WEIGHTS_FILE):
+        checkpoint.fetch([WEIGHTS_FILE])
+        if not checkpoint.has(WEIGHTS_FILE):
+            raise StartupError(f"{checkpoint.name} has no {WEIGHTS_FILE}.")
     return checkpoint.folder
-
-
-def _download(checkpoint: Checkpoint, file: str) -> None:
-    cache = checkpoint.folder.parents[2]  # CACHE/models--NAME/snapshots/COMMIT
-    try:
-        hf_hub_download(checkpoint.name, file, revision=checkpoint.commit, cache_dir=cache)
-    except errors.RemoteEntryNotFoundError:
-        raise StartupError(f"{checkpoint.name} has no {file}.") from None
-    except Exception as error:
-        raise StartupError(f"Can't download {checkpoint.name}: {first_line(error)}") from None

@@ -1,4 +1,4 @@
-"""The replica that holds a cluster's `Aggregator` and `Leases`, and how others report to it."""
+"""The `Ledger` deployment, which holds a cluster's metrics and leases, and the calls to it."""
 
 import asyncio
 import contextvars
@@ -34,7 +34,7 @@ class AggregatorReplica:
         start_replica(settings)
         self._leases = Leases()
         app = serve.get_replica_context().app_name
-        # Totals that other code pickled may not load, so an upgrade starts the counters again.
+        # Totals that another release pickled may not load, so an upgrade resets the counters.
         code = f"{version('endstop')}/{Aggregator.__module__}"
         self._key = f"endstop/{code}/{app}/{settings.metrics_prefix}"
         kept = internal_kv._internal_kv_get(self._key)
@@ -57,14 +57,16 @@ class AggregatorReplica:
         return self._aggregator.render(reader)
 
 
-async def ask_ledger(method: Any, *arguments: Any) -> Any:
+async def call_aggregator(method: Any, *arguments: Any) -> Any:
     answer = contextvars.Context().run(method.remote, *arguments)
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
             return await answer
     except (TimeoutError, RayError, RayServeException, RpcError):
         answer.cancel()
-        raise Unavailable("The metrics' ledger is being replaced.") from None
+        raise Unavailable(
+            "The replica that holds the metrics is restarting. Retry shortly."
+        ) from None
 
 
 class Reporter:
@@ -78,7 +80,7 @@ class Reporter:
 
     async def call(self, method: Any, *arguments: Any) -> Any:
         """Call one of the aggregator's methods with a fresh report."""
-        return await ask_ledger(method, self._name, self._read(), *arguments)
+        return await call_aggregator(method, self._name, self._read(), *arguments)
 
     async def aclose(self) -> None:
         self._task.cancel()

@@ -1,4 +1,4 @@
-"""A gateway: the web application, behind Serve's proxy. It has a tokenizer and no weights."""
+"""A gateway replica, which runs the web application. It has a tokenizer and no weights."""
 
 import asyncio
 import gc
@@ -10,7 +10,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from endstop.cluster.aggregator_replica import Reporter, ask_ledger
+from endstop.cluster.aggregator_replica import Reporter, call_aggregator
 from endstop.cluster.key_leases import LeasedShares
 from endstop.cluster.replica import start_replica
 from endstop.cluster.routing.gateway_models import GatewayModels
@@ -30,10 +30,10 @@ class Gateway:
         from endstop.gateway.http.app import app_of
 
         name = start_replica(settings)
-        if settings.seed is not None:
+        if settings.gateway.seed is not None:
             # With the same seed, two gateways would give the same replies.
             rank = serve.get_replica_context().rank.rank
-            settings = settings.model_copy(update={"seed": settings.seed + (rank << 64)})
+            settings = settings.model_copy(update={"seed": settings.gateway.seed + (rank << 64)})
         self._workers = RemoteWorkers(workers)
         self._running: set[object] = set()
         metrics = Metrics()
@@ -50,13 +50,13 @@ class Gateway:
             route if route.probe else replace(route, handler=partial(models.handle, index))
             for index, route in enumerate(first.routes)
         ]
-        limit = settings.max_requests_per_key
-        shares = LeasedShares(limit, partial(ask_ledger, aggregator.leases)) if limit else None
+        limit = settings.gateway.max_requests_per_key
+        shares = LeasedShares(limit, partial(call_aggregator, aggregator.leases)) if limit else None
         # Serve's own options say where the proxies listen, whatever our settings say.
         client: Any = await asyncio.to_thread(_get_global_client)
         options = replace(first.pipeline.options, host=client.http_config.host or "")
         self._app = app_of(served, options, metrics, shares)
-        gc.freeze()  # Scanning all that it has loaded would stall streams.
+        gc.freeze()  # A garbage collection over the loaded objects would stall streams.
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,7 +73,7 @@ class Gateway:
     async def drain(self, grace: float) -> None:
         """Report not ready, and return when the running requests have ended.
 
-        New requests are served meanwhile. After `grace` seconds, all that remain get an error.
+        New requests are served meanwhile. After `grace` seconds, unfinished ones get an error.
         """
         deadline = asyncio.get_running_loop().time() + grace
         self._workers.end_by(deadline)

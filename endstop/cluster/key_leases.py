@@ -1,4 +1,7 @@
-"""Keys' shares across gateways. The ledger leases out places, so a dead gateway's come back."""
+"""Enforces --max-requests-per-key across gateways.
+
+Each request in flight holds a lease from the aggregator. A dead gateway's leases expire.
+"""
 
 import asyncio
 import secrets
@@ -16,15 +19,14 @@ _SECOND_TRY_SECONDS = 0.1
 
 
 class Leases:
-    """The ledger's side. Its calls may arrive in any order."""
+    """The aggregator's record of leases. Calls to it may arrive in any order."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
         self._held: defaultdict[str, dict[str, float]] = defaultdict(dict)
         self._returned: dict[str, float] = {}
 
     def take(self, share: str, lease: str, limit: int) -> bool:
-        now = self._clock()
+        now = time.monotonic()
         if len(self._held[share]) >= limit:
             self._held[share] = {each: end for each, end in self._held[share].items() if end > now}
         if granted := len(self._held[share]) < limit:
@@ -32,19 +34,19 @@ class Leases:
         return granted
 
     def renew(self, shares: Mapping[str, str]) -> None:
-        """By lease. This also tells a new ledger of them."""
+        """`shares` maps each lease to its share. A restarted aggregator learns of leases here."""
         for lease in shares.keys() - self._returned.keys():
-            self._held[shares[lease]][lease] = self._clock() + LEASE_SECONDS
+            self._held[shares[lease]][lease] = time.monotonic() + LEASE_SECONDS
 
-    def give_back(self, share: str, lease: str) -> None:
+    def release(self, share: str, lease: str) -> None:
         self._held[share].pop(lease, None)
-        self._returned[lease] = now = self._clock()
+        self._returned[lease] = now = time.monotonic()
         while self._returned[oldest := next(iter(self._returned))] < now - LEASE_SECONDS:
             del self._returned[oldest]
 
 
 class LeasedShares(KeyShares):
-    """A gateway's side. While there is no ledger, the limit holds for each gateway."""
+    """A gateway's leases. While the aggregator is down, each gateway applies the limit alone."""
 
     def __init__(self, limit: int, call: Callable[..., Awaitable[Any]]) -> None:
         """`call` takes the name of a method of `Leases`, and its arguments."""
@@ -55,18 +57,18 @@ class LeasedShares(KeyShares):
 
     async def take(self, share: str, held: ExitStack) -> None:
         await super().take(share, held)
-        held.callback(self._give_back, share, lease := secrets.token_hex(8))
+        held.callback(self._release, share, lease := secrets.token_hex(8))
         with suppress(Unavailable):
             if not await self._call("take", share, lease, self.limit):
-                # The caller's last request may have ended, with word of that still on its way.
+                # The caller's last request may have ended, with its release still in transit.
                 await asyncio.sleep(_SECOND_TRY_SECONDS)
                 if not await self._call("take", share, lease, self.limit):
                     raise self.refusal()
         self._leases[lease] = share
 
-    def _give_back(self, share: str, lease: str) -> None:
+    def _release(self, share: str, lease: str) -> None:
         self._leases.pop(lease, None)
-        self._tasks.add(task := asyncio.create_task(self._tell("give_back", share, lease)))
+        self._tasks.add(task := asyncio.create_task(self._tell("release", share, lease)))
         task.add_done_callback(self._tasks.discard)
 
     async def _keep_renewing(self) -> None:

@@ -19,13 +19,13 @@ from endstop.checkpoint.adapters import find_adapters
 from endstop.checkpoint.hub import first_line
 from endstop.cluster import require_ray
 from endstop.cluster.local_ray import (
-    PLAIN_LOGS,
-    QUICK_PATH,
+    FAST_PATH_ENV,
+    PLAIN_LOGS_ENV,
     init,
     keep_log_json,
     local_ray,
-    local_ray_lives,
-    set_defaults,
+    local_ray_is_alive,
+    set_env_defaults,
 )
 from endstop.cluster.resources import (
     WorkerResources,
@@ -66,8 +66,9 @@ def serve_on_ray(settings: ServeSettings) -> None:
         check_certificate(settings)
         check_reachable(settings.ray_address)
         model = open_model(settings)
-        stop = _Stop()
-        with _joined(settings.ray_address):
+        stop = _SignalCounter()
+        runtime_env = {"env_vars": FAST_PATH_ENV | PLAIN_LOGS_ENV}
+        with joined_ray(settings.ray_address, runtime_env=runtime_env), _owning_application():
             app = _application(settings, resources_on_cluster(settings))
             _run(app, settings, model, stop, lambda: True)
     else:
@@ -82,15 +83,15 @@ def serve_locally(settings: ServeSettings, build: _Build) -> None:
         host, port = listener.getsockname()[:2]
     settings = settings.model_copy(update={"host": host, "port": port})
     log.info("Starting Ray")
-    stop = _Stop()
-    with local_ray(resources.cores * settings.most_replicas):
-        _run(build(settings, resources), settings, model, stop, local_ray_lives)
+    stop = _SignalCounter()
+    with local_ray(resources.cores * settings.replica_limit):
+        _run(build(settings, resources), settings, model, stop, local_ray_is_alive)
 
 
 def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSettings:
-    """Afterwards, replicas on this machine need no hub."""
+    """Downloads the weights and adapters, so that replicas on this machine can run offline."""
     folders = dict(find_adapters(settings))
-    model.checkpoint.fetch_weights(settings.load_format)
+    model.checkpoint.fetch_weights(settings.worker.load_format)
     os.environ["HF_HUB_OFFLINE"] = "1"
     modules = tuple(
         each.model_copy(update={"path": str(folders[each.name].absolute())})
@@ -100,7 +101,7 @@ def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSett
     return settings.model_copy(update=found)
 
 
-class _Stop:
+class _SignalCounter:
     """Counts signals. Raising an exception during Ray's start would leave processes behind."""
 
     def __init__(self) -> None:
@@ -129,38 +130,45 @@ def check_reachable(address: str) -> None:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
-    set_defaults(PLAIN_LOGS)
+def joined_ray(address: str, **options: Any) -> Iterator[None]:
+    set_env_defaults(PLAIN_LOGS_ENV)
     import ray
-    from ray import serve
 
     try:
-        init(address, runtime_env={"env_vars": QUICK_PATH | PLAIN_LOGS})
+        init(address, **options)
     except Exception as error:
         raise StartupError(f"--ray-address: can't join {address}: {first_line(error)}") from None
     try:
-        if serve.status().applications.get(APP_NAME):
-            raise StartupError(f"The cluster already has a Serve application named {APP_NAME}.")
-        try:
-            yield
-        finally:
-            if serve.status().applications.get(APP_NAME):
-                serve.delete(APP_NAME)
+        yield
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _owning_application() -> Iterator[None]:
+    """Refuses a cluster that has our application already, and deletes the application on exit."""
+    from ray import serve
+
+    if serve.status().applications.get(APP_NAME):
+        raise StartupError(f"The cluster already has a Serve application named {APP_NAME}.")
+    try:
+        yield
+    finally:
+        if serve.status().applications.get(APP_NAME):
+            serve.delete(APP_NAME)
 
 
 def _run(
     app: Any,
     settings: ServeSettings,
     model: ModelAssets,
-    stop: _Stop,
-    ray_lives: Callable[[], bool],
+    stop: _SignalCounter,
+    ray_is_alive: Callable[[], bool],
 ) -> None:
     from ray import serve
     from ray.serve.context import _get_global_client
 
-    stop.listen()  # Ray has put its own handler of SIGTERM before ours
+    stop.listen()  # Ray has installed its own SIGTERM handler over ours.
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="ray")
     if settings.log_format == "json":
@@ -186,7 +194,7 @@ def _run(
         return
     client: Any = _get_global_client()
     client.wait_for_proxies_serving()
-    # Where Serve was running before us, its proxies keep their address.
+    # If Serve was already running, its proxies keep their earlier address.
     proxy = client.http_config
     address, port = str(socket.getaddrinfo(proxy.host, proxy.port)[0][4][0]), proxy.port
     if settings.ray_address:
@@ -194,13 +202,13 @@ def _run(
     announce(address, port, settings, model.can_chat)
 
     while not stop.signals:
-        if not ray_lives():
+        if not ray_is_alive():
             raise StartupError("Ray has stopped. Its logs are in /tmp/ray/session_latest/logs.")
         time.sleep(0.25)
     _drain(gateways, settings.shutdown_timeout, stop)
 
 
-def _wait_until_running(stop: _Stop) -> bool:
+def _wait_until_running(stop: _SignalCounter) -> bool:
     """A replica that fails would fail again, so the first failure ends the start."""
     from ray import serve
 
@@ -222,12 +230,12 @@ def _wait_until_running(stop: _Stop) -> bool:
 
 
 def cause_in(report: str) -> str:
-    """The last line of a traceback, without the class name if the error is one of ours."""
+    """Returns the last line of a traceback, without the class name if the error is one of ours."""
     return re.sub(r"^endstop\.contract\.errors\.\w+: ", "", report.strip().rpartition("\n")[2])
 
 
-def _drain(gateways: Any, grace: int, stop: _Stop) -> None:
-    """A second signal ends the wait."""
+def _drain(gateways: Any, grace: int, stop: _SignalCounter) -> None:
+    """Waits for the gateways to finish their requests, or for a second signal."""
     from ray.serve.exceptions import RayServeException
 
     async def drain() -> None:
@@ -239,7 +247,7 @@ def _drain(gateways: Any, grace: int, stop: _Stop) -> None:
         while stop.signals == 1 and not draining.done():
             await asyncio.sleep(0.05)
         if draining.done():
-            with suppress(TimeoutError, RayServeException):  # no gateway answers
+            with suppress(TimeoutError, RayServeException):  # No gateway answered.
                 draining.result()
         # The last replies are still in the proxy, and the last log lines in Ray's files.
         await asyncio.sleep(0.5)

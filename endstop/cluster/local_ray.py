@@ -12,31 +12,31 @@ from unittest.mock import patch
 
 import psutil
 
-QUICK_PATH = {
+FAST_PATH_ENV = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
 }
-"""Set in replicas and the proxy on any cluster, to avoid thread hops and the object store."""
+"""Replicas and the proxy get these on any cluster, to avoid thread hops and the object store."""
 
-PLAIN_LOGS = {
+PLAIN_LOGS_ENV = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_SERVE_LOG_TO_STDERR": "0",
     # Serve's controller warns of its own use of Ray.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
-"""The command prints our replicas' lines as they were written. Serve's own stay in its files."""
+"""With these, our replicas' log lines are printed unchanged, and Serve's stay in its log files."""
 
-_CONFINED = {
+_LOOPBACK_ENV = {
     # Despite its name, this makes Ray take 127.0.0.1 on Linux too, and not probe for an address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
 }
 # An idle Ray polls for things that matter only between machines, on the cores that run the model.
-_QUIET = {
+_LOW_IDLE_ENV = {
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -52,20 +52,22 @@ _QUIET = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
 }
 _OBJECT_STORE_BYTES = 2**28
-_VITAL = ("gcs_server", "raylet")
+_ESSENTIAL_PROCESSES = ("gcs_server", "raylet")
 
 
-def set_defaults(variables: dict[str, str]) -> None:
-    """Ray reads its variables as it is imported."""
+def set_env_defaults(variables: dict[str, str]) -> None:
+    """Sets the variables that aren't set yet. Ray reads them when it is imported."""
     os.environ.update(variables | dict(os.environ))
 
 
 @contextmanager
 def local_ray(cores: int) -> Iterator[str]:
-    """Gives Ray's address. Ray must not have been imported yet."""
-    os.environ.update(_CONFINED)
-    # With no token, Ray would make one in the user's home.
-    set_defaults(QUICK_PATH | PLAIN_LOGS | _QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+    """Starts Ray and yields its address. Ray must not have been imported yet."""
+    os.environ.update(_LOOPBACK_ENV)
+    # Without a token, Ray would write one to the user's home folder.
+    set_env_defaults(
+        FAST_PATH_ENV | PLAIN_LOGS_ENV | _LOW_IDLE_ENV | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    )
     import ray
     from ray._private import node, utils
 
@@ -75,15 +77,15 @@ def local_ray(cores: int) -> Iterator[str]:
             # Even with no dashboard and no usage statistics, Ray starts this server, which asks
             # three clouds' metadata services where it is. There is no setting for that.
             patch.object(node.Node, "start_api_server"),
-            # The autoscaler of nodes.
+            # The monitor is the node autoscaler, which one machine doesn't need.
             patch.object(node.Node, "start_monitor"),
-            # The node's agent then opens no port and gathers no statistics.
+            # Without its dependencies, the node's agent opens no port and gathers no statistics.
             patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
         ):
             context = init(
                 "local",
                 num_cpus=cores,
-                # Where Ray finds a TPU, it asks the metadata service about it.
+                # If Ray finds a TPU, it asks the metadata service about it.
                 resources={"TPU": 0},
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
@@ -99,7 +101,7 @@ def local_ray(cores: int) -> Iterator[str]:
 
 
 def init(address: str, **options: Any) -> Any:
-    """`ray.init`, without its log messages or its SIGTERM handler."""
+    """Calls `ray.init`, without its log messages or its SIGTERM handler."""
     import ray
     from ray._private import utils
 
@@ -122,9 +124,9 @@ def keep_log_json() -> None:
 
 
 def confine_replica() -> None:
-    """Serve opens a port in each replica on every interface, even where Ray is on loopback.
+    """Keeps a replica's gRPC port on loopback if Ray is. Serve would open it on every interface.
 
-    It does so once the replica's constructor has returned, so call this from there.
+    Serve opens the port once the replica's constructor has returned, so call this from there.
     """
     import ray
 
@@ -134,8 +136,8 @@ def confine_replica() -> None:
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
-def local_ray_lives() -> bool:
+def local_ray_is_alive() -> bool:
     import ray
 
     node: Any = ray._private.worker._global_node
-    return all(node.all_processes[name][0].process.poll() is None for name in _VITAL)
+    return all(node.all_processes[name][0].process.poll() is None for name in _ESSENTIAL_PROCESSES)

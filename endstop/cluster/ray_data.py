@@ -17,11 +17,10 @@ from endstop.assembly import open_model
 from endstop.batch.local_model import LocalModel
 from endstop.batch.output import RowSet
 from endstop.batch.rows import InputFile, InputRow
-from endstop.batch.running import interruptible, request_for
+from endstop.batch.running import answer_row, interruptible
 from endstop.batch.tasks import Answer, Line, RequestMaker, Task
-from endstop.checkpoint.hub import first_line
-from endstop.cluster.launch import cause_in, check_reachable, fetch_for_replicas
-from endstop.cluster.local_ray import PLAIN_LOGS, init, local_ray, set_defaults
+from endstop.cluster.launch import cause_in, check_reachable, fetch_for_replicas, joined_ray
+from endstop.cluster.local_ray import local_ray
 from endstop.cluster.resources import (
     WorkerResources,
     local_gpus,
@@ -31,12 +30,11 @@ from endstop.cluster.resources import (
 from endstop.config.batch_settings import BatchSettings
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import EndstopError, StartupError
-from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
 
 log = logging.getLogger("endstop")
 
 _BLOCKS_AT_ONCE = 8
-"""A model has this many blocks of rows in flight, so that one's slowest row leaves it busy."""
+"""A model has this many blocks in flight, so that it stays busy during one block's slowest row."""
 _READ_AHEAD_BYTES = 2**25
 _Block = dict[str, Any]
 
@@ -48,8 +46,7 @@ def run_on_ray(
         raise StartupError("Ray Data is not installed. Run: pip install 'endstop[ray]'")
     with ExitStack() as stack:
         settings, resources = _start(job, stack)
-        sequences = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS[resources.device]
-        in_flight = job.concurrency or 2 * sequences
+        in_flight = job.concurrency or 2 * resources.max_num_seqs(settings)
         rows = replace(rows, path=rows.path.absolute())
         dataset = _answers(rows, done, task.request, settings, resources, in_flight)
         gc.freeze()
@@ -66,25 +63,22 @@ def run_on_ray(
 
 
 def _start(job: BatchSettings, stack: ExitStack) -> tuple[ServeSettings, WorkerResources]:
-    """The settings say how many replicas there are."""
+    """Starts or joins Ray. The settings that are returned have the number of replicas."""
     settings = job.serving
     if job.ray_address:
         check_reachable(job.ray_address)
         open_model(settings)
-        set_defaults(PLAIN_LOGS)
+        stack.enter_context(joined_ray(job.ray_address))
         import ray
 
-        try:
-            init(job.ray_address)
-        except Exception as error:
-            raise StartupError(f"--ray-address: can't join: {first_line(error)}") from None
-        stack.callback(ray.shutdown)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
+        gpus = (
+            0 if settings.worker.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
+        )
         replicas = job.replicas or gpus or sum("CPU" in node for node in nodes) or 1
         settings = settings.model_copy(update={"replicas": replicas})
         return settings, resources_on_cluster(settings)
-    gpus = 0 if settings.device == "cpu" else local_gpus()
+    gpus = 0 if settings.worker.device == "cpu" else local_gpus()
     settings = settings.model_copy(update={"replicas": job.replicas or gpus or 1})
     resources = resources_on_this_machine(settings)
     settings = fetch_for_replicas(settings, open_model(settings))
@@ -102,14 +96,14 @@ def _answers(
     resources: WorkerResources,
     in_flight: int,
 ) -> Any:
-    """A dataset in which each row is a pickled list of the input's rows with their answers."""
+    """Returns a dataset in which each row is a pickled list of input rows and their answers."""
     import ray
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
-    # Otherwise a block would wait to be joined by others, up to 128 MiB.
+    # By default, Ray Data holds blocks back to merge them into blocks of 128 MiB.
     context.target_max_block_size = 1
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
         object_store_memory=_READ_AHEAD_BYTES
@@ -121,8 +115,6 @@ def _answers(
         while some := list(islice(left, in_flight // blocks)):
             yield _block(some)
 
-    threads = resources.cores if resources.device == "cpu" else settings.cpu_threads
-    settings = settings.model_copy(update={"device": resources.device, "cpu_threads": threads})
     pool = ray.data.ActorPoolStrategy(
         size=settings.replicas,
         max_tasks_in_flight_per_actor=blocks + 1,
@@ -136,7 +128,7 @@ def _answers(
         .map_batches(read, num_cpus=0, label_selector=here)
         .map_batches(
             model,
-            fn_constructor_args=(settings, make, in_flight),
+            fn_constructor_args=(resources.applied_to(settings), make, in_flight),
             compute=pool,
             num_cpus=resources.cores,
             num_gpus=int(resources.device == "cuda"),
@@ -145,12 +137,12 @@ def _answers(
 
 
 class BatchReplica:
-    """Ray Data starts it again if it dies, and sends its blocks again."""
+    """An actor with a model. If it dies, Ray Data restarts it and resends its blocks."""
 
     def __init__(self, settings: ServeSettings, make: RequestMaker, in_flight: int) -> None:
         self._make = make
         self._model = LocalModel(settings, in_flight)
-        self._slots = asyncio.Semaphore(self._model.concurrency)
+        self._semaphore = asyncio.Semaphore(self._model.concurrency)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         print(f"A model is ready in process {os.getpid()}", flush=True)
@@ -161,10 +153,8 @@ class BatchReplica:
         return _block([(row, answer.result()) for row, answer in zip(rows, answers, strict=True)])
 
     async def _answer(self, row: InputRow) -> Answer:
-        if isinstance(asked := request_for(self._make, row), Answer):
-            return asked
-        async with self._slots:
-            return await self._model.answer(*asked)
+        async with self._semaphore:
+            return await answer_row(row, self._make, self._model)
 
 
 def _block(items: list[Any]) -> _Block:

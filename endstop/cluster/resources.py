@@ -6,6 +6,7 @@ from typing import Literal
 
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
+from endstop.worker.options import DEFAULT_MAX_NUM_SEQS
 from endstop.worker.resources import usable_cores
 
 
@@ -14,25 +15,32 @@ class WorkerResources:
     device: Literal["cpu", "cuda"]
     cores: int
 
+    def applied_to(self, settings: ServeSettings) -> ServeSettings:
+        threads = self.cores if self.device == "cpu" else settings.worker.cpu_threads
+        return settings.model_copy(update={"device": self.device, "cpu_threads": threads})
+
+    def max_num_seqs(self, settings: ServeSettings) -> int:
+        return settings.worker.max_num_seqs or DEFAULT_MAX_NUM_SEQS[self.device]
+
 
 def choose_resources(
     settings: ServeSettings, node_cores: Sequence[int], gpus: int
 ) -> WorkerResources:
-    if settings.device == "cuda" or (settings.device == "auto" and gpus):
+    if settings.worker.device == "cuda" or (settings.worker.device == "auto" and gpus):
         return WorkerResources("cuda", 1)
     fitting = (
         share
         for share in range(max(node_cores, default=0), 0, -1)
-        if sum(cores // share for cores in node_cores) >= settings.most_replicas
+        if sum(cores // share for cores in node_cores) >= settings.replica_limit
     )
-    return WorkerResources("cpu", settings.cpu_threads or next(fitting, 1))
+    return WorkerResources("cpu", settings.worker.cpu_threads or next(fitting, 1))
 
 
 def resources_on_cluster(settings: ServeSettings) -> WorkerResources:
     """A cluster may grow, so it is no error if these resources are not there yet."""
     import ray
 
-    if not ray.is_initialized():  # `serve run` builds before it connects
+    if not ray.is_initialized():  # `serve run` builds the application before it connects.
         return choose_resources(settings, [usable_cores()], local_gpus())
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cores = [int(node.get("CPU", 0)) for node in nodes]

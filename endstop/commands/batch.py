@@ -1,4 +1,4 @@
-"""`endstop batch`: check a job, run what is left of it, and sum it up."""
+"""`endstop batch`: check a job, run its remaining rows, and print a summary."""
 
 import asyncio
 import dataclasses
@@ -20,7 +20,7 @@ from endstop.batch.running import BatchModel, interruptible, run_rows
 from endstop.batch.tasks import Extraction, Line, OpenAIBatch, Task
 from endstop.commands.batch_task import read_task
 from endstop.commands.check_report import warnings_as_text
-from endstop.commands.schema_file import blaming, read_class, read_schema_file
+from endstop.commands.schema_file import naming_in_errors, read_class, read_schema_file
 from endstop.config.batch_settings import BatchSettings
 from endstop.contract.constraint import Constraint
 from endstop.contract.errors import EndstopError, StartupError
@@ -28,27 +28,15 @@ from endstop.grammar_cache.schema.advice import MAY_REFUSE
 
 log = logging.getLogger("endstop")
 
-_RESUME = "The same command goes on from here."
+_RESUME = "Run the same command to resume."
 
 
 def batch(file: str, schema: str | None, output_file: str, settings: BatchSettings) -> None:
     task, constraint = read_task(schema, settings)
     rows = InputFile(Path(file), task.columns, settings.encoding)
-    total = _survey(rows, task)
+    total = _count_rows(rows, task)
     output = JobOutput(Path(output_file), task, total)
-    if not (settings.url or "model" in settings.model_fields_set):
-        settings = settings.model_copy(update={"model": output.earlier_model() or settings.model})
-    if settings.show_schema is None and output.began_without_notes():
-        settings = settings.model_copy(update={"show_schema": False})
-        if isinstance(task, Extraction):
-            task.request.fields["structured_outputs"].setdefault("show_schema", False)
-    source: str | list[str] | None = settings.source
-    if isinstance(task, Extraction) and task.request.quotes and source is None:
-        if output.began_quoting_the_prompt():
-            request = dataclasses.replace(task.request, source=task.request.prompt)
-            task = dataclasses.replace(task, request=request)
-        else:
-            source = task.request.columns
+    task, settings, source = _as_begun(output.earlier_manifest(), task, settings)
     with ExitStack() as stack:
         runner = stack.enter_context(asyncio.Runner())
         remote, model = None, settings.model
@@ -58,7 +46,7 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
             model = runner.run(_served_name(remote, settings))
             if isinstance(task, Extraction):
                 task.request.fields["model"] = model
-        # A class's own schema names its job, whatever limits are added to it.
+        # The manifest has Pydantic's own schema, so a change to `FullSchema` can't block a resume.
         is_class = bool(schema and read_class(schema))
         named = read_schema_file(schema, settings) if schema and is_class else constraint
         manifest = _manifest(rows.path, named, model, source, settings)
@@ -67,7 +55,7 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
             if before:
                 log.info("Resuming, with %d of %d rows done", before, total)
             if schema and constraint and isinstance(task, Extraction):
-                with blaming(schema):
+                with naming_in_errors(schema):
                     report = runner.run(_report(task, constraint, remote, settings))
                 if is_class:
                     report["warnings"] = [w for w in report["warnings"] if w["code"] != MAY_REFUSE]
@@ -76,6 +64,30 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
             with _progress(output, total) as write:
                 _run(rows, task, output, write, remote, runner, settings)
         log.info("%s", _summary(output, total))
+
+
+def _as_begun(
+    manifest: dict[str, Any], task: Task, settings: BatchSettings
+) -> tuple[Task, BatchSettings, str | list[str] | None]:
+    """Gives a resumed job the defaults that it began with, which a later release may change.
+
+    The last result is the source of quotes, as the manifest records it.
+    """
+    match manifest.get("model"):
+        case [str(name), *_] if not (settings.url or "model" in settings.model_fields_set):
+            settings = settings.model_copy(update={"model": name})
+    match manifest.get("prompt"):
+        case [_, _, _, False] if settings.show_schema is None:
+            settings = settings.model_copy(update={"show_schema": False})
+            if isinstance(task, Extraction):
+                task.request.fields["structured_outputs"].setdefault("show_schema", False)
+    if not (isinstance(task, Extraction) and task.request.quotes and settings.source is None):
+        return task, settings, settings.source
+    match manifest.get("prompt"):
+        case [_, _, None, *_]:  # The job's spans are in the whole prompt, and not in its cells.
+            request = dataclasses.replace(task.request, source=task.request.prompt)
+            return dataclasses.replace(task, request=request), settings, None
+    return task, settings, task.request.columns
 
 
 def _run(
@@ -112,8 +124,8 @@ def _run(
         runner.run(local.aclose())
 
 
-def _survey(rows: InputFile, task: Task) -> int:
-    """Reads the whole input once, so that what is wrong with it shows before a model loads."""
+def _count_rows(rows: InputFile, task: Task) -> int:
+    """Reads the whole input once, so that its faults are reported before a model loads."""
     total, faults, first = 0, 0, None
     try:
         for row in rows:
@@ -139,7 +151,7 @@ def _manifest(
     source: str | list[str] | None,
     settings: BatchSettings,
 ) -> dict[str, Any]:
-    """What must stay the same for two runs' rows to belong in one file."""
+    """Returns what must stay the same for two runs' rows to belong in one file."""
     with file.open("rb") as data:
         digest = hashlib.file_digest(data, "sha256").hexdigest()
     return {
@@ -149,7 +161,7 @@ def _manifest(
         "id": settings.id,
         "model": [
             str(Path(model).resolve()) if Path(model).is_dir() else model,
-            *((None, None) if settings.url else (settings.revision, settings.quantization)),
+            *((None, None) if settings.url else (settings.revision, settings.worker.quantization)),
         ],
     }
 
@@ -181,7 +193,9 @@ async def _report(
         return await report_on(constraint, [], BYTES, settings)
     status, report = await remote.ask_once("/v1/grammars", task.request.fields)
     if status in (404, 405):
-        raise StartupError("--url is not Endstop, so no row would be checked. Run a sidecar.")
+        raise StartupError(
+            "--url is not Endstop, so no row would be checked. Put a sidecar in front of it."
+        )
     if status != 200:
         raise StartupError(report["error"]["message"])
     return report
@@ -189,7 +203,7 @@ async def _report(
 
 @contextmanager
 def _progress(output: JobOutput, total: int) -> Iterator[Callable[[Line], None]]:
-    """The bar appears with the first line, after what loading a model has to say."""
+    """Shows the progress bar with the first line, so that it follows the model's loading log."""
     counts, before = output.counts, output.counts["written"]
     bar: tqdm[Any] | None = None
 
@@ -220,5 +234,5 @@ def _summary(output: JobOutput, total: int) -> str:
     text += f", and {failed} failed."
     if line := output.first_error:
         error = json.dumps(line["error"].get("message"), ensure_ascii=False)
-        text += f" --retry-failed does those again. The first error is {error}"
+        text += f" Use --retry-failed to retry them. The first error is {error}"
     return text

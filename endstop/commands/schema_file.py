@@ -16,7 +16,6 @@ from endstop.class_schemas import FullSchema
 from endstop.config.settings import ConstraintSettings
 from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.errors import BadRequest
-from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.constraints import read_constraint
 from endstop.gateway.protocol.parsing import parse_body, parse_json
 from endstop.gateway.protocol.request_bodies import ConstraintBody
@@ -27,7 +26,7 @@ _CLASS = re.compile(r"[\w.]+:[\w.]+")
 
 
 def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
-    """The constraint that a server with these settings would take from it. "-" is stdin.
+    """Returns the constraint that a server with these settings would read. "-" is stdin.
 
     A class gives the schema that a client of that server would send.
     """
@@ -37,37 +36,34 @@ def read_schema_file(file: str, settings: ConstraintSettings) -> Constraint:
 def read_constraint_fields(
     file: str, generator: type[GenerateJsonSchema] = FullSchema
 ) -> dict[str, Any]:
-    """The file, as the fields of a request."""
+    """Returns the file's constraint as the fields of a request."""
     if adapter := read_class(file):
-        with _running_their_code():
+        with _running_user_code():
             return {"guided_json": adapter.json_schema(schema_generator=generator)}
     return _as_request(parse_json(_text(file), "The file"))
 
 
 def constraint_in(fields: dict[str, Any], settings: ConstraintSettings) -> Constraint:
-    defaults = settings.options(
-        GatewayOptions, model_names=(), max_model_len=0, whitespace=settings.whitespace
-    )
-    requested = read_constraint(parse_body(ConstraintBody, fields), defaults)
+    requested = read_constraint(parse_body(ConstraintBody, fields), settings.gateway)
     if requested is None:
         raise BadRequest("The file holds no constraint.")
     return requested.constraint
 
 
 def read_class(name: str) -> TypeAdapter[Any] | None:
-    """None if it names a file. The module is looked for in the working folder first."""
+    """Imports `module:Class`, trying the working folder first. Returns None for a file's name."""
     if not _CLASS.fullmatch(name) or Path(name).exists():
         return None
     sys.path.insert(0, folder := str(Path.cwd()))
     try:
-        with _running_their_code():
+        with _running_user_code():
             return TypeAdapter(pkgutil.resolve_name(name.replace(".py:", ":")))
     finally:
         sys.path.remove(folder)
 
 
 @contextmanager
-def blaming(file: str) -> Iterator[None]:
+def naming_in_errors(file: str) -> Iterator[None]:
     try:
         yield
     except BadRequest as error:
@@ -75,7 +71,7 @@ def blaming(file: str) -> Iterator[None]:
 
 
 def read_example_file(file: str, constraint: Constraint) -> str:
-    """The text without what an editor adds: carriage returns and a last newline."""
+    """Returns the text without the carriage returns and last newline that an editor adds."""
     text = re.sub("\r\n?", "\n", _text(file)).removesuffix("\n")
     return text.rstrip() if isinstance(constraint.shape, JsonSchema) else text
 
@@ -92,7 +88,7 @@ def _text(file: str) -> str:
 
 
 @contextmanager
-def _running_their_code() -> Iterator[None]:
+def _running_user_code() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The module is the user's, and may raise anything.

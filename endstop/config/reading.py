@@ -1,6 +1,6 @@
-"""From what a user gave, by our names or vLLM's, to settings. All mistakes are reported at once.
+"""Reads a user's flags, by our names or vLLM's, into settings. All mistakes are reported at once.
 
-Flags beat a --config file, which beats variables.
+Flags override a --config file, which overrides variables.
 """
 
 import logging
@@ -13,18 +13,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from endstop.config import vllm_flags
+from endstop.config.base import Settings, as_switch, cause_of, flag, variable
 from endstop.config.config_file import read_config_file
-from endstop.config.setting_kinds import (
-    Settings,
-    as_switch,
-    cause_of,
-    flag,
-    from_json,
-    variable,
-)
-from endstop.config.settings import JSON_SETTINGS, WorkerSettings
-from endstop.config.vllm_flags import STRUCTURED_OUTPUTS, Alias, Inert
+from endstop.config.settings import WorkerSettings
+from endstop.config.vllm_flags import STRUCTURED_OUTPUTS, Alias, NoOpFlag
 from endstop.contract.errors import StartupError, Unservable
+from endstop.gateway.option_types import FromJson, from_json
 
 log = logging.getLogger("endstop")
 
@@ -32,33 +26,33 @@ S = TypeVar("S", bound=Settings)
 
 CONFIG = "config"
 STRAY = "<stray>"
-"""Among the given names, it marks words on a command line that belong to no flag."""
+"""This name stands for the words on a command line that belong to no flag."""
 
-# A value that these don't list is a feature that we lack, more likely than a slip.
-_FAMILIES = (
+# An unknown value of these settings is reported as an unsupported feature, and not as a typo.
+_FEATURE_SETTINGS = (
     *("tool_call_parser", "reasoning_parser", "tokenizer_mode"),
     *("load_format", "quantization", "device"),
 )
 
 
 @dataclass(frozen=True)
-class Reading(Generic[S]):
+class LoadedSettings(Generic[S]):
     settings: S
     no_effect: tuple[str, ...]
 
     def log_no_effect(self) -> None:
         if self.no_effect:
-            log.warning("These change nothing here: %s", ", ".join(self.no_effect))
+            log.warning("These flags have no effect here: %s", ", ".join(self.no_effect))
 
 
 class _Given(NamedTuple):
     value: Any
     spelling: str
-    """How to name it to the user."""
+    """The flag or variable as an error message should name it."""
 
 
-def vllm_flags_of(kind: type[Settings]) -> dict[str, Inert | Alias]:
-    """A command that runs no model takes only the other names of its own settings."""
+def vllm_flags_of(kind: type[Settings]) -> dict[str, NoOpFlag | Alias]:
+    """A command that runs no model takes only vLLM's aliases for its own settings."""
     return {
         name: row
         for name, row in vllm_flags.FLAGS.items()
@@ -72,11 +66,11 @@ def read_settings(
     given: Mapping[str, Any],
     unknown: str = "unknown flag {flag}",
     without: Collection[str] = (),
-) -> Reading[S]:
-    """`unknown` words the error for a name that isn't taken. Those in `without` aren't."""
+) -> LoadedSettings[S]:
+    """`unknown` is the error's template for an unknown name. Names in `without` are unknown."""
     reader = _Reader(kind, unknown, without)
     values = reader.merged({name: value for name, value in given.items() if name != STRAY})
-    no_effect = reader.take_inert(values)
+    no_effect = reader.take_no_op_flags(values)
     settings = reader.validated(values)
     if STRAY in given and not (reader.mistakes or reader.lacking):
         reader.mistakes.append("too many arguments")
@@ -85,11 +79,11 @@ def read_settings(
     if reader.mistakes or settings is None:
         raise StartupError("; ".join(reader.mistakes) + ".")
     no_effect += [flag(name) for name in settings.without_effect()]
-    return Reading(settings, tuple(no_effect))
+    return LoadedSettings(settings, tuple(no_effect))
 
 
 class _Reader(Generic[S]):
-    """No message repeats a value, which may be a secret, unless it names a family."""
+    """Collects mistakes. A value may be a secret, so only `_FEATURE_SETTINGS` show theirs."""
 
     def __init__(self, kind: type[S], unknown: str, without: Collection[str]) -> None:
         self.mistakes: list[str] = []
@@ -98,30 +92,31 @@ class _Reader(Generic[S]):
         self._unknown = unknown
         self._rows = vllm_flags_of(kind)
         self._others = {*self._rows, STRUCTURED_OUTPUTS, CONFIG}
+        self._json = {name for name, each in kind.model_fields.items() if FromJson in each.metadata}
         self._known = (kind.model_fields.keys() | self._others) - set(without)
 
     def merged(self, given: Mapping[str, Any]) -> dict[str, _Given]:
-        # The settings read their own variables.
+        # Pydantic reads the settings' own variables. These are the variables of vLLM's flags.
         variables = {
             name: _Given(value, variable(name))
             for name in sorted(self._others)
             if (value := os.environ.get(variable(name)))
         }
-        below, above, file = self._translated(variables), self._named(given), {}
+        below, above, file = self._resolve_aliases(variables), self._named(given), {}
         if config := (below | above).get(CONFIG):
             path = str(config.value)
-            file = self._named(read_config_file(path, JSON_SETTINGS), f" in {path}")
+            file = self._named(read_config_file(path, self._json), f" in {path}")
             if CONFIG in file:
                 self.mistakes.append(f"--config in {path}: one file can't name another")
         values = below | file | above
         values.pop(CONFIG, None)
         return values
 
-    def take_inert(self, values: dict[str, _Given]) -> list[str]:
+    def take_no_op_flags(self, values: dict[str, _Given]) -> list[str]:
         """Removes vLLM's own flags from `values`, and returns those that have no effect."""
         plain, no_effect = {name: each.value for name, each in values.items()}, []
         for name in plain:
-            if isinstance(row := self._rows.get(name), Inert):
+            if isinstance(row := self._rows.get(name), NoOpFlag):
                 value, spelling = values.pop(name)
                 if row.harmless(value, plain):
                     no_effect.append(spelling)
@@ -137,7 +132,7 @@ class _Reader(Generic[S]):
         except ValidationError as invalid:
             for name, fault in {str(each["loc"][0]): each for each in invalid.errors()}.items():
                 spelling = values[name].spelling if name in values else variable(name)
-                if name in _FAMILIES:
+                if name in _FEATURE_SETTINGS:
                     only = fault.get("ctx", {}).get("expected")
                     lacked = f"{fault['input']!r:.40}, only {only}"
                     self.lacking.append(f"{spelling}: Endstop doesn't support {lacked}")
@@ -146,7 +141,7 @@ class _Reader(Generic[S]):
         return None
 
     def _named(self, given: Mapping[str, Any], place: str = "") -> dict[str, _Given]:
-        """One source's values, by the names of settings and of inert flags."""
+        """Returns one source's values, keyed by the names of settings and of no-op flags."""
         values = dict[str, _Given]()
         # Dotted names come last, since they add to a JSON value.
         for key, value in sorted(given.items(), key=lambda item: "." in item[0]):
@@ -158,7 +153,7 @@ class _Reader(Generic[S]):
                 # As in vLLM, `no-x: false` asks for nothing.
                 value = {True: False, False: None, None: value}[as_switch(value)]
             if name not in self._known:
-                name = re.sub(r"\W.*", "", name, flags=re.DOTALL)  # a value may have run into it
+                name = re.sub(r"\W.*", "", name, flags=re.DOTALL)  # A secret may follow the name.
                 shown = f"-{name}" if re.match("-[^-]", head) else flag(name)
                 self.mistakes.append(self._unknown.format(flag=shown, name=name) + place)
             elif path:
@@ -167,12 +162,12 @@ class _Reader(Generic[S]):
             elif value is not None:
                 plain = os.fspath(value) if isinstance(value, os.PathLike) else value
                 values[name] = _Given(plain, spelling)
-        return self._translated(values)
+        return self._resolve_aliases(values)
 
-    def _translated(self, values: Mapping[str, _Given]) -> dict[str, _Given]:
+    def _resolve_aliases(self, values: Mapping[str, _Given]) -> dict[str, _Given]:
         result = dict[str, _Given]()
         for pair in values.items():
-            for name, each in self._meanings(*pair):
+            for name, each in self._expand(*pair):
                 first = result.setdefault(name, each)
                 if name not in self._known:
                     self.mistakes.append(f"{each.spelling} doesn't apply here")
@@ -181,10 +176,10 @@ class _Reader(Generic[S]):
                     self.mistakes.append(f"{first.spelling} and {each.spelling} disagree")
         return result
 
-    def _meanings(self, name: str, given: _Given) -> Iterator[tuple[str, _Given]]:
+    def _expand(self, name: str, given: _Given) -> Iterator[tuple[str, _Given]]:
         value, spelling = given
         if isinstance(row := self._rows.get(name), Alias):
-            yield from self._meanings(row.name, given)
+            yield from self._expand(row.name, given)
         elif name == "backend" and ":" in str(value):
             backend, _, options = str(value).partition(":")
             yield name, _Given(backend, spelling)
@@ -205,11 +200,11 @@ class _Reader(Generic[S]):
             if not (name := names.get(key) or names.get(str(key).replace("-", "_"))):
                 self.mistakes.append(f"{spelling} has no option {key!r:.40}")
             elif value is not None and (value != "" or name == "whitespace_pattern"):
-                yield from self._meanings(name, _Given(value, f"{spelling} ({key})"))
+                yield from self._expand(name, _Given(value, f"{spelling} ({key})"))
 
 
 def _with_key(mapping: Any, path: list[str], value: Any) -> Any:
-    """What `--flag.a.b VALUE` makes of the flag's JSON. A value that is no object stays wrong."""
+    """Applies `--flag.a.b VALUE` to the flag's JSON. A non-object is left to fail validation."""
     if not path:
         return value
     if not isinstance(mapping := from_json(mapping), Mapping):

@@ -3,9 +3,9 @@ from dataclasses import fields
 
 import pytest
 
+from endstop.config.base import flag
 from endstop.config.batch_settings import BatchSettings
 from endstop.config.flags import shown_default
-from endstop.config.setting_kinds import flag
 from endstop.config.settings import CheckSettings, ServeSettings, SidecarSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.options import GatewayOptions
@@ -23,6 +23,13 @@ def test_every_option_of_every_package_is_a_setting_with_the_same_default():
         assert {field.name for field in fields(kind)} - derived <= set(ServeSettings.model_fields)
     assert settings().options(WorkerOptions) == WorkerOptions()
     assert settings().options(CacheOptions) == CacheOptions()
+
+
+def test_an_option_s_declaration_gives_its_setting_the_help_text_and_the_secrecy():
+    assert "Any more get a 429." in ServeSettings.model_fields["max_queue"].description
+    read = settings("--api-key=hunter2", "--redis=redis://:hunter2@host", "--max-queue=2k")
+    assert (read.worker.max_queue, read.gateway.api_key) == (2000, ("hunter2",))
+    assert "hunter2" not in repr([read, read.gateway, read.options(CacheOptions)])
 
 
 def test_the_docs_list_every_setting_with_its_default_and_no_other():
