@@ -8,9 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from endstop.contract.constraint import Constraint, Regex
 from endstop.contract.errors import BadRequest, EndstopError, Overloaded, Unavailable
 from endstop.contract.events import Accepted, Finished, Health
 from endstop.contract.request import BeamOptions, Sampling
+from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.backend import TorchBackend
 from endstop.worker.cpu.program import ProgramModel
 from endstop.worker.cuda import card
@@ -21,6 +23,7 @@ from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PagePool
 from endstop.worker.step.jobs import Job
 from tests.worker.engines import BYTES, core_for, greedy, run
+from tests.worker.model.agreement import reference_logprobs, reference_model
 
 SEEDED = Sampling(1.3, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.4, seed=5)
 
@@ -59,6 +62,21 @@ def test_choices_share_one_reading_of_the_prompt(tiny_llama, monkeypatch):
     )
     run(core, greedy(range(50), 3, choices=tuple(range(8))))
     assert sizes == [50, 8, 8]
+
+
+def test_a_field_report_has_the_model_s_own_probability_of_the_allowed_tokens(tiny_llama):
+    """The CPU's head can skip the logits that a mask rules out, but the report needs them."""
+    compiler = Compiler(BYTES)
+    plan = compiler.plans(Constraint(Regex("[0-9]{5}")))[0]
+    request = greedy(b"Hi", plan=plan, field_report=True, logprobs=None)
+    grammar = compiler.load(plan, compiler.compile(plan))
+    [result] = run(core_for(tiny_llama, cpu_kernels="on"), Job(request, grammar))
+    choice = result.choices[0]
+    table = reference_logprobs(reference_model(tiny_llama), [*b"Hi", *choice.tokens])
+    probabilities = table[1:-1, : len(BYTES)].softmax(1)
+    expected = probabilities[:, list(b"0123456789")].sum(1).tolist()
+    found = [each.allowed for each in choice.end.constrained_logprobs]
+    assert found == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("fault", ["exception", "nan", "guide"])

@@ -104,9 +104,9 @@ def _with_masks(
     made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
     for (choice, count), span in zip(work, spans, strict=True):
         request = choice.request
-        # Logprobs, beams and the scores of options need every logit, to normalise.
+        # Logprobs, field reports, beams and the scores of options need every logit.
         scored = request.logprobs is not None or request.beam_search or request.options
-        plain = request.plan and not scored
+        plain = request.plan and not (scored or request.field_report)
         if plain and choice.drawn and count == choice.pending == 1:
             made[choice] = rows = make_rows(choice, drafts.get(choice, []))
             masks |= {at: row.mask for at, row in enumerate(rows, first) if row.mask is not None}
