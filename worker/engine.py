@@ -87,18 +87,18 @@ class Engine:
         grammar = await self._grammars.load(plan, request.source) if plan else None
         if grammar and request.begun:
             grammar = await self._between_steps(continued(grammar, request, request.begun))
-        job = Job(request, grammar)
+        state = Job(request, grammar)
         queue = _EventQueue()
         unfinished, group = len(request.choices), request.group or request.id
         # Register before the check below, so that a loop that stops later still fails this job.
-        self._listeners[job] = (asyncio.get_running_loop(), queue)
+        self._listeners[state] = (asyncio.get_running_loop(), queue)
         self._groups[group] += 1
         try:
             if self._stopped.is_set():
                 raise Unavailable(self._why_stopped)
             if len(self._groups) > self.capacity:
                 raise Overloaded(f"The queue of {self._options.max_queue} requests is full.")
-            self._commands.put(lambda: self.core.add(job))
+            self._commands.put(lambda: self.core.add(state))
             yield Accepted()
             while unfinished:
                 event = await queue.get()
@@ -108,12 +108,12 @@ class Engine:
                     unfinished = 0 if event.last else unfinished - 1
                 yield event
         finally:
-            del self._listeners[job]
+            del self._listeners[state]
             self._groups[group] -= 1
             if not self._groups[group]:
                 del self._groups[group]
             if unfinished and not self._stopped.is_set():
-                self._commands.put(lambda: self.core.cancel(job))
+                self._commands.put(lambda: self.core.cancel(state))
 
     async def health(self) -> Health:
         alive = not self._stopped.is_set()
@@ -206,7 +206,7 @@ class Engine:
     def _stop(self, why: str) -> None:
         self._why_stopped = self._why_stopped or why
         self._stopped.set()
-        self._deliver([(job, Unavailable(self._why_stopped)) for job in list(self._listeners)])
+        self._deliver([(state, Unavailable(self._why_stopped)) for state in list(self._listeners)])
 
     def _run_commands(self, core: EngineCore) -> bool:
         """Run the pending commands, waiting for more while idle. False means stop."""
@@ -220,8 +220,8 @@ class Engine:
     def _deliver(self, outcomes: list[Outcome]) -> None:
         # One wake-up a step for each event loop, however many streams it serves.
         by_loop = defaultdict(list)
-        for job, event in outcomes:
-            if listener := self._listeners.get(job):
+        for state, event in outcomes:
+            if listener := self._listeners.get(state):
                 by_loop[listener[0]].append((listener[1], event))
         for loop, items in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed

@@ -116,13 +116,13 @@ class Result:
 
 def run(core, *requests):
     """Run requests (or jobs) together to their end, and check that all their memory came back."""
-    jobs = [each if isinstance(each, Job) else Job(each) for each in requests]
-    results = {job: Result() for job in jobs}
-    for job in jobs:
-        core.add(job)
+    states = [each if isinstance(each, Job) else Job(each) for each in requests]
+    results = {state: Result() for state in states}
+    for state in states:
+        core.add(state)
     for _ in range(10_000):
-        for job, event in core.step():
-            results[job].add(event)
+        for state, event in core.step():
+            results[state].add(event)
         if core.idle:
             break
     assert core.idle

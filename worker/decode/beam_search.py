@@ -46,7 +46,7 @@ class BeamSearch:
         labels = len(set(shape.options)) if isinstance(shape, Literals) else self._width
         self._wanted = min(self._width, labels)
         """How many different answers it looks for."""
-        self._drawn = 0
+        self._generated = 0
         self._live: dict[Choice, _Beam] = {}
         self._finished: dict[str, _Beam] = {}
         self._best_spellings: dict[bytes, float] = {}
@@ -80,7 +80,7 @@ class BeamSearch:
         children: dict[Choice, list[Choice]] = {choice: [] for choice in self._live}
         parents, self._live = list(self._live.values()), {}
         self._repeat = None
-        self._drawn += len(parents)
+        self._generated += len(parents)
         ranks = count()
         for successor in self._successors(parents, now):
             if successor is None:
@@ -119,7 +119,10 @@ class BeamSearch:
         last = events[-1]
         assert isinstance(last, Finished)
         shown = sum(beam.choice.drawn for beam in self._finished.values())
-        return [*events[:-1], replace(last, last=True, searched_tokens=max(self._drawn - shown, 0))]
+        return [
+            *events[:-1],
+            replace(last, last=True, searched_tokens=max(self._generated - shown, 0)),
+        ]
 
     def _successors(self, parents: list[_Beam], now: float) -> Iterator[tuple[_Beam, _Beam] | None]:
         """Best first, with a None for each try. A candidate is forked only when it is reached."""
@@ -184,7 +187,7 @@ class BeamSearch:
             if self._request.logprobs is not None:
                 logprob = parent.ranking.logprob(token, self._request.logprobs)
             if self._request.field_report:
-                choice.weigh(token, parent.ranking.odds(token))
+                choice.add_constrained_logprob(token, parent.ranking.constrained_logprob(token))
         choice.clock(now)
         return _Beam(choice, score, (*parent.events, *choice.record(token, logprob)), text)
 

@@ -65,7 +65,7 @@ class Choice(Sequence):
         self._grammar = grammar
         self.option_scores: abc.Sequence[float] = ()
         """They may be filled in after it has ended, but before its events are sent."""
-        self._odds: _Link | None = None
+        self._constrained_logprobs: _Link | None = None
         self._guide = self._new_guide()
         may_stop_after = grammar.completeness() if grammar and stops.strings else None
         self._detokenizer = Detokenizer(request, vocabulary, may_stop_after)
@@ -164,12 +164,12 @@ class Choice(Sequence):
         self._guide.retracts = not self._undecided
         return self._guide.advance(token)
 
-    def weigh(self, token: int, odds: Logprob) -> None:
+    def add_constrained_logprob(self, token: int, odds: Logprob) -> None:
         """Between `accept` and `record`. `odds` is the sampled token's, which may be overruled."""
         if self._guide and self.drawn >= self._answer_start:
             if token != odds.token:
                 odds = Logprob(token, dict(odds.top).get(token, LOWEST_LOGPROB), odds.top)
-            self._odds = _Link(odds, self._odds)
+            self._constrained_logprobs = _Link(odds, self._constrained_logprobs)
 
     def clock(self, now: float) -> float | None:
         """Note when a token was drawn, and return the time since the one before."""
@@ -219,7 +219,7 @@ class Choice(Sequence):
 
     def _new_guide(self) -> Guide | None:
         request, self._answer_start = self.request, self.drawn
-        self._odds = None
+        self._constrained_logprobs = None
         budget = request.max_tokens - self.drawn if request.close else None
         return self._grammar.guide(budget, request.stop_repetition) if self._grammar else None
 
@@ -243,14 +243,14 @@ class Choice(Sequence):
         """A repeat stays in the model's context, so that it moves on, but leaves the reply."""
         pending = (*self._withheld, (token, logprob))
         if (tokens := guide.rewritten) is not None:
-            if link := self._odds:
+            if link := self._constrained_logprobs:
                 odds = list[Logprob | None]()
                 while link and len(odds) < len(pending):
                     odds.insert(0, link.last)
                     link = link.before
                 for _, each in _respelled(tokens, odds):
                     link = _Link(each, link) if each else link
-                self._odds = link
+                self._constrained_logprobs = link
             pending = _respelled(tokens, [each for _, each in pending])
         self._withheld = pending
         self._release_withheld(len(pending) - guide.withheld)
@@ -321,7 +321,9 @@ class Choice(Sequence):
             decode_seconds=self._last_at - self._first_at,
             closed_at=self._guide.closed_at if self._guide else None,
             loop_ends=self._guide.loop_ends if self._guide else (),
-            constrained_logprobs=self._odds.unrolled() if self._odds and self._guide else (),
+            constrained_logprobs=self._constrained_logprobs.unrolled()
+            if self._constrained_logprobs and self._guide
+            else (),
             options=self.option_scores,
         )
         return [delta, finished] if delta else [finished]

@@ -77,7 +77,7 @@ class Undecided:
     max_tokens: int
     shortest_answer: int
     seen: bytes = b""
-    drawn: int = 0
+    generated: int = 0
 
     def next_tokens(self) -> set[int]:
         """Those that go on with a marker, in the tokenizer's own spelling of it."""
@@ -86,7 +86,7 @@ class Undecided:
     def after(self, token: int, may_answer: bool) -> Self | ReasoningState | None:
         """None if it is an answer. Reasoning has the next token as the first of its markers."""
         thinking, text = self.thinking, self.vocabulary.tokens[token]
-        moved = replace(self, seen=self.seen + text, drawn=self.drawn + 1)
+        moved = replace(self, seen=self.seen + text, generated=self.generated + 1)
         opening, seen = _text(thinking.opening, self.vocabulary).lstrip(), moved.seen.lstrip()
         if seen.startswith(opening):
             # A marker isn't shown, so a token such as ">The" would lose the thought's first word.
@@ -108,7 +108,7 @@ class Undecided:
 
     def _allowance(self, rest: tuple[int, ...]) -> int | None:
         """The thought pays for line breaks before the opening, and for a longer spelling of it."""
-        extra = max(self.drawn + len(rest) - len(self.thinking.opening), 0)
+        extra = max(self.generated + len(rest) - len(self.thinking.opening), 0)
         return self.thinking.allowance(self.max_tokens - extra, self.shortest_answer)
 
     def _rests(self, of_header: bool) -> list[tuple[int, ...]]:

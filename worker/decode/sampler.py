@@ -46,7 +46,7 @@ class Ranking:
     def logprob(self, token: int, alternatives: int) -> Logprob:
         return self.sampler.logprobs(self.logits[None], [token], [alternatives])[0]
 
-    def odds(self, token: int) -> Logprob:
+    def constrained_logprob(self, token: int) -> Logprob:
         sampler, logits = self.sampler, self.logits[None]
         tables = sampler.odds_tables(logits, [self.row], logits.new_tensor([token]).long())
         return odds_of(token, self.row, *(table[0] for table in sampler.download(*tables).wait()))
@@ -73,10 +73,10 @@ class Sampler:
         blocks = scores.view(len(rows), -1, BLOCK)
         best, block = blocks.amax(2).max(1)
         tokens = block * BLOCK + blocks[self._tensor(range(len(rows))), block].argmax(1)
-        if drawn := [i for i, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]:
-            index = self._tensor(drawn) if len(drawn) < len(rows) else slice(None)
+        if sampled := [i for i, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]:
+            index = self._tensor(sampled) if len(sampled) < len(rows) else slice(None)
             gaps = scores[index].sub_(best[index, None])
-            tokens[index] = self._draw(gaps, [rows[i] for i in drawn])
+            tokens[index] = self._sample_with_temperature(gaps, [rows[i] for i in sampled])
         return torch.where(best.isfinite(), tokens, FAILED)
 
     def download(self, *tensors: torch.Tensor) -> Download:
@@ -169,7 +169,7 @@ class Sampler:
         indices = upload(torch.from_numpy(packed), self._device).view(-1).int()
         scores += self._byte_to_offsets.index_select(0, indices).view_as(scores)
 
-    def _draw(self, gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def _sample_with_temperature(self, gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
         """`gaps` are the scores less each row's best, which therefore has weight 1."""
         options = [row.sampling for row in rows]
         weights = gaps.div_(self._column([min(s.temperature, HUGE) for s in options])).exp_()

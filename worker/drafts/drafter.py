@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from endstop.worker.decode.choice import Choice
-from endstop.worker.drafts.guessing import Guess, Guesser
+from endstop.worker.drafts.guessing import Guesser, Proposal
 
 log = logging.getLogger(__name__)
 
 LONGEST_DRAFT = 24
-_LEAST_ODDS = 0.08  # A floor, since noisy timings can make an extra token look free.
+_MIN_PROBABILITY = 0.08  # A floor, since noisy timings can make an extra token look free.
 _HOST_SECONDS = 60e-6  # for one token's mask, sample and record
 _WASTED_SHARE = 0.015
 """Drafting pauses once it has cost this share of the passes' time more than it has saved."""
@@ -22,18 +22,18 @@ _MOST_CREDIT = 4  # in passes, so that one workload's savings can't be spent on 
 @dataclass
 class _Run:
     choice: Choice
-    source: Iterator[Guess]
-    guesses: list[Guess] = field(default_factory=list)
+    source: Iterator[Proposal]
+    proposals: list[Proposal] = field(default_factory=list)
     """One more than the draft: the last isn't verified, but its outcome is still counted."""
     draft: list[int] = field(default_factory=list)
-    odds: float = 1.0
+    probability: float = 1.0
     """The probability that every guess so far is right."""
 
 
 class Drafter:
-    def __init__(self, guesser: Guesser, costs: Sequence[float]) -> None:
+    def __init__(self, proposer: Guesser, costs: Sequence[float]) -> None:
         """`costs` are the seconds of a pass, by its tokens, up to the most that it may have."""
-        self.guesser = guesser
+        self.proposer = proposer
         self._costs = costs
         self._runs: dict[Choice, _Run] = {}
         self._credit = _MOST_CREDIT * costs[1]
@@ -62,19 +62,19 @@ class Drafter:
         while len(self._runs) < len(choices) and perf_counter() - started < self._credit:
             self._turn = (self._turn + 1) % len(choices)
             choice = choices[self._turn]
-            run = self._runs[choice] = _Run(choice, self.guesser.guesses(choice))
-            self._guess_on(run, len(self._runs), queue)
+            run = self._runs[choice] = _Run(choice, self.proposer.proposals(choice))
+            self._extend(run, len(self._runs), queue)
         size = tokens
         while queue and size + 1 < len(costs) and size - tokens < room:
             _, order, run = heapq.heappop(queue)
-            saved = run.odds * (self._token_seconds + _HOST_SECONDS)
+            saved = run.probability * (self._token_seconds + _HOST_SECONDS)
             if saved <= costs[size + 1] - costs[size] + _HOST_SECONDS:
                 break
-            token = run.guesses[-1].token
+            token = run.proposals[-1].token
             if token is not None and reserve(run.choice, len(run.draft) + 1):
                 run.draft.append(token)
                 size += 1
-                self._guess_on(run, order, queue)
+                self._extend(run, order, queue)
         self._credit -= self._spent_since(started) + costs[size] - costs[tokens]
         return {choice: run.draft for choice, run in self._runs.items() if run.draft}
 
@@ -82,8 +82,8 @@ class Drafter:
         """Count the tokens that a choice got from the pass. All but the last were its draft's."""
         if run := self._runs.pop(choice, None):
             started = perf_counter()
-            for guess, token in zip(run.guesses, drawn, strict=False):
-                self.guesser.learn(guess, token)
+            for proposal, token in zip(run.proposals, drawn, strict=False):
+                self.proposer.learn(proposal, token)
             self._credit += (len(drawn) - 1) * self._token_seconds - self._spent_since(started)
 
     def earn(self, tokens: int) -> None:
@@ -104,14 +104,14 @@ class Drafter:
         self._own_seconds += (seconds := perf_counter() - started)
         return seconds
 
-    def _guess_on(self, run: _Run, order: int, queue: list[tuple[float, int, _Run]]) -> None:
+    def _extend(self, run: _Run, order: int, queue: list[tuple[float, int, _Run]]) -> None:
         try:
-            guess = next(run.source)
+            proposal = next(run.source)
         except Exception as error:
             log.debug("No guess for %r: %r", run.choice.request.id, error)
             return
-        run.guesses.append(guess)
-        run.odds *= guess.odds
+        run.proposals.append(proposal)
+        run.probability *= proposal.probability
         left = run.choice.request.max_tokens - run.choice.drawn
-        if run.odds >= _LEAST_ODDS and len(run.draft) < min(LONGEST_DRAFT, left - 1):
-            heapq.heappush(queue, (-run.odds, order, run))
+        if run.probability >= _MIN_PROBABILITY and len(run.draft) < min(LONGEST_DRAFT, left - 1):
+            heapq.heappush(queue, (-run.probability, order, run))

@@ -10,13 +10,13 @@ from endstop.worker.drafts.prompt_lookup import LONGEST_MATCH, Match, PromptLook
 from endstop.worker.drafts.statistics import COPIED, FORCED, OTHER, DraftStatistics
 
 # The odds in a context that has never been seen.
-_FORCED_ODDS = 0.7
-_ODDS_FOR_EACH_MATCHED = 0.1
+_FORCED_PRIOR = 0.7
+_PRIOR_PER_MATCHED_TOKEN = 0.1
 
 
-class Guess(NamedTuple):
+class Proposal(NamedTuple):
     token: int | None
-    odds: float
+    probability: float
     contexts: tuple[int, ...]
     hint: DraftHint | None
     sources: dict[int, int]
@@ -31,36 +31,36 @@ class Guesser:
         self._ids = {piece: token for token, piece in enumerate(vocabulary.tokens)}
         self._lookups: dict[Choice, PromptLookup] = {}
 
-    def guesses(self, choice: Choice) -> Iterator[Guess]:
+    def proposals(self, choice: Choice) -> Iterator[Proposal]:
         """Each assumes that those before it were right."""
         last, hint = choice.tokens[-LONGEST_MATCH:], choice.hint
         while True:
-            yield (guess := self._guess(choice, last, hint))
-            if guess.token is None:
+            yield (proposal := self._propose(choice, last, hint))
+            if proposal.token is None:
                 return
-            last.append(guess.token)
-            hint = hint and hint.after(self._pieces[guess.token])
+            last.append(proposal.token)
+            hint = hint and hint.after(self._pieces[proposal.token])
 
-    def learn(self, guess: Guess, token: int) -> None:
-        outcome = next((name for name, each in guess.sources.items() if each == token), OTHER)
-        if outcome == OTHER and guess.hint and guess.hint.is_layout(self._pieces[token]):
+    def learn(self, proposal: Proposal, token: int) -> None:
+        outcome = next((name for name, each in proposal.sources.items() if each == token), OTHER)
+        if outcome == OTHER and proposal.hint and proposal.hint.is_layout(self._pieces[token]):
             outcome = token
-        self.statistics.note(guess.contexts, outcome)
+        self.statistics.note(proposal.contexts, outcome)
 
     def forget(self, choice: Choice) -> None:
         self._lookups.pop(choice, None)
 
-    def _guess(self, choice: Choice, last: list[int], hint: DraftHint | None) -> Guess:
+    def _propose(self, choice: Choice, last: list[int], hint: DraftHint | None) -> Proposal:
         sources, prior = {}, {}
         if hint and hint.forced_token is not None:
-            sources[FORCED], prior[FORCED] = hint.forced_token, _FORCED_ODDS
+            sources[FORCED], prior[FORCED] = hint.forced_token, _FORCED_PRIOR
         piece = self._pieces[last[-1]]
         after_layout = (
             hint and not piece.strip(JSON_LAYOUT) and (not hint.in_string or piece[-1:] == b'"')
         )
         clue: object = piece if after_layout else None
         if not after_layout and (match := self._look_up(choice, last, hint)):
-            sources[COPIED], prior[COPIED] = match.token, _ODDS_FOR_EACH_MATCHED * match.matched
+            sources[COPIED], prior[COPIED] = match.token, _PRIOR_PER_MATCHED_TOKEN * match.matched
             clue = (match.matched, _kind_of_start(self._pieces[match.token]))
 
         request = choice.request
@@ -69,12 +69,12 @@ class Guesser:
         contexts: tuple[int, ...] = (hash((shared, hint and hint.outline)),)
         if hint:
             contexts += (hash((shared, hint.name)),)
-        odds = self.statistics.odds(contexts, prior)
-        for outcome in sorted(odds, key=odds.__getitem__, reverse=True):
+        estimates = self.statistics.probabilities(contexts, prior)
+        for outcome in sorted(estimates, key=estimates.__getitem__, reverse=True):
             token = sources.get(outcome, outcome)
             if token >= 0 and (outcome < 0 or (hint and hint.after(self._pieces[token]))):
-                return Guess(token, odds[outcome], contexts, hint, sources)
-        return Guess(None, 0, contexts, hint, sources)
+                return Proposal(token, estimates[outcome], contexts, hint, sources)
+        return Proposal(None, 0, contexts, hint, sources)
 
     def _look_up(self, choice: Choice, last: list[int], hint: DraftHint | None) -> Match | None:
         if choice not in self._lookups:

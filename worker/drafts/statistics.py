@@ -17,17 +17,17 @@ class DraftStatistics:
     def __init__(self) -> None:
         self.counts: OrderedDict[int, dict[int, float]] = OrderedDict()
 
-    def odds(self, contexts: Iterable[int], prior: dict[int, float]) -> dict[int, float]:
+    def probabilities(self, contexts: Iterable[int], prior: dict[int, float]) -> dict[int, float]:
         """Contexts go from general to specific. Each estimate is the next's prior, of weight 1."""
-        odds = prior
+        probabilities = prior
         for context in contexts:
             if counts := self.counts.get(context):
                 total = sum(counts.values()) + 1
-                odds = {
-                    outcome: (counts.get(outcome, 0) + odds.get(outcome, 0)) / total
-                    for outcome in odds | counts
+                probabilities = {
+                    outcome: (counts.get(outcome, 0) + probabilities.get(outcome, 0)) / total
+                    for outcome in probabilities | counts
                 }
-        return odds
+        return probabilities
 
     def note(self, contexts: Iterable[int], outcome: int) -> None:
         for context in contexts:

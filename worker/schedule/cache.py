@@ -19,7 +19,7 @@ S = TypeVar("S", bound=Sequence)
 _UNSEEN = 0  # The entry for a page that has slid out of its window. It is never read.
 
 
-class Hit(NamedTuple):
+class PrefixHit(NamedTuple):
     """What the prefix cache has of a sequence."""
 
     tokens: int
@@ -64,7 +64,7 @@ class CacheManager:
         """Empty the prefix cache."""
         self.pool.forget()
 
-    def find(self, sequence: Sequence) -> Hit:
+    def find(self, sequence: Sequence) -> PrefixHit:
         """The longest prefix for which every layer has what the next token needs."""
         wanted = sequence.scored_from if sequence.scores_prompt else len(sequence.tokens)
         count = wanted // PAGE if self._cache_prefixes else 0
@@ -85,13 +85,17 @@ class CacheManager:
                     count = first + len(found[group])  # Any longer hit needs the missing page too.
                     break
             else:
-                return Hit(tokens, [found[group][:count] for group in sorted(found)], diverges)
+                return PrefixHit(
+                    tokens, [found[group][:count] for group in sorted(found)], diverges
+                )
 
-    def request_prefix(self, sequence: Sequence, hit: Hit, running: Collection[Sequence]) -> bool:
+    def request_prefix(
+        self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]
+    ) -> bool:
         """Ask running prompts to cache what they share with it. True if it should wait for that."""
         return False
 
-    def fits(self, sequence: Sequence, hit: Hit, running: Collection[Sequence]) -> bool:
+    def fits(self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]) -> bool:
         # A page that others hold costs nothing, unless it slides out and has to be replaced.
         kept, last = 0, len(sequence.tokens) - 1
         for pages, window in zip(hit.pages, self._windows, strict=True):
@@ -104,7 +108,7 @@ class CacheManager:
         held = set(chain.from_iterable(map(self.pages_of, staying)))
         return self._peak(sequence, 0) + self._headroom(staying) <= self.pool.size - len(held)
 
-    def admit(self, sequence: Sequence, hit: Hit) -> None:
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
         sequence.computed = hit.tokens
         for pages, window in zip(hit.pages, self._windows, strict=True):
             self.pool.share(pages)

@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from endstop.worker.schedule.cache import CacheManager, Hit, S
+from endstop.worker.schedule.cache import CacheManager, PrefixHit, S
 from endstop.worker.schedule.layout import LOGGED_TOKENS, StateLayout
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
@@ -57,7 +57,9 @@ class HybridCacheManager(CacheManager):
         super().forget()
         self.slots.forget()
 
-    def request_prefix(self, sequence: Sequence, hit: Hit, running: Collection[Sequence]) -> bool:
+    def request_prefix(
+        self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]
+    ) -> bool:
         # A snapshot can't be taken afterwards, so they must learn of it while they are reading.
         if sequence.scores_prompt or not self._cache_prefixes:
             return False
@@ -70,7 +72,7 @@ class HybridCacheManager(CacheManager):
                     coming = True
         return coming
 
-    def admit(self, sequence: Sequence, hit: Hit) -> None:
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
         if hit.tokens:
             sequence.slot, shared = self.slots.resume(sequence.digest(hit.tokens // PAGE - 1))
             if not shared:
@@ -126,18 +128,18 @@ class HybridCacheManager(CacheManager):
         super().accept_draft_token(sequence)
 
     def _choose_targets(self, sequences: list[S]) -> None:
-        slots, leaving, last_holders = self.slots, Counter[int](), []
+        slots, leaving, last_readers = self.slots, Counter[int](), []
         # First one slot for each sequence, which can't fail.
         for each in sequences:
             if each.slot == NO_STATE or slots.ref_count(each.slot) - leaving[each.slot] > 1:
                 leaving[each.slot] += 1
                 each.target = slots.take()
             elif leaving[each.slot] or slots.is_published(each.slot):
-                last_holders.append(each)
+                last_readers.append(each)
             else:
                 each.target = each.slot
         # Then a second for those whose slot is of use to others, while there are any.
-        for each in last_holders:
+        for each in last_readers:
             if leaving[each.slot]:
                 # Without one it sits out this pass, after which the slot is its own.
                 each.target = slots.take() if slots.free else NO_STATE

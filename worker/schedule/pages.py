@@ -30,7 +30,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
+        self._ref_counts = [0] * size
         # A stack, so that memory already touched is reused before more is made resident.
         self._blank = list(reversed(range(size)))
         self._cold: OrderedDict[int, None] = OrderedDict()  # unheld, oldest first
@@ -48,7 +48,7 @@ class PagePool:
         return 1 - self.free / self.size
 
     def ref_count(self, page: int) -> int:
-        return self._holders[page]
+        return self._ref_counts[page]
 
     def take(self) -> int:
         if self._blank:
@@ -56,21 +56,21 @@ class PagePool:
         else:
             page, _ = (self._cold or self._warm).popitem(last=False)
             self.unpublish(page)
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
-            if not self._holders[page]:
+            if not self._ref_counts[page]:
                 del (self._warm if page in self._warm else self._cold)[page]
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
 
     def release(self, pages: Sequence[int], cold: bool = False) -> None:
         """`cold` says that the pages are unlikely to be used again, unless they are favoured."""
         # Last pages first: they are evicted first, and a prefix is useless without its start.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page not in self._digest_of:
                 self._blank.append(page)

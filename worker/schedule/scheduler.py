@@ -9,7 +9,7 @@ from collections.abc import Collection
 from heapq import nsmallest
 from typing import Generic, TypeVar
 
-from endstop.worker.schedule.cache import CacheManager, Hit
+from endstop.worker.schedule.cache import CacheManager, PrefixHit
 from endstop.worker.schedule.pages import PagePool
 from endstop.worker.schedule.sequence import Sequence
 
@@ -93,31 +93,31 @@ class Scheduler(Generic[S]):
             self._requeue(sequence)
         return rewound
 
-    def plan(self, sampling: Collection[S] = ()) -> list[tuple[S, int]]:
+    def plan(self, being_sampled: Collection[S] = ()) -> list[tuple[S, int]]:
         """Say how many tokens each sequence computes next. Their memory is ready to write.
 
-        Each must be advanced, rewound or removed before the next plan. Those in `sampling` have
+        Each must be advanced, rewound or removed first. Those in `being_sampled` have
         a token on its way. They get a count of 0, and room for that token as a draft.
         """
         preemptions = self.preemptions
         for sequence in self.running:  # Preemption may shorten this list meanwhile.
             while sequence.tables and not self.cache.make_room(sequence):
                 self._preempt(self.running[-1])
-        fed = {each for each in sampling if each.tables and self.reserve(each, 1)}
+        in_flight = {each for each in being_sampled if each.tables and self.reserve(each, 1)}
         if preemptions == self.preemptions:
             while self.waiting and self._admit_one():
                 pass
-        return self._share_tokens(fed)
+        return self._share_tokens(in_flight)
 
     def reserve(self, sequence: S, extra: int) -> bool:
         """After `plan`, find memory for a draft of `extra` tokens, if some is to spare."""
         return self.cache.reserve(sequence, extra, len(self.running))
 
-    def _share_tokens(self, fed: set[S]) -> list[tuple[S, int]]:
+    def _share_tokens(self, in_flight: set[S]) -> list[tuple[S, int]]:
         # Every sequence gets a token, so that no prompt can stall the streams.
         # A beam that waits for its siblings has none to compute.
         limits = self.cache.begin_pass(
-            [each for each in self.running if each.pending or each in fed]
+            [each for each in self.running if each.pending or each in in_flight]
         )
         counts = {sequence: min(limit, 1) for sequence, limit in limits.items()}
         spare, outputs = self._max_tokens - len(counts), self.max_outputs - len(counts)
@@ -185,7 +185,7 @@ class Scheduler(Generic[S]):
                 staying.append(each)
         return len(staying) < self.max_sequences and self.cache.would_fit(sequence, staying)
 
-    def _fits(self, sequence: S, hit: Hit) -> bool:
+    def _fits(self, sequence: S, hit: PrefixHit) -> bool:
         running = self.running
         return len(running) < self.max_sequences and self.cache.fits(sequence, hit, running)
 

@@ -13,15 +13,15 @@ from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.model.batch import Model
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step.beams import BeamDecoding
-from endstop.worker.step.decoding import Decoding, Draw, Submitted
-from endstop.worker.step.jobs import Job, JobTable, Outcome
+from endstop.worker.step.decoding import ChoiceToSample, Decoding, Submitted
+from endstop.worker.step.jobs import Job, Outcome, RequestTable
 from endstop.worker.step.meter import Meter
+from endstop.worker.step.model_runner import Drafts, ForwardPass, ModelRunner, Work
 from endstop.worker.step.option_scoring import OptionScoring
 from endstop.worker.step.overlap import DeviceOverlap, Overlap
-from endstop.worker.step.pacing import Pacer
-from endstop.worker.step.passes import Drafts, ForwardPass, Launcher, Work
 from endstop.worker.step.prompt_scoring import score_chunk
 from endstop.worker.step.sampling import SampledDecoding
+from endstop.worker.step.throttle import Throttle
 
 log = logging.getLogger(__name__)
 
@@ -46,44 +46,44 @@ class EngineCore:
         self.scheduler = scheduler
         self.model = model
         self.meter = Meter()
-        self._jobs = JobTable(scheduler, vocabulary, check_device)
-        self._pacer = pacer = Pacer(self._jobs)
-        masks_first = None if asynchronous else pacer.rows
-        self._launcher = Launcher(model, scheduler.cache, self.meter, adapters, masks_first)
-        self.adapters = self._launcher.adapters
+        self._requests = RequestTable(scheduler, vocabulary, check_device)
+        self._throttle = throttle = Throttle(self._requests)
+        masks_first = None if asynchronous else throttle.rows
+        self._runner = ModelRunner(model, scheduler.cache, self.meter, adapters, masks_first)
+        self.adapters = self._runner.adapters
         self._sampler = sampler
-        self.sampling = SampledDecoding(self._jobs, sampler, self.meter, drafter, pacer)
-        self._beams = BeamDecoding(self._jobs, sampler, self.meter, pacer)
-        self._options = OptionScoring(self._jobs, sampler)
+        self.sampling = SampledDecoding(self._requests, sampler, self.meter, drafter, throttle)
+        self._beams = BeamDecoding(self._requests, sampler, self.meter, throttle)
+        self._options = OptionScoring(self._requests, sampler)
         self._overlap = (
-            DeviceOverlap(scheduler, self._launcher, self.sampling) if asynchronous else Overlap()
+            DeviceOverlap(scheduler, self._runner, self.sampling) if asynchronous else Overlap()
         )
         self._ahead: ForwardPass | None = None
         """The pass that the last step launched for this one."""
         self._suspects: set[Choice] = set()
         """Rewound after a failed pass. Each has passes of its own until it draws a token."""
-        self._jobs.on_retire.append(lambda _, choice: self._suspects.discard(choice))
+        self._requests.on_retire.append(lambda _, choice: self._suspects.discard(choice))
 
     @property
     def idle(self) -> bool:
-        return self._jobs.idle
+        return self._requests.idle
 
-    def add(self, job: Job) -> None:
-        if not self._jobs.live:
+    def add(self, state: Job) -> None:
+        if not self._requests.live:
             self._ahead = None
             self._overlap.note_idle()
-        with self._jobs.isolating(job):
-            first = self._jobs.start(job, job.request.choices[0])
-            first.scores_prompt = job.request.score_prompt
-            first.repeatable = job.request.sampling.seed is not None and not self._batch_invariant
+        with self._requests.isolating(state):
+            first = self._requests.start(state, state.request.choices[0])
+            first.scores_prompt = state.request.score_prompt
+            first.repeatable = state.request.sampling.seed is not None and not self._batch_invariant
             self.scheduler.add(first)
 
-    def cancel(self, job: Job) -> None:
-        self._jobs.cancel(job)
+    def cancel(self, state: Job) -> None:
+        self._requests.cancel(state)
 
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
-        self._pacer.begin_step()
+        self._throttle.begin_step()
         self._resume()
         if ahead := self._ahead:
             self._ahead = None
@@ -94,41 +94,41 @@ class EngineCore:
                 alone = [item for item in work if item[0] in self._suspects]
                 work = [item for item in work if item[0] not in self._suspects]
                 self._run_each(alone, drafts)
-                work = [item for item in work if item[0] in self._jobs.live]
+                work = [item for item in work if item[0] in self._requests.live]
             if work:
-                self._finish(self._launcher.launch(work, drafts), is_last=not self._suspects)
+                self._finish(self._runner.launch(work, drafts), is_last=not self._suspects)
         self._beams.end_step()
-        return self._jobs.take_outcomes()
+        return self._requests.take_outcomes()
 
-    def _decoding(self, job: Job) -> Decoding:
-        return self._beams if job.request.beam_search else self.sampling
+    def _decoding(self, state: Job) -> Decoding:
+        return self._beams if state.request.beam_search else self.sampling
 
     def _resume(self) -> None:
-        if resumed := self._pacer.resume():
-            draws, logits = resumed
+        if resumed := self._throttle.resume():
+            items, logits = resumed
             for decoding in (self.sampling, self._beams):
-                its = [draw for draw in draws if self._decoding(draw.job) is decoding]
+                its = [item for item in items if self._decoding(item.state) is decoding]
                 for each in self._submit(decoding, its, logits):
                     each.record()
 
     def _run_each(self, work: Work, drafts: Drafts) -> None:
         for choice, count in work:
-            if choice in self._jobs.live:
-                self._finish(self._launcher.launch([(choice, count)], drafts), is_last=False)
+            if choice in self._requests.live:
+                self._finish(self._runner.launch([(choice, count)], drafts), is_last=False)
 
     def _finish(self, current: ForwardPass, is_last: bool) -> None:
         """Only the last pass of a step may have the next launched behind it."""
-        self._pacer.note_pass()
+        self._throttle.note_pass()
         if isinstance(logits := current.logits, Exception):
             self._recover(current, logits)
             return
-        drawing = self._advance(current, logits)
-        self._options.begin(drawing, logits)
+        ready = self._advance(current, logits)
+        self._options.begin(ready, logits)
         # On a GPU the pass is still running here, so the masks fill while it computes.
         started = perf_counter()
-        draws = self._fill_masks(drawing, current, logits)
+        items = self._fill_masks(ready, current, logits)
         self.meter.mask_seconds += perf_counter() - started
-        submitted = [each for item in draws.items() for each in self._submit(*item, logits)]
+        submitted = [each for item in items.items() for each in self._submit(*item, logits)]
         self._overlap.note_masks(current, started)
         if not submitted:
             return
@@ -139,15 +139,15 @@ class EngineCore:
         self._overlap.note_results()
         for each in submitted:
             each.record()
-        self.meter.end_step(any(draw.job.grammar for each in submitted for draw in each.draws))
+        self.meter.end_step(any(item.state.grammar for each in submitted for item in each.items))
 
     def _recover(self, failed: ForwardPass, error: Exception) -> None:
-        jobs = self._jobs
-        jobs.check_device(error)
+        requests = self._requests
+        requests.check_device(error)
         # A token that was to come from the device is known by now.
-        work = [(choice, count or 1) for choice, count in failed.work if choice in jobs.live]
+        work = [(choice, count or 1) for choice, count in failed.work if choice in requests.live]
         if len(failed.work) == 1 and work:
-            jobs.fail(jobs.live[work[0][0]], error)
+            requests.fail(requests.live[work[0][0]], error)
             return
         log.warning("A pass failed, so its sequences are run one by one: %r", error)
         self._suspects.update(self.scheduler.rewind([choice for choice, _ in work]))
@@ -155,68 +155,70 @@ class EngineCore:
 
     def _advance(self, current: ForwardPass, logits: torch.Tensor) -> list[tuple[Choice, int]]:
         """Note what the pass computes. Return the choices that draw, each with its first row."""
-        jobs, cache, drawing, end = self._jobs, self.scheduler.cache, [], 0
+        requests, cache, ready, end = self._requests, self.scheduler.cache, [], 0
         for (choice, count), span in zip(current.work, current.spans, strict=True):
             end += span.outputs
-            if not (job := jobs.live.get(choice)):
+            if not (state := requests.live.get(choice)):
                 continue
             try:
                 cache.advance(choice, count)
                 if not (count or choice.overruled):
                     cache.accept_draft_token(choice)
                 if choice.scores_prompt:
-                    self._score(job, choice, logits[end - span.outputs : end])
-                if choice in jobs.live and not choice.pending:
+                    self._score(state, choice, logits[end - span.outputs : end])
+                if choice in requests.live and not choice.pending:
                     self._suspects.discard(choice)
                     row = end - 1 - len(current.drafts.get(choice, ()))
-                    drawing += [(each, row) for each in self._drawing_after(job, choice)]
+                    ready += [(each, row) for each in self._ready_after(state, choice)]
             except Exception as error:
-                jobs.fail(job, error)
-        return drawing
+                requests.fail(state, error)
+        return ready
 
-    def _score(self, job: Job, choice: Choice, logits: torch.Tensor) -> None:
+    def _score(self, state: Job, choice: Choice, logits: torch.Tensor) -> None:
         if choice in self._options:
-            self._options.read(job, choice, logits)
+            self._options.read(state, choice, logits)
         else:
-            self._jobs.emit(job, score_chunk(job, choice, logits, self._sampler))
+            self._requests.emit(state, score_chunk(state, choice, logits, self._sampler))
 
-    def _drawing_after(self, job: Job, choice: Choice) -> list[Choice]:
+    def _ready_after(self, state: Job, choice: Choice) -> list[Choice]:
         """The choices that draw from this one's logits. After the prompt, that is all the job's."""
         if choice.drawn:
             return [choice]
         self.meter.prompt_tokens += len(choice.tokens)
         self.meter.prefix_hit_tokens += choice.cached_tokens or 0
-        return self._decoding(job).begin(job, choice)
+        return self._decoding(state).begin(state, choice)
 
     def _fill_masks(
-        self, drawing: list[tuple[Choice, int]], current: ForwardPass, logits: torch.Tensor
-    ) -> dict[Decoding, list[Draw]]:
-        draws: dict[Decoding, list[Draw]] = {self.sampling: [], self._beams: []}
-        for choice, row in drawing:
-            if job := self._jobs.live.get(choice):
+        self, ready: list[tuple[Choice, int]], current: ForwardPass, logits: torch.Tensor
+    ) -> dict[Decoding, list[ChoiceToSample]]:
+        items: dict[Decoding, list[ChoiceToSample]] = {self.sampling: [], self._beams: []}
+        for choice, row in ready:
+            if state := self._requests.live.get(choice):
                 try:
                     draft = current.drafts.get(choice, [])
-                    if rows := current.rows.get(choice) or self._pacer.rows(choice, draft):
-                        draws[self._decoding(job)].append(Draw(job, choice, row, draft, rows))
+                    if rows := current.rows.get(choice) or self._throttle.rows(choice, draft):
+                        items[self._decoding(state)].append(
+                            ChoiceToSample(state, choice, row, draft, rows)
+                        )
                     else:
-                        self._pacer.put_off(choice, logits[row])
+                        self._throttle.defer(choice, logits[row])
                 except Exception as error:
-                    self._jobs.fail(job, error)
-        return draws
+                    self._requests.fail(state, error)
+        return items
 
     def _submit(
-        self, decoding: Decoding, draws: list[Draw], logits: torch.Tensor
+        self, decoding: Decoding, items: list[ChoiceToSample], logits: torch.Tensor
     ) -> list[Submitted]:
         """If that fails, most likely for want of memory, each half is tried alone."""
-        if not (draws := [draw for draw in draws if not draw.job.failed]):
+        if not (items := [item for item in items if not item.state.failed]):
             return []
         try:
-            return [decoding.submit(logits, draws)]
+            return [decoding.submit(logits, items)]
         except Exception as error:
-            if len(draws) == 1:
-                self._jobs.fail(draws[0].job, error)
+            if len(items) == 1:
+                self._requests.fail(items[0].state, error)
                 return []
-            self._jobs.check_device(error)
-            log.warning("Sampling for %d sequences failed, so it is halved: %r", len(draws), error)
-        halves = (draws[: len(draws) // 2], draws[len(draws) // 2 :])
+            self._requests.check_device(error)
+            log.warning("Sampling for %d sequences failed, so it is halved: %r", len(items), error)
+        halves = (items[: len(items) // 2], items[len(items) // 2 :])
         return [each for half in halves for each in self._submit(decoding, half, logits)]

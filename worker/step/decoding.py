@@ -12,10 +12,10 @@ from endstop.worker.step.jobs import Job
 
 
 @dataclass(slots=True)
-class Draw:
+class ChoiceToSample:
     """A choice that gets its next tokens from this pass."""
 
-    job: Job
+    state: Job
     choice: Choice
     first_row: int
     """In the pass's logits."""
@@ -27,7 +27,7 @@ class Draw:
 class Submitted(NamedTuple):
     """Draws that the device is working on."""
 
-    draws: list[Draw]
+    items: list[ChoiceToSample]
     samples: torch.Tensor | None
     """A token for each of their rows, on the device. None if the host will choose them."""
     wait: Callable[[], object]
@@ -35,8 +35,8 @@ class Submitted(NamedTuple):
 
 
 class Decoding(Protocol):
-    def begin(self, job: Job, first: Choice) -> list[Choice]:
+    def begin(self, state: Job, first: Choice) -> list[Choice]:
         """`first` has read the prompt. Return the choices that draw from its last logits."""
 
-    def submit(self, logits: torch.Tensor, draws: list[Draw]) -> Submitted:
+    def submit(self, logits: torch.Tensor, items: list[ChoiceToSample]) -> Submitted:
         """Queue the device's share of the work. If this raises, no choice has changed."""

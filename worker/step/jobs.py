@@ -34,7 +34,7 @@ class Job:
 Outcome = tuple[Job, Event | EndstopError]
 
 
-class JobTable:
+class RequestTable:
     def __init__(
         self,
         scheduler: Scheduler[Choice],
@@ -54,59 +54,59 @@ class JobTable:
     def idle(self) -> bool:
         return not self.live and not self._outcomes
 
-    def start(self, job: Job, index: int) -> Choice:
-        choice = Choice(job.request, index, self.vocabulary, job.grammar)
-        job.choices.append(choice)
-        self.live[choice] = job
+    def start(self, state: Job, index: int) -> Choice:
+        choice = Choice(state.request, index, self.vocabulary, state.grammar)
+        state.choices.append(choice)
+        self.live[choice] = state
         return choice
 
-    def emit(self, job: Job, events: Iterable[Event]) -> None:
-        if job.side_sequences:
-            job.held += events
+    def emit(self, state: Job, events: Iterable[Event]) -> None:
+        if state.side_sequences:
+            state.held += events
         else:
-            self._outcomes += [(job, event) for event in events]
+            self._outcomes += [(state, event) for event in events]
 
-    def start_side_sequence(self, job: Job, parent: Choice, fork: Choice) -> None:
-        job.side_sequences.add(fork)
-        self.live[fork] = job
+    def start_side_sequence(self, state: Job, parent: Choice, fork: Choice) -> None:
+        state.side_sequences.add(fork)
+        self.live[fork] = state
         self.scheduler.fork(parent, fork)
 
-    def end_side_sequence(self, job: Job, fork: Choice) -> None:
+    def end_side_sequence(self, state: Job, fork: Choice) -> None:
         self.retire(fork)
-        job.side_sequences.remove(fork)
-        held, job.held = job.held, []
-        self.emit(job, held)
+        state.side_sequences.remove(fork)
+        held, state.held = state.held, []
+        self.emit(state, held)
 
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
     def retire(self, choice: Choice) -> None:
-        if job := self.live.pop(choice, None):
+        if state := self.live.pop(choice, None):
             self.scheduler.remove(choice)
             for forget in self.on_retire:
-                forget(job, choice)
+                forget(state, choice)
 
-    def cancel(self, job: Job) -> None:
-        for choice in (*job.choices, *job.side_sequences):
+    def cancel(self, state: Job) -> None:
+        for choice in (*state.choices, *state.side_sequences):
             self.retire(choice)
 
     @contextmanager
-    def isolating(self, job: Job) -> Iterator[None]:
+    def isolating(self, state: Job) -> Iterator[None]:
         """An exception in the block fails this job, and no other."""
         try:
             yield
         except Exception as error:
-            self.fail(job, error)
+            self.fail(state, error)
 
-    def fail(self, job: Job, error: Exception) -> None:
+    def fail(self, state: Job, error: Exception) -> None:
         if not isinstance(error, EndstopError):
             self.check_device(error)
-        if job.failed:
+        if state.failed:
             return
-        job.failed = True
-        self.cancel(job)
+        state.failed = True
+        self.cancel(state)
         if not isinstance(error, EndstopError):
-            log.error("Request %r failed", job.request.id, exc_info=error)
+            log.error("Request %r failed", state.request.id, exc_info=error)
             error = EndstopError(f"Generation failed with {type(error).__name__}.")
-        self._outcomes.append((job, error))
+        self._outcomes.append((state, error))

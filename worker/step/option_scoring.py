@@ -14,7 +14,7 @@ import torch
 from endstop.contract.events import LOWEST_LOGPROB
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
-from endstop.worker.step.jobs import Job, JobTable
+from endstop.worker.step.jobs import Job, RequestTable
 
 
 @dataclass(eq=False)
@@ -44,47 +44,49 @@ class _Option:
 
 
 class OptionScoring:
-    def __init__(self, jobs: JobTable, sampler: Sampler) -> None:
-        self._jobs = jobs
+    def __init__(self, requests: RequestTable, sampler: Sampler) -> None:
+        self._requests = requests
         self._sampler = sampler
         self._forks: dict[Choice, _Option] = {}
-        jobs.on_retire.append(lambda _, choice: self._forks.pop(choice, None))
+        requests.on_retire.append(lambda _, choice: self._forks.pop(choice, None))
 
     def __contains__(self, sequence: Choice) -> bool:
         return sequence in self._forks
 
-    def begin(self, drawing: list[tuple[Choice, int]], logits: torch.Tensor) -> None:
+    def begin(self, ready: list[tuple[Choice, int]], logits: torch.Tensor) -> None:
         """Choices that draw from one row of the logits share their scores."""
         scores: dict[int, list[float]] = {}
-        for choice, row in drawing:
-            if not (choice.request.options and choice.starts_answer and choice in self._jobs.live):
+        for choice, row in ready:
+            if not (
+                choice.request.options and choice.starts_answer and choice in self._requests.live
+            ):
                 continue
             # After reasoning, the scores from before it no longer hold.
             if choice.drawn or not choice.option_scores:
-                with self._jobs.isolating(job := self._jobs.live[choice]):
-                    scores[row] = scores.get(row) or self._start(job, choice, logits[row, None])
+                with self._requests.isolating(state := self._requests.live[choice]):
+                    scores[row] = scores.get(row) or self._start(state, choice, logits[row, None])
                     choice.option_scores = scores[row]
 
-    def read(self, job: Job, fork: Choice, logits: torch.Tensor) -> None:
+    def read(self, state: Job, fork: Choice, logits: torch.Tensor) -> None:
         """`logits` has a row for each of the option's tokens that was just computed."""
         if len(logits):
             first = fork.computed - len(logits) - fork.scored_from + 1
             self._forks[fork].read(first, logits, self._sampler)
         if not fork.pending:
-            self._jobs.end_side_sequence(job, fork)
+            self._requests.end_side_sequence(state, fork)
 
-    def _start(self, job: Job, choice: Choice, logits: torch.Tensor) -> list[float]:
-        request, jobs = choice.request, self._jobs
+    def _start(self, state: Job, choice: Choice, logits: torch.Tensor) -> list[float]:
+        request, requests = choice.request, self._requests
         scores = [LOWEST_LOGPROB] * len(request.options)
         # A base model's text goes on after a label, so no end token is asked of it.
-        continues = request.continues_prompt or not jobs.vocabulary.eos
+        continues = request.continues_prompt or not requests.vocabulary.eos
         table = logits.log_softmax(1)
         for index, tokens in enumerate(request.options):
             if choice.drawn and choice.drawn + len(tokens) > request.max_tokens:
                 continue
             size = len(tokens)
             longer = (each for each in request.options if each[:size] == tokens != each)
-            deciding = {each[size] for each in longer} if continues else jobs.vocabulary.eos
+            deciding = {each[size] for each in longer} if continues else requests.vocabulary.eos
             option = _Option(tokens, sorted(deciding), continues, scores, index)
             option.read(0, table, self._sampler)
             if tokens:
@@ -92,5 +94,5 @@ class OptionScoring:
                 fork.tokens += tokens
                 fork.scores_prompt, fork.scored_from = True, len(choice.tokens)
                 self._forks[fork] = option
-                jobs.start_side_sequence(job, choice, fork)
+                requests.start_side_sequence(state, choice, fork)
         return scores

@@ -10,7 +10,7 @@ from time import perf_counter
 from endstop.worker.decode.choice import Choice
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step.decoding import Submitted
-from endstop.worker.step.passes import ForwardPass, Launcher, Sampled
+from endstop.worker.step.model_runner import ForwardPass, ModelRunner, Sampled
 from endstop.worker.step.sampling import SampledDecoding
 
 
@@ -32,9 +32,9 @@ class Overlap:
 
 class DeviceOverlap(Overlap):
     def __init__(
-        self, scheduler: Scheduler[Choice], launcher: Launcher, sampling: SampledDecoding
+        self, scheduler: Scheduler[Choice], runner: ModelRunner, sampling: SampledDecoding
     ) -> None:
-        self._scheduler, self._launcher, self._sampling = scheduler, launcher, sampling
+        self._scheduler, self._runner, self._sampling = scheduler, runner, sampling
         self._stalling = False
         self._results_at = 0.0
 
@@ -46,15 +46,15 @@ class DeviceOverlap(Overlap):
             if self._stalling:
                 return None
             drafter.earn(tokens)
-        for draws, samples, _, _ in submitted:
+        for items, samples, _, _ in submitted:
             if samples is not None:
                 rows = {
-                    draw.choice: row
-                    for row, draw in enumerate(draws)
-                    if draw.choice.drawn + 1 < draw.job.request.max_tokens
+                    item.choice: row
+                    for row, item in enumerate(items)
+                    if item.choice.drawn + 1 < item.state.request.max_tokens
                 }
                 work = self._scheduler.plan(rows)
-                return self._launcher.launch(work, {}, Sampled(samples, rows)) if work else None
+                return self._runner.launch(work, {}, Sampled(samples, rows)) if work else None
         return None
 
     def note_results(self) -> None:

@@ -9,15 +9,15 @@ from endstop.worker.step.jobs import Job
 
 
 def score_chunk(
-    job: Job, choice: Choice, logits: torch.Tensor, sampler: Sampler
+    state: Job, choice: Choice, logits: torch.Tensor, sampler: Sampler
 ) -> list[PromptScores]:
     """`logits` has a row for each token that was just computed. The last chunk gives the event."""
     start = choice.computed - len(logits)
-    del job.prompt_scores[start:]  # A preempted prompt is read again.
+    del state.prompt_scores[start:]  # A preempted prompt is read again.
     if following := choice.tokens[start + 1 : choice.computed + 1]:
-        alternatives = [job.request.logprobs or 0] * len(following)
-        job.prompt_scores += sampler.logprobs(logits[: len(following)], following, alternatives)
+        alternatives = [state.request.logprobs or 0] * len(following)
+        state.prompt_scores += sampler.logprobs(logits[: len(following)], following, alternatives)
     if choice.pending:
         return []
     choice.scores_prompt = False
-    return [PromptScores(tuple(job.prompt_scores))]
+    return [PromptScores(tuple(state.prompt_scores))]

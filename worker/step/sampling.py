@@ -18,10 +18,10 @@ from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import FAILED, Row
 from endstop.worker.decode.sampler import Sampler, logprob_of, odds_of
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.step.decoding import Draw, Submitted
-from endstop.worker.step.jobs import Job, JobTable
+from endstop.worker.step.decoding import ChoiceToSample, Submitted
+from endstop.worker.step.jobs import Job, RequestTable
 from endstop.worker.step.meter import Meter
-from endstop.worker.step.pacing import Pacer
+from endstop.worker.step.throttle import Throttle
 
 _CHUNKS_A_SECOND = 2000
 """For all streams together. Sending one takes as long as all the other work on its token, under
@@ -31,14 +31,19 @@ _FEW_STREAMS = 16  # These get a chunk for every step, however quick it is.
 
 class SampledDecoding:
     def __init__(
-        self, jobs: JobTable, sampler: Sampler, meter: Meter, drafter: Drafter | None, pacer: Pacer
+        self,
+        requests: RequestTable,
+        sampler: Sampler,
+        meter: Meter,
+        drafter: Drafter | None,
+        throttle: Throttle,
     ) -> None:
         self.drafter = drafter
-        self._jobs = jobs
+        self._requests = requests
         self._sampler = sampler
         self._meter = meter
-        self._pacer = pacer
-        jobs.on_retire.append(self._forget)
+        self._throttle = throttle
+        requests.on_retire.append(self._forget)
 
     def drafter_for(self, work: list[tuple[Choice, int]]) -> Drafter | None:
         """Drafts depend on timing, so a pass that has to repeat gets none."""
@@ -54,117 +59,119 @@ class SampledDecoding:
             if choice.drawn and choice.pending == 1
             # Options are scored where the answer starts, which must be a pass's first position.
             if not (choice.request.beam_search or choice.request.options)
-            and not self._pacer.is_slow(choice)
+            and not self._throttle.is_slow(choice)
         ]
         tokens = sum(count for _, count in work)
-        scheduler = self._jobs.scheduler
+        scheduler = self._requests.scheduler
         room = scheduler.max_outputs - sum(n if each.scores_prompt else 1 for each, n in work)
         drafts = drafter.propose(decoding, tokens, room, scheduler.reserve)
         self._meter.draft_tokens += sum(map(len, drafts.values()))
         return drafts
 
-    def begin(self, job: Job, first: Choice) -> list[Choice]:
-        for index in reversed(job.request.choices[1:]):
-            self._jobs.scheduler.fork(first, self._jobs.start(job, index))
-        for choice in job.choices:
-            self._report(job, choice, choice.begin())
-        return [choice for choice in job.choices if not choice.finished]
+    def begin(self, state: Job, first: Choice) -> list[Choice]:
+        for index in reversed(state.request.choices[1:]):
+            self._requests.scheduler.fork(first, self._requests.start(state, index))
+        for choice in state.choices:
+            self._report(state, choice, choice.begin())
+        return [choice for choice in state.choices if not choice.finished]
 
-    def submit(self, logits: torch.Tensor, draws: list[Draw]) -> Submitted:
+    def submit(self, logits: torch.Tensor, items: list[ChoiceToSample]) -> Submitted:
         sampler, indices, rows = self._sampler, list[int](), list[Row]()
-        reported, weighed = list[int](), list[int]()
-        for draw in draws:
-            places = range(len(rows), len(rows) + len(draw.rows))
-            if draw.job.request.logprobs is not None:
+        reported, constrained = list[int](), list[int]()
+        for item in items:
+            places = range(len(rows), len(rows) + len(item.rows))
+            if item.state.request.logprobs is not None:
                 reported += places
-            if draw.job.request.field_report:
-                weighed += places
-            indices += range(draw.first_row, draw.first_row + len(draw.rows))
-            rows += draw.rows
+            if item.state.request.field_report:
+                constrained += places
+            indices += range(item.first_row, item.first_row + len(item.rows))
+            rows += item.rows
         tensors = [samples := sampler.sample(sampler.pick(logits, indices), rows)]
         if reported:
-            most = max(draw.job.request.logprobs or 0 for draw in draws)
+            most = max(item.state.request.logprobs or 0 for item in items)
             picked = sampler.pick(logits, [indices[row] for row in reported])
             tensors += sampler.logprob_tables(picked, sampler.pick(samples, reported), most)
-        if weighed:
-            picked = sampler.pick(logits, [indices[row] for row in weighed])
-            drawn = sampler.pick(samples, weighed)
-            tensors += sampler.odds_tables(picked, [rows[row] for row in weighed], drawn)
+        if constrained:
+            picked = sampler.pick(logits, [indices[row] for row in constrained])
+            drawn = sampler.pick(samples, constrained)
+            tensors += sampler.odds_tables(picked, [rows[row] for row in constrained], drawn)
         results = cache(sampler.download(*tensors).wait)
 
         def record() -> None:
             (tokens, *tables), now, start = results(), perf_counter(), 0
             entries = dict(zip(reported, zip(*tables[:3], strict=True), strict=False))
-            weights = dict(zip(weighed, zip(*tables[-6:], strict=True), strict=False))
-            for draw in draws:
-                kept, logprobs, odds = tokens[start : start + len(draw.rows)], [], []
-                if draw.draft:
-                    kept = _verified(kept, draw.draft)
-                if (count := draw.job.request.logprobs) is not None:
+            by_row = dict(zip(constrained, zip(*tables[-6:], strict=True), strict=False))
+            for item in items:
+                kept, logprobs, under_masks = tokens[start : start + len(item.rows)], [], []
+                if item.draft:
+                    kept = _verified(kept, item.draft)
+                if (count := item.state.request.logprobs) is not None:
                     logprobs = [
                         logprob_of(t, count, *entries[i]) for i, t in enumerate(kept, start)
                     ]
-                if draw.job.request.field_report:
-                    odds = [odds_of(t, rows[i], *weights[i]) for i, t in enumerate(kept, start)]
-                start += len(draw.rows)
+                if item.state.request.field_report:
+                    under_masks = [
+                        odds_of(t, rows[i], *by_row[i]) for i, t in enumerate(kept, start)
+                    ]
+                start += len(item.rows)
                 try:
-                    if not draw.job.failed:
-                        self._record(logits, draw, kept, logprobs, odds, now)
+                    if not item.state.failed:
+                        self._record(logits, item, kept, logprobs, under_masks, now)
                 except Exception as error:
-                    self._jobs.fail(draw.job, error)
+                    self._requests.fail(item.state, error)
 
-        return Submitted(draws, samples, results, record)
+        return Submitted(items, samples, results, record)
 
     def _record(
         self,
         logits: torch.Tensor,
-        draw: Draw,
+        item: ChoiceToSample,
         tokens: list[int],
         logprobs: list[Logprob],
-        odds: list[ConstrainedLogprob],
+        under_masks: list[ConstrainedLogprob],
         now: float,
     ) -> None:
-        choice, meter, events = draw.choice, self._meter, list[Event]()
+        choice, meter, events = item.choice, self._meter, list[Event]()
         gap, before, began = choice.clock(now), len(choice.tokens), perf_counter()
         for offset, sampled in enumerate(tokens):
             if offset:  # The token before was the draft's, so the pass has computed it.
-                self._jobs.scheduler.cache.accept_draft_token(choice)
+                self._requests.scheduler.cache.accept_draft_token(choice)
             if sampled == FAILED:
-                raise _why_no_token(draw.rows[offset])
+                raise _why_no_token(item.rows[offset])
             started = perf_counter()
             token = choice.accept(sampled)
             meter.mask_seconds += perf_counter() - started
             choice.overruled = token != sampled
             logprob = logprobs[offset] if logprobs else None
             if logprob and token is not None and choice.overruled:
-                row = logits[draw.first_row + offset, None]
+                row = logits[item.first_row + offset, None]
                 [logprob] = self._sampler.logprobs(row, [token], [len(logprob.top)])
-            if odds and token is not None:
-                choice.weigh(token, odds[offset])
+            if under_masks and token is not None:
+                choice.add_constrained_logprob(token, under_masks[offset])
             events += choice.record(token, logprob)
             if choice.overruled or choice.finished:
                 break
         if drawn := choice.tokens[before:]:
             meter.generation_tokens += len(drawn)
-            if draw.draft:
-                meter.accepted_draft_tokens += sum(map(eq, drawn, draw.draft))
+            if item.draft:
+                meter.accepted_draft_tokens += sum(map(eq, drawn, item.draft))
             if gap is not None:
                 meter.inter_token.add(gap, among=len(drawn))
             if self.drafter:
                 self.drafter.learn(choice, drawn)
-        self._pacer.charge_tokens(draw.job, perf_counter() - began, len(tokens))
-        streams = len(self._jobs.live)
+        self._throttle.charge_tokens(item.state, perf_counter() - began, len(tokens))
+        streams = len(self._requests.live)
         credit = (gap or 0) * _CHUNKS_A_SECOND / streams if streams > _FEW_STREAMS else 1
-        self._report(draw.job, choice, events + choice.stream_deltas(credit))
+        self._report(item.state, choice, events + choice.stream_deltas(credit))
 
-    def _report(self, job: Job, choice: Choice, events: list[Event]) -> None:
-        self._jobs.emit(job, events)
+    def _report(self, state: Job, choice: Choice, events: list[Event]) -> None:
+        self._requests.emit(state, events)
         if choice.finished:
-            self._jobs.retire(choice)
+            self._requests.retire(choice)
 
     def _forget(self, _: Job, choice: Choice) -> None:
         if self.drafter:
-            self.drafter.guesser.forget(choice)
+            self.drafter.proposer.forget(choice)
 
 
 def _verified(samples: list[int], draft: list[int]) -> list[int]:

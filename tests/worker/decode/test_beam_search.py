@@ -148,8 +148,8 @@ def test_the_end_token_ends_a_beam_unless_it_is_ignored(core, ignore_eos):
 def test_every_beam_is_valid_and_differs_within_any_budget(core, backend, budget):
     schema = record(a={"type": "string"}, b={"type": "integer"})
     request = search(PROMPT, 4, budget, close=True, stops=Stops(("}",)))
-    job = constrained(request, JsonSchema(json.dumps(schema)), backend=backend)
-    found = beams(*run(core, job))
+    state = constrained(request, JsonSchema(json.dumps(schema)), backend=backend)
+    found = beams(*run(core, state))
     assert len({choice.text for choice in found}) == len(found) == 4
     for choice in found:
         jsonschema.validate(json.loads(choice.text), schema)
@@ -158,14 +158,14 @@ def test_every_beam_is_valid_and_differs_within_any_budget(core, backend, budget
 
 @pytest.mark.parametrize("options", [("yes", "no"), ("",)])
 def test_a_narrow_constraint_gives_fewer_choices(core, options):
-    job = constrained(search(PROMPT, 5), Literals(options))
-    assert sorted(texts(*run(core, job))) == sorted(options)
+    state = constrained(search(PROMPT, 5), Literals(options))
+    assert sorted(texts(*run(core, state))) == sorted(options)
 
 
 def test_beams_reason_before_their_constraint(core):
     thinking = Thinking((), "</t>", tuple(b"</t>"), (10,), budget=3)
-    job = constrained(search(PROMPT, 3, 20, thinking=thinking), Regex("[0-9]{2}"))
-    for choice in beams(*run(core, job)):
+    state = constrained(search(PROMPT, 3, 20, thinking=thinking), Regex("[0-9]{2}"))
+    for choice in beams(*run(core, state)):
         assert re.fullmatch("[0-9]{2}", choice.deltas[-1])
         assert choice.end.reasoning_tokens == 8
 
@@ -207,26 +207,29 @@ def test_cancelling_at_any_step_leaks_nothing(tiny_llama, pages):
     core = core_for(tiny_llama, kv_cache_memory_bytes=pages * PAGE_BYTES, max_model_len=64)
     scheduler = core.scheduler
     for steps in range(25):
-        core.add(job := Job(search(PROMPT, 4, 30, stops=Stops(ignore_eos=True))))
+        core.add(state := Job(search(PROMPT, 4, 30, stops=Stops(ignore_eos=True))))
         assert not [event for _ in range(steps) for event in core.step()]
-        core.cancel(job)
+        core.cancel(state)
         assert core.idle
         assert (scheduler.running, len(scheduler.waiting)) == ([], 0)
         assert scheduler.pool.free == scheduler.pool.size
 
 
 def test_beams_share_their_pages_and_a_pass_with_other_requests(core):
-    jobs = [Job(search(PROMPT * 10, 4, 6, stops=Stops(ignore_eos=True))), Job(greedy(b"Other", 6))]
-    results, pool, steps = {job: Result() for job in jobs}, core.scheduler.pool, 0
-    for job in jobs:
-        core.add(job)
+    states = [
+        Job(search(PROMPT * 10, 4, 6, stops=Stops(ignore_eos=True))),
+        Job(greedy(b"Other", 6)),
+    ]
+    results, pool, steps = {state: Result() for state in states}, core.scheduler.pool, 0
+    for state in states:
+        core.add(state)
     while not core.idle:
         steps += 1
-        for job, event in core.step():
-            results[job].add(event)
+        for state, event in core.step():
+            results[state].add(event)
         assert pool.size - pool.free <= len(PROMPT) * 10 // 16 + 4 + 2
     assert steps <= 8
-    assert len(beams(results[jobs[0]])) == 4
+    assert len(beams(results[states[0]])) == 4
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -17,7 +17,7 @@ from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.drafts import costs, drafter, statistics
 from endstop.worker.drafts.costs import fill_in
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.drafts.guessing import Guess, Guesser
+from endstop.worker.drafts.guessing import Guesser, Proposal
 from endstop.worker.schedule.pages import PagePool
 from endstop.worker.step.jobs import Job
 from tests.conftest import SMOL
@@ -52,11 +52,11 @@ class Prophet(Guesser):
         super().__init__(BYTES)
         self.replies, self.wrong, self.random = replies, wrong, Random(0)
 
-    def guesses(self, reply):
+    def proposals(self, reply):
         for token in [*self.replies[reply.request.id, reply.index][reply.drawn :], 97, 98, 99]:
             token = self.random.randrange(258) if self.random.random() < self.wrong else token
-            yield Guess(token, 1.0, (), None, {})
-        yield Guess(None, 0.0, (), None, {})
+            yield Proposal(token, 1.0, (), None, {})
+        yield Proposal(None, 0.0, (), None, {})
 
 
 @pytest.fixture(scope="module")
@@ -111,8 +111,8 @@ def outcomes(core, work, pages, drafts):
 def test_replies_are_the_same_with_any_drafts_or_none(core, work, pages):
     plain = outcomes(core, work, 99, None)
     replies = {key: tokens for key, (tokens, *_) in plain.items()}
-    for guesser in (Prophet(replies, 0), Prophet(replies, 0.2), Guesser(BYTES)):
-        assert outcomes(core, work, pages, Drafter(guesser, ALL_SPARE)) == plain
+    for proposer in (Prophet(replies, 0), Prophet(replies, 0.2), Guesser(BYTES)):
+        assert outcomes(core, work, pages, Drafter(proposer, ALL_SPARE)) == plain
 
 
 def test_right_drafts_save_passes_survive_preemption_and_leave_a_true_prefix_cache(core):
@@ -133,17 +133,17 @@ def test_right_drafts_save_passes_survive_preemption_and_leave_a_true_prefix_cac
 @pytest.mark.parametrize(("sequences", "longest"), [(1, 7), (6, 2), (16, 0)])
 def test_drafts_take_only_the_compute_that_is_spare(core, sequences, longest):
     class Unsure(Guesser):
-        def guesses(self, reply):
-            yield Guess(0, 0.1, (), None, {})
+        def proposals(self, reply):
+            yield Proposal(0, 0.1, (), None, {})
             while True:
-                yield Guess(0, 1.0, (), None, {})
+                yield Proposal(0, 1.0, (), None, {})
 
     # Eight tokens cost what one does, and each further one costs an eighth of that.
     core.sampling.drafter = Drafter(Unsure(BYTES), fill_in([1, 8], [100.0, 100.0], 64))
     before = core.meter.draft_tokens
-    core.add(job := Job(greedy([1], 30, choices=tuple(range(sequences)))))
+    core.add(state := Job(greedy([1], 30, choices=tuple(range(sequences)))))
     core.step(), core.step()
-    core.cancel(job)
+    core.cancel(state)
     assert core.meter.draft_tokens - before == longest
 
 
@@ -151,9 +151,9 @@ def test_guessing_that_never_pays_gets_a_small_share_of_the_time(core, monkeypat
     now = [0.0]
 
     class Slow(Guesser):
-        def guesses(self, reply):
+        def proposals(self, reply):
             now[0] += 0.5
-            yield Guess(None, 0.0, (), None, {})
+            yield Proposal(None, 0.0, (), None, {})
 
     monkeypatch.setattr(drafter, "perf_counter", lambda: now[0])
     core.sampling.drafter = Drafter(Slow(BYTES), [1.0] * 65)
@@ -197,7 +197,7 @@ def ask():
         choice = run(core, Job(request, grammar))[0].choices[0]
         return choice.text, (core.meter.accepted_draft_tokens - before) / len(choice.tokens)
 
-    ask.memory = core.sampling.drafter.guesser.statistics.counts
+    ask.memory = core.sampling.drafter.proposer.statistics.counts
     return ask
 
 

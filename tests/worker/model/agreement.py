@@ -45,7 +45,7 @@ class KnownDrafts:
     """Drafts of three tokens from the known replies, of which all, one, none or two are right."""
 
     def __init__(self, replies):
-        self.guesser = self
+        self.proposer = self
         self.accepted = set()
         self._replies = replies
         self._right = cycle((3, 1, 0, 2))
@@ -97,7 +97,7 @@ def check_agreement(folder, vocabulary, prompts, new_tokens, options, reference=
     fresh_pool()
     mixed = together()
     # From here on, passes are launched ahead, as they are on a GPU.
-    core._overlap = DeviceOverlap(core.scheduler, core._launcher, core.sampling)
+    core._overlap = DeviceOverlap(core.scheduler, core._runner, core.sampling)
     cached = together()
     for choice, prompt in zip(cached, prompts, strict=True):
         assert (len(prompt) - 1) // 16 * 16 <= choice.end.cached_tokens < len(prompt)

@@ -18,7 +18,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.drafts import drafter as drafting
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.drafts.guessing import Guess, Guesser
+from endstop.worker.drafts.guessing import Guesser, Proposal
 from endstop.worker.model.batch import NO_STATE
 from endstop.worker.schedule.hybrid_cache import cache_manager_for
 from endstop.worker.schedule.layout import (
@@ -30,7 +30,7 @@ from endstop.worker.schedule.layout import (
 )
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.scheduler import Scheduler
-from endstop.worker.step import beams, overlap, pacing, sampling
+from endstop.worker.step import beams, overlap, sampling, throttle
 from endstop.worker.step.core import EngineCore
 
 LETTERS = Vocabulary(tuple(bytes([each]) for each in b"abcdefg."), frozenset({7}), frozenset({7}))
@@ -56,7 +56,7 @@ class HashModel:
         """Fail the next pass of several spans, after it has written the state of some."""
         self.passes = []
         """The tokens of each span of each pass."""
-        self.fed = 0
+        self.pending_tokens = 0
         self._pages = np.full((pages, PAGE), -1)
         self._slots = [None] * slots
         self._random = Random(0)
@@ -67,7 +67,7 @@ class HashModel:
     def forward(self, batch):
         self._check_for_races(batch)
         batch.fill_pending(torch.from_numpy(batch.tokens))
-        self.fed += len(batch.pending.rows) if batch.pending else 0
+        self.pending_tokens += len(batch.pending.rows) if batch.pending else 0
         spans = list(enumerate(pairwise(batch.bounds.tolist())))
         self.passes.append([end - start for _, (start, end) in spans])
         self._random.shuffle(spans)
@@ -140,11 +140,11 @@ class Prophet(Guesser):
         super().__init__(LETTERS)
         self._replies, self._wrong, self._random = replies, wrong, Random(0)
 
-    def guesses(self, choice):
+    def proposals(self, choice):
         for token in self._replies.get((choice.request.id, choice.index), [])[choice.drawn :]:
             wrong = self._random.random() < self._wrong
-            yield Guess((token + wrong) % len(LETTERS), 1.0, (), None, {})
-        yield Guess(None, 0.0, (), None, {})
+            yield Proposal((token + wrong) % len(LETTERS), 1.0, (), None, {})
+        yield Proposal(None, 0.0, (), None, {})
 
 
 class Overruling:
@@ -184,7 +184,7 @@ class Clock:
     @contextmanager
     def in_use(self):
         with ExitStack() as patches:
-            for module in (beams, drafting, overlap, pacing, sampling):
+            for module in (beams, drafting, overlap, throttle, sampling):
                 patches.enter_context(patch.object(module, "perf_counter", self))
             yield self
 
@@ -196,12 +196,12 @@ def hash_core(
     sequences=8,
     tokens=256,
     cache_prefixes=True,
-    guesser=None,
+    proposer=None,
     **options,
 ):
     model = HashModel(layout, pages, slots)
     cache = cache_manager_for(layout, pages, slots, model.copy_page, tokens, cache_prefixes)
     sampler = Sampler(len(LETTERS), [], torch.device("cpu"))
     # At these costs every token of a draft is free.
-    drafter = guesser and Drafter(guesser, [1000.0] * (tokens + 1))
+    drafter = proposer and Drafter(proposer, [1000.0] * (tokens + 1))
     return EngineCore(model, Scheduler(cache, sequences), sampler, LETTERS, drafter, **options)

@@ -53,7 +53,7 @@ class Scenario:
             sequences=random.choice([2, 5, 8]),
             tokens=self.tokens,
             cache_prefixes=random.random() < 0.85,
-            guesser=random.choice([None, Prophet(self.replies, 0), Prophet(self.replies, 0.3)]),
+            proposer=random.choice([None, Prophet(self.replies, 0), Prophet(self.replies, 0.3)]),
             asynchronous=random.random() < 0.6,
         )
         if drafter := self.core.sampling.drafter:
@@ -61,15 +61,15 @@ class Scenario:
 
     def add(self):
         request, grammar = self._request(), self.random.choice([None, None, Overruling()])
-        job = Job(request, grammar)
-        self.results[job] = Result()
+        state = Job(request, grammar)
+        self.results[state] = Result()
         if POISON not in request.prompt:
             roomy = hash_core(self.layout, cache_prefixes=False)
-            [self.alone[job]] = run(roomy, Job(request, grammar))
-            for index, choice in self.alone[job].choices.items():
+            [self.alone[state]] = run(roomy, Job(request, grammar))
+            for index, choice in self.alone[state].choices.items():
                 self.replies[request.id, index] = choice.tokens
                 self.histories.append((*request.prompt, *choice.tokens))
-        self.core.add(job)
+        self.core.add(state)
 
     def _request(self):
         choice, number = self.random.choice, len(self.results)
@@ -93,15 +93,15 @@ class Scenario:
 
     def cancel(self):
         if self.results:
-            self.core.cancel(job := self.random.choice(list(self.results)))
-            self.results[job] = None
+            self.core.cancel(state := self.random.choice(list(self.results)))
+            self.results[state] = None
 
     def fail(self):
         self.core.model.fail_next = True
 
     def step(self):
-        for job, event in self.core.step():
-            self.results[job].add(event)
+        for state, event in self.core.step():
+            self.results[state].add(event)
 
     def check_memory(self):
         scheduler = self.core.scheduler
@@ -128,10 +128,10 @@ class Scenario:
         assert self.core.idle, "it must always make progress"
         assert self.core.scheduler.cache.all_free
         assert all(sum(spans) <= self.tokens for spans in self.core.model.passes)
-        for job, result in self.results.items():
-            if result and job in self.alone:
-                assert outcome(result) == outcome(self.alone[job])
-                check_logprobs(self.layout, job.request, result)
+        for state, result in self.results.items():
+            if result and state in self.alone:
+                assert outcome(result) == outcome(self.alone[state])
+                check_logprobs(self.layout, state.request, result)
             elif result:
                 assert result.error
 

@@ -32,7 +32,7 @@ def test_overruled_tokens_and_stops_give_the_same_reply_with_nothing_recomputed(
     core = hash_core(layout, asynchronous=True)
     [result] = run(core, Job(request, Overruling()))
     assert (result.error, outcome(result)) == (None, outcome(expected))
-    assert core.model.fed
+    assert core.model.pending_tokens
     assert max(map(max, core.model.passes[1:])) == 1
 
 
@@ -49,7 +49,7 @@ def test_the_device_is_stalled_for_drafts_only_while_they_pay(wrong, least, most
     core = hash_core(FULL, asynchronous=True)
     core.sampling.drafter = Drafter(Prophet(replies, wrong), [1000.0] * 257)
     assert run(core, request)[0].choices[0].tokens == replies["r", 0]
-    assert least <= 1 - core.model.fed / len(core.model.passes) <= most
+    assert least <= 1 - core.model.pending_tokens / len(core.model.passes) <= most
 
 
 @pytest.mark.parametrize("layout", [FULL, WINDOWED, HYBRID])
@@ -58,8 +58,8 @@ def test_a_seeded_request_that_runs_alone_repeats_its_passes(layout, length):
     """A GPU rounds by the size of a pass, which neither drafts nor the prefix cache may change."""
     request = replace(REQUEST, prompt=tuple(n % 7 for n in range(length)), max_tokens=20)
     reply = run(hash_core(layout), request)[0].choices[0].tokens
-    guesser = Prophet({("r", 0): reply}, 0)
-    core = hash_core(layout, guesser=guesser, asynchronous=True, batch_invariant=False)
+    proposer = Prophet({("r", 0): reply}, 0)
+    core = hash_core(layout, proposer=proposer, asynchronous=True, batch_invariant=False)
     passes, runs = core.model.passes, []
     for _ in range(3):
         passes.clear()
@@ -67,19 +67,19 @@ def test_a_seeded_request_that_runs_alone_repeats_its_passes(layout, length):
         runs.append(passes.copy())
     cold, warm, again = runs
     assert warm == again == cold[-len(warm) :]
-    assert (len(warm), core.model.fed) == (20, 3 * 19)
+    assert (len(warm), core.model.pending_tokens) == (20, 3 * 19)
 
 
 @pytest.mark.parametrize("seeds", [(None,), (1, 2)])
 def test_other_requests_keep_their_drafts(seeds):
-    guesser = Prophet({("r", 0): [1] * 30}, 0)
-    core = hash_core(FULL, guesser=guesser, asynchronous=True, batch_invariant=False)
+    proposer = Prophet({("r", 0): [1] * 30}, 0)
+    core = hash_core(FULL, proposer=proposer, asynchronous=True, batch_invariant=False)
     run(core, *(replace(REQUEST, sampling=Sampling(seed=seed)) for seed in seeds))
     assert core.meter.draft_tokens
 
 
 def test_a_pass_never_has_more_rows_of_logits_than_the_memory_trial_had():
-    core = hash_core(FULL, tokens=2048, guesser=Prophet({("r", 0): [1] * 30}, 0))
+    core = hash_core(FULL, tokens=2048, proposer=Prophet({("r", 0): [1] * 30}, 0))
     forward, rows = core.model.forward, []
     core.model.forward = lambda batch: rows.append(len(batch.outputs)) or forward(batch)
     scored = [Request(str(n), (n,) * 700, 1, logprobs=0, score_prompt=True) for n in range(2)]

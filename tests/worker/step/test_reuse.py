@@ -105,7 +105,7 @@ def test_choices_share_one_reading_of_the_prompt_and_each_pass(layout, beams):
 def test_a_hybrids_drafts_are_as_long_as_its_log():
     request = greedy(text(0, 10), 1 + 3 * (1 + LOGGED_TOKENS))
     [[expected]] = replies(run(hash_core(HYBRID), request))
-    core = hash_core(HYBRID, slots=1, guesser=Prophet({(request.id, 0): expected}, 0))
+    core = hash_core(HYBRID, slots=1, proposer=Prophet({(request.id, 0): expected}, 0))
     assert replies(run(core, request)) == [[expected]]
     assert core.model.passes == [[10], *[[1 + LOGGED_TOKENS]] * 3]
 

@@ -10,7 +10,7 @@ from endstop.contract.constraint import Constraint, GrammarText, JsonSchema
 from endstop.contract.events import Finished
 from endstop.contract.request import BeamOptions, Sampling, Stops
 from endstop.grammar_cache.compile.compiler import Compiler
-from endstop.worker.step import pacing
+from endstop.worker.step import throttle
 from endstop.worker.step.jobs import Job
 from tests.grammar_cache.grammars import record
 from tests.worker.engines import BYTES, Result, core_for, greedy, run
@@ -55,19 +55,21 @@ def test_a_stream_runs_to_its_end_while_another_s_mask_is_not_ready():
     core, results = hash_core(FULL), [Result(), Result()]
     plain = Job(greedy([1, 2], 30))
     slow = Job(greedy([3], 5), Dawdling(lambda: not results[0].choices[0].end))
-    for job in (plain, slow):
-        core.add(job)
+    for state in (plain, slow):
+        core.add(state)
     for _ in range(200):
-        for job, event in core.step():
-            results[job is slow].add(event)
+        for state, event in core.step():
+            results[state is slow].add(event)
     assert [each.choices[0].end.completion_tokens for each in results] == [30, 5]
 
 
-def ends_in_order(core, jobs, steps):
-    for job in jobs:
-        core.add(job)
+def ends_in_order(core, states, steps):
+    for state in states:
+        core.add(state)
     events = [each for _ in range(steps) for each in core.step()]
-    return [(job, event.completion_tokens) for job, event in events if isinstance(event, Finished)]
+    return [
+        (state, event.completion_tokens) for state, event in events if isinstance(event, Finished)
+    ]
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
@@ -96,13 +98,13 @@ def test_a_job_in_debt_waits_for_as_long_as_another_can_run(asynchronous):
 @pytest.mark.parametrize("layout", [FULL, HYBRID], ids=["full", "hybrid"])
 @pytest.mark.parametrize("pages", [4, 5, 7, 300])
 def test_a_draw_that_is_put_off_gives_the_same_token(layout, asynchronous, pages):
-    def replies(grammar, guesser=None):
+    def replies(grammar, proposer=None):
         sampled = {"sampling": Sampling(seed=1), "choices": (0, 1, 2)}
         beams = {"beam_search": BeamOptions(), "choices": (0, 1)}
         ways = (sampled, beams, {"id": "drafted"})
-        jobs = [Job(greedy([1, 2] * 9, 20, **each), grammar()) for each in ways]
-        core = hash_core(layout, pages, guesser=guesser, asynchronous=asynchronous)
-        return outcome(run(core, *jobs))
+        states = [Job(greedy([1, 2] * 9, 20, **each), grammar()) for each in ways]
+        core = hash_core(layout, pages, proposer=proposer, asynchronous=asynchronous)
+        return outcome(run(core, *states))
 
     expected = replies(Overruling)
     assert replies(Dawdling) == expected
@@ -124,8 +126,8 @@ def test_real_masks_and_searches_are_the_same_when_paused_at_every_chance(
         return outcome(run(core, *(Job(replace(request, **way), grammar) for way in ways)))
 
     unhurried = replies()
-    monkeypatch.setattr(pacing, "MOST_CREDIT", 2e-5)
-    monkeypatch.setattr(pacing, "FREE_SECONDS", 0)
+    monkeypatch.setattr(throttle, "MOST_CREDIT", 2e-5)
+    monkeypatch.setattr(throttle, "FREE_SECONDS", 0)
     assert replies() == unhurried
 
 

@@ -43,7 +43,7 @@ class ForwardPass(NamedTuple):
         return sum(len(span.tokens) for span in self.spans)
 
 
-class Launcher:
+class ModelRunner:
     def __init__(
         self,
         model: Model,
@@ -64,9 +64,9 @@ class Launcher:
             work = sorted(work, key=lambda item: item[0].request.adapter)
         spans = [self._span(choice, count, drafts.get(choice, [])) for choice, count in work]
         pending = None
-        if sampled and (fed := [index for index, (_, count) in enumerate(work) if not count]):
+        if sampled and (on_device := [index for index, (_, count) in enumerate(work) if not count]):
             pending = PendingTokens(
-                sampled.samples, [sampled.rows[work[index][0]] for index in fed], fed
+                sampled.samples, [sampled.rows[work[index][0]] for index in on_device], on_device
             )
         rows: dict[Choice, list[Row]] = {}
         try:

@@ -12,8 +12,8 @@ import torch
 
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
-from endstop.worker.step.decoding import Draw
-from endstop.worker.step.jobs import Job, JobTable
+from endstop.worker.step.decoding import ChoiceToSample
+from endstop.worker.step.jobs import Job, RequestTable
 
 FREE_SECONDS = 0.0005
 """Of each mask and each token. Nearly all take less."""
@@ -33,17 +33,17 @@ class _Account:
     """The likely cost of the tokens that it draws in this step."""
 
 
-class Pacer:
-    def __init__(self, jobs: JobTable) -> None:
-        self._jobs = jobs
+class Throttle:
+    def __init__(self, requests: RequestTable) -> None:
+        self._requests = requests
         self._accounts: dict[Job, _Account] = {}
         """Only of the jobs that have spent some."""
-        self._put_off: dict[Choice, torch.Tensor] = {}
+        self._deferred: dict[Choice, torch.Tensor] = {}
         self._spent = 0.0
         self._began = perf_counter()
         self._was_used = False
         """Whether this step has run a pass, or given any job time on the host."""
-        jobs.on_retire.append(lambda _, choice: self._put_off.pop(choice, None))
+        requests.on_retire.append(lambda _, choice: self._deferred.pop(choice, None))
 
     def begin_step(self) -> None:
         now, accounts = perf_counter(), self._accounts
@@ -51,25 +51,27 @@ class Pacer:
         self._began, self._spent = now, 0.0
         was_used, self._was_used = self._was_used, False
         if accounts:
-            live = set(self._jobs.live.values())
+            live = set(self._requests.live.values())
             debts = [
-                -each.credit for job, each in accounts.items() if job in live and each.credit <= 0
+                -each.credit
+                for state, each in accounts.items()
+                if state in live and each.credit <= 0
             ]
             # A debt only makes room for others. After an unused step they have nothing to run:
             # they wait for a place in the batch, or for memory, that a job in debt holds.
             if debts and (len(debts) == len(live) or not was_used):
                 earned = MOST_CREDIT + min(debts)
-            for job, account in list(accounts.items()):
+            for state, account in list(accounts.items()):
                 account.credit, account.promised = min(account.credit + earned, MOST_CREDIT), 0.0
-                if job not in live or (account.credit == MOST_CREDIT and not account.token_cost):
-                    del accounts[job]
+                if state not in live or (account.credit == MOST_CREDIT and not account.token_cost):
+                    del accounts[state]
 
     def note_pass(self) -> None:
         self._was_used = True
 
-    def deadline(self, job: Job) -> float | None:
+    def deadline(self, state: Job) -> float | None:
         """Until when the job may work now, by `perf_counter`. None if it must wait."""
-        account = self._accounts.get(job)
+        account = self._accounts.get(state)
         if account and account.credit <= account.promised:
             return None
         self._was_used = True
@@ -77,48 +79,48 @@ class Pacer:
         return perf_counter() + FREE_SECONDS + max(min(credit, STEP_SECONDS - self._spent), 0)
 
     def is_slow(self, choice: Choice) -> bool:
-        account = self._accounts.get(self._jobs.live[choice]) if self._accounts else None
+        account = self._accounts.get(self._requests.live[choice]) if self._accounts else None
         return account is not None and account.credit < MOST_CREDIT / 2
 
-    def charge(self, job: Job, seconds: float, items: int = 1) -> float:
+    def charge(self, state: Job, seconds: float, items: int = 1) -> float:
         if (excess := seconds - items * FREE_SECONDS) <= 0:
             return 0.0
-        self._accounts.setdefault(job, _Account()).credit -= excess
+        self._accounts.setdefault(state, _Account()).credit -= excess
         self._spent += excess
         return excess
 
-    def charge_tokens(self, job: Job, seconds: float, count: int) -> None:
-        cost = self.charge(job, seconds, count)
-        if account := self._accounts.get(job):
+    def charge_tokens(self, state: Job, seconds: float, count: int) -> None:
+        cost = self.charge(state, seconds, count)
+        if account := self._accounts.get(state):
             account.token_cost = cost
 
     def rows(self, choice: Choice, draft: list[int]) -> list[Row]:
         """None at all if the choice must wait. A first token's mask was made with the grammar."""
-        job = self._jobs.live[choice]
-        if not (job.grammar and choice.drawn) or choice.request.options:
+        state = self._requests.live[choice]
+        if not (state.grammar and choice.drawn) or choice.request.options:
             return choice.rows(draft, math.inf)
-        if (deadline := self.deadline(job)) is None:
+        if (deadline := self.deadline(state)) is None:
             return []
         started = perf_counter()
         rows = choice.rows(draft, deadline)
-        self.charge(job, perf_counter() - started, len(rows))
-        if rows and (account := self._accounts.get(job)):
+        self.charge(state, perf_counter() - started, len(rows))
+        if rows and (account := self._accounts.get(state)):
             account.promised += account.token_cost
         return rows
 
-    def put_off(self, choice: Choice, logits: torch.Tensor) -> None:
-        self._put_off[choice] = logits.clone()
+    def defer(self, choice: Choice, logits: torch.Tensor) -> None:
+        self._deferred[choice] = logits.clone()
 
-    def resume(self) -> tuple[list[Draw], torch.Tensor] | None:
+    def resume(self) -> tuple[list[ChoiceToSample], torch.Tensor] | None:
         """The draws that were put off and can now be made, with their logits."""
-        draws, logits = list[Draw](), []
-        for choice in list(self._put_off):
+        items, logits = list[ChoiceToSample](), []
+        for choice in list(self._deferred):
             # One that was preempted gets its logits again, and a beam may since have been replaced.
-            if choice.pending or choice not in self._jobs.live:
-                self._put_off.pop(choice, None)
+            if choice.pending or choice not in self._requests.live:
+                self._deferred.pop(choice, None)
                 continue
-            with self._jobs.isolating(job := self._jobs.live[choice]):
+            with self._requests.isolating(state := self._requests.live[choice]):
                 if rows := self.rows(choice, []):
-                    draws.append(Draw(job, choice, len(draws), [], rows))
-                    logits.append(self._put_off.pop(choice))
-        return (draws, torch.stack(logits)) if draws else None
+                    items.append(ChoiceToSample(state, choice, len(items), [], rows))
+                    logits.append(self._deferred.pop(choice))
+        return (items, torch.stack(logits)) if items else None
