@@ -23,6 +23,7 @@ from endstop.worker.decode.continuing import continued
 from endstop.worker.options import WorkerOptions
 from endstop.worker.step.core import EngineCore
 from endstop.worker.step.jobs import Job, Outcome
+from endstop.worker.step.throttle import run_until
 
 log = logging.getLogger(__name__)
 
@@ -170,14 +171,10 @@ class Engine:
                 "max_tokens",
                 "context_length_exceeded",
             )
-        if len(prompt) + max(map(len, request.options), default=0) > self.max_model_len:
-            raise BadRequest(
-                "The longest option doesn't fit the context after the prompt, to be scored.",
-                "structured_outputs.field_report",
-                "context_length_exceeded",
-            )
-        if any(min(ids) < 0 or max(ids) >= size for ids in (prompt, *request.options) if ids):
-            raise BadRequest(f"The prompt has a token outside the model's {size}.", "prompt")
+        if min(prompt) < 0 or max(prompt) >= size:
+            raise BadRequest(f"The prompt's token ids must be from 0 to {size - 1}.", "prompt")
+        for decoding in self.core.decodings_for(request):
+            decoding.check(request, self.max_model_len, size)
 
     def _main(self, load: Callable[[], LoadedModel], loading: Future[LoadedModel]) -> None:
         try:
@@ -229,14 +226,8 @@ class Engine:
 
 
 def _run_slice(work: Generator[None, None, T], outcome: Future[tuple[T] | None]) -> None:
-    """The outcome is None if there is more to do."""
-    deadline = time.perf_counter() + _SLICE_SECONDS
     try:
-        while time.perf_counter() < deadline:
-            next(work)
-        outcome.set_result(None)
-    except StopIteration as done:
-        outcome.set_result((done.value,))
+        outcome.set_result(run_until(work, time.perf_counter() + _SLICE_SECONDS))
     except Exception as error:
         outcome.set_exception(error)
 

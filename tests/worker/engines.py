@@ -16,6 +16,9 @@ from endstop.contract.request import Request, Sampling, Stops
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
+from endstop.worker.schedule.hybrid_cache import HybridCacheManager
+from endstop.worker.schedule.pages import PagePool
+from endstop.worker.schedule.slots import SlotPool
 from endstop.worker.step.jobs import Job
 
 EOS = 256
@@ -73,6 +76,14 @@ def core_for(folder, vocabulary=BYTES, **options):
     return load(folder, vocabulary, WorkerOptions(**options)).core
 
 
+def empty_cache(core, pages):
+    """Give an idle core a pool of this many pages, and nothing in its prefix cache."""
+    cache = core.scheduler.cache
+    cache.pool = PagePool(pages)
+    if isinstance(cache, HybridCacheManager):
+        cache.slots = SlotPool(cache.slots.size)
+
+
 def greedy(prompt, max_tokens=8, **fields):
     request = Request(uuid4().hex, tuple(prompt), max_tokens, sampling=Sampling(temperature=0))
     return replace(request, **{"stops": Stops(ignore_eos=True), "logprobs": 3} | fields)
@@ -126,5 +137,5 @@ def run(core, *requests):
         if core.idle:
             break
     assert core.idle
-    assert core.scheduler.cache.all_free
+    assert core.scheduler.cache.usage == 0
     return list(results.values())

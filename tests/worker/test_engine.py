@@ -20,9 +20,8 @@ from endstop.worker.decode.sampler import Sampler
 from endstop.worker.loading import load_engine
 from endstop.worker.model.transfer import Download
 from endstop.worker.options import WorkerOptions
-from endstop.worker.schedule.pages import PagePool
 from endstop.worker.step.jobs import Job
-from tests.worker.engines import BYTES, core_for, greedy, run
+from tests.worker.engines import BYTES, core_for, empty_cache, greedy, run
 from tests.worker.model.agreement import reference_logprobs, reference_model
 
 SEEDED = Sampling(1.3, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.4, seed=5)
@@ -38,7 +37,7 @@ def test_a_seeded_reply_is_the_same_in_any_batch_down_to_its_logprobs(tiny_llama
     assert len({tuple(each) for each in tokens(alone).values()}) == 4
 
     crowded = core_for(tiny_llama, cpu_kernels="on", max_num_seqs=3, max_num_batched_tokens=7)
-    crowded.scheduler.pool = PagePool(7)
+    empty_cache(crowded, 7)
     others = [greedy([token] * 9, 20, sampling=Sampling()) for token in range(3)]
     *_, beside, third = run(crowded, *others, request, replace(request, choices=(2,)))
     assert crowded.scheduler.preemptions
@@ -162,7 +161,7 @@ async def finish(events):
 
 
 def test_closing_the_iterator_frees_its_pages_before_the_next_pass(engine):
-    passes, pool = pace(engine), engine.core.scheduler.pool
+    passes, pool = pace(engine), engine.core.scheduler.cache.pool
 
     async def scenario():
         letters = Sampling(0, logit_bias=((65, 100),))
@@ -198,6 +197,12 @@ def test_a_full_queue_refuses_before_accepting_and_then_recovers(engine):
 def test_a_prompt_that_the_model_cannot_take_is_refused(prompt, budget, engine):
     with pytest.raises(BadRequest):
         asyncio.run(finish(engine.generate(greedy(prompt, budget))))
+
+
+@pytest.mark.parametrize("option", [(275,), (-1,), (1,) * 25])
+def test_an_option_that_the_model_cannot_score_is_refused(option, engine):
+    with pytest.raises(BadRequest):
+        asyncio.run(finish(engine.generate(greedy([1] * 1000, 1, options=((1,), option)))))
 
 
 def test_the_last_position_of_the_context_can_be_used(engine):

@@ -13,6 +13,8 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Ranking
 
+Children = dict[Choice, list[Choice]]
+
 _CANDIDATES = 4
 """Each beam offers this times the width, as some candidates finish or repeat another's text."""
 _CONSTRAINED_CANDIDATES = 16
@@ -58,7 +60,7 @@ class BeamSearch:
         self.candidates = self._width * (
             _CONSTRAINED_CANDIDATES if first.request.plan else _CANDIDATES
         )
-        self._keep(_Beam(first, events=tuple(first.begin())))
+        self._keep(_Beam(first, events=tuple(first.end_if_spent())))
 
     @property
     def choices(self) -> list[Choice]:
@@ -71,13 +73,13 @@ class BeamSearch:
     def is_ranked(self, choice: Choice) -> bool:
         return self._live[choice].ranking is not None
 
-    def advance(self, now: float) -> Generator[None, None, dict[Choice, list[Choice]]]:
+    def advance(self, now: float) -> Generator[None, None, Children]:
         """Take a step, once every beam is ranked. Say which new beams follow from each old one.
 
         It yields where it can be paused. Any other beam in `choices` has been revived, and has to
         be computed again.
         """
-        children: dict[Choice, list[Choice]] = {choice: [] for choice in self._live}
+        children: Children = {choice: [] for choice in self._live}
         parents, self._live = list(self._live.values()), {}
         self._repeat = None
         self._generated += len(parents)
@@ -180,16 +182,17 @@ class BeamSearch:
 
     def _extended(self, parent: _Beam, choice: Choice, token: int | None, now: float) -> _Beam:
         assert parent.ranking
-        score, text, logprob = parent.score, parent.text.copy(), None
+        score, text, logprob, constrained = parent.score, parent.text.copy(), None, None
         if token is not None:
             score += parent.ranking.score(token)
             text.update(self._vocabulary.tokens[token])
             if self._request.logprobs is not None:
                 logprob = parent.ranking.logprob(token, self._request.logprobs)
             if self._request.field_report:
-                choice.add_constrained_logprob(token, parent.ranking.constrained_logprob(token))
-        choice.clock(now)
-        return _Beam(choice, score, (*parent.events, *choice.record(token, logprob)), text)
+                constrained = parent.ranking.constrained_logprob(token)
+        choice.output.clock(now)
+        events = choice.record(token, logprob, constrained)
+        return _Beam(choice, score, (*parent.events, *events), text)
 
     def _is_best_spelling(self, beam: _Beam) -> bool:
         """Keep one tokenisation of each text. Otherwise variants of forced text fill the beams."""

@@ -67,6 +67,11 @@ class Detokenizer:
         clone._ready, clone._unsent = self._ready.copy(), self._unsent.copy()
         return clone
 
+    def shows_end_token(self, token: int) -> bool:
+        request = self._request
+        hidden = request.skip_special_tokens and token in self._vocabulary.special
+        return request.stops.include_in_output and token in request.stops.token_ids and not hidden
+
     def push(self, token: int, logprob: Logprob | None, armed: bool, shown: bool = True) -> None:
         """Add a token. A stop string that it completes counts only if `armed`."""
         data = self._vocabulary.tokens[token]

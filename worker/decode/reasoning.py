@@ -21,6 +21,8 @@ class ReasoningState:
     ending: bool = False
     forced: tuple[int, ...] = ()
     """Marker tokens that replace the next tokens drawn."""
+    hides_token: bool = False
+    """True if the token that `steer` last returned is hidden from the caller."""
     _tail: bytes = b""
     """The thought's last bytes."""
     _completes_mark: bool = False
@@ -30,8 +32,8 @@ class ReasoningState:
     def over(self) -> bool:
         return self.ending and not self.forced
 
-    def steer(self, token: int, ends_reply: bool) -> tuple[int, bool]:
-        """Return the token to take, and whether to hide it. An end token ends the reasoning."""
+    def steer(self, token: int, ends_reply: bool) -> int:
+        """Return the token, or a marker's token in its place. An end token ends the reasoning."""
         thinking = self.thinking
         if not self.forced:
             text = self._tail + self.vocabulary.tokens[token]
@@ -43,11 +45,12 @@ class ReasoningState:
                     self.ending, self.forced = True, rest + thinking.gap
             if not self.forced:
                 self.allowance, self._tail = self.allowance - 1, text[-_TAIL_BYTES:]
-                return token, False
+                self.hides_token = False
+                return token
         # The detokenizer holds the start of the mark, and drops it once it sees the rest.
-        hidden = not self._completes_mark or len(self.forced) <= len(thinking.gap)
+        self.hides_token = not self._completes_mark or len(self.forced) <= len(thinking.gap)
         token, self.forced = self.forced[0], self.forced[1:]
-        return token, hidden
+        return token
 
     def note_closed(self) -> None:
         """The model has written the closing marker itself."""

@@ -78,13 +78,13 @@ class Drafter:
         self._credit -= self._spent_since(started) + costs[size] - costs[tokens]
         return {choice: run.draft for choice, run in self._runs.items() if run.draft}
 
-    def learn(self, choice: Choice, drawn: Sequence[int]) -> None:
+    def learn(self, choice: Choice, new_tokens: Sequence[int]) -> None:
         """Count the tokens that a choice got from the pass. All but the last were its draft's."""
         if run := self._runs.pop(choice, None):
             started = perf_counter()
-            for proposal, token in zip(run.proposals, drawn, strict=False):
+            for proposal, token in zip(run.proposals, new_tokens, strict=False):
                 self.proposer.learn(proposal, token)
-            self._credit += (len(drawn) - 1) * self._token_seconds - self._spent_since(started)
+            self._credit += (len(new_tokens) - 1) * self._token_seconds - self._spent_since(started)
 
     def earn(self, tokens: int) -> None:
         """A pass of this many tokens is run, and a share of its time may be risked on drafts."""

@@ -55,15 +55,6 @@ class CacheManager:
         """The share of the fullest pool that sequences hold."""
         return self.pool.usage
 
-    @property
-    def all_free(self) -> bool:
-        """Whether every page and slot has come back."""
-        return not self.usage
-
-    def forget(self) -> None:
-        """Empty the prefix cache."""
-        self.pool.forget()
-
     def find(self, sequence: Sequence) -> PrefixHit:
         """The longest prefix for which every layer has what the next token needs."""
         wanted = sequence.scored_from if sequence.scores_prompt else len(sequence.tokens)

@@ -53,10 +53,6 @@ class HybridCacheManager(CacheManager):
     def usage(self) -> float:
         return max(self.pool.usage, self.slots.usage)
 
-    def forget(self) -> None:
-        super().forget()
-        self.slots.forget()
-
     def request_prefix(
         self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]
     ) -> bool:

@@ -101,9 +101,3 @@ class PagePool:
             self._favoured.add(page)
             if page in self._cold:
                 self._warm[page] = self._cold.pop(page)
-
-    def forget(self) -> None:
-        """Unpublish every page."""
-        self._blank += [*self._cold, *self._warm]
-        for each in (self._cold, self._warm, self._favoured, self._page_of, self._digest_of):
-            each.clear()

@@ -7,18 +7,15 @@ pass lets the second catch up with the first.
 from collections import Counter, deque
 from collections.abc import Collection
 from heapq import nsmallest
-from typing import Generic, TypeVar
+from typing import Generic
 
-from endstop.worker.schedule.cache import CacheManager, PrefixHit
+from endstop.worker.schedule.cache import CacheManager, PrefixHit, S
 from endstop.worker.schedule.pages import PagePool
-from endstop.worker.schedule.sequence import Sequence
 
 _LOOKAHEAD = 16  # waiting sequences that are tried in one round of admission
 _PATIENCE = 64  # how often a sequence that doesn't fit may be overtaken before all wait for it
 _FAR_LONGER = 4
 _SPARE_OUTPUTS = 256
-
-S = TypeVar("S", bound=Sequence)
 
 
 def most_outputs(max_sequences: int, max_tokens: int) -> int:
@@ -46,12 +43,10 @@ class Scheduler(Generic[S]):
 
     @property
     def pool(self) -> PagePool:
-        """It may be replaced while nothing runs, which empties the prefix cache."""
         return self.cache.pool
 
     @pool.setter
     def pool(self, pool: PagePool) -> None:
-        self.cache.forget()
         self.cache.pool = pool
 
     def add(self, sequence: S) -> None:

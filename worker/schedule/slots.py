@@ -23,10 +23,6 @@ class SlotPool(PagePool):
         super().unpublish(page)
         self._resumed.discard(page)
 
-    def forget(self) -> None:
-        super().forget()
-        self._resumed.clear()
-
     def resume(self, digest: bytes) -> tuple[int, bool]:
         """Hold a snapshot, and say whether several prompts share it.
 

@@ -1,35 +1,29 @@
 """Beam searches in the step loop: rank each beam, then move a search on when all are ranked."""
 
 from collections.abc import Generator
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import cast
 
 import torch
 
-from endstop.worker.decode.beam_search import BeamSearch
+from endstop.contract.request import Request
+from endstop.worker.decode.beam_search import BeamSearch, Children
 from endstop.worker.decode.choice import Choice
-from endstop.worker.decode.sampler import Sampler
-from endstop.worker.step.decoding import ChoiceToSample, Submitted
-from endstop.worker.step.jobs import Job, RequestTable
-from endstop.worker.step.meter import Meter
-from endstop.worker.step.throttle import Throttle
-
-_Children = dict[Choice, list[Choice]]
+from endstop.worker.step.decoding import Decoding, Submitted
+from endstop.worker.step.jobs import ChoiceToSample, Job
+from endstop.worker.step.throttle import run_until
 
 
-class BeamDecoding:
-    def __init__(
-        self, requests: RequestTable, sampler: Sampler, meter: Meter, throttle: Throttle
-    ) -> None:
-        self._requests = requests
-        self._sampler = sampler
-        self._meter = meter
-        self._throttle = throttle
-        self._searches: dict[Job, BeamSearch] = {}
-        self._advancing: dict[Job, Generator[None, None, _Children]] = {}
-        requests.on_retire.append(self._forget)
+@dataclass(eq=False)
+class BeamDecoding(Decoding):
+    _searches: dict[Job, BeamSearch] = field(default_factory=dict)
+    _advancing: dict[Job, Generator[None, None, Children]] = field(default_factory=dict)
+    """The searches that the throttle has paused in the middle of a step."""
 
-    def begin(self, state: Job, first: Choice) -> list[Choice]:
+    def serves(self, request: Request) -> bool:
+        return request.beam_search is not None
+
+    def after_prompt(self, state: Job, first: Choice) -> list[Choice]:
         if state in self._searches:  # The search has gone back to its first token.
             return [first]
         search = self._searches[state] = BeamSearch(first, self._requests.vocabulary)
@@ -45,20 +39,19 @@ class BeamDecoding:
                 if not (item.state.failed or item.state in self._advancing):
                     self._searches[item.state].offer(item.choice, ranking)
 
-        return Submitted(items, None, lambda: None, record)
+        return Submitted(items, record=record)
 
     def end_step(self) -> None:
         for state, search in list(self._searches.items()):
             with self._requests.isolating(state):
                 if state in self._advancing or all(map(search.is_ranked, search.choices)):
-                    if (children := self._go_on(state, search)) is not None:
-                        self._hand_over(state, search, children)
+                    self._advance(state, search)
                 else:
                     self._make_way(search)
 
-    def _forget(self, state: Job, sequence: Choice) -> None:
+    def forget(self, state: Job, sequence: Choice) -> None:
         """Beams are retired only together, when their search ends."""
-        if sequence not in state.side_sequences:
+        if sequence not in state.scorers:
             self._searches.pop(state, None)
             self._advancing.pop(state, None)
 
@@ -68,23 +61,20 @@ class BeamDecoding:
             for beam in filter(search.is_ranked, search.choices):
                 self._requests.scheduler.remove(beam)
 
-    def _go_on(self, state: Job, search: BeamSearch) -> _Children | None:
-        """Work on the search's step for as long as the pacer allows. None if it isn't over."""
+    def _advance(self, state: Job, search: BeamSearch) -> None:
+        """Work on the search's step for as long as the throttle allows."""
         if (deadline := self._throttle.deadline(state)) is None:
-            return None
+            return
         started = perf_counter()
         work = self._advancing.pop(state, None) or search.advance(started)
-        try:
-            while perf_counter() < deadline:
-                next(work)
-        except StopIteration as done:
-            return cast(_Children, done.value)
-        finally:
-            self._throttle.charge(state, perf_counter() - started, len(state.choices) // 4)
-        self._advancing[state] = work
-        return None
+        done = run_until(work, deadline)
+        self._throttle.charge(state, perf_counter() - started, len(state.choices) // 4)
+        if done:
+            self._hand_over(state, search, *done)
+        else:
+            self._advancing[state] = work
 
-    def _hand_over(self, state: Job, search: BeamSearch, children: _Children) -> None:
+    def _hand_over(self, state: Job, search: BeamSearch, children: Children) -> None:
         requests = self._requests
         self._meter.generation_tokens += len(children)
         if not search.choices:

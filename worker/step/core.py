@@ -6,6 +6,7 @@ from time import perf_counter
 
 import torch
 
+from endstop.contract.request import Request
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
@@ -13,14 +14,13 @@ from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.model.batch import Model
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step.beams import BeamDecoding
-from endstop.worker.step.decoding import ChoiceToSample, Decoding, Submitted
-from endstop.worker.step.jobs import Job, Outcome, RequestTable
+from endstop.worker.step.decoding import Decoding, Submitted
+from endstop.worker.step.jobs import ChoiceToSample, Job, Outcome, RequestTable
 from endstop.worker.step.meter import Meter
 from endstop.worker.step.model_runner import Drafts, ForwardPass, ModelRunner, Work
-from endstop.worker.step.option_scoring import OptionScoring
-from endstop.worker.step.overlap import DeviceOverlap, Overlap
-from endstop.worker.step.prompt_scoring import score_chunk
+from endstop.worker.step.overlap import Overlap
 from endstop.worker.step.sampling import SampledDecoding
+from endstop.worker.step.scoring import OptionScoring, PromptScoring
 from endstop.worker.step.throttle import Throttle
 
 log = logging.getLogger(__name__)
@@ -42,40 +42,49 @@ class EngineCore:
         batch_invariant: bool = True,
     ) -> None:
         """The last three arguments are the backend's, and `TorchBackend` describes them."""
-        self._batch_invariant = batch_invariant
+        self._asynchronous, self._batch_invariant = asynchronous, batch_invariant
         self.scheduler = scheduler
         self.model = model
         self.meter = Meter()
         self._requests = RequestTable(scheduler, vocabulary, check_device)
         self._throttle = throttle = Throttle(self._requests)
         masks_first = None if asynchronous else throttle.rows
-        self._runner = ModelRunner(model, scheduler.cache, self.meter, adapters, masks_first)
+        self._runner = ModelRunner(model, self._requests, self.meter, adapters, masks_first)
         self.adapters = self._runner.adapters
-        self._sampler = sampler
-        self.sampling = SampledDecoding(self._requests, sampler, self.meter, drafter, throttle)
-        self._beams = BeamDecoding(self._requests, sampler, self.meter, throttle)
-        self._options = OptionScoring(self._requests, sampler)
-        self._overlap = (
-            DeviceOverlap(scheduler, self._runner, self.sampling) if asynchronous else Overlap()
-        )
+        shared = (self._requests, sampler, self.meter, throttle)
+        self.sampling = SampledDecoding(*shared, drafter)
+        self._scorers = (PromptScoring(*shared), OptionScoring(*shared))
+        self._choosers = (self.sampling, BeamDecoding(*shared))
+        self._decodings: Sequence[Decoding] = (*self._scorers, *self._choosers)
+        self._overlap = Overlap(scheduler, self._runner, self.sampling)
         self._ahead: ForwardPass | None = None
         """The pass that the last step launched for this one."""
         self._suspects: set[Choice] = set()
         """Rewound after a failed pass. Each has passes of its own until it draws a token."""
-        self._requests.on_retire.append(lambda _, choice: self._suspects.discard(choice))
+        self._requests.on_retire.append(self._suspects.discard)
 
     @property
     def idle(self) -> bool:
         return self._requests.idle
+
+    def decodings_for(self, request: Request) -> list[Decoding]:
+        """Return every scorer that serves the request, and then the last chooser that does."""
+        choosers = [each for each in self._choosers if each.serves(request)]
+        return [*(each for each in self._scorers if each.serves(request)), choosers[-1]]
 
     def add(self, state: Job) -> None:
         if not self._requests.live:
             self._ahead = None
             self._overlap.note_idle()
         with self._requests.isolating(state):
-            first = self._requests.start(state, state.request.choices[0])
-            first.scores_prompt = state.request.score_prompt
-            first.repeatable = state.request.sampling.seed is not None and not self._batch_invariant
+            request = state.request
+            state.decodings = decodings = self.decodings_for(request)
+            state.allows_drafts = all(each.allows_drafts for each in decodings)
+            state.needs_all_logits = any(each.needs_all_logits(request) for each in decodings)
+            first = self._requests.start(state, request.choices[0])
+            first.repeatable = request.sampling.seed is not None and not self._batch_invariant
+            for decoding in decodings:
+                decoding.before_prompt(state, first)
             self.scheduler.add(first)
 
     def cancel(self, state: Job) -> None:
@@ -84,7 +93,9 @@ class EngineCore:
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
         self._throttle.begin_step()
-        self._resume()
+        if resumed := self._throttle.resume():
+            for each in self._submit_all(*resumed):
+                each.record()
         if ahead := self._ahead:
             self._ahead = None
             self._finish(ahead, is_last=True)
@@ -97,19 +108,9 @@ class EngineCore:
                 work = [item for item in work if item[0] in self._requests.live]
             if work:
                 self._finish(self._runner.launch(work, drafts), is_last=not self._suspects)
-        self._beams.end_step()
+        for decoding in self._decodings:
+            decoding.end_step()
         return self._requests.take_outcomes()
-
-    def _decoding(self, state: Job) -> Decoding:
-        return self._beams if state.request.beam_search else self.sampling
-
-    def _resume(self) -> None:
-        if resumed := self._throttle.resume():
-            items, logits = resumed
-            for decoding in (self.sampling, self._beams):
-                its = [item for item in items if self._decoding(item.state) is decoding]
-                for each in self._submit(decoding, its, logits):
-                    each.record()
 
     def _run_each(self, work: Work, drafts: Drafts) -> None:
         for choice, count in work:
@@ -123,16 +124,15 @@ class EngineCore:
             self._recover(current, logits)
             return
         ready = self._advance(current, logits)
-        self._options.begin(ready, logits)
         # On a GPU the pass is still running here, so the masks fill while it computes.
         started = perf_counter()
         items = self._fill_masks(ready, current, logits)
         self.meter.mask_seconds += perf_counter() - started
-        submitted = [each for item in items.items() for each in self._submit(*item, logits)]
+        submitted = self._submit_all(items, logits)
         self._overlap.note_masks(current, started)
         if not submitted:
             return
-        if is_last:
+        if is_last and self._asynchronous:
             self._ahead = self._overlap.launch_after(current, submitted)
         for each in submitted:
             each.wait()
@@ -165,51 +165,50 @@ class EngineCore:
                 if not (count or choice.overruled):
                     cache.accept_draft_token(choice)
                 if choice.scores_prompt:
-                    self._score(state, choice, logits[end - span.outputs : end])
+                    state.scorers[choice](state, choice, logits[end - span.outputs : end])
                 if choice in requests.live and not choice.pending:
                     self._suspects.discard(choice)
                     row = end - 1 - len(current.drafts.get(choice, ()))
-                    ready += [(each, row) for each in self._ready_after(state, choice)]
+                    if choice.drawn:
+                        ready.append((choice, row))
+                    else:
+                        ready += [(each, row) for each in self._after_prompt(state, choice)]
             except Exception as error:
                 requests.fail(state, error)
         return ready
 
-    def _score(self, state: Job, choice: Choice, logits: torch.Tensor) -> None:
-        if choice in self._options:
-            self._options.read(state, choice, logits)
-        else:
-            self._requests.emit(state, score_chunk(state, choice, logits, self._sampler))
-
-    def _ready_after(self, state: Job, choice: Choice) -> list[Choice]:
-        """The choices that draw from this one's logits. After the prompt, that is all the job's."""
-        if choice.drawn:
-            return [choice]
+    def _after_prompt(self, state: Job, choice: Choice) -> list[Choice]:
         self.meter.prompt_tokens += len(choice.tokens)
         self.meter.prefix_hit_tokens += choice.cached_tokens or 0
-        return self._decoding(state).begin(state, choice)
+        return state.decodings[-1].after_prompt(state, choice)
 
     def _fill_masks(
         self, ready: list[tuple[Choice, int]], current: ForwardPass, logits: torch.Tensor
-    ) -> dict[Decoding, list[ChoiceToSample]]:
-        items: dict[Decoding, list[ChoiceToSample]] = {self.sampling: [], self._beams: []}
+    ) -> list[ChoiceToSample]:
+        items = []
         for choice, row in ready:
             if state := self._requests.live.get(choice):
                 try:
                     draft = current.drafts.get(choice, [])
                     if rows := current.rows.get(choice) or self._throttle.rows(choice, draft):
-                        items[self._decoding(state)].append(
-                            ChoiceToSample(state, choice, row, draft, rows)
-                        )
+                        items.append(ChoiceToSample(state, choice, row, draft, rows))
                     else:
                         self._throttle.defer(choice, logits[row])
                 except Exception as error:
                     self._requests.fail(state, error)
         return items
 
+    def _submit_all(self, items: list[ChoiceToSample], logits: torch.Tensor) -> list[Submitted]:
+        shares = {decoding: list[ChoiceToSample]() for decoding in self._decodings}
+        for item in items:
+            for decoding in item.state.decodings:
+                shares[decoding].append(item)
+        return [each for share in shares.items() for each in self._submit(*share, logits)]
+
     def _submit(
         self, decoding: Decoding, items: list[ChoiceToSample], logits: torch.Tensor
     ) -> list[Submitted]:
-        """If that fails, most likely for want of memory, each half is tried alone."""
+        """A failure is most likely a lack of memory, so each half is then retried alone."""
         if not (items := [item for item in items if not item.state.failed]):
             return []
         try:

@@ -1,34 +1,61 @@
 """The requests inside the engine: their live choices, their events, and their failures."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
 
 from endstop.contract.errors import EndstopError
-from endstop.contract.events import Event, Logprob
+from endstop.contract.events import Event
 from endstop.contract.guide import Grammar
 from endstop.contract.request import Request
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.choice import Choice
+from endstop.worker.decode.rows import Row
 from endstop.worker.schedule.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from endstop.worker.step.decoding import Decoding
 
 log = logging.getLogger(__name__)
 
 
+Scorer = Callable[["Job", Choice, torch.Tensor], None]
+"""Is called after each pass with a row of logits for each scored token that the pass computed."""
+
+
 @dataclass(eq=False)
 class Job:
-    """A request inside the engine. Its first choice reads the prompt, and the rest fork from it."""
+    """A request in the engine. Its first choice computes the prompt, and the rest fork from it."""
 
     request: Request
     grammar: Grammar | None = None
+    decodings: Sequence["Decoding"] = ()
+    """The last decoding chooses the tokens. The two flags below sum up all of them."""
+    allows_drafts: bool = False
+    needs_all_logits: bool = True
     choices: list[Choice] = field(default_factory=list)
-    prompt_scores: list[Logprob] = field(default_factory=list)
-    failed: bool = False
-    side_sequences: set[Choice] = field(default_factory=set)
-    """They draw nothing, but compute what the choices' events are to report."""
+    scorers: dict[Choice, Scorer] = field(default_factory=dict)
+    """The sequences that are being scored: the prompt, or a fork for each option."""
     held: list[Event] = field(default_factory=list)
-    """The events that wait for those."""
+    """Events wait here while there are scorers, since they report the scores."""
+    failed: bool = False
+
+
+@dataclass(slots=True)
+class ChoiceToSample:
+    """A choice that gets its next tokens from a forward pass."""
+
+    state: Job
+    choice: Choice
+    first_row: int
+    """The index of the choice's first row in the pass's logits."""
+    draft: list[int]
+    rows: list[Row]
+    """One row for the next token, and one after each draft token that the constraint allows."""
 
 
 Outcome = tuple[Job, Event | EndstopError]
@@ -46,7 +73,7 @@ class RequestTable:
         self.scheduler = scheduler
         self.vocabulary = vocabulary
         self.live: dict[Choice, Job] = {}
-        self.on_retire: list[Callable[[Job, Choice], object]] = []
+        self.on_retire: list[Callable[[Choice], object]] = []
         """Called when a choice ends or is cancelled, to drop whatever else is kept for it."""
         self._outcomes: list[Outcome] = []
 
@@ -61,19 +88,20 @@ class RequestTable:
         return choice
 
     def emit(self, state: Job, events: Iterable[Event]) -> None:
-        if state.side_sequences:
+        if state.scorers:
             state.held += events
         else:
             self._outcomes += [(state, event) for event in events]
 
-    def start_side_sequence(self, state: Job, parent: Choice, fork: Choice) -> None:
-        state.side_sequences.add(fork)
-        self.live[fork] = state
-        self.scheduler.fork(parent, fork)
+    def start_scoring(self, state: Job, sequence: Choice, start: int, scorer: Scorer) -> None:
+        """Send `scorer` the logits of the sequence's tokens, from position `start` on."""
+        sequence.scores_prompt, sequence.scored_from = True, start
+        state.scorers[sequence] = scorer
+        self.live[sequence] = state
 
-    def end_side_sequence(self, state: Job, fork: Choice) -> None:
-        self.retire(fork)
-        state.side_sequences.remove(fork)
+    def end_scoring(self, state: Job, sequence: Choice) -> None:
+        sequence.scores_prompt = False
+        del state.scorers[sequence]
         held, state.held = state.held, []
         self.emit(state, held)
 
@@ -84,11 +112,13 @@ class RequestTable:
     def retire(self, choice: Choice) -> None:
         if state := self.live.pop(choice, None):
             self.scheduler.remove(choice)
+            for decoding in state.decodings:
+                decoding.forget(state, choice)
             for forget in self.on_retire:
-                forget(state, choice)
+                forget(choice)
 
     def cancel(self, state: Job) -> None:
-        for choice in (*state.choices, *state.side_sequences):
+        for choice in (*state.choices, *state.scorers):
             self.retire(choice)
 
     @contextmanager

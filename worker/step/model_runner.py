@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
 from endstop.worker.model.batch import Batch, Model, PendingTokens, TokenSpan
-from endstop.worker.schedule.cache import CacheManager
+from endstop.worker.step.jobs import RequestTable
 from endstop.worker.step.meter import Meter
 
 Work = list[tuple[Choice, int]]
@@ -47,7 +47,7 @@ class ModelRunner:
     def __init__(
         self,
         model: Model,
-        cache: CacheManager,
+        requests: RequestTable,
         meter: Meter,
         adapters: Sequence[str],
         masks_first: MakeRows | None,
@@ -56,7 +56,7 @@ class ModelRunner:
         self._meter, self._masks_first = meter, masks_first
         self.adapters = {name: number for number, name in enumerate(("", *adapters))}
         """From `Request.adapter` to `TokenSpan.adapter`."""
-        self._model, self._cache = model, cache
+        self._model, self._live, self._cache = model, requests.live, requests.scheduler.cache
 
     def launch(self, work: Work, drafts: Drafts, sampled: Sampled | None = None) -> ForwardPass:
         if len(self.adapters) > 1:
@@ -73,7 +73,8 @@ class ModelRunner:
             batch = Batch.of(spans, pending)
             if self._masks_first:
                 started = perf_counter()
-                rows, batch = _with_masks(batch, work, drafts, spans, self._masks_first)
+                rows, masks = self._masks(work, drafts, spans, self._masks_first)
+                batch = batch._replace(masks=masks)
                 self._meter.mask_seconds += perf_counter() - started
             return ForwardPass(work, drafts, spans, self._model.forward(batch), rows)
         except Exception as error:
@@ -97,18 +98,15 @@ class ModelRunner:
             self._cache.recurrence(choice, len(draft)),
         )
 
-
-def _with_masks(
-    batch: Batch, work: Work, drafts: Drafts, spans: list[TokenSpan], make_rows: MakeRows
-) -> tuple[dict[Choice, list[Row]], Batch]:
-    made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
-    for (choice, count), span in zip(work, spans, strict=True):
-        request = choice.request
-        # Logprobs, field reports, beams and the scores of options need every logit.
-        scored = request.logprobs is not None or request.beam_search or request.options
-        plain = request.plan and not (scored or request.field_report)
-        if plain and choice.drawn and count == choice.pending == 1:
-            made[choice] = rows = make_rows(choice, drafts.get(choice, []))
-            masks |= {at: row.mask for at, row in enumerate(rows, first) if row.mask is not None}
-        first += span.outputs
-    return made, batch._replace(masks=masks)
+    def _masks(
+        self, work: Work, drafts: Drafts, spans: list[TokenSpan], make_rows: MakeRows
+    ) -> tuple[dict[Choice, list[Row]], dict[int, NDArray[np.int32]]]:
+        """Return the rows that can be made before the pass, and their masks by row of logits."""
+        made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
+        for (choice, count), span in zip(work, spans, strict=True):
+            masked = choice.request.plan and not self._live[choice].needs_all_logits
+            if masked and choice.drawn and count == choice.pending == 1:
+                made[choice] = rows = make_rows(choice, drafts.get(choice, []))
+                masks |= {i: row.mask for i, row in enumerate(rows, first) if row.mask is not None}
+            first += span.outputs
+        return made, masks

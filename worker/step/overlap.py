@@ -15,22 +15,6 @@ from endstop.worker.step.sampling import SampledDecoding
 
 
 class Overlap:
-    """For a CPU, whose passes run on the host's own cores. It never launches ahead."""
-
-    def launch_after(self, last: ForwardPass, submitted: list[Submitted]) -> ForwardPass | None:
-        return None
-
-    def note_results(self) -> None:
-        """The device has finished the last pass."""
-
-    def note_masks(self, current: ForwardPass, started: float) -> None:
-        """A pass was launched, and its masks have been filled since `started`."""
-
-    def note_idle(self) -> None:
-        """No request is left."""
-
-
-class DeviceOverlap(Overlap):
     def __init__(
         self, scheduler: Scheduler[Choice], runner: ModelRunner, sampling: SampledDecoding
     ) -> None:
@@ -58,9 +42,11 @@ class DeviceOverlap(Overlap):
         return None
 
     def note_results(self) -> None:
+        """The device has finished the last pass, so it is idle unless one was launched ahead."""
         self._results_at = perf_counter()
 
     def note_masks(self, current: ForwardPass, started: float) -> None:
+        """Charge the drafter for any stall. The masks of `current` took from `started` to now."""
         if self._stalling and (drafter := self._sampling.drafter):
             before, masking = started - self._results_at, perf_counter() - started
             drafter.charge_stall(current.tokens, before, masking)

@@ -4,6 +4,8 @@ Each position of a draft is sampled as if it were the only one, and the draft is
 as it agrees with the samples. So a reply is the same with drafts and without.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 from operator import eq
@@ -11,39 +13,30 @@ from time import perf_counter
 
 import torch
 
-from endstop.contract.constrained_logprob import ConstrainedLogprob
 from endstop.contract.errors import EndstopError
 from endstop.contract.events import Event, Logprob
+from endstop.contract.request import Request
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import FAILED, Row
-from endstop.worker.decode.sampler import Sampler, logprob_of, odds_of
+from endstop.worker.decode.sampler import logprob_of, odds_of
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.step.decoding import ChoiceToSample, Submitted
-from endstop.worker.step.jobs import Job, RequestTable
-from endstop.worker.step.meter import Meter
-from endstop.worker.step.throttle import Throttle
+from endstop.worker.step.decoding import Decoding, Submitted
+from endstop.worker.step.jobs import ChoiceToSample, Job
 
 _CHUNKS_A_SECOND = 2000
-"""For all streams together. Sending one takes as long as all the other work on its token, under
-the same GIL, so beyond this rate a chunk holds several tokens."""
-_FEW_STREAMS = 16  # These get a chunk for every step, however quick it is.
+"""The limit for all streams together, beyond which a chunk holds several tokens. Sending a chunk
+takes as long as all the other work on a token, under the same GIL."""
+_FEW_STREAMS = 16  # Up to this many streams get a chunk in every step, however quick it is.
 
 
-class SampledDecoding:
-    def __init__(
-        self,
-        requests: RequestTable,
-        sampler: Sampler,
-        meter: Meter,
-        drafter: Drafter | None,
-        throttle: Throttle,
-    ) -> None:
-        self.drafter = drafter
-        self._requests = requests
-        self._sampler = sampler
-        self._meter = meter
-        self._throttle = throttle
-        requests.on_retire.append(self._forget)
+@dataclass(eq=False)
+class SampledDecoding(Decoding):
+    drafter: Drafter | None
+
+    allows_drafts = True
+
+    def needs_all_logits(self, request: Request) -> bool:
+        return request.logprobs is not None or request.field_report
 
     def drafter_for(self, work: list[tuple[Choice, int]]) -> Drafter | None:
         """Drafts depend on timing, so a pass that has to repeat gets none."""
@@ -53,26 +46,24 @@ class SampledDecoding:
         """Drafts to add to a pass that computes this many tokens of each choice."""
         if not (drafter := self.drafter_for(work)):
             return {}
-        decoding = [
+        live, scheduler = self._requests.live, self._requests.scheduler
+        choices = [
             choice
             for choice, _ in work
-            if choice.drawn and choice.pending == 1
-            # Options are scored where the answer starts, which must be a pass's first position.
-            if not (choice.request.beam_search or choice.request.options)
-            and not self._throttle.is_slow(choice)
+            if choice.drawn and choice.pending == 1 and live[choice].allows_drafts
+            if not self._throttle.is_slow(choice)
         ]
         tokens = sum(count for _, count in work)
-        scheduler = self._requests.scheduler
         room = scheduler.max_outputs - sum(n if each.scores_prompt else 1 for each, n in work)
-        drafts = drafter.propose(decoding, tokens, room, scheduler.reserve)
+        drafts = drafter.propose(choices, tokens, room, scheduler.reserve)
         self._meter.draft_tokens += sum(map(len, drafts.values()))
         return drafts
 
-    def begin(self, state: Job, first: Choice) -> list[Choice]:
+    def after_prompt(self, state: Job, first: Choice) -> list[Choice]:
         for index in reversed(state.request.choices[1:]):
             self._requests.scheduler.fork(first, self._requests.start(state, index))
         for choice in state.choices:
-            self._report(state, choice, choice.begin())
+            self._report(state, choice, choice.end_if_spent())
         return [choice for choice in state.choices if not choice.finished]
 
     def submit(self, logits: torch.Tensor, items: list[ChoiceToSample]) -> Submitted:
@@ -93,8 +84,8 @@ class SampledDecoding:
             tensors += sampler.logprob_tables(picked, sampler.pick(samples, reported), most)
         if constrained:
             picked = sampler.pick(logits, [indices[row] for row in constrained])
-            drawn = sampler.pick(samples, constrained)
-            tensors += sampler.odds_tables(picked, [rows[row] for row in constrained], drawn)
+            chosen = sampler.pick(samples, constrained)
+            tensors += sampler.odds_tables(picked, [rows[row] for row in constrained], chosen)
         results = cache(sampler.download(*tensors).wait)
 
         def record() -> None:
@@ -128,11 +119,11 @@ class SampledDecoding:
         item: ChoiceToSample,
         tokens: list[int],
         logprobs: list[Logprob],
-        under_masks: list[ConstrainedLogprob],
+        under_masks: Sequence[Logprob],
         now: float,
     ) -> None:
         choice, meter, events = item.choice, self._meter, list[Event]()
-        gap, before, began = choice.clock(now), len(choice.tokens), perf_counter()
+        gap, before, began = choice.output.clock(now), len(choice.tokens), perf_counter()
         for offset, sampled in enumerate(tokens):
             if offset:  # The token before was the draft's, so the pass has computed it.
                 self._requests.scheduler.cache.accept_draft_token(choice)
@@ -146,19 +137,17 @@ class SampledDecoding:
             if logprob and token is not None and choice.overruled:
                 row = logits[item.first_row + offset, None]
                 [logprob] = self._sampler.logprobs(row, [token], [len(logprob.top)])
-            if under_masks and token is not None:
-                choice.add_constrained_logprob(token, under_masks[offset])
-            events += choice.record(token, logprob)
+            events += choice.record(token, logprob, under_masks[offset] if under_masks else None)
             if choice.overruled or choice.finished:
                 break
-        if drawn := choice.tokens[before:]:
-            meter.generation_tokens += len(drawn)
+        if new_tokens := choice.tokens[before:]:
+            meter.generation_tokens += len(new_tokens)
             if item.draft:
-                meter.accepted_draft_tokens += sum(map(eq, drawn, item.draft))
+                meter.accepted_draft_tokens += sum(map(eq, new_tokens, item.draft))
             if gap is not None:
-                meter.inter_token.add(gap, among=len(drawn))
+                meter.inter_token.add(gap, among=len(new_tokens))
             if self.drafter:
-                self.drafter.learn(choice, drawn)
+                self.drafter.learn(choice, new_tokens)
         self._throttle.charge_tokens(item.state, perf_counter() - began, len(tokens))
         streams = len(self._requests.live)
         credit = (gap or 0) * _CHUNKS_A_SECOND / streams if streams > _FEW_STREAMS else 1
@@ -169,9 +158,9 @@ class SampledDecoding:
         if choice.finished:
             self._requests.retire(choice)
 
-    def _forget(self, _: Job, choice: Choice) -> None:
+    def forget(self, state: Job, sequence: Choice) -> None:
         if self.drafter:
-            self.drafter.proposer.forget(choice)
+            self.drafter.proposer.forget(sequence)
 
 
 def _verified(samples: list[int], draft: list[int]) -> list[int]:

@@ -4,16 +4,18 @@ A job has credit for work on the host. When that runs out, its choices keep thei
 from them in a later step. Their replies are the same.
 """
 
-import math
+from collections.abc import Generator
 from dataclasses import dataclass
 from time import perf_counter
+from typing import TypeVar
 
 import torch
 
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
-from endstop.worker.step.decoding import ChoiceToSample
-from endstop.worker.step.jobs import Job, RequestTable
+from endstop.worker.step.jobs import ChoiceToSample, Job, RequestTable
+
+T = TypeVar("T")
 
 FREE_SECONDS = 0.0005
 """Of each mask and each token. Nearly all take less."""
@@ -43,7 +45,7 @@ class Throttle:
         self._began = perf_counter()
         self._was_used = False
         """Whether this step has run a pass, or given any job time on the host."""
-        requests.on_retire.append(lambda _, choice: self._deferred.pop(choice, None))
+        requests.on_retire.append(lambda choice: self._deferred.pop(choice, None))
 
     def begin_step(self) -> None:
         now, accounts = perf_counter(), self._accounts
@@ -97,8 +99,8 @@ class Throttle:
     def rows(self, choice: Choice, draft: list[int]) -> list[Row]:
         """None at all if the choice must wait. A first token's mask was made with the grammar."""
         state = self._requests.live[choice]
-        if not (state.grammar and choice.drawn) or choice.request.options:
-            return choice.rows(draft, math.inf)
+        if not (state.grammar and choice.drawn):
+            return choice.rows(draft)
         if (deadline := self.deadline(state)) is None:
             return []
         started = perf_counter()
@@ -124,3 +126,13 @@ class Throttle:
                     items.append(ChoiceToSample(state, choice, len(items), [], rows))
                     logits.append(self._deferred.pop(choice))
         return (items, torch.stack(logits)) if items else None
+
+
+def run_until(work: Generator[None, None, T], deadline: float) -> tuple[T] | None:
+    """Return the generator's result in a tuple, or None if the deadline comes first."""
+    try:
+        while perf_counter() < deadline:
+            next(work)
+    except StopIteration as done:
+        return (done.value,)
+    return None

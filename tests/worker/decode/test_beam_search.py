@@ -212,7 +212,7 @@ def test_cancelling_at_any_step_leaks_nothing(tiny_llama, pages):
         core.cancel(state)
         assert core.idle
         assert (scheduler.running, len(scheduler.waiting)) == ([], 0)
-        assert scheduler.pool.free == scheduler.pool.size
+        assert scheduler.cache.pool.free == scheduler.cache.pool.size
 
 
 def test_beams_share_their_pages_and_a_pass_with_other_requests(core):
@@ -220,7 +220,7 @@ def test_beams_share_their_pages_and_a_pass_with_other_requests(core):
         Job(search(PROMPT * 10, 4, 6, stops=Stops(ignore_eos=True))),
         Job(greedy(b"Other", 6)),
     ]
-    results, pool, steps = {state: Result() for state in states}, core.scheduler.pool, 0
+    results, pool, steps = {state: Result() for state in states}, core.scheduler.cache.pool, 0
     for state in states:
         core.add(state)
     while not core.idle:

@@ -35,7 +35,7 @@ def start(vocabulary=BYTES, shape=None, max_tokens=99, **fields):
 
 def play(script, vocabulary=BYTES, shape=None, **fields):
     reply, result = start(vocabulary, shape, len(script), **fields), Result()
-    events = reply.begin()
+    events = reply.end_if_spent()
     for token in script:
         if not reply.finished:
             assert reply.row().allows(token)

@@ -37,7 +37,7 @@ def think(style, wishes, opened=False, budget=None, **fields):
     reply = start(vocabulary, thinking=thinking, **fields)
     markers = {"<": opening, ">": closing, "$": [EOS], "(": b"<", ")": b">"}
     script = iter([token for char in wishes for token in markers.get(char, char.encode())])
-    events = reply.begin()
+    events = reply.end_if_spent()
     while not reply.finished:
         row, wish = reply.row(), next(script, ord("z"))
         token = reply.accept(next(t for t in (wish, *range(258)) if row.allows(t)))

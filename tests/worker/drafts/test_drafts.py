@@ -18,11 +18,10 @@ from endstop.worker.drafts import costs, drafter, statistics
 from endstop.worker.drafts.costs import fill_in
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.drafts.guessing import Guesser, Proposal
-from endstop.worker.schedule.pages import PagePool
 from endstop.worker.step.jobs import Job
 from tests.conftest import SMOL
 from tests.grammar_cache.grammars import record, smol
-from tests.worker.engines import BYTES, core_for, greedy, hub_model, run
+from tests.worker.engines import BYTES, core_for, empty_cache, greedy, hub_model, run
 
 PERSON = record(name={"type": "string", "maxLength": 6}, tags={"items": {"enum": ["a", "bc"]}})
 SHAPES = {
@@ -96,7 +95,8 @@ def requests(draw):
 
 
 def outcomes(core, work, pages, drafts):
-    core.sampling.drafter, core.scheduler.pool = drafts, PagePool(pages)
+    core.sampling.drafter = drafts
+    empty_cache(core, pages)
     results = run(core, *(Job(*each) for each in work))
     assert not any(result.error for result in results)
     return {

@@ -8,9 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from endstop.contract.request import BeamOptions, Sampling
-from endstop.worker.schedule.pages import PagePool
-from endstop.worker.step.overlap import DeviceOverlap
-from tests.worker.engines import core_for, greedy, reference_class, run
+from tests.worker.engines import core_for, empty_cache, greedy, reference_class, run
 
 PASS_TOKENS = 24
 # Beams that are broken UTF-8 can have one text, and then count as one.
@@ -82,7 +80,7 @@ def check_agreement(folder, vocabulary, prompts, new_tokens, options, reference=
     layout = core.model.state.layout
 
     def fresh_pool(pages=128):
-        core.scheduler.pool = PagePool(pages)
+        empty_cache(core, pages)
 
     def together():
         return [result.choices[0] for result in run(core, *requests)]
@@ -97,7 +95,7 @@ def check_agreement(folder, vocabulary, prompts, new_tokens, options, reference=
     fresh_pool()
     mixed = together()
     # From here on, passes are launched ahead, as they are on a GPU.
-    core._overlap = DeviceOverlap(core.scheduler, core._runner, core.sampling)
+    core._asynchronous = True
     cached = together()
     for choice, prompt in zip(cached, prompts, strict=True):
         assert (len(prompt) - 1) // 16 * 16 <= choice.end.cached_tokens < len(prompt)

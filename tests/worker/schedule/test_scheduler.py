@@ -29,7 +29,7 @@ class Paging(RuleBasedStateMachine):
     def start(self, pages, sequences, tokens):
         self.memory = [[None] * PAGE for _ in range(pages)]
         self.scheduler = Scheduler(CacheManager(LAYOUT, pages, self.copy, tokens), sequences)
-        self.pool = self.scheduler.pool
+        self.pool = self.scheduler.cache.pool
         self.budget = tokens
         self.salts = {}
 

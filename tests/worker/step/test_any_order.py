@@ -126,7 +126,7 @@ class Scenario:
             self.step()
             self.check_memory()
         assert self.core.idle, "it must always make progress"
-        assert self.core.scheduler.cache.all_free
+        assert self.core.scheduler.cache.usage == 0
         assert all(sum(spans) <= self.tokens for spans in self.core.model.passes)
         for state, result in self.results.items():
             if result and state in self.alone:

@@ -29,7 +29,7 @@ def replies(results):
 
 def test_a_window_gives_back_the_pages_that_it_has_left():
     core = hash_core(WINDOWED, pages=WINDOWED.pages_needed(600, 32), tokens=32)
-    pool = core.scheduler.pool
+    pool = core.scheduler.cache.pool
     assert pool.size < 1.5 * pages_for(600)
     core.add(Job(greedy(text(0, 500), 100)))
     while core.meter.generation_tokens < 99:

@@ -4,9 +4,11 @@ from random import Random
 
 import pytest
 
-from endstop.contract.request import BeamOptions
+from endstop.contract.request import BeamOptions, Thinking
+from endstop.worker.step.jobs import Job
 from tests.worker.engines import greedy, run
 from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, hash_core, reference_logprobs
+from tests.worker.step.test_throttle import Dawdling
 
 END = 7
 
@@ -46,6 +48,32 @@ def test_scores_are_those_of_each_option_read_alone(layout, overlap, seed):
         assert result.choices
         for choice in result.choices.values():
             assert list(choice.end.options) == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("layout", [FULL, HYBRID], ids=["full", "hybrid"])
+@pytest.mark.parametrize("beams", [None, BeamOptions()], ids=["sampled", "beams"])
+def test_options_are_scored_after_the_reasoning_even_if_a_mask_is_late(layout, overlap, beams):
+    prompt, options = (1, 2, 3), ((1,), (2, 3), (4, 5, 6))
+    thinking = Thinking(opening=(), end="gg", closing=(6, 6), gap=(), budget=4)
+    fields = {"options": options, "thinking": thinking, "beam_search": beams, "choices": (0, 1)}
+    core = hash_core(layout, asynchronous=overlap)
+    _, result = run(core, greedy([2], 40), Job(greedy(prompt, 20, **fields), Dawdling()))
+    assert result.choices
+    for choice in result.choices.values():
+        thought = choice.tokens[: choice.end.reasoning_tokens]
+        wanted = [expected(layout, [*prompt, *thought], option) for option in options]
+        assert thought
+        assert list(choice.end.options) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_request_can_score_both_its_prompt_and_its_options():
+    prompt, options = (1, 2, 3, 4) * 5, ((1,), (2, 3))
+    [result] = run(hash_core(FULL, tokens=8), greedy(prompt, options=options, score_prompt=True))
+    table = reference_logprobs(FULL, list(prompt))[range(len(prompt) - 1), prompt[1:]]
+    assert [each.value for each in result.prompt_scores] == pytest.approx(table.tolist(), abs=1e-4)
+    wanted = [expected(FULL, prompt, option) for option in options]
+    assert list(result.choices[0].end.options) == pytest.approx(wanted, abs=1e-4)
 
 
 def test_the_prompt_is_read_once():
