@@ -1,1 +1,1 @@
-"""What the other packages share. It imports the standard library only."""
+"""The types that the other packages share. This package imports only the standard library."""

@@ -1,4 +1,4 @@
-"""How models write a call's arguments. Grammars and the parser are both made from this."""
+"""How each model family writes a tool call's arguments. Grammars and the parser both use this."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Mark(NamedTuple):
-    """A fixed piece of a call: as we write it, and a regex for all that a model may write."""
+    """A fixed piece of a tool call: its usual text, and a regex for each form a model may write."""
 
     text: str
     pattern: str
@@ -18,12 +18,12 @@ def exactly(text: str) -> Mark:
 
 @dataclass(frozen=True)
 class JsonStyle:
-    """A JSON object."""
+    """The arguments are a JSON object."""
 
 
 @dataclass(frozen=True)
 class TaggedStyle:
-    """A tag for each key. A string is written as it is, and any other value as JSON.
+    """Each argument has a tag. A string is written as it is, and any other value as JSON.
 
     A value ends at the first `after_value` that a "<" follows, so it may hold any other text.
     """
@@ -36,7 +36,7 @@ class TaggedStyle:
 
 @dataclass(frozen=True)
 class BareKeyStyle:
-    """Like JSON, but with no whitespace, no escapes and no quotes around keys.
+    """The arguments are like JSON, but with no whitespace, no escapes and no quotes around keys.
 
     A string ends at the first `quote` that one of `AFTER_STRING` follows.
     """
@@ -71,7 +71,7 @@ ARGUMENT_STYLES: dict[str, ArgumentStyle] = {
 }
 
 ValueTypes = tuple[tuple[str | None, tuple[str, ...]], ...]
-"""What each key may hold, which a tagged value doesn't show. None stands for any unlisted key.
+"""The types that each key allows, which a tagged value doesn't show. None is any unlisted key.
 
-A type is "string", "integer", "number", "array" or "object", or one value's own JSON.
+A type is "string", "integer", "number", "array" or "object", or the JSON text of a constant.
 """

@@ -1,4 +1,4 @@
-"""What the worker knows of each token of an answer, for `field_report`."""
+"""A token's logprob under the grammar's mask, for `field_report`."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ from endstop.contract.events import Logprob
 
 @dataclass(frozen=True)
 class ConstrainedLogprob(Logprob):
-    """`value` and `top` are among the tokens that the mask allowed. Other fields are unmasked."""
+    """`value` and `top` are normalised over the allowed tokens. The fields below are not."""
 
     allowed: float = 1.0
-    """The model's probability of all the tokens that the mask allowed."""
+    """The model's total probability of the tokens that the mask allowed."""
     masked: tuple[tuple[int, float], ...] = ()
-    """The likeliest tokens that it didn't allow, with their probabilities."""
+    """The likeliest tokens that the mask ruled out, with their probabilities."""

@@ -1,4 +1,4 @@
-"""What a reply must look like, whichever way the caller spelled it, and how that is enforced."""
+"""A structured output constraint, whichever API field it came from, and the plan to enforce it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -32,7 +32,7 @@ class Literals:
 @dataclass(frozen=True)
 class GrammarText:
     source: str
-    """GBNF or Lark."""
+    """The grammar, in GBNF or Lark."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class StructuralTag:
     text: str
     """The tag as compact JSON, in xgrammar's current form or its `structures` form."""
     checked: bool = False
-    """The gateway made it for tools, and validates each document, so schemas may be loosened."""
+    """True for the gateway's own tags for tools. Each call is validated, so schemas may be loose."""
 
 
 Shape = JsonSchema | Regex | Literals | GrammarText | StructuralTag
@@ -54,12 +54,12 @@ class Constraint:
 
     shape: Shape
     whitespace: str | None = DEFAULT_WHITESPACE
-    """A regex for each gap between JSON tokens. None is one line, with `", "` and `": "`."""
+    """A regex for each gap between JSON tokens. None gives one line, with `", "` and `": "`."""
     disable_additional_properties: bool = True
     backend: Backend | Literal["auto"] = "auto"
     strict_property_order: bool = False
     tenant: str = ""
-    """Who asked. No grammar is shared between tenants, since a hit would confirm a guess."""
+    """Tenants share no grammars, since a cache hit would reveal another tenant's schema."""
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,14 @@ class Plan:
     """One way to enforce a constraint. Any worker can rebuild the grammar from it."""
 
     key: str
-    """Where the caches keep the compiled grammar."""
+    """The compiled grammar's cache key."""
     constraint: Constraint
     backend: Enforcer
     source: str
-    """What the backend compiles, in its own language."""
+    """The grammar that the backend compiles, in the backend's own syntax."""
     loosened: tuple[str, ...] = ()
-    """The keywords that only the final check enforces. With any, a stream is held until then."""
+    """Keywords that only the final check enforces. If there are any, a stream waits for it."""
     value_types: tuple[tuple[str, ValueTypes], ...] = ()
-    """For each schema whose values are tagged, by its title."""
+    """The argument types of each schema that is written in `TaggedStyle`, by the schema's title."""
     quotes: bool = False
-    """It has an `x-quote`, so a request needs a source."""
+    """True if the schema uses `x-quote`, so a request needs a `source`."""

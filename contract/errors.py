@@ -1,4 +1,4 @@
-"""The one exception tree. Each class knows the HTTP status that it becomes at the edge."""
+"""Endstop's exceptions. Each class has the HTTP status that the gateway returns for it."""
 
 from typing import ClassVar
 
@@ -33,7 +33,7 @@ class TooLarge(BadRequest):
 
 
 class Unsatisfied(BadRequest):
-    """No draw passed the final check against the caller's schema."""
+    """No attempt at a reply passed the final check against the caller's schema."""
 
     status = 422
 

@@ -11,12 +11,12 @@ LOWEST_LOGPROB = -9999.0
 TOP_CONSTRAINED_LOGPROBS = 64
 """The most alternatives that `Finished.constrained_logprobs` lists at one position."""
 UNKNOWN_TOKEN = -1
-"""Stands for a token id. An upstream reports how many tokens it has drawn, but not which."""
+"""A placeholder id, since an upstream reports how many tokens it generated, but not which."""
 
 
 @dataclass(frozen=True)
 class Logprob:
-    """The model's own log probability of a token: before bias, masks and temperature. Finite."""
+    """The model's logprob of a token, before bias, masks and temperature. It is always finite."""
 
     token: int | bytes
     """A token id, or the token's text if it came from an upstream."""
@@ -32,7 +32,7 @@ class Accepted:
 
 @dataclass(frozen=True)
 class PromptScores:
-    """A logprob for each prompt token but the first. It comes before any text."""
+    """A logprob for each prompt token but the first. This event comes before any text."""
 
     logprobs: tuple[Logprob, ...]
 
@@ -46,7 +46,7 @@ class Delta:
     tokens: tuple[int, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     reasoning: bool = False
-    """The text is reasoning, all of which comes before the answer."""
+    """True if the text is reasoning, all of which comes before the answer."""
 
 
 @dataclass(frozen=True)
@@ -56,31 +56,31 @@ class Finished:
     choice: int
     reason: Literal["stop", "length"]
     completion_tokens: int
-    """Every token drawn, an end token included."""
+    """The number of tokens generated, including any end token."""
     cached_tokens: int = 0
-    """The prompt tokens that came from the prefix cache."""
+    """The number of prompt tokens that came from the prefix cache."""
     stop_reason: str | int | None = None
     closed_early: bool = False
-    """The constraint was finished to fit the budget. `reason` is then "length"."""
+    """True if the match was completed early to fit `max_tokens`. `reason` is then "length"."""
     tokens: tuple[int, ...] = ()
     """Final tokens that were in no `Delta` because they show no text, such as an end token."""
     logprobs: tuple[Logprob, ...] = ()
     reasoning_tokens: int = 0
-    """Those of `completion_tokens` that came before the answer."""
+    """How many of `completion_tokens` came before the answer."""
     prompt_tokens: int = 0
-    """Set only by a sidecar, where the upstream counts the prompt."""
+    """Only a sidecar sets this, from the upstream's count."""
     searched_tokens: int = 0
-    """In a beam search's last event, the tokens that it drew beyond those of its choices."""
+    """A beam search's last event counts here the tokens that it generated for discarded beams."""
     last: bool = False
-    """No other choice follows. A beam search may find fewer than were asked for."""
+    """True if no other choice follows. A beam search may find fewer than were asked for."""
     decode_seconds: float = field(default=0.0, compare=False)
     """Seconds from the choice's first token to its last."""
     closed_at: int | None = None
-    """The first byte of the answer that a closing wrote."""
+    """If `closed_early`, the offset of the answer's first byte that the model didn't choose."""
     loop_ends: tuple[int, ...] = ()
-    """The byte after each value that `stop_repetition` ended."""
+    """The byte offset just past each value that `stop_repetition` ended."""
     constrained_logprobs: tuple[Logprob, ...] = ()
-    """For `field_report`: each token of the answer, with probabilities among the allowed ones."""
+    """With `field_report`, each answer token's logprob, normalised over the allowed tokens."""
     options: Sequence[float] = ()
     """The log probability of each of `Request.options`."""
 

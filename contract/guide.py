@@ -1,4 +1,4 @@
-"""What the worker asks of a grammar, token by token."""
+"""The interface between the worker and a compiled grammar."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, Self
@@ -13,12 +13,12 @@ JSON_LAYOUT = b'{}[]:," \t\r\n'
 
 
 class DraftHint(Protocol):
-    """A position in a grammar, used to guess drafts. It never decides a token."""
+    """A position in a grammar, used to propose draft tokens. A hint never decides a token."""
 
     name: int
-    """Equal for two positions if the rest of the grammar is the same from both."""
+    """Two positions have the same name if the rest of the grammar is the same from both."""
     outline: bytes
-    """Equal for similar positions, even in different grammars: the end of any key, for example."""
+    """Similar positions share an outline, even across grammars: the end of any key, for example."""
     in_string: bool
 
     @property
@@ -26,26 +26,29 @@ class DraftHint(Protocol):
         """If the grammar forces the next text, a likely first token of that text."""
 
     def after(self, text: bytes) -> "DraftHint | None":
-        """None if the text can't come next."""
+        """Return the position after the text, or None if the text can't come next."""
 
     def is_layout(self, text: bytes) -> bool:
         """Whether the text, if it came next, is only punctuation, whitespace and fixed text."""
 
 
 class Guide(Protocol):
-    """Steers one reply. It runs on the step thread, so every call is quick.
+    """Tracks one reply through a grammar, as a matcher does in xgrammar or llguidance.
+
+    A guide runs on the step thread, so every call must be quick. Given a token budget, it also
+    *closes* a reply: it overrules the last sampled tokens with ones that complete the match.
 
     Where the vocabulary drops a leading space, the reply is the tokens' bytes less one leading
     space, and it is that text which obeys the constraint.
     """
 
     retracts: bool
-    """Set it to let the model write an item that a set already has, which is then taken back.
+    """If True, the model may write a repeated item of a set, which the guide then takes back.
 
     Otherwise the masks forbid the repeat, and the model writes some other value in its place.
     """
     rewritten: tuple[int, ...] | None
-    """If the last `advance` took an item back, what replaces its token and those withheld."""
+    """If the last `advance` took an item back, these replace its token and the withheld ones."""
 
     @property
     def withheld(self) -> int:
@@ -61,29 +64,28 @@ class Guide(Protocol):
 
     @property
     def closed_at(self) -> int | None:
-        """If it has, the first byte of the text that isn't the model's own."""
+        """If `closed_early`, the offset of the first byte that the model didn't choose."""
 
     @property
     def loop_ends(self) -> tuple[int, ...]:
-        """The byte after each string or list that was ended because it looped."""
+        """The byte offset just past each string or list that was ended because it looped."""
 
     @property
     def hint(self) -> DraftHint | None:
-        """None for a Lark grammar, which only its backend can read."""
+        """The current position, or None for a Lark grammar, which only its backend can read."""
 
     @property
     def exhausted(self) -> bool:
         """Whether the text is a whole match that no token can extend."""
 
     def prepare(self, deadline: float) -> bool:
-        """Work on the mask until it is ready, or until about that time of `time.perf_counter`."""
+        """Work on the mask until about `deadline`, a `perf_counter` time. Return True if ready."""
 
     def mask(self) -> "NDArray[np.int32]":
-        """The tokens that may come next, as bits. Other replies may be given the same array.
+        """Return a bitmask of the tokens that may come next. Other replies may share the array.
 
-        A special token is set only where a structural tag spells it, and an end token never: the
-        worker allows those where the text is complete, and ends a complete reply whose mask is
-        empty.
+        A special token is set only where a structural tag spells it. An end token is never set:
+        the worker allows one where the text is complete, and ends a reply that is `exhausted`.
         """
 
     def advance(self, token: int) -> int | None:
@@ -94,7 +96,7 @@ class Guide(Protocol):
         """
 
     def fork(self) -> Self:
-        """An independent copy of this guide, at the same position."""
+        """Return an independent copy of this guide, at the same position."""
 
 
 class Grammar(Protocol):
@@ -102,16 +104,16 @@ class Grammar(Protocol):
 
     @property
     def shortest_tokens(self) -> int:
-        """The length of a shortest known match, or 0 if none is known."""
+        """The number of tokens in the shortest known match, or 0 if none is known."""
 
     def guide(self, budget: int | None, stop_repetition: bool = False) -> Guide:
-        """Start a reply that must be complete within `budget` tokens; None never closes it."""
+        """Start a reply that must be complete within `budget` tokens. None sets no limit."""
 
     def completeness(self) -> Callable[[str], bool]:
         """Make a function that reads a reply piece by piece, independently of any guide.
 
-        It returns whether all the pieces so far are a whole match. A piece may be empty.
-        `copy.copy` gives an independent copy of it.
+        The function returns whether all the pieces so far are a whole match. A piece may be empty.
+        `copy.copy` gives an independent copy of the function.
         """
 
 
@@ -119,5 +121,5 @@ class GrammarSource(Protocol):
     async def load(self, plan: Plan, source: str = "") -> Grammar:
         """Fetch the plan's grammar by its key, or rebuild it, without blocking the event loop.
 
-        Its quotes are held to `source`. If that leaves no document, this raises `BadRequest`.
+        `x-quote` values must come from `source`. Raise `BadRequest` if no document can then match.
         """

@@ -1,4 +1,4 @@
-"""A normalised request for one prompt: plain data that can cross a process."""
+"""A normalised request for one prompt: plain data that can be sent to another process."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from endstop.contract.constraint import Plan
 
 SOURCE_BREAK = "\uffff"
-"""A noncharacter, which parts the messages in a source. No quote crosses it."""
+"""This Unicode noncharacter separates the messages in `Request.source`. No quote crosses it."""
 _MOST_KEPT_FOR_ANSWER = 1024
 
 
@@ -25,9 +25,9 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int | None = None
     suppress_tokens: frozenset[int] = frozenset()
-    """They are sampled only where a constraint allows no other token."""
+    """These tokens are sampled only where a constraint allows no other."""
     begin_suppress_tokens: frozenset[int] = frozenset()
-    """These are suppressed too, for a reply's first token."""
+    """These tokens are also suppressed, but only as a reply's first token."""
 
     @property
     def greedy(self) -> bool:
@@ -36,7 +36,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class BeamOptions:
-    """The choices come from a beam search, whose width is their number. It never streams."""
+    """Options for beam search. The beam width is the number of choices, and it never streams."""
 
     length_penalty: float = 1.0
 
@@ -57,19 +57,19 @@ class Thinking:
     opening: tuple[int, ...]
     """The tokens with which the model may open the reasoning. Empty if the prompt opened it."""
     end: str
-    """The text that ends it."""
+    """The marker that ends the reasoning."""
     closing: tuple[int, ...]
     """`end` as tokens, which are forced when the reasoning has to be cut short."""
     gap: tuple[int, ...]
-    """What the model expects between the end and the answer."""
+    """The tokens that the model expects between the end and the answer."""
     budget: int | None = None
     header: tuple[int, ...] = ()
-    """If there is one, an answer that has no reasoning starts with it. It isn't shown."""
+    """Hidden tokens that must start an answer with no reasoning, if the model has such a header."""
 
     def allowance(self, max_tokens: int, shortest_answer: int) -> int | None:
-        """The tokens that the reasoning may take, besides its markers.
+        """Return how many tokens the reasoning may take, besides its markers.
 
-        None if it is optional, and its markers alone would leave no room to answer.
+        Return None if reasoning is optional, and its markers alone would leave no room to answer.
         """
         room = max_tokens - len(self.opening + self.closing + self.gap)
         if self.opening and room < shortest_answer:
@@ -80,11 +80,11 @@ class Thinking:
 
 @dataclass(frozen=True)
 class Begun:
-    """The start of the constraint's match, with which the prompt ends. The reply is the rest."""
+    """The start of the constrained text, when the prompt ends with it. The reply is the rest."""
 
     text: str
     tokens: tuple[int, ...]
-    """A spelling of the text that the masks allow. The prompt may spell it in another way."""
+    """A tokenisation of the text that the masks allow. The prompt's own may differ."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class ForwardedChat:
 
 @dataclass(frozen=True)
 class ForwardedText:
-    """A completion's prompt for an upstream: the caller's own, or a chat's that we have made."""
+    """A completion's prompt for an upstream: the caller's own, or a chat that we have rendered."""
 
     text: str | Sequence[int]
     fields: Mapping[str, Any]
@@ -136,11 +136,11 @@ class Request(Generic[Prompt_co]):
     id: str
     prompt: Prompt_co
     max_tokens: int
-    """The prompt plus this fits in the context. With 0, the prompt is read and nothing is drawn."""
+    """The prompt plus this must fit in the context. With 0, only the prompt is computed."""
     choices: tuple[int, ...] = (0,)
-    """The indices of the choices to draw: `range(n)`, or those that are being redrawn."""
+    """The indices of the choices to generate: `range(n)`, or those that are being retried."""
     attempt: int = 0
-    """Counts redraws. Random numbers depend on (seed, choice, attempt, position) alone."""
+    """Counts retries. Random numbers depend on (seed, choice, attempt, position) alone."""
     sampling: Sampling = Sampling()
     beam_search: BeamOptions | None = None
     stops: Stops = Stops()
@@ -148,28 +148,28 @@ class Request(Generic[Prompt_co]):
     plan: Plan | None = None
     begun: Begun | None = None
     close: bool = False
-    """Spend the last tokens of the budget on finishing the constraint."""
+    """If True, the last tokens of `max_tokens` are spent on completing the constraint's match."""
     source: str = ""
-    """The text that the plan's quotes come from."""
+    """The text that `x-quote` values must come from."""
     stop_repetition: bool = False
     field_report: bool = False
-    """Report `Finished.constrained_logprobs`."""
+    """If True, the worker reports `Finished.constrained_logprobs`."""
     options: tuple[TokenPrompt, ...] = ()
-    """Whole answers, whose probabilities are to be reported."""
+    """Whole answers to score. Their logprobs are reported in `Finished.options`."""
     logprobs: int | None = None
     """How many alternatives to report beside each token; None reports no logprobs."""
     score_prompt: bool = False
-    """Report logprobs for the prompt too. Needs `logprobs`."""
+    """If True, the worker reports prompt logprobs too. `logprobs` must then be set."""
     skip_special_tokens: bool = True
     continues_prompt: bool = False
-    """The reply continues the prompt's text, so a leading space is part of it."""
+    """True if the reply continues the prompt's text, and so keeps a leading space."""
     stream: bool = False
     """If false, each choice's reasoning and its answer come in one `Delta` each."""
     cache_salt: str = ""
     adapter: str = ""
-    """The name of a LoRA adapter. Empty is the base model."""
+    """The name of a LoRA adapter. An empty name means the base model."""
     group: str = ""
-    """The same for all prompts of one API call, which are scheduled as one. Empty means `id`."""
+    """The prompts of one API call share a group, which is scheduled as one. The default is `id`."""
     model_identity: str = ""
-    """In a cluster, the model and vocabulary that its tokens are for."""
+    """In a cluster, this names the model and vocabulary that the prompt was tokenised for."""
     traceparent: str = ""

@@ -18,7 +18,7 @@ class Durations:
 @dataclass(frozen=True)
 class WorkerStats:
     running: int = 0
-    """Requests with a sequence in the batch."""
+    """The number of requests that have a sequence in the batch."""
     waiting: int = 0
     sequences: int = 0
     """The size of the batch."""
@@ -26,7 +26,7 @@ class WorkerStats:
     """The share of pages that sequences hold. Pages kept only for their prefix are free."""
 
     prompt_tokens: int = 0
-    """Includes the tokens that came from the prefix cache."""
+    """This count includes the tokens that came from the prefix cache."""
     prefix_hit_tokens: int = 0
     generation_tokens: int = 0
     draft_tokens: int = 0

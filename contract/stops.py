@@ -9,8 +9,8 @@ from typing import Self
 class StopMatcher:
     """Releases text as soon as it can't be part of a stop string.
 
-    It keeps only the longest tail that could still become one, so the cost of a character is
-    bounded by the stops and never by the text. Where the pieces are cut makes no difference.
+    The matcher holds only the longest tail that could still become a stop, so a character's cost
+    doesn't grow with the text. Where the pieces are cut makes no difference.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Tokens out of a model: scheduling, KV pages, the forward pass and masked sampling."""
+"""The inference worker: scheduling, the KV cache, the forward pass and masked sampling."""
 
 import os
 

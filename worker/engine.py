@@ -1,4 +1,4 @@
-"""The step loop's thread, and its interface for asyncio."""
+"""Runs the step loop in a thread, and gives it an asyncio interface."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ _EventQueue = asyncio.Queue[Event | EndstopError]
 
 
 def shorten_switch_interval() -> None:
-    """For a process that is the server's own, since it applies to every thread.
+    """Call this only in a server's own process, since the setting applies to every thread.
 
     A step gives up the GIL at each tensor operation. Beside a busy thread, such as one that loads a
     large grammar, it would wait Python's default of 5 ms each time to get it back.
@@ -79,7 +79,7 @@ class Engine:
         self.max_model_len = self._loaded.max_model_len
         self.summary = self._loaded.summary
         self.capacity = self.core.scheduler.max_sequences + options.max_queue
-        """How many requests it holds at once. The prompts of one group count as one."""
+        """The most requests that may be running or queued. The prompts of a group count as one."""
         threading.Thread(target=self._watch, name="endstop-watchdog", daemon=True).start()
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -91,14 +91,15 @@ class Engine:
         state = Job(request, grammar)
         queue = _EventQueue()
         unfinished, group = len(request.choices), request.group or request.id
-        # Register before the check below, so that a loop that stops later still fails this job.
+        # Register before the check below, so that a loop that stops later still fails the request.
         self._listeners[state] = (asyncio.get_running_loop(), queue)
         self._groups[group] += 1
         try:
             if self._stopped.is_set():
                 raise Unavailable(self._why_stopped)
             if len(self._groups) > self.capacity:
-                raise Overloaded(f"The queue of {self._options.max_queue} requests is full.")
+                limit = self._options.max_queue
+                raise Overloaded(f"The queue of {limit} requests is full. Try again shortly.")
             self._commands.put(lambda: self.core.add(state))
             yield Accepted()
             while unfinished:
@@ -158,16 +159,17 @@ class Engine:
                 return result[0]
 
     def _check(self, request: Request) -> None:
-        # The kernels index memory with these, so they are checked here whoever the caller is.
+        # The kernels index memory with token ids and positions, so no caller is trusted with them.
         prompt, size = request.prompt, self._loaded.model_vocabulary
         if request.adapter not in self.core.adapters:
-            raise NotFound("This worker has no such adapter.", "model", "model_not_found")
+            message = f"This worker has no LoRA adapter named {request.adapter!r}."
+            raise NotFound(message, "model", "model_not_found")
         if not prompt:
-            raise BadRequest("The prompt is empty.", "prompt")
+            raise BadRequest("The prompt is empty. Send at least one token.", "prompt")
         if len(prompt) + request.max_tokens > self.max_model_len:
             raise BadRequest(
-                f"{len(prompt)} prompt tokens and {request.max_tokens} more don't fit the "
-                f"context of {self.max_model_len}.",
+                f"The prompt's {len(prompt)} tokens and max_tokens of {request.max_tokens} exceed "
+                f"the context of {self.max_model_len} tokens. Reduce one of them.",
                 "max_tokens",
                 "context_length_exceeded",
             )
@@ -190,14 +192,16 @@ class Engine:
                 self._step_began = None
             self._stop("The worker is shutting down.")
         except BaseException:
-            log.exception("The step loop died")
+            log.exception("The step loop has crashed, so this worker can serve no more requests")
             self._stop("The worker has stopped after an internal error.")
 
     def _watch(self) -> None:
         limit = self._options.step_timeout
         while not self._stopped.wait(min(limit / 4, 1)):
             if (began := self._step_began) and time.monotonic() - began > limit:
-                log.error("A step has run for over %g s (--step-timeout)", limit)
+                log.error(
+                    "The worker is stopping: a step has run for over %g s (--step-timeout)", limit
+                )
                 self._stop("The worker has stopped: a step is stuck.")
 
     def _stop(self, why: str) -> None:
@@ -206,7 +210,7 @@ class Engine:
         self._deliver([(state, Unavailable(self._why_stopped)) for state in list(self._listeners)])
 
     def _run_commands(self, core: EngineCore) -> bool:
-        """Run the pending commands, waiting for more while idle. False means stop."""
+        """Run the pending commands, and wait for more while idle. Return False to stop."""
         while core.idle or not self._commands.empty():
             command = self._commands.get()
             if command is None:
@@ -215,7 +219,7 @@ class Engine:
         return True
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
-        # One wake-up a step for each event loop, however many streams it serves.
+        # Each event loop is woken once a step, however many streams it serves.
         by_loop = defaultdict(list)
         for state, event in outcomes:
             if listener := self._listeners.get(state):

@@ -1,4 +1,4 @@
-"""Beam search over choices, each with its own guide and stops. It ranks as transformers does."""
+"""Beam search, ranked as in transformers. Each beam is a choice with its own guide and stops."""
 
 import hashlib
 import heapq
@@ -16,25 +16,25 @@ from endstop.worker.decode.sampler import Ranking
 Children = dict[Choice, list[Choice]]
 
 _CANDIDATES = 4
-"""Each beam offers this times the width, as some candidates finish or repeat another's text."""
+"""A beam offers this many times the width in candidates, as some finish or are duplicates."""
 _CONSTRAINED_CANDIDATES = 16
-"""Under a constraint, most of them may be the starts of the same few words."""
+"""A constraint needs more candidates, since most may be prefixes of the same few words."""
 _RESERVE = 8
 _REVIVALS = 32
-"""These times the width bound how many beams are set aside, and how often one is taken up again."""
+"""Multiplied by the width, these limit how many beams are set aside and how many are revived."""
 
 
 @dataclass(eq=False)
 class _Beam:
     choice: Choice
     score: float = 0.0
-    """The sum of its tokens' log probabilities."""
+    """The cumulative logprob of the beam's tokens."""
     events: tuple[Event, ...] = ()
     text: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     ranking: Ranking | None = None
-    """The candidates for its next token, kept until every beam has been ranked."""
+    """The candidates for the next token, kept until every beam has been ranked."""
     tried: int = 0
-    """How many of those candidates have had their turn."""
+    """How many of the ranking's candidates have been tried."""
 
 
 class BeamSearch:
@@ -47,16 +47,16 @@ class BeamSearch:
         shape = first.request.plan.constraint.shape if first.request.plan else None
         labels = len(set(shape.options)) if isinstance(shape, Literals) else self._width
         self._wanted = min(self._width, labels)
-        """How many different answers it looks for."""
+        """How many different answers the search looks for."""
         self._generated = 0
         self._live: dict[Choice, _Beam] = {}
         self._finished: dict[str, _Beam] = {}
         self._best_spellings: dict[bytes, float] = {}
         self._reserve: list[tuple[float, _Beam]] = []
-        """Under a constraint, beams that left candidates untried, with the best one's score."""
+        """Constrained beams with untried candidates, each with the score of its best such one."""
         self._revivals = _REVIVALS * self._width
         self._repeat: tuple[_Beam, _Beam] | None = None
-        """The best successor of this step that was only another spelling, after its parent."""
+        """This step's best successor that only retokenises a known text, as (parent, successor)."""
         self.candidates = self._width * (
             _CONSTRAINED_CANDIDATES if first.request.plan else _CANDIDATES
         )
@@ -64,7 +64,7 @@ class BeamSearch:
 
     @property
     def choices(self) -> list[Choice]:
-        """The live beams, best first. With none, the search is over."""
+        """The live beams, best first. The search is over when there are none."""
         return list(self._live)
 
     def offer(self, choice: Choice, ranking: Ranking) -> None:
@@ -74,10 +74,10 @@ class BeamSearch:
         return self._live[choice].ranking is not None
 
     def advance(self, now: float) -> Generator[None, None, Children]:
-        """Take a step, once every beam is ranked. Say which new beams follow from each old one.
+        """Take a step, once every beam is ranked. Return the new beams that follow each old one.
 
-        It yields where it can be paused. Any other beam in `choices` has been revived, and has to
-        be computed again.
+        The generator yields where it can be paused. A beam in `choices` that is no one's child has
+        been revived, and has to be computed again.
         """
         children: Children = {choice: [] for choice in self._live}
         parents, self._live = list(self._live.values()), {}
@@ -91,7 +91,7 @@ class BeamSearch:
             rank, (parent, beam) = next(ranks), successor
             if not beam.choice.finished:
                 children[parent.choice].append(beam.choice)
-            # Transformers drops an ending outside the top `width`. A constraint may have too few.
+            # Transformers drops a finished beam outside the top `width`. A constraint needs it.
             elif rank >= self._width and self._request.plan is None:
                 continue
             self._keep(beam)
@@ -109,9 +109,9 @@ class BeamSearch:
         return children
 
     def results(self) -> list[Event]:
-        """The finished beams as choices, best first."""
+        """Return the events of the finished beams, as choices from best to worst."""
         if not self._finished:
-            raise EndstopError("No beam could go on: the model gave no allowed token a score.")
+            raise EndstopError("Beam search found no reply: no allowed token had a finite score.")
         events: list[Event] = [
             replace(event, choice=index)
             for index, beam in zip(self._request.choices, self._finished.values(), strict=False)
@@ -127,7 +127,7 @@ class BeamSearch:
         ]
 
     def _successors(self, parents: list[_Beam], now: float) -> Iterator[tuple[_Beam, _Beam] | None]:
-        """Best first, with a None for each try. A candidate is forked only when it is reached."""
+        """Yield (parent, successor), best first, and None at each pause. Forks are made lazily."""
         order = count()
         queue: list[tuple[float, int, _Beam, int | _Beam]] = []
 
@@ -163,7 +163,7 @@ class BeamSearch:
 
     def _set_aside(self, parents: list[_Beam]) -> None:
         for parent in parents if self._request.plan else ():
-            # Choices differ in their answers, so going back for another thought would find none.
+            # Choices must differ in their answers, which other reasoning is unlikely to change.
             if parent.choice.is_reasoning:
                 continue
             untried = parent.ranking.best[parent.tried :] if parent.ranking else []
@@ -173,7 +173,7 @@ class BeamSearch:
                 self._reserve.append((parent.score + untried[0][1], kept))
 
     def _revive(self) -> None:
-        """Spellings of a few texts can fill every beam. Then others are sought where they left."""
+        """If the beams ended in too few different answers, resume the best that were set aside."""
         if len(self._finished) < self._wanted:
             self._reserve.sort(key=lambda entry: entry[0])
             for _ in range(min(self._width, self._revivals, len(self._reserve))):
@@ -212,7 +212,7 @@ class BeamSearch:
         self._finished = dict(ranked[: self._width])
 
     def _is_decided(self) -> bool:
-        """Whether the best live beam, if it ended now, would lose to a full set of others."""
+        """Whether the best live beam, if it ended now, would lose to enough finished beams."""
         if len(self._finished) < self._wanted:
             return False
         worst = min(map(self._normalised_score, self._finished.values()))

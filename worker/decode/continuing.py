@@ -1,4 +1,4 @@
-"""A grammar for a reply that continues a match which its prompt began."""
+"""The grammar for a reply whose prompt already holds the start of the constrained text."""
 
 from collections.abc import Callable, Generator
 from copy import copy
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from endstop.contract.guide import Grammar, Guide
 from endstop.contract.request import Begun, Request
 
-_PIECE = 16
+_PIECE = 16  # characters read between pauses
 
 
 @dataclass(frozen=True)
 class ContinuedGrammar:
-    """The contract's `Grammar`, for one request. Its guides have that request's options."""
+    """A `Grammar` for one request. Its guides start after the prompt's part of the match."""
 
     _guide: Guide
     _completeness: Callable[[str], bool]
@@ -26,9 +26,9 @@ class ContinuedGrammar:
 
 
 def continued(grammar: Grammar, request: Request, begun: Begun) -> Generator[None, None, Grammar]:
-    """Follows the text that was begun. It yields where it can be paused."""
+    """Advance a guide through `begun`. The generator yields where it can be paused."""
     budget = request.max_tokens + len(begun.tokens) if request.close else None
-    # A closing or a loop's end can't overrule the caller's text. If one would, it is left out.
+    # If stop_repetition or closing would overrule the caller's own text, it is turned off.
     for options in ((budget, request.stop_repetition), (budget, False), (None, False)):
         guide = grammar.guide(*options)
         for token in begun.tokens:

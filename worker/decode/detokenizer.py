@@ -1,4 +1,4 @@
-"""From tokens to the text that a caller may see: detokenising, then stops."""
+"""Incremental detokenisation, with stop strings."""
 
 import codecs
 from collections import deque
@@ -13,7 +13,7 @@ from endstop.contract.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    """Decodes the same bytes that the masks were made from, in constant time a token."""
+    """Decodes the same bytes that the masks were made from, in constant time per token."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Detokenizer:
         self._decoded = 0  # characters
         self._sent = 0
         self._ready: list[str] = []
-        # (characters, token, logprob): a token is sent once that many characters have been.
+        # (characters, token, logprob): a token is sent once that many characters have been sent.
         self._unsent: deque[tuple[int, int, Logprob | None]] = deque()
 
     @property
@@ -102,7 +102,7 @@ class Detokenizer:
         return Delta(choice, text, *self._pop_tokens(self._sent), self._reasoning)
 
     def leftovers(self) -> tuple[tuple[int, ...], tuple[Logprob, ...]]:
-        """After the last `take`: the tokens whose text was hidden or cut by a stop."""
+        """After the last `take`, return the tokens whose text was hidden or cut by a stop."""
         return self._pop_tokens(self._decoded + 1)
 
     def _decode(self, data: bytes, final: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""Biases, penalties and bans: the changes to a few of a row's logits.
+"""Logit bias, penalties and banned tokens, applied as sparse updates to the logits.
 
 The device keeps each reply's tokens, and is sent only the new ones. So a step costs the host
 the same however long the prompt is.
@@ -22,7 +22,7 @@ from endstop.worker.model.transfer import Mirror, upload, upload_values
 
 
 class _Entries(NamedTuple):
-    """Some logits, each with an amount. One may be named several times. `rows` broadcasts."""
+    """Logits to change, as (row, token, amount). A logit may repeat, and `rows` broadcasts."""
 
     rows: torch.Tensor
     tokens: torch.Tensor
@@ -30,14 +30,14 @@ class _Entries(NamedTuple):
 
 
 _Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
-"""It is given the flat logits, places in them, and an amount for each place."""
+"""A rule takes the flattened logits, indices into them, and an amount for each index."""
 _Sparse = list[tuple[_Rule, Callable[[], _Entries]]]
 _FEW_BIASES = 256
 
 
 class Adjustments(NamedTuple):
     dense: list[tuple[int, torch.Tensor]]
-    """Rows, each with an amount for every token."""
+    """(row, a bias for every token), for rows with more than `_FEW_BIASES` biases."""
     sparse: _Sparse
 
 
@@ -65,7 +65,7 @@ class Penalties:
         self._tables: dict[int, torch.Tensor] = {}
 
     def prepare(self, rows: Sequence[Row]) -> Adjustments:
-        """The host's share of the work, in the order in which the changes apply."""
+        """Do the host's part of the work. The changes are listed in the order that they apply."""
         biases, bans, penalised, dense = [], [], [], []
         suppressing: defaultdict[frozenset[int], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
@@ -89,13 +89,13 @@ class Penalties:
         return Adjustments(dense, sparse)
 
     def _in_rows(self, tokens: frozenset[int], rows: list[int]) -> Callable[[], _Entries]:
-        """The same tokens in each row. Only the rows are sent, however many tokens there are."""
+        """Select the same tokens in each row. The tokens stay cached on the device."""
         ids = _on_device(tokens, self._width, self._device)
         found = _Entries(upload_values(rows, self._device)[:, None], ids, ids)
         return lambda: found
 
     def _table(self, options: Sampling) -> torch.Tensor:
-        """A bias for every token. It is made once, and kept for as long as its request is."""
+        """Return a bias for every token. The table is cached for as long as its request lives."""
         if (key := id(options)) not in self._tables:
             table = np.zeros(self._width, np.float32)
             for token, bias in options.logit_bias:
@@ -160,7 +160,7 @@ def _expand(
 
 @contextmanager
 def adjusted(logits: torch.Tensor, adjustments: Adjustments) -> Iterator[None]:
-    """Change the logits in place, and put them back afterwards. That spares a copy of them."""
+    """Change the logits in place, and restore them afterwards, to avoid copying them all."""
     stride, undo = logits.stride(0), []
     flat = logits.as_strided(((len(logits) - 1) * stride + logits.shape[1],), (1,))
     whole = [(row, logits[row].clone()) for row, _ in adjustments.dense]

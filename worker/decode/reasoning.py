@@ -1,4 +1,4 @@
-"""A reply's reasoning: whether it begins, and how it is brought to an end."""
+"""Detects whether a reply opens with reasoning, and ends the reasoning within its budget."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,7 +7,7 @@ from endstop.contract.request import Thinking
 from endstop.contract.vocabulary import Vocabulary
 
 _TAIL_BYTES = 64
-"""More than any end mark has."""
+"""This is longer than any model's end marker."""
 
 
 @dataclass
@@ -17,16 +17,16 @@ class ReasoningState:
     thinking: Thinking
     vocabulary: Vocabulary
     allowance: int
-    """The tokens that it may still take, besides its markers."""
+    """How many more tokens the reasoning may take, besides its markers."""
     ending: bool = False
     forced: tuple[int, ...] = ()
-    """Marker tokens that replace the next tokens drawn."""
+    """Marker tokens that replace the next sampled tokens."""
     hides_token: bool = False
     """True if the token that `steer` last returned is hidden from the caller."""
     _tail: bytes = b""
-    """The thought's last bytes."""
+    """The last bytes of the reasoning."""
     _completes_mark: bool = False
-    """True if `forced` finishes an end mark that the model began."""
+    """True if `forced` finishes an end marker that the model began."""
 
     @property
     def over(self) -> bool:
@@ -40,14 +40,14 @@ class ReasoningState:
             must_end = ends_reply or self.allowance <= 0
             if must_end or thinking.end.encode() in text:
                 rest, self._completes_mark = self._rest_of_closing()
-                # The model's own last token of a mark may run on into the answer, as ">{" does.
+                # The model's last token of a marker may run on into the answer, as ">{" does.
                 if must_end or self._completes_mark:
                     self.ending, self.forced = True, rest + thinking.gap
             if not self.forced:
                 self.allowance, self._tail = self.allowance - 1, text[-_TAIL_BYTES:]
                 self.hides_token = False
                 return token
-        # The detokenizer holds the start of the mark, and drops it once it sees the rest.
+        # The detokenizer holds the start of the marker, and drops it once it sees the rest.
         self.hides_token = not self._completes_mark or len(self.forced) <= len(thinking.gap)
         token, self.forced = self.forced[0], self.forced[1:]
         return token
@@ -58,14 +58,14 @@ class ReasoningState:
             self.ending, self.forced = True, self.thinking.gap
 
     def _rest_of_closing(self) -> tuple[tuple[int, ...], bool]:
-        """The closing less what the thought already ends with, and whether that began the mark."""
+        """Return the closing tokens not yet written, and whether the marker itself has begun."""
         closing = self.thinking.closing
         for count in range(len(closing) - 1, 0, -1):
             written = _text(closing[:count], self.vocabulary)
             if mark := written.lstrip():
                 if self._tail.endswith(mark):
                     return closing[count:], True
-            # A line break that is the whole thought belongs to the opening.
+            # If the reasoning is only a line break, that break belongs to the opening.
             elif self._tail.endswith(written) and self._tail != written:
                 return closing[count:], False
         return closing, False
@@ -83,16 +83,16 @@ class Undecided:
     generated: int = 0
 
     def next_tokens(self) -> set[int]:
-        """Those that go on with a marker, in the tokenizer's own spelling of it."""
+        """Return the tokens that continue the opening or the header, as usually tokenised."""
         return {rest[0] for rest in (*self._rests(False), *self._rests(True))}
 
     def after(self, token: int, may_answer: bool) -> Self | ReasoningState | None:
-        """None if it is an answer. Reasoning has the next token as the first of its markers."""
+        """Return the next state, or None for an answer. New reasoning has yet to steer `token`."""
         thinking, text = self.thinking, self.vocabulary.tokens[token]
         moved = replace(self, seen=self.seen + text, generated=self.generated + 1)
         opening, seen = _text(thinking.opening, self.vocabulary).lstrip(), moved.seen.lstrip()
         if seen.startswith(opening):
-            # A marker isn't shown, so a token such as ">The" would lose the thought's first word.
+            # A marker isn't shown, so a token such as ">The" would lose the reasoning's first word.
             respelled = self._rests(False) if seen[len(opening) :].strip() else []
             return self._reasoning(respelled[-1] if respelled else (token,))
         if may_answer and not thinking.header:
@@ -110,7 +110,7 @@ class Undecided:
         return ReasoningState(self.thinking, self.vocabulary, allowance, ending, forced)
 
     def _allowance(self, rest: tuple[int, ...]) -> int | None:
-        """The thought pays for line breaks before the opening, and for a longer spelling of it."""
+        """Line breaks before the opening, or extra tokens in it, count against the allowance."""
         extra = max(self.generated + len(rest) - len(self.thinking.opening), 0)
         return self.thinking.allowance(self.max_tokens - extra, self.shortest_answer)
 

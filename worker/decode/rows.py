@@ -1,4 +1,4 @@
-"""What decides one token, besides its logits."""
+"""The sampler's inputs for one row of logits: parameters, mask, history and random number."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from endstop.contract.request import Sampling
 
 FAILED = -1
-"""In place of a token, where none is allowed or a logit is NaN."""
+"""The sampler returns this in place of a token if none is allowed or a logit is NaN."""
 GREEDY_BELOW = 1e-5
 HUGE = 1e9
-"""Factors are kept within this, so that none can overflow a score."""
+"""Temperatures and penalty factors are clamped to this, so that no score overflows."""
 
 
 def uniform(seed: int, choice: int, attempt: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else, so batching can't change it."""
+    """Return a random number in [0, 1) from the arguments alone, so batching can't change it."""
     digest = hashlib.blake2b(f"{seed} {choice} {attempt} {position}".encode(), digest_size=8)
     return (int.from_bytes(digest.digest()) >> 11) / 2**53
 
@@ -29,10 +29,10 @@ class Row:
     mask: NDArray[np.int32] | None = None
     banned: Collection[int] = ()
     history: Sequence[int] = ()
-    """The prompt and the reply. It may only grow, since the device keeps a copy."""
+    """The tokens of the prompt and reply. The list may only grow, since the device keeps a copy."""
     prompt_length: int = 0
     draft: Sequence[int] = ()
-    """The tokens between `history` and this one."""
+    """The draft tokens between `history` and this row's position."""
 
     def allows(self, token: int) -> bool:
         if self.mask is None:

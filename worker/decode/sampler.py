@@ -1,6 +1,6 @@
 """One sampler for the batch: bias and penalties, the mask, then temperature and truncation.
 
-This is the plain torch form. It draws on a CPU, and is the reference for the kernels.
+This plain torch version runs on a CPU, and is the reference for the sampling kernels.
 """
 
 import math
@@ -54,7 +54,7 @@ class Ranking:
 
 class Sampler:
     def __init__(self, width: int, unused: Sequence[int], device: torch.device) -> None:
-        """Only ids below `width` are drawn, and of those none that is `unused`."""
+        """Only token ids that are below `width` and not in `unused` are sampled."""
         self._width = width
         self._padded = -(-width // BLOCK) * BLOCK
         self._device = device
@@ -68,7 +68,7 @@ class Sampler:
         self._byte_to_offsets = torch.where(bits == 1, 0.0, -math.inf).to(device)
 
     def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
-        """Draw a token for each row, or `FAILED`. They stay on the device, and nothing waits."""
+        """Sample a token for each row, or `FAILED`. The tokens stay on the device: no sync."""
         scores = self._scores(logits, rows)
         blocks = scores.view(len(rows), -1, BLOCK)
         best, block = blocks.amax(2).max(1)
@@ -88,7 +88,7 @@ class Sampler:
     def rank(
         self, logits: torch.Tensor, rows: Sequence[Row], counts: Sequence[int]
     ) -> list[Ranking]:
-        """Nothing is drawn, so temperature and truncation play no part."""
+        """Rank each row's best `count` tokens. Temperature and truncation play no part."""
         table = logits.log_softmax(1)
         scores = self._scores(table, rows)
         top = scores.topk(min(max(counts), self._width))
@@ -110,7 +110,7 @@ class Sampler:
     def logprobs_of(
         self, logits: torch.Tensor, tokens: Sequence[Sequence[int]]
     ) -> list[list[float]]:
-        """Those of several tokens in each row."""
+        """Return the logprobs of several tokens in each row."""
         rows = self._tensor([row for row, some in enumerate(tokens) for _ in some])
         found = logits.log_softmax(1)[rows, self._tensor([t for some in tokens for t in some])]
         [values] = self.download(
@@ -122,7 +122,7 @@ class Sampler:
     def odds_tables(
         self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        """`masked_tables` under the rows' masks, and then under none."""
+        """Return `masked_tables` with the rows' masks, followed by the same with no masks."""
         unmasked = [Row(row.sampling) for row in rows]
         return *self.masked_tables(logits, rows, tokens), *self.masked_tables(
             logits, unmasked, tokens
@@ -131,7 +131,7 @@ class Sampler:
     def masked_tables(
         self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """`logprob_tables` among the allowed tokens, with no bias or penalty."""
+        """Return `logprob_tables` normalised over the allowed tokens, with no bias or penalty."""
         scores = logits.new_full((len(rows), self._padded), -math.inf)
         scores[:, : self._width] = logits[:, : self._width]
         self._mask(scores, rows)
@@ -140,7 +140,7 @@ class Sampler:
     def logprob_tables(
         self, logits: torch.Tensor, tokens: torch.Tensor, alternatives: int
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """On the device: each token's logprob, and its row's best tokens and their logprobs."""
+        """Return the tokens' logprobs, and each row's top ids and top logprobs, on the device."""
         table = logits.log_softmax(1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
         top = table[:, : self._width].topk(min(alternatives, self._width))
         return table.gather(1, tokens.clamp(min=0)[:, None])[:, 0], top.indices, top.values
@@ -170,7 +170,7 @@ class Sampler:
         scores += self._byte_to_offsets.index_select(0, indices).view_as(scores)
 
     def _sample_with_temperature(self, gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
-        """`gaps` are the scores less each row's best, which therefore has weight 1."""
+        """`gaps` are the scores minus each row's maximum, so the likeliest token has weight 1."""
         options = [row.sampling for row in rows]
         weights = gaps.div_(self._column([min(s.temperature, HUGE) for s in options])).exp_()
         if any(s.min_p for s in options):
@@ -195,7 +195,7 @@ class Sampler:
         return self._tensor(values, np.float32)[:, None]
 
     def _nucleus_floor(self, weights: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
-        """The weight of the least likely token among the fewest that add up to `top_p`."""
+        """Return the weight of the least likely token in each row's `top_p` nucleus."""
         wanted = weights.view(len(weights), -1, BLOCK).sum(2).sum(1, keepdim=True) * top_p
         few = min(_CANDIDATES, self._padded)
         top = weights.topk(few).values
@@ -208,12 +208,12 @@ class Sampler:
 def logprob_of(
     token: int, alternatives: int, value: float, ids: list[int], values: list[float]
 ) -> Logprob:
-    """From a row of `Sampler.logprob_tables`."""
+    """Build a `Logprob` from one row of `Sampler.logprob_tables`."""
     return Logprob(token, value, tuple(zip(ids[:alternatives], values, strict=False)))
 
 
 def odds_of(token: int, row: Row, *tables: Any) -> ConstrainedLogprob:
-    """From a row of `Sampler.odds_tables`."""
+    """Build a `ConstrainedLogprob` from one row of `Sampler.odds_tables`."""
     value, ids, values, own_value, own_ids, own_values = tables
     top = tuple(zip(ids[: bisect_left(values, -LOWEST_LOGPROB, key=neg)], values, strict=False))
     likely = zip(
@@ -226,7 +226,7 @@ def odds_of(token: int, row: Row, *tables: Any) -> ConstrainedLogprob:
 def _invert(weights: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Find the entry at `share` of each row's total, and how far into that entry it lies."""
     ends = weights.double().cumsum(1)
-    # Just short of the total, so that rounding never picks a last entry of weight 0.
+    # Stop just short of the total, so that rounding never picks a last entry of weight 0.
     point = share.clamp(0, 1 - 1e-12) * ends[:, -1:]
     index = (ends <= point).sum(1, keepdim=True).clamp_(max=ends.shape[1] - 1)
     weight = weights.gather(1, index)

@@ -1,4 +1,4 @@
-"""The tokens that a model's generation config rules out, and how they yield to a constraint."""
+"""Applies `suppress_tokens` and `begin_suppress_tokens` from a model's generation config."""
 
 from functools import lru_cache
 
@@ -11,9 +11,9 @@ _NONE = frozenset[int]()
 
 
 def suppressed(row: Row, width: int) -> frozenset[int]:
-    """The tokens to ban in a row, besides those that its mask rules out.
+    """Return the tokens to ban in a row, besides those that its mask rules out.
 
-    None are banned if the mask allows no other token, so a constrained reply can always go on.
+    No token is banned if the mask allows no other token, so a constrained reply can always go on.
     """
     options = row.sampling
     tokens = options.suppress_tokens

@@ -1,1 +1,1 @@
-"""Speculative decoding with no draft model: guesses at the next tokens, for a pass to verify."""
+"""Speculative decoding with no draft model: proposes tokens for a forward pass to verify."""

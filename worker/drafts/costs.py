@@ -1,4 +1,4 @@
-"""What a pass costs on this device, by the tokens in it. That decides how long drafts may be."""
+"""Times forward passes of each size on this device. The times decide how long drafts may be."""
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -9,16 +9,16 @@ from endstop.worker.model.batch import Batch, Model
 
 _TRIALS = 3
 _FEWEST_TIMED = 16
-_SLOW_SECONDS = 0.25  # The first trial may compile a kernel. One more this long is enough.
+_SLOW_SECONDS = 0.25  # The first trial may compile a kernel. Later trials stop at this total.
 
 
 def measure_passes(
     model: Model, wait: Callable[[], None], max_tokens: int, largest: int
 ) -> list[float]:
-    """Seconds for each number of tokens, from 0 to `max_tokens`. Call it before any page is used.
+    """Return a pass's seconds for 0 to `max_tokens` tokens. Call it before any KV page is used.
 
-    Passes are timed at growing sizes until they are bound by arithmetic, and no longer by reading
-    the weights, or reach `largest`. From there on, each token costs the same.
+    Passes are timed at growing sizes until they are compute-bound, and no longer memory-bound, or
+    until they reach `largest`. From there on, each token costs the same.
     """
     sizes, seconds = [1], [_time(model, wait, 1)]
     while (size := 2 * sizes[-1]) <= min(max_tokens, largest):

@@ -1,4 +1,4 @@
-"""Which guesses are worth a place in the next pass."""
+"""Decides which proposed tokens are worth verifying in the next forward pass."""
 
 import heapq
 import logging
@@ -12,8 +12,8 @@ from endstop.worker.drafts.guessing import Guesser, Proposal
 log = logging.getLogger(__name__)
 
 LONGEST_DRAFT = 24
-_MIN_PROBABILITY = 0.08  # A floor, since noisy timings can make an extra token look free.
-_HOST_SECONDS = 60e-6  # for one token's mask, sample and record
+_MIN_PROBABILITY = 0.08  # Without a floor, noisy timings can make an extra token look free.
+_HOST_SECONDS = 60e-6  # The host's time to mask, sample and record one token.
 _WASTED_SHARE = 0.015
 """Drafting pauses once it has cost this share of the passes' time more than it has saved."""
 _MOST_CREDIT = 4  # in passes, so that one workload's savings can't be spent on another
@@ -24,15 +24,15 @@ class _Run:
     choice: Choice
     source: Iterator[Proposal]
     proposals: list[Proposal] = field(default_factory=list)
-    """One more than the draft: the last isn't verified, but its outcome is still counted."""
+    """The last proposal isn't in the draft, but the proposer still learns from its outcome."""
     draft: list[int] = field(default_factory=list)
     probability: float = 1.0
-    """The probability that every guess so far is right."""
+    """The probability that every proposal so far is right."""
 
 
 class Drafter:
     def __init__(self, proposer: Guesser, costs: Sequence[float]) -> None:
-        """`costs` are the seconds of a pass, by its tokens, up to the most that it may have."""
+        """`costs[n]` is the seconds of a pass over n tokens, up to the largest pass allowed."""
         self.proposer = proposer
         self._costs = costs
         self._runs: dict[Choice, _Run] = {}
@@ -48,7 +48,7 @@ class Drafter:
         room: int,
         reserve: Callable[[Choice, int], bool],
     ) -> dict[Choice, list[int]]:
-        """Add up to `room` guesses to a pass of `tokens`, for as long as that saves time.
+        """Add at most `room` draft tokens to a pass of `tokens`, for as long as each saves time.
 
         `reserve` finds pages for a draft of some length.
         """
@@ -79,7 +79,7 @@ class Drafter:
         return {choice: run.draft for choice, run in self._runs.items() if run.draft}
 
     def learn(self, choice: Choice, new_tokens: Sequence[int]) -> None:
-        """Count the tokens that a choice got from the pass. All but the last were its draft's."""
+        """Learn from a choice's new tokens. All but the last are accepted draft tokens."""
         if run := self._runs.pop(choice, None):
             started = perf_counter()
             for proposal, token in zip(run.proposals, new_tokens, strict=False):
@@ -87,12 +87,12 @@ class Drafter:
             self._credit += (len(new_tokens) - 1) * self._token_seconds - self._spent_since(started)
 
     def earn(self, tokens: int) -> None:
-        """A pass of this many tokens is run, and a share of its time may be risked on drafts."""
+        """Credit the drafter with the share of a pass's time that it may risk on drafts."""
         seconds = self._costs[tokens]
         self._credit = min(self._credit + _WASTED_SHARE * seconds, _MOST_CREDIT * seconds)
 
     def is_worth_a_stall(self, tokens: int) -> bool:
-        """A draft follows a known token, so the device has to wait for the host to read it."""
+        """Whether the credit covers making the device wait while the host reads its tokens."""
         return self._credit > self._costs[tokens]
 
     def charge_stall(self, tokens: int, before: float, masking: float) -> None:
@@ -108,7 +108,7 @@ class Drafter:
         try:
             proposal = next(run.source)
         except Exception as error:
-            log.debug("No guess for %r: %r", run.choice.request.id, error)
+            log.debug("Could not propose a draft for request %r: %r", run.choice.request.id, error)
             return
         run.proposals.append(proposal)
         run.probability *= proposal.probability

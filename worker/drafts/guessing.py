@@ -1,4 +1,4 @@
-"""One guess at a reply's next token: from its grammar, from earlier replies, or from its prompt."""
+"""Proposes a reply's next tokens, from its grammar, from earlier replies, or by prompt lookup."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from endstop.worker.decode.choice import Choice
 from endstop.worker.drafts.prompt_lookup import LONGEST_MATCH, Match, PromptLookup
 from endstop.worker.drafts.statistics import COPIED, FORCED, OTHER, DraftStatistics
 
-# The odds in a context that has never been seen.
+# The probability that a proposal is right, in a context that has never been seen.
 _FORCED_PRIOR = 0.7
 _PRIOR_PER_MATCHED_TOKEN = 0.1
 
@@ -20,7 +20,7 @@ class Proposal(NamedTuple):
     contexts: tuple[int, ...]
     hint: DraftHint | None
     sources: dict[int, int]
-    """The token that `FORCED` and `COPIED` stand for here."""
+    """The tokens that the outcomes `FORCED` and `COPIED` stand for at this position."""
 
 
 class Guesser:
@@ -32,7 +32,7 @@ class Guesser:
         self._lookups: dict[Choice, PromptLookup] = {}
 
     def proposals(self, choice: Choice) -> Iterator[Proposal]:
-        """Each assumes that those before it were right."""
+        """Yield a proposal for each next position, assuming that the earlier ones were right."""
         last, hint = choice.tokens[-LONGEST_MATCH:], choice.hint
         while True:
             yield (proposal := self._propose(choice, last, hint))

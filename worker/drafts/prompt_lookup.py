@@ -1,4 +1,4 @@
-"""Prompt lookup: find a reply's last tokens in earlier text, and guess what followed them."""
+"""Prompt lookup: find a reply's last tokens in earlier text, and propose what followed them."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ class Match(NamedTuple):
 
 
 class PromptLookup:
-    """It searches bytes, because a value in quotes is tokenised without the prompt's space."""
+    """Searches bytes, not tokens, since a quoted value lacks the prompt's leading space."""
 
     def __init__(
         self, prompt: Sequence[int], vocabulary: Vocabulary, ids: Mapping[bytes, int]
@@ -35,7 +35,7 @@ class PromptLookup:
         self._text += b"".join(new)
 
     def continuation(self, last: Sequence[int]) -> Match | None:
-        """The token after the longest match. A match in the prompt beats one in the reply."""
+        """Return the token after the longest match. The prompt is searched before the reply."""
         text, needle, end, matched = self._text, b"", 0, 0
         for token in reversed(last[-LONGEST_MATCH:]):
             needle = self._pieces[token] + needle

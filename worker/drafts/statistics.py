@@ -1,4 +1,4 @@
-"""Counts of what came next in each context: all that drafts remember between requests."""
+"""Counts what came next in each context. Drafting keeps nothing else between requests."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ COPIED, FORCED, OTHER = -1, -2, -3
 
 MAX_CONTEXTS = 2**15
 _MOST_OUTCOMES = 6
-_HALVED_AT = 64  # so that a change of traffic is soon followed
+_HALVED_AT = 64  # Counts are halved at this total, so that they follow a change in traffic.
 
 
 class DraftStatistics:
@@ -18,7 +18,7 @@ class DraftStatistics:
         self.counts: OrderedDict[int, dict[int, float]] = OrderedDict()
 
     def probabilities(self, contexts: Iterable[int], prior: dict[int, float]) -> dict[int, float]:
-        """Contexts go from general to specific. Each estimate is the next's prior, of weight 1."""
+        """Contexts go from general to specific. Each estimate is a prior for the next."""
         probabilities = prior
         for context in contexts:
             if counts := self.counts.get(context):

@@ -1,1 +1,1 @@
-"""Which tokens each pass computes, and which KV pages and recurrent slots hold them."""
+"""Decides which tokens each forward pass computes, and their KV pages and recurrent slots."""

@@ -1,4 +1,4 @@
-"""The cache manager: which pages each sequence holds, and how much of a prompt is cached.
+"""The KV cache manager: which pages each sequence holds, and how much of a prompt is cached.
 
 A sequence has a page table for each group of layers. It holds the pages from the first that its
 next token can see, which is page 0 in a group with no window.
@@ -20,17 +20,17 @@ _UNSEEN = 0  # The entry for a page that has slid out of its window. It is never
 
 
 class PrefixHit(NamedTuple):
-    """What the prefix cache has of a sequence."""
+    """The part of a sequence that is in the prefix cache."""
 
     tokens: int
     pages: list[list[int]]
-    """For each group, from the first page that the next token can see."""
+    """Each group's pages, from the first that the next token attends to."""
     diverges: int
-    """Where it leaves the prompts seen before. That is past `tokens` if some state is missing."""
+    """Where the sequence departs from cached prompts. This exceeds `tokens` if state is missing."""
 
 
 class CacheManager:
-    """For models whose layers all keep pages. The pool must be able to hold any one sequence."""
+    """Serves models with no recurrent layers. The pool must be able to hold any one sequence."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class CacheManager:
     ) -> None:
         self.pool = PagePool(pages)
         self.max_tokens = max_tokens
-        """In one pass."""
+        """The token budget of one forward pass."""
         self.max_sequences = max_tokens
         self._layout = layout
         self._windows = layout.windows
@@ -56,7 +56,7 @@ class CacheManager:
         return self.pool.usage
 
     def find(self, sequence: Sequence) -> PrefixHit:
-        """The longest prefix for which every layer has what the next token needs."""
+        """Return the longest prefix for which every layer has what the next token needs."""
         wanted = sequence.scored_from if sequence.scores_prompt else len(sequence.tokens)
         count = wanted // PAGE if self._cache_prefixes else 0
         found: dict[int, list[int]] = {}
@@ -83,7 +83,7 @@ class CacheManager:
     def request_prefix(
         self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]
     ) -> bool:
-        """Ask running prompts to cache what they share with it. True if it should wait for that."""
+        """Ask running prompts to cache a shared prefix. Return True if the sequence should wait."""
         return False
 
     def fits(self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]) -> bool:
@@ -95,7 +95,7 @@ class CacheManager:
         return self._peak(sequence, hit.tokens) - kept + self._headroom(running) <= self.pool.free
 
     def would_fit(self, sequence: Sequence, staying: Collection[Sequence]) -> bool:
-        """Whether it would fit, even with no hit, if only `staying` were running."""
+        """Whether the sequence would fit, even with no hit, if only `staying` were running."""
         held = set(chain.from_iterable(map(self.pages_of, staying)))
         return self._peak(sequence, 0) + self._headroom(staying) <= self.pool.size - len(held)
 
@@ -124,7 +124,7 @@ class CacheManager:
         sequence.hold_nothing()
 
     def pages_of(self, sequence: Sequence) -> list[int]:
-        """The pages that it holds. Those of its last tokens come last, whatever their group."""
+        """Return the sequence's pages. The pages of its last tokens come last, in every group."""
         held = [
             table[_first_seen(sequence.computed, window) :]
             for table, window in zip(sequence.tables, self._windows, strict=False)
@@ -135,7 +135,7 @@ class CacheManager:
         return [page for page in from_the_end if page is not None][::-1]
 
     def make_room(self, sequence: Sequence) -> bool:
-        """Give it pages of its own for its pending tokens: in a window, for one pass of them."""
+        """Allocate unshared pages for the pending tokens, or for one pass of them in a window."""
         current, wanted = sequence.computed // PAGE, pages_for(len(sequence.tokens))
         for table in sequence.tables:
             if len(table) < wanted or (
@@ -152,7 +152,7 @@ class CacheManager:
         return self._grow(sequence, end, running * len(self._windows))
 
     def begin_pass(self, sequences: list[S]) -> dict[S, int]:
-        """Say which of them can be in the next pass, and with how many tokens at most."""
+        """Return the sequences that can be in the next pass, each with its limit on tokens."""
         limits = {sequence: sequence.pending for sequence in sequences}
         for each in sequences:
             # A repeat will start from the cache, so the first run starts a chunk there too.
@@ -164,7 +164,7 @@ class CacheManager:
         return NO_RECURRENCE
 
     def overwrites_state(self, sequence: Sequence) -> bool:
-        """Whether its planned pass writes over what it reads, and so can't be repeated."""
+        """Whether the planned pass overwrites the state that it reads, and so can't be retried."""
         return False
 
     def advance(self, sequence: Sequence, count: int) -> None:
@@ -172,7 +172,7 @@ class CacheManager:
         self._move_on(sequence, count)
 
     def accept_draft_token(self, sequence: Sequence) -> None:
-        """Record that its next token is the one that the last pass computed as a draft."""
+        """Record that the next token matches the draft, so the last pass has computed it."""
         self._move_on(sequence, 1)
 
     def _move_on(self, sequence: Sequence, count: int) -> None:
@@ -218,14 +218,14 @@ class CacheManager:
         return True
 
     def _peak(self, sequence: Sequence, computed: int) -> int:
-        """The most pages that it holds at once on its way from `computed` to its last token."""
+        """Return the most pages that the sequence holds at once, from `computed` to its end."""
         length = len(sequence.tokens)
         return self._layout.pages_needed(length, min(length - computed, self.max_tokens))
 
     def _headroom(self, running: Collection[Sequence]) -> int:
-        """Free pages to leave them, or the next to grow would preempt the one just admitted.
+        """Count the pages to leave free, so that running sequences don't preempt a new one.
 
-        That also covers copying a last page that is both shared and recomputed.
+        The headroom also covers copying a last page that is both shared and recomputed.
         """
         pages = len(running) * len(self._windows)
         if self._sliding:  # A long prompt takes its windows' pages as it goes.
@@ -239,11 +239,11 @@ class CacheManager:
         return sum(map(len, sequence.tables)) - unseen
 
     def _resumable(self, sequence: Sequence, pages: int) -> int:
-        """The most pages, up to `pages`, after which the state that isn't in pages is known."""
+        """Shorten a prefix of `pages` pages to one whose recurrent state is cached too."""
         return pages
 
     def _run_of_pages(self, sequence: Sequence, group: int, first: int, end: int) -> list[int]:
-        """The cached pages from `first`, up to `end` or the first that is missing."""
+        """Return the cached pages from `first`, up to `end` or the first that is missing."""
         pages = []
         for index in range(first, end):
             if (page := self.pool.find(_key(sequence, group, index))) is None:
@@ -253,7 +253,7 @@ class CacheManager:
 
 
 def _first_seen(position: int, window: int) -> int:
-    """The first page that the token at `position` attends to. A window includes the token."""
+    """Return the first page that the token at `position` attends to. A window includes it."""
     return max(position - window + 1, 0) // PAGE
 
 

@@ -56,7 +56,7 @@ class HybridCacheManager(CacheManager):
     def request_prefix(
         self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]
     ) -> bool:
-        # A snapshot can't be taken afterwards, so they must learn of it while they are reading.
+        # A snapshot can't be taken afterwards, so a prompt must be asked during its prefill.
         if sequence.scores_prompt or not self._cache_prefixes:
             return False
         coming = False
@@ -72,8 +72,8 @@ class HybridCacheManager(CacheManager):
         if hit.tokens:
             sequence.slot, shared = self.slots.resume(sequence.digest(hit.tokens // PAGE - 1))
             if not shared:
-                # It is a conversation's next turn, so the pages past the snapshot are the last
-                # reply's. No other prompt is likely to leave them at the same place.
+                # This is a conversation's next turn, so the pages past the snapshot hold the last
+                # reply. No other prompt is likely to diverge from them at the same place.
                 hit = hit._replace(diverges=hit.tokens)
         super().admit(sequence, hit)
 
@@ -125,7 +125,7 @@ class HybridCacheManager(CacheManager):
 
     def _choose_targets(self, sequences: list[S]) -> None:
         slots, leaving, last_readers = self.slots, Counter[int](), []
-        # First one slot for each sequence, which can't fail.
+        # First make sure that each sequence has one slot, which can't fail.
         for each in sequences:
             if each.slot == NO_STATE or slots.ref_count(each.slot) - leaving[each.slot] > 1:
                 leaving[each.slot] += 1
@@ -134,10 +134,10 @@ class HybridCacheManager(CacheManager):
                 last_readers.append(each)
             else:
                 each.target = each.slot
-        # Then a second for those whose slot is of use to others, while there are any.
+        # Then give a fresh slot, if one is free, to each sequence whose own is useful to others.
         for each in last_readers:
             if leaving[each.slot]:
-                # Without one it sits out this pass, after which the slot is its own.
+                # With no free slot the sequence skips this pass, and then has its slot to itself.
                 each.target = slots.take() if slots.free else NO_STATE
             elif slots.can_spare_for(each.slot):
                 each.target = slots.take()
@@ -153,6 +153,6 @@ class HybridCacheManager(CacheManager):
 
 
 def _shared_tokens(one: Sequence, other: Sequence) -> int:
-    """How many tokens they begin with alike, in whole pages, and short of either's last token."""
+    """Return the length of the common prefix, in whole pages and short of either's last token."""
     pages = range(min(one.last_boundary, other.last_boundary) // PAGE)
     return PAGE * bisect_left(pages, True, key=lambda page: one.digest(page) != other.digest(page))

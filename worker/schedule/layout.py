@@ -1,4 +1,4 @@
-"""What each layer remembers of a sequence: KV pages, a window of pages, or a recurrent slot.
+"""The state that each layer keeps for a sequence: KV pages, a sliding window or a recurrent slot.
 
 All pages are the same size and come from one pool. Layers with the same window form groups that
 each fill a page, and a sequence has a page table for each group. So a sliding-window group can
@@ -43,7 +43,7 @@ class DeltaShape(NamedTuple):
 
     @property
     def log_rows(self) -> int:
-        """The inputs that the convolution still needs, then a draft's."""
+        """The log holds the inputs that the convolution still needs, and then a draft's inputs."""
         return self.conv_width - 1 + LOGGED_TOKENS
 
     @property
@@ -55,9 +55,9 @@ class DeltaShape(NamedTuple):
 @dataclass(frozen=True)
 class StateLayout:
     kv: Mapping[int, KvShape]
-    """By layer. A layer that reads another's keys and values isn't here."""
+    """Shapes by layer index. A layer that shares another's keys and values isn't listed."""
     groups: tuple[tuple[int, ...], ...]
-    """The layers that share a page."""
+    """Each group lists the layers that share a page."""
     recurrent: Mapping[int, DeltaShape] = field(default_factory=dict)
 
     @classmethod
@@ -85,7 +85,7 @@ class StateLayout:
 
     @property
     def slot_bytes(self) -> int:
-        """0 if no layer is recurrent."""
+        """The size of one recurrent slot, which is 0 if no layer is recurrent."""
         return 4 * sum(shape.slot_floats for shape in self.recurrent.values())
 
     def page_size(self, size_of: Callable[[KvShape], int]) -> int:
@@ -93,10 +93,10 @@ class StateLayout:
         return max(len(group) * size_of(self.kv[group[0]]) for group in self.groups)
 
     def locate(self, layer: int, size_of: Callable[[KvShape], int]) -> tuple[int, int]:
-        """A layer's group, and where its share of a page starts."""
+        """Return a layer's group, and where its share of a page starts."""
         group = next(index for index, layers in enumerate(self.groups) if layer in layers)
         return group, self.groups[group].index(layer) * size_of(self.kv[layer])
 
     def pages_needed(self, tokens: int, pass_tokens: int) -> int:
-        """The most that a sequence of this length holds at once, in passes of `pass_tokens`."""
+        """Return the most pages that a sequence holds at once, in passes of `pass_tokens`."""
         return sum(min(pages_for(tokens), pages_for(w + pass_tokens) + 1) for w in self.windows)

@@ -1,4 +1,4 @@
-"""Who holds which KV page, and which pages hold a known prefix. No tensor is touched here."""
+"""The pool of KV pages (vLLM's blocks): reference counts and the prefix cache, with no tensors."""
 
 import hashlib
 from array import array
@@ -18,7 +18,7 @@ def root_digest(salt: str, adapter: str = "") -> bytes:
 
 
 def next_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Name a full page by its tokens and all that came before them."""
+    """Hash a full page's tokens together with all the tokens before them."""
     return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -31,9 +31,9 @@ class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._ref_counts = [0] * size
-        # A stack, so that memory already touched is reused before more is made resident.
+        # Blank pages form a stack, so that resident memory is reused before more is touched.
         self._blank = list(reversed(range(size)))
-        self._cold: OrderedDict[int, None] = OrderedDict()  # unheld, oldest first
+        self._cold: OrderedDict[int, None] = OrderedDict()  # unreferenced, oldest first
         self._warm: OrderedDict[int, None] = OrderedDict()
         self._favoured: set[int] = set()
         self._page_of: dict[bytes, int] = {}
@@ -88,7 +88,7 @@ class PagePool:
         return page in self._digest_of
 
     def unpublish(self, page: int) -> None:
-        """For a page that is about to be overwritten."""
+        """Remove a page from the prefix cache, because it is about to be overwritten."""
         del self._page_of[self._digest_of.pop(page)]
         self._favoured.discard(page)
 

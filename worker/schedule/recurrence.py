@@ -1,4 +1,4 @@
-"""What a pass does with one sequence's recurrent slot."""
+"""What a forward pass does with one sequence's recurrent slot."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ class Recurrence(NamedTuple):
     """How a span moves the state of the recurrent layers, which can't be rolled back.
 
     A slot holds the state after some token, and a log of the inputs of the draft that followed.
-    A pass replays those of them that were accepted, runs the span, and stores the state from
+    A pass replays the logged tokens that were accepted, runs the span, and stores the state from
     before the span's own draft. So a rejected draft leaves nothing to undo.
     """
 
@@ -20,7 +20,7 @@ class Recurrence(NamedTuple):
     target: int = 0
     """The slot to write. It may be the source."""
     draft: int = 0
-    """How many of the span's last tokens are only logged. It may be all of them."""
+    """How many of the span's last tokens are a draft, and so are only logged. All may be."""
 
 
 NO_RECURRENCE = Recurrence()

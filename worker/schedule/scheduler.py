@@ -1,7 +1,7 @@
-"""Choose the tokens of each pass, and have the cache manager find memory for them.
+"""Chooses the tokens of each forward pass, and has the cache manager find memory for them.
 
 There is no prefill or decode phase. Each sequence has known tokens and computed tokens, and a
-pass lets the second catch up with the first.
+pass lets the computed tokens catch up with the known ones.
 """
 
 from collections import Counter, deque
@@ -14,12 +14,12 @@ from endstop.worker.schedule.pages import PagePool
 
 _LOOKAHEAD = 16  # waiting sequences that are tried in one round of admission
 _PATIENCE = 64  # how often a sequence that doesn't fit may be overtaken before all wait for it
-_FAR_LONGER = 4
+_FAR_LONGER = 4  # a prompt doesn't queue behind one that is this many times its length
 _SPARE_OUTPUTS = 256
 
 
 def most_outputs(max_sequences: int, max_tokens: int) -> int:
-    """The most rows of logits in a pass: one for each sequence, and some for drafts and scoring.
+    """Return a pass's limit on rows of logits: one per sequence, and some for drafts and scoring.
 
     A row for every token of a long pass would take gigabytes that the KV pool needs.
     """
@@ -81,7 +81,7 @@ class Scheduler(Generic[S]):
             self.waiting.remove(sequence)
 
     def rewind(self, failed: list[S]) -> list[S]:
-        """After a failed pass, queue again the sequences that can't repeat it, and return them."""
+        """After a failed pass, requeue and return the sequences whose state it may have spoiled."""
         spoiled = set(filter(self.cache.overwrites_state, failed))
         rewound = [sequence for sequence in self.running if sequence in spoiled]
         for sequence in reversed(rewound):
@@ -89,10 +89,10 @@ class Scheduler(Generic[S]):
         return rewound
 
     def plan(self, being_sampled: Collection[S] = ()) -> list[tuple[S, int]]:
-        """Say how many tokens each sequence computes next. Their memory is ready to write.
+        """Return how many tokens each sequence computes next, with their memory allocated.
 
-        Each must be advanced, rewound or removed first. Those in `being_sampled` have
-        a token on its way. They get a count of 0, and room for that token as a draft.
+        Each sequence must be advanced, rewound or removed before the next plan. A sequence in
+        `being_sampled` has a token still on the device. It gets a count of 0, and room for a draft.
         """
         preemptions = self.preemptions
         for sequence in self.running:  # Preemption may shorten this list meanwhile.
@@ -120,7 +120,7 @@ class Scheduler(Generic[S]):
             # Scoring a token costs a row of logits, which the streams would wait for.
             outputs = min(outputs, self._max_tokens // 4)
         prompts = [sequence for sequence, limit in limits.items() if limit > 1]
-        # Half of the rest is the oldest prompt's. Then the shortest go first.
+        # The oldest prompt gets half of the spare tokens. The rest go to the shortest first.
         offers = [(oldest, spare // 2) for oldest in prompts[:1]]
         offers += [(each, spare) for each in sorted(prompts, key=lambda each: each.pending)]
         for sequence, offer in offers:
@@ -148,7 +148,7 @@ class Scheduler(Generic[S]):
 
     def _admit(self, sequence: S, held: Counter[str]) -> bool:
         hit = self.cache.find(sequence)
-        # If the next pass is already full, admit it later: by then its prefix may be cached.
+        # If the next pass is full, admit the sequence later, when its prefix may be cached.
         # Far longer prompts don't count, so that a short one never waits for them.
         longest = _FAR_LONGER * (len(sequence.tokens) - hit.tokens)
         rivals = [each for each in self.running if each.pending <= longest]
@@ -169,7 +169,7 @@ class Scheduler(Generic[S]):
         return self.cache.make_room(sequence)
 
     def _may_evict_for(self, sequence: S, held: Counter[str]) -> bool:
-        """Whether it would fit if every larger group were preempted down to its group's size."""
+        """Whether the sequence would fit if larger groups were preempted to its group's size."""
         allowed, counted = held[sequence.group] + 1, Counter[str]()
         if max(held.values()) <= allowed:
             return False

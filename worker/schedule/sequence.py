@@ -9,7 +9,7 @@ from endstop.worker.schedule.pages import PAGE, next_digest, root_digest
 from endstop.worker.schedule.recurrence import NO_STATE
 
 PageTable: TypeAlias = "array[int]"
-"""Not a list, so that a batch takes a long context's table as one copy of memory."""
+"""A page table is an array, so that a batch can copy a long one with a single memcpy."""
 
 
 class Sequence:
@@ -19,13 +19,13 @@ class Sequence:
         self.tokens = list(prompt)
         self.scores_prompt = False
         self.scored_from = 0
-        """If it scores, it needs the logits of each token from here, so those aren't reused."""
+        """If `scores_prompt`, tokens from here on need logits, and so skip the prefix cache."""
         self.cached_tokens: int | None = None
-        """How many tokens the prefix cache spared it when it first ran."""
+        """How many tokens came from the prefix cache when the sequence first ran."""
         self.repeatable = False
-        """Whether its passes must be the same each time that it runs alone."""
+        """Whether the sequence must get the same forward passes each time that it runs alone."""
         self.group = group
-        """The call that it belongs to. Groups share the batch evenly when it is full."""
+        """The API call that the sequence belongs to. Groups share a full batch evenly."""
         self.overtaken = 0
         self._digests = [root_digest(salt, adapter)]
         self.hold_nothing()
@@ -33,11 +33,11 @@ class Sequence:
     def hold_nothing(self) -> None:
         """Reset the fields that the cache manager owns."""
         self.computed = 0
-        """How many tokens are in its pages and its slot."""
+        """How many tokens have their state in the sequence's pages and slot."""
         self.tables: list[PageTable] = []
-        """One for each group of layers, or none while it waits."""
+        """A page table for each group of layers. A waiting sequence has none."""
         self.resume_points: tuple[int, ...] = ()
-        """Page boundaries ahead of it, in order, from which other prompts are likely to go on."""
+        """Page boundaries past `computed`, in order, where other prompts' hits will likely end."""
         self.slot = NO_STATE
         self.replay = 0
         """How many of the computed tokens are only in the slot's log."""
@@ -50,23 +50,23 @@ class Sequence:
 
     @property
     def last_boundary(self) -> int:
-        """The last page boundary before its last token."""
+        """The last page boundary before the last token."""
         return (len(self.tokens) - 1) // PAGE * PAGE
 
     @property
     def longest_hit(self) -> int:
-        """The most tokens that cached pages can spare it. The last token is always computed."""
+        """The most tokens that can come from the prefix cache. The last is always computed."""
         return min(len(self.tokens) // PAGE * PAGE, len(self.tokens) - 1)
 
     def fork(self) -> Self:
-        """A sequence of the same tokens, which holds no memory yet."""
+        """Return a sequence with the same tokens, which holds no memory yet."""
         clone = copy(self)
         clone.tokens, clone._digests = self.tokens.copy(), self._digests.copy()
         clone.hold_nothing()
         return clone
 
     def take_digests(self, parent: "Sequence") -> None:
-        """For a fork, which would otherwise hash the whole prompt again."""
+        """Copy the parent's page hashes, so that a fork doesn't hash the whole prompt again."""
         if len(self._digests) == 1:
             self._digests = parent._digests[: 1 + parent.computed // PAGE]
 

@@ -1,4 +1,4 @@
-"""Who holds which recurrent slot, and which slots are snapshots of a known prefix."""
+"""The pool of recurrent state slots, some of which are snapshots for the prefix cache."""
 
 from collections.abc import Sequence
 from math import ceil
@@ -26,7 +26,7 @@ class SlotPool(PagePool):
     def resume(self, digest: bytes) -> tuple[int, bool]:
         """Hold a snapshot, and say whether several prompts share it.
 
-        One hit doesn't show that: a conversation hits each turn's snapshot once, and never again.
+        That takes two hits, since a single conversation hits each turn's snapshot once.
         """
         slot = self._page_of[digest]
         if slot in self._resumed:

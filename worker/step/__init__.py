@@ -1,1 +1,1 @@
-"""One step of the engine: schedule, run the model, and choose each sequence's next tokens."""
+"""One step of the engine: schedule, run a forward pass, and choose the next tokens."""

@@ -1,4 +1,4 @@
-"""Beam searches in the step loop: rank each beam, then move a search on when all are ranked."""
+"""Beam search in the step loop: rank each beam's candidates, and advance once all are ranked."""
 
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class BeamDecoding(Decoding):
         return request.beam_search is not None
 
     def after_prompt(self, state: Job, first: Choice) -> list[Choice]:
-        if state in self._searches:  # The search has gone back to its first token.
+        if state in self._searches:  # The search has revived a beam that has only the prompt.
             return [first]
         search = self._searches[state] = BeamSearch(first, self._requests.vocabulary)
         return search.choices
@@ -50,13 +50,13 @@ class BeamDecoding(Decoding):
                     self._make_way(search)
 
     def forget(self, state: Job, sequence: Choice) -> None:
-        """Beams are retired only together, when their search ends."""
+        """Beams are only retired together, so the first to go ends the search."""
         if sequence not in state.scorers:
             self._searches.pop(state, None)
             self._advancing.pop(state, None)
 
     def _make_way(self, search: BeamSearch) -> None:
-        """A beam was preempted. Its ranked siblings must not hold the pages that it waits for."""
+        """If a beam was preempted, its ranked siblings give up the pages that it is waiting for."""
         if any(not beam.tables and not search.is_ranked(beam) for beam in search.choices):
             for beam in filter(search.is_ranked, search.choices):
                 self._requests.scheduler.remove(beam)
@@ -82,7 +82,7 @@ class BeamDecoding(Decoding):
             for beam in state.choices:
                 requests.retire(beam)
             return
-        # Beams with no children go first, to free their places in the batch for the others'.
+        # Beams with no children go first, to free their places in the batch for new beams.
         for parent in sorted(children, key=lambda parent: len(children[parent])):
             requests.scheduler.hand_over(parent, children[parent])
             del requests.live[parent]

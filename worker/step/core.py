@@ -1,4 +1,4 @@
-"""One step of the engine: schedule, run the model, and hand its logits to each decoding."""
+"""The engine core. A step schedules, runs a forward pass and hands the logits to each decoding."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineCore:
-    """Not thread-safe. A request's fault fails it alone, and only a lost device raises."""
+    """The core isn't thread-safe. A fault fails only its request, and only a lost device raises."""
 
     def __init__(
         self,
@@ -58,9 +58,9 @@ class EngineCore:
         self._decodings: Sequence[Decoding] = (*self._scorers, *self._choosers)
         self._overlap = Overlap(scheduler, self._runner, self.sampling)
         self._ahead: ForwardPass | None = None
-        """The pass that the last step launched for this one."""
+        """The forward pass that the previous step launched ahead, with overlap scheduling."""
         self._suspects: set[Choice] = set()
-        """Rewound after a failed pass. Each has passes of its own until it draws a token."""
+        """Sequences rewound after a failed pass. Each runs alone until it has caught up."""
         self._requests.on_retire.append(self._suspects.discard)
 
     @property
@@ -118,7 +118,7 @@ class EngineCore:
                 self._finish(self._runner.launch([(choice, count)], drafts), is_last=False)
 
     def _finish(self, current: ForwardPass, is_last: bool) -> None:
-        """Only the last pass of a step may have the next launched behind it."""
+        """Decode a pass's logits. Only a step's last pass may launch the next pass ahead."""
         self._throttle.note_pass()
         if isinstance(logits := current.logits, Exception):
             self._recover(current, logits)
@@ -144,17 +144,17 @@ class EngineCore:
     def _recover(self, failed: ForwardPass, error: Exception) -> None:
         requests = self._requests
         requests.check_device(error)
-        # A token that was to come from the device is known by now.
+        # A count of 0 stood for a token on the device, which the host has read by now.
         work = [(choice, count or 1) for choice, count in failed.work if choice in requests.live]
         if len(failed.work) == 1 and work:
             requests.fail(requests.live[work[0][0]], error)
             return
-        log.warning("A pass failed, so its sequences are run one by one: %r", error)
+        log.warning("A forward pass failed, so its sequences are retried one by one: %r", error)
         self._suspects.update(self.scheduler.rewind([choice for choice, _ in work]))
         self._run_each([item for item in work if item[0] not in self._suspects], failed.drafts)
 
     def _advance(self, current: ForwardPass, logits: torch.Tensor) -> list[tuple[Choice, int]]:
-        """Note what the pass computes. Return the choices that draw, each with its first row."""
+        """Mark the pass's tokens as computed. Return each choice to sample, with its first row."""
         requests, cache, ready, end = self._requests, self.scheduler.cache, [], 0
         for (choice, count), span in zip(current.work, current.spans, strict=True):
             end += span.outputs
@@ -218,6 +218,8 @@ class EngineCore:
                 self._requests.fail(items[0].state, error)
                 return []
             self._requests.check_device(error)
-            log.warning("Sampling for %d sequences failed, so it is halved: %r", len(items), error)
+            log.warning(
+                "Sampling %d sequences failed, so each half is retried: %r", len(items), error
+            )
         halves = (items[: len(items) // 2], items[len(items) // 2 :])
         return [each for half in halves for each in self._submit(decoding, half, logits)]

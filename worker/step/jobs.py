@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 Scorer = Callable[["Job", Choice, torch.Tensor], None]
-"""Is called after each pass with a row of logits for each scored token that the pass computed."""
+"""A scorer is called after each pass, with a row of logits for each scored token in the pass."""
 
 
 @dataclass(eq=False)
@@ -74,7 +74,7 @@ class RequestTable:
         self.vocabulary = vocabulary
         self.live: dict[Choice, Job] = {}
         self.on_retire: list[Callable[[Choice], object]] = []
-        """Called when a choice ends or is cancelled, to drop whatever else is kept for it."""
+        """These callbacks drop whatever is kept for a choice that has ended or was cancelled."""
         self._outcomes: list[Outcome] = []
 
     @property
@@ -123,7 +123,7 @@ class RequestTable:
 
     @contextmanager
     def isolating(self, state: Job) -> Iterator[None]:
-        """An exception in the block fails this job, and no other."""
+        """An exception in the block fails this request, and no other."""
         try:
             yield
         except Exception as error:
@@ -138,5 +138,5 @@ class RequestTable:
         self.cancel(state)
         if not isinstance(error, EndstopError):
             log.error("Request %r failed", state.request.id, exc_info=error)
-            error = EndstopError(f"Generation failed with {type(error).__name__}.")
+            error = EndstopError(f"Generation failed with {type(error).__name__}. See the log.")
         self._outcomes.append((state, error))

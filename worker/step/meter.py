@@ -30,7 +30,7 @@ class Meter:
     inter_token: Histogram = field(default_factory=Histogram)
     mask: Histogram = field(default_factory=Histogram)
     mask_seconds: float = 0.0
-    """So far in this step."""
+    """The time spent on grammars so far in this step."""
 
     def end_step(self, constrained: bool) -> None:
         if constrained:

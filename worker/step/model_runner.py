@@ -1,4 +1,4 @@
-"""A forward pass, from a scheduler's plan to its launch."""
+"""Builds a batch from the scheduler's plan, and launches its forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
@@ -15,15 +15,15 @@ from endstop.worker.step.jobs import RequestTable
 from endstop.worker.step.meter import Meter
 
 Work = list[tuple[Choice, int]]
-"""How many of each choice's tokens to compute. With 0, its token comes from the device."""
+"""How many tokens each choice computes. 0 stands for one token that is still on the device."""
 Drafts = Mapping[Choice, list[int]]
 MakeRows = Callable[[Choice, list[int]], list[Row]]
 
-_UNKNOWN = [0]
+_PLACEHOLDER = [0]  # The device overwrites this token with the one that it sampled.
 
 
 class Sampled(NamedTuple):
-    """Tokens that are still on the device, and which of them is each choice's."""
+    """Sampled tokens that are still on the device, and each choice's index among them."""
 
     samples: torch.Tensor
     rows: Mapping[Choice, int]
@@ -34,9 +34,9 @@ class ForwardPass(NamedTuple):
     drafts: Drafts
     spans: list[TokenSpan]
     logits: torch.Tensor | Exception
-    """On a GPU they are still being computed."""
+    """On a GPU, the logits may still be being computed."""
     rows: Mapping[Choice, list[Row]]
-    """Those that were made before the launch."""
+    """The sampling rows that were made before the launch, for `masks_first`."""
 
     @property
     def tokens(self) -> int:
@@ -52,15 +52,15 @@ class ModelRunner:
         adapters: Sequence[str],
         masks_first: MakeRows | None,
     ) -> None:
-        """With `masks_first`, the model is told which logits it can leave out."""
+        """With `masks_first`, masks are made before a pass, so the model can skip masked logits."""
         self._meter, self._masks_first = meter, masks_first
         self.adapters = {name: number for number, name in enumerate(("", *adapters))}
-        """From `Request.adapter` to `TokenSpan.adapter`."""
+        """Maps `Request.adapter` to `TokenSpan.adapter`."""
         self._model, self._live, self._cache = model, requests.live, requests.scheduler.cache
 
     def launch(self, work: Work, drafts: Drafts, sampled: Sampled | None = None) -> ForwardPass:
         if len(self.adapters) > 1:
-            # Rows that are side by side share one reading of their adapter's weights.
+            # Adjacent rows with the same adapter share one read of its weights.
             work = sorted(work, key=lambda item: item[0].request.adapter)
         spans = [self._span(choice, count, drafts.get(choice, [])) for choice, count in work]
         pending = None
@@ -82,9 +82,9 @@ class ModelRunner:
 
     def _span(self, choice: Choice, count: int, draft: list[int]) -> TokenSpan:
         start, adapter = choice.computed, self.adapters[choice.request.adapter]
-        if not count:  # A closing may yet overrule the token, so it is run as a draft is.
+        if not count:  # A closing may yet overrule the token, so it is computed as a draft.
             return TokenSpan(
-                _UNKNOWN, start, choice.tables, 1, adapter, self._cache.recurrence(choice, 1)
+                _PLACEHOLDER, start, choice.tables, 1, adapter, self._cache.recurrence(choice, 1)
             )
         outputs = int(count == choice.pending)
         if choice.scores_prompt:

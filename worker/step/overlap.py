@@ -1,8 +1,8 @@
-"""Asynchronous scheduling: launch the next pass before the last one's tokens reach the host.
+"""Overlap scheduling: launch the next forward pass before the last one's tokens reach the host.
 
-The device then never waits: the host reads tokens, advances guides and fills masks while it runs.
-But a draft has to follow a known token, so a pass with drafts stalls the device. The drafter is
-charged for that, and gets such a pass only while drafts pay for it.
+The host then reads tokens, advances guides and fills masks while the device is busy. A draft has
+to follow a token that the host knows, so a pass with drafts stalls the device. The drafter is
+charged for the stall, and gets such passes only while its drafts save more time than that.
 """
 
 from time import perf_counter
@@ -25,7 +25,7 @@ class Overlap:
     def launch_after(self, last: ForwardPass, submitted: list[Submitted]) -> ForwardPass | None:
         if drafter := self._sampling.drafter_for(last.work):
             tokens = last.tokens
-            # How far a draft takes its choice isn't known until its samples are read.
+            # The host doesn't know how much of a draft was accepted until it reads the samples.
             self._stalling = bool(last.drafts) or drafter.is_worth_a_stall(tokens)
             if self._stalling:
                 return None

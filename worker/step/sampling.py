@@ -39,11 +39,11 @@ class SampledDecoding(Decoding):
         return request.logprobs is not None or request.field_report
 
     def drafter_for(self, work: list[tuple[Choice, int]]) -> Drafter | None:
-        """Drafts depend on timing, so a pass that has to repeat gets none."""
+        """Drafts depend on timing, so a seeded request that runs alone on a GPU gets none."""
         return None if len(work) == 1 and work[0][0].repeatable else self.drafter
 
     def propose(self, work: list[tuple[Choice, int]]) -> dict[Choice, list[int]]:
-        """Drafts to add to a pass that computes this many tokens of each choice."""
+        """Return the drafts to add to the forward pass that computes `work`."""
         if not (drafter := self.drafter_for(work)):
             return {}
         live, scheduler = self._requests.live, self._requests.scheduler
@@ -125,7 +125,7 @@ class SampledDecoding(Decoding):
         choice, meter, events = item.choice, self._meter, list[Event]()
         gap, before, began = choice.output.clock(now), len(choice.tokens), perf_counter()
         for offset, sampled in enumerate(tokens):
-            if offset:  # The token before was the draft's, so the pass has computed it.
+            if offset:  # The previous token was in the draft, so the pass has computed it.
                 self._requests.scheduler.cache.accept_draft_token(choice)
             if sampled == FAILED:
                 raise _why_no_token(item.rows[offset])
@@ -164,11 +164,11 @@ class SampledDecoding(Decoding):
 
 
 def _verified(samples: list[int], draft: list[int]) -> list[int]:
-    """The samples that agree with the draft, and the one after them."""
+    """Return the samples that agree with the draft, and the one after them."""
     return samples[: sum(takewhile(bool, map(eq, samples, draft))) + 1]
 
 
 def _why_no_token(row: Row) -> EndstopError:
     if row.mask is not None and not row.mask.any():
-        return EndstopError("No token of this model can continue the reply within its constraint.")
-    return EndstopError("The model gave no finite score to any token that the request allows.")
+        return EndstopError("The model has no token that the constraint allows at this point.")
+    return EndstopError("The model's logits are NaN or infinite for the tokens that may come next.")

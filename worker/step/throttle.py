@@ -1,7 +1,7 @@
 """Shares the step thread's time, so that a slow grammar or search holds up only its own request.
 
-A job has credit for work on the host. When that runs out, its choices keep their logits, and draw
-from them in a later step. Their replies are the same.
+Each request has a credit of seconds for work on the host. When the credit runs out, its choices
+keep their logits and are sampled in a later step. That changes the timing of a reply, not its text.
 """
 
 from collections.abc import Generator
@@ -18,33 +18,33 @@ from endstop.worker.step.jobs import ChoiceToSample, Job, RequestTable
 T = TypeVar("T")
 
 FREE_SECONDS = 0.0005
-"""Of each mask and each token. Nearly all take less."""
+"""A request is charged only for the time that a mask or token takes beyond this, which is rare."""
 MOST_CREDIT = 0.03
 STEP_SECONDS = 0.05
-"""The most that all jobs together may spend in one step."""
+"""The most that all requests together may spend in one step."""
 SHARE = 0.5
-"""Jobs in debt together earn this much of the time that goes to others."""
+"""Throttled requests together earn back this fraction of the time that other work takes."""
 
 
 @dataclass
 class _Account:
     credit: float = MOST_CREDIT
     token_cost: float = 0.0
-    """What following its last token cost."""
+    """What the request was charged for advancing its guide by the last token."""
     promised: float = 0.0
-    """The likely cost of the tokens that it draws in this step."""
+    """The expected charge for the tokens that the request is about to sample in this step."""
 
 
 class Throttle:
     def __init__(self, requests: RequestTable) -> None:
         self._requests = requests
         self._accounts: dict[Job, _Account] = {}
-        """Only of the jobs that have spent some."""
+        """A request has an account only after it has been charged."""
         self._deferred: dict[Choice, torch.Tensor] = {}
         self._spent = 0.0
         self._began = perf_counter()
         self._was_used = False
-        """Whether this step has run a pass, or given any job time on the host."""
+        """Whether this step has run a pass, or given any request time on the host."""
         requests.on_retire.append(lambda choice: self._deferred.pop(choice, None))
 
     def begin_step(self) -> None:
@@ -59,8 +59,8 @@ class Throttle:
                 for state, each in accounts.items()
                 if state in live and each.credit <= 0
             ]
-            # A debt only makes room for others. After an unused step they have nothing to run:
-            # they wait for a place in the batch, or for memory, that a job in debt holds.
+            # Forgive the smallest debt if waiting helps no one. After an unused step, the other
+            # requests are waiting for a batch place or memory that a throttled request holds.
             if debts and (len(debts) == len(live) or not was_used):
                 earned = MOST_CREDIT + min(debts)
             for state, account in list(accounts.items()):
@@ -72,7 +72,7 @@ class Throttle:
         self._was_used = True
 
     def deadline(self, state: Job) -> float | None:
-        """Until when the job may work now, by `perf_counter`. None if it must wait."""
+        """Return the `perf_counter` time until which the request may work, or None if it waits."""
         account = self._accounts.get(state)
         if account and account.credit <= account.promised:
             return None
@@ -97,8 +97,9 @@ class Throttle:
             account.token_cost = cost
 
     def rows(self, choice: Choice, draft: list[int]) -> list[Row]:
-        """None at all if the choice must wait. A first token's mask was made with the grammar."""
+        """Return the choice's sampling rows, or an empty list if it must wait."""
         state = self._requests.live[choice]
+        # The first token's mask is free, because it was made when the grammar was compiled.
         if not (state.grammar and choice.drawn):
             return choice.rows(draft)
         if (deadline := self.deadline(state)) is None:
@@ -114,10 +115,10 @@ class Throttle:
         self._deferred[choice] = logits.clone()
 
     def resume(self) -> tuple[list[ChoiceToSample], torch.Tensor] | None:
-        """The draws that were put off and can now be made, with their logits."""
+        """Return the deferred choices that can be sampled now, and their logits."""
         items, logits = list[ChoiceToSample](), []
         for choice in list(self._deferred):
-            # One that was preempted gets its logits again, and a beam may since have been replaced.
+            # A preempted choice will compute its logits again, and a beam may have been replaced.
             if choice.pending or choice not in self._requests.live:
                 self._deferred.pop(choice, None)
                 continue
