@@ -42,7 +42,7 @@ class StructuralTag:
     text: str
     """The tag as compact JSON, in xgrammar's current form or its `structures` form."""
     checked: bool = False
-    """True for the gateway's own tags for tools. Each call is validated, so schemas may be loose."""
+    """True for the gateway's own tags for tools. It validates calls, so schemas may be loose."""
 
 
 Shape = JsonSchema | Regex | Literals | GrammarText | StructuralTag

@@ -25,7 +25,7 @@ class TimedReply:
     arrivals: list[float] = field(default_factory=list)
     """Seconds from the request to each chunk that had text."""
     sizes: list[int] = field(default_factory=list)
-    """The characters in each of those."""
+    """The number of characters in each of those chunks."""
     empty_chunks: int = 0
     finish_reason: str | None = None
     closed_early: bool = False
@@ -35,7 +35,7 @@ class TimedReply:
 @dataclass(frozen=True)
 class Run:
     replies: list[TimedReply]
-    """In the order of the requests."""
+    """The replies are in the order of the requests."""
     seconds: float
 
     @property

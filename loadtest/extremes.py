@@ -47,7 +47,7 @@ def _tools(count: int, parameters: int, description: str = "") -> list[Any]:
 def encoded_extremes(
     vocabulary: int, context: int, only: Sequence[str] = ()
 ) -> dict[str, tuple[str, bytes]]:
-    """By name, each one's route and body. `only` has words to look for in the names."""
+    """Map each request's name to its route and body. `only` filters the names by words."""
     found = {}
     for name, make in _extremes(vocabulary, context).items():
         if not only or any(word in name for word in only):

@@ -1,4 +1,4 @@
-"""From timed replies to a server's figures. Validity is judged with none of Endstop's code."""
+"""Turns timed replies into a server's figures. Validity is judged with none of Endstop's code."""
 
 import json
 from collections import Counter

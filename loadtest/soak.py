@@ -36,7 +36,7 @@ EXPECTED = frozenset(
 )
 _PATIENCE_FOR_EXTREMES = 60
 _VOCABULARY = 32_000
-"""Any model has this many tokens."""
+"""Every model's vocabulary has at least this many tokens."""
 HELD = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 
 
@@ -123,7 +123,7 @@ class Soak:
                 await asyncio.sleep(1)
 
     async def send_extremes(self, requests: Iterator[tuple[str, bytes]]) -> None:
-        """A refusal is as good as a reply. It hangs up on one that is slow."""
+        """A refusal is as good as a reply. The client disconnects if the reply is slow."""
         for route, body in takewhile(lambda _: time.monotonic() < self.deadline, requests):
             try:
                 async with (
@@ -154,7 +154,7 @@ class Soak:
             print(f"{elapsed:4.0f} s: {self.outcomes.total()} requests{memory}", flush=True)
 
     async def still_held(self) -> dict[str, float]:
-        """Gauges that don't come down to 0. Those of other processes are reported with a lag."""
+        """Return the gauges that don't fall to 0. Other processes report theirs with a lag."""
         for _ in range(20):
             text = (await self.client.get("metrics")).raise_for_status().text
             samples = re.findall(rf"^(\S*(?:{'|'.join(HELD)})\S*) (\S+)$", text, re.MULTILINE)

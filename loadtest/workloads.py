@@ -25,12 +25,12 @@ def asking_for(case: Case) -> Body:
 
 
 def extraction(random: Random) -> Body:
-    """A short text into one of five schemas, greedily."""
+    """Greedy extraction of a short text into one of five schemas."""
     return asking_for(random.choice(CASES)(random))
 
 
 def new_schema(random: Random) -> Body:
-    """The same, with the properties shuffled and one renamed, so that no grammar is reused."""
+    """Extraction with the properties shuffled and one renamed, so that no grammar is reused."""
     case = random.choice(CASES)(random)
     (key, value), *others = random.sample(list(case.schema["properties"].items()), 4)
     properties = dict([(f"{key}_{random.randrange(10**4)}", value), *others])
@@ -39,14 +39,14 @@ def new_schema(random: Random) -> Body:
 
 
 def with_quotes(schema: dict[str, Any]) -> dict[str, Any]:
-    """Each of its objects' strings is a quote."""
+    """Return the schema with `x-quote` on the strings of each object."""
     if "properties" in schema:
         return schema | {"properties": {k: with_quotes(v) for k, v in schema["properties"].items()}}
     return schema | ({"x-quote": True} if schema.get("type") == "string" else {})
 
 
 def tool_calls(random: Random) -> Body:
-    """The same texts, as a call of a named tool."""
+    """Extraction as a call of a named tool."""
     body = extraction(random)
     function = {
         "name": "record",

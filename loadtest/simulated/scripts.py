@@ -36,6 +36,6 @@ class Scripts:
         token = script[(len(history) - prompt + len(row.draft)) % len(script)]
         if row.mask is None or row.allows(token):
             return token
-        # It is off its script, after a wrong draft or while it is being closed.
+        # The reply has left its script, after a wrong draft or during a closing.
         word = int(row.mask.astype(bool).argmax())
         return 32 * word + int(np.log2(int(row.mask[word]) & -int(row.mask[word]) or 1))

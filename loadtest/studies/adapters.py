@@ -25,7 +25,7 @@ from loadtest.workloads import free_text
 
 
 def save_random_adapters(model: str, folders: list[Path], rank: int) -> None:
-    """Each adapts every linear layer but the head, too little to make the text degenerate."""
+    """Each adapter changes every linear layer but the head, too little to spoil the text."""
     outline = outline_of(load_config(find_checkpoint(model, None, False)), "eager")
     layers = WeightReader(outline, {}, outline.dtype).linear_layers()
     torch.manual_seed(0)

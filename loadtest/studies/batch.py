@@ -20,7 +20,7 @@ from loadtest.workloads import asking_for
 
 
 def run_job(model: str, cases: list[Case]) -> tuple[float, int]:
-    """Rows a second from when the model has loaded, and the most memory that it held."""
+    """Return rows a second once the model has loaded, and the process's peak memory."""
     body = asking_for(cases[0])
     with TemporaryDirectory() as name:
         rows, schema, output = (Path(name, each) for each in ("in.csv", "schema", "out.jsonl"))

@@ -24,7 +24,7 @@ _SMALL = ["gemma-3-1b", "mixture-1b-a400m", "qwen3.5-0.8b"]
 
 
 def llama_like(config: Any) -> Any:
-    """It has the same vocabulary, width and depth, and an MLP that makes up the bytes."""
+    """The Llama has the same vocabulary, width and depth, and an MLP that makes up the bytes."""
     same = ("vocab_size", "hidden_size", "num_hidden_layers")
     heads = {"num_attention_heads": config.hidden_size // 64, "num_key_value_heads": 2}
     llama = partial(config_of, "llama", **{name: getattr(config, name) for name in same}, **heads)
@@ -41,7 +41,7 @@ def endstop(config: Any, steps: int) -> Callable[[], float]:
 
 
 def transformers(config: Any, dtype: torch.dtype, steps: int) -> float:
-    """The prompt is one token, which favours it."""
+    """The prompt is one token, which favours transformers."""
     module = random_module(config, dtype, "meta").to_empty(device="cpu")
     module.tie_weights()
     noise = torch.empty(2**20, dtype=dtype).uniform_(-0.03, 0.03)

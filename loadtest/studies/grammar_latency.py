@@ -47,7 +47,7 @@ def made_up_schemas(count: int = 10) -> Iterator[dict[str, Any]]:
 
 
 def made_up_tools(count: int, pattern: str | None) -> Iterator[list[dict[str, Any]]]:
-    """Each has eight parameters, of which three are required."""
+    """Each tool has eight parameters, of which three are required."""
     while True:
         tools = []
         for schema in islice(made_up_schemas(8), count):
@@ -61,7 +61,7 @@ def made_up_tools(count: int, pattern: str | None) -> Iterator[list[dict[str, An
 
 
 def schemas_in(path: Path) -> Iterator[dict[str, Any]]:
-    """Each is given a comment, which makes it new to servers that have seen the file."""
+    """Each schema gets a comment, which makes it new to servers that have seen the file."""
     for line in cycle(path.read_bytes().splitlines()):
         if line.strip():
             yield json.loads(line)["schema"] | {"$comment": secrets.token_hex(8)}
@@ -90,7 +90,7 @@ def first_token(client: httpx.Client, url: str, schema: Any, max_tokens: int) ->
 
 
 def prepared(client: httpx.Client, url: str, tools: Any) -> tuple[str, float]:
-    """The same for a set of tools. With none, it times a route that does no work."""
+    """Time a set of tools in the same way. With no tools, time a route that does no work."""
     started = time.perf_counter()
     if tools is None:
         reply = client.get(f"{url}/v1/models")

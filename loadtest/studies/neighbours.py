@@ -67,7 +67,7 @@ def send(client: httpx.Client, route: str, body: bytes) -> int:
 
 
 def _fill_caches(url: str, context: int) -> None:
-    """Ordinary work, so that the KV pool and the buffers of a full batch count before and after."""
+    """Send ordinary work, so that a full batch's KV pool and buffers count before and after."""
     random = Random(0)
     measure(url, [extraction(random) for _ in range(64)], 64)
     prompts = [random.choices(range(100, 999), k=min(context - 1, 1000)) for _ in range(64)]

@@ -37,7 +37,7 @@ COMMANDS = {
 
 
 class Server:
-    """Frozen outside `running`: an idle Ray would slow the server that it is compared with."""
+    """The server is frozen outside `running`, since an idle Ray would slow its rival."""
 
     def __init__(self, command: list[str]) -> None:
         with tempfile.TemporaryFile("a+") as log:
@@ -63,7 +63,7 @@ class Server:
             self._each(psutil.Process.suspend)
 
     def cpu_seconds(self) -> dict[str, float]:
-        """By Ray's name for each process."""
+        """The figures are keyed by Ray's name for each process."""
         seconds: dict[str, float] = defaultdict(float)
         for process in self._family():
             name = re.search(r"Gateway|Worker|Proxy", " ".join(process.cmdline()[:1]))

@@ -60,7 +60,7 @@ def row(name: str, cells: list[str]) -> None:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of the process and its children."""
+    """Return the CPU seconds of the process and its children."""
     family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
     return float(sum(sum(each.cpu_times()[:2]) for each in family))
 
@@ -91,7 +91,7 @@ def compare_replies(
 def compare_runs(
     urls: list[str], work: Callable[[Random], Body], clients: int, rounds: int, pids: list[int]
 ) -> None:
-    """Both get the same seeded requests in a round, and take turns to go first."""
+    """Both servers get the same seeded requests in a round, and take turns to go first."""
     times: dict[str, list[float]] = {url: [] for url in urls}
     random, spent, tokens = Random(clients), [0.0] * len(pids), 0
     for index in range(rounds):

@@ -49,7 +49,7 @@ def main(argv: list[str] | None = None) -> None:
     random, passage = Random(0), _passage(args.url, args.source_tokens)
 
     def runs(*arms: list[Body]) -> list[tuple[float, float]]:
-        """Each arm's seconds and tokens a second. They go in any order, and share no cache."""
+        """Each arm's seconds and tokens a second. Arms are shuffled, and share no cache."""
         found = {}
         for at in random.sample(range(len(arms)), len(arms)):
             salt = {"cache_salt": secrets.token_hex(8)}

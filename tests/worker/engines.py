@@ -126,7 +126,7 @@ class Result:
 
 
 def run(core, *requests):
-    """Run requests (or jobs) together to their end, and check that all their memory came back."""
+    """Run requests, or their states, to their end, and check that all their memory came back."""
     states = [each if isinstance(each, Job) else Job(each) for each in requests]
     results = {state: Result() for state in states}
     for state in states:

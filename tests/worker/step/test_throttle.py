@@ -79,7 +79,9 @@ def ends_in_order(core, states, steps):
     [{"sequences": 1}, {"pages": 3}, {"layout": HYBRID, "slots": 1}],
     ids=["places", "pages", "slots"],
 )
-def test_a_job_in_debt_goes_on_when_the_others_wait_for_what_it_holds(shortage, way, asynchronous):
+def test_a_request_in_debt_goes_on_when_the_others_wait_for_what_it_holds(
+    shortage, way, asynchronous
+):
     with Clock().in_use() as clock:
         core = hash_core(**{"layout": FULL, **shortage}, asynchronous=asynchronous)
         slow, queued = Job(greedy([1] * 33, 5, **way), Costly(clock)), Job(greedy([2] * 33, 5))
@@ -87,7 +89,7 @@ def test_a_job_in_debt_goes_on_when_the_others_wait_for_what_it_holds(shortage, 
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_a_job_in_debt_waits_for_as_long_as_another_can_run(asynchronous):
+def test_a_request_in_debt_waits_for_as_long_as_another_can_run(asynchronous):
     with Clock().in_use() as clock:
         core = hash_core(FULL, asynchronous=asynchronous)
         slow, plain = Job(greedy([1], 3), Costly(clock)), Job(greedy([2], 100))
@@ -97,7 +99,7 @@ def test_a_job_in_debt_waits_for_as_long_as_another_can_run(asynchronous):
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("layout", [FULL, HYBRID], ids=["full", "hybrid"])
 @pytest.mark.parametrize("pages", [4, 5, 7, 300])
-def test_a_draw_that_is_put_off_gives_the_same_token(layout, asynchronous, pages):
+def test_a_choice_that_is_deferred_gives_the_same_token(layout, asynchronous, pages):
     def replies(grammar, proposer=None):
         sampled = {"sampling": Sampling(seed=1), "choices": (0, 1, 2)}
         beams = {"beam_search": BeamOptions(), "choices": (0, 1)}
