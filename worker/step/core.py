@@ -53,9 +53,9 @@ class EngineCore:
         self.adapters = self._runner.adapters
         shared = (self._requests, sampler, self.meter, throttle)
         self.sampling = SampledDecoding(*shared, drafter)
-        self._scorers = (PromptScoring(*shared), OptionScoring(*shared))
-        self._choosers = (self.sampling, BeamDecoding(*shared))
-        self._decodings: Sequence[Decoding] = (*self._scorers, *self._choosers)
+        self._scoring = (PromptScoring(*shared), OptionScoring(*shared))
+        self._generating = (self.sampling, BeamDecoding(*shared))
+        self._decodings: Sequence[Decoding] = (*self._scoring, *self._generating)
         self._overlap = Overlap(scheduler, self._runner, self.sampling)
         self._ahead: ForwardPass | None = None
         """The forward pass that the previous step launched ahead, with overlap scheduling."""
@@ -68,9 +68,9 @@ class EngineCore:
         return self._requests.idle
 
     def decodings_for(self, request: Request) -> list[Decoding]:
-        """Return every scorer that serves the request, and then the last chooser that does."""
-        choosers = [each for each in self._choosers if each.serves(request)]
-        return [*(each for each in self._scorers if each.serves(request)), choosers[-1]]
+        """Return each scoring decoding that serves the request, then the last generating one."""
+        generating = [each for each in self._generating if each.serves(request)]
+        return [*(each for each in self._scoring if each.serves(request)), generating[-1]]
 
     def add(self, state: Job) -> None:
         if not self._requests.live:

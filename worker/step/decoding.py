@@ -1,6 +1,6 @@
 """The interface between the step loop and each way of using a request's logits.
 
-A request has one decoding that chooses its tokens, by sampling or by beam search. It may also
+A request has one decoding that generates its tokens, by sampling or by beam search. It may also
 have decodings that score known tokens. A new decoding is a subclass, listed in `EngineCore`.
 """
 

@@ -34,7 +34,7 @@ class Job:
     request: Request
     grammar: Grammar | None = None
     decodings: Sequence["Decoding"] = ()
-    """The last decoding chooses the tokens. The two flags below sum up all of them."""
+    """The last decoding generates the tokens. The two flags below sum up all of them."""
     allows_drafts: bool = False
     needs_all_logits: bool = True
     choices: list[Choice] = field(default_factory=list)
