@@ -1,4 +1,4 @@
-"""The step loop's thread, and its interface for asyncio."""
+"""Runs the step loop in a thread, and gives it an asyncio interface."""
 
 import asyncio
 import logging
@@ -23,6 +23,7 @@ from endstop.worker.decode.continuing import continued
 from endstop.worker.options import WorkerOptions
 from endstop.worker.step.core import EngineCore
 from endstop.worker.step.jobs import Job, Outcome
+from endstop.worker.step.throttle import run_until
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _EventQueue = asyncio.Queue[Event | EndstopError]
 
 
 def shorten_switch_interval() -> None:
-    """For a process that is the server's own, since it applies to every thread.
+    """Call this only in a server's own process, since the setting applies to every thread.
 
     A step gives up the GIL at each tensor operation. Beside a busy thread, such as one that loads a
     large grammar, it would wait Python's default of 5 ms each time to get it back.
@@ -78,7 +79,7 @@ class Engine:
         self.max_model_len = self._loaded.max_model_len
         self.summary = self._loaded.summary
         self.capacity = self.core.scheduler.max_sequences + options.max_queue
-        """How many requests it holds at once. The prompts of one group count as one."""
+        """The most requests that may be running or queued. The prompts of a group count as one."""
         threading.Thread(target=self._watch, name="endstop-watchdog", daemon=True).start()
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
@@ -87,18 +88,19 @@ class Engine:
         grammar = await self._grammars.load(plan, request.source) if plan else None
         if grammar and request.begun:
             grammar = await self._between_steps(continued(grammar, request, request.begun))
-        job = Job(request, grammar)
+        state = Job(request, grammar)
         queue = _EventQueue()
         unfinished, group = len(request.choices), request.group or request.id
-        # Register before the check below, so that a loop that stops later still fails this job.
-        self._listeners[job] = (asyncio.get_running_loop(), queue)
+        # Register before the check below, so that a loop that stops later still fails the request.
+        self._listeners[state] = (asyncio.get_running_loop(), queue)
         self._groups[group] += 1
         try:
             if self._stopped.is_set():
                 raise Unavailable(self._why_stopped)
             if len(self._groups) > self.capacity:
-                raise Overloaded(f"The queue of {self._options.max_queue} requests is full.")
-            self._commands.put(lambda: self.core.add(job))
+                limit = self._options.max_queue
+                raise Overloaded(f"The queue of {limit} requests is full. Try again shortly.")
+            self._commands.put(lambda: self.core.add(state))
             yield Accepted()
             while unfinished:
                 event = await queue.get()
@@ -108,12 +110,12 @@ class Engine:
                     unfinished = 0 if event.last else unfinished - 1
                 yield event
         finally:
-            del self._listeners[job]
+            del self._listeners[state]
             self._groups[group] -= 1
             if not self._groups[group]:
                 del self._groups[group]
             if unfinished and not self._stopped.is_set():
-                self._commands.put(lambda: self.core.cancel(job))
+                self._commands.put(lambda: self.core.cancel(state))
 
     async def health(self) -> Health:
         alive = not self._stopped.is_set()
@@ -157,27 +159,24 @@ class Engine:
                 return result[0]
 
     def _check(self, request: Request) -> None:
-        # The kernels index memory with these, so they are checked here whoever the caller is.
+        # The kernels index memory with token ids and positions, so no caller is trusted with them.
         prompt, size = request.prompt, self._loaded.model_vocabulary
         if request.adapter not in self.core.adapters:
-            raise NotFound("This worker has no such adapter.", "model", "model_not_found")
+            message = f"This worker has no LoRA adapter named {request.adapter!r}."
+            raise NotFound(message, "model", "model_not_found")
         if not prompt:
-            raise BadRequest("The prompt is empty.", "prompt")
+            raise BadRequest("The prompt is empty. Send at least one token.", "prompt")
         if len(prompt) + request.max_tokens > self.max_model_len:
             raise BadRequest(
-                f"{len(prompt)} prompt tokens and {request.max_tokens} more don't fit the "
-                f"context of {self.max_model_len}.",
+                f"The prompt's {len(prompt)} tokens and max_tokens of {request.max_tokens} exceed "
+                f"the context of {self.max_model_len} tokens. Reduce one of them.",
                 "max_tokens",
                 "context_length_exceeded",
             )
-        if len(prompt) + max(map(len, request.options), default=0) > self.max_model_len:
-            raise BadRequest(
-                "The longest option doesn't fit the context after the prompt, to be scored.",
-                "structured_outputs.field_report",
-                "context_length_exceeded",
-            )
-        if any(min(ids) < 0 or max(ids) >= size for ids in (prompt, *request.options) if ids):
-            raise BadRequest(f"The prompt has a token outside the model's {size}.", "prompt")
+        if min(prompt) < 0 or max(prompt) >= size:
+            raise BadRequest(f"The prompt's token ids must be from 0 to {size - 1}.", "prompt")
+        for decoding in self.core.decodings_for(request):
+            decoding.check(request, self.max_model_len, size)
 
     def _main(self, load: Callable[[], LoadedModel], loading: Future[LoadedModel]) -> None:
         try:
@@ -193,23 +192,25 @@ class Engine:
                 self._step_began = None
             self._stop("The worker is shutting down.")
         except BaseException:
-            log.exception("The step loop died")
+            log.exception("The step loop has crashed, so this worker can serve no more requests")
             self._stop("The worker has stopped after an internal error.")
 
     def _watch(self) -> None:
         limit = self._options.step_timeout
         while not self._stopped.wait(min(limit / 4, 1)):
             if (began := self._step_began) and time.monotonic() - began > limit:
-                log.error("A step has run for over %g s (--step-timeout)", limit)
+                log.error(
+                    "The worker is stopping: a step has run for over %g s (--step-timeout)", limit
+                )
                 self._stop("The worker has stopped: a step is stuck.")
 
     def _stop(self, why: str) -> None:
         self._why_stopped = self._why_stopped or why
         self._stopped.set()
-        self._deliver([(job, Unavailable(self._why_stopped)) for job in list(self._listeners)])
+        self._deliver([(state, Unavailable(self._why_stopped)) for state in list(self._listeners)])
 
     def _run_commands(self, core: EngineCore) -> bool:
-        """Run the pending commands, waiting for more while idle. False means stop."""
+        """Run the pending commands, and wait for more while idle. Return False to stop."""
         while core.idle or not self._commands.empty():
             command = self._commands.get()
             if command is None:
@@ -218,10 +219,10 @@ class Engine:
         return True
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
-        # One wake-up a step for each event loop, however many streams it serves.
+        # Each event loop is woken once a step, however many streams it serves.
         by_loop = defaultdict(list)
-        for job, event in outcomes:
-            if listener := self._listeners.get(job):
+        for state, event in outcomes:
+            if listener := self._listeners.get(state):
                 by_loop[listener[0]].append((listener[1], event))
         for loop, items in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed
@@ -229,14 +230,8 @@ class Engine:
 
 
 def _run_slice(work: Generator[None, None, T], outcome: Future[tuple[T] | None]) -> None:
-    """The outcome is None if there is more to do."""
-    deadline = time.perf_counter() + _SLICE_SECONDS
     try:
-        while time.perf_counter() < deadline:
-            next(work)
-        outcome.set_result(None)
-    except StopIteration as done:
-        outcome.set_result((done.value,))
+        outcome.set_result(run_until(work, time.perf_counter() + _SLICE_SECONDS))
     except Exception as error:
         outcome.set_exception(error)
 

@@ -8,9 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from endstop.contract.constraint import Constraint, Regex
 from endstop.contract.errors import BadRequest, EndstopError, Overloaded, Unavailable
 from endstop.contract.events import Accepted, Finished, Health
 from endstop.contract.request import BeamOptions, Sampling
+from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.backend import TorchBackend
 from endstop.worker.cpu.program import ProgramModel
 from endstop.worker.cuda import card
@@ -18,9 +20,9 @@ from endstop.worker.decode.sampler import Sampler
 from endstop.worker.loading import load_engine
 from endstop.worker.model.transfer import Download
 from endstop.worker.options import WorkerOptions
-from endstop.worker.schedule.pages import PagePool
 from endstop.worker.step.jobs import Job
-from tests.worker.engines import BYTES, core_for, greedy, run
+from tests.worker.engines import BYTES, core_for, empty_cache, greedy, run
+from tests.worker.model.agreement import reference_logprobs, reference_model
 
 SEEDED = Sampling(1.3, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.4, seed=5)
 
@@ -35,7 +37,7 @@ def test_a_seeded_reply_is_the_same_in_any_batch_down_to_its_logprobs(tiny_llama
     assert len({tuple(each) for each in tokens(alone).values()}) == 4
 
     crowded = core_for(tiny_llama, cpu_kernels="on", max_num_seqs=3, max_num_batched_tokens=7)
-    crowded.scheduler.pool = PagePool(7)
+    empty_cache(crowded, 7)
     others = [greedy([token] * 9, 20, sampling=Sampling()) for token in range(3)]
     *_, beside, third = run(crowded, *others, request, replace(request, choices=(2,)))
     assert crowded.scheduler.preemptions
@@ -59,6 +61,21 @@ def test_choices_share_one_reading_of_the_prompt(tiny_llama, monkeypatch):
     )
     run(core, greedy(range(50), 3, choices=tuple(range(8))))
     assert sizes == [50, 8, 8]
+
+
+def test_a_field_report_has_the_model_s_own_probability_of_the_allowed_tokens(tiny_llama):
+    """The CPU's head can skip the logits that a mask rules out, but the report needs them."""
+    compiler = Compiler(BYTES)
+    plan = compiler.plans(Constraint(Regex("[0-9]{5}")))[0]
+    request = greedy(b"Hi", plan=plan, field_report=True, logprobs=None)
+    grammar = compiler.load(plan, compiler.compile(plan))
+    [result] = run(core_for(tiny_llama, cpu_kernels="on"), Job(request, grammar))
+    choice = result.choices[0]
+    table = reference_logprobs(reference_model(tiny_llama), [*b"Hi", *choice.tokens])
+    probabilities = table[1:-1, : len(BYTES)].softmax(1)
+    expected = probabilities[:, list(b"0123456789")].sum(1).tolist()
+    found = [each.allowed for each in choice.end.constrained_logprobs]
+    assert found == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("fault", ["exception", "nan", "guide"])
@@ -144,7 +161,7 @@ async def finish(events):
 
 
 def test_closing_the_iterator_frees_its_pages_before_the_next_pass(engine):
-    passes, pool = pace(engine), engine.core.scheduler.pool
+    passes, pool = pace(engine), engine.core.scheduler.cache.pool
 
     async def scenario():
         letters = Sampling(0, logit_bias=((65, 100),))
@@ -180,6 +197,12 @@ def test_a_full_queue_refuses_before_accepting_and_then_recovers(engine):
 def test_a_prompt_that_the_model_cannot_take_is_refused(prompt, budget, engine):
     with pytest.raises(BadRequest):
         asyncio.run(finish(engine.generate(greedy(prompt, budget))))
+
+
+@pytest.mark.parametrize("option", [(275,), (-1,), (1,) * 25])
+def test_an_option_that_the_model_cannot_score_is_refused(option, engine):
+    with pytest.raises(BadRequest):
+        asyncio.run(finish(engine.generate(greedy([1] * 1000, 1, options=((1,), option)))))
 
 
 def test_the_last_position_of_the_context_can_be_used(engine):

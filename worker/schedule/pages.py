@@ -1,4 +1,4 @@
-"""Who holds which KV page, and which pages hold a known prefix. No tensor is touched here."""
+"""The pool of KV pages (vLLM's blocks): reference counts and the prefix cache, with no tensors."""
 
 import hashlib
 from array import array
@@ -18,7 +18,7 @@ def root_digest(salt: str, adapter: str = "") -> bytes:
 
 
 def next_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Name a full page by its tokens and all that came before them."""
+    """Hash a full page's tokens together with all the tokens before them."""
     return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -30,10 +30,10 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
-        # A stack, so that memory already touched is reused before more is made resident.
+        self._ref_counts = [0] * size
+        # Blank pages form a stack, so that resident memory is reused before more is touched.
         self._blank = list(reversed(range(size)))
-        self._cold: OrderedDict[int, None] = OrderedDict()  # unheld, oldest first
+        self._cold: OrderedDict[int, None] = OrderedDict()  # unreferenced, oldest first
         self._warm: OrderedDict[int, None] = OrderedDict()
         self._favoured: set[int] = set()
         self._page_of: dict[bytes, int] = {}
@@ -48,7 +48,7 @@ class PagePool:
         return 1 - self.free / self.size
 
     def ref_count(self, page: int) -> int:
-        return self._holders[page]
+        return self._ref_counts[page]
 
     def take(self) -> int:
         if self._blank:
@@ -56,21 +56,21 @@ class PagePool:
         else:
             page, _ = (self._cold or self._warm).popitem(last=False)
             self.unpublish(page)
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
-            if not self._holders[page]:
+            if not self._ref_counts[page]:
                 del (self._warm if page in self._warm else self._cold)[page]
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
 
     def release(self, pages: Sequence[int], cold: bool = False) -> None:
         """`cold` says that the pages are unlikely to be used again, unless they are favoured."""
         # Last pages first: they are evicted first, and a prefix is useless without its start.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page not in self._digest_of:
                 self._blank.append(page)
@@ -88,7 +88,7 @@ class PagePool:
         return page in self._digest_of
 
     def unpublish(self, page: int) -> None:
-        """For a page that is about to be overwritten."""
+        """Remove a page from the prefix cache, because it is about to be overwritten."""
         del self._page_of[self._digest_of.pop(page)]
         self._favoured.discard(page)
 
@@ -101,9 +101,3 @@ class PagePool:
             self._favoured.add(page)
             if page in self._cold:
                 self._warm[page] = self._cold.pop(page)
-
-    def forget(self) -> None:
-        """Unpublish every page."""
-        self._blank += [*self._cold, *self._warm]
-        for each in (self._cold, self._warm, self._favoured, self._page_of, self._digest_of):
-            each.clear()

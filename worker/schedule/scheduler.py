@@ -1,28 +1,25 @@
-"""Choose the tokens of each pass, and have the cache manager find memory for them.
+"""Chooses the tokens of each forward pass, and has the cache manager find memory for them.
 
 There is no prefill or decode phase. Each sequence has known tokens and computed tokens, and a
-pass lets the second catch up with the first.
+pass lets the computed tokens catch up with the known ones.
 """
 
 from collections import Counter, deque
 from collections.abc import Collection
 from heapq import nsmallest
-from typing import Generic, TypeVar
+from typing import Generic
 
-from endstop.worker.schedule.cache import CacheManager, Hit
+from endstop.worker.schedule.cache import CacheManager, PrefixHit, S
 from endstop.worker.schedule.pages import PagePool
-from endstop.worker.schedule.sequence import Sequence
 
 _LOOKAHEAD = 16  # waiting sequences that are tried in one round of admission
 _PATIENCE = 64  # how often a sequence that doesn't fit may be overtaken before all wait for it
-_FAR_LONGER = 4
+_FAR_LONGER = 4  # a prompt doesn't queue behind one that is this many times its length
 _SPARE_OUTPUTS = 256
-
-S = TypeVar("S", bound=Sequence)
 
 
 def most_outputs(max_sequences: int, max_tokens: int) -> int:
-    """The most rows of logits in a pass: one for each sequence, and some for drafts and scoring.
+    """Return a pass's limit on rows of logits: one per sequence, and some for drafts and scoring.
 
     A row for every token of a long pass would take gigabytes that the KV pool needs.
     """
@@ -46,12 +43,10 @@ class Scheduler(Generic[S]):
 
     @property
     def pool(self) -> PagePool:
-        """It may be replaced while nothing runs, which empties the prefix cache."""
         return self.cache.pool
 
     @pool.setter
     def pool(self, pool: PagePool) -> None:
-        self.cache.forget()
         self.cache.pool = pool
 
     def add(self, sequence: S) -> None:
@@ -86,38 +81,38 @@ class Scheduler(Generic[S]):
             self.waiting.remove(sequence)
 
     def rewind(self, failed: list[S]) -> list[S]:
-        """After a failed pass, queue again the sequences that can't repeat it, and return them."""
+        """After a failed pass, requeue and return the sequences whose state it may have spoiled."""
         spoiled = set(filter(self.cache.overwrites_state, failed))
         rewound = [sequence for sequence in self.running if sequence in spoiled]
         for sequence in reversed(rewound):
             self._requeue(sequence)
         return rewound
 
-    def plan(self, sampling: Collection[S] = ()) -> list[tuple[S, int]]:
-        """Say how many tokens each sequence computes next. Their memory is ready to write.
+    def plan(self, being_sampled: Collection[S] = ()) -> list[tuple[S, int]]:
+        """Return how many tokens each sequence computes next, with their memory allocated.
 
-        Each must be advanced, rewound or removed before the next plan. Those in `sampling` have
-        a token on its way. They get a count of 0, and room for that token as a draft.
+        Each sequence must be advanced, rewound or removed before the next plan. A sequence in
+        `being_sampled` has a token still on the device. It gets a count of 0, and room for a draft.
         """
         preemptions = self.preemptions
         for sequence in self.running:  # Preemption may shorten this list meanwhile.
             while sequence.tables and not self.cache.make_room(sequence):
                 self._preempt(self.running[-1])
-        fed = {each for each in sampling if each.tables and self.reserve(each, 1)}
+        in_flight = {each for each in being_sampled if each.tables and self.reserve(each, 1)}
         if preemptions == self.preemptions:
             while self.waiting and self._admit_one():
                 pass
-        return self._share_tokens(fed)
+        return self._share_tokens(in_flight)
 
     def reserve(self, sequence: S, extra: int) -> bool:
         """After `plan`, find memory for a draft of `extra` tokens, if some is to spare."""
         return self.cache.reserve(sequence, extra, len(self.running))
 
-    def _share_tokens(self, fed: set[S]) -> list[tuple[S, int]]:
+    def _share_tokens(self, in_flight: set[S]) -> list[tuple[S, int]]:
         # Every sequence gets a token, so that no prompt can stall the streams.
         # A beam that waits for its siblings has none to compute.
         limits = self.cache.begin_pass(
-            [each for each in self.running if each.pending or each in fed]
+            [each for each in self.running if each.pending or each in in_flight]
         )
         counts = {sequence: min(limit, 1) for sequence, limit in limits.items()}
         spare, outputs = self._max_tokens - len(counts), self.max_outputs - len(counts)
@@ -125,7 +120,7 @@ class Scheduler(Generic[S]):
             # Scoring a token costs a row of logits, which the streams would wait for.
             outputs = min(outputs, self._max_tokens // 4)
         prompts = [sequence for sequence, limit in limits.items() if limit > 1]
-        # Half of the rest is the oldest prompt's. Then the shortest go first.
+        # The oldest prompt gets half of the spare tokens. The rest go to the shortest first.
         offers = [(oldest, spare // 2) for oldest in prompts[:1]]
         offers += [(each, spare) for each in sorted(prompts, key=lambda each: each.pending)]
         for sequence, offer in offers:
@@ -153,7 +148,7 @@ class Scheduler(Generic[S]):
 
     def _admit(self, sequence: S, held: Counter[str]) -> bool:
         hit = self.cache.find(sequence)
-        # If the next pass is already full, admit it later: by then its prefix may be cached.
+        # If the next pass is full, admit the sequence later, when its prefix may be cached.
         # Far longer prompts don't count, so that a short one never waits for them.
         longest = _FAR_LONGER * (len(sequence.tokens) - hit.tokens)
         rivals = [each for each in self.running if each.pending <= longest]
@@ -174,7 +169,7 @@ class Scheduler(Generic[S]):
         return self.cache.make_room(sequence)
 
     def _may_evict_for(self, sequence: S, held: Counter[str]) -> bool:
-        """Whether it would fit if every larger group were preempted down to its group's size."""
+        """Whether the sequence would fit if larger groups were preempted to its group's size."""
         allowed, counted = held[sequence.group] + 1, Counter[str]()
         if max(held.values()) <= allowed:
             return False
@@ -185,7 +180,7 @@ class Scheduler(Generic[S]):
                 staying.append(each)
         return len(staying) < self.max_sequences and self.cache.would_fit(sequence, staying)
 
-    def _fits(self, sequence: S, hit: Hit) -> bool:
+    def _fits(self, sequence: S, hit: PrefixHit) -> bool:
         running = self.running
         return len(running) < self.max_sequences and self.cache.fits(sequence, hit, running)
 

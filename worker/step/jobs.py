@@ -1,40 +1,67 @@
 """The requests inside the engine: their live choices, their events, and their failures."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
 
 from endstop.contract.errors import EndstopError
-from endstop.contract.events import Event, Logprob
+from endstop.contract.events import Event
 from endstop.contract.guide import Grammar
 from endstop.contract.request import Request
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.choice import Choice
+from endstop.worker.decode.rows import Row
 from endstop.worker.schedule.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from endstop.worker.step.decoding import Decoding
 
 log = logging.getLogger(__name__)
 
 
+Scorer = Callable[["Job", Choice, torch.Tensor], None]
+"""A scorer is called after each pass, with a row of logits for each scored token in the pass."""
+
+
 @dataclass(eq=False)
 class Job:
-    """A request inside the engine. Its first choice reads the prompt, and the rest fork from it."""
+    """A request in the engine. Its first choice computes the prompt, and the rest fork from it."""
 
     request: Request
     grammar: Grammar | None = None
+    decodings: Sequence["Decoding"] = ()
+    """The last decoding generates the tokens. The two flags below sum up all of them."""
+    allows_drafts: bool = False
+    needs_all_logits: bool = True
     choices: list[Choice] = field(default_factory=list)
-    prompt_scores: list[Logprob] = field(default_factory=list)
-    failed: bool = False
-    side_sequences: set[Choice] = field(default_factory=set)
-    """They draw nothing, but compute what the choices' events are to report."""
+    scorers: dict[Choice, Scorer] = field(default_factory=dict)
+    """The sequences that are being scored: the prompt, or a fork for each option."""
     held: list[Event] = field(default_factory=list)
-    """The events that wait for those."""
+    """Events wait here while there are scorers, since they report the scores."""
+    failed: bool = False
+
+
+@dataclass(slots=True)
+class ChoiceToSample:
+    """A choice that gets its next tokens from a forward pass."""
+
+    state: Job
+    choice: Choice
+    first_row: int
+    """The index of the choice's first row in the pass's logits."""
+    draft: list[int]
+    rows: list[Row]
+    """One row for the next token, and one after each draft token that the constraint allows."""
 
 
 Outcome = tuple[Job, Event | EndstopError]
 
 
-class JobTable:
+class RequestTable:
     def __init__(
         self,
         scheduler: Scheduler[Choice],
@@ -46,67 +73,70 @@ class JobTable:
         self.scheduler = scheduler
         self.vocabulary = vocabulary
         self.live: dict[Choice, Job] = {}
-        self.on_retire: list[Callable[[Job, Choice], object]] = []
-        """Called when a choice ends or is cancelled, to drop whatever else is kept for it."""
+        self.on_retire: list[Callable[[Choice], object]] = []
+        """These callbacks drop whatever is kept for a choice that has ended or was cancelled."""
         self._outcomes: list[Outcome] = []
 
     @property
     def idle(self) -> bool:
         return not self.live and not self._outcomes
 
-    def start(self, job: Job, index: int) -> Choice:
-        choice = Choice(job.request, index, self.vocabulary, job.grammar)
-        job.choices.append(choice)
-        self.live[choice] = job
+    def start(self, state: Job, index: int) -> Choice:
+        choice = Choice(state.request, index, self.vocabulary, state.grammar)
+        state.choices.append(choice)
+        self.live[choice] = state
         return choice
 
-    def emit(self, job: Job, events: Iterable[Event]) -> None:
-        if job.side_sequences:
-            job.held += events
+    def emit(self, state: Job, events: Iterable[Event]) -> None:
+        if state.scorers:
+            state.held += events
         else:
-            self._outcomes += [(job, event) for event in events]
+            self._outcomes += [(state, event) for event in events]
 
-    def start_side_sequence(self, job: Job, parent: Choice, fork: Choice) -> None:
-        job.side_sequences.add(fork)
-        self.live[fork] = job
-        self.scheduler.fork(parent, fork)
+    def start_scoring(self, state: Job, sequence: Choice, start: int, scorer: Scorer) -> None:
+        """Send `scorer` the logits of the sequence's tokens, from position `start` on."""
+        sequence.scores_prompt, sequence.scored_from = True, start
+        state.scorers[sequence] = scorer
+        self.live[sequence] = state
 
-    def end_side_sequence(self, job: Job, fork: Choice) -> None:
-        self.retire(fork)
-        job.side_sequences.remove(fork)
-        held, job.held = job.held, []
-        self.emit(job, held)
+    def end_scoring(self, state: Job, sequence: Choice) -> None:
+        sequence.scores_prompt = False
+        del state.scorers[sequence]
+        held, state.held = state.held, []
+        self.emit(state, held)
 
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
     def retire(self, choice: Choice) -> None:
-        if job := self.live.pop(choice, None):
+        if state := self.live.pop(choice, None):
             self.scheduler.remove(choice)
+            for decoding in state.decodings:
+                decoding.forget(state, choice)
             for forget in self.on_retire:
-                forget(job, choice)
+                forget(choice)
 
-    def cancel(self, job: Job) -> None:
-        for choice in (*job.choices, *job.side_sequences):
+    def cancel(self, state: Job) -> None:
+        for choice in (*state.choices, *state.scorers):
             self.retire(choice)
 
     @contextmanager
-    def isolating(self, job: Job) -> Iterator[None]:
-        """An exception in the block fails this job, and no other."""
+    def isolating(self, state: Job) -> Iterator[None]:
+        """An exception in the block fails this request, and no other."""
         try:
             yield
         except Exception as error:
-            self.fail(job, error)
+            self.fail(state, error)
 
-    def fail(self, job: Job, error: Exception) -> None:
+    def fail(self, state: Job, error: Exception) -> None:
         if not isinstance(error, EndstopError):
             self.check_device(error)
-        if job.failed:
+        if state.failed:
             return
-        job.failed = True
-        self.cancel(job)
+        state.failed = True
+        self.cancel(state)
         if not isinstance(error, EndstopError):
-            log.error("Request %r failed", job.request.id, exc_info=error)
-            error = EndstopError(f"Generation failed with {type(error).__name__}.")
-        self._outcomes.append((job, error))
+            log.error("Request %r failed", state.request.id, exc_info=error)
+            error = EndstopError(f"Generation failed with {type(error).__name__}. See the log.")
+        self._outcomes.append((state, error))

@@ -4,6 +4,8 @@ Each position of a draft is sampled as if it were the only one, and the draft is
 as it agrees with the samples. So a reply is the same with drafts and without.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 from operator import eq
@@ -11,168 +13,162 @@ from time import perf_counter
 
 import torch
 
-from endstop.contract.constrained_logprob import ConstrainedLogprob
 from endstop.contract.errors import EndstopError
 from endstop.contract.events import Event, Logprob
+from endstop.contract.request import Request
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import FAILED, Row
-from endstop.worker.decode.sampler import Sampler, logprob_of, odds_of
+from endstop.worker.decode.sampler import logprob_of, odds_of
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.step.decoding import Draw, Submitted
-from endstop.worker.step.jobs import Job, JobTable
-from endstop.worker.step.meter import Meter
-from endstop.worker.step.pacing import Pacer
+from endstop.worker.step.decoding import Decoding, Submitted
+from endstop.worker.step.jobs import ChoiceToSample, Job
 
 _CHUNKS_A_SECOND = 2000
-"""For all streams together. Sending one takes as long as all the other work on its token, under
-the same GIL, so beyond this rate a chunk holds several tokens."""
-_FEW_STREAMS = 16  # These get a chunk for every step, however quick it is.
+"""The limit for all streams together, beyond which a chunk holds several tokens. Sending a chunk
+takes as long as all the other work on a token, under the same GIL."""
+_FEW_STREAMS = 16  # Up to this many streams get a chunk in every step, however quick it is.
 
 
-class SampledDecoding:
-    def __init__(
-        self, jobs: JobTable, sampler: Sampler, meter: Meter, drafter: Drafter | None, pacer: Pacer
-    ) -> None:
-        self.drafter = drafter
-        self._jobs = jobs
-        self._sampler = sampler
-        self._meter = meter
-        self._pacer = pacer
-        jobs.on_retire.append(self._forget)
+@dataclass(eq=False)
+class SampledDecoding(Decoding):
+    drafter: Drafter | None
+
+    allows_drafts = True
+
+    def needs_all_logits(self, request: Request) -> bool:
+        return request.logprobs is not None or request.field_report
 
     def drafter_for(self, work: list[tuple[Choice, int]]) -> Drafter | None:
-        """Drafts depend on timing, so a pass that has to repeat gets none."""
+        """Drafts depend on timing, so a seeded request that runs alone on a GPU gets none."""
         return None if len(work) == 1 and work[0][0].repeatable else self.drafter
 
     def propose(self, work: list[tuple[Choice, int]]) -> dict[Choice, list[int]]:
-        """Drafts to add to a pass that computes this many tokens of each choice."""
+        """Return the drafts to add to the forward pass that computes `work`."""
         if not (drafter := self.drafter_for(work)):
             return {}
-        decoding = [
+        live, scheduler = self._requests.live, self._requests.scheduler
+        choices = [
             choice
             for choice, _ in work
-            if choice.drawn and choice.pending == 1
-            # Options are scored where the answer starts, which must be a pass's first position.
-            if not (choice.request.beam_search or choice.request.options)
-            and not self._pacer.is_slow(choice)
+            if choice.drawn and choice.pending == 1 and live[choice].allows_drafts
+            if not self._throttle.is_slow(choice)
         ]
         tokens = sum(count for _, count in work)
-        scheduler = self._jobs.scheduler
         room = scheduler.max_outputs - sum(n if each.scores_prompt else 1 for each, n in work)
-        drafts = drafter.propose(decoding, tokens, room, scheduler.reserve)
+        drafts = drafter.propose(choices, tokens, room, scheduler.reserve)
         self._meter.draft_tokens += sum(map(len, drafts.values()))
         return drafts
 
-    def begin(self, job: Job, first: Choice) -> list[Choice]:
-        for index in reversed(job.request.choices[1:]):
-            self._jobs.scheduler.fork(first, self._jobs.start(job, index))
-        for choice in job.choices:
-            self._report(job, choice, choice.begin())
-        return [choice for choice in job.choices if not choice.finished]
+    def after_prompt(self, state: Job, first: Choice) -> list[Choice]:
+        for index in reversed(state.request.choices[1:]):
+            self._requests.scheduler.fork(first, self._requests.start(state, index))
+        for choice in state.choices:
+            self._report(state, choice, choice.end_if_spent())
+        return [choice for choice in state.choices if not choice.finished]
 
-    def submit(self, logits: torch.Tensor, draws: list[Draw]) -> Submitted:
+    def submit(self, logits: torch.Tensor, items: list[ChoiceToSample]) -> Submitted:
         sampler, indices, rows = self._sampler, list[int](), list[Row]()
-        reported, weighed = list[int](), list[int]()
-        for draw in draws:
-            places = range(len(rows), len(rows) + len(draw.rows))
-            if draw.job.request.logprobs is not None:
+        reported, constrained = list[int](), list[int]()
+        for item in items:
+            places = range(len(rows), len(rows) + len(item.rows))
+            if item.state.request.logprobs is not None:
                 reported += places
-            if draw.job.request.field_report:
-                weighed += places
-            indices += range(draw.first_row, draw.first_row + len(draw.rows))
-            rows += draw.rows
+            if item.state.request.field_report:
+                constrained += places
+            indices += range(item.first_row, item.first_row + len(item.rows))
+            rows += item.rows
         tensors = [samples := sampler.sample(sampler.pick(logits, indices), rows)]
         if reported:
-            most = max(draw.job.request.logprobs or 0 for draw in draws)
+            most = max(item.state.request.logprobs or 0 for item in items)
             picked = sampler.pick(logits, [indices[row] for row in reported])
             tensors += sampler.logprob_tables(picked, sampler.pick(samples, reported), most)
-        if weighed:
-            picked = sampler.pick(logits, [indices[row] for row in weighed])
-            drawn = sampler.pick(samples, weighed)
-            tensors += sampler.odds_tables(picked, [rows[row] for row in weighed], drawn)
+        if constrained:
+            picked = sampler.pick(logits, [indices[row] for row in constrained])
+            chosen = sampler.pick(samples, constrained)
+            tensors += sampler.odds_tables(picked, [rows[row] for row in constrained], chosen)
         results = cache(sampler.download(*tensors).wait)
 
         def record() -> None:
             (tokens, *tables), now, start = results(), perf_counter(), 0
             entries = dict(zip(reported, zip(*tables[:3], strict=True), strict=False))
-            weights = dict(zip(weighed, zip(*tables[-6:], strict=True), strict=False))
-            for draw in draws:
-                kept, logprobs, odds = tokens[start : start + len(draw.rows)], [], []
-                if draw.draft:
-                    kept = _verified(kept, draw.draft)
-                if (count := draw.job.request.logprobs) is not None:
+            by_row = dict(zip(constrained, zip(*tables[-6:], strict=True), strict=False))
+            for item in items:
+                kept, logprobs, under_masks = tokens[start : start + len(item.rows)], [], []
+                if item.draft:
+                    kept = _verified(kept, item.draft)
+                if (count := item.state.request.logprobs) is not None:
                     logprobs = [
                         logprob_of(t, count, *entries[i]) for i, t in enumerate(kept, start)
                     ]
-                if draw.job.request.field_report:
-                    odds = [odds_of(t, rows[i], *weights[i]) for i, t in enumerate(kept, start)]
-                start += len(draw.rows)
+                if item.state.request.field_report:
+                    under_masks = [
+                        odds_of(t, rows[i], *by_row[i]) for i, t in enumerate(kept, start)
+                    ]
+                start += len(item.rows)
                 try:
-                    if not draw.job.failed:
-                        self._record(logits, draw, kept, logprobs, odds, now)
+                    if not item.state.failed:
+                        self._record(logits, item, kept, logprobs, under_masks, now)
                 except Exception as error:
-                    self._jobs.fail(draw.job, error)
+                    self._requests.fail(item.state, error)
 
-        return Submitted(draws, samples, results, record)
+        return Submitted(items, samples, results, record)
 
     def _record(
         self,
         logits: torch.Tensor,
-        draw: Draw,
+        item: ChoiceToSample,
         tokens: list[int],
         logprobs: list[Logprob],
-        odds: list[ConstrainedLogprob],
+        under_masks: Sequence[Logprob],
         now: float,
     ) -> None:
-        choice, meter, events = draw.choice, self._meter, list[Event]()
-        gap, before, began = choice.clock(now), len(choice.tokens), perf_counter()
+        choice, meter, events = item.choice, self._meter, list[Event]()
+        gap, before, began = choice.output.clock(now), len(choice.tokens), perf_counter()
         for offset, sampled in enumerate(tokens):
-            if offset:  # The token before was the draft's, so the pass has computed it.
-                self._jobs.scheduler.cache.accept_draft_token(choice)
+            if offset:  # The previous token was in the draft, so the pass has computed it.
+                self._requests.scheduler.cache.accept_draft_token(choice)
             if sampled == FAILED:
-                raise _why_no_token(draw.rows[offset])
+                raise _why_no_token(item.rows[offset])
             started = perf_counter()
             token = choice.accept(sampled)
             meter.mask_seconds += perf_counter() - started
             choice.overruled = token != sampled
             logprob = logprobs[offset] if logprobs else None
             if logprob and token is not None and choice.overruled:
-                row = logits[draw.first_row + offset, None]
+                row = logits[item.first_row + offset, None]
                 [logprob] = self._sampler.logprobs(row, [token], [len(logprob.top)])
-            if odds and token is not None:
-                choice.weigh(token, odds[offset])
-            events += choice.record(token, logprob)
+            events += choice.record(token, logprob, under_masks[offset] if under_masks else None)
             if choice.overruled or choice.finished:
                 break
-        if drawn := choice.tokens[before:]:
-            meter.generation_tokens += len(drawn)
-            if draw.draft:
-                meter.accepted_draft_tokens += sum(map(eq, drawn, draw.draft))
+        if new_tokens := choice.tokens[before:]:
+            meter.generation_tokens += len(new_tokens)
+            if item.draft:
+                meter.accepted_draft_tokens += sum(map(eq, new_tokens, item.draft))
             if gap is not None:
-                meter.inter_token.add(gap, among=len(drawn))
+                meter.inter_token.add(gap, among=len(new_tokens))
             if self.drafter:
-                self.drafter.learn(choice, drawn)
-        self._pacer.charge_tokens(draw.job, perf_counter() - began, len(tokens))
-        streams = len(self._jobs.live)
+                self.drafter.learn(choice, new_tokens)
+        self._throttle.charge_tokens(item.state, perf_counter() - began, len(tokens))
+        streams = len(self._requests.live)
         credit = (gap or 0) * _CHUNKS_A_SECOND / streams if streams > _FEW_STREAMS else 1
-        self._report(draw.job, choice, events + choice.stream_deltas(credit))
+        self._report(item.state, choice, events + choice.stream_deltas(credit))
 
-    def _report(self, job: Job, choice: Choice, events: list[Event]) -> None:
-        self._jobs.emit(job, events)
+    def _report(self, state: Job, choice: Choice, events: list[Event]) -> None:
+        self._requests.emit(state, events)
         if choice.finished:
-            self._jobs.retire(choice)
+            self._requests.retire(choice)
 
-    def _forget(self, _: Job, choice: Choice) -> None:
+    def forget(self, state: Job, sequence: Choice) -> None:
         if self.drafter:
-            self.drafter.guesser.forget(choice)
+            self.drafter.proposer.forget(sequence)
 
 
 def _verified(samples: list[int], draft: list[int]) -> list[int]:
-    """The samples that agree with the draft, and the one after them."""
+    """Return the samples that agree with the draft, and the one after them."""
     return samples[: sum(takewhile(bool, map(eq, samples, draft))) + 1]
 
 
 def _why_no_token(row: Row) -> EndstopError:
     if row.mask is not None and not row.mask.any():
-        return EndstopError("No token of this model can continue the reply within its constraint.")
-    return EndstopError("The model gave no finite score to any token that the request allows.")
+        return EndstopError("The model has no token that the constraint allows at this point.")
+    return EndstopError("The model's logits are NaN or infinite for the tokens that may come next.")

@@ -1,4 +1,4 @@
-"""A forward pass, from a scheduler's plan to its launch."""
+"""Builds a batch from the scheduler's plan, and launches its forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
 from endstop.worker.model.batch import Batch, Model, PendingTokens, TokenSpan
-from endstop.worker.schedule.cache import CacheManager
+from endstop.worker.step.jobs import RequestTable
 from endstop.worker.step.meter import Meter
 
 Work = list[tuple[Choice, int]]
-"""How many of each choice's tokens to compute. With 0, its token comes from the device."""
+"""How many tokens each choice computes. 0 stands for one token that is still on the device."""
 Drafts = Mapping[Choice, list[int]]
 MakeRows = Callable[[Choice, list[int]], list[Row]]
 
-_UNKNOWN = [0]
+_PLACEHOLDER = [0]  # The device overwrites this token with the one that it sampled.
 
 
 class Sampled(NamedTuple):
-    """Tokens that are still on the device, and which of them is each choice's."""
+    """Sampled tokens that are still on the device, and each choice's index among them."""
 
     samples: torch.Tensor
     rows: Mapping[Choice, int]
@@ -34,46 +34,47 @@ class ForwardPass(NamedTuple):
     drafts: Drafts
     spans: list[TokenSpan]
     logits: torch.Tensor | Exception
-    """On a GPU they are still being computed."""
+    """On a GPU, the logits may still be being computed."""
     rows: Mapping[Choice, list[Row]]
-    """Those that were made before the launch."""
+    """The sampling rows that were made before the launch, for `masks_first`."""
 
     @property
     def tokens(self) -> int:
         return sum(len(span.tokens) for span in self.spans)
 
 
-class Launcher:
+class ModelRunner:
     def __init__(
         self,
         model: Model,
-        cache: CacheManager,
+        requests: RequestTable,
         meter: Meter,
         adapters: Sequence[str],
         masks_first: MakeRows | None,
     ) -> None:
-        """With `masks_first`, the model is told which logits it can leave out."""
+        """With `masks_first`, masks are made before a pass, so the model can skip masked logits."""
         self._meter, self._masks_first = meter, masks_first
         self.adapters = {name: number for number, name in enumerate(("", *adapters))}
-        """From `Request.adapter` to `TokenSpan.adapter`."""
-        self._model, self._cache = model, cache
+        """Maps `Request.adapter` to `TokenSpan.adapter`."""
+        self._model, self._live, self._cache = model, requests.live, requests.scheduler.cache
 
     def launch(self, work: Work, drafts: Drafts, sampled: Sampled | None = None) -> ForwardPass:
         if len(self.adapters) > 1:
-            # Rows that are side by side share one reading of their adapter's weights.
+            # Adjacent rows with the same adapter share one read of its weights.
             work = sorted(work, key=lambda item: item[0].request.adapter)
         spans = [self._span(choice, count, drafts.get(choice, [])) for choice, count in work]
         pending = None
-        if sampled and (fed := [index for index, (_, count) in enumerate(work) if not count]):
+        if sampled and (on_device := [index for index, (_, count) in enumerate(work) if not count]):
             pending = PendingTokens(
-                sampled.samples, [sampled.rows[work[index][0]] for index in fed], fed
+                sampled.samples, [sampled.rows[work[index][0]] for index in on_device], on_device
             )
         rows: dict[Choice, list[Row]] = {}
         try:
             batch = Batch.of(spans, pending)
             if self._masks_first:
                 started = perf_counter()
-                rows, batch = _with_masks(batch, work, drafts, spans, self._masks_first)
+                rows, masks = self._masks(work, drafts, spans, self._masks_first)
+                batch = batch._replace(masks=masks)
                 self._meter.mask_seconds += perf_counter() - started
             return ForwardPass(work, drafts, spans, self._model.forward(batch), rows)
         except Exception as error:
@@ -81,9 +82,9 @@ class Launcher:
 
     def _span(self, choice: Choice, count: int, draft: list[int]) -> TokenSpan:
         start, adapter = choice.computed, self.adapters[choice.request.adapter]
-        if not count:  # A closing may yet overrule the token, so it is run as a draft is.
+        if not count:  # A closing may yet overrule the token, so it is computed as a draft.
             return TokenSpan(
-                _UNKNOWN, start, choice.tables, 1, adapter, self._cache.recurrence(choice, 1)
+                _PLACEHOLDER, start, choice.tables, 1, adapter, self._cache.recurrence(choice, 1)
             )
         outputs = int(count == choice.pending)
         if choice.scores_prompt:
@@ -97,18 +98,15 @@ class Launcher:
             self._cache.recurrence(choice, len(draft)),
         )
 
-
-def _with_masks(
-    batch: Batch, work: Work, drafts: Drafts, spans: list[TokenSpan], make_rows: MakeRows
-) -> tuple[dict[Choice, list[Row]], Batch]:
-    made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
-    for (choice, count), span in zip(work, spans, strict=True):
-        request = choice.request
-        # Logprobs, beams and the scores of options need every logit, to normalise.
-        scored = request.logprobs is not None or request.beam_search or request.options
-        plain = request.plan and not scored
-        if plain and choice.drawn and count == choice.pending == 1:
-            made[choice] = rows = make_rows(choice, drafts.get(choice, []))
-            masks |= {at: row.mask for at, row in enumerate(rows, first) if row.mask is not None}
-        first += span.outputs
-    return made, batch._replace(masks=masks)
+    def _masks(
+        self, work: Work, drafts: Drafts, spans: list[TokenSpan], make_rows: MakeRows
+    ) -> tuple[dict[Choice, list[Row]], dict[int, NDArray[np.int32]]]:
+        """Return the rows that can be made before the pass, and their masks by row of logits."""
+        made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
+        for (choice, count), span in zip(work, spans, strict=True):
+            masked = choice.request.plan and not self._live[choice].needs_all_logits
+            if masked and choice.drawn and count == choice.pending == 1:
+                made[choice] = rows = make_rows(choice, drafts.get(choice, []))
+                masks |= {i: row.mask for i, row in enumerate(rows, first) if row.mask is not None}
+            first += span.outputs
+        return made, masks
