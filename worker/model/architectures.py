@@ -1,80 +1,12 @@
-"""The families that the worker runs, and what can be judged from a model's config alone."""
+"""What a model's config alone tells: whether the worker can run it, and its context length."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from endstop.contract.errors import StartupError, Unservable
+from endstop.worker.model.families import FAMILIES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
-
-
-class NormNames(NamedTuple):
-    """Transformers' name for each of a layer's RMS norms. None where there is none."""
-
-    before_attention: str | None = "input_layernorm"
-    after_attention: str | None = None
-    before_mlp: str | None = "post_attention_layernorm"
-    after_mlp: str | None = None
-
-
-class Family(NamedTuple):
-    """How a family differs from Llama, in the ways that its modules' attributes don't show."""
-
-    norms: NormNames | None = NormNames()
-    """None if its layers can't be written as a program. Transformers' modules then run them."""
-    gain_offset: float = 0.0
-    """What a norm adds to its stored gains."""
-    window_in_config: bool = False
-    """Every layer has the config's `sliding_window`. Otherwise each module says its own."""
-    interleaved_rope: bool = False
-    """RoPE turns neighbouring dimensions, and not one from each half."""
-    gated_queries: bool = False
-    """`q_proj` also gives a gate for each head's output."""
-    softcap: bool = False
-    """It applies `attn_logit_softcapping`. Gemma 3's modules have the attribute, and ignore it."""
-    overflows_float16: bool = False
-
-
-_SANDWICH = NormNames(
-    "input_layernorm",
-    "post_attention_layernorm",
-    "pre_feedforward_layernorm",
-    "post_feedforward_layernorm",
-)
-_NORMS_AFTER = NormNames(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
-_GLM4_NORMS = NormNames(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
-
-FAMILIES = {
-    "gemma": Family(gain_offset=1),
-    "gemma2": Family(_SANDWICH, gain_offset=1, softcap=True, overflows_float16=True),
-    "gemma3_text": Family(_SANDWICH, gain_offset=1, overflows_float16=True),
-    "gemma4_text": Family(_SANDWICH, overflows_float16=True),
-    "gemma4_unified_text": Family(_SANDWICH, overflows_float16=True),
-    "glm": Family(interleaved_rope=True),
-    "glm4": Family(_GLM4_NORMS, interleaved_rope=True),
-    "glm4_moe": Family(),
-    "gpt2": Family(norms=None),
-    "gpt_neox": Family(norms=None),
-    "gpt_oss": Family(),
-    "granite": Family(),
-    "granitemoehybrid": Family(overflows_float16=True),
-    "llama": Family(),
-    "ministral": Family(),
-    "ministral3": Family(window_in_config=True),
-    "mistral": Family(window_in_config=True),
-    "mixtral": Family(window_in_config=True),
-    "olmo2": Family(_NORMS_AFTER),
-    "olmo3": Family(_NORMS_AFTER),
-    "phi": Family(norms=None),
-    "phi3": Family(window_in_config=True),
-    "qwen2": Family(),
-    "qwen3": Family(),
-    "qwen3_5_moe_text": Family(gain_offset=1, gated_queries=True),
-    "qwen3_5_text": Family(gain_offset=1, gated_queries=True),
-    "qwen3_moe": Family(),
-    "smollm3": Family(),
-}
-"""By the text model's `model_type`. Each is tested against plain transformers."""
 
 # Their RoPE has an axis for each of time, height and width, and in text the three are equal.
 _SAME_FOR_TEXT: dict[str, dict[str, Any]] = {

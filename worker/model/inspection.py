@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from endstop.worker.model.architectures import FAMILIES
 from endstop.worker.model.delta_net import delta_shape
+from endstop.worker.model.families import FAMILIES
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
 
 

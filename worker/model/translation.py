@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from endstop.worker.model.architectures import FAMILIES, NormNames
+from endstop.worker.model import families
 from endstop.worker.model.delta_net import delta_weights
 from endstop.worker.model.inspection import kv_owners, state_layout
 from endstop.worker.model.mixtures import ACTIVATIONS, experts_glu, routing_of
@@ -30,10 +30,11 @@ from endstop.worker.weights.matrix import CannotJoin, Projection, join
 from endstop.worker.weights.reader import WeightReader
 
 Operations = Iterator[Operation]
+Block = families.Mixer | families.FeedForward
 
 
 def can_translate(config: Any) -> bool:
-    return FAMILIES[config.model_type].norms is not None and _activation(config) in ACTIVATIONS
+    return families.FAMILIES[config.model_type].translated and _activation(config) in ACTIVATIONS
 
 
 def translate(weights: WeightReader) -> Operations:
@@ -45,25 +46,26 @@ def _activation(config: Any) -> str:
     return str(getattr(config, "hidden_activation", None) or config.hidden_act)
 
 
-def _present(module: Any, *names: str) -> list[Any]:
-    return [each for name in names if (each := getattr(module, name, None)) is not None]
-
-
 class _Translator:
-    """A block's method takes `norm` for its input, and adds its result to `out` if `add`."""
+    """A block's method applies `norm` to the hidden state, and puts its result in `out`.
+
+    A result is added to `out` if that is the hidden state, and overwrites any other buffer.
+    """
 
     def __init__(self, weights: WeightReader) -> None:
         self._weights = weights
         self._config = config = weights.module.config
         self._decoder = weights.module.model
-        self._family = FAMILIES[config.model_type]
+        self._family = families.FAMILIES[config.model_type]
         self._layout, self._owners = state_layout(weights.module), kv_owners(weights.module)
         self._glu = ACTIVATIONS[_activation(config)]
         self._hidden = Buffer("hidden", config.hidden_size)
+        self._block = Buffer("block", config.hidden_size)
+        self._epsilon = float(config.rms_norm_eps)
         self._ropes: dict[str, Rope] = {}
 
     def model(self) -> Operations:
-        config, decoder = self._config, self._decoder
+        config, decoder, family = self._config, self._decoder, self._family
         yield Head(
             self._hidden,
             self._weights.projection(self._weights.module.lm_head),
@@ -72,89 +74,100 @@ class _Translator:
             getattr(config, "final_logit_softcapping", None) or 0.0,
         )
         yield _embed(self._hidden, decoder.embed_tokens, getattr(config, "embedding_multiplier", 1))
-        if hasattr(decoder, "embed_tokens_per_layer"):
+        per_layer = family.per_layer_embeddings and config.hidden_size_per_layer_input
+        if per_layer:
             yield from self._per_layer_inputs()
         for index, layer in enumerate(decoder.layers):
-            yield from self._layer(index, layer, self._family.norms or NormNames())
+            norms = [self._norm(getattr(layer, name)) if name else None for name in family.norms]
+            for part, before, after in ((family.mixer, *norms[:2]), (family.mlp, *norms[2:])):
+                kind = part(config, index) if callable(part) else part
+                yield from self._sublayer(kind, layer, before, after)
+            if per_layer:
+                yield from self._per_layer_input(index, layer)
+            if (scalar := float(getattr(layer, "layer_scalar", 1))) != 1:
+                yield Mix(self._hidden, self._hidden, scalar, keep=0)
 
-    def _layer(self, index: int, layer: Any, names: NormNames) -> Operations:
-        hidden, block = self._hidden, Buffer("block", self._hidden.width)
-        norms = [self._norm(getattr(layer, name)) if name else None for name in names]
-        mixer = self._delta_net if hasattr(layer, "linear_attn") else self._attention
-        scale = getattr(layer, "residual_multiplier", 1)
-        bodies = (mixer, self._feed_forward)
-        for body, before, after in zip(bodies, norms[0::2], norms[1::2], strict=True):
-            if after is None and scale == 1:
-                yield from body(layer, before, hidden, True)
-            else:
-                yield from body(layer, before, block, False)
-                yield RMSNorm(block, hidden, after, True) if after else Mix(block, hidden, scale)
-        if hasattr(layer, "per_layer_input_gate"):
-            yield from self._per_layer_input(index, layer, block)
-        if (scalar := float(getattr(layer, "layer_scalar", 1))) != 1:
-            yield Mix(hidden, hidden, scalar, keep=0)
+    def _sublayer(
+        self, kind: Block, layer: Any, norm: Norm | None, after: Norm | None
+    ) -> Operations:
+        """A mixer or an MLP, with the norms before and after it and the residual connection."""
+        hidden, scale = self._hidden, getattr(layer, "residual_multiplier", 1)
+        # With nothing between them, the block's last matmul does the residual sum itself.
+        out = hidden if after is None and scale == 1 else self._block
+        match kind:
+            case families.Attention():
+                yield from self._attention(kind, layer.self_attn, norm, out)
+            case families.GatedDeltaNet():
+                yield from self._delta_net(getattr(layer, kind.module), norm, out)
+            case families.Mlp():
+                yield from self._mlp(kind, layer, norm, out)
+            case families.Moe():
+                yield from self._moe(kind, layer.mlp, norm, out)
+            case families.MlpBesideMoe():
+                yield from self._mlp_beside_moe(kind.dense, layer, norm, out)
+        if out != hidden:
+            yield RMSNorm(out, hidden, after, True) if after else Mix(out, hidden, scale)
 
-    def _attention(self, layer: Any, norm: Norm | None, out: Buffer, add: bool) -> Operations:
-        attention, heads = layer.self_attn, self._config.num_attention_heads
-        owner = self._owners[attention.layer_idx]
+    def _attention(
+        self, kind: families.Attention, attention: Any, norm: Norm | None, out: Buffer
+    ) -> Operations:
+        heads, owner = self._config.num_attention_heads, self._owners[attention.layer_idx]
         (kv_heads, size, _), writes = self._layout.kv[owner], owner == attention.layer_idx
         q_width, kv_width = heads * size, kv_heads * size
-        parts = self._read(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
+        # A layer that shares another's KV cache computes only queries.
+        parts = self._read(attention, *(kind.qkv if writes else kind.qkv[:1]))
         rope, gate = self._rope(attention), Buffer("qkv", 0)
-        if self._family.interleaved_rope and rope:
+        if kind.interleaved_rope and rope:
             parts[:2] = [_pairs_apart(part, size, len(rope.frequencies)) for part in parts[:2]]
-        if self._family.gated_queries:  # Each head's gate follows its query. Put the gates first.
+        if kind.gated_queries:  # Each head's gate follows its query. Put the gates first.
             rows = torch.arange(2 * q_width).view(heads, 2, size).flip(1).transpose(0, 1)
             parts[0], gate = parts[0].select(rows.flatten()), Buffer("qkv", q_width)
         yield from self._side_by_side(parts, norm, "qkv")
 
         qkv = Buffer("qkv", q_width + 2 * kv_width * writes, gate.width)
         keys, values = qkv.part(q_width, kv_width), qkv.part(q_width + kv_width, kv_width)
-        if writes and getattr(attention, "v_proj", True) is None:
+        if writes and kind.keys_as_values:
             yield Mix(keys, values, keep=0)
-        for value_norm in _present(attention, "v_norm"):
-            yield RMSNorm(values, values, self._norm(value_norm, size))
-        qk_norm, norms = None, [self._norm(n) for n in _present(attention, "q_norm", "k_norm")]
-        if norms and len(norms[0].gains) == size:
-            qk_norm = Norm(torch.cat((norms[0].gains, norms[-1].gains)), norms[0].epsilon)
-        else:  # Any that it has are over all the heads at once.
-            for part, whole in zip((qkv.part(0, q_width), keys), norms, strict=False):
-                yield RMSNorm(part, part, whole)
+        if writes and kind.value_norm:  # This norm has no weights.
+            ones = torch.ones(size, device=self._decoder.norm.weight.device)
+            yield RMSNorm(values, values, Norm(ones, self._epsilon))
+        qk_norm = None
+        if kind.qk_norm == "per_head":
+            modules = (attention.q_norm, attention.k_norm if writes else attention.q_norm)
+            qk_norm = Norm(torch.cat([self._norm(each).gains for each in modules]), self._epsilon)
+        elif kind.qk_norm == "all_heads":
+            for part, module in (
+                (qkv.part(0, q_width), attention.q_norm),
+                (keys, attention.k_norm),
+            ):
+                yield RMSNorm(part, part, self._norm(module))
 
         attended, parameters = Buffer("attended", q_width), self._config.rope_parameters
         beta = parameters.get("llama_4_scaling_beta")
         yield Attend(
             *(qkv, attended, owner, writes, heads, float(attention.scaling), rope, qk_norm),
-            softcap=(attention.attn_logit_softcapping or 0) if self._family.softcap else 0,
-            sinks=attention.sinks.float() if hasattr(attention, "sinks") else None,
+            softcap=(attention.attn_logit_softcapping or 0) if kind.softcap else 0,
+            sinks=attention.sinks.float() if kind.sinks else None,
             query_growth=(beta, parameters["original_max_position_embeddings"]) if beta else (0, 1),
         )
         if gate.width:
             yield Gate(attended, gate)
-        yield Linear(attended, out, self._weights.projection(attention.o_proj), add=add)
+        yield self._linear(attended, out, attention.o_proj)
 
-    def _delta_net(self, layer: Any, norm: Norm | None, out: Buffer, add: bool) -> Operations:
-        net = layer.linear_attn
+    def _delta_net(self, net: Any, norm: Norm | None, out: Buffer) -> Operations:
         qkv, ba = Buffer("qkv", net.conv_dim), Buffer("ba", 2 * net.num_v_heads)
         z, mixed = qkv.part(qkv.width, net.value_dim), Buffer("attended", net.value_dim)
         yield from self._side_by_side(self._read(net, "in_proj_qkv", "in_proj_z"), norm, qkv.name)
         yield from self._side_by_side(self._read(net, "in_proj_b", "in_proj_a"), norm, ba.name)
         yield DeltaNet(qkv, ba, mixed, net.layer_idx, delta_weights(net))
         # This norm's gains have no offset, unlike the family's others.
-        yield RMSNorm(mixed, mixed, Norm(net.norm.weight.float(), self._config.rms_norm_eps))
+        yield RMSNorm(mixed, mixed, Norm(net.norm.weight.float(), self._epsilon))
         yield Gate(mixed, z, SILU)
-        yield Linear(mixed, out, self._weights.projection(net.out_proj), add=add)
+        yield self._linear(mixed, out, net.out_proj)
 
-    def _feed_forward(self, layer: Any, norm: Norm | None, out: Buffer, add: bool) -> Operations:
-        if hasattr(layer, "experts"):
-            return self._mlp_beside_experts(layer, norm, out)
-        [mlp] = _present(layer, "mlp", "shared_mlp")
-        body = self._mixture if hasattr(mlp, "experts") else self._mlp
-        return body(mlp, norm, out, add)
-
-    def _mlp(self, mlp: Any, norm: Norm | None, out: Buffer, add: bool) -> Operations:
-        parts = self._read(mlp, "gate_up_proj", "input_linear", "gate_proj", "up_proj")
-        [down] = _present(mlp, "down_proj", "output_linear")
+    def _mlp(self, kind: families.Mlp, parent: Any, norm: Norm | None, out: Buffer) -> Operations:
+        mlp = getattr(parent, kind.module)
+        parts, down = self._read(mlp, *kind.gate_up), getattr(mlp, kind.down)
         gated = Buffer("gated", down.in_features)
         try:
             yield Linear(self._hidden, gated, join(parts), norm, glu=self._glu)
@@ -162,38 +175,40 @@ class _Translator:
             yield from self._side_by_side(parts[::-1], norm, gated.name)
             yield Gate(gated, gated.part(gated.width, gated.width), self._glu)
         del parts
-        yield Linear(gated, out, self._weights.projection(down), add=add)
+        yield self._linear(gated, out, down)
 
-    def _mixture(self, block: Any, norm: Norm | None, out: Buffer, add: bool) -> Operations:
-        [router], shared = _present(block, "gate", "router"), Buffer("shared", out.width)
+    def _moe(self, kind: families.Moe, block: Any, norm: Norm | None, out: Buffer) -> Operations:
+        router, shared = getattr(block, kind.router), Buffer("shared", out.width)
         # `out` may be the input, so the shared expert reads it before the others add to it.
-        for mlp in (shared_mlps := _present(block, "shared_expert", "shared_experts")):
-            yield from self._mlp(mlp, norm, shared, False)
-        for gate in self._read(block, "shared_expert_gate"):
-            yield Linear(self._hidden, opening := Buffer("logits", 1), gate, norm)
-            yield Gate(shared, opening)
+        if kind.shared_expert:
+            yield from self._mlp(kind.shared_expert, block, norm, shared)
+        if kind.shared_expert_gate:
+            gate = Buffer("logits", 1)
+            yield self._linear(self._hidden, gate, block.shared_expert_gate, norm)
+            yield Gate(shared, gate)
         scores = Projection(router.weight, getattr(router, "bias", None))
         yield Linear(self._hidden, logits := Buffer("logits", len(router.weight)), scores, norm)
-        yield from self._experts(block.experts, router, logits, norm, out, add)
-        if shared_mlps:
+        yield from self._experts(block.experts, router, logits, norm, out)
+        if kind.shared_expert:
             yield Mix(shared, out)
 
-    def _mlp_beside_experts(self, layer: Any, norm: Norm | None, out: Buffer) -> Operations:
-        """Gemma 4: each has its own norms, and so has the router."""
+    def _mlp_beside_moe(
+        self, dense: families.Mlp, layer: Any, norm: Norm | None, out: Buffer
+    ) -> Operations:
         router, routed = layer.router, Buffer("shared", out.width)
-        yield from self._mlp(layer.mlp, norm, out, False)
+        yield from self._mlp(dense, layer, norm, out)
         yield RMSNorm(out, out, self._norm(layer.post_feedforward_layernorm_1))
         router_norm = Norm(router.scale.float() * router.scalar_root_size, router.eps)
         logits = Buffer("logits", router.proj.out_features)
-        yield Linear(self._hidden, logits, self._weights.projection(router.proj), router_norm)
+        yield self._linear(self._hidden, logits, router.proj, router_norm)
         before = self._norm(layer.pre_feedforward_layernorm_2)
-        yield from self._experts(layer.experts, router, logits, before, routed, False)
+        yield from self._experts(layer.experts, router, logits, before, routed)
         yield RMSNorm(routed, out, self._norm(layer.post_feedforward_layernorm_2), add=True)
 
     def _experts(
-        self, experts: Any, router: Any, logits: Buffer, norm: Norm | None, out: Buffer, add: bool
+        self, experts: Any, router: Any, logits: Buffer, norm: Norm | None, out: Buffer
     ) -> Operations:
-        if not add:
+        if out != self._hidden:
             yield Mix(self._hidden, out, scale=0, keep=0)
         routing, glu = routing_of(router, logits.width), experts_glu(experts) or self._glu
         yield Experts(self._hidden, logits, out, norm, routing, self._weights.experts(experts), glu)
@@ -204,22 +219,24 @@ class _Translator:
         inputs = Buffer("per_layer", decoder.embed_tokens_per_layer.embedding_dim)
         projected = Buffer("gated", inputs.width)
         yield _embed(inputs, decoder.embed_tokens_per_layer)
-        projection = self._weights.projection(decoder.per_layer_model_projection)
-        yield Linear(self._hidden, projected, projection)
+        yield self._linear(self._hidden, projected, decoder.per_layer_model_projection)
         yield Mix(projected, projected, decoder.per_layer_model_projection_scale, keep=0)
         yield RMSNorm(projected, inputs, self._norm(decoder.per_layer_projection_norm), add=True)
         yield Mix(inputs, inputs, decoder.per_layer_input_scale, keep=0)
 
-    def _per_layer_input(self, index: int, layer: Any, block: Buffer) -> Operations:
-        width = layer.hidden_size_per_layer_input
+    def _per_layer_input(self, index: int, layer: Any) -> Operations:
+        width, block = layer.hidden_size_per_layer_input, self._block
         own, gate = Buffer("per_layer", width, index * width), Buffer("gated", width)
-        yield Linear(self._hidden, gate, self._weights.projection(layer.per_layer_input_gate))
+        yield self._linear(self._hidden, gate, layer.per_layer_input_gate)
         yield Gate(own, gate, self._glu)
-        yield Linear(own, block, self._weights.projection(layer.per_layer_projection))
+        yield self._linear(own, block, layer.per_layer_projection)
         yield RMSNorm(block, self._hidden, self._norm(layer.post_per_layer_input_norm), add=True)
 
+    def _linear(self, x: Buffer, out: Buffer, module: Any, norm: Norm | None = None) -> Linear:
+        return Linear(x, out, self._weights.projection(module), norm, add=out == self._hidden)
+
     def _read(self, module: Any, *names: str) -> list[Projection]:
-        return [self._weights.projection(layer) for layer in _present(module, *names)]
+        return [self._weights.projection(getattr(module, name)) for name in names]
 
     def _side_by_side(
         self, parts: Sequence[Projection], norm: Norm | None, buffer: str
@@ -232,19 +249,14 @@ class _Translator:
             yield Linear(self._hidden, Buffer(buffer, part.matrix.shape[0], start), part, norm)
             start += part.matrix.shape[0]
 
-    def _norm(self, module: Any, width: int = 0) -> Norm:
-        """`width` is for one that has no gains."""
-        if not hasattr(module, "weight"):
-            gains = torch.ones(width, device=self._decoder.norm.weight.device)
-        else:
-            gains = module.weight.float() + self._family.gain_offset
-        return Norm(gains, float(self._config.rms_norm_eps))
+    def _norm(self, module: Any) -> Norm:
+        return Norm(module.weight.float() + self._family.gain_offset, self._epsilon)
 
     def _rope(self, attention: Any) -> Rope | None:
         module, prefix = self._decoder.rotary_emb, ""
         if module is None or not getattr(attention, "use_rope", True):
             return None
-        if not hasattr(module, "inv_freq"):
+        if not hasattr(module, "inv_freq"):  # Each type of layer has its own frequencies.
             prefix = f"{self._config.layer_types[attention.layer_idx]}_"
         frequencies, scaling = (
             getattr(module, prefix + name) for name in ("inv_freq", "attention_scaling")

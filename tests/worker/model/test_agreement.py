@@ -9,7 +9,8 @@ from endstop.assembly import open_model
 from endstop.config.settings import ServeSettings
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 from endstop.worker.cpu.program import ProgramModel
-from endstop.worker.model.architectures import FAMILIES, text_model_config
+from endstop.worker.model.architectures import text_model_config
+from endstop.worker.model.families import FAMILIES
 from tests.conftest import SMOL
 from tests.worker.engines import BYTES, core_for, greedy, hub_model, run, save_random_model
 from tests.worker.model.agreement import (

@@ -1,0 +1,36 @@
+"""One model's forward passes against transformers, with no scheduler."""
+
+import pytest
+import torch
+
+from endstop.worker.model.batch import NO_STATE, Batch, Recurrence, TokenSpan
+from tests.worker.engines import core_for, save_random_model, tiny_config
+from tests.worker.model.agreement import random_prompts, reference_model
+from tests.worker.model.families import EXPERTS
+
+[PROMPT] = random_prompts(30)
+
+
+@torch.inference_mode()
+def check_logits(model, folder):
+    """Runs `PROMPT` in two chunks, so that the second reads the KV cache."""
+    tables, found = [[2 * n + 1, 2 * n] for n in range(len(model.state.layout.groups))], []
+    for start, end in ((0, 27), (27, 30)):
+        recurrence = Recurrence(0 if start else NO_STATE)
+        batch = Batch.of([TokenSpan(PROMPT[start:end], start, tables, end - start, 0, recurrence)])
+        found.append(model.forward(batch).cpu())
+    [expected] = reference_model(folder)(input_ids=torch.tensor([PROMPT])).logits
+    torch.testing.assert_close(torch.cat(found), expected, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("qwen3_moe", {"mlp_only_layers": [1], "decoder_sparse_step": 2, **EXPERTS}),
+        ("glm4_moe", {"first_k_dense_replace": 2, "n_routed_experts": 8, "head_dim": 16}),
+    ],
+)
+def test_the_config_chooses_which_layers_have_experts(model_type, fields, tmp_path):
+    config = tiny_config(model_type, num_hidden_layers=4, **{"moe_intermediate_size": 32} | fields)
+    folder = save_random_model(tmp_path, config)
+    check_logits(core_for(folder, cpu_kernels="on", drafts=False).model, folder)
