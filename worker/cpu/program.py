@@ -67,7 +67,7 @@ class PackedProgram:
                 self._step("linear", **fields)
             case ops.RMSNorm():
                 norm = self._norm(op.norm)
-                self._step("normalise", x=op.x, out=op.out, width=op.x.width, add=op.add, **norm)
+                self._step("rms_norm", x=op.x, out=op.out, width=op.x.width, add=op.add, **norm)
             case ops.Gate():
                 glu = {"gated": True, **op.glu._asdict()} if op.glu else {}
                 one = op.by.width == 1
@@ -97,7 +97,7 @@ class PackedProgram:
         fields |= {
             name: getattr(op, name) for name in ("layer", "writes", "heads", "scale", "softcap")
         }
-        for kind in ("turn", "attend"):
+        for kind in ("rope", "attend"):
             self._step(kind, x=op.qkv, out=op.out, **fields)
 
     def _angles_of(self, rope: ops.Rope) -> ops.Buffer:
@@ -178,7 +178,7 @@ class PackedProgram:
             steps.append((Operations._fields.index(kind), len(records[kind])))
             records[kind].append(
                 attend_record(self._layout, **fields)
-                if kind in ("turn", "attend")
+                if kind in ("rope", "attend")
                 else record(getattr(Operations(), kind).dtype, **fields)
             )
         tokens, (top_k, outer, inner) = self.kernels.max_tokens, self._pairs

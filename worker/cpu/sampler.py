@@ -64,7 +64,7 @@ def _highest(scores: Pointer, size: int) -> Any:
 
 
 @routine
-def _draw(scores: Pointer, size: int, temperature: float, share: float, work: Pointer) -> int:
+def _sample_row(scores: Pointer, size: int, temperature: float, share: float, work: Pointer) -> int:
     best = _highest(scores, size)
     if not np.isfinite(best):
         return FAILED
@@ -102,13 +102,13 @@ def _sample(
             source = at(logits, row * (logits.strides[0] // 4))
             tokens[row] = FAILED
             if _mask(source, width, at(masks, row * masks.shape[1]), scores):
-                tokens[row] = _draw(
+                tokens[row] = _sample_row(
                     scores, size, options[row, 0], options[row, 1], at(scores, size)
                 )
 
 
 @kernel()
-def _weigh(
+def _top_logprobs(
     logits: Floats,
     width: int,
     masks: NDArray[np.uint32],
@@ -142,8 +142,8 @@ def _weigh(
             values[row, place] -= best + np.log(lane_sum(total))
 
 
-_SIGNATURE = "void(f4[:, :], i8, u4[:, ::1], f8[:, ::1], i8[::1], f4[:, ::1])"
-_WEIGH_SIGNATURE = "void(f4[:, :], i8, u4[:, ::1], i8[:, ::1], f4[:, ::1], f4[:, ::1])"
+_SAMPLE_SIGNATURE = "void(f4[:, :], i8, u4[:, ::1], f8[:, ::1], i8[::1], f4[:, ::1])"
+_LOGPROBS_SIGNATURE = "void(f4[:, :], i8, u4[:, ::1], i8[:, ::1], f4[:, ::1], f4[:, ::1])"
 
 
 class KernelSampler(Sampler):
@@ -155,15 +155,15 @@ class KernelSampler(Sampler):
         self._usable = np.pad(self._usable, (0, padding))
         self._work = aligned_zeros((numba.get_num_threads(), 3 * self._padded), np.float32)
         # One form for any layout of the logits, compiled before a request has to wait for it.
-        self._kernel = _sample.compile(_SIGNATURE)  # type: ignore[attr-defined]
-        self._weigh = _weigh.compile(_WEIGH_SIGNATURE)  # type: ignore[attr-defined]
+        self._sample_kernel = _sample.compile(_SAMPLE_SIGNATURE)  # type: ignore[attr-defined]
+        self._logprobs_kernel = _top_logprobs.compile(_LOGPROBS_SIGNATURE)  # type: ignore[attr-defined]
 
     def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
         tokens = np.empty(len(rows), np.int64)
         for is_plain, sample in ((True, self._sample_plain), (False, super().sample)):
             if chosen := [index for index, row in enumerate(rows) if _is_plain(row) == is_plain]:
-                drawn = sample(self.pick(logits, chosen), [rows[index] for index in chosen])
-                tokens[chosen] = drawn.numpy()
+                sampled = sample(self.pick(logits, chosen), [rows[index] for index in chosen])
+                tokens[chosen] = sampled.numpy()
         return torch.from_numpy(tokens)
 
     def masked_tables(
@@ -171,7 +171,9 @@ class KernelSampler(Sampler):
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         ids = np.zeros((len(rows), 1 + TOP_CONSTRAINED_LOGPROBS), np.int64)
         ids[:, 0], values = tokens.numpy().clip(0), np.full(ids.shape, -np.inf, np.float32)
-        self._weigh(logits.numpy(), self._width, self._masks(rows), ids, values, self._work)
+        self._logprobs_kernel(
+            logits.numpy(), self._width, self._masks(rows), ids, values, self._work
+        )
         found = torch.from_numpy(np.fmax(values, LOWEST_LOGPROB))
         return found[:, 0], torch.from_numpy(ids[:, 1:]), found[:, 1:]
 
@@ -184,9 +186,9 @@ class KernelSampler(Sampler):
             if tokens := suppressed(row, self._width):
                 mask &= mask_without(tokens, len(mask))
         options = np.array([(row.sampling.temperature, row.uniform) for row in rows], np.float64)
-        drawn = np.empty(len(rows), np.int64)
-        self._kernel(logits.numpy(), self._width, masks, options, drawn, self._work)
-        return torch.from_numpy(drawn)
+        sampled = np.empty(len(rows), np.int64)
+        self._sample_kernel(logits.numpy(), self._width, masks, options, sampled, self._work)
+        return torch.from_numpy(sampled)
 
     def _masks(self, rows: Sequence[Row]) -> NDArray[np.uint32]:
         masks = np.tile(self._usable.view(np.uint32), (len(rows), 1))

@@ -19,7 +19,7 @@ class TritonAttention:
 
     def __init__(self, state: TorchState, tables: torch.Tensor, inputs: Inputs) -> None:
         self._state, self._tables, self._inputs = state, tables, inputs
-        self._turns: dict[Rope, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._cos_sin: dict[Rope, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def run(self, op: Attend, qkv: torch.Tensor, out: torch.Tensor) -> None:
         queries = self._write(op.layer, qkv, op.heads, op.writes, op)
@@ -60,10 +60,10 @@ class TritonAttention:
         return queries
 
     def _cosines_and_sines(self, rope: Rope) -> tuple[torch.Tensor, torch.Tensor]:
-        if rope not in self._turns:
+        if rope not in self._cos_sin:
             angles = self._inputs.positions[:, None] * rope.frequencies
-            self._turns[rope] = angles.cos(), angles.sin()
-        return self._turns[rope]
+            self._cos_sin[rope] = angles.cos(), angles.sin()
+        return self._cos_sin[rope]
 
     def _attend(
         self, layer: int, queries: torch.Tensor, out: torch.Tensor, scoring: Scoring

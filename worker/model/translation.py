@@ -118,11 +118,13 @@ class _Translator:
         parts = self._read(attention, *(kind.qkv if writes else kind.qkv[:1]))
         rope, gate = self._rope(attention), Buffer("qkv", 0)
         if kind.interleaved_rope and rope:
-            parts[:2] = [_pairs_apart(part, size, len(rope.frequencies)) for part in parts[:2]]
+            parts[:2] = [
+                _deinterleave_rope(part, size, len(rope.frequencies)) for part in parts[:2]
+            ]
         if kind.gated_queries:  # Each head's gate follows its query. Put the gates first.
             rows = torch.arange(2 * q_width).view(heads, 2, size).flip(1).transpose(0, 1)
             parts[0], gate = parts[0].select(rows.flatten()), Buffer("qkv", q_width)
-        yield from self._side_by_side(parts, norm, "qkv")
+        yield from self._fused_linears(parts, norm, "qkv")
 
         qkv = Buffer("qkv", q_width + 2 * kv_width * writes, gate.width)
         keys, values = qkv.part(q_width, kv_width), qkv.part(q_width + kv_width, kv_width)
@@ -157,8 +159,8 @@ class _Translator:
     def _delta_net(self, net: Any, norm: Norm | None, out: Buffer) -> Operations:
         qkv, ba = Buffer("qkv", net.conv_dim), Buffer("ba", 2 * net.num_v_heads)
         z, mixed = qkv.part(qkv.width, net.value_dim), Buffer("attended", net.value_dim)
-        yield from self._side_by_side(self._read(net, "in_proj_qkv", "in_proj_z"), norm, qkv.name)
-        yield from self._side_by_side(self._read(net, "in_proj_b", "in_proj_a"), norm, ba.name)
+        yield from self._fused_linears(self._read(net, "in_proj_qkv", "in_proj_z"), norm, qkv.name)
+        yield from self._fused_linears(self._read(net, "in_proj_b", "in_proj_a"), norm, ba.name)
         yield DeltaNet(qkv, ba, mixed, net.layer_idx, delta_weights(net))
         # This norm's gains have no offset, unlike the family's others.
         yield RMSNorm(mixed, mixed, Norm(net.norm.weight.float(), self._epsilon))
@@ -172,7 +174,7 @@ class _Translator:
         try:
             yield Linear(self._hidden, gated, join(parts), norm, glu=self._glu)
         except CannotJoin:
-            yield from self._side_by_side(parts[::-1], norm, gated.name)
+            yield from self._fused_linears(parts[::-1], norm, gated.name)
             yield Gate(gated, gated.part(gated.width, gated.width), self._glu)
         del parts
         yield self._linear(gated, out, down)
@@ -238,7 +240,7 @@ class _Translator:
     def _read(self, module: Any, *names: str) -> list[Projection]:
         return [self._weights.projection(getattr(module, name)) for name in names]
 
-    def _side_by_side(
+    def _fused_linears(
         self, parts: Sequence[Projection], norm: Norm | None, buffer: str
     ) -> Operations:
         """One product where the matrices are stored alike, and otherwise one for each."""
@@ -268,8 +270,8 @@ def _embed(out: Buffer, embedding: Any, multiplier: float = 1.0) -> Embed:
     return Embed(out, embedding.weight, multiplier * getattr(embedding, "scalar_embed_scale", 1))
 
 
-def _pairs_apart(projection: Projection, size: int, pairs: int) -> Projection:
+def _deinterleave_rope(projection: Projection, size: int, pairs: int) -> Projection:
     """Reorder each head's outputs, so that RoPE's neighbours become `i` and `i + pairs`."""
     rows = torch.arange(projection.matrix.shape[0]).view(-1, size)
-    turned, rest = rows[:, : 2 * pairs], rows[:, 2 * pairs :]
-    return projection.select(torch.cat((turned[:, 0::2], turned[:, 1::2], rest), 1).flatten())
+    rotated, rest = rows[:, : 2 * pairs], rows[:, 2 * pairs :]
+    return projection.select(torch.cat((rotated[:, 0::2], rotated[:, 1::2], rest), 1).flatten())

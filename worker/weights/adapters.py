@@ -26,13 +26,13 @@ _VARIANTS = (
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
 # Other ways to start training, such as PiSSA, change the base model's weights too.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 # PEFT adapts an image or audio encoder's layers too, if their names match. No request runs those.
 _NEVER_RUN = re.compile(
     r"(.*\.)?(vision_tower|vision_model|visual|audio_tower"
     r"|multi_modal_projector|connector|embed_vision|embed_audio)\."
 )
-_HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def read_adapter_config(name: str, folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, TypeError) as error:
         raise StartupError(f"can't read the adapter {name}'s {CONFIG_FILE}: {error}") from None
     refused = [field for field in _VARIANTS if config.get(field)]
-    allowed = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_STARTS}
+    allowed = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_INITS}
     refused += [
         f"{field} {config[field]}"
         for field, values in allowed.items()
@@ -94,7 +94,7 @@ def read_adapter(name: str, folder: Path) -> Adapter:
     for key, tensor in tensors.items():
         if _NEVER_RUN.match(key):
             continue
-        if not (match := _HALF.fullmatch(key)) or tensor.ndim != 2:
+        if not (match := _LORA_KEY.fullmatch(key)) or tensor.ndim != 2:
             raise Unservable(f"the adapter {name} holds {key}, which is no linear layer's LoRA")
         if not tensor.isfinite().all():
             raise StartupError(f"the adapter {name} has a NaN or an infinity in {key}")

@@ -13,7 +13,7 @@ from endstop.contract.errors import StartupError
 Tensors = Mapping[str, torch.Tensor]
 """By `plain_name`."""
 
-_HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_16_BIT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _WRAPPERS = re.compile(
     r"^(?:(?:base_model|model|language_model|text_model|transformer|gpt_neox)\.)+"
 )
@@ -51,7 +51,7 @@ class TensorFiles(Mapping[str, torch.Tensor]):
         """The 16-bit type that all the tensors have, or else float32. It reads none."""
         kinds = {file.get_slice(name).get_dtype() for file, name in self._places.values()}
         kinds.discard("U8")  # packed weights
-        return _HALVES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+        return _16_BIT_DTYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
 
     def __getitem__(self, name: str) -> torch.Tensor:
         file, stored_name = self._places[name]

@@ -73,7 +73,7 @@ def attend_record(layout: StateLayout, layer: int, **fields: float) -> Records:
 
 
 @routine
-def normalise_and_turn(arena: Floats, op: Record, positions: Indices, constants: Floats) -> None:
+def qk_norm_and_rope(arena: Floats, op: Record, positions: Indices, constants: Floats) -> None:
     """The queries' and keys' norms and RoPE, in place. `angles` has cosines and then sines."""
     size, pairs = op.size, op.pairs
     for token in range(len(positions)):
@@ -127,7 +127,9 @@ def _cap(scores: Pointer, count: int, softcap: float) -> None:
 
 
 @routine
-def _weigh(scores: Pointer, count: int, start: int, end: int, sums: Pointer, width: int) -> None:
+def _online_softmax(
+    scores: Pointer, count: int, start: int, end: int, sums: Pointer, width: int
+) -> None:
     """Turn one query's scores into weights, of which only those from `start` to `end` count.
 
     `sums` holds its weighted values so far, then its total weight and its highest score.
@@ -195,7 +197,7 @@ def _attend_block(
             seen = origin + (first_row + row) // group + 1 - begin
             if op.softcap:
                 _cap(at(scores, row * STRIDE), count, op.softcap)
-            _weigh(
+            _online_softmax(
                 at(scores, row * STRIDE), count, seen - window, seen, at(sums, row * STRIDE), width
             )
         for position in range(max(begin, oldest // PAGE * PAGE), stop, PAGE):

@@ -41,7 +41,7 @@ def glu(gate: Vector, up: Vector, op: Record) -> Vector:
 
 
 @routine
-def normalise_rows(arena: Floats, op: Record, constants: Floats) -> None:
+def rms_norm_rows(arena: Floats, op: Record, constants: Floats) -> None:
     gains, count = at(constants, op.gains), op.gain_count
     for row in range(len(arena)):
         for start in range(row * arena.shape[1], row * arena.shape[1] + op.width, count):

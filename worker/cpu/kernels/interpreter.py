@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from endstop.worker.cpu.kernels.attention import ATTEND, attend_share, normalise_and_turn, store_kv
+from endstop.worker.cpu.kernels.attention import ATTEND, attend_share, qk_norm_and_rope, store_kv
 from endstop.worker.cpu.kernels.delta_net import DELTA_NET, delta_net_share
-from endstop.worker.cpu.kernels.elementwise import ELEMENTWISE, gate_rows, mix_rows, normalise_rows
+from endstop.worker.cpu.kernels.elementwise import ELEMENTWISE, gate_rows, mix_rows, rms_norm_rows
 from endstop.worker.cpu.kernels.experts import EXPERTS, mix_experts
 from endstop.worker.cpu.kernels.jit import (
     Floats,
@@ -47,18 +47,18 @@ class Operations(NamedTuple):
     reduce: Records = np.empty(0, LINEAR)
     """The first half of a `linear`'s LoRA terms."""
     linear: Records = np.empty(0, LINEAR)
-    normalise: Records = np.empty(0, ELEMENTWISE)
+    rms_norm: Records = np.empty(0, ELEMENTWISE)
     gate: Records = np.empty(0, ELEMENTWISE)
     mix: Records = np.empty(0, ELEMENTWISE)
     angles: Records = np.empty(0, ANGLES)
-    turn: Records = np.empty(0, ATTEND)
+    rope: Records = np.empty(0, ATTEND)
     """Before an `attend`: norms, RoPE and the write to the pages."""
     attend: Records = np.empty(0, ATTEND)
     delta_net: Records = np.empty(0, DELTA_NET)
     experts: Records = np.empty(0, EXPERTS)
 
 
-_REDUCE, _LINEAR, _NORMALISE, _GATE, _MIX, _ANGLES, _TURN, _ATTEND, _DELTA_NET, _EXPERTS = range(10)
+_REDUCE, _LINEAR, _RMS_NORM, _GATE, _MIX, _ANGLES, _ROPE, _ATTEND, _DELTA_NET, _EXPERTS = range(10)
 _FETCHED_WORDS = 2**16  # half of a small second-level cache
 _LINE = 8  # counters in a cache line, of which one is used
 
@@ -109,14 +109,14 @@ def _run_tasks(
     thread: int,
 ) -> None:
     """`counters` has the tasks done, and then for each step its own counter and its claims."""
-    reduces, linears, norms, gates, mixes, angles, turns, attends, delta_nets = ops
+    reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets = ops
     (matrices, constants), (pages, slots), threads = weights, state, len(work)
     positions, kv_slots, bounds, tables, recurrences = batch
     for task in range(len(steps) * threads):
-        step, turn_number = divmod(task, threads)
-        kind, index, share = steps[step, 0], steps[step, 1], (thread + turn_number) % threads
+        step, attempt = divmod(task, threads)
+        kind, index, share = steps[step, 0], steps[step, 1], (thread + attempt) % threads
         counter = at(counters, (1 + step * (threads + 1)) * _LINE)
-        if not turn_number:
+        if not attempt:
             matrix = matrices[linears[index].matrices if kind == _LINEAR else 0]
             first, last = share_of(matrix.panels * (kind == _LINEAR), share, threads)
             ahead = at(as_pointer(matrix.address, np.uint32), first * matrix.panel_words)
@@ -136,20 +136,20 @@ def _run_tasks(
                 linear_share(x, norm, own, lora, out, op.add != 0, work, share)
             else:
                 reduce_share(x, norm, own, lora, work, share)
-        elif kind == _NORMALISE:
-            normalise_rows(rows, norms[index], constants)
+        elif kind == _RMS_NORM:
+            rms_norm_rows(rows, norms[index], constants)
         elif kind == _GATE:
             gate_rows(rows, gates[index], scratch)
         elif kind == _MIX:
             mix_rows(rows, mixes[index])
         elif kind == _ANGLES:
             _write_angles(rows, angles[index], positions[top:end], constants)
-        elif kind == _TURN:
-            turn = turns[index]
-            normalise_and_turn(rows, turn, positions[top:end], constants)
-            if turn.writes:
-                kv = from_column(rows, turn.x + turn.heads * turn.size)
-                store_kv(kv, turn, at(kv_slots, turn.group * len(arena) + top), pages)
+        elif kind == _ROPE:
+            rope = ropes[index]
+            qk_norm_and_rope(rows, rope, positions[top:end], constants)
+            if rope.writes:
+                kv = from_column(rows, rope.x + rope.heads * rope.size)
+                store_kv(kv, rope, at(kv_slots, rope.group * len(arena) + top), pages)
         elif kind == _ATTEND:
             layer, spans = attends[index:], (positions, bounds, tables)
             x, out = from_column(arena, layer[0].x), from_column(arena, layer[0].out)
@@ -171,7 +171,7 @@ def _run_steps(
 ) -> None:
     # Numba takes only arrays into a parallel loop, not tuples of them.
     _, ops, matrices, constants, whole_arena, _ = program
-    reduces, linears, norms, gates, mixes, angles, turns, attends, delta_nets, _ = ops
+    reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets, _ = ops
     positions, kv_slots, bounds, tables, recurrences = batch
     (pages, slots), (runs, reduced), arena = state, lora, whole_arena[: len(positions)]
     counters = np.empty((1 + len(steps) * (len(work) + 1)) * _LINE, np.int64)
@@ -180,7 +180,7 @@ def _run_steps(
     for thread in numba.prange(len(work)):
         _run_tasks(
             steps,
-            (reduces, linears, norms, gates, mixes, angles, turns, attends, delta_nets),
+            (reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets),
             (matrices, constants),
             arena,
             (positions, kv_slots, bounds, tables, recurrences),

@@ -41,7 +41,7 @@ def _prefetch(_: Any, pointer: Any) -> Any:
 
 
 @primitive
-def _give_way(_: Any) -> Any:
+def _sched_yield(_: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.IntType(32), [])
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
@@ -67,4 +67,4 @@ def wait_for(counter: Pointer, count: int, ahead: Pointer, words: int) -> None:
         elif readings < _PATIENCE:
             readings += 1
         else:
-            _give_way()  # The thread that it waits for may have lost its core.
+            _sched_yield()  # The thread that it waits for may have lost its core.

@@ -47,13 +47,13 @@ def write_kv(
         gains = qk_norm + tl.where(is_query, 0, SIZE)
         x = x * scale * tl.load(gains + index, inside, 0.0)
     if PAIRS > 0:
-        partner, turned = tl.where(index < PAIRS, index + PAIRS, index - PAIRS), index < 2 * PAIRS
+        partner, rotated = tl.where(index < PAIRS, index + PAIRS, index - PAIRS), index < 2 * PAIRS
         y = tl.load(source + partner, inside, 0.0).to(tl.float32)
         if qk_norm is not None:
             y *= scale * tl.load(gains + partner, inside, 0.0)
         angle = token * PAIRS + index % PAIRS
         y = tl.where(index < PAIRS, -y, y) * tl.load(sines + angle)
-        x = tl.where(turned, (x * tl.load(cosines + angle) + y) * rope_scaling, x)
+        x = tl.where(rotated, (x * tl.load(cosines + angle) + y) * rope_scaling, x)
     if HEADS > 0:
         grown = x * (1 + growth * tl.log(1.0 + tl.load(positions + token) // period))
         queries += (token * HEADS + head) * SIZE + index
@@ -126,12 +126,10 @@ def attend(
         seen = (past < end)[None, :] & (back >= 0) & (back < window)
         scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
-        rescale, chances = tl.exp(highest - higher), tl.exp(scores - higher[:, None])
+        rescale, probs = tl.exp(highest - higher), tl.exp(scores - higher[:, None])
         value = tl.load(pages + PAGE * KV_HEADS * SIZE + place, stored, 0.0)
-        sums = tl.dot(
-            chances.to(value.dtype), value, sums * rescale[:, None], input_precision="ieee"
-        )
-        total, highest = total * rescale + tl.sum(chances, 1), higher
+        sums = tl.dot(probs.to(value.dtype), value, sums * rescale[:, None], input_precision="ieee")
+        total, highest = total * rescale + tl.sum(probs, 1), higher
 
     total = tl.where(total == 0, 1.0, total)
     result, splits = sums / total[:, None], tl.load(block + 7)

@@ -19,7 +19,7 @@ from endstop.worker.weights.formats.declared import (
     likely_scheme,
     unreadable,
 )
-from endstop.worker.weights.formats.layouts import (
+from endstop.worker.weights.formats.unpacking import (
     as_bytes,
     assemble,
     misfit,

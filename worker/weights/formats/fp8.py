@@ -19,7 +19,7 @@ from endstop.worker.weights.formats.declared import (
     checked_tile,
     unreadable,
 )
-from endstop.worker.weights.formats.layouts import assemble, stored_matrix, stored_scales
+from endstop.worker.weights.formats.unpacking import assemble, stored_matrix, stored_scales
 from endstop.worker.weights.matrix import Quantised
 
 _E4M3 = ("e4m3", "fp8", "float8_e4m3fn")

@@ -18,7 +18,7 @@ from endstop.worker.weights.formats.declared import (
     likely_scheme,
     unreadable,
 )
-from endstop.worker.weights.formats.layouts import (
+from endstop.worker.weights.formats.unpacking import (
     INTEGER_KINDS,
     as_bytes,
     assemble,

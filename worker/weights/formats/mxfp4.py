@@ -10,7 +10,7 @@ import torch
 
 from endstop.worker.weights.files import Tensors
 from endstop.worker.weights.formats.declared import Fields, ScaleTile, Scheme
-from endstop.worker.weights.formats.layouts import misfit
+from endstop.worker.weights.formats.unpacking import misfit
 from endstop.worker.weights.matrix import Quantised
 
 _GROUP = 32
