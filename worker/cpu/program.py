@@ -213,11 +213,17 @@ class ProgramModel:
             out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
             torch.mul(embed.table[tokens].float(), embed.scale, out=out)
         kernels.begin(batch)
+        spans = TokenSpans(
+            batch.positions,
+            batch.rope_positions,
+            batch.slots,
+            batch.bounds,
+            batch.padded_tables(),
+            batch.recurrences,
+        )
         run(
             program.executable,
-            TokenSpans(
-                batch.positions, batch.slots, batch.bounds, batch.padded_tables(), batch.recurrences
-            ),
+            spans,
             self.state.pages,
             self.state.slots,
             kernels.lora,

@@ -44,7 +44,7 @@ class TritonAttention:
         every_head = heads + 2 * kv_heads * writes
         at_once = min(cdiv(_WRITE_BLOCK, size_p2), next_power_of_2(every_head))
         kernels.write_kv[len(qkv), cdiv(every_head, at_once)](
-            *(qkv, self._inputs.positions, self._inputs.slots[self._state.groups[layer]]),
+            *(qkv, self._inputs.rope_positions, self._inputs.slots[self._state.groups[layer]]),
             *(self._cosines_and_sines(rope) if rope else (None, None)),
             *(norm.gains if norm else None, queries if heads else None, pages),
             *(qkv.stride(0), pages.stride(0), norm.epsilon if norm else 0.0),
@@ -61,7 +61,7 @@ class TritonAttention:
 
     def _cosines_and_sines(self, rope: Rope) -> tuple[torch.Tensor, torch.Tensor]:
         if rope not in self._cos_sin:
-            angles = self._inputs.positions[:, None] * rope.frequencies
+            angles = self._inputs.rope_positions[:, None] * rope.frequencies
             self._cos_sin[rope] = angles.cos(), angles.sin()
         return self._cos_sin[rope]
 

@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
     """Padding is token 0 with no slot, span or block. It is never stored or seen."""
 
     tokens: torch.Tensor
-    positions: torch.Tensor
+    rope_positions: torch.Tensor
     adapters: torch.Tensor
     outputs: torch.Tensor
     slots: torch.Tensor  # [groups, size]
@@ -70,13 +70,13 @@ class Packing:
     def parts(self, packed: torch.Tensor) -> Inputs:
         parts = iter(self._split(packed))
         by_token, slots, table_starts = (next(parts)[:, : self._size] for _ in range(3))
-        tokens, positions, adapters, outputs = by_token
+        tokens, rope_positions, adapters, outputs = by_token
         spans = next(parts)
         blocks = {
             shape: AttentionBlocks(cut, [next(parts) for _ in cut.tilings], next(parts))
             for shape, cut in self._cuts.items()
         }
-        return Inputs(tokens, positions, adapters, outputs, slots, table_starts, spans, blocks)
+        return Inputs(tokens, rope_positions, adapters, outputs, slots, table_starts, spans, blocks)
 
     def pack(self, batch: Batch, table_starts: Indices) -> torch.Tensor:
         """int32, on the host."""
@@ -89,7 +89,8 @@ class Packing:
             values += [*blocks, merges]
         by_token, *parts = self._split(packed)
         parts[0][:] = NO_SLOT
-        columns = (batch.tokens, batch.positions, np.repeat(batch.adapters, lengths), batch.outputs)
+        adapters = np.repeat(batch.adapters, lengths)
+        columns = (batch.tokens, batch.rope_positions, adapters, batch.outputs)
         for part, value in zip([*by_token, *parts], [*columns, *values], strict=True):
             part[tuple(map(slice, value.shape))] = value
         return torch.from_numpy(packed)

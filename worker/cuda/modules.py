@@ -20,7 +20,7 @@ class ModuleLayers:
         self._linears.row_adapters = state.inputs.adapters
         hidden: torch.Tensor = self._module.base_model(
             input_ids=state.inputs.tokens[None],
-            position_ids=state.inputs.positions[None],
+            position_ids=state.inputs.rope_positions[None],
             use_cache=False,
             endstop_pass=PassState(state, state.state.layout, self._kv_owners),
         ).last_hidden_state

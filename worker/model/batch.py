@@ -61,7 +61,8 @@ class Batch(NamedTuple):
     """Spans laid end to end, with no padding."""
 
     tokens: Indices  # [tokens]
-    positions: Indices  # [tokens]
+    positions: Indices  # [tokens]: each token's index in its sequence, for the causal mask
+    rope_positions: Indices  # [tokens]: transformers' `position_ids`. In text they are `positions`.
     slots: Indices  # [groups, tokens]: page * PAGE + the offset in the page
     bounds: Indices  # [spans + 1]: span i is tokens[bounds[i]:bounds[i + 1]]
     tables: Sequence[Sequence[Sequence[int]]]  # each span's own, not copied
@@ -89,6 +90,7 @@ class Batch(NamedTuple):
         page_index = positions // PAGE + (np.cumsum(ends - firsts) - ends)[owners]
         return cls(
             _array(list(chain.from_iterable(tokens))),
+            positions,
             positions,
             _array(pages).take(page_index, 1) * PAGE + positions % PAGE,
             bounds,

@@ -111,7 +111,7 @@ class ModuleModel:
         self._linears.begin(batch)
         tokens, positions, outputs = (
             upload(torch.from_numpy(array), self._linears.device)
-            for array in (batch.tokens, batch.positions, batch.outputs)
+            for array in (batch.tokens, batch.rope_positions, batch.outputs)
         )
         logits: torch.Tensor = self._module(
             input_ids=batch.fill_pending(tokens)[None],

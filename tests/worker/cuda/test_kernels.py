@@ -234,7 +234,7 @@ def test_a_padded_batch_finds_each_tokens_page_and_has_no_slot_for_padding(seque
         batch.bounds.searchsorted(range(count), "right") - 1,
     )
     blocks = [part for each in inputs.blocks.values() for part in (*each.by_tiling, each.merges)]
-    arrays = (inputs.tokens, inputs.positions, *inputs.slots, *inputs.table_starts, *blocks)
+    arrays = (inputs.tokens, inputs.rope_positions, *inputs.slots, *inputs.table_starts, *blocks)
     assert all(part.data_ptr() % 16 == 0 for part in arrays)
     for group, slots in enumerate(batch.slots):
         assert inputs.slots[group].tolist() == [*slots, *[NO_SLOT] * (size - count)]

@@ -13,6 +13,7 @@ from endstop.worker.step.jobs import Job
 from tests.worker.cuda.models import DEVICE, GPU, INTERPRETED, models
 from tests.worker.engines import core_for, greedy, run
 from tests.worker.model.families import TINY, mostly_slow
+from tests.worker.model.test_forward import ROPE_POSITIONS, check_logits
 from tests.worker.peft_adapters import save_adapter
 from tests.worker.weights.formats.checkpoints import save_fp8, save_mxfp4
 from tests.worker.weights.formats.make_fixtures import FIXTURES
@@ -55,6 +56,11 @@ def check_passes(ours, reference, adapters=(0, 0, 0), error=5e-4):
 @pytest.mark.parametrize("name", TINY if GPU else mostly_slow(DISTINCT, ["llama"]))
 def test_each_family_matches_its_modules(name, tiny_model):
     check_passes(*models(tiny_model(name)))
+
+
+@pytest.mark.parametrize("name", mostly_slow(["ministral3", "mistral", "gpt_neox"], ["ministral3"]))
+def test_rope_positions_move_neither_the_causal_mask_nor_the_pages(name, tiny_model):
+    check_logits(models(tiny_model(name))[0], tiny_model(name), ROPE_POSITIONS)
 
 
 @pytest.mark.slow

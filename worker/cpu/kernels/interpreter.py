@@ -76,6 +76,7 @@ class TokenSpans(NamedTuple):
     """The arrays of a `Batch` that the kernels read, with its tables padded."""
 
     positions: Indices
+    rope_positions: Indices
     slots: Indices
     bounds: Indices
     tables: Indices
@@ -111,7 +112,7 @@ def _run_tasks(
     """`counters` has the tasks done, and then for each step its own counter and its claims."""
     reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets = ops
     (matrices, constants), (pages, slots), threads = weights, state, len(work)
-    positions, kv_slots, bounds, tables, recurrences = batch
+    positions, rope_positions, kv_slots, bounds, tables, recurrences = batch
     for task in range(len(steps) * threads):
         step, attempt = divmod(task, threads)
         kind, index, share = steps[step, 0], steps[step, 1], (thread + attempt) % threads
@@ -143,10 +144,10 @@ def _run_tasks(
         elif kind == _MIX:
             mix_rows(rows, mixes[index])
         elif kind == _ANGLES:
-            _write_angles(rows, angles[index], positions[top:end], constants)
+            _write_angles(rows, angles[index], rope_positions[top:end], constants)
         elif kind == _ROPE:
             rope = ropes[index]
-            qk_norm_and_rope(rows, rope, positions[top:end], constants)
+            qk_norm_and_rope(rows, rope, rope_positions[top:end], constants)
             if rope.writes:
                 kv = from_column(rows, rope.x + rope.heads * rope.size)
                 store_kv(kv, rope, at(kv_slots, rope.group * len(arena) + top), pages)
@@ -172,7 +173,7 @@ def _run_steps(
     # Numba takes only arrays into a parallel loop, not tuples of them.
     _, ops, matrices, constants, whole_arena, _ = program
     reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets, _ = ops
-    positions, kv_slots, bounds, tables, recurrences = batch
+    positions, rope_positions, kv_slots, bounds, tables, recurrences = batch
     (pages, slots), (runs, reduced), arena = state, lora, whole_arena[: len(positions)]
     counters = np.empty((1 + len(steps) * (len(work) + 1)) * _LINE, np.int64)
     for index in range(len(counters)):
@@ -183,7 +184,7 @@ def _run_steps(
             (reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets),
             (matrices, constants),
             arena,
-            (positions, kv_slots, bounds, tables, recurrences),
+            (positions, rope_positions, kv_slots, bounds, tables, recurrences),
             (pages, slots),
             (runs, reduced),
             work,
