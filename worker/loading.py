@@ -32,14 +32,7 @@ from endstop.worker.schedule.hybrid_cache import cache_manager_for
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.scheduler import Scheduler
-from endstop.worker.sizing import (
-    PoolSizes,
-    check_room,
-    show_advice,
-    show_bytes,
-    size_pools,
-    wanted_bytes,
-)
+from endstop.worker.sizing import PoolSizes, show_advice, show_bytes, size_pools, wanted_bytes
 from endstop.worker.step.core import EngineCore
 from endstop.worker.weights.adapters import read_adapter
 from endstop.worker.weights.files import TensorFiles, Tensors
@@ -169,11 +162,8 @@ def _has_avx2() -> bool:
 def open_weights(
     folder: Path, config: Any, dtype: torch.dtype, backend: TorchBackend
 ) -> WeightReader:
-    options, stored_format, outline = (
-        backend.options,
-        format_of(config, backend.options.quantization),
-        outline_of(text_model_config(config), ATTENTION),
-    )
+    options, stored_format = backend.options, format_of(config, backend.options.quantization)
+    outline = outline_of(text_model_config(config), ATTENTION)
     tensors: Tensors
     if not (layout := find_layout(folder, options.load_format, str(folder))):
         if stored_format:
@@ -210,7 +200,11 @@ def _size_pools(
     smaller_weights: Callable[[], list[str]],
 ) -> PoolSizes:
     asked = backend.options.kv_cache_memory_bytes
-    check_room(asked, free)
+    if asked and asked > free:
+        raise StartupError(
+            f"too little memory: --kv-cache-memory-bytes asks for {show_bytes(asked)} and "
+            f"{show_bytes(free)} is free beside the weights"
+        )
     needs = (layout, page_bytes, max_len, backend.max_sequences, backend.max_tokens)
     room = asked or backend.default_pool_bytes(free, wanted_bytes(*needs))
 

@@ -35,14 +35,6 @@ def wanted_bytes(
     return pages + max(slots, layout.slot_bytes)
 
 
-def check_room(asked: int | None, free: int) -> None:
-    if asked and asked > free:
-        raise StartupError(
-            f"too little memory: --kv-cache-memory-bytes asks for {show_bytes(asked)} and "
-            f"{show_bytes(free)} is free beside the weights"
-        )
-
-
 def size_pools(
     room: int,
     layout: StateLayout,

@@ -103,12 +103,8 @@ class _KernelPass(NamedTuple):
     def attend(self, layer: int, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
         (state, batch, tables), (scale, softcap, sinks) = self, scoring
         op, out = state.records[layer], torch.empty(query.shape)
-        op[["heads", "scale", "softcap", "has_sinks"]] = (
-            query.shape[1],
-            scale,
-            softcap,
-            sinks is not None,
-        )
+        op["heads"], op["scale"] = query.shape[1], scale
+        op["softcap"], op["has_sinks"] = softcap, sinks is not None
         attend(
             query.flatten(1).contiguous().numpy(),
             op,

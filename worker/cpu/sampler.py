@@ -132,10 +132,8 @@ def _top_logprobs(
                 place = last
                 if scores[token] > values[row, last]:
                     while place > 1 and scores[token] > values[row, place - 1]:
-                        ids[row, place], values[row, place] = (
-                            ids[row, place - 1],
-                            values[row, place - 1],
-                        )
+                        ids[row, place] = ids[row, place - 1]
+                        values[row, place] = values[row, place - 1]
                         place -= 1
                     ids[row, place], values[row, place] = token, scores[token]
         for place in range(last + 1):

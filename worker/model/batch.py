@@ -12,18 +12,8 @@ from numpy.typing import NDArray
 from endstop.worker.model.transfer import upload_values
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
-from endstop.worker.schedule.recurrence import NO_RECURRENCE, NO_STATE, Recurrence
-
-__all__ = [
-    "NO_STATE",
-    "Batch",
-    "Indices",
-    "Model",
-    "PendingTokens",
-    "Recurrence",
-    "StateStore",
-    "TokenSpan",
-]
+from endstop.worker.schedule.recurrence import NO_RECURRENCE, Recurrence
+from endstop.worker.schedule.recurrence import NO_STATE as NO_STATE
 
 Indices = NDArray[np.int64]
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.nn.functional import silu, softplus
 
-from endstop.worker.model.batch import NO_STATE, Recurrence
 from endstop.worker.model.program import DeltaWeights
 from endstop.worker.schedule.layout import DeltaShape
+from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
 
 L2_EPSILON = 1e-6
 

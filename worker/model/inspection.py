@@ -1,24 +1,19 @@
-"""Reads from transformers' modules what each layer must remember."""
+"""Reads from transformers' modules what each layer caches, and how its experts are routed."""
 
 from typing import Any
 
+import torch
+
 from endstop.worker.model.delta_net import delta_shape
 from endstop.worker.model.families import FAMILIES
+from endstop.worker.model.program import Glu, Routing
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
-
-
-def attention_modules(module: Any) -> dict[int, Any]:
-    return _by_layer(module, "Attention")
-
-
-def delta_net_modules(module: Any) -> dict[int, Any]:
-    return _by_layer(module, "GatedDeltaNet")
 
 
 def kv_owners(module: Any) -> dict[int, int]:
     """For each attention layer, the layer whose keys and values it reads. Most read their own."""
     owners, last_of_type = {}, dict[str | None, int]()
-    for index, attention in attention_modules(module).items():
+    for index, attention in _by_layer(module, "Attention").items():
         kind = getattr(attention, "layer_type", None)
         if not getattr(attention, "is_kv_shared_layer", False):
             last_of_type[kind] = index
@@ -27,10 +22,34 @@ def kv_owners(module: Any) -> dict[int, int]:
 
 
 def state_layout(module: Any) -> StateLayout:
-    attentions = attention_modules(module)
+    attentions = _by_layer(module, "Attention")
     kv = {i: _kv_shape(attentions[i], module.config) for i in sorted({*kv_owners(module).values()})}
-    recurrent = {index: delta_shape(net) for index, net in delta_net_modules(module).items()}
+    recurrent = {
+        index: delta_shape(net) for index, net in _by_layer(module, "GatedDeltaNet").items()
+    }
     return StateLayout.of(kv, recurrent)
+
+
+def experts_glu(experts: Any) -> Glu | None:
+    """Returns gpt-oss's clamped GLU, or None if the experts use the model's own activation."""
+    if not hasattr(experts, "limit"):
+        return None
+    return Glu(slope=experts.alpha, limit=experts.limit, shift=1)
+
+
+def routing_of(router: Any, experts: int) -> Routing:
+    device = next(router.parameters(recurse=False)).device
+    scales = torch.full((experts,), getattr(router, "routed_scaling_factor", 1.0), device=device)
+    bias = getattr(router, "e_score_correction_bias", None)
+    return Routing(
+        top_k=getattr(router, "top_k", None) or router.config.top_k_experts,
+        scales=scales.float() * getattr(router, "per_expert_scale", 1),
+        normalise=getattr(router, "norm_topk_prob", True),
+        sigmoid=bias is not None,
+        bias=bias,
+        groups=getattr(router, "num_group", 1),
+        top_groups=getattr(router, "topk_group", 1),
+    )
 
 
 def _kv_shape(attention: Any, config: Any) -> KvShape:

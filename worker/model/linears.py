@@ -8,13 +8,11 @@ import torch
 from torch.nn.functional import linear
 
 from endstop.worker.model.batch import Batch
-from endstop.worker.model.mixtures import experts_glu
+from endstop.worker.model.inspection import experts_glu
 from endstop.worker.model.transfer import upload
 from endstop.worker.weights.matrix import Projection, Quantised
 
 _CHUNK_WEIGHTS = 2**22
-
-Product = Callable[[torch.Tensor], torch.Tensor]
 
 
 class TorchLinears:
@@ -42,25 +40,22 @@ class TorchLinears:
         glu: Any = experts_glu(layer) or (lambda gate, up: layer.act_fn(gate) * up)
         return TorchExperts([(self.linear(a), self.linear(b)) for a, b in experts], glu)
 
-    def product(self, matrix: Quantised) -> Product:
-        """A function for `x @ matrix.T`, with `x` as [rows, inputs]."""
-        return lambda x: dequantised_product(x, matrix)
 
-
-def dequantised_product(x: torch.Tensor, matrix: Quantised) -> torch.Tensor:
+def dequantised_product(
+    x: torch.Tensor, matrix: Quantised, bias: torch.Tensor | None
+) -> torch.Tensor:
     """It widens a few rows at a time, so the matrix stays packed."""
     outputs, inputs = matrix.shape
     step = -(-_CHUNK_WEIGHTS // inputs)
     chunks = (matrix[top : top + step].dequantise().to(x.dtype) for top in range(0, outputs, step))
-    return torch.cat([linear(x, chunk) for chunk in chunks], 1)
+    out = torch.cat([linear(x, chunk) for chunk in chunks], 1)
+    return out if bias is None else out.add_(bias)
 
 
 class TorchLinear(torch.nn.Module):
     def __init__(self, projection: Projection, linears: TorchLinears) -> None:
         super().__init__()
-        matrix = projection.matrix
-        self._matrix = linears.product(matrix) if isinstance(matrix, Quantised) else matrix
-        self._bias = projection.bias
+        self._matrix, self._bias = projection.matrix, projection.bias
         self._lora = _Lora(projection, linears) if any(projection.adapters) else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -68,17 +63,10 @@ class TorchLinear(torch.nn.Module):
         if isinstance(matrix, torch.Tensor):
             out = linear(rows, matrix, self._bias)
         else:
-            out = matrix(rows) if self._bias is None else matrix(rows).add_(self._bias)
+            out = dequantised_product(rows, matrix, self._bias)
         if self._lora:
             self._lora.add_to(out, rows)
         return out.view(*x.shape[:-1], out.shape[1])
-
-    def add_to(self, out: torch.Tensor, x: torch.Tensor) -> None:
-        """`out += self(x)`, in one launch where it can be."""
-        if isinstance(self._matrix, torch.Tensor) and self._bias is None and not self._lora:
-            out.addmm_(x, self._matrix.T)
-        else:
-            out += self(x)
 
 
 class _Lora:

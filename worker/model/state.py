@@ -5,11 +5,12 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from endstop.worker.model.batch import Batch, Recurrence
+from endstop.worker.model.batch import Batch
 from endstop.worker.model.delta_net import run_span
 from endstop.worker.model.program import DeltaWeights
 from endstop.worker.schedule.layout import KvShape, StateLayout
 from endstop.worker.schedule.pages import PAGE
+from endstop.worker.schedule.recurrence import Recurrence
 
 
 class Scoring(NamedTuple):

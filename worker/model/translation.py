@@ -8,9 +8,9 @@ import torch
 
 from endstop.worker.model import families
 from endstop.worker.model.delta_net import delta_weights
-from endstop.worker.model.inspection import kv_owners, state_layout
-from endstop.worker.model.mixtures import ACTIVATIONS, experts_glu, routing_of
+from endstop.worker.model.inspection import experts_glu, kv_owners, routing_of, state_layout
 from endstop.worker.model.program import (
+    GELU_TANH,
     SILU,
     Attend,
     Buffer,
@@ -31,6 +31,7 @@ from endstop.worker.weights.reader import WeightReader
 
 Operations = Iterator[Operation]
 Block = families.Mixer | families.FeedForward
+ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 
 
 def can_translate(config: Any) -> bool:

@@ -35,34 +35,40 @@ def plain_name(name: str) -> str:
     return name
 
 
-class TensorFiles(Mapping[str, torch.Tensor]):
+class LazyTensors(Mapping[str, torch.Tensor]):
+    """A subclass lists its tensors in `_entries`, and reads or makes one in `__getitem__`."""
+
+    _entries: dict[str, Any]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+class TensorFiles(LazyTensors):
     def __init__(self, paths: Iterable[Path], device: torch.device) -> None:
         self._device = device
-        self._places: dict[str, tuple[Any, str]] = {}
+        self._entries = {}
         for path in paths:
             try:
                 # Pages of a mapped file would stay resident beside the packed weights.
                 file: Any = safe_open(path, "pt", backend="pread")
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"can't read the weights in {path.name}: {error}") from None
-            self._places |= {plain_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
+            self._entries |= {plain_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def dtype(self) -> torch.dtype:
         """The 16-bit type that all the tensors have, or else float32. It reads none."""
-        kinds = {file.get_slice(name).get_dtype() for file, name in self._places.values()}
+        kinds = {file.get_slice(name).get_dtype() for file, name in self._entries.values()}
         kinds.discard("U8")  # packed weights
         return _16_BIT_DTYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        file, stored_name = self._places[name]
+        file, stored_name = self._entries[name]
         tensor: torch.Tensor = file.get_tensor(stored_name)
         return tensor.to(self._device)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)

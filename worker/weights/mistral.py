@@ -1,12 +1,11 @@
 """The tensors of Mistral's consolidated files, as transformers names and orders them."""
 
 import re
-from collections.abc import Iterator, Mapping
 
 import torch
 
 from endstop.contract.errors import Unservable
-from endstop.worker.weights.files import Tensors
+from endstop.worker.weights.files import LazyTensors, Tensors
 from endstop.worker.weights.formats import StoredFormat
 from endstop.worker.weights.layouts import MISTRAL
 
@@ -22,33 +21,22 @@ _RENAMES = {
 _ROTATED = (".q_proj.weight", ".k_proj.weight")
 
 
-class MistralTensors(Mapping[str, torch.Tensor]):
-    def __init__(
-        self, stored: Tensors, head_size: int, stored_format: StoredFormat | None = None
-    ) -> None:
+class MistralTensors(LazyTensors):
+    def __init__(self, stored: Tensors, head_size: int, stored_format: StoredFormat | None) -> None:
         if stored_format:
             raise Unservable(f"the worker can't read {MISTRAL.single_file} as {stored_format.name}")
         self._stored = stored
         self._head_size = head_size
-        self._stored_names = {_renamed(name): name for name in stored}
+        self._entries = {_renamed(name): name for name in stored}
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        tensor = self._stored[self._stored_names[name]]
+        tensor = self._stored[self._entries[name]]
         # The reader reports a shape that doesn't fit the config.
         if not name.endswith(_ROTATED) or len(tensor) % self._head_size:
             return tensor
         # Mistral's RoPE pairs a head's rows 2i and 2i + 1. Transformers' pairs i and i + size / 2.
         pairs = tensor.reshape(-1, self._head_size // 2, 2, *tensor.shape[1:])
         return pairs.transpose(1, 2).flatten(0, 2)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._stored_names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored_names)
-
-    def __len__(self) -> int:
-        return len(self._stored_names)
 
 
 def _renamed(name: str) -> str:

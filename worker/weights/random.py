@@ -1,34 +1,24 @@
 """Random weights of a model's shapes, made as they are read: for trials with no checkpoint."""
 
 import zlib
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from endstop.worker.weights.files import plain_name
+from endstop.worker.weights.files import LazyTensors, plain_name
 
 
-class RandomTensors(Mapping[str, torch.Tensor]):
+class RandomTensors(LazyTensors):
     def __init__(self, outline: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self._shapes = {plain_name(name): w.shape for name, w in outline.state_dict().items()}
+        self._entries = {plain_name(name): w.shape for name, w in outline.state_dict().items()}
         if getattr(outline.config, "tie_word_embeddings", False):
-            del self._shapes["lm_head.weight"]
+            del self._entries["lm_head.weight"]
         self._dtype = dtype
         self._device = device
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        tensor = torch.empty(self._shapes[name], dtype=self._dtype, device=self._device)
+        tensor = torch.empty(self._entries[name], dtype=self._dtype, device=self._device)
         if tensor.ndim == 1 and name.endswith((".weight", "scale", "scalar")):  # gains
             return tensor.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.uniform_(-0.03, 0.03, generator=generator)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
-
-    def __len__(self) -> int:
-        return len(self._shapes)

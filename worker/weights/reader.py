@@ -20,7 +20,7 @@ from endstop.worker.weights.adapters import Adapter
 from endstop.worker.weights.files import Tensors, plain_name
 from endstop.worker.weights.formats import StoredFormat
 from endstop.worker.weights.matrix import CannotJoin, Matrix, Projection, join
-from endstop.worker.weights.rounding import ROUNDINGS, Rounding
+from endstop.worker.weights.rounding import ROUNDINGS, Rounding, round_int8
 from endstop.worker.weights.stacks import ExpertStack
 
 # They are tiny, and decide which experts run or how fast a state decays.
@@ -51,6 +51,7 @@ class WeightReader:
         self._names = {each: plain_name(f"{name}.")[:-1] for name, each in outline.named_modules()}
         ends = (outline.get_input_embeddings(), outline.get_output_embeddings())
         self._ends = [f"{self._names[end]}.weight" for end in ends]
+        self._saved = {plain_name(name) for name in outline.state_dict()}
         # A tied head is then the embedding's own tensor, and not a copy.
         self._in_use: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
         shapes = {self._names[layer]: shape_of(layer) for _, layer in self.linear_layers()}
@@ -95,7 +96,6 @@ class WeightReader:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty_like(buffer, device=device))
         self.module.initialize_weights()  # It computes the buffers, such as RoPE's frequencies.
-        stored = {plain_name(name) for name in self.module.state_dict()}
         for module, prefix in self._names.items():
             if _is_linear(module) or _is_experts(module):
                 continue
@@ -104,12 +104,20 @@ class WeightReader:
                 setattr(module, name, torch.nn.Parameter(tensor, requires_grad=False))
                 self._in_use[f"{prefix}.{name}"] = getattr(module, name)
             for name, blank in module.named_buffers(recurse=False):
-                if f"{prefix}.{name}" in stored:
+                if f"{prefix}.{name}" in self._saved:
                     blank.copy_(self._stored(f"{prefix}.{name}", blank.shape))
 
-    def projection(self, *layers: Any) -> Projection:
-        """Linear layers that read the same input, as one. Raises `CannotJoin`."""
-        return join([self._projection(layer) for layer in layers])
+    def projection(self, layer: Any) -> Projection:
+        name, shape = self._names[layer], shape_of(layer)
+        bias = None if layer.bias is None else self._tensor(name, "bias", shape[:1])
+        if layer is not self.module.get_output_embeddings():
+            matrix = self._matrix(self._tensors, name, shape, isinstance(layer, Conv1D))
+            return Projection(matrix, bias, tuple(each.terms.get(name) for each in self._adapters))
+        if self._is_quantised(name):
+            return Projection(self._matrix(self._tensors, name, shape), bias)
+        weight = self._tensor(name, "weight", shape)
+        # An error in the LM head goes straight into the logits, so the head keeps 8 bits.
+        return Projection(round_int8(weight) if self._rounding else weight, bias)
 
     def experts(self, layer: Any) -> Iterator[tuple[Projection, Projection]]:
         """Each expert's gate and up projections as one, and its down projection."""
@@ -121,13 +129,12 @@ class WeightReader:
         return (self._expert(f"{name}.{index}", hidden, inner) for index in range(count))
 
     def _missing(self) -> Iterator[str]:
-        stored = {plain_name(name) for name in self.module.state_dict()}
         for module, prefix in self._names.items():
             tensors = (
                 *module.named_parameters(recurse=False),
                 *module.named_buffers(recurse=False),
             )
-            names = [f"{prefix}.{name}" for name, _ in tensors if f"{prefix}.{name}" in stored]
+            names = [f"{prefix}.{name}" for name, _ in tensors if f"{prefix}.{name}" in self._saved]
             if _is_experts(module):
                 yield from self._missing_experts(module)
                 names = [name for name in names if name.endswith("_bias")]
@@ -158,7 +165,7 @@ class WeightReader:
     def _expert(self, name: str, hidden: int, inner: int) -> tuple[Projection, Projection]:
         shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
         gate, up, down = (
-            Projection(self._matrix(f"{name}.{part}", shape))
+            Projection(self._matrix(self._tensors, f"{name}.{part}", shape))
             for part, shape in zip(_EXPERT_PARTS, shapes, strict=True)
         )
         try:
@@ -189,17 +196,11 @@ class WeightReader:
     ) -> Iterator[Matrix]:
         name, (rows, columns) = stack.name, stack.shape
         if self._is_quantised(name):  # MXFP4 reads all the experts as one tall matrix.
-            tall = self._matrix(name, (stack.count * rows, columns))
-            yield from (tall[top : top + rows] for top in range(0, tall.shape[0], rows))
-            return
-        for expert in stack.experts(stored, inputs_first):
-            if self._format and self._format.bits(expert, name):
-                matrix = self._format.read(expert, name)
-                _check_shape(name, matrix.shape, stack.shape)
-                yield matrix
-            else:
-                weight = _checked(name, expert[f"{name}.weight"], stack.shape)
-                yield self._rounded(weight.to(self.dtype))
+            tall = self._matrix(self._tensors, name, (stack.count * rows, columns))
+            return (tall[top : top + rows] for top in range(0, tall.shape[0], rows))
+        return (
+            self._matrix(each, name, stack.shape) for each in stack.experts(stored, inputs_first)
+        )
 
     def _biased_experts(
         self, name: str, stacks: list[ExpertStack]
@@ -213,31 +214,18 @@ class WeightReader:
         for (gate_up, down), first, second in zip(matrices, firsts, seconds, strict=True):
             yield Projection(gate_up, first).select(apart), Projection(down, second)
 
-    def _projection(self, layer: Any) -> Projection:
-        name, shape = self._names[layer], shape_of(layer)
-        bias = None if layer.bias is None else self._tensor(name, "bias", shape[:1])
-        if layer is self.module.get_output_embeddings():
-            return Projection(self._head(name, shape), bias)
-        terms = tuple(adapter.terms.get(name) for adapter in self._adapters)
-        return Projection(self._matrix(name, shape, isinstance(layer, Conv1D)), bias, terms)
-
-    def _head(self, name: str, shape: tuple[int, int]) -> Matrix:
-        if self._is_quantised(name):
-            return self._matrix(name, shape)
-        weight = self._tensor(name, "weight", shape)
-        return self._rounding.head(weight) if self._rounding else weight
-
-    def _matrix(self, name: str, shape: tuple[int, int], transposed: bool = False) -> Matrix:
-        if self._format and self._is_quantised(name):
-            matrix = self._format.read(self._tensors, name)
+    def _matrix(
+        self, tensors: Tensors, name: str, shape: tuple[int, int], transposed: bool = False
+    ) -> Matrix:
+        if self._format and self._format.bits(tensors, name):
+            matrix = self._format.read(tensors, name)
             _check_shape(name, matrix.shape, shape)
             return matrix
-        weight = self._tensor(name, "weight", shape[::-1] if transposed else shape)
-        weight = weight.T if transposed else weight
-        return weight if name.endswith(_NEVER_ROUNDED) else self._rounded(weight)
-
-    def _rounded(self, weight: torch.Tensor) -> Matrix:
-        return self._rounding.layers(weight) if self._rounding else weight
+        weight = _checked(name, tensors[f"{name}.weight"], shape[::-1] if transposed else shape)
+        weight = (weight.T if transposed else weight).to(self.dtype)
+        if self._rounding and not name.endswith(_NEVER_ROUNDED):
+            return self._rounding.layers(weight)
+        return weight
 
     def _stored_bits(self, name: str) -> float | None:
         return self._format.bits(self._tensors, name) if self._format else None

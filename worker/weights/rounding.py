@@ -27,8 +27,6 @@ class Rounding(NamedTuple):
     layers: Callable[[torch.Tensor], Matrix]
     bits: float
     """For each weight, its share of the scales included."""
-    head: Callable[[torch.Tensor], Matrix] = round_int8
-    """An error in the output head goes straight into the logits, so it keeps 8 bits."""
 
 
 ROUNDINGS = {

@@ -13,11 +13,12 @@ from endstop.worker.cuda.matmul import experts, products
 from endstop.worker.cuda.matmul.linears import TritonLinears
 from endstop.worker.cuda.matmul.stack import Stack
 from endstop.worker.cuda.state import TritonPass, TritonState
-from endstop.worker.model.batch import NO_STATE, Batch, Recurrence, TokenSpan
+from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.program import GELU_TANH, SILU, DeltaWeights, Glu, Norm, Routing
 from endstop.worker.model.state import Scoring, TorchState
 from endstop.worker.schedule.layout import NO_WINDOW, DeltaShape, KvShape, StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
+from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
 from endstop.worker.weights.matrix import Projection, Quantised
 from tests.worker.cpu.test_kernels import random_matrix
 from tests.worker.cuda.models import DEVICE, GPU, INTERPRETED

@@ -8,7 +8,8 @@ import torch
 
 from endstop.contract.request import Sampling
 from endstop.worker.cuda.graphs import Recorder
-from endstop.worker.model.batch import NO_STATE, Batch, PendingTokens, Recurrence, TokenSpan
+from endstop.worker.model.batch import Batch, PendingTokens, TokenSpan
+from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
 from endstop.worker.step.jobs import Job
 from tests.worker.cuda.models import DEVICE, GPU, INTERPRETED, models
 from tests.worker.engines import core_for, greedy, run

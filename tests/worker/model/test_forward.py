@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from endstop.worker.model.batch import NO_STATE, Batch, Recurrence, TokenSpan
+from endstop.worker.model.batch import Batch, TokenSpan
+from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
 from tests.worker.engines import core_for, save_random_model, tiny_config
 from tests.worker.model.agreement import random_prompts, reference_model
 from tests.worker.model.families import EXPERTS

@@ -55,10 +55,8 @@ def layer_page_size(shape: KvShape) -> int:
 
 
 def attend_record(layout: StateLayout, layer: int, **fields: float) -> Records:
-    (kv_heads, size, window), (group, start) = (
-        layout.kv[layer],
-        layout.locate(layer, layer_page_size),
-    )
+    kv_heads, size, window = layout.kv[layer]
+    group, start = layout.locate(layer, layer_page_size)
     return record(
         ATTEND,
         kv_heads=kv_heads,
@@ -250,10 +248,8 @@ def attend_share(
                         sums[index] = 0
                     sums[width + 1] = _LOWEST
                     if op.has_sinks:  # A sink is a first score, whose value is 0.
-                        sums[width], sums[width + 1] = (
-                            1,
-                            constants[op.sinks + head * group + member],
-                        )
+                        sums[width] = 1
+                        sums[width + 1] = constants[op.sinks + head * group + member]
                 table = at(tables, (op.group * tables.shape[1] + span) * tables.shape[2])
                 _attend_block(rows, (positions[top], first_row), table, head, op, pages, work)
                 for row in range(rows):

@@ -18,9 +18,10 @@ from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.tickets import next_ticket
 from endstop.worker.cpu.kernels.tile import COLUMNS
 from endstop.worker.cpu.kernels.vectors import LANES, load, splat, store
-from endstop.worker.model.batch import NO_STATE, Indices
+from endstop.worker.model.batch import Indices
 from endstop.worker.model.delta_net import L2_EPSILON
 from endstop.worker.schedule.layout import DeltaShape
+from endstop.worker.schedule.recurrence import NO_STATE
 
 DELTA_NET = record_type(
     "x ba out"  # columns of the arena
@@ -117,10 +118,8 @@ def _run_head(
     ring = at(result, width)
     mixed = at(ring, taps * each)
     log = at(mixed, each + COLUMNS)
-    old, new = (
-        at(slots, source * slots.shape[1] + op.slot + head * op.head_floats),
-        at(slots, target * slots.shape[1] + op.slot + head * op.head_floats),
-    )
+    old = at(slots, source * slots.shape[1] + op.slot + head * op.head_floats)
+    new = at(slots, target * slots.shape[1] + op.slot + head * op.head_floats)
     if source == NO_STATE:
         for index in range(size * width):
             state[index] = 0
@@ -143,10 +142,8 @@ def _run_head(
                 _copy(at(ring, (step + tap) % taps * each), at(new_log, tap * each), each)
         if step == replay + len(rows):
             break
-        inputs, row = (
-            at(ring, (step + history) % taps * each),
-            at(rows, (step - replay) * rows.shape[1]),
-        )
+        inputs = at(ring, (step + history) % taps * each)
+        row = at(rows, (step - replay) * rows.shape[1])
         if step < replay:
             _copy(at(log, step * each), inputs, each)
         else:

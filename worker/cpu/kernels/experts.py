@@ -146,9 +146,7 @@ def mix_experts(
     _multiply(wide, norm, matrices[op.matrices :], ends[:-1], lora, gated, work)
     _multiply(gated, (constants[:0], 0.0), matrices[op.matrices + 1 :], ends[:-1], lora, wide, work)
     for pair in range(count):
-        out, result = (
-            at(arena, pair // top_k * stride + op.out),
-            at(wide, rows[pair] * wide.shape[1]),
-        )
+        out = at(arena, pair // top_k * stride + op.out)
+        result = at(wide, rows[pair] * wide.shape[1])
         for index in range(op.width):
             out[index] += weights[pair] * result[index]

@@ -90,10 +90,8 @@ def _write_angles(arena: Floats, op: Record, positions: Indices, constants: Floa
         for pair in range(op.pairs):
             # The product is rounded to float32, as it is in training.
             angle = np.float64(np.float32(positions[token]) * constants[op.frequencies + pair])
-            out[pair], out[op.pairs + pair] = (
-                op.scaling * math.cos(angle),
-                op.scaling * math.sin(angle),
-            )
+            out[pair] = op.scaling * math.cos(angle)
+            out[op.pairs + pair] = op.scaling * math.sin(angle)
 
 
 @routine

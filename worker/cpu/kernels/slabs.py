@@ -40,10 +40,8 @@ def _multiply_slab(
         multiply(x, halves32, out, rows, depth, more, (ahead32, at(ahead32, LANES)))
     elif storage == BFLOAT16_DOT:
         pairs, next_pairs = as_pointer(w, np.int32), as_pointer(ahead, np.int32)
-        both, fetch = (
-            (pairs, at(pairs, LANES), variable(COLUMNS)),
-            (next_pairs, at(next_pairs, LANES)),
-        )
+        both = (pairs, at(pairs, LANES), variable(COLUMNS))
+        fetch = (next_pairs, at(next_pairs, LANES))
         multiply(x, both, out, rows, (depth + 1) // 2, more, fetch)
     else:
         multiply_groups(storage, x, w, out, rows, depth, group, (ahead, ahead_words))

@@ -57,9 +57,7 @@ class TritonLinear(torch.nn.Module):
 def _plain_product(
     x: torch.Tensor, matrix: Quantised, bias: torch.Tensor | None, out: torch.Tensor, add: bool
 ) -> None:
-    result = dequantised_product(x.to(out.dtype), matrix)
-    if bias is not None:
-        result += bias
+    result = dequantised_product(x.to(out.dtype), matrix, bias)
     (out.add_ if add else out.copy_)(result)
 
 

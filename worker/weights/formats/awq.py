@@ -7,16 +7,14 @@ scales   float [groups, outputs]
 From its lowest bits up, a word holds the outputs 0, 2, 4, 6, 1, 3, 5 and 7.
 """
 
-from collections.abc import Container
-
 import torch
 
 from endstop.worker.weights.files import Tensors
 from endstop.worker.weights.formats.declared import (
     Fields,
+    QweightFormat,
     check_layout,
     grouped_schemes,
-    likely_scheme,
     unreadable,
 )
 from endstop.worker.weights.formats.unpacking import (
@@ -32,7 +30,7 @@ from endstop.worker.weights.matrix import Quantised
 _LOW_NIBBLES = 0x0F0F0F0F
 
 
-class Awq:
+class Awq(QweightFormat):
     name = "4-bit AWQ"
 
     def __init__(self, fields: Fields) -> None:
@@ -40,14 +38,6 @@ class Awq:
         if fields.get("backend") == "llm-awq":
             raise unreadable("is AWQ in the llm-awq layout")
         self._schemes = grouped_schemes("AWQ", fields, (4,))
-
-    def bits(self, names: Container[str], layer: str) -> float | None:
-        if f"{layer}.qweight" not in names:
-            return None
-        return likely_scheme(self._schemes, layer).bits_in_memory
-
-    def needs(self, names: Container[str], layer: str) -> list[str]:
-        return [f"{layer}.qzeros", f"{layer}.scales"]
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
         words = stored_matrix(tensors, f"{layer}.qweight", torch.int32)

@@ -1,7 +1,7 @@
 """What a config says of its quantised layers, checked before any weights are fetched."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -89,6 +89,20 @@ def grouped_schemes(method: str, fields: Fields, allowed_bits: Sequence[int]) ->
         for pattern, changes in (fields.get("dynamic") or {}).items()
         if not pattern.startswith("-:")  # Those layers aren't quantised.
     ]
+
+
+class QweightFormat:
+    """AWQ and GPTQ both store a layer as `qweight`, `qzeros` and `scales`."""
+
+    _schemes: list[Scheme]
+
+    def bits(self, names: Container[str], layer: str) -> float | None:
+        if f"{layer}.qweight" not in names:
+            return None
+        return likely_scheme(self._schemes, layer).bits_in_memory
+
+    def needs(self, names: Container[str], layer: str) -> list[str]:
+        return [f"{layer}.qzeros", f"{layer}.scales"]
 
 
 def check_layout(method: str, fields: Fields, keys: Sequence[str], *readable: str) -> str:

@@ -6,16 +6,14 @@ scales   float [groups, outputs]
 g_idx    int32 [inputs], which the oldest checkpoints lack
 """
 
-from collections.abc import Container
-
 import torch
 
 from endstop.worker.weights.files import Tensors
 from endstop.worker.weights.formats.declared import (
     Fields,
+    QweightFormat,
     check_layout,
     grouped_schemes,
-    likely_scheme,
     unreadable,
 )
 from endstop.worker.weights.formats.unpacking import (
@@ -33,7 +31,7 @@ from endstop.worker.weights.matrix import Quantised
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
-class Gptq:
+class Gptq(QweightFormat):
     def __init__(self, fields: Fields) -> None:
         if fields.get("is_marlin_format"):
             raise unreadable("is GPTQ in the marlin layout")
@@ -41,14 +39,6 @@ class Gptq:
         self._zeros_are_less_one = layout == "gptq"
         self._schemes = grouped_schemes("GPTQ", fields, (4, 8))
         self.name = f"{self._schemes[0].bits}-bit GPTQ"
-
-    def bits(self, names: Container[str], layer: str) -> float | None:
-        if f"{layer}.qweight" not in names:
-            return None
-        return likely_scheme(self._schemes, layer).bits_in_memory
-
-    def needs(self, names: Container[str], layer: str) -> list[str]:
-        return [f"{layer}.qzeros", f"{layer}.scales"]
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
         words = stored_matrix(tensors, f"{layer}.qweight", torch.int32)
