@@ -1,4 +1,4 @@
-"""One object for each way of running a model. It owns the weights, pages, sampler and sizing.
+"""A backend is one way of running a model, and owns its weights, KV cache, sampler and sizing.
 
 `TorchBackend` is the plain path, which runs on any CPU. cpu/ and cuda/ each subclass it.
 """
@@ -33,9 +33,9 @@ class TorchBackend:
     asynchronous = False
     """Whether the device computes while the host goes on."""
     batch_invariant = True
-    """Whether a token's logits are the same in a pass of any size, to float32's rounding."""
+    """Whether a token's logits are the same in any batch, up to float32 rounding."""
     computes_in_float32 = False
-    """Whatever the type that the weights are kept in."""
+    """Whether activations are float32, whatever the weights' dtype."""
     has_bfloat16_dot = False
 
     def __init__(self, options: WorkerOptions) -> None:
@@ -47,7 +47,7 @@ class TorchBackend:
         )
 
     def dtype(self, stored: torch.dtype) -> torch.dtype:
-        """The type to read the weights in, given the checkpoint's."""
+        """Choose the dtype to load the weights in, given the checkpoint's."""
         return getattr(torch, self.options.dtype, torch.float32)
 
     def free_memory(self) -> int:
@@ -62,18 +62,18 @@ class TorchBackend:
         return layout.page_size(layer_page_size) * dtype.itemsize
 
     def default_pool_bytes(self, free: int, one_context: int) -> int:
-        """`free` is what the weights leave, and `one_context` the pages of a longest sequence."""
+        """`free` is the bytes left beside the weights. A longest sequence needs `one_context`."""
         return min(free // 2, max(_CPU_POOL_BYTES, one_context))
 
     def ways_to_make_room(self) -> list[str]:
-        """What would give the default pool more memory, besides smaller weights."""
+        """Return advice for an error: how to give the KV cache more memory."""
         return ["free some of the machine's memory"]
 
     def wait(self) -> None:
-        """Wait until the device has done all that it was given."""
+        """Block until the device has finished its queued work."""
 
     def check_device(self, error: Exception) -> None:
-        """A step has failed with this error. Raise if the device can't be used again."""
+        """Given a failed step's error, raise if the device can't be used again."""
 
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:
         state = TorchState(layout, pages, slots, self._linears.dtype, self.device)

@@ -51,7 +51,10 @@ def load_engine(
         try:
             return load(folder, vocabulary, options)
         except (MemoryError, torch.OutOfMemoryError) as error:
-            raise StartupError("ran out of memory while loading the model") from error
+            raise StartupError(
+                "ran out of memory while loading the model; free some memory, or use a smaller "
+                "or quantised model"
+            ) from error
 
     return Engine(load_or_explain, grammars, options)
 
@@ -134,10 +137,13 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
 
 
 def choose_backend(options: WorkerOptions) -> TorchBackend:
-    """It needs no weights. Triton and Numba are imported only where they may be used."""
+    """Choose before the weights are fetched. Triton and Numba are imported only if needed."""
     backend = _backend_class(options)(options)
     if options.cpu_bfloat16_dot and not backend.has_bfloat16_dot:
-        raise StartupError("--cpu-bfloat16-dot needs the CPU kernels, on a CPU with AVX-512 BF16")
+        raise StartupError(
+            "--cpu-bfloat16-dot needs the CPU kernels and a CPU with AVX-512 BF16. "
+            "Leave the flag out."
+        )
     return backend
 
 
@@ -184,7 +190,7 @@ def open_weights(
 
 
 def _stored_dtype(folder: Path, config: Any, backend: TorchBackend) -> torch.dtype:
-    """A config may name no type, and params.json never does."""
+    """Fall back on the files' dtype if the config names none, as params.json never does."""
     if isinstance(config.dtype, torch.dtype):
         return config.dtype
     layout = find_layout(folder, backend.options.load_format, str(folder))

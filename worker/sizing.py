@@ -22,14 +22,14 @@ class PoolSizes(NamedTuple):
 
 
 def sequence_bytes(layout: StateLayout, page_bytes: int, max_len: int, max_tokens: int) -> int:
-    """The least room that holds one longest sequence."""
+    """Return the bytes that one longest sequence needs."""
     return layout.pages_needed(max_len, max_tokens) * page_bytes + layout.slot_bytes
 
 
 def wanted_bytes(
     layout: StateLayout, page_bytes: int, max_len: int, max_sequences: int, max_tokens: int
 ) -> int:
-    """Room for one longest sequence, and for the slots that let short ones run together."""
+    """Return the bytes for one longest sequence, plus recurrent slots to batch short ones."""
     pages = layout.pages_needed(max_len, max_tokens) * page_bytes
     slots = min(_useful_slots(max_sequences) * layout.slot_bytes, pages)
     return pages + max(slots, layout.slot_bytes)
@@ -45,12 +45,12 @@ def size_pools(
     context_asked: bool,
     ways_to_make_room: Callable[[], list[str]] = list,
 ) -> PoolSizes:
-    """A context that doesn't fit is cut, or is an error if it was asked for."""
+    """A default context that doesn't fit is shortened. One that the user set is an error."""
     needed, slots = layout.pages_needed(max_len, max_tokens), 0
     if layout.slot_bytes:
         share = min(room // 2 // layout.slot_bytes, _useful_slots(max_sequences))
         beside_context = (room - needed * page_bytes) // layout.slot_bytes
-        # Slots give way to the context, but a default context may not cost most of the batch.
+        # The context has priority over slots, but a default context leaves half of their share.
         slots = max(min(share, beside_context), 0 if context_asked else share // 2, 1)
     pages = min((room - slots * layout.slot_bytes) // page_bytes, max_sequences * needed)
     if pages >= needed:
@@ -67,7 +67,9 @@ def size_pools(
             f"too little memory: a context of {max_len:,} tokens needs {size} of {state} "
             f"and there is room for {held:,} tokens{show_advice(advice)}"
         )
-    log.warning("The context is cut from %d to %d tokens to fit in memory", max_len, held)
+    log.warning(
+        "The context is cut from %d to %d tokens so that its KV cache fits in memory", max_len, held
+    )
     return PoolSizes(pages, slots, held)
 
 
@@ -80,5 +82,5 @@ def show_bytes(size: int) -> str:
 
 
 def _useful_slots(max_sequences: int) -> int:
-    """One for each sequence, and more for snapshots and for the parents that beams read from."""
+    """Count a slot for each sequence, plus extras for snapshots and for beams' parents."""
     return max_sequences + max(max_sequences // 2, _FEWEST_SNAPSHOTS)

@@ -1,4 +1,4 @@
-"""The backend for the CPU kernels: one compiled pass where it can be, else layer by layer."""
+"""The backend for the CPU kernels: it runs a translated program, or else transformers' modules."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,8 @@ class KernelBackend(TorchBackend):
     def read_weights(self, weights: WeightReader) -> None:
         if self.options.cpu_bfloat16_dot and weights.description != "bfloat16":
             raise StartupError(
-                f"--cpu-bfloat16-dot needs bfloat16 weights, and these are {weights.description}"
+                f"--cpu-bfloat16-dot needs bfloat16 weights, and these are {weights.description}. "
+                "Leave the flag out."
             )
         threads = min(self.threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(threads)

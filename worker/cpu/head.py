@@ -1,7 +1,7 @@
-"""The output head, for only the tokens that a row's mask allows where that is quicker.
+"""The LM head, which computes only the logits that a row's mask allows when that is quicker.
 
-Outside strings, a JSON document allows few tokens. A logit's sum doesn't depend on which others are
-computed, so no reply changes.
+Outside strings, a JSON document allows few tokens. A logit's value doesn't depend on which others
+are computed, so no reply changes.
 """
 
 from collections.abc import Mapping
@@ -17,8 +17,8 @@ from endstop.worker.cpu.kernels.tile import COLUMNS
 from endstop.worker.cpu.modules import KernelLinears
 from endstop.worker.weights.matrix import Projection
 
-_SPARSE = 1 / 4  # of the panels
-_FREE_ROWS = 4  # This many take no longer than reading the weights does.
+_SPARSE = 1 / 4  # A mask is sparse if it touches less than this share of the panels.
+_FREE_ROWS = 4  # Up to this many rows, the matmul is bound by reading the weights.
 
 
 class PackedHead:
@@ -27,7 +27,7 @@ class PackedHead:
         self._width = padded(projection.matrix.shape[0])
 
     def logits(self, hidden: Floats, masks: Mapping[int, NDArray[np.int32]]) -> Floats:
-        """Whole panels. In a row that has a mask, a logit that it rules out may be 0."""
+        """Return logits padded to whole panels. A logit that a mask rules out may be 0."""
         (rows, panels), records = self._sparse(masks, len(hidden)), self._packed.records
         logits = np.empty((len(hidden), self._width), np.float32)
         if not rows:
@@ -49,7 +49,7 @@ class PackedHead:
     def _sparse(
         self, masks: Mapping[int, NDArray[np.int32]], total: int
     ) -> tuple[list[int], NDArray[np.int64]]:
-        """The rows that are worth computing apart, and the panels that any of them needs."""
+        """Return the rows worth computing separately, and the panels that any of them needs."""
         rows, needed, count = [], np.zeros(self._width // COLUMNS, bool), self._width // COLUMNS
         for row, mask in masks.items():
             by_panel = mask.view(f"u{COLUMNS // 8}")[:count] != 0

@@ -1,4 +1,4 @@
-"""The CPU kernels' memory, and the kernels as modules for a model that runs layer by layer."""
+"""The CPU kernels' scratch memory and KV cache, and their wrappers for transformers' modules."""
 
 from itertools import groupby
 from typing import NamedTuple

@@ -3,8 +3,8 @@
 A matrix is cut into panels of COLUMNS outputs, each of which is read once from start to end. A
 panel is a list of rows, and a row is COLUMNS words of 32 bits.
 
-A step for a few sequences takes as long as reading the weights. So they stay as small as they
-were stored, and are widened in registers, which loses nothing.
+A small batch is bound by reading the weights, so they stay as small as they were stored, and are
+widened losslessly in registers.
 
 In a quantised matrix, each group of inputs is followed by a row of scales. A scale is a
 float32 whose low byte is replaced by the zero point, which costs a 16-bit scale nothing. Weights
@@ -49,7 +49,7 @@ _CHUNK_WEIGHTS = 2**21
 
 
 def _interleaved(projection: Projection) -> Projection:
-    """Arrange the gate's outputs and then up's so that each panel has the same of both."""
+    """Interleave the gate and up outputs, so that each panel holds matching halves of both."""
     half = projection.matrix.shape[0] // 2
     # Padding repeats the last output. Nothing reads those results.
     gate = torch.arange(-(-half // LANES) * LANES).clamp(max=half - 1).view(-1, LANES)
@@ -57,14 +57,14 @@ def _interleaved(projection: Projection) -> Projection:
 
 
 class PackedProjection:
-    """It owns the memory that its records point to."""
+    """A packed linear layer, which owns the memory that its records point to."""
 
     def __init__(self, projection: Projection, glu: Glu | None, bfloat16_dot: bool) -> None:
         self._plain = _PLAIN | ({torch.bfloat16: BFLOAT16_DOT} if bfloat16_dot else {})
         self._memory: list[NDArray[Any]] = []
         projection = _interleaved(projection) if glu else projection
         self.records = np.zeros(1 + 2 * len(projection.adapters), MATRIX)
-        """The matrix, then each adapter's `down` and `up`. What is absent has no inputs."""
+        """The matrix, then each adapter's `down` and `up`. An absent term has 0 inputs."""
         fields: dict[str, float] = {"gated": True, **glu._asdict()} if glu else {}
         if (bias := projection.bias) is not None:
             fields["bias"] = self._keep(_by_panel(bias.float()[:, None]).numpy())
@@ -89,7 +89,7 @@ class PackedProjection:
         else:
             storage, slab_words = self._plain[matrix.dtype], SLAB * COLUMNS * matrix.itemsize // 4
 
-        # A few panels at a time, so that no large matrix is held twice or unpacked whole.
+        # Pack a few panels at a time, so that no large matrix is held twice or unpacked whole.
         panels, step = padded(outputs) // COLUMNS, -(-_CHUNK_WEIGHTS // (inputs * COLUMNS))
         for first in range(0, panels, step):
             rows = slice(first * COLUMNS, (first + step) * COLUMNS)
@@ -116,7 +116,7 @@ class PackedProjection:
 
 
 def _by_panel(matrix: torch.Tensor, inputs: int = 0) -> torch.Tensor:
-    """[panels, COLUMNS, inputs], padded with zeros."""
+    """Return [panels, COLUMNS, inputs], padded with zeros."""
     padding = (0, max(inputs - matrix.shape[1], 0), 0, -len(matrix) % COLUMNS)
     return torch.nn.functional.pad(matrix, padding).reshape(
         padded(len(matrix)) // COLUMNS, COLUMNS, -1
@@ -140,7 +140,7 @@ def _storage(matrix: Quantised) -> int:
 
 
 def _kernel_group(matrix: Quantised) -> int:
-    """It divides a slab. A larger group of the matrix's becomes several with the same scale."""
+    """Return a group size that divides a slab. Larger groups are split, repeating their scale."""
     if _storage(matrix) == INT4_COARSE:
         return COARSE_GROUP
     return SLAB if matrix.group >= matrix.shape[1] else int(np.gcd(matrix.group, SLAB))

@@ -165,7 +165,7 @@ class PackedProgram:
     def _link(self) -> Executable:
         self._starts, stride = dict[str, int](), 0
         for name, width in self._widths.items():
-            # Each starts on a cache line, with room for a `Linear`'s last panel to run over.
+            # A buffer starts on a cache line, and has room for a `Linear`'s last panel to overrun.
             self._starts[name], stride = stride, stride + -(-width // 32) * 32 + 32
         stride += 16  # An odd number of cache lines spreads the rows over the cache's sets.
 
@@ -196,7 +196,7 @@ class PackedProgram:
 
 
 def _joined(records: list[Records]) -> Records:
-    """With the very same dtype, which is what Numba looks a compiled kernel up by."""
+    """Concatenate and keep the exact dtype, by which Numba looks up a compiled kernel."""
     return np.concatenate(records, dtype=records[0].dtype)
 
 

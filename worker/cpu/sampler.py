@@ -1,4 +1,4 @@
-"""A kernel for the commonest draws: a mask and a temperature, and nothing else.
+"""A sampling kernel for the commonest rows, which need only a mask and a temperature.
 
 Torch's thirty small operations on cold caches would take a tenth of a small model's step.
 """
@@ -30,7 +30,7 @@ from endstop.worker.decode.suppression import mask_without, suppressed
 
 @routine
 def _mask(logits: Pointer, width: int, mask: Pointer, scores: Pointer) -> bool:
-    """False if there is a NaN."""
+    """Write the masked logits to `scores`. Return False if any logit is NaN."""
     nans = 0
     for start in range(0, width, 32):
         bits, source, target = mask[start // 32], at(logits, start), at(scores, start)
@@ -42,7 +42,7 @@ def _mask(logits: Pointer, width: int, mask: Pointer, scores: Pointer) -> bool:
 
 @routine
 def _find(weights: Pointer, count: int, share: float) -> tuple[int, float]:
-    """The entry at `share` of the total, and how far into that entry it lies."""
+    """Return the entry at `share` of the cumulative weight, and how far into it that point is."""
     total = 0.0
     for index in range(count):
         total += weights[index]
@@ -116,7 +116,7 @@ def _top_logprobs(
     values: Floats,
     work: Floats,
 ) -> None:
-    """A row's first id is given. The best allowed ones follow it, and each gets its logprob."""
+    """Fill `ids[:, 1:]` with the top allowed tokens, and `values` with the logprobs of all ids."""
     size, scores, last = masks.shape[1] * 32, at(work, 0), ids.shape[1] - 1
     for index in range(width, size):
         scores[index] = -np.inf
@@ -145,14 +145,14 @@ _LOGPROBS_SIGNATURE = "void(f4[:, :], i8, u4[:, ::1], i8[:, ::1], f4[:, ::1], f4
 
 
 class KernelSampler(Sampler):
-    """A row's own options choose its path, so that its batch can't change its token."""
+    """Each row's own parameters choose the kernel or torch, so its batch can't change its token."""
 
     def __init__(self, width: int, unused: Sequence[int]) -> None:
         super().__init__(width, unused, torch.device("cpu"))
         padding = self._padded // 32 - len(self._usable)
         self._usable = np.pad(self._usable, (0, padding))
         self._work = aligned_zeros((numba.get_num_threads(), 3 * self._padded), np.float32)
-        # One form for any layout of the logits, compiled before a request has to wait for it.
+        # Compile now, so that no request waits. Each signature takes logits with any strides.
         self._sample_kernel = _sample.compile(_SAMPLE_SIGNATURE)  # type: ignore[attr-defined]
         self._logprobs_kernel = _top_logprobs.compile(_LOGPROBS_SIGNATURE)  # type: ignore[attr-defined]
 

@@ -15,7 +15,7 @@ _MERGE_BLOCK = 4096
 
 
 class TritonAttention:
-    """One pass's attention. `write` and `attend` are for transformers' modules."""
+    """One forward pass's attention. `write` and `attend` are for transformers' modules."""
 
     def __init__(self, state: TorchState, tables: torch.Tensor, inputs: Inputs) -> None:
         self._state, self._tables, self._inputs = state, tables, inputs
@@ -36,7 +36,7 @@ class TritonAttention:
     def _write(
         self, layer: int, qkv: torch.Tensor, heads: int, writes: bool, op: Attend | None
     ) -> torch.Tensor:
-        """Store the keys and values, and give the queries."""
+        """Store the keys and values, and return the queries."""
         pages, (kv_heads, size, _) = self._state.kv[layer], self._state.layout.kv[layer]
         rope, norm = (op.rope, op.qk_norm) if op else (None, None)
         growth, period = op.query_growth if op else (0, 1)

@@ -64,14 +64,14 @@ class TritonBackend(TorchBackend):
             self._layers = ModuleLayers(weights, linears)
 
     def default_pool_bytes(self, free: int, one_context: int) -> int:
-        """Our share of the card, less the weights and the working memory of the largest step."""
+        """Return our share of the GPU, less the weights and the largest step's working memory."""
         torch.cuda.empty_cache()
         tokens = min(self.max_tokens, self._limits.context)
         try:
             self._try_largest_step(tokens)
         except torch.OutOfMemoryError:
             return 0
-        # Torch has also reserved the trial's pages and slot, whose place the pool takes.
+        # Torch has also reserved the profiling run's pages and slot, which the pool replaces.
         pages = pages_for(tokens) * self.page_bytes(self._layout, self._linears.dtype)
         return min(self._unreserved()) + pages + self._layout.slot_bytes
 
@@ -83,7 +83,7 @@ class TritonBackend(TorchBackend):
         return ["raise --gpu-memory-utilization"] if can_rise else []
 
     def _unreserved(self) -> tuple[int, int]:
-        """What the card has free, and what is left of our share."""
+        """Return the GPU's free bytes, and the bytes left under --gpu-memory-utilization."""
         free, total = torch.cuda.mem_get_info(self.device)
         return free, int(total * self.options.gpu_memory_utilization) - torch.cuda.memory_reserved()
 
@@ -105,7 +105,7 @@ class TritonBackend(TorchBackend):
         return sampler
 
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:
-        torch.cuda.empty_cache()  # The pool can't use the pieces that the trial left.
+        torch.cuda.empty_cache()  # The pool can't use the profiling run's cached blocks.
         model = self.uncaptured_model(layout, pages, slots)
         model.prepare(None if self.options.enforce_eager else Recorder())
         self.description = f"CUDA with Triton kernels and {len(model.graphs)} graphs"

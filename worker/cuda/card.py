@@ -19,7 +19,10 @@ def use_gpu(asked: bool) -> bool:
                 f"for it, {_INSTEAD}"
             )
         if asked:
-            raise StartupError("--device cuda: torch finds no CUDA device")
+            raise StartupError(
+                "--device cuda: torch finds no CUDA device. Check that this process can see "
+                f"the GPU, {_INSTEAD}"
+            )
         return False
     if (capability := torch.cuda.get_device_capability()) < _OLDEST:
         raise StartupError(
@@ -39,7 +42,7 @@ def _why_unavailable() -> str:
 
 
 def check_device(error: Exception) -> None:
-    """Raise if a step's error was the device's own. Most of those spoil every later launch."""
+    """Raise if a step failed with a CUDA error, since most are sticky and fail every launch."""
     if isinstance(error, torch.AcceleratorError) and "out of memory" not in str(error):
         raise error
     # Triton and cuBLAS report such a fault as a plain RuntimeError, but it shows here again.

@@ -1,4 +1,4 @@
-"""A pass as one upload and one replay of a CUDA graph."""
+"""Runs a forward pass as one upload and one replay of a CUDA graph."""
 
 import gc
 import logging
@@ -21,10 +21,10 @@ Forward = Callable[[], torch.Tensor]
 
 class Layers(Protocol):
     can_capture: bool
-    """False if a pass waits for the device."""
+    """False if a forward pass synchronises with the device."""
 
     def run(self, state: TritonPass) -> torch.Tensor:
-        """Each token's input to the head."""
+        """Return each token's final hidden state."""
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor: ...
 
@@ -42,9 +42,9 @@ class GraphModel:
     def prepare(self, record: Callable[[Forward], Forward] | None) -> None:
         """Compile the kernels for every size, and record a graph of each if that can be done."""
         if record and not self._layers.can_capture:
-            log.warning("Serving without CUDA graphs, since these experts can't be grouped")
+            log.warning("Serving without CUDA graphs, since the experts can't use grouped matmuls")
             record = None
-        # Largest first, since the graphs share their memory.
+        # The largest goes first, since the graphs share a memory pool.
         for size in sorted({min(size, self._most) for size in BUCKETS} | {self._most})[::-1]:
             self._packed.zero_()
             inputs = self._inputs_of(size)
@@ -73,7 +73,7 @@ class GraphModel:
 
 
 class Recorder:
-    """Its graphs share memory, so a replay's result lasts only until the next replay of any."""
+    """Captures graphs into one memory pool, so any replay may overwrite another's result."""
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()

@@ -20,7 +20,7 @@ NO_SLOT = -1
 
 
 class Limits(NamedTuple):
-    """The most that a pass can hold."""
+    """The most that a forward pass can hold."""
 
     tokens: int
     spans: int
@@ -36,7 +36,7 @@ class AttentionBlocks(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """Padding is token 0 with no slot, span or block. It is never stored or seen."""
+    """A batch on the device. Padding is token 0 with no slot, span or block, so nothing sees it."""
 
     tokens: torch.Tensor
     rope_positions: torch.Tensor
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
     outputs: torch.Tensor
     slots: torch.Tensor  # [groups, size]
     table_starts: torch.Tensor
-    """[groups, size]: where each span's table is, among those that the device keeps."""
+    """[groups, size]: the offset of each span's page table in `TritonState.tables`."""
     spans: torch.Tensor
     """[size, SPAN_FIELDS], as `kernels/delta_net.py` reads them. Unused rows have no tokens."""
     blocks: dict[KvShape, AttentionBlocks]
@@ -79,7 +79,7 @@ class Packing:
         return Inputs(tokens, rope_positions, adapters, outputs, slots, table_starts, spans, blocks)
 
     def pack(self, batch: Batch, table_starts: Indices) -> torch.Tensor:
-        """int32, on the host."""
+        """Return the batch as one int32 array on the host."""
         packed, lengths = np.zeros(self.length, np.int32), np.diff(batch.bounds)
         steps = lengths + batch.recurrences[:, 1]
         spans = (batch.bounds[:-1], np.cumsum(steps) - steps, lengths, batch.recurrences)
@@ -96,7 +96,7 @@ class Packing:
         return torch.from_numpy(packed)
 
     def _split(self, packed: Any) -> list[Any]:
-        """It may be a tensor or a NumPy array."""
+        """`packed` may be a tensor or a NumPy array."""
         parts, start = [], 0
         for rows, columns in self._shapes:
             parts.append(packed[start : (start := start + rows * columns)].reshape(rows, columns))

@@ -12,7 +12,7 @@ from endstop.worker.weights.reader import WeightReader
 
 class ModuleLayers:
     def __init__(self, weights: WeightReader, linears: TritonLinears) -> None:
-        self.can_capture = not weights.expert_layers()  # These would be a loop on the host.
+        self.can_capture = not weights.expert_layers()  # Experts here are a loop on the host.
         self._module, self._linears = read_modules(weights, linears), linears
         self._kv_owners = kv_owners(self._module)
 

@@ -1,7 +1,7 @@
 """Runs a model's program. A Llama layer is ten launches, or eleven in a pass of 32 tokens or more.
 
-A buffer that a matrix unit reads has the model's type. The rest, such as the residual stream and
-what is added to it, are float32: some families' outgrow float16.
+A buffer that tensor cores read has the model's dtype. The others, such as the residual stream and
+what is added to it, are float32, since in some families they overflow float16.
 """
 
 from collections.abc import Callable, Iterable
@@ -35,7 +35,7 @@ _ALIGNMENT = 16  # of a buffer's rows, in elements, so that loads are vectors
 
 
 class TritonProgram:
-    """It packs each operation's weights as they are read, and keeps only the packed ones."""
+    """Packs each operation's weights as they are read, and keeps only the packed ones."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class TritonProgram:
         """Each function is given the pass, and then a tensor for each buffer."""
         self._narrow: set[str] = set()
         self._normed: tuple[Buffer, Norm | None] | None = None
-        """What the buffer `normed` holds, since several products often read the same."""
+        """The input and norm that the buffer `normed` holds, so that later matmuls can reuse it."""
         for operation in operations:
             self._add(operation)
             del operation  # so that its weights are freed before the next ones are read
@@ -133,7 +133,7 @@ class TritonProgram:
         self._step(run, self._input(op.x, op.norm), op.logits, op.out)
 
     def _input(self, x: Buffer, norm: Norm | None) -> Buffer:
-        """A buffer in the model's type that holds `x`, normalised if there is a `norm`."""
+        """Return a buffer in the model's dtype that holds `x`, normalised if there is a `norm`."""
         if norm is None and x.name != self._head_input[0].name:
             self._narrow.add(x.name)
             return x
@@ -148,7 +148,7 @@ class TritonProgram:
         self._step(lambda _, *tensors: launch(*tensors), *buffers)
 
     def _step(self, run: Callable[..., None], *buffers: Buffer) -> None:
-        """It writes only the last buffer."""
+        """Append a step. `run` may write only the last buffer."""
         self._steps.append((run, buffers))
         if self._normed and self._normed[0].name == buffers[-1].name:
             self._normed = None

@@ -1,4 +1,4 @@
-"""Draws on a GPU: two uploads and one kernel, besides any penalties."""
+"""Sampling on a GPU: two uploads and one kernel, besides any penalties."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class TritonSampler(Sampler):
         return tokens
 
     def send(self, rows: Sequence[Row]) -> DeviceRows:
-        """The host's share of the work."""
+        """Upload the rows' masks, sampling parameters and penalties."""
         masks, settings, width = [self._usable], list[float](), self._width
         numbers = {id(None): 0}  # Replies at one place in a grammar share a mask.
         for row in rows:

@@ -1,4 +1,4 @@
-"""The pages and the recurrent slots on the device, and one pass's use of them."""
+"""The KV cache and recurrent slots on the device, and one forward pass's use of them."""
 
 from functools import lru_cache, partial
 
@@ -48,7 +48,7 @@ class TritonState(TorchState):
             self.logs[layer] = torch.empty(slots, shape.log_rows, _width(shape), device=device)
 
     def pack(self, batch: Batch) -> torch.Tensor:
-        """Bring the device's tables up to date, and give the batch's array, on the host."""
+        """Bring the device's tables up to date, and return the packed batch on the host."""
         groups, firsts = len(self.layout.groups), batch.positions[batch.bounds[:-1]] // PAGE
         tables = [table for each in batch.tables for table in each]
         starts = np.array(self.tables.update(tables, firsts.repeat(groups).tolist()))
@@ -69,7 +69,7 @@ def _width(shape: DeltaShape) -> int:
 
 
 def channel_taps(weights: DeltaWeights, shape: DeltaShape) -> torch.Tensor:
-    """[conv width, channels]. The taps of `b` and `a` leave them as they are."""
+    """Return the conv weights as [conv width, channels], with identity taps for `b` and `a`."""
     query, key, value = weights.conv.split((shape.key_size, shape.key_size, shape.value_size), 2)
     repeats = shape.value_heads // shape.key_heads
     gates = value.new_zeros(shape.conv_width, 2 * shape.value_heads)
@@ -86,7 +86,7 @@ class TritonPass(TritonAttention):
     def delta_net(
         self, layer: int, qkv: torch.Tensor, ba: torch.Tensor, weights: DeltaWeights
     ) -> torch.Tensor:
-        """For transformers' modules."""
+        """Only transformers' modules call this. A program calls `run_delta_net`."""
         shape = self.state.layout.recurrent[layer]
         out = qkv.new_empty(len(qkv), shape.value_heads * shape.value_size)
         self.run_delta_net(layer, qkv, ba, out, weights, channel_taps(weights, shape))

@@ -15,12 +15,12 @@ from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.schedule.layout import KvShape
 
 BLOCK_FIELDS = 8
-"""Its first token, their count, the first position, the span, the range of keys, its first row
-among the parts, and how many splits its tokens have."""
+"""A block's fields are its first token, token count, first position, span, first and end keys,
+first row among the partial results, and number of splits."""
 MERGE_FIELDS = 4
-"""A token, its first row among the parts, how many rows it has there, and padding."""
+"""A merge's fields are a token, its first row of partial results, their count, and padding."""
 MOST_SPLITS = 32
-_WANTED_PROGRAMS = 1024  # about eight for each processor of a large GPU
+_WANTED_PROGRAMS = 1024  # about eight for each SM of a large GPU
 _FEWEST_KEYS = 128
 _FEWEST_WIDE_TOKENS = 32  # A smaller pass is spared the launch for wide blocks.
 
@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
         """Wide heads take smaller tiles, to fit the 99 KiB of shared memory of a small card."""
         group, size_p2 = heads // shape.kv_heads, max(next_power_of_2(shape.head_size), 16)
         keys = max(min(2**14 // (size_p2 * dtype.itemsize), 64), 16)
-        # Sixteen rows is the least that a matrix unit takes.
+        # Sixteen rows is the least that a tensor core takes.
         rows = max(next_power_of_2(group), min(2 * keys, 64) if wide else 16)
         if dtype == torch.float32:
             return cls(group, size_p2, max(next_power_of_2(group), 16), 16, 4, 1)
@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
 
 
 class Cut:
-    """For layers of one shape, in a pass padded to `size` tokens. A graph needs fixed bounds."""
+    """Plans the blocks for one KV shape and `size` tokens, within the fixed bounds of a graph."""
 
     def __init__(
         self, shape: KvShape, heads: int, dtype: torch.dtype, size: int, max_spans: int
@@ -68,7 +68,7 @@ class Cut:
         self.most_parts = min(size * MOST_SPLITS, 2 * split_tokens)
 
     def plan(self, batch: Batch) -> tuple[list[Indices], Indices]:
-        """Each tiling's blocks, and the tokens whose splits have to be merged."""
+        """Return each tiling's blocks, and the tokens whose splits have to be merged."""
         is_wide = np.diff(batch.bounds) > 2 * self.tilings[0].block_tokens
         kinds = is_wide * (len(self.tilings) - 1)
         blocks, merges, parts = [], [], 0
@@ -111,6 +111,6 @@ class Cut:
 
 
 def _numbered(counts: Indices) -> tuple[Indices, Indices]:
-    """Each entry's index, as often as its count, beside 0, 1, 2 and so on up to that count."""
+    """For the counts [2, 3], return [0, 0, 1, 1, 1] and [0, 1, 0, 1, 2]."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]

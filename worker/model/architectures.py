@@ -8,7 +8,7 @@ from endstop.worker.model.families import FAMILIES
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# Their RoPE has an axis for each of time, height and width, and in text the three are equal.
+# These use M-RoPE, whose time, height and width positions are equal for text.
 _SAME_FOR_TEXT: dict[str, dict[str, Any]] = {
     "qwen3_vl_text": {"model_type": "qwen3"},
     "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True},
@@ -16,7 +16,7 @@ _SAME_FOR_TEXT: dict[str, dict[str, Any]] = {
 
 
 def text_model_config(config: "PreTrainedConfig") -> "PreTrainedConfig":
-    """The config of the model that is run: a multimodal wrapper's text model, or else its own."""
+    """Return a multimodal model's text config, or else `config` itself."""
     from transformers import AutoConfig
 
     if (text := config.get_text_config()) is config:
@@ -61,20 +61,22 @@ def check_float16(config: "PreTrainedConfig") -> None:
 
 
 def context_length(config: "PreTrainedConfig", max_model_len: int | None) -> int:
-    """The length to serve: `max_model_len`, or the most that the model can take."""
+    """Return the context length to serve: `max_model_len`, or else the model's maximum."""
     text = config.get_text_config()
     limit: int = text.max_position_embeddings
-    reason = "the model's context"
+    reason = "the model's context length"
     rope: dict[str, Any] = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Past this length every position's rotation changes, so cached keys would be wrong.
         # Dynamic RoPE does the same, but only past max_position_embeddings.
         limit = rope["original_max_position_embeddings"]
-        reason = "the length up to which this model's longrope positions can be cached"
+        reason = "beyond which this model's longrope scaling would invalidate the KV cache"
     elif rope.get("rope_type") == "yarn":
         limit = max(
             limit, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1))
         )
     if max_model_len is not None and max_model_len > limit:
-        raise StartupError(f"--max-model-len {max_model_len} is more than {limit}, {reason}")
+        raise StartupError(
+            f"--max-model-len {max_model_len} is more than {limit}, {reason}. Lower it."
+        )
     return max_model_len or limit

@@ -19,21 +19,21 @@ Indices = NDArray[np.int64]
 
 
 class TokenSpan(NamedTuple):
-    """The tokens that one sequence brings to a pass."""
+    """One sequence's new tokens in a forward pass."""
 
     tokens: Sequence[int]
     start: int
-    """The position of the first. The keys and values of all before it are in `tables`."""
+    """The position of the first token. All earlier tokens are already in the KV cache."""
     tables: Sequence[Sequence[int]]
-    """For each group of layers, the page of every 16 positions from 0.
+    """A page table (vLLM's block table) for each group of layers.
 
-    Entries for pages that no token of the span can see are never read. A device may keep a
-    copy, so those before `start`'s page must stay as they were in the table's last pass.
+    Entries for pages that no token of the span can see are never read. A device may cache a
+    table, so the entries before `start`'s page must not have changed since its last forward pass.
     """
     outputs: int
     """How many of the last tokens need logits."""
     adapter: int = 0
-    """Which LoRA adapter, counting from 1. The base model is 0."""
+    """The LoRA adapter's number, counting from 1. The base model is 0."""
     recurrence: Recurrence = NO_RECURRENCE
 
 
@@ -42,13 +42,13 @@ class PendingTokens(NamedTuple):
 
     samples: torch.Tensor
     rows: Sequence[int]
-    """Which of the samples."""
+    """Indices into `samples`."""
     spans: Sequence[int]
-    """For each of those, the span whose first token it is."""
+    """For each row, the index of the span whose first token that sample becomes."""
 
 
 class Batch(NamedTuple):
-    """Spans laid end to end, with no padding."""
+    """A ragged batch: the spans are laid end to end, with no padding."""
 
     tokens: Indices  # [tokens]
     positions: Indices  # [tokens]: each token's index in its sequence, for the causal mask
@@ -61,7 +61,7 @@ class Batch(NamedTuple):
     recurrences: Indices  # [spans, the fields of Recurrence]
     pending: PendingTokens | None = None
     masks: Mapping[int, NDArray[np.int32]] = MappingProxyType({})
-    """For some outputs, the only tokens whose logits will be read. The rest need only be finite."""
+    """Token bitmasks by output row. Logits that a mask rules out need only be finite."""
 
     @classmethod
     def of(cls, spans: Sequence[TokenSpan], pending: PendingTokens | None = None) -> "Batch":
@@ -93,12 +93,12 @@ class Batch(NamedTuple):
 
     @classmethod
     def dummy(cls, tokens: int, groups: int = 1, outputs: int | None = None) -> "Batch":
-        """One sequence, by default with logits for every token. Its groups share their pages."""
+        """Make a one-sequence warm-up batch. Its groups of layers share their pages."""
         tables = [range(pages_for(tokens)) for _ in range(groups)]
         return cls.of([TokenSpan([0] * tokens, 0, tables, min(outputs or tokens, tokens))])
 
     def padded_tables(self) -> Indices:
-        """[groups, spans, pages of the longest]"""
+        """Return the page tables as [groups, spans, the longest table's length]."""
         longest = max(len(table) for tables in self.tables for table in tables)
         padded = np.zeros((len(self.slots), len(self.tables), longest), np.int64)
         for span, tables in enumerate(self.tables):
@@ -111,7 +111,7 @@ class Batch(NamedTuple):
         if self.pending:
             samples, rows, spans = self.pending
             sources, places = upload_values((rows, self.bounds.take(spans)), tokens.device)
-            # A row that failed has no token. Any will do, since its span is dropped.
+            # A row that failed to sample holds -1. Any token will do, since its span is dropped.
             tokens.index_copy_(0, places, samples[sources].clamp_(min=0).to(tokens.dtype))
         return tokens
 
@@ -121,7 +121,7 @@ def _array(values: Sequence[int] | list[list[int]]) -> Indices:
 
 
 class StateStore(Protocol):
-    """The memory of a model's pages and slots."""
+    """A model's KV cache pages and recurrent slots."""
 
     layout: StateLayout
 

@@ -13,7 +13,7 @@ CONFIG_FILES: dict[ConfigFormat, tuple[str, ...]] = {
     "hf": ("config.json",),
     "mistral": ("params.json",),
 }
-"""What each --config-format takes, the preferred one first."""
+"""The files that each --config-format accepts, in order of preference."""
 
 
 def config_file(folder: Path, config_format: ConfigFormat) -> str | None:
@@ -22,7 +22,7 @@ def config_file(folder: Path, config_format: ConfigFormat) -> str | None:
 
 def read_config(folder: Path, config_format: ConfigFormat, max_model_len: int | None) -> Any:
     """`max_model_len` becomes the context only if no file states one."""
-    from transformers import AutoConfig  # It takes seconds, and a bad setting is reported first.
+    from transformers import AutoConfig  # Importing it here lets a bad setting fail quickly.
 
     if config_file(folder, config_format) != "params.json":
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -33,7 +33,7 @@ def read_config(folder: Path, config_format: ConfigFormat, max_model_len: int | 
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Return an empty dict if the file doesn't exist."""
     try:
         content = json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError) as error:

@@ -13,7 +13,7 @@ L2_EPSILON = 1e-6
 
 
 def by_value_head(qkv: torch.Tensor, shape: DeltaShape) -> torch.Tensor:
-    """From [rows, all queries, keys and values] to [rows, value heads, one of each]."""
+    """Regroup [rows, all queries, keys and values] as [rows, value heads, query + key + value]."""
     keys_width = shape.key_heads * shape.key_size
     query, key, value = qkv.split((keys_width, keys_width, qkv.shape[1] - 2 * keys_width), 1)
     shared = (
@@ -45,7 +45,7 @@ def run_span(
     slots: torch.Tensor,
     recurrence: Recurrence,
 ) -> torch.Tensor:
-    """`slots` is [slots, value heads, the state and then the log]. Gives [tokens, all values]."""
+    """`slots` is [slots, value heads, state + log]. Returns [tokens, value heads * value size]."""
     (source, replay, target, draft), (_, heads, key_size, value_size, width) = recurrence, shape
     history, cut = width - 1, key_size * value_size
     old = torch.zeros_like(slots[0]) if source == NO_STATE else slots[source].clone()

@@ -11,7 +11,7 @@ from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
 
 
 def kv_owners(module: Any) -> dict[int, int]:
-    """For each attention layer, the layer whose keys and values it reads. Most read their own."""
+    """Map each attention layer to the layer whose KV cache it reads, which is usually itself."""
     owners, last_of_type = {}, dict[str | None, int]()
     for index, attention in _by_layer(module, "Attention").items():
         kind = getattr(attention, "layer_type", None)
@@ -31,7 +31,7 @@ def state_layout(module: Any) -> StateLayout:
 
 
 def experts_glu(experts: Any) -> Glu | None:
-    """Returns gpt-oss's clamped GLU, or None if the experts use the model's own activation."""
+    """Return gpt-oss's clamped GLU, or None if the experts use the model's own activation."""
     if not hasattr(experts, "limit"):
         return None
     return Glu(slope=experts.alpha, limit=experts.limit, shift=1)

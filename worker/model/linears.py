@@ -16,17 +16,17 @@ _CHUNK_WEIGHTS = 2**22
 
 
 class TorchLinears:
-    """Makes the modules that take the place of transformers' own. Each device subclasses it."""
+    """Makes replacements for transformers' linear layers. Each tuned backend has a subclass."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, max_tokens: int) -> None:
         self.device = device
         self.dtype = dtype
         self.row_adapters = torch.zeros(max_tokens, dtype=torch.int32, device=device)
-        """Each token's `TokenSpan.adapter` in the current pass."""
+        """Each token's `TokenSpan.adapter` in the current forward pass."""
         self._adapted = False
 
     def begin(self, batch: Batch) -> None:
-        """Call it before each pass."""
+        """Record each token's adapter. Call this before each forward pass."""
         if self._adapted:
             rows = torch.from_numpy(np.repeat(batch.adapters, np.diff(batch.bounds)))
             self.row_adapters[: len(rows)] = upload(rows, self.device)
@@ -44,7 +44,7 @@ class TorchLinears:
 def dequantised_product(
     x: torch.Tensor, matrix: Quantised, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """It widens a few rows at a time, so the matrix stays packed."""
+    """Dequantise a few rows at a time, so that the whole matrix is never unpacked."""
     outputs, inputs = matrix.shape
     step = -(-_CHUNK_WEIGHTS // inputs)
     chunks = (matrix[top : top + step].dequantise().to(x.dtype) for top in range(0, outputs, step))
@@ -70,10 +70,7 @@ class TorchLinear(torch.nn.Module):
 
 
 class _Lora:
-    """All the adapters' ranks side by side. Each row keeps only its own adapter's.
-
-    No shape depends on which adapters are in the batch, so a CUDA graph can replay it.
-    """
+    """Multiplies by all the adapters at once, and zeroes the ranks that aren't a row's own."""
 
     def __init__(self, projection: Projection, linears: TorchLinears) -> None:
         terms = {number: term for number, term in enumerate(projection.adapters, 1) if term}

@@ -8,12 +8,12 @@ from endstop.contract.errors import StartupError, Unservable
 
 # The shortest context of any model that Mistral has published in this format.
 DEFAULT_CONTEXT = 32_768
-# Neither changes what the model computes from text.
+# These entries don't change what the model computes from text.
 _IGNORED = ("max_batch_size", "vision_encoder")
 
 
 class _Section(BaseModel, extra="forbid", allow_inf_nan=False):
-    """An entry that isn't known may change the model, so it is refused."""
+    """Unknown entries are refused, since they may change what the model computes."""
 
 
 class _Experts(_Section):
@@ -61,18 +61,21 @@ class _Params(_Section):
 
 
 def config_fields(entries: dict[str, Any], unstated_context: int) -> dict[str, Any]:
-    """`unstated_context` is the context to take if the entries give none."""
+    """`unstated_context` is the context length to use if the entries give none."""
     params = _validated(entries)
     context = params.max_position_embeddings or params.max_seq_len or unstated_context
     given = params.sliding_window
     windows = set(given if isinstance(given, list) else [given])
     if len(windows) > 1:
         if params.yarn:
-            raise Unservable("params.json has yarn with a sliding_window that differs by layer")
-        # The modules have one window for all layers. Within the shortest, none has any effect.
+            raise Unservable(
+                "params.json has both yarn and a sliding_window that differs by layer, "
+                "which the worker can't run"
+            )
+        # The modules take one window for all layers. Up to the shortest, windows have no effect.
         context = min(context, *filter(None, windows))
     window = windows.pop() if len(windows) == 1 else None
-    # The first releases gave no base: Mistral 7B, which has a window, and Mixtral, which has none.
+    # The first Mistral 7B (which has a window) and Mixtral (which has none) omit rope_theta.
     rope = {"rope_type": "default", "rope_theta": params.rope_theta or (1e4 if window else 1e6)}
     fields = {
         "model_type": "mistral",
@@ -106,6 +109,6 @@ def _validated(entries: dict[str, Any]) -> _Params:
         errors = {".".join(map(str, error["loc"])): error for error in invalid.errors()}
     kinds = ("extra_forbidden", "literal_error")
     if unknown := [key for key, error in errors.items() if error["type"] in kinds]:
-        raise Unservable(f"params.json sets {', '.join(unknown)}, which the worker can't follow")
+        raise Unservable(f"params.json sets {', '.join(unknown)}, which the worker can't run")
     key, error = next(iter(errors.items()))
     raise StartupError(f"params.json, {key}: {error['msg']}.")

@@ -1,4 +1,4 @@
-"""A ragged pass through transformers' own modules, with our attention in place of theirs."""
+"""A forward pass through transformers' own modules, with paged attention in place of theirs."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,7 @@ from endstop.worker.schedule.layout import NO_WINDOW, StateLayout
 from endstop.worker.weights.reader import WeightReader
 
 ATTENTION = "endstop"
-# Models pass these on to every attention, and they don't change its result.
+# Models forward these arguments to every attention call, and they don't change its result.
 _HARMLESS = frozenset({"position_ids", "use_cache", "output_router_logits", "logits_to_keep"})
 
 
@@ -26,7 +26,7 @@ class PagedState(StateStore, Protocol):
 
 
 class PassState(NamedTuple):
-    """What reaches our modules through transformers' keyword arguments."""
+    """One forward pass's state, which reaches our modules as a keyword argument."""
 
     pages: Any  # a `PagedAttention`, with `delta_net` too if a layer is recurrent
     layout: StateLayout
@@ -55,7 +55,7 @@ def _paged_attention(
     if (sliding_window or NO_WINDOW) != layout.kv[layer].window:
         unknown.append("sliding_window")
     if unknown:  # The warm-up pass gets here, so this is an error at load.
-        raise Unservable(f"this model's attention takes {min(unknown)}, which isn't implemented")
+        raise Unservable(f"this model's attention uses {min(unknown)}, which the worker lacks")
     # The batch is one row, so each tensor is [1, heads, tokens, head size].
     q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
     if layer == module.layer_idx:
@@ -71,7 +71,7 @@ AttentionInterface.register(ATTENTION, _paged_attention)
 
 
 class _DeltaNet(torch.nn.Module):
-    """Transformers' projections and norm, around a state that is kept in slots."""
+    """Wraps transformers' projections and norm around a recurrent state that is kept in slots."""
 
     def __init__(self, net: Any) -> None:
         super().__init__()
@@ -87,9 +87,9 @@ class _DeltaNet(torch.nn.Module):
 
 
 def read_modules(weights: WeightReader, linears: TorchLinears) -> Any:
-    """Transformers' model, with our linear layers and experts in place of its own."""
+    """Return transformers' model, with our linear layers and experts in place of its own."""
     module = weights.module
-    # The head first: it is the largest, and packing it takes its size again for a moment.
+    # The LM head goes first, since it is the largest and packing briefly doubles its memory.
     for name, layer in reversed(weights.linear_layers()):
         module.set_submodule(name, linears.linear(weights.projection(layer)))
     for name, layer in weights.expert_layers():

@@ -20,7 +20,7 @@ from endstop.worker.weights.matrix import Projection
 
 
 class Buffer(NamedTuple):
-    """Some columns of a named array that has a row for each token."""
+    """A range of columns in a named array that has a row for each token."""
 
     name: str
     width: int
@@ -61,9 +61,9 @@ GELU_TANH = Glu(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns dimensions `i` and `i + pairs` of a head by `position * frequencies[i]`.
+    """Rotates dimensions `i` and `i + pairs` of a head by `rope_position * frequencies[i]`.
 
-    Layers that turn alike share one of these, so that a pass works out the angles once.
+    Layers with the same RoPE share one instance, so a forward pass computes the angles once.
     """
 
     frequencies: torch.Tensor  # float32 [pairs]
@@ -71,17 +71,17 @@ class Rope:
 
 
 class Routing(NamedTuple):
-    """How a token's logits choose its experts, and weigh them."""
+    """How a token's router logits choose its experts and their weights."""
 
     top_k: int
     scales: torch.Tensor
-    """float32 [experts]: a last factor for each expert's weight."""
+    """float32 [experts]: a final factor for each expert's weight."""
     normalise: bool = True
     """The chosen scores are first divided by their sum."""
     sigmoid: bool = False
     """Each score is its logit's sigmoid. Otherwise the scores are the softmax."""
     bias: torch.Tensor | None = None
-    """float32 [experts]: added to the scores for choosing, but not for weighing."""
+    """float32 [experts]: a bias that affects which experts are chosen, but not their weights."""
     groups: int = 1
     top_groups: int = 1
     """Experts are chosen only in this many groups, ranked by the sum of their two best."""
@@ -89,7 +89,7 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class Embed:
-    """`out = table[token] * scale`. These come before the other operations."""
+    """`out = table[token] * scale`. Embeddings run before all other operations."""
 
     out: Buffer
     table: torch.Tensor
@@ -98,13 +98,13 @@ class Embed:
 
 @dataclass(frozen=True)
 class Linear:
-    """It may spoil up to 32 columns after `out`, so parts of a buffer are filled left to right."""
+    """A matmul. It may clobber 32 columns after `out`, so fill a buffer from left to right."""
 
     x: Buffer
     out: Buffer
     projection: Projection
     norm: Norm | None = None
-    """Applied to `x` first, which is left as it was."""
+    """This norm is applied to the input first. `x` itself is not modified."""
     add: bool = False
     glu: Glu | None = None
     """The projection gives the gate and then `up`, and `out` gets their GLU."""
@@ -141,25 +141,25 @@ class Mix:
 
 @dataclass(frozen=True)
 class Attend:
-    """Normalise and turn the queries and keys, store the keys and values, and attend."""
+    """Applies the QK norm and RoPE, writes the KV cache, and attends."""
 
     qkv: Buffer
-    """Queries, keys, then values, which may be overwritten. Only queries unless it `writes`."""
+    """The queries, followed by the keys and values if `writes`. They may be overwritten."""
     out: Buffer
     layer: int
-    """Whose keys and values, in the `StateLayout`, which gives their shape and window."""
+    """The layer whose KV cache is used. The `StateLayout` gives its shape and window."""
     writes: bool
     heads: int
     scale: float
     rope: Rope | None = None
     qk_norm: Norm | None = None
-    """For each head. Its gains are the queries' and then the keys'."""
+    """A per-head norm, with the queries' gains followed by the keys'."""
     softcap: float = 0.0
-    """Unless it is 0, a score `s` becomes `softcap * tanh(s / softcap)`."""
+    """If this isn't 0, a score `s` becomes `softcap * tanh(s / softcap)`."""
     sinks: torch.Tensor | None = None
-    """float32 [heads]: one more score in each softmax, which has no value."""
+    """float32 [heads]: attention sinks, each an extra softmax score with a zero value."""
     query_growth: tuple[float, int] = (0.0, 1)
-    """(beta, period): queries are scaled by `1 + beta * log(1 + position // period)`."""
+    """(beta, period): queries are scaled by `1 + beta * log(1 + rope_position // period)`."""
 
 
 class DeltaWeights(NamedTuple):
@@ -192,13 +192,13 @@ class Experts:
     norm: Norm | None
     routing: Routing
     experts: Iterable[tuple[Projection, Projection]]
-    """Each one's gate and `up` as one, and its `down`. They are read as they are asked for."""
+    """Each expert's fused gate and up projection, and its down projection, read lazily."""
     glu: Glu
 
 
 @dataclass(frozen=True)
 class Head:
-    """The logits of the tokens that need them. It is given first, and runs last."""
+    """The LM head. It runs last, but comes first so that it is packed while memory is free."""
 
     x: Buffer
     projection: Projection

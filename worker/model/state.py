@@ -1,4 +1,4 @@
-"""Pages and slots in plain torch. It runs on any device, and tuned paths are tested against it."""
+"""The KV cache and recurrent slots in plain torch: the reference for the tuned backends."""
 
 from itertools import pairwise
 from typing import NamedTuple, Protocol
@@ -22,7 +22,7 @@ class Scoring(NamedTuple):
 
 
 class PagedAttention(Protocol):
-    """One pass's attention. Tensors are [tokens, heads, head size]."""
+    """One forward pass's attention. Tensors are [tokens, heads, head size]."""
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None: ...
 
@@ -43,7 +43,7 @@ class TorchState:
         )
         self.groups: dict[int, int] = {}
         self.kv: dict[int, torch.Tensor] = {}
-        """By layer, a view of `pages`: [pages, keys or values, PAGE, KV heads, head size]."""
+        """Each layer's view of `pages`: [pages, keys or values, PAGE, KV heads, head size]."""
         for layer, shape in layout.kv.items():
             self.groups[layer], start = layout.locate(layer, layer_page_size)
             part = self.pages[:, start : start + layer_page_size(shape)]

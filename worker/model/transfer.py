@@ -11,7 +11,7 @@ import torch
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from unpinned memory would make the host wait for all that the device has to do."""
+    """A copy from unpinned memory would make the host wait for the device's whole queue."""
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
@@ -37,17 +37,17 @@ class Download:
 @dataclass(slots=True)
 class _Copy:
     source: Sequence[int]
-    """Held so that no other list can get its id."""
+    """The list is kept alive so that no other object can reuse its id."""
     start: int
     sent: int = 0
     used: int = 0
-    """The last update that it was in."""
+    """The number of the last update that included the list, for LRU eviction."""
 
 
 class Mirror:
-    """Lists that change only near their ends, each kept in a row of one array on a device.
+    """Keeps device copies of lists that change only near their ends, one in each row of an array.
 
-    A list is known by its identity. If no size is given, the array moves when it has to grow.
+    A list is identified by its `id`. If no size is given, the array is reallocated as it grows.
     """
 
     def __init__(self, device: torch.device, rows: int = 0, width: int = 0) -> None:
@@ -83,7 +83,7 @@ class Mirror:
         if places:
             where, what = upload_values((places, values), self._device)
             self.values.index_copy_(0, where, what.int())
-        for copy in copies:  # only now, since an upload that fails may be tried again
+        for copy in copies:  # This comes last, since a failed upload may be retried.
             copy.sent = len(copy.source)
         return [copy.start for copy in copies]
 

@@ -1,4 +1,4 @@
-"""Writes transformers' layers as a program, reading each matrix as its operation is asked for."""
+"""Translates transformers' layers into a program. A matrix is read only when its turn comes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -91,7 +91,7 @@ class _Translator:
     def _sublayer(
         self, kind: Block, layer: Any, norm: Norm | None, after: Norm | None
     ) -> Operations:
-        """A mixer or an MLP, with the norms before and after it and the residual connection."""
+        """Yield a mixer or an MLP, with its two norms and its residual connection."""
         hidden, scale = self._hidden, getattr(layer, "residual_multiplier", 1)
         # With nothing between them, the block's last matmul does the residual sum itself.
         out = hidden if after is None and scale == 1 else self._block
@@ -217,7 +217,7 @@ class _Translator:
         yield Experts(self._hidden, logits, out, norm, routing, self._weights.experts(experts), glu)
 
     def _per_layer_inputs(self) -> Operations:
-        """Gemma 4's small models: a second embedding, with a slice for each layer."""
+        """Gemma 4's small models have a second embedding, with a slice for each layer."""
         decoder = self._decoder
         inputs = Buffer("per_layer", decoder.embed_tokens_per_layer.embedding_dim)
         projected = Buffer("gated", inputs.width)
@@ -244,7 +244,7 @@ class _Translator:
     def _fused_linears(
         self, parts: Sequence[Projection], norm: Norm | None, buffer: str
     ) -> Operations:
-        """One product where the matrices are stored alike, and otherwise one for each."""
+        """Yield one fused matmul if the matrices are stored alike, and otherwise one for each."""
         with suppress(CannotJoin):
             parts = [join(parts)]
         start = 0

@@ -25,7 +25,7 @@ _VARIANTS = (
     *("trainable_token_indices", "alora_invocation_tokens", "layer_replication"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
-# Other ways to start training, such as PiSSA, change the base model's weights too.
+# Other initialisations, such as PiSSA, change the base model's weights too.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 # PEFT adapts an image or audio encoder's layers too, if their names match. No request runs those.
 _NEVER_RUN = re.compile(
@@ -39,9 +39,9 @@ _LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 class Adapter:
     name: str
     terms: Mapping[str, LowRank]
-    """By the layer's `plain_name`."""
+    """The keys are the layers' `plain_name`s."""
     base_model: str = ""
-    """What its config says that it was trained on. A copy may have any name, so it is no test."""
+    """The base model that its config names. Only errors use it, since a copy may have any name."""
 
     @property
     def size(self) -> int:
@@ -58,13 +58,13 @@ class Adapter:
                 )
             if (found := (len(term.up), term.down.shape[1])) != shapes[layer]:
                 raise StartupError(
-                    f"the adapter {self.name} is for another model: it makes {layer} "
-                    f"{list(found)}, and here that is {list(shapes[layer])}{trained}"
+                    f"the adapter {self.name} is for another model: its {layer} has the shape "
+                    f"{list(found)}, and this model's has {list(shapes[layer])}{trained}"
                 )
 
 
 def read_adapter_config(name: str, folder: Path) -> dict[str, Any]:
-    """Refuses what isn't plain LoRA. It needs no weights."""
+    """Read an adapter's config, and refuse anything but plain LoRA. No weights are needed."""
     try:
         config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -77,7 +77,9 @@ def read_adapter_config(name: str, folder: Path) -> dict[str, Any]:
         if config.get(field, values[0]) not in values
     ]
     if refused:
-        raise Unservable(f"the adapter {name} has {', '.join(refused)}, and only plain LoRA is run")
+        raise Unservable(
+            f"the adapter {name} sets {', '.join(refused)}, and the worker runs only plain LoRA"
+        )
     return config
 
 
@@ -95,7 +97,9 @@ def read_adapter(name: str, folder: Path) -> Adapter:
         if _NEVER_RUN.match(key):
             continue
         if not (match := _LORA_KEY.fullmatch(key)) or tensor.ndim != 2:
-            raise Unservable(f"the adapter {name} holds {key}, which is no linear layer's LoRA")
+            raise Unservable(
+                f"the adapter {name} holds {key}, which isn't a linear layer's lora_A or lora_B"
+            )
         if not tensor.isfinite().all():
             raise StartupError(f"the adapter {name} has a NaN or an infinity in {key}")
         halves.setdefault(match[1], {})[match[2]] = tensor

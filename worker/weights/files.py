@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from endstop.contract.errors import StartupError
 
 Tensors = Mapping[str, torch.Tensor]
-"""By `plain_name`."""
+"""The keys are `plain_name`s."""
 
 _16_BIT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _WRAPPERS = re.compile(
     r"^(?:(?:base_model|model|language_model|text_model|transformer|gpt_neox)\.)+"
 )
-# Where published checkpoints have other names than transformers' modules.
+# Published checkpoints use these names where transformers' modules use others.
 _RENAMES = {
     "embed_out.": "lm_head.",
     ".block_sparse_moe.": ".mlp.",
@@ -28,7 +28,7 @@ _RENAMES = {
 
 
 def plain_name(name: str) -> str:
-    """One spelling for a tensor, whether a checkpoint, an adapter or a module names it."""
+    """Normalise a tensor's name, so that checkpoints, adapters and modules all agree on it."""
     name = _WRAPPERS.sub("", name)
     for published, ours in _RENAMES.items():
         name = name.replace(published, ours)
@@ -63,7 +63,7 @@ class TensorFiles(LazyTensors):
             self._entries |= {plain_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def dtype(self) -> torch.dtype:
-        """The 16-bit type that all the tensors have, or else float32. It reads none."""
+        """Return the 16-bit dtype that all the tensors share, or else float32, from the headers."""
         kinds = {file.get_slice(name).get_dtype() for file, name in self._entries.values()}
         kinds.discard("U8")  # packed weights
         return _16_BIT_DTYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32

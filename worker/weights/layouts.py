@@ -1,6 +1,6 @@
 """Which of a folder's files hold the weights. A repository may have them in several layouts.
 
-It doesn't import torch, since the download goes by it too.
+The downloader uses this module too, so it must not import torch.
 """
 
 import json
@@ -15,24 +15,24 @@ from endstop.worker.options import LoadFormat
 class FileLayout:
     single_file: str
     pattern: str
-    """It matches the files that count where there is no index."""
+    """A glob for the weight files, which is used if there is no index."""
 
     def expected(self, folder: Path) -> list[str]:
-        """The shards that the index lists, or else the single file."""
+        """Return the shards that the index lists, or else the single file."""
         return self._shards(folder) or [self.single_file]
 
     def patterns(self, folder: Path) -> list[str]:
         return self._shards(folder) or [self.pattern]
 
     def files(self, folder: Path) -> list[Path]:
-        """Some of an index's shards may be missing."""
+        """Return the weight files. A shard that the index lists may not exist."""
         return [folder / name for name in self._shards(folder)] or sorted(folder.glob(self.pattern))
 
     def is_in(self, folder: Path) -> bool:
         return any(path.exists() for path in self.files(folder))
 
     def index(self, folder: Path) -> dict[str, str]:
-        """Each tensor's shard. It is empty if there is no index."""
+        """Map each tensor to its shard. The result is empty if there is no index."""
         path = folder / f"{self.single_file}.index.json"
         try:
             shards = json.loads(path.read_bytes())["weight_map"] if path.exists() else {}
@@ -54,11 +54,11 @@ LAYOUTS: dict[LoadFormat, tuple[FileLayout, ...]] = {
     "mistral": (MISTRAL,),
     "dummy": (),
 }
-"""What each --load-format takes, the preferred one first."""
+"""The layouts that each --load-format accepts, in order of preference."""
 
 
 def find_layout(folder: Path, load_format: LoadFormat, name: str) -> FileLayout | None:
-    """None for random weights. `name` is the model's, for the error if a file is missing."""
+    """Return None for random weights. `name` names the model in the error for a missing file."""
     if not (layouts := LAYOUTS[load_format]):
         return None
     layout = next((each for each in layouts if each.is_in(folder)), layouts[0])
@@ -66,6 +66,7 @@ def find_layout(folder: Path, load_format: LoadFormat, name: str) -> FileLayout 
     if missing := [path.name for path in files if not path.exists()]:
         asked = "" if load_format == "auto" else f" for --load-format {load_format}"
         raise StartupError(
-            f"{name} has no {missing[0]}{asked}. Weights must be safetensors, and all there."
+            f"{name} has no {missing[0]}{asked}. Weights must be safetensors, "
+            "with every shard present."
         )
     return layout

@@ -28,9 +28,9 @@ class Quantised:
     scales: torch.Tensor  # float32 [outputs, groups]
     zeros: torch.Tensor  # uint8 [outputs, groups], and all 0 for floats
     order: torch.Tensor | None = None
-    """int32 [inputs]: the input that each column stands for, where act-order has sorted them."""
+    """int32 [inputs]: each column's original input, if the columns were sorted for act-order."""
     exact: bool = True
-    """False if it was rounded as it loaded. A kernel may then round its inputs coarsely too."""
+    """False if it was quantised at load. A kernel may then quantise its inputs coarsely too."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -43,13 +43,13 @@ class Quantised:
         )
 
     def unpacked(self) -> torch.Tensor:
-        """`values` with a byte for each input."""
+        """Return `values` with a byte for each input."""
         if self.kind not in _NIBBLES:
             return self.values
         return torch.stack((self.values & 15, self.values >> 4), -1).flatten(1)
 
     def dequantise(self) -> torch.Tensor:
-        """The float32 matrix, with its inputs in their own order."""
+        """Return the float32 matrix, with its inputs in their original order."""
         values, inputs = self.unpacked(), self.shape[1]
         if self.kind == "mxfp4":
             values = self.scales.new_tensor(MXFP4_VALUES)[values.int()]
@@ -73,31 +73,31 @@ class LowRank(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """All that a linear layer computes."""
+    """A linear layer's weights: its matrix, bias and LoRA terms."""
 
     matrix: Matrix
     bias: torch.Tensor | None = None
     adapters: tuple[LowRank | None, ...] = ()
-    """One for each adapter that is served. None where that adapter leaves this layer alone."""
+    """There is an entry for each served adapter, which is None if it skips this layer."""
 
     def select(self, rows: torch.Tensor) -> "Projection":
-        """The same layer with these outputs, in this order."""
+        """Return the layer with only these outputs, in this order."""
         bias = None if self.bias is None else self.bias[rows]
         terms = (term and LowRank(term.down, term.up[rows]) for term in self.adapters)
         return Projection(self.matrix[rows], bias, tuple(terms))
 
 
 class CannotJoin(Exception):
-    """The matrices are stored in different ways, so they can't be one product."""
+    """The matrices are stored in different ways, so they can't be fused into one matmul."""
 
 
 def pack_nibbles(values: torch.Tensor) -> torch.Tensor:
-    """From uint8 [outputs, inputs], each below 16, to the `values` of an int4 matrix."""
+    """Pack uint8 [outputs, inputs], each below 16, into the `values` of an int4 matrix."""
     return values[:, 0::2] | values[:, 1::2] << 4
 
 
 def join(parts: Sequence[Projection]) -> Projection:
-    """Layers that read the same input, as one with all their outputs."""
+    """Fuse layers that read the same input into one that has all their outputs."""
     if len(parts) == 1:
         return parts[0]
     matrix = join_matrices([part.matrix for part in parts])

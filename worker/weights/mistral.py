@@ -24,7 +24,9 @@ _ROTATED = (".q_proj.weight", ".k_proj.weight")
 class MistralTensors(LazyTensors):
     def __init__(self, stored: Tensors, head_size: int, stored_format: StoredFormat | None) -> None:
         if stored_format:
-            raise Unservable(f"the worker can't read {MISTRAL.single_file} as {stored_format.name}")
+            raise Unservable(
+                f"the worker can't read {stored_format.name} weights from {MISTRAL.single_file}"
+            )
         self._stored = stored
         self._head_size = head_size
         self._entries = {_renamed(name): name for name in stored}

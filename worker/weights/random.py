@@ -1,4 +1,4 @@
-"""Random weights of a model's shapes, made as they are read: for trials with no checkpoint."""
+"""Random weights for `--load-format dummy`, generated as they are read."""
 
 import zlib
 from typing import Any

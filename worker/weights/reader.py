@@ -23,7 +23,7 @@ from endstop.worker.weights.matrix import CannotJoin, Matrix, Projection, join
 from endstop.worker.weights.rounding import ROUNDINGS, Rounding, round_int8
 from endstop.worker.weights.stacks import ExpertStack
 
-# They are tiny, and decide which experts run or how fast a state decays.
+# These matrices are tiny, and decide which experts run or how fast a state decays.
 _NEVER_ROUNDED = (".router.proj", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
 _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
 _MOST_NAMED = 3
@@ -52,7 +52,7 @@ class WeightReader:
         ends = (outline.get_input_embeddings(), outline.get_output_embeddings())
         self._ends = [f"{self._names[end]}.weight" for end in ends]
         self._saved = {plain_name(name) for name in outline.state_dict()}
-        # A tied head is then the embedding's own tensor, and not a copy.
+        # This lets a tied LM head share the embedding's tensor instead of reading a copy.
         self._in_use: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
         shapes = {self._names[layer]: shape_of(layer) for _, layer in self.linear_layers()}
         del shapes[self._names[outline.get_output_embeddings()]]
@@ -66,7 +66,7 @@ class WeightReader:
         return [(name, each) for name, each in self.module.named_modules() if _is_experts(each)]
 
     def check_names(self) -> None:
-        """Call it before anything is read. It reads no tensor, so their names alone will do."""
+        """Raise if a tensor is missing. Only names are used, so call this before any read."""
         missing = list(dict.fromkeys(self._missing()))
         if missing:
             others = len(missing) - _MOST_NAMED
@@ -76,7 +76,7 @@ class WeightReader:
             )
 
     def size(self) -> int:
-        """About how many bytes the weights take once they are read. It reads none."""
+        """Estimate the bytes that the loaded weights will take, without reading them."""
         bits = 0.0
         for module, name in self._names.items():
             each = 8.0 * self.dtype.itemsize
@@ -95,7 +95,7 @@ class WeightReader:
         for module in self._names:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty_like(buffer, device=device))
-        self.module.initialize_weights()  # It computes the buffers, such as RoPE's frequencies.
+        self.module.initialize_weights()  # This computes buffers such as RoPE's frequencies.
         for module, prefix in self._names.items():
             if _is_linear(module) or _is_experts(module):
                 continue
@@ -120,7 +120,7 @@ class WeightReader:
         return Projection(round_int8(weight) if self._rounding else weight, bias)
 
     def experts(self, layer: Any) -> Iterator[tuple[Projection, Projection]]:
-        """Each expert's gate and up projections as one, and its down projection."""
+        """Yield each expert's fused gate and up projection, and its down projection."""
         name, (count, hidden, inner) = self._names[layer], layer.down_proj.shape
         if hasattr(layer, "down_proj_bias"):
             return self._biased_experts(name, self._stacks(layer))
@@ -159,7 +159,7 @@ class WeightReader:
             return [name for name in self._format.needs(names, layer) if name not in names]
         if (weight := f"{layer}.weight") in names or (tied := self._tied_to(weight)) in names:
             return []
-        # A tied head can use a quantised embedding, which is widened as it is read.
+        # A tied head can use a quantised embedding, which is dequantised as it is read.
         return [] if tied == self._ends[0] != weight else [weight]
 
     def _expert(self, name: str, hidden: int, inner: int) -> tuple[Projection, Projection]:
@@ -171,10 +171,13 @@ class WeightReader:
         try:
             return join([gate, up]), down
         except CannotJoin:
-            raise StartupError(f"{name} has its gate and `up` quantised in two ways") from None
+            raise StartupError(
+                f"{name} has its gate_proj and up_proj quantised differently, so they can't "
+                "be fused"
+            ) from None
 
     def _stacks(self, layer: Any) -> list[ExpertStack]:
-        """`gate_up_proj` and `down_proj`, or nothing if each expert has tensors of its own."""
+        """Return the fused `gate_up_proj` and `down_proj`, or [] if experts are stored apart."""
         name, (count, hidden, inner) = self._names[layer], layer.down_proj.shape
         if biased := hasattr(layer, "down_proj_bias"):  # gpt-oss's module has the inputs first.
             hidden, inner = inner, hidden
@@ -185,7 +188,7 @@ class WeightReader:
         return stacks if biased or any(stack.is_stored for stack in stacks) else []
 
     def _unstack(self, stacks: list[ExpertStack]) -> Iterator[Sequence[Matrix]]:
-        """Each expert's two matrices."""
+        """Yield each expert's two matrices."""
         stored = [stack.read() for stack in stacks]
         inputs_first = any(map(ExpertStack.has_inputs_first, stacks, stored))
         matrices = map(partial(self._stacked_matrices, inputs_first=inputs_first), stacks, stored)
@@ -205,7 +208,7 @@ class WeightReader:
     def _biased_experts(
         self, name: str, stacks: list[ExpertStack]
     ) -> Iterator[tuple[Projection, Projection]]:
-        """gpt-oss's, in which the gate's outputs alternate with those of `up`."""
+        """Yield gpt-oss's experts, whose gate and up outputs are stored interleaved."""
         count, (hidden, inner) = stacks[-1].count, stacks[-1].shape
         firsts = self._tensor(name, "gate_up_proj_bias", (count, 2 * inner))
         seconds = self._tensor(name, "down_proj_bias", (count, hidden))
@@ -241,7 +244,7 @@ class WeightReader:
 
     def _tensor(self, prefix: str, part: str, shape: Sequence[int]) -> torch.Tensor:
         if self._format and part == "weight" and self._is_quantised(prefix):
-            # A router or an embedding, which no kernel reads packed.
+            # This is a router or an embedding, which no kernel reads in quantised form.
             return self._format.read(self._tensors, prefix).dequantise().to(self.dtype)
         name = f"{prefix}.{part}"
         if name not in self._tensors:
@@ -250,7 +253,7 @@ class WeightReader:
         return self._stored(name, shape).to(self.dtype) if tensor is None else tensor
 
     def _tied_to(self, name: str) -> str:
-        """A checkpoint with tied embeddings holds either of the two."""
+        """With tied embeddings, a checkpoint may hold either the embedding or the LM head."""
         tied = getattr(self.module.config, "tie_word_embeddings", False) and name in self._ends
         return self._ends[1 - self._ends.index(name)] if tied else name
 
@@ -259,7 +262,7 @@ class WeightReader:
 
 
 def outline_of(config: Any, attention: str) -> Any:
-    """The model on the meta device. Only transformers' own modules call the attention named."""
+    """Build the model on the meta device. Translated programs don't use `attention`."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
@@ -270,7 +273,7 @@ def outline_of(config: Any, attention: str) -> Any:
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
-    """A linear layer's outputs and inputs."""
+    """Return a linear layer's numbers of outputs and inputs."""
     rows, columns = layer.weight.shape
     return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
 
@@ -284,13 +287,17 @@ def _is_experts(module: Any) -> bool:
 
 
 def _checked(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A tensor that isn't quantised."""
+    """Check the shape and dtype of a tensor that should not be quantised."""
     _check_shape(name, tensor.shape, shape)
     if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-        raise StartupError(f"{name} is stored as {tensor.dtype}, which config.json doesn't say")
+        raise StartupError(
+            f"{name} is stored as {tensor.dtype}, but config.json declares no such quantisation"
+        )
     return tensor
 
 
 def _check_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:
     if list(found) != list(wanted):
-        raise StartupError(f"{name} is {list(found)}, and config.json makes it {list(wanted)}")
+        raise StartupError(
+            f"{name} has the shape {list(found)}, but config.json implies {list(wanted)}"
+        )

@@ -1,4 +1,4 @@
-"""`--quantization int4` and `int8`: round a matrix as it loads, with no calibration data."""
+"""`--quantization int4` and `int8`: round-to-nearest quantisation at load, with no calibration."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from endstop.worker.weights.matrix import Matrix, Quantised, join_matrices, pack
 
 INT4_GROUP = 32
 SHORT_SCALE_BIAS = 79
-"""Taken from a float32's exponent, it leaves that of a short scale."""
+"""A float32's biased exponent minus this is the exponent field of a short scale."""
 _INT8_GROUP = 512
 _CHUNK_WEIGHTS = 2**19  # so that the float32 copies of a chunk stay in the CPU's cache
 
@@ -26,7 +26,7 @@ class Rounding(NamedTuple):
     name: str
     layers: Callable[[torch.Tensor], Matrix]
     bits: float
-    """For each weight, its share of the scales included."""
+    """The bits for each weight, including its share of the scales."""
 
 
 ROUNDINGS = {
@@ -41,7 +41,7 @@ def _in_chunks(round_rows: Callable[[torch.Tensor], Quantised], weight: torch.Te
 
 
 def _grouped(weight: torch.Tensor, group: int) -> torch.Tensor:
-    """float32 [outputs, groups, group], padded with zeros."""
+    """Return float32 [outputs, groups, group], padded with zeros."""
     padded: torch.Tensor = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % group))
     return padded.reshape(len(weight), -1, group)
 

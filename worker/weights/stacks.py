@@ -1,7 +1,7 @@
 """Experts that are stored fused: each tensor has a first dimension for all of a layer's experts.
 
-A stack NAME holds what would be each expert's `NAME.weight`. Quantised, it has a tensor such as
-`NAME_packed` or `NAME_scale` for each expert's `NAME.weight_packed` or `NAME.weight_scale`.
+The tensor NAME holds what would be each expert's `NAME.weight`. In a quantised checkpoint,
+`NAME_packed` holds each expert's `NAME.weight_packed`, `NAME_scale` its `weight_scale`, and so on.
 """
 
 from collections.abc import Iterator
@@ -38,17 +38,17 @@ class ExpertStack:
         for suffix, stack in stacks.items():
             if stack.shape[:1] != (self.count,):
                 raise StartupError(
-                    f"{self.name}{suffix} is {list(stack.shape)}, and config.json has "
+                    f"{self.name}{suffix} has the shape {list(stack.shape)}, but config.json has "
                     f"{self.count} experts"
                 )
         return stacks
 
     def has_inputs_first(self, stacks: Tensors) -> bool:
-        """A square matrix doesn't tell, and a packed one always has its outputs first."""
+        """Whether the shape shows transposed matrices. Packed ones always have outputs first."""
         return "" in stacks and stacks[""].shape[1:] == self.shape[::-1] != self.shape
 
     def experts(self, stacks: Tensors, inputs_first: bool) -> Iterator[Tensors]:
-        """Each expert's tensors, as if it were a linear layer with the stack's name."""
+        """Yield each expert's tensors, as if it were a linear layer with the stack's name."""
         for index in range(self.count):
             layer = {f"{self.name}.weight_shape": torch.tensor(self.shape)}
             for suffix, stack in stacks.items():

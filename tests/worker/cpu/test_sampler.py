@@ -9,7 +9,7 @@ from endstop.worker.decode.sampler import Sampler, odds_of
 
 
 @pytest.mark.parametrize("share", [0.003, 0.5, 1])
-def test_the_kernel_s_odds_are_those_of_plain_torch(share):
+def test_the_kernel_s_logprobs_are_those_of_plain_torch(share):
     random, width = np.random.default_rng(0), 3001
     logits = torch.from_numpy(random.normal(0, 5, (4, width + 7)).astype(np.float32))
     allowed = random.random((4, 3008)) < share

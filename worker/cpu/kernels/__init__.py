@@ -1,1 +1,1 @@
-"""The compiled code. A change to any file here recompiles all of it."""
+"""The Numba kernels. A change to any file in this folder recompiles all of them."""

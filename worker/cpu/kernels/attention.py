@@ -1,4 +1,4 @@
-"""Attention for a ragged batch, reading KV pages where they lie.
+"""Paged attention for a ragged batch, which reads the KV pages in place.
 
 A layer's share of a page is its keys as [KV heads, head size, PAGE], so that one load holds one
 dimension of a page's tokens, and then its values as [KV heads, PAGE, padded head size].
@@ -72,7 +72,7 @@ def attend_record(layout: StateLayout, layer: int, **fields: float) -> Records:
 
 @routine
 def qk_norm_and_rope(arena: Floats, op: Record, positions: Indices, constants: Floats) -> None:
-    """The queries' and keys' norms and RoPE, in place. `angles` has cosines and then sines."""
+    """Apply the QK norm and RoPE in place. The `angles` columns hold cosines and then sines."""
     size, pairs = op.size, op.pairs
     for token in range(len(positions)):
         row = at(arena, token * arena.shape[1])
@@ -128,9 +128,9 @@ def _cap(scores: Pointer, count: int, softcap: float) -> None:
 def _online_softmax(
     scores: Pointer, count: int, start: int, end: int, sums: Pointer, width: int
 ) -> None:
-    """Turn one query's scores into weights, of which only those from `start` to `end` count.
+    """Turn one query's scores into weights, masking those outside `start` to `end`.
 
-    `sums` holds its weighted values so far, then its total weight and its highest score.
+    `sums` holds the query's weighted values so far, then its total weight and its highest score.
     """
     for index in range(min(start, count)):
         scores[index] = -np.inf
@@ -171,7 +171,7 @@ def _attend_block(
     end = origin + (first_row + rows - 1) // group + 1
 
     def page_at(position: int) -> Pointer:
-        # A page before the window may be another sequence's by now.
+        # A page that has left the sliding window may belong to another sequence by now.
         return at(pages, table[min(max(position, oldest), end - 1) // PAGE] * pages.shape[1])
 
     def key_at(position: int) -> Pointer:
@@ -227,7 +227,7 @@ def attend_share(
     op, (positions, bounds, tables) = ops[0], spans
     kv_heads, size, width, scale = op.kv_heads, op.size, op.value_width, op.scale
     group = op.heads // kv_heads
-    # Work stealing: each thread walks all the blocks, and runs those whose ticket it has taken.
+    # Each thread walks all the blocks, and runs those whose number it got from the shared counter.
     number, ticket = -1, next_ticket(counter)
     for span in range(len(bounds) - 1):
         top = bounds[span]

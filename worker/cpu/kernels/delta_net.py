@@ -32,7 +32,7 @@ DELTA_NET = record_type(
 
 
 def scratch_floats(shape: DeltaShape) -> int:
-    """For a thread: the state, the source's log, the convolution's inputs and its output."""
+    """A thread's scratch holds the state, the source's log, and the conv's inputs and output."""
     rows = shape.log_rows + shape.conv_width + 2
     return (shape.key_size + 1) * padded(shape.value_size) + rows * shape.log_width + COLUMNS
 
@@ -45,7 +45,7 @@ def _copy(source: Pointer, target: Pointer, count: int) -> None:
 
 @routine
 def _gather(row: Pointer, op: Record, head: int, inputs: Pointer) -> None:
-    """One head's inputs for one token, in the order of a log's row."""
+    """Copy one head's inputs for one token, laid out as a row of the log."""
     size, keys_width = op.key_size, op.key_heads * op.key_size
     query = at(row, op.x + head // (op.value_heads // op.key_heads) * size)
     _copy(query, inputs, size)
@@ -59,7 +59,7 @@ def _gather(row: Pointer, op: Record, head: int, inputs: Pointer) -> None:
 
 @routine
 def _convolve(ring: Pointer, oldest: int, taps: Pointer, op: Record, out: Pointer) -> None:
-    """Gives the query and key, each of length 1, and the value."""
+    """Write the convolved query, key and value to `out`. The query and key are L2-normalised."""
     channels = op.log_width - 2
     for index in range(0, channels, LANES):
         total = splat(0.0)
@@ -80,7 +80,7 @@ def _convolve(ring: Pointer, oldest: int, taps: Pointer, op: Record, out: Pointe
 def _update(
     state: Pointer, width: int, qkv: Pointer, size: int, decay: float, beta: float, out: Pointer
 ) -> None:
-    """One token of the delta rule, on two vectors of the state's columns at a time."""
+    """Apply the delta rule for one token, to two vectors of the state's columns at a time."""
     query, key, value, keep = qkv, at(qkv, size), at(qkv, 2 * size), splat(decay)
     for column in range(0, width, COLUMNS):
         left = right = splat(0.0)
@@ -125,7 +125,7 @@ def _run_head(
             state[index] = 0
         for index in range(history * each):
             ring[index] = 0
-    else:  # All is read before anything is written, as the target may be the source.
+    else:  # The whole source slot is read before any write, since it may also be the target.
         for row in range(size):
             _copy(at(old, row * values), at(state, row * width), values)
         _copy(at(old, size * values), ring, history * each)

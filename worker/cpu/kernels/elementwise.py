@@ -14,7 +14,7 @@ ELEMENTWISE = record_type(
     " gated broadcast",
     "epsilon scale keep slope cubic limit shift",
 )
-"""A `Normalise`, a `Mix`, or a `Gate`, whose `by` is `x` here."""
+"""Describes an `RMSNorm`, a `Mix` or a `Gate`. A gate's `by` is in `x`, and its `x` in `out`."""
 
 
 @routine
@@ -32,7 +32,7 @@ def times_sigmoid(x: Vector, of: Vector) -> Vector:
 
 @routine
 def glu(gate: Vector, up: Vector, op: Record) -> Vector:
-    """`program.Glu`. `maximum` passes on a NaN in its second argument."""
+    """Compute `program.Glu`. NaNs survive, since `maximum` keeps one in its second argument."""
     zero, floor = splat(0.0), splat(-op.limit)
     gate = zero - maximum(floor, zero - gate)
     up = zero - maximum(floor, zero - maximum(floor, up))
@@ -73,5 +73,5 @@ def gate_rows(arena: Floats, op: Record, scratch: Pointer) -> None:
             gate, up = splat(by[0]) if op.broadcast else load(at(by, index)), load(at(x, index))
             result = glu(gate, up, op) if op.gated else times_sigmoid(up, gate)
             store(at(x, index) if index < whole else scratch, result)
-        for index in range(whole, op.width):  # The columns after the last are another's.
+        for index in range(whole, op.width):  # A whole vector would overrun the buffer.
             x[index] = scratch[index - whole]

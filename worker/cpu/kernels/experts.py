@@ -31,7 +31,7 @@ EXPERTS = record_type(
 
 @routine
 def _best(keys: Pointer, start: int, stop: int) -> int:
-    """The first of the highest. With NaNs it is still a valid index."""
+    """Return the first argmax, which is a valid index even if the keys hold NaNs."""
     best = start
     for index in range(start, stop):
         if keys[index] > keys[best]:
@@ -121,7 +121,7 @@ def mix_experts(
     lora: Lora,
     work: Floats,
 ) -> None:
-    """`pairs` has a row for each token and chosen expert: its input or result, and its GLU."""
+    """`pairs` has a row per token and chosen expert: the input (later the result), and the GLU."""
     op, (wide, gated), stride = ops[0], pairs, arena.shape[1]
     top_k, count = op.top_k, len(arena) * op.top_k
     chosen, weights = np.empty(count, np.int64), np.empty(count, np.float32)
@@ -129,7 +129,7 @@ def mix_experts(
         logits, first = at(arena, token * stride + op.logits), token * top_k
         _route(logits, op, constants, at(chosen, first), at(weights, first), at(work, 0))
 
-    # A counting sort. `ends` holds each expert's next free row, which at last is its end.
+    # This is a counting sort. `ends` holds each expert's next free row, and finally its end.
     ends, rows = np.zeros(op.count + 1, np.int64), np.empty(count, np.int64)
     for pair in range(count):
         ends[chosen[pair] + 1] += 1

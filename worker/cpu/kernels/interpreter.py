@@ -1,13 +1,13 @@
 """Runs a whole program in one compiled call.
 
-That spares a step a thousand small torch calls, each of which would also contend for the GIL. All
-the buffers lie side by side in one arena with a row for each token, and all the small tensors in
-one array of constants, so an operation is a record of offsets.
+One call replaces a thousand small torch calls, each of which would contend for the GIL. All the
+buffers lie side by side in one arena with a row for each token, and all the small tensors in one
+array of constants, so an operation is a record of offsets.
 
-Each step is cut into a task for each thread. A thread fetches its own task's weights while it waits
-for the step before to end, so memory stays busy between steps. It claims a task only when that can
-run, and then takes any that no other has claimed. So a waiting thread can lose its core and hold
-up nothing.
+Each step of the program is split into one task for each thread. While a thread waits for the
+previous step, it prefetches its own task's weights, so memory stays busy. A thread claims a task
+only once the task can run, and then takes any that are unclaimed. A waiting thread that the OS
+deschedules therefore blocks no other.
 """
 
 import math
@@ -45,22 +45,22 @@ class Operations(NamedTuple):
     """The records of each kind. A step of a program names one by its field's number here."""
 
     reduce: Records = np.empty(0, LINEAR)
-    """The first half of a `linear`'s LoRA terms."""
+    """LoRA's shrink, `x @ down.T`, which runs before its `linear`."""
     linear: Records = np.empty(0, LINEAR)
     rms_norm: Records = np.empty(0, ELEMENTWISE)
     gate: Records = np.empty(0, ELEMENTWISE)
     mix: Records = np.empty(0, ELEMENTWISE)
     angles: Records = np.empty(0, ANGLES)
     rope: Records = np.empty(0, ATTEND)
-    """Before an `attend`: norms, RoPE and the write to the pages."""
+    """The QK norm, RoPE and the KV cache write, which run before each `attend`."""
     attend: Records = np.empty(0, ATTEND)
     delta_net: Records = np.empty(0, DELTA_NET)
     experts: Records = np.empty(0, EXPERTS)
 
 
 _REDUCE, _LINEAR, _RMS_NORM, _GATE, _MIX, _ANGLES, _ROPE, _ATTEND, _DELTA_NET, _EXPERTS = range(10)
-_FETCHED_WORDS = 2**16  # half of a small second-level cache
-_LINE = 8  # counters in a cache line, of which one is used
+_FETCHED_WORDS = 2**16  # half of a small L2 cache
+_LINE = 8  # Counters are this many entries apart, so that each has a cache line to itself.
 
 
 class Executable(NamedTuple):
@@ -107,7 +107,7 @@ def _run_tasks(
     counters: Pointer,
     thread: int,
 ) -> None:
-    """`counters` has the tasks done, and then for each step its own counter and its claims."""
+    """`counters` holds the number of finished tasks, then each step's work counter and claims."""
     reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets = ops
     (matrices, constants), (pages, slots), threads = weights, state, len(work)
     positions, rope_positions, kv_slots, bounds, tables, recurrences = batch

@@ -45,7 +45,7 @@ def kernel(parallel: bool = False) -> Callable[[F], F]:
 
 
 def routine(function: F) -> F:
-    """Compile a function that only kernels call. It allocates nothing and counts no references."""
+    """Compile a function that only kernels call, without allocation or reference counting."""
     return cast(F, numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function))
 
 
@@ -60,18 +60,18 @@ def compile_apart(function: Callable[..., None], *arguments: Any) -> Any:
 
 
 def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """Define an operation in LLVM's own terms."""
+    """Define a Numba intrinsic, which emits LLVM IR."""
     return cast(Callable[..., Any], intrinsic(definition))
 
 
 def record_type(integers: str, floats: str = "") -> "np.dtype[np.void]":
-    """A struct that kernels can read, from the names of its fields."""
+    """Make a struct type that kernels can read, from the names of its fields."""
     fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
     return np.dtype(fields, align=True)
 
 
 def record(kind: "np.dtype[np.void]", **fields: float) -> Records:
-    """An array of one. The fields that aren't given are 0."""
+    """Make an array of one record. The fields that aren't given are 0."""
     records = np.zeros(1, kind)
     for name, value in fields.items():
         records[name] = value
@@ -101,7 +101,7 @@ def at(_: Any, base: Any, offset: Any) -> Any:
 
 @primitive
 def from_column(_: Any, rows: Any, column: Any) -> Any:
-    """A view of the same shape that starts at a column, so each row runs on into the next."""
+    """View an array from a column on. The shape is kept, so each row overruns into the next."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         view = context.make_array(rows)(context, builder, args[0])
@@ -126,7 +126,7 @@ def as_pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 @primitive
 def call(_: Any, address: Any, arguments: Any) -> Any:
-    """The tuple must have exactly the types that `compile_apart` was given."""
+    """Call a function from `compile_apart`. The arguments must have exactly its declared types."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         values = cgutils.unpack_tuple(builder, args[1])
@@ -139,6 +139,6 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
 
 @primitive
 def variable(_: Any, value: Any) -> Any:
-    """Make a plain int or bool of a value. Numba compiles a routine anew for each constant."""
+    """Hide a literal's value from Numba, which would compile a routine anew for each literal."""
     kind = types.boolean if isinstance(value, types.Boolean) else types.int64
     return kind(kind), lambda context, builder, signature, args: args[0]

@@ -30,7 +30,7 @@ from endstop.worker.weights.matrix import GROUP_STEP
 
 NO_NORM: Norm = (np.empty(0, np.float32), 0.0)
 Lora = tuple[Indices, Floats]
-"""Runs of up to BLOCK rows as (start, stop, adapter), and `x @ down.T`: [slabs, rows, STRIDE]."""
+"""(start, stop, adapter) per run of up to BLOCK rows, and `x @ down.T` [slabs, rows, STRIDE]."""
 
 
 @routine
@@ -69,7 +69,7 @@ def _stage(row: Pointer, norm: Norm, matrix: Record, slabs: Pointer, scratch: Po
         elif rounds:
             scratch[count] = 0
             bits, halves = as_pointer(scratch, np.uint32), as_pointer(slab, np.uint16)
-            for index in range(count + count % 2):  # to the nearest, and a tie to the even
+            for index in range(count + count % 2):  # Round to nearest, ties to even.
                 halves[index] = bits[index] + 0x7FFF + (bits[index] >> 16 & 1) >> 16
 
 
@@ -83,7 +83,7 @@ def _multiply_panel(
     rows: int,
     add: bool,
 ) -> None:
-    """`x` is staged slabs and the distance between them. `following` is fetched meanwhile."""
+    """`x` is the staged slabs and their stride. The panel `following` is prefetched."""
     words, storage = as_pointer(matrix.address, np.uint32), matrix.storage
     if storage >= 0 and not add:
         for row in range(rows):
@@ -105,7 +105,7 @@ def _multiply_panel(
 def reduce_share(
     x: Floats, norm: Norm, records: Records, lora: Lora, work: Floats, thread: int
 ) -> None:
-    """The first half of LoRA: `x @ down.T`, for this thread's share of the runs."""
+    """Compute LoRA's shrink, `x @ down.T`, for this thread's share of the runs."""
     runs, reduced = lora
     scratch = at(work, thread * work.shape[1])
     slabs = at(scratch, SLAB_FLOATS)

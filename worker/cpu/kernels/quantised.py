@@ -1,9 +1,9 @@
 """The inner loop for quantised weights, which are unpacked in registers.
 
 Integer weights are multiplied by integer inputs, which is two to four times as quick as float32.
-Each row of inputs is rounded with a scale for each group. Sixteen bits lose nothing that shows,
-even beside outliers. Eight are used only with weights that were rounded to four bits at load,
-whose own error is many times larger.
+Each row of inputs is rounded with a scale for each group. Inputs normally get 16 bits, which
+lose no visible accuracy even with outliers. They get 8 bits only with weights that were rounded to
+4 bits at load, whose own error is many times larger.
 
 A group adds `scale * (input_scale * sum(value * input) - zero * sum(inputs))` to an output.
 """
@@ -54,7 +54,7 @@ INT4, INT4_COARSE, INT8, MXFP4, FP8 = range(5)
 MXFP4_ZERO = 12
 """Twice an MXFP4 value is a whole number from -12 to 12. The kernel reads it with 12 added."""
 COARSE_GROUP = 32
-"""Without VNNI its products are summed in 16 bits, in two halves below 16 * 15 * 127 each."""
+"""Without VNNI a group is summed in 16 bits, as two halves that stay within 16 * 15 * 127."""
 
 _ROWS = 10 if LANES == 16 else 4
 _STATISTICS = SLAB // 2  # In a staged row, each group's scale and sum follow the integers.
@@ -66,11 +66,11 @@ class Layout(NamedTuple):
     """How one kind of weight lies in a row of a panel, and how the loop reads it back."""
 
     inputs: int
-    """In one row."""
+    """The number of inputs whose weights one row holds."""
     steps: int
-    """Each multiplies the row by the next 32 bits of staged inputs."""
+    """The steps that a row takes. One step consumes 32 bits of staged inputs."""
     arrange: Callable[[torch.Tensor], torch.Tensor]
-    """From bytes [panels, COLUMNS, rows, inputs] to [panels, rows, ...] in memory order."""
+    """Reorders bytes [panels, COLUMNS, rows, inputs] into memory order, [panels, rows, ...]."""
     unpack: Callable[[Any, Any, int], list[Any]]
     """(builder, row, step) gives a vector for each half of the columns."""
     accumulate: Callable[[Any, Any, Any, Any], Any]
@@ -78,7 +78,7 @@ class Layout(NamedTuple):
     sums: ir.VectorType
     scale: float = 1.0
     scale_words: int = COLUMNS
-    """What follows each group: a word for each output, or half of one."""
+    """The words of scales after each group: one for each output, or one for two."""
 
 
 def _constant(kind: ir.VectorType, value: float) -> Any:
@@ -124,7 +124,7 @@ def _unpack_int8(builder: Any, row: Any, step: int) -> list[Any]:
 
 
 def _unpack_fp8(builder: Any, row: Any, step: int) -> list[Any]:
-    """Its sign, exponent and fraction in a float16's places make its value over 256, exactly."""
+    """Moving an FP8's sign, exponent and mantissa into a float16 gives exactly its value / 256."""
     shorts, halves = ir.VectorType(_SHORTS.element, LANES), []
     for half in range(2):
         start = builder.gep(row, [_I64((2 * step + half) * LANES // 4)])
@@ -177,7 +177,7 @@ def round_inputs(x: Pointer, count: int, group: int, coarse: bool, slab: Pointer
 
 
 def _emit_scales(builder: Any, layout: Layout, row: Any, half: int) -> tuple[Any, Any]:
-    """The scales and zero points of one half of the columns, as `packing.py` lays them out."""
+    """Load the scales and zero points of half of the columns, as `packing.py` lays them out."""
     if layout.scale_words == COLUMNS:
         words = emit_load(builder, builder.gep(row, [_I64(half * LANES)]), _I32)
         scale = builder.and_(words, _constant(WORDS, ~255))

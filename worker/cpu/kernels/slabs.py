@@ -26,7 +26,7 @@ def _multiply_slab(
     group: int,
     add: int,
 ) -> None:
-    """A quantised storage always adds to `target`."""
+    """With quantised weights, the product is added to `target` whatever `add` says."""
     out, more = (target, target_stride), add != 0
     if storage == BFLOAT16:
         multiply(x, (w, w, variable(LANES)), out, rows, depth, more, (ahead, ahead))

@@ -1,4 +1,4 @@
-"""Counters that threads share, to hand out tasks and to wait for them."""
+"""Atomic counters that threads share, to hand out tasks and to wait for them."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from endstop.worker.cpu.kernels.jit import Pointer, at, primitive, routine
 from endstop.worker.cpu.kernels.tile import LINE_WORDS, emit_prefetch
 
 _LINES_AT_ONCE = 8
-_PATIENCE = 2**15  # readings of a counter, which take some tens of microseconds
+_PATIENCE = 2**15  # A thread spins this many times (tens of microseconds) before it yields.
 
 
 @primitive
@@ -51,7 +51,7 @@ def _sched_yield(_: Any) -> Any:
 
 @routine
 def claim(counter: Pointer) -> bool:
-    """True for only the first thread to ask."""
+    """Return True only to the first thread that asks."""
     return bool(_read(counter) == 0 and next_ticket(counter) == 0)
 
 
@@ -67,4 +67,4 @@ def wait_for(counter: Pointer, count: int, ahead: Pointer, words: int) -> None:
         elif readings < _PATIENCE:
             readings += 1
         else:
-            _sched_yield()  # The thread that it waits for may have lost its core.
+            _sched_yield()  # The awaited thread may have been descheduled.

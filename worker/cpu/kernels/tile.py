@@ -1,7 +1,7 @@
 """The inner loop for floats: a few rows times two vectors of columns, summed in registers.
 
-Linear layers and both halves of attention are made of it. Each output is summed in the same
-order whatever rows stand beside it, so a reply doesn't depend on its batch.
+Linear layers and both of attention's matmuls use this loop. Each output is summed in the same
+order whatever the other rows are, so results are batch-invariant.
 """
 
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def workspace_floats(inputs: int) -> int:
 
 def _load_columns(builder: Any, dtype: Any, left: Any, right: Any) -> list[Any]:
     if dtype == types.uint32:
-        # Two bfloat16 in a word. A bfloat16 is the top half of a float32, so widening is exact.
+        # A word holds two bfloat16. Each is the top half of a float32, so widening is exact.
         words = emit_load(builder, left, _I32)
         low = builder.shl(words, words.type([16] * LANES))
         high = builder.and_(words, words.type([-0x10000] * LANES))
@@ -64,7 +64,7 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
 
 
 def emit_switch(builder: Any, number: Any, most: int, emit_case: Callable[[int], None]) -> None:
-    """Branch to code that is made for this number, from 1 to `most`."""
+    """Emit a specialised case for each value of `number` from 1 to `most`, and switch on it."""
     done = builder.append_basic_block()
     switch = builder.switch(number, done)
     for case in range(1, most + 1):
@@ -133,9 +133,9 @@ def multiply(
 ) -> None:
     """Set `out[rows, COLUMNS]` to `x[rows, depth] @ w[depth, COLUMNS]`, or add that to it.
 
-    `x` is a slab. The others come with the stride of their rows, and `w` has a start for each
-    half of its columns. `ahead` is the next `w`, which is fetched at an even pace meanwhile, so
-    that reading memory overlaps with arithmetic.
+    `x` is a slab. `w` and `out` come with their row strides, and `w` has a pointer for each half
+    of its columns. `ahead` is the next `w`, which is prefetched at an even pace so that memory
+    reads overlap with arithmetic.
     """
     tiles = (rows + _ROWS - 1) // _ROWS
     pace = w[2] if tiles == 1 else (w[2] + tiles - 1) // tiles

@@ -26,7 +26,7 @@ WORDS = ir.VectorType(ir.IntType(32), LANES)
 
 
 class _Bfloat16(ir.Type):  # type: ignore[misc]
-    """LLVM has it, and llvmlite doesn't."""
+    """LLVM's bfloat type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"
@@ -99,7 +99,7 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def emit_bfloat16_dot(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     """Each lane of `a` and `b` is two bfloat16. Add both products to a float32 sum."""
-    if not HAS_BFLOAT16_DOT:  # Nothing is packed for it then, but the kernel must still compile.
+    if not HAS_BFLOAT16_DOT:  # This path never runs on such a CPU, but it must still compile.
         return sums
     pairs = (builder.bitcast(each, _BFLOAT16S) for each in (a, b))
     return _x86(builder, "avx512bf16.dpbf16ps.512", VECTOR, sums, *pairs)
@@ -184,8 +184,8 @@ def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _emit_exp(builder: Any, x: Any) -> Any:
-    # Good to about seven digits. Below 2^-60 it is 0, which softmax and SiLU can't tell from the
-    # truth, and which keeps their products clear of slow subnormal numbers.
+    # The result is good to about seven digits. Results below 2^-60 are flushed to 0, which doesn't
+    # affect softmax or SiLU, and avoids slow subnormal numbers in their products.
     power = builder.fmul(x, _constant(math.log2(math.e)))
     vanishes = builder.fcmp_ordered("<", power, _constant(-60))
     power = builder.select(builder.fcmp_ordered(">", power, _constant(60)), _constant(60), power)
@@ -206,7 +206,7 @@ def _emit_sum(builder: Any, vector: Any) -> Any:
 
 
 def _emit_largest(builder: Any, vector: Any) -> Any:
-    """No lane may be NaN, and none is after `maximum(x, finite)`. Allowing for one is slow."""
+    """No lane may be NaN, since handling one is slow. `maximum(x, finite)` removes NaNs."""
     return _call(builder, "vector.reduce.fmax", VECTOR.element, vector, fastmath=("nnan", "nsz"))
 
 

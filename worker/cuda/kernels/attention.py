@@ -30,7 +30,7 @@ def write_kv(
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Normalise and turn a token's queries and keys, and store its keys and values."""
+    """Apply the QK norm and RoPE to a token, and store its keys and values."""
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     if slot < 0:
@@ -89,7 +89,7 @@ def attend(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One block, as `tiling.py` describes it, over one KV head.
+    """Attend for one block, as `tiling.py` describes it, over one KV head.
 
     A row is one query head of one token, so they all share each read of a page. A split writes to
     `parts`, which is [rows, heads, SIZE], and the log of its total weight to `weights`.
@@ -155,7 +155,7 @@ def merge(
     SIZE_P2: tl.constexpr,
     SPLITS_P2: tl.constexpr,
 ) -> None:
-    """Some heads of one token, from their splits."""
+    """Merge the splits' partial results for some heads of one token."""
     entry = merges + tl.program_id(0) * 4
     token, splits = tl.load(entry).to(tl.int64), tl.load(entry + 2)
     if splits == 0:

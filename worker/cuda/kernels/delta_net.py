@@ -15,7 +15,7 @@ SPAN_FIELDS = tl.constexpr(8)
 
 @triton.jit
 def read_span(spans: tl.tensor) -> tl.tensor:
-    """Its first token, its first row of `steps`, its tokens, and then its `Recurrence`."""
+    """Load a span's first token, first row of `steps`, token count and `Recurrence`."""
     span = spans + tl.program_id(0) * SPAN_FIELDS
     top, first_step = tl.load(span).to(tl.int64), tl.load(span + 1).to(tl.int64)
     source, target = tl.load(span + 3).to(tl.int64), tl.load(span + 5).to(tl.int64)
@@ -64,7 +64,7 @@ def convolve(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Some channels of a span's steps, with `b` as beta and `a` as the decay. Then its new log."""
+    """Convolve some channels of a span, turn `b` and `a` into beta and decay, and write its log."""
     top, first_step, count, source, replay, target, draft = read_span(spans)
     if count == 0:
         return
@@ -137,7 +137,7 @@ def delta_rule(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Some columns of one head's state, kept in registers through all of a span's steps."""
+    """Run a span's steps on some columns of one head's state, which stay in registers."""
     top, first_step, count, source, replay, target, draft = read_span(spans)
     if count == 0:
         return

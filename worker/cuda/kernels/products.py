@@ -1,7 +1,7 @@
 """The Triton kernels that multiply by a `Stack`: quantised layers, and experts of any kind.
 
 A row of quantised weights is cut into steps of 16 words of 32 bits. Field `f` of word `w` is the
-step's input `16 * f + w`. So the 16 inputs that a matrix unit takes at once are the same field of
+step's input `16 * f + w`. So the 16 inputs that a tensor core takes at once are the same field of
 each word, they share a scale whatever the group's size, and no value moves between threads.
 """
 
@@ -19,13 +19,13 @@ WORDS = tl.constexpr(16)
 def decode(
     words: tl.tensor, both: tl.tensor, FIELD: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """Each word's field as float32. `both` holds the scale and the zero point, as in `Stack`.
+    """Dequantise a field of each word to float32. `both` is an entry of `Stack.scales`.
 
     A new kind of value is a branch here. Every tensor must come from a load or a constant, or
     Triton will decode in the load's layout and move the result through shared memory.
     """
     if KIND == "fp8":
-        # With the sign, exponent and mantissa in float32's places, only the bias is left to mend.
+        # With the sign, exponent and mantissa in float32's places, only the bias is left to fix.
         bits = (words << (24 - 8 * FIELD) >> 4) & -0x78100000  # 0x87F00000
         values = bits.to(tl.float32, bitcast=True) * 2.0**120
     elif KIND == "mxfp4":
@@ -57,7 +57,7 @@ def read_field(
     SPAN: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """[WORDS, outputs]: the weights in one field of a step's words.
+    """Return the weights in one field of a step's words, as [WORDS, outputs].
 
     The compiler merges the fields' loads: those of the words, and those of the scales within each
     SPAN of inputs. If fields were joined by a reshape, it would pass them through shared memory.
@@ -79,7 +79,7 @@ def accumulate(
     inputs: tl.tensor,
     weights: tl.tensor,
 ) -> tl.tuple:
-    """Each band's sums, plus the product of its inputs at `column` and their `weights`."""
+    """Add to each band's sums the product of its inputs at `column` and their `weights`."""
     added: tl.tuple = ()
     for band in tl.static_range(len(bands)):
         inside = (bands[band] < rows) & (column < inputs)[None, :]
@@ -114,11 +114,11 @@ def multiply(
     BAND: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """A block of rows times a block of outputs, over one split of the inputs.
+    """Compute a block of rows by a block of outputs, over one split of the inputs (split-K).
 
     `out` is [splits, rows, outputs]. With `experts`, each block has its own matrix, and
-    `fan_out` rows in a run read the same row of `x`. Its rows are then its `members`, or without
-    those, only the row with its own number. Each BAND of its rows is a product of its own.
+    `fan_out` rows in a run read the same row of `x`. A block's rows are then its `members`, or
+    without `members`, only the row with the block's number. Each BAND of rows is one `tl.dot`.
     """
     block, split = tl.program_id(0), tl.program_id(2)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -209,7 +209,7 @@ def dequantise(
     STEP: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """The matrix's rows from `first` up to `last`, as [last - first, inputs]."""
+    """Dequantise the matrix's rows from `first` up to `last`, into [last - first, inputs]."""
     step, row = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     for field in tl.static_range(STEP // WORDS):
         weights = read_field(
@@ -231,7 +231,7 @@ def reorder(
     fan_out: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One row of inputs, in the order in which its matrix has them."""
+    """Permute one row of inputs into its matrix's act-order."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < inputs
     if chosen is not None:

@@ -31,7 +31,7 @@ def choose(
     SIGMOID: tl.constexpr,
     NORMALISE: tl.constexpr,
 ) -> None:
-    """One token's experts and weights. They are real experts even if its logits are NaN."""
+    """Choose one token's experts and weights. The indices are valid even if its logits are NaN."""
     token = tl.program_id(0)
     group, index = tl.arange(0, GROUPS_P2)[:, None], tl.arange(0, SIZE_P2)[None, :]
     expert, inside = group * SIZE + index, (group < GROUPS) & (index < SIZE)

@@ -1,8 +1,8 @@
-"""The mask, temperature, truncation and the draw, in three passes over a row's logits.
+"""The mask, temperature, truncation and sampling, in three passes over a row's logits.
 
 The first finds the best score, the second collects the tokens that truncation could keep, and the
-third draws. Nothing is sorted: the least weight that `top_k` or `top_p` keeps is found by narrowing
-a range. Weights are from 0 to 1, so their bits are in the same order as they are.
+third samples. Nothing is sorted: the least weight that `top_k` or `top_p` keeps is found by
+narrowing a range. Weights are from 0 to 1, so their bit patterns sort as their values do.
 `decode/sampler.py` is the reference.
 """
 
@@ -23,7 +23,7 @@ _FAILED = tl.constexpr(-1)
 def read_scores(
     logits: tl.tensor, usable: tl.tensor, mask: tl.tensor, index: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
-    """The logits, and the same with those that aren't allowed at minus infinity."""
+    """Return the raw logits, and a copy with the masked ones at minus infinity."""
     inside = index < width
     words = tl.load(usable + index // 32, inside, 0) & tl.load(mask + index // 32, inside, 0)
     raw = tl.load(logits + index, inside, 0.0)
@@ -45,9 +45,9 @@ def least_kept(
     wanted: tl.tensor,
     BY_COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """The greatest weight, from `floor` up, at or above which there are `wanted` or more.
+    """Find the greatest cutoff, from `floor` up, that keeps at least `wanted`.
 
-    That is their count or else their sum. In the second case `weights` is overwritten.
+    `wanted` is a count of weights if `BY_COUNT`. Otherwise it is a sum, and `weights` is clobbered.
     """
     low, high = floor.to(tl.int32, bitcast=True), tl.full([], _ONE, tl.int32)
     bins, lane = tl.arange(0, _BINS), tl.arange(0, _NARROW)
@@ -81,7 +81,7 @@ def least_kept(
 
 @triton.jit
 def find(weights: tl.tensor, point: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The entry that holds `point` of the running total, and how far into it that is."""
+    """Return the entry that holds `point` of the running total, and how far into it that is."""
     index, ends = tl.arange(0, SIZE), tl.cumsum(weights.to(tl.float64), 0)
     last = tl.max(tl.where(weights > 0, index, 0), 0)
     found = tl.min(tl.where((weights > 0) & (ends > point), index, last), 0)
@@ -126,9 +126,9 @@ def sample(
 
     if top_k + (1 - top_p) > 0:
         bound = floor
-        if top_k == 0:  # All that are below this can't together weigh what top_p leaves out.
+        if top_k == 0:  # The weights below this bound sum to less than top_p leaves out.
             bound = tl.maximum(floor, (1 - top_p) / width)
-        elif top_k <= TILE:  # The lanes' bests are tokens, so the kth is no better than the row's.
+        elif top_k <= TILE:  # The kth best of the lanes' maxima is a lower bound for the row's.
             tl.store(scratch + lane, tl.exp((tops - best) / temperature))
             bound = least_kept(scratch, tl.full([], TILE, tl.int32), floor, top_k, True)
             tl.debug_barrier()

@@ -1,4 +1,4 @@
-"""The products against plain torch on this device, before a matrix is trusted to them.
+"""Checks each matmul kernel against plain torch on this device, before the model uses it.
 
 Each check runs on some of a layer's own weights, and raises if a result is wrong.
 """

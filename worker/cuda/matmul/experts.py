@@ -28,7 +28,7 @@ _COMBINE_BLOCK = 256
 def choose(
     logits: torch.Tensor, slots: torch.Tensor, routing: Routing
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each pair's expert and weight. A token with no slot is padding, and gets no expert."""
+    """Return each token-expert pair's expert and weight. Padding (no slot) gets no expert."""
     pairs, size = len(logits) * routing.top_k, logits.shape[1] // routing.groups
     chosen, weights = (logits.new_empty(pairs, dtype=each) for each in (torch.int32, torch.float32))
     kernels.choose[(len(logits),)](
@@ -63,12 +63,12 @@ class GroupedExperts:
         self._count = len(down.values)
 
     def __call__(self, x: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-        """The `results` for `combine`."""
+        """Return the `results` for `combine`."""
         if self._long_by_torch and len(x) > BUCKETS[-1]:
             return self._by_torch(x, chosen)
-        if len(chosen) <= self._count // 4:  # So few seldom share an expert.
+        if len(chosen) <= self._count // 4:  # So few pairs seldom share an expert.
             blocks = Blocks.unsorted(chosen)
-        else:  # With room for half as many again as the mean, most experts are read once.
+        else:  # With tiles of 1.5 times the mean rows per expert, most experts are read once.
             rows = 3 * len(chosen) // (2 * self._count)
             tile = tile_for(rows, x.dtype, self._gate_up.layout, self._down.layout)
             blocks = Blocks.sorted(chosen, self._count, tile)
@@ -84,7 +84,7 @@ class GroupedExperts:
 
 
 class LoopedExperts:
-    """For experts that failed the check, or aren't all stored alike. It waits for the device."""
+    """A host loop, with syncs, for experts that failed the check or aren't all stored alike."""
 
     def __init__(self, experts: list[tuple[TritonLinear, TritonLinear]], glu: Glu) -> None:
         self._experts, self._glu = experts, glu

@@ -48,7 +48,7 @@ class TritonLinear(torch.nn.Module):
         return out
 
     def write(self, x: torch.Tensor, out: torch.Tensor, add: bool = False) -> None:
-        """Each may be some columns of a buffer. `out` has `x`'s type, or is float32."""
+        """`x` and `out` may be column slices. `out` has `x`'s dtype, or is float32."""
         self._multiply(x, out=out, add=add)
         if self._lora:
             self._lora.add_to(out, x)
@@ -62,7 +62,7 @@ def _plain_product(
 
 
 class _Lora:
-    """All the adapters' ranks side by side, in three launches. Each row keeps only its own.
+    """Multiplies by all the adapters in three launches, zeroing ranks that aren't a row's own.
 
     No shape depends on which adapters are in the batch, so a graph can replay it.
     """

@@ -1,4 +1,4 @@
-"""Products with a `Stack`: who computes each, and how it is cut up. None waits for the host.
+"""Matmuls with a `Stack`: the choice of torch or Triton, and the tiling. None of them syncs.
 
 Torch does what it can do exactly: 16-bit matrices, and packed ones once they are widened. Its own
 packed products aren't exact. `_weight_int4pack_mm` rounds scales and zero points to bfloat16, and
@@ -53,8 +53,8 @@ _TILES = (
 
 
 def tiles(dtype: torch.dtype, *layouts: StackLayout) -> tuple[Tile, ...]:
-    """Those that suit all of these matrices."""
-    if dtype == torch.float32:  # No matrix unit multiplies it exactly, so a large tile is no use.
+    """Return the tiles that suit all of these matrices."""
+    if dtype == torch.float32:  # Tensor cores would round float32, so a large tile is no use.
         return _TILES[:1]
     # With packed weights, the largest tile takes longer to compile than the others together.
     return _TILES if all(layout.kind == "dense" for layout in layouts) else _TILES[:-1]
@@ -71,7 +71,7 @@ class Blocks(NamedTuple):
     chosen: torch.Tensor  # int32 [pairs]: each one's expert
     tile: Tile
     members: torch.Tensor | None
-    """int32 [blocks, tile.rows]: pairs, padded with their number. None if each is a block."""
+    """int32 [blocks, tile.rows]: pair indices, padded with `len(chosen)`. None if unsorted."""
     experts: torch.Tensor  # int32 [blocks]
 
     @classmethod
@@ -112,7 +112,7 @@ def product(
 def routed_product(
     x: torch.Tensor, stack: Stack, blocks: Blocks, splits: int | None = None
 ) -> torch.Tensor:
-    """A row for each pair, from its own expert. `x` has a row for each token or for each pair."""
+    """Multiply each pair by its own expert. `x` has a row for each token or for each pair."""
     splits = splits or _routed_splits(stack, blocks)
     out = x.new_empty(len(blocks.chosen), stack.layout.outputs)
     if splits == 1:
@@ -125,7 +125,7 @@ def routed_product(
 def routed_parts(
     x: torch.Tensor, stack: Stack, blocks: Blocks, splits: int | None = None
 ) -> torch.Tensor:
-    """The same as float32 [splits, pairs, outputs], which the caller sums."""
+    """Return `routed_product` as float32 [splits, pairs, outputs], which the caller sums."""
     shape = (splits or _routed_splits(stack, blocks), len(blocks.chosen), stack.layout.outputs)
     parts = x.new_empty(shape, dtype=torch.float32)
     _multiply(_ordered(x, stack, blocks.chosen), stack, parts, blocks.tile, False, blocks)
@@ -248,7 +248,7 @@ def _arguments(layout: StackLayout) -> dict[str, Any]:
 
 
 def grouped_by_torch(x: torch.Tensor, stack: Stack, experts: torch.Tensor) -> torch.Tensor:
-    """Each row by its own 16-bit expert. `experts` is in ascending order."""
+    """Multiply each row by its own 16-bit expert. `experts` is in ascending order."""
     numbers = torch.arange(len(stack.values), dtype=experts.dtype, device=x.device)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
     out: torch.Tensor = torch.nn.functional.grouped_mm(x, stack.values.mT, offs=ends)

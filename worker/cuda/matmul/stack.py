@@ -44,7 +44,7 @@ class StackLayout(NamedTuple):
 
     @property
     def groups(self) -> int:
-        """Those of the last step's padding included."""
+        """The number of groups, including those in the last step's padding."""
         return -(-self.steps * self.step // self.group)
 
 
@@ -62,7 +62,7 @@ class Stack:
         self.orders: torch.Tensor | None = None
         """int32 [count, inputs], once any matrix has an order."""
         self.scales: torch.Tensor | None = None
-        """Each is a float32 with the zero point in place of its last 8 bits.
+        """Each scale is a float32 with the zero point in place of its last 8 bits.
 
         One load then brings both. A 16-bit scale is exact, and any other is off by at most 2**-16.
         """
@@ -79,7 +79,7 @@ class Stack:
         if isinstance(matrix, Quantised):
             stack = cls(StackLayout.of(projection), 1, dtype, device)
             stack.fill(0, projection)
-        else:  # It isn't copied, since a tied head is the embedding's own tensor.
+        else:  # The matrix isn't copied, since a tied head is the embedding's own tensor.
             stack = cls(StackLayout.of(projection), 0, dtype, device)
             stack.values = matrix.to(device, dtype).contiguous()[None]
             stack.biases = None if bias is None else bias.to(device, dtype)[None]
@@ -106,7 +106,7 @@ class Stack:
             self.orders[index] = matrix.order
 
     def copy_of(self, index: int) -> "Stack":
-        """One matrix, in memory of its own."""
+        """Copy one matrix into a stack of its own."""
         alone = copy.copy(self)
         for name, part in vars(self).items():
             if isinstance(part, torch.Tensor):

@@ -20,19 +20,19 @@ from endstop.worker.weights.rounding import ROUNDINGS
 class StoredFormat(Protocol):
     @property
     def name(self) -> str:
-        """For the start-up log, such as `4-bit AWQ`."""
+        """The name in the start-up log, such as `4-bit AWQ`."""
 
     def bits(self, names: Container[str], layer: str) -> float | None:
-        """About how many bits each weight of the layer takes, or None if it isn't quantised.
+        """Estimate the layer's bits per weight, or return None if it isn't quantised.
 
         `names` are the checkpoint's tensors, and `layer` is a tensor's name up to the last dot.
         """
 
     def needs(self, names: Container[str], layer: str) -> list[str]:
-        """The tensors without which a layer can't be read, if its `bits` isn't None."""
+        """Name the other tensors that a quantised layer must have."""
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
-        """A layer that has all that it `needs`."""
+        """Read a layer that has all the tensors that `needs` names."""
 
 
 _FORMATS: dict[str, Callable[[Fields], StoredFormat]] = {
@@ -42,7 +42,7 @@ _FORMATS: dict[str, Callable[[Fields], StoredFormat]] = {
     "fp8": Fp8,
     "mxfp4": Mxfp4,
 }
-# vLLM's other values of --quantization name its kernels. These are the methods that each runs.
+# vLLM's other values of --quantization name kernels. Each maps to the formats that it runs.
 _ALIASES = {
     "awq_marlin": ("awq",),
     "auto_awq": ("awq",),
@@ -51,12 +51,12 @@ _ALIASES = {
     "moe_wna16": ("awq", "gptq"),
     "gpt_oss_mxfp4": ("mxfp4",),
 }
-# Where AutoGPTQ and AutoAWQ put their settings before config.json had a place for them.
+# AutoGPTQ and AutoAWQ wrote these files before config.json had a place for them.
 _OLD_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def format_of(config: Any, asked: str | None) -> StoredFormat | None:
-    """It needs no weights, and refuses what can't be read exactly. `asked` is --quantization."""
+    """Refuse, from the config alone, what can't be read exactly. `asked` is --quantization."""
     fields = _declared(config)
     if fields is None:
         _check_agrees(asked, None)
@@ -114,7 +114,7 @@ def _check_agrees(asked: str | None, method: str | None) -> None:
             )
     elif asked not in _FORMATS and asked not in _ALIASES:
         known = ", ".join([*ROUNDINGS, *_FORMATS])
-        raise Unservable(f"--quantization {asked} isn't one that the worker has ({known})")
+        raise Unservable(f"--quantization {asked} isn't supported by the worker, which has {known}")
     elif method is None:
         raise StartupError(
             f"--quantization {asked} needs a checkpoint that is stored that way, and this one "

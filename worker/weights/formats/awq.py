@@ -51,7 +51,7 @@ class Awq(QweightFormat):
 
 
 def _by_output(words: torch.Tensor) -> torch.Tensor:
-    """uint8 [outputs, inputs / 2], made without unpacking."""
+    """Transpose the words to uint8 [outputs, inputs / 2], without unpacking them."""
     even, odd = words[0::2], words[1::2]
     # Each byte then has two inputs of one output: 0, 4, 1, 5 in `low` and 2, 6, 3, 7 in `high`.
     low = even & _LOW_NIBBLES | (odd & _LOW_NIBBLES) << 4

@@ -96,7 +96,7 @@ class CompressedTensors:
         return in_group_order(matrix, tensors, f"{layer}.weight_g_idx")
 
     def _packed(self, tensors: Tensors, layer: str) -> tuple[torch.Tensor, int]:
-        """The values without their padding, and the bits in each."""
+        """Return the values without their padding, and the bits per value."""
         words = stored_matrix(tensors, f"{layer}.weight_packed", torch.int32)
         shape = tensors[f"{layer}.weight_shape"]
         if shape.shape != (2,):
@@ -116,7 +116,7 @@ class CompressedTensors:
             return unpack(zeros.T, bits)[:, :rows].T
         if zeros.dtype != torch.int8 or zeros.numel() % rows:
             raise misfit(name, zeros)
-        return zeros.reshape(rows, -1).view(torch.uint8) + middle  # It wraps, as int8 would.
+        return zeros.reshape(rows, -1).view(torch.uint8) + middle  # The uint8 sum wraps around.
 
 
 def _is_float(weights: Fields) -> bool:

@@ -11,7 +11,7 @@ from endstop.worker.weights.matrix import GROUP_STEP
 Fields = Mapping[str, Any]
 
 WHOLE = -1
-"""As a side of a tile: all of the matrix's outputs, or all of its inputs."""
+"""A tile's side of this length spans all of the matrix's outputs, or all of its inputs."""
 
 _GROUP_BITS = 40  # a float32 scale and a uint8 zero point
 
@@ -30,7 +30,7 @@ class Scheme(NamedTuple):
     bits: int
     tile: ScaleTile
     patterns: tuple[str, ...] = ()
-    """The layers that it is meant for. With none, it is for all the others."""
+    """Regexes for the scheme's layers. A scheme with none is the default."""
 
     @property
     def bits_in_memory(self) -> float:
@@ -56,7 +56,7 @@ def checked_tile(method: str, outputs: int, inputs: int) -> ScaleTile:
 
 
 def likely_scheme(schemes: Sequence[Scheme], layer: str) -> Scheme:
-    """For an estimate of memory only. Reading goes by the shapes of the layer's own tensors.
+    """Guess a layer's scheme, only to estimate memory. Reading goes by the tensors' shapes.
 
     The patterns were written for the module names of whichever transformers made the checkpoint.
     """
@@ -69,7 +69,7 @@ def likely_scheme(schemes: Sequence[Scheme], layer: str) -> Scheme:
 
 
 def grouped_schemes(method: str, fields: Fields, allowed_bits: Sequence[int]) -> list[Scheme]:
-    """The settings that AWQ and GPTQ share, with GPTQModel's `dynamic` exceptions after them."""
+    """Return AWQ's or GPTQ's default scheme, followed by GPTQModel's `dynamic` overrides."""
     for key in ("rotation", "adapter"):
         if fields.get(key) or (fields.get("meta") or {}).get(key):
             raise unreadable(f"is {method} with a built-in {key}")
@@ -106,7 +106,7 @@ class QweightFormat:
 
 
 def check_layout(method: str, fields: Fields, keys: Sequence[str], *readable: str) -> str:
-    """The layout that the keys name, or else the first readable one. Tools differ on the key."""
+    """Return the declared layout, or else the first readable one. Tools use different keys."""
     named = [str(fields[key]).lower() for key in keys if fields.get(key)]
     for layout in named:
         if layout not in readable:

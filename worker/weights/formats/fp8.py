@@ -32,7 +32,7 @@ class Fp8:
         for key in ("fmt", "format", "expert_dtype", "store_dtype"):
             if fields.get(key) not in (None, *_E4M3):
                 raise unreadable(f"is FP8 with the {key} {fields[key]}")
-        if fields.get("weight_scale_semantics"):  # GPTQModel's, whose weights are divided instead
+        if fields.get("weight_scale_semantics"):  # GPTQModel's FP8 divides by the scale.
             raise unreadable("is FP8 with inverse scales")
         # With no block size, transformers takes 128 by 128 and vLLM takes the whole tensor.
         block = checked_tile("FP8", *fields.get("weight_block_size") or (128, 128))

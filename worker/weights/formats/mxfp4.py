@@ -31,7 +31,7 @@ class Mxfp4:
         return [f"{layer}_scales"]
 
     def read(self, tensors: Tensors, layer: str) -> Quantised:
-        """The experts' matrices, one below another."""
+        """Read all the experts' matrices as one tall matrix."""
         blocks, exponents = tensors[f"{layer}_blocks"], tensors[f"{layer}_scales"]
         if blocks.dtype != torch.uint8 or blocks.shape[3:] != (_GROUP // 2,):
             raise misfit(f"{layer}_blocks", blocks)

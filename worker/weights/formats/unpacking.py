@@ -1,4 +1,4 @@
-"""The steps that the readers share. All work on packed integers, on the tensors' own device."""
+"""The steps that the format readers share. They work on packed values, on the tensors' device."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,7 +22,7 @@ def stored_matrix(tensors: Tensors, name: str, *dtypes: torch.dtype) -> torch.Te
 
 
 def stored_scales(tensors: Tensors, name: str) -> torch.Tensor:
-    """float32, with two dimensions. A single number or a vector becomes a column."""
+    """Return a 2-D float32 tensor. A single number or a vector becomes a column."""
     tensor = tensors[name]
     if not tensor.is_floating_point() or tensor.ndim > 2 or not tensor.numel():
         raise misfit(name, tensor)
@@ -37,12 +37,12 @@ def misfit(name: str, tensor: torch.Tensor) -> StartupError:
 
 
 def as_bytes(words: torch.Tensor) -> torch.Tensor:
-    """From int32 [rows, n] to uint8 [rows, 4 * n], with each word's lowest byte first."""
+    """View int32 [rows, n] as uint8 [rows, 4 * n], with each word's lowest byte first."""
     return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
 
 
 def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """From int32 [rows, n] to uint8 [rows, n * 32 / bits], with each word's lowest bits first."""
+    """Unpack int32 [rows, n] to uint8 [rows, n * 32 / bits], each word's lowest bits first."""
     data = as_bytes(words)
     return data if bits == 8 else torch.stack((data & 15, data >> 4), -1).flatten(1)
 
@@ -55,7 +55,7 @@ def assemble(
     zeros: torch.Tensor | int,
     tiles: Iterable[ScaleTile],
 ) -> Quantised:
-    """`scales` and `zeros` have one entry for each tile. Their shape tells which of `tiles`."""
+    """`scales` and `zeros` have an entry for each tile, so their shape selects one of `tiles`."""
     if isinstance(zeros, int):
         zeros = torch.full_like(scales, zeros, dtype=torch.uint8)
     matrix = Quantised(kind, values, 0, scales, zeros)
@@ -74,9 +74,9 @@ def assemble(
 
 
 def in_group_order(matrix: Quantised, tensors: Tensors, name: str) -> Quantised:
-    """Act-order scatters each group's inputs, and the tensor `name` gives each input's group.
+    """Sort an act-order matrix's columns so that each group is contiguous.
 
-    This sorts the columns so that each group is one run.
+    The tensor `name` (a `g_idx`) gives each input's group.
     """
     if name not in tensors:
         return matrix
