@@ -36,9 +36,10 @@ def check_supported(config: "PreTrainedConfig") -> None:
             f"the worker can't run the {config.model_type} architecture "
             f"(it runs {', '.join(FAMILIES)})"
         )
-    if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):
+    text = config.get_text_config()
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise Unservable("this model attends in both directions, so it can't generate text")
-    if (text := config.get_text_config()).model_type == "granitemoehybrid":
+    if text.model_type == "granitemoehybrid":
         _check_dense_granite(text)
 
 

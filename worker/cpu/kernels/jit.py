@@ -64,6 +64,12 @@ def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], intrinsic(definition))
 
 
+def simple_primitive(emit: Callable[..., Any], result: Any, *arguments: Any) -> Callable[..., Any]:
+    """Define an intrinsic with one or two arguments of fixed types, from `emit(builder, *args)`."""
+    typed = result(*arguments), lambda context, builder, signature, args: emit(builder, *args)
+    return primitive((lambda _, a: typed) if len(arguments) == 1 else (lambda _, a, b: typed))
+
+
 def record_type(integers: str, floats: str = "") -> "np.dtype[np.void]":
     """Make a struct type that kernels can read, from the names of its fields."""
     fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]

@@ -4,49 +4,27 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
-from endstop.worker.cpu.kernels.jit import Pointer, at, primitive, routine
+from endstop.worker.cpu.kernels.jit import Pointer, at, routine, simple_primitive
 from endstop.worker.cpu.kernels.tile import LINE_WORDS, emit_prefetch
 
 _LINES_AT_ONCE = 8
 _PATIENCE = 2**15  # A thread spins this many times (tens of microseconds) before it yields.
 
 
-@primitive
-def next_ticket(_: Any, counter: Any) -> Any:
-    """Add one to a counter, and return what it was."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "acq_rel")
-
-    return types.int64(counter), emit
+def _emit_increment(builder: Any, counter: Any) -> Any:
+    return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "acq_rel")
 
 
-@primitive
-def _read(_: Any, counter: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load_atomic(args[0], "acquire", 8, typ=ir.IntType(64))
-
-    return types.int64(counter), emit
+def _emit_read(builder: Any, counter: Any) -> Any:
+    return builder.load_atomic(counter, "acquire", 8, typ=ir.IntType(64))
 
 
-@primitive
-def _prefetch(_: Any, pointer: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        emit_prefetch(builder, args[0])
-        return context.get_dummy_value()
-
-    return types.none(pointer), emit
-
-
-@primitive
-def _sched_yield(_: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.IntType(32), [])
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
-
-    return types.int32(), emit
+next_ticket = simple_primitive(_emit_increment, types.int64, types.CPointer(types.int64))
+"""Adds one to a counter, and returns its previous value."""
+_read = simple_primitive(_emit_read, types.int64, types.CPointer(types.int64))
+_prefetch = simple_primitive(emit_prefetch, types.none, types.CPointer(types.uint32))
+_sched_yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 @routine

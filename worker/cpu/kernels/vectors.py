@@ -12,7 +12,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.core.config import CPU_FEATURES
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from endstop.worker.cpu.kernels.jit import primitive
+from endstop.worker.cpu.kernels.jit import simple_primitive
 
 _FEATURES = set((get_host_cpu_features() if CPU_FEATURES is None else CPU_FEATURES).split(","))
 HAS_AVX2 = {"+avx2", "+fma", "+f16c"} <= _FEATURES
@@ -59,14 +59,6 @@ _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
-
-
-def _define(emit: Callable[..., Any], result: Any, *arguments: Any) -> Callable[..., Any]:
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit(builder, *args)
-
-    typed = result(*arguments), lower
-    return primitive((lambda _, a: typed) if len(arguments) == 1 else (lambda _, a, b: typed))
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any, fastmath: tuple[str, ...] = ()) -> Any:
@@ -211,13 +203,13 @@ def _emit_largest(builder: Any, vector: Any) -> Any:
 
 
 _floats = types.CPointer(types.float32)
-load = _define(emit_load, _vector, _floats)
-store = _define(emit_store, types.none, _floats, _vector)
-store_bytes = _define(_emit_store_integers(8), types.none, _floats, _vector)
-store_shorts = _define(_emit_store_integers(16), types.none, _floats, _vector)
-rounded = _define(lambda builder, x: _call(builder, "rint", VECTOR, x), _vector, _vector)
-splat = _define(emit_splat, _vector, types.float32)
-maximum = _define(_emit_maximum, _vector, _vector, _vector)
-exp = _define(_emit_exp, _vector, _vector)
-lane_sum = _define(_emit_sum, types.float32, _vector)
-lane_max = _define(_emit_largest, types.float32, _vector)
+load = simple_primitive(emit_load, _vector, _floats)
+store = simple_primitive(emit_store, types.none, _floats, _vector)
+store_bytes = simple_primitive(_emit_store_integers(8), types.none, _floats, _vector)
+store_shorts = simple_primitive(_emit_store_integers(16), types.none, _floats, _vector)
+rounded = simple_primitive(lambda builder, x: _call(builder, "rint", VECTOR, x), _vector, _vector)
+splat = simple_primitive(emit_splat, _vector, types.float32)
+maximum = simple_primitive(_emit_maximum, _vector, _vector, _vector)
+exp = simple_primitive(_emit_exp, _vector, _vector)
+lane_sum = simple_primitive(_emit_sum, types.float32, _vector)
+lane_max = simple_primitive(_emit_largest, types.float32, _vector)
