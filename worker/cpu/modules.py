@@ -15,7 +15,7 @@ from endstop.worker.cpu.packing import PackedProjection
 from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.model.linears import TorchLinears
 from endstop.worker.model.program import Glu
-from endstop.worker.model.state import PagedAttention, Scoring
+from endstop.worker.model.state import AttentionParams, PagedAttention
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.weights.matrix import Projection
 
@@ -100,8 +100,8 @@ class _KernelPass(NamedTuple):
         kv = torch.cat((key, value), 1).flatten(1).contiguous().numpy()
         write_kv(kv, self.state.records[layer], self.batch.slots, self.state.pages)
 
-    def attend(self, layer: int, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
-        (state, batch, tables), (scale, softcap, sinks) = self, scoring
+    def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
+        (state, batch, tables), (scale, softcap, sinks) = self, params
         op, out = state.records[layer], torch.empty(query.shape)
         op["heads"], op["scale"] = query.shape[1], scale
         op["softcap"], op["has_sinks"] = softcap, sinks is not None

@@ -10,7 +10,7 @@ import torch
 from endstop.worker.cpu.head import PackedHead
 from endstop.worker.cpu.kernels.attention import attend_record
 from endstop.worker.cpu.kernels.delta_net import scratch_floats
-from endstop.worker.cpu.kernels.interpreter import Executable, Operations, TokenSpans, run
+from endstop.worker.cpu.kernels.interpreter import BatchArrays, Executable, Operations, run
 from endstop.worker.cpu.kernels.jit import Records, aligned_zeros, record
 from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.tile import COLUMNS
@@ -213,7 +213,7 @@ class ProgramModel:
             out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
             torch.mul(embed.table[tokens].float(), embed.scale, out=out)
         kernels.begin(batch)
-        spans = TokenSpans(
+        spans = BatchArrays(
             batch.positions,
             batch.rope_positions,
             batch.slots,

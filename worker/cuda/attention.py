@@ -7,7 +7,7 @@ from endstop.worker.cuda.inputs import Inputs
 from endstop.worker.cuda.kernels import attention as kernels
 from endstop.worker.cuda.tiling import MOST_SPLITS
 from endstop.worker.model.program import Attend, Rope
-from endstop.worker.model.state import Scoring, TorchState
+from endstop.worker.model.state import AttentionParams, TorchState
 from endstop.worker.schedule.pages import PAGE
 
 _WRITE_BLOCK = 1024
@@ -23,14 +23,14 @@ class TritonAttention:
 
     def run(self, op: Attend, qkv: torch.Tensor, out: torch.Tensor) -> None:
         queries = self._write(op.layer, qkv, op.heads, op.writes, op)
-        self._attend(op.layer, queries, out, Scoring(op.scale, op.softcap, op.sinks))
+        self._attend(op.layer, queries, out, AttentionParams(op.scale, op.softcap, op.sinks))
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         self._write(layer, torch.cat((key, value), 1).flatten(1).contiguous(), 0, True, None)
 
-    def attend(self, layer: int, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
         out = query.new_empty(query.shape)
-        self._attend(layer, query.to(self._state.pages.dtype).contiguous(), out, scoring)
+        self._attend(layer, query.to(self._state.pages.dtype).contiguous(), out, params)
         return out
 
     def _write(
@@ -66,7 +66,7 @@ class TritonAttention:
         return self._cos_sin[rope]
 
     def _attend(
-        self, layer: int, queries: torch.Tensor, out: torch.Tensor, scoring: Scoring
+        self, layer: int, queries: torch.Tensor, out: torch.Tensor, params: AttentionParams
     ) -> None:
         inputs, pages, shape = self._inputs, self._state.kv[layer], self._state.layout.kv[layer]
         (_, heads, size), group = queries.shape, self._state.groups[layer]
@@ -76,9 +76,9 @@ class TritonAttention:
         for tiling, blocks in zip(cut.tilings, by_tiling, strict=True):
             kernels.attend[len(blocks), shape.kv_heads](
                 *(queries, pages, blocks, self._tables, inputs.table_starts[group]),
-                *(scoring.sinks, out, parts, weights, pages.stride(0), out.stride(0)),
-                *(float(scoring.scale), min(shape.window, 2**30)),
-                SOFTCAP=float(scoring.softcap),
+                *(params.sinks, out, parts, weights, pages.stride(0), out.stride(0)),
+                *(float(params.scale), min(shape.window, 2**30)),
+                SOFTCAP=float(params.softcap),
                 KV_HEADS=shape.kv_heads,
                 GROUP=tiling.group,
                 SIZE=size,

@@ -5,7 +5,7 @@ import torch
 from endstop.worker.cuda.matmul.linears import TritonLinears
 from endstop.worker.cuda.state import TritonPass
 from endstop.worker.model.inspection import kv_owners
-from endstop.worker.model.modules import PassState, read_modules
+from endstop.worker.model.modules import ForwardContext, read_modules
 from endstop.worker.model.program import finish_logits
 from endstop.worker.weights.reader import WeightReader
 
@@ -22,7 +22,7 @@ class ModuleLayers:
             input_ids=state.inputs.tokens[None],
             position_ids=state.inputs.rope_positions[None],
             use_cache=False,
-            endstop_pass=PassState(state, state.state.layout, self._kv_owners),
+            endstop_pass=ForwardContext(state, state.state.layout, self._kv_owners),
         ).last_hidden_state
         return hidden[0]
 

@@ -11,7 +11,7 @@ from endstop.worker.model.batch import Batch, StateStore
 from endstop.worker.model.delta_net import delta_weights
 from endstop.worker.model.inspection import kv_owners
 from endstop.worker.model.linears import TorchLinears
-from endstop.worker.model.state import PagedAttention, Scoring
+from endstop.worker.model.state import AttentionParams, PagedAttention
 from endstop.worker.model.transfer import upload
 from endstop.worker.schedule.layout import NO_WINDOW, StateLayout
 from endstop.worker.weights.reader import WeightReader
@@ -25,7 +25,7 @@ class PagedState(StateStore, Protocol):
     def begin(self, batch: Batch) -> PagedAttention: ...
 
 
-class PassState(NamedTuple):
+class ForwardContext(NamedTuple):
     """One forward pass's state, which reaches our modules as a keyword argument."""
 
     pages: Any  # a `PagedAttention`, with `delta_net` too if a layer is recurrent
@@ -40,7 +40,7 @@ def _paged_attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    endstop_pass: PassState,
+    endstop_pass: ForwardContext,
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -60,7 +60,7 @@ def _paged_attention(
     q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
     if layer == module.layer_idx:
         pages.write(layer, k, v)
-    return pages.attend(layer, q, Scoring(scaling, softcap or 0.0, s_aux))[None], None
+    return pages.attend(layer, q, AttentionParams(scaling, softcap or 0.0, s_aux))[None], None
 
 
 def _is_set(value: Any) -> bool:
@@ -78,7 +78,7 @@ class _DeltaNet(torch.nn.Module):
         self.net = net
         self._weights = delta_weights(net)
 
-    def forward(self, hidden_states: torch.Tensor, endstop_pass: PassState, **_: Any) -> Any:
+    def forward(self, hidden_states: torch.Tensor, endstop_pass: ForwardContext, **_: Any) -> Any:
         net, x = self.net, hidden_states[0]
         ba = torch.cat((net.in_proj_b(x), net.in_proj_a(x)), 1)
         mixed = endstop_pass.pages.delta_net(net.layer_idx, net.in_proj_qkv(x), ba, self._weights)
@@ -118,6 +118,8 @@ class ModuleModel:
             position_ids=positions[None],
             use_cache=False,
             logits_to_keep=outputs,
-            endstop_pass=PassState(self.state.begin(batch), self.state.layout, self._kv_owners),
+            endstop_pass=ForwardContext(
+                self.state.begin(batch), self.state.layout, self._kv_owners
+            ),
         ).logits
         return logits[0].float()

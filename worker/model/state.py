@@ -13,7 +13,7 @@ from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.recurrence import Recurrence
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     """The fields of `program.Attend` that turn a query and a key into a weight."""
 
     scale: float
@@ -26,7 +26,7 @@ class PagedAttention(Protocol):
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None: ...
 
-    def attend(self, layer: int, query: torch.Tensor, scoring: Scoring) -> torch.Tensor: ...
+    def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor: ...
 
 
 def layer_page_size(shape: KvShape) -> int:
@@ -74,7 +74,7 @@ class TorchPass:
         slots, kv = self._slots[self._state.groups[layer]], self._state.kv[layer]
         kv[slots // PAGE, :, slots % PAGE] = torch.stack((key, value), 1).to(kv.dtype)
 
-    def attend(self, layer: int, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
         window, results = self._state.layout.kv[layer].window, []
         tables = self._tables[self._state.groups[layer]]
         for (start, end), table in zip(self._spans, tables, strict=True):
@@ -85,7 +85,7 @@ class TorchPass:
             back = self._positions[start:end, None] - past
             keys, values = self._state.kv[layer][table[past // PAGE], :, past % PAGE].unbind(1)
             q, k, v = (part.transpose(0, 1) for part in (query[start:end], keys, values))
-            results.append(_attend(q, k, v, (back >= 0) & (back < window), scoring).transpose(0, 1))
+            results.append(_attend(q, k, v, (back >= 0) & (back < window), params).transpose(0, 1))
         return torch.cat(results)
 
     def delta_net(
@@ -102,10 +102,14 @@ class TorchPass:
 
 
 def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scoring: Scoring
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    visible: torch.Tensor,
+    params: AttentionParams,
 ) -> torch.Tensor:
     """Tensors are [heads, tokens, head size]."""
-    scale, softcap, sinks = scoring
+    scale, softcap, sinks = params
     if not softcap and sinks is None:
         return torch.nn.functional.scaled_dot_product_attention(
             q[None], k[None], v[None], visible, scale=scale, enable_gqa=True

@@ -18,7 +18,7 @@ from endstop.worker.cpu.kernels.vectors import HAS_BFLOAT16_DOT, LANES
 from endstop.worker.cpu.modules import CpuState, KernelLinears
 from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.program import SILU
-from endstop.worker.model.state import Scoring, TorchState
+from endstop.worker.model.state import AttentionParams, TorchState
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
 from endstop.worker.schedule.pages import pages_for
 from endstop.worker.weights.matrix import MXFP4_VALUES, LowRank, Projection, Quantised, pack_nibbles
@@ -220,7 +220,9 @@ def test_attention_matches_torch(sequences, kv_heads, group, size, window, softc
     kernel.pages[:] = np.nan  # what a failed request may leave behind
     reference = TorchState(layout, lost, 0, torch.float32, torch.device("cpu"))
     heads = (kv_heads * group, kv_heads, kv_heads)
-    scoring = Scoring(3 / size**0.5, softcap, torch.randn(heads[0]) * 3 if has_sinks else None)
+    params = AttentionParams(
+        3 / size**0.5, softcap, torch.randn(heads[0]) * 3 if has_sinks else None
+    )
 
     def still_held(table, past):
         gone = max(past + 1 - window, 0) // 16
@@ -236,7 +238,7 @@ def test_attention_matches_torch(sequences, kv_heads, group, size, window, softc
             query, key, value = (torch.randn(len(batch.tokens), count, size) for count in heads)
             for state in (kernel, reference):
                 state.begin(batch).write(0, key, value)
-                results.append(state.begin(batch).attend(0, query, scoring))
+                results.append(state.begin(batch).attend(0, query, params))
             torch.testing.assert_close(*results, atol=5e-5, rtol=0)
 
 

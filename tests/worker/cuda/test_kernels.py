@@ -15,7 +15,7 @@ from endstop.worker.cuda.matmul.stack import Stack
 from endstop.worker.cuda.state import TritonPass, TritonState
 from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.program import GELU_TANH, SILU, DeltaWeights, Glu, Norm, Routing
-from endstop.worker.model.state import Scoring, TorchState
+from endstop.worker.model.state import AttentionParams, TorchState
 from endstop.worker.schedule.layout import NO_WINDOW, DeltaShape, KvShape, StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
 from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
@@ -176,16 +176,16 @@ def test_attention_matches_torch(dtype, sequences, kv_heads, group, size, window
     reference.pages.copy_(ours.pages)
 
     batch = Batch.of(spans)
-    count, scoring = (
+    count, params = (
         len(batch.tokens),
-        Scoring(2 / size**0.5, softcap, randn(heads) if sinks else None),
+        AttentionParams(2 / size**0.5, softcap, randn(heads) if sinks else None),
     )
     query, key, value = (randn(count, n, size, dtype=dtype) for n in (heads, kv_heads, kv_heads))
     fast, plain = begin(ours, batch), reference.begin(batch)
     fast.write(0, padded(key), padded(value))
     plain.write(0, key, value)
-    got = fast.attend(0, padded(query), scoring)[:count]
-    assert_close(got, plain.attend(0, query.float(), scoring), dtype)
+    got = fast.attend(0, padded(query), params)[:count]
+    assert_close(got, plain.attend(0, query.float(), params), dtype)
     torch.testing.assert_close(ours.pages.float(), reference.pages, equal_nan=True)
 
 

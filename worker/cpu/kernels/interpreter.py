@@ -72,7 +72,7 @@ class Executable(NamedTuple):
     pairs: tuple[Floats, Floats]
 
 
-class TokenSpans(NamedTuple):
+class BatchArrays(NamedTuple):
     """The arrays of a `Batch` that the kernels read, with its tables padded."""
 
     positions: Indices
@@ -163,7 +163,7 @@ def _run_tasks(
 def _run_steps(
     steps: Indices,
     program: Executable,
-    batch: TokenSpans,
+    batch: BatchArrays,
     state: tuple[Floats, Floats],
     lora: Lora,
     work: Floats,
@@ -193,7 +193,7 @@ def _run_steps(
 
 @kernel()
 def run(
-    program: Executable, batch: TokenSpans, pages: Floats, slots: Floats, lora: Lora, work: Floats
+    program: Executable, batch: BatchArrays, pages: Floats, slots: Floats, lora: Lora, work: Floats
 ) -> None:
     steps, ops, matrices, constants, whole_arena, pairs = program
     arena, start = whole_arena[: len(batch.positions)], 0
