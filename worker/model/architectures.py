@@ -8,7 +8,7 @@ from endstop.worker.model.families import FAMILIES
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# These use M-RoPE, whose time, height and width positions are equal for text.
+# Qwen3-VL uses M-RoPE, whose time, height and width positions are equal for text.
 _SAME_FOR_TEXT: dict[str, dict[str, Any]] = {
     "qwen3_vl_text": {"model_type": "qwen3"},
     "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True},
@@ -78,6 +78,6 @@ def context_length(config: "PreTrainedConfig", max_model_len: int | None) -> int
         )
     if max_model_len is not None and max_model_len > limit:
         raise StartupError(
-            f"--max-model-len {max_model_len} is more than {limit}, {reason}. Lower it."
+            f"--max-model-len {max_model_len} is more than {limit}, {reason}. Pass {limit} or less."
         )
     return max_model_len or limit

@@ -80,9 +80,10 @@ class _Translator:
             yield from self._per_layer_inputs()
         for index, layer in enumerate(decoder.layers):
             norms = [self._norm(getattr(layer, name)) if name else None for name in family.norms]
-            for part, before, after in ((family.mixer, *norms[:2]), (family.mlp, *norms[2:])):
-                kind = part(config, index) if callable(part) else part
-                yield from self._sublayer(kind, layer, before, after)
+            mixer = family.mixer(config, index) if callable(family.mixer) else family.mixer
+            mlp = family.mlp(config, index) if callable(family.mlp) else family.mlp
+            yield from self._sublayer(mixer, layer, *norms[:2])
+            yield from self._sublayer(mlp, layer, *norms[2:])
             if per_layer:
                 yield from self._per_layer_input(index, layer)
             if (scalar := float(getattr(layer, "layer_scalar", 1))) != 1:

@@ -78,7 +78,7 @@ def read_adapter_config(name: str, folder: Path) -> dict[str, Any]:
     ]
     if refused:
         raise Unservable(
-            f"the adapter {name} sets {', '.join(refused)}, and the worker runs only plain LoRA"
+            f"the adapter {name} has {', '.join(refused)}, and the worker runs only plain LoRA"
         )
     return config
 

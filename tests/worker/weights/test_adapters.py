@@ -16,7 +16,7 @@ from endstop.worker.drafts.guessing import Guesser
 from endstop.worker.schedule import sequence
 from endstop.worker.schedule.pages import PagePool, root_digest
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
-from endstop.worker.weights.rounding import ROUNDINGS
+from endstop.worker.weights.rounding import ROUNDINGS, round_int8
 from tests.worker.engines import BYTES, core_for, greedy, run, save_random_model, tiny_config
 from tests.worker.model.families import BY_LAYER, TINY
 from tests.worker.peft_adapters import Reference, load_base, save_adapter
@@ -140,7 +140,7 @@ def test_over_rounded_weights_they_agree_with_peft_over_the_same(saved, quantiza
     model, rounding = load_base(base), ROUNDINGS[quantization]
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
-            rounded = rounding.head if layer is model.lm_head else rounding.layers
+            rounded = round_int8 if layer is model.lm_head else rounding.layers
             layer.weight.data = rounded(layer.weight.data).dequantise()
     core = serving(base, adapters, cpu_kernels=kernels, quantization=quantization)
     requests = mixed(adapters)

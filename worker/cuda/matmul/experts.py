@@ -66,7 +66,7 @@ class GroupedExperts:
         """Return the `results` for `combine`."""
         if self._long_by_torch and len(x) > BUCKETS[-1]:
             return self._by_torch(x, chosen)
-        if len(chosen) <= self._count // 4:  # So few pairs seldom share an expert.
+        if len(chosen) <= self._count // 4:  # With so few pairs, experts seldom repeat.
             blocks = Blocks.unsorted(chosen)
         else:  # With tiles of 1.5 times the mean rows per expert, most experts are read once.
             rows = 3 * len(chosen) // (2 * self._count)
