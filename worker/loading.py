@@ -32,14 +32,7 @@ from endstop.worker.schedule.hybrid_cache import cache_manager_for
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.scheduler import Scheduler
-from endstop.worker.sizing import (
-    PoolSizes,
-    check_room,
-    show_advice,
-    show_bytes,
-    size_pools,
-    wanted_bytes,
-)
+from endstop.worker.sizing import PoolSizes, show_advice, show_bytes, size_pools, wanted_bytes
 from endstop.worker.step.core import EngineCore
 from endstop.worker.weights.adapters import read_adapter
 from endstop.worker.weights.files import TensorFiles, Tensors
@@ -58,7 +51,10 @@ def load_engine(
         try:
             return load(folder, vocabulary, options)
         except (MemoryError, torch.OutOfMemoryError) as error:
-            raise StartupError("ran out of memory while loading the model") from error
+            raise StartupError(
+                "ran out of memory while loading the model; free some memory, or use a smaller "
+                "or quantised model"
+            ) from error
 
     return Engine(load_or_explain, grammars, options)
 
@@ -141,10 +137,13 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
 
 
 def choose_backend(options: WorkerOptions) -> TorchBackend:
-    """It needs no weights. Triton and Numba are imported only where they may be used."""
+    """Choose before the weights are fetched. Triton and Numba are imported only if needed."""
     backend = _backend_class(options)(options)
     if options.cpu_bfloat16_dot and not backend.has_bfloat16_dot:
-        raise StartupError("--cpu-bfloat16-dot needs the CPU kernels, on a CPU with AVX-512 BF16")
+        raise StartupError(
+            "--cpu-bfloat16-dot needs the CPU kernels and a CPU with AVX-512 BF16. "
+            "Leave the flag out."
+        )
     return backend
 
 
@@ -169,11 +168,8 @@ def _has_avx2() -> bool:
 def open_weights(
     folder: Path, config: Any, dtype: torch.dtype, backend: TorchBackend
 ) -> WeightReader:
-    options, stored_format, outline = (
-        backend.options,
-        format_of(config, backend.options.quantization),
-        outline_of(text_model_config(config), ATTENTION),
-    )
+    options, stored_format = backend.options, format_of(config, backend.options.quantization)
+    outline = outline_of(text_model_config(config), ATTENTION)
     tensors: Tensors
     if not (layout := find_layout(folder, options.load_format, str(folder))):
         if stored_format:
@@ -194,7 +190,7 @@ def open_weights(
 
 
 def _stored_dtype(folder: Path, config: Any, backend: TorchBackend) -> torch.dtype:
-    """A config may name no type, and params.json never does."""
+    """Fall back on the files' dtype if the config names none, as params.json never does."""
     if isinstance(config.dtype, torch.dtype):
         return config.dtype
     layout = find_layout(folder, backend.options.load_format, str(folder))
@@ -210,7 +206,11 @@ def _size_pools(
     smaller_weights: Callable[[], list[str]],
 ) -> PoolSizes:
     asked = backend.options.kv_cache_memory_bytes
-    check_room(asked, free)
+    if asked and asked > free:
+        raise StartupError(
+            f"too little memory: --kv-cache-memory-bytes asks for {show_bytes(asked)} and "
+            f"{show_bytes(free)} is free beside the weights"
+        )
     needs = (layout, page_bytes, max_len, backend.max_sequences, backend.max_tokens)
     room = asked or backend.default_pool_bytes(free, wanted_bytes(*needs))
 

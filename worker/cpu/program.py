@@ -10,7 +10,7 @@ import torch
 from endstop.worker.cpu.head import PackedHead
 from endstop.worker.cpu.kernels.attention import attend_record
 from endstop.worker.cpu.kernels.delta_net import scratch_floats
-from endstop.worker.cpu.kernels.interpreter import Executable, Operations, TokenSpans, run
+from endstop.worker.cpu.kernels.interpreter import BatchArrays, Executable, Operations, run
 from endstop.worker.cpu.kernels.jit import Records, aligned_zeros, record
 from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.tile import COLUMNS
@@ -67,7 +67,7 @@ class PackedProgram:
                 self._step("linear", **fields)
             case ops.RMSNorm():
                 norm = self._norm(op.norm)
-                self._step("normalise", x=op.x, out=op.out, width=op.x.width, add=op.add, **norm)
+                self._step("rms_norm", x=op.x, out=op.out, width=op.x.width, add=op.add, **norm)
             case ops.Gate():
                 glu = {"gated": True, **op.glu._asdict()} if op.glu else {}
                 one = op.by.width == 1
@@ -97,7 +97,7 @@ class PackedProgram:
         fields |= {
             name: getattr(op, name) for name in ("layer", "writes", "heads", "scale", "softcap")
         }
-        for kind in ("turn", "attend"):
+        for kind in ("rope", "attend"):
             self._step(kind, x=op.qkv, out=op.out, **fields)
 
     def _angles_of(self, rope: ops.Rope) -> ops.Buffer:
@@ -165,7 +165,7 @@ class PackedProgram:
     def _link(self) -> Executable:
         self._starts, stride = dict[str, int](), 0
         for name, width in self._widths.items():
-            # Each starts on a cache line, with room for a `Linear`'s last panel to run over.
+            # A buffer starts on a cache line, and has room for a `Linear`'s last panel to overrun.
             self._starts[name], stride = stride, stride + -(-width // 32) * 32 + 32
         stride += 16  # An odd number of cache lines spreads the rows over the cache's sets.
 
@@ -178,7 +178,7 @@ class PackedProgram:
             steps.append((Operations._fields.index(kind), len(records[kind])))
             records[kind].append(
                 attend_record(self._layout, **fields)
-                if kind in ("turn", "attend")
+                if kind in ("rope", "attend")
                 else record(getattr(Operations(), kind).dtype, **fields)
             )
         tokens, (top_k, outer, inner) = self.kernels.max_tokens, self._pairs
@@ -196,7 +196,7 @@ class PackedProgram:
 
 
 def _joined(records: list[Records]) -> Records:
-    """With the very same dtype, which is what Numba looks a compiled kernel up by."""
+    """Concatenate and keep the exact dtype, by which Numba looks up a compiled kernel."""
     return np.concatenate(records, dtype=records[0].dtype)
 
 
@@ -213,11 +213,17 @@ class ProgramModel:
             out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
             torch.mul(embed.table[tokens].float(), embed.scale, out=out)
         kernels.begin(batch)
+        spans = BatchArrays(
+            batch.positions,
+            batch.rope_positions,
+            batch.slots,
+            batch.bounds,
+            batch.padded_tables(),
+            batch.recurrences,
+        )
         run(
             program.executable,
-            TokenSpans(
-                batch.positions, batch.slots, batch.bounds, batch.padded_tables(), batch.recurrences
-            ),
+            spans,
             self.state.pages,
             self.state.slots,
             kernels.lora,

@@ -7,7 +7,7 @@ from endstop.worker.cuda.inputs import Inputs
 from endstop.worker.cuda.kernels import attention as kernels
 from endstop.worker.cuda.tiling import MOST_SPLITS
 from endstop.worker.model.program import Attend, Rope
-from endstop.worker.model.state import Scoring, TorchState
+from endstop.worker.model.state import AttentionParams, TorchState
 from endstop.worker.schedule.pages import PAGE
 
 _WRITE_BLOCK = 1024
@@ -15,28 +15,28 @@ _MERGE_BLOCK = 4096
 
 
 class TritonAttention:
-    """One pass's attention. `write` and `attend` are for transformers' modules."""
+    """One forward pass's attention. `write` and `attend` are for transformers' modules."""
 
     def __init__(self, state: TorchState, tables: torch.Tensor, inputs: Inputs) -> None:
         self._state, self._tables, self._inputs = state, tables, inputs
-        self._turns: dict[Rope, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._cos_sin: dict[Rope, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def run(self, op: Attend, qkv: torch.Tensor, out: torch.Tensor) -> None:
         queries = self._write(op.layer, qkv, op.heads, op.writes, op)
-        self._attend(op.layer, queries, out, Scoring(op.scale, op.softcap, op.sinks))
+        self._attend(op.layer, queries, out, AttentionParams(op.scale, op.softcap, op.sinks))
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         self._write(layer, torch.cat((key, value), 1).flatten(1).contiguous(), 0, True, None)
 
-    def attend(self, layer: int, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
         out = query.new_empty(query.shape)
-        self._attend(layer, query.to(self._state.pages.dtype).contiguous(), out, scoring)
+        self._attend(layer, query.to(self._state.pages.dtype).contiguous(), out, params)
         return out
 
     def _write(
         self, layer: int, qkv: torch.Tensor, heads: int, writes: bool, op: Attend | None
     ) -> torch.Tensor:
-        """Store the keys and values, and give the queries."""
+        """Store the keys and values, and return the queries."""
         pages, (kv_heads, size, _) = self._state.kv[layer], self._state.layout.kv[layer]
         rope, norm = (op.rope, op.qk_norm) if op else (None, None)
         growth, period = op.query_growth if op else (0, 1)
@@ -44,7 +44,7 @@ class TritonAttention:
         every_head = heads + 2 * kv_heads * writes
         at_once = min(cdiv(_WRITE_BLOCK, size_p2), next_power_of_2(every_head))
         kernels.write_kv[len(qkv), cdiv(every_head, at_once)](
-            *(qkv, self._inputs.positions, self._inputs.slots[self._state.groups[layer]]),
+            *(qkv, self._inputs.rope_positions, self._inputs.slots[self._state.groups[layer]]),
             *(self._cosines_and_sines(rope) if rope else (None, None)),
             *(norm.gains if norm else None, queries if heads else None, pages),
             *(qkv.stride(0), pages.stride(0), norm.epsilon if norm else 0.0),
@@ -60,13 +60,13 @@ class TritonAttention:
         return queries
 
     def _cosines_and_sines(self, rope: Rope) -> tuple[torch.Tensor, torch.Tensor]:
-        if rope not in self._turns:
-            angles = self._inputs.positions[:, None] * rope.frequencies
-            self._turns[rope] = angles.cos(), angles.sin()
-        return self._turns[rope]
+        if rope not in self._cos_sin:
+            angles = self._inputs.rope_positions[:, None] * rope.frequencies
+            self._cos_sin[rope] = angles.cos(), angles.sin()
+        return self._cos_sin[rope]
 
     def _attend(
-        self, layer: int, queries: torch.Tensor, out: torch.Tensor, scoring: Scoring
+        self, layer: int, queries: torch.Tensor, out: torch.Tensor, params: AttentionParams
     ) -> None:
         inputs, pages, shape = self._inputs, self._state.kv[layer], self._state.layout.kv[layer]
         (_, heads, size), group = queries.shape, self._state.groups[layer]
@@ -76,9 +76,9 @@ class TritonAttention:
         for tiling, blocks in zip(cut.tilings, by_tiling, strict=True):
             kernels.attend[len(blocks), shape.kv_heads](
                 *(queries, pages, blocks, self._tables, inputs.table_starts[group]),
-                *(scoring.sinks, out, parts, weights, pages.stride(0), out.stride(0)),
-                *(float(scoring.scale), min(shape.window, 2**30)),
-                SOFTCAP=float(scoring.softcap),
+                *(params.sinks, out, parts, weights, pages.stride(0), out.stride(0)),
+                *(float(params.scale), min(shape.window, 2**30)),
+                SOFTCAP=float(params.softcap),
                 KV_HEADS=shape.kv_heads,
                 GROUP=tiling.group,
                 SIZE=size,

@@ -5,14 +5,14 @@ import torch
 from endstop.worker.cuda.matmul.linears import TritonLinears
 from endstop.worker.cuda.state import TritonPass
 from endstop.worker.model.inspection import kv_owners
-from endstop.worker.model.modules import PassState, read_modules
+from endstop.worker.model.modules import ForwardContext, read_modules
 from endstop.worker.model.program import finish_logits
 from endstop.worker.weights.reader import WeightReader
 
 
 class ModuleLayers:
     def __init__(self, weights: WeightReader, linears: TritonLinears) -> None:
-        self.can_capture = not weights.expert_layers()  # These would be a loop on the host.
+        self.can_capture = not weights.expert_layers()  # Experts here are a loop on the host.
         self._module, self._linears = read_modules(weights, linears), linears
         self._kv_owners = kv_owners(self._module)
 
@@ -20,9 +20,9 @@ class ModuleLayers:
         self._linears.row_adapters = state.inputs.adapters
         hidden: torch.Tensor = self._module.base_model(
             input_ids=state.inputs.tokens[None],
-            position_ids=state.inputs.positions[None],
+            position_ids=state.inputs.rope_positions[None],
             use_cache=False,
-            endstop_pass=PassState(state, state.state.layout, self._kv_owners),
+            endstop_pass=ForwardContext(state, state.state.layout, self._kv_owners),
         ).last_hidden_state
         return hidden[0]
 

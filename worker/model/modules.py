@@ -1,4 +1,4 @@
-"""A ragged pass through transformers' own modules, with our attention in place of theirs."""
+"""A forward pass through transformers' own modules, with paged attention in place of theirs."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -11,13 +11,13 @@ from endstop.worker.model.batch import Batch, StateStore
 from endstop.worker.model.delta_net import delta_weights
 from endstop.worker.model.inspection import kv_owners
 from endstop.worker.model.linears import TorchLinears
-from endstop.worker.model.state import PagedAttention, Scoring
+from endstop.worker.model.state import AttentionParams, PagedAttention
 from endstop.worker.model.transfer import upload
 from endstop.worker.schedule.layout import NO_WINDOW, StateLayout
 from endstop.worker.weights.reader import WeightReader
 
 ATTENTION = "endstop"
-# Models pass these on to every attention, and they don't change its result.
+# Models forward these arguments to every attention call, and they don't change its result.
 _HARMLESS = frozenset({"position_ids", "use_cache", "output_router_logits", "logits_to_keep"})
 
 
@@ -25,8 +25,8 @@ class PagedState(StateStore, Protocol):
     def begin(self, batch: Batch) -> PagedAttention: ...
 
 
-class PassState(NamedTuple):
-    """What reaches our modules through transformers' keyword arguments."""
+class ForwardContext(NamedTuple):
+    """One forward pass's state, which reaches our modules as a keyword argument."""
 
     pages: Any  # a `PagedAttention`, with `delta_net` too if a layer is recurrent
     layout: StateLayout
@@ -40,7 +40,7 @@ def _paged_attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    endstop_pass: PassState,
+    endstop_pass: ForwardContext,
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -55,12 +55,12 @@ def _paged_attention(
     if (sliding_window or NO_WINDOW) != layout.kv[layer].window:
         unknown.append("sliding_window")
     if unknown:  # The warm-up pass gets here, so this is an error at load.
-        raise Unservable(f"this model's attention takes {min(unknown)}, which isn't implemented")
+        raise Unservable(f"this model's attention uses {min(unknown)}, which the worker lacks")
     # The batch is one row, so each tensor is [1, heads, tokens, head size].
     q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
     if layer == module.layer_idx:
         pages.write(layer, k, v)
-    return pages.attend(layer, q, Scoring(scaling, softcap or 0.0, s_aux))[None], None
+    return pages.attend(layer, q, AttentionParams(scaling, softcap or 0.0, s_aux))[None], None
 
 
 def _is_set(value: Any) -> bool:
@@ -71,14 +71,14 @@ AttentionInterface.register(ATTENTION, _paged_attention)
 
 
 class _DeltaNet(torch.nn.Module):
-    """Transformers' projections and norm, around a state that is kept in slots."""
+    """Wraps transformers' projections and norm around a recurrent state that is kept in slots."""
 
     def __init__(self, net: Any) -> None:
         super().__init__()
         self.net = net
         self._weights = delta_weights(net)
 
-    def forward(self, hidden_states: torch.Tensor, endstop_pass: PassState, **_: Any) -> Any:
+    def forward(self, hidden_states: torch.Tensor, endstop_pass: ForwardContext, **_: Any) -> Any:
         net, x = self.net, hidden_states[0]
         ba = torch.cat((net.in_proj_b(x), net.in_proj_a(x)), 1)
         mixed = endstop_pass.pages.delta_net(net.layer_idx, net.in_proj_qkv(x), ba, self._weights)
@@ -87,9 +87,9 @@ class _DeltaNet(torch.nn.Module):
 
 
 def read_modules(weights: WeightReader, linears: TorchLinears) -> Any:
-    """Transformers' model, with our linear layers and experts in place of its own."""
+    """Return transformers' model, with our linear layers and experts in place of its own."""
     module = weights.module
-    # The head first: it is the largest, and packing it takes its size again for a moment.
+    # The LM head goes first, since it is the largest and packing briefly doubles its memory.
     for name, layer in reversed(weights.linear_layers()):
         module.set_submodule(name, linears.linear(weights.projection(layer)))
     for name, layer in weights.expert_layers():
@@ -111,13 +111,15 @@ class ModuleModel:
         self._linears.begin(batch)
         tokens, positions, outputs = (
             upload(torch.from_numpy(array), self._linears.device)
-            for array in (batch.tokens, batch.positions, batch.outputs)
+            for array in (batch.tokens, batch.rope_positions, batch.outputs)
         )
         logits: torch.Tensor = self._module(
             input_ids=batch.fill_pending(tokens)[None],
             position_ids=positions[None],
             use_cache=False,
             logits_to_keep=outputs,
-            endstop_pass=PassState(self.state.begin(batch), self.state.layout, self._kv_owners),
+            endstop_pass=ForwardContext(
+                self.state.begin(batch), self.state.layout, self._kv_owners
+            ),
         ).logits
         return logits[0].float()

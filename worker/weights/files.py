@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from endstop.contract.errors import StartupError
 
 Tensors = Mapping[str, torch.Tensor]
-"""By `plain_name`."""
+"""The keys are `plain_name`s."""
 
-_HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_16_BIT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _WRAPPERS = re.compile(
     r"^(?:(?:base_model|model|language_model|text_model|transformer|gpt_neox)\.)+"
 )
-# Where published checkpoints have other names than transformers' modules.
+# Published checkpoints use these names where transformers' modules use others.
 _RENAMES = {
     "embed_out.": "lm_head.",
     ".block_sparse_moe.": ".mlp.",
@@ -28,41 +28,47 @@ _RENAMES = {
 
 
 def plain_name(name: str) -> str:
-    """One spelling for a tensor, whether a checkpoint, an adapter or a module names it."""
+    """Normalise a tensor's name, so that checkpoints, adapters and modules all agree on it."""
     name = _WRAPPERS.sub("", name)
     for published, ours in _RENAMES.items():
         name = name.replace(published, ours)
     return name
 
 
-class TensorFiles(Mapping[str, torch.Tensor]):
+class LazyTensors(Mapping[str, torch.Tensor]):
+    """A subclass lists its tensors in `_entries`, and reads or makes one in `__getitem__`."""
+
+    _entries: dict[str, Any]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+class TensorFiles(LazyTensors):
     def __init__(self, paths: Iterable[Path], device: torch.device) -> None:
         self._device = device
-        self._places: dict[str, tuple[Any, str]] = {}
+        self._entries = {}
         for path in paths:
             try:
                 # Pages of a mapped file would stay resident beside the packed weights.
                 file: Any = safe_open(path, "pt", backend="pread")
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"can't read the weights in {path.name}: {error}") from None
-            self._places |= {plain_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
+            self._entries |= {plain_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def dtype(self) -> torch.dtype:
-        """The 16-bit type that all the tensors have, or else float32. It reads none."""
-        kinds = {file.get_slice(name).get_dtype() for file, name in self._places.values()}
+        """Return the 16-bit dtype that all the tensors share, or else float32, from the headers."""
+        kinds = {file.get_slice(name).get_dtype() for file, name in self._entries.values()}
         kinds.discard("U8")  # packed weights
-        return _HALVES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+        return _16_BIT_DTYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        file, stored_name = self._places[name]
+        file, stored_name = self._entries[name]
         tensor: torch.Tensor = file.get_tensor(stored_name)
         return tensor.to(self._device)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)

@@ -1,4 +1,4 @@
-"""Attention for a ragged batch, reading KV pages where they lie.
+"""Paged attention for a ragged batch, which reads the KV pages in place.
 
 A layer's share of a page is its keys as [KV heads, head size, PAGE], so that one load holds one
 dimension of a page's tokens, and then its values as [KV heads, PAGE, padded head size].
@@ -55,10 +55,8 @@ def layer_page_size(shape: KvShape) -> int:
 
 
 def attend_record(layout: StateLayout, layer: int, **fields: float) -> Records:
-    (kv_heads, size, window), (group, start) = (
-        layout.kv[layer],
-        layout.locate(layer, layer_page_size),
-    )
+    kv_heads, size, window = layout.kv[layer]
+    group, start = layout.locate(layer, layer_page_size)
     return record(
         ATTEND,
         kv_heads=kv_heads,
@@ -73,8 +71,8 @@ def attend_record(layout: StateLayout, layer: int, **fields: float) -> Records:
 
 
 @routine
-def normalise_and_turn(arena: Floats, op: Record, positions: Indices, constants: Floats) -> None:
-    """The queries' and keys' norms and RoPE, in place. `angles` has cosines and then sines."""
+def qk_norm_and_rope(arena: Floats, op: Record, positions: Indices, constants: Floats) -> None:
+    """Apply the QK norm and RoPE in place. The `angles` columns hold cosines and then sines."""
     size, pairs = op.size, op.pairs
     for token in range(len(positions)):
         row = at(arena, token * arena.shape[1])
@@ -127,10 +125,12 @@ def _cap(scores: Pointer, count: int, softcap: float) -> None:
 
 
 @routine
-def _weigh(scores: Pointer, count: int, start: int, end: int, sums: Pointer, width: int) -> None:
-    """Turn one query's scores into weights, of which only those from `start` to `end` count.
+def _online_softmax(
+    scores: Pointer, count: int, start: int, end: int, sums: Pointer, width: int
+) -> None:
+    """Turn one query's scores into weights, masking those outside `start` to `end`.
 
-    `sums` holds its weighted values so far, then its total weight and its highest score.
+    `sums` holds the query's weighted values so far, then its total weight and its highest score.
     """
     for index in range(min(start, count)):
         scores[index] = -np.inf
@@ -171,7 +171,7 @@ def _attend_block(
     end = origin + (first_row + rows - 1) // group + 1
 
     def page_at(position: int) -> Pointer:
-        # A page before the window may be another sequence's by now.
+        # A page that has left the sliding window may belong to another sequence by now.
         return at(pages, table[min(max(position, oldest), end - 1) // PAGE] * pages.shape[1])
 
     def key_at(position: int) -> Pointer:
@@ -195,7 +195,7 @@ def _attend_block(
             seen = origin + (first_row + row) // group + 1 - begin
             if op.softcap:
                 _cap(at(scores, row * STRIDE), count, op.softcap)
-            _weigh(
+            _online_softmax(
                 at(scores, row * STRIDE), count, seen - window, seen, at(sums, row * STRIDE), width
             )
         for position in range(max(begin, oldest // PAGE * PAGE), stop, PAGE):
@@ -227,7 +227,7 @@ def attend_share(
     op, (positions, bounds, tables) = ops[0], spans
     kv_heads, size, width, scale = op.kv_heads, op.size, op.value_width, op.scale
     group = op.heads // kv_heads
-    # Work stealing: each thread walks all the blocks, and runs those whose ticket it has taken.
+    # Each thread walks all the blocks, and runs those whose number it got from the shared counter.
     number, ticket = -1, next_ticket(counter)
     for span in range(len(bounds) - 1):
         top = bounds[span]
@@ -248,10 +248,8 @@ def attend_share(
                         sums[index] = 0
                     sums[width + 1] = _LOWEST
                     if op.has_sinks:  # A sink is a first score, whose value is 0.
-                        sums[width], sums[width + 1] = (
-                            1,
-                            constants[op.sinks + head * group + member],
-                        )
+                        sums[width] = 1
+                        sums[width + 1] = constants[op.sinks + head * group + member]
                 table = at(tables, (op.group * tables.shape[1] + span) * tables.shape[2])
                 _attend_block(rows, (positions[top], first_row), table, head, op, pages, work)
                 for row in range(rows):

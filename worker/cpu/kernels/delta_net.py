@@ -18,9 +18,10 @@ from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.tickets import next_ticket
 from endstop.worker.cpu.kernels.tile import COLUMNS
 from endstop.worker.cpu.kernels.vectors import LANES, load, splat, store
-from endstop.worker.model.batch import NO_STATE, Indices
+from endstop.worker.model.batch import Indices
 from endstop.worker.model.delta_net import L2_EPSILON
 from endstop.worker.schedule.layout import DeltaShape
+from endstop.worker.schedule.recurrence import NO_STATE
 
 DELTA_NET = record_type(
     "x ba out"  # columns of the arena
@@ -31,7 +32,7 @@ DELTA_NET = record_type(
 
 
 def scratch_floats(shape: DeltaShape) -> int:
-    """For a thread: the state, the source's log, the convolution's inputs and its output."""
+    """A thread's scratch holds the state, the source's log, and the conv's inputs and output."""
     rows = shape.log_rows + shape.conv_width + 2
     return (shape.key_size + 1) * padded(shape.value_size) + rows * shape.log_width + COLUMNS
 
@@ -44,7 +45,7 @@ def _copy(source: Pointer, target: Pointer, count: int) -> None:
 
 @routine
 def _gather(row: Pointer, op: Record, head: int, inputs: Pointer) -> None:
-    """One head's inputs for one token, in the order of a log's row."""
+    """Copy one head's inputs for one token, laid out as a row of the log."""
     size, keys_width = op.key_size, op.key_heads * op.key_size
     query = at(row, op.x + head // (op.value_heads // op.key_heads) * size)
     _copy(query, inputs, size)
@@ -58,7 +59,7 @@ def _gather(row: Pointer, op: Record, head: int, inputs: Pointer) -> None:
 
 @routine
 def _convolve(ring: Pointer, oldest: int, taps: Pointer, op: Record, out: Pointer) -> None:
-    """Gives the query and key, each of length 1, and the value."""
+    """Write the convolved query, key and value to `out`. The query and key are L2-normalised."""
     channels = op.log_width - 2
     for index in range(0, channels, LANES):
         total = splat(0.0)
@@ -79,7 +80,7 @@ def _convolve(ring: Pointer, oldest: int, taps: Pointer, op: Record, out: Pointe
 def _update(
     state: Pointer, width: int, qkv: Pointer, size: int, decay: float, beta: float, out: Pointer
 ) -> None:
-    """One token of the delta rule, on two vectors of the state's columns at a time."""
+    """Apply the delta rule for one token, to two vectors of the state's columns at a time."""
     query, key, value, keep = qkv, at(qkv, size), at(qkv, 2 * size), splat(decay)
     for column in range(0, width, COLUMNS):
         left = right = splat(0.0)
@@ -117,16 +118,14 @@ def _run_head(
     ring = at(result, width)
     mixed = at(ring, taps * each)
     log = at(mixed, each + COLUMNS)
-    old, new = (
-        at(slots, source * slots.shape[1] + op.slot + head * op.head_floats),
-        at(slots, target * slots.shape[1] + op.slot + head * op.head_floats),
-    )
+    old = at(slots, source * slots.shape[1] + op.slot + head * op.head_floats)
+    new = at(slots, target * slots.shape[1] + op.slot + head * op.head_floats)
     if source == NO_STATE:
         for index in range(size * width):
             state[index] = 0
         for index in range(history * each):
             ring[index] = 0
-    else:  # All is read before anything is written, as the target may be the source.
+    else:  # The whole source slot is read before any write, since it may also be the target.
         for row in range(size):
             _copy(at(old, row * values), at(state, row * width), values)
         _copy(at(old, size * values), ring, history * each)
@@ -143,10 +142,8 @@ def _run_head(
                 _copy(at(ring, (step + tap) % taps * each), at(new_log, tap * each), each)
         if step == replay + len(rows):
             break
-        inputs, row = (
-            at(ring, (step + history) % taps * each),
-            at(rows, (step - replay) * rows.shape[1]),
-        )
+        inputs = at(ring, (step + history) % taps * each)
+        row = at(rows, (step - replay) * rows.shape[1])
         if step < replay:
             _copy(at(log, step * each), inputs, each)
         else:

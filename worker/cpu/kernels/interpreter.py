@@ -1,13 +1,13 @@
 """Runs a whole program in one compiled call.
 
-That spares a step a thousand small torch calls, each of which would also contend for the GIL. All
-the buffers lie side by side in one arena with a row for each token, and all the small tensors in
-one array of constants, so an operation is a record of offsets.
+One call replaces a thousand small torch calls, each of which would contend for the GIL. All the
+buffers lie side by side in one arena with a row for each token, and all the small tensors in one
+array of constants, so an operation is a record of offsets.
 
-Each step is cut into a task for each thread. A thread fetches its own task's weights while it waits
-for the step before to end, so memory stays busy between steps. It claims a task only when that can
-run, and then takes any that no other has claimed. So a waiting thread can lose its core and hold
-up nothing.
+Each step of the program is split into one task for each thread. While a thread waits for the
+previous step, it prefetches its own task's weights, so memory stays busy. A thread claims a task
+only once the task can run, and then takes any that are unclaimed. A waiting thread that the OS
+deschedules therefore blocks no other.
 """
 
 import math
@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from endstop.worker.cpu.kernels.attention import ATTEND, attend_share, normalise_and_turn, store_kv
+from endstop.worker.cpu.kernels.attention import ATTEND, attend_share, qk_norm_and_rope, store_kv
 from endstop.worker.cpu.kernels.delta_net import DELTA_NET, delta_net_share
-from endstop.worker.cpu.kernels.elementwise import ELEMENTWISE, gate_rows, mix_rows, normalise_rows
+from endstop.worker.cpu.kernels.elementwise import ELEMENTWISE, gate_rows, mix_rows, rms_norm_rows
 from endstop.worker.cpu.kernels.experts import EXPERTS, mix_experts
 from endstop.worker.cpu.kernels.jit import (
     Floats,
@@ -45,22 +45,22 @@ class Operations(NamedTuple):
     """The records of each kind. A step of a program names one by its field's number here."""
 
     reduce: Records = np.empty(0, LINEAR)
-    """The first half of a `linear`'s LoRA terms."""
+    """LoRA's shrink, `x @ down.T`, which runs before its `linear`."""
     linear: Records = np.empty(0, LINEAR)
-    normalise: Records = np.empty(0, ELEMENTWISE)
+    rms_norm: Records = np.empty(0, ELEMENTWISE)
     gate: Records = np.empty(0, ELEMENTWISE)
     mix: Records = np.empty(0, ELEMENTWISE)
     angles: Records = np.empty(0, ANGLES)
-    turn: Records = np.empty(0, ATTEND)
-    """Before an `attend`: norms, RoPE and the write to the pages."""
+    rope: Records = np.empty(0, ATTEND)
+    """The QK norm, RoPE and the KV cache write, which run before each `attend`."""
     attend: Records = np.empty(0, ATTEND)
     delta_net: Records = np.empty(0, DELTA_NET)
     experts: Records = np.empty(0, EXPERTS)
 
 
-_REDUCE, _LINEAR, _NORMALISE, _GATE, _MIX, _ANGLES, _TURN, _ATTEND, _DELTA_NET, _EXPERTS = range(10)
-_FETCHED_WORDS = 2**16  # half of a small second-level cache
-_LINE = 8  # counters in a cache line, of which one is used
+_REDUCE, _LINEAR, _RMS_NORM, _GATE, _MIX, _ANGLES, _ROPE, _ATTEND, _DELTA_NET, _EXPERTS = range(10)
+_FETCHED_WORDS = 2**16  # half of a small L2 cache
+_LINE = 8  # Counters are this many entries apart, so that each has a cache line to itself.
 
 
 class Executable(NamedTuple):
@@ -72,10 +72,11 @@ class Executable(NamedTuple):
     pairs: tuple[Floats, Floats]
 
 
-class TokenSpans(NamedTuple):
+class BatchArrays(NamedTuple):
     """The arrays of a `Batch` that the kernels read, with its tables padded."""
 
     positions: Indices
+    rope_positions: Indices
     slots: Indices
     bounds: Indices
     tables: Indices
@@ -89,10 +90,8 @@ def _write_angles(arena: Floats, op: Record, positions: Indices, constants: Floa
         for pair in range(op.pairs):
             # The product is rounded to float32, as it is in training.
             angle = np.float64(np.float32(positions[token]) * constants[op.frequencies + pair])
-            out[pair], out[op.pairs + pair] = (
-                op.scaling * math.cos(angle),
-                op.scaling * math.sin(angle),
-            )
+            out[pair] = op.scaling * math.cos(angle)
+            out[op.pairs + pair] = op.scaling * math.sin(angle)
 
 
 @routine
@@ -108,15 +107,15 @@ def _run_tasks(
     counters: Pointer,
     thread: int,
 ) -> None:
-    """`counters` has the tasks done, and then for each step its own counter and its claims."""
-    reduces, linears, norms, gates, mixes, angles, turns, attends, delta_nets = ops
+    """`counters` holds the number of finished tasks, then each step's work counter and claims."""
+    reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets = ops
     (matrices, constants), (pages, slots), threads = weights, state, len(work)
-    positions, kv_slots, bounds, tables, recurrences = batch
+    positions, rope_positions, kv_slots, bounds, tables, recurrences = batch
     for task in range(len(steps) * threads):
-        step, turn_number = divmod(task, threads)
-        kind, index, share = steps[step, 0], steps[step, 1], (thread + turn_number) % threads
+        step, attempt = divmod(task, threads)
+        kind, index, share = steps[step, 0], steps[step, 1], (thread + attempt) % threads
         counter = at(counters, (1 + step * (threads + 1)) * _LINE)
-        if not turn_number:
+        if not attempt:
             matrix = matrices[linears[index].matrices if kind == _LINEAR else 0]
             first, last = share_of(matrix.panels * (kind == _LINEAR), share, threads)
             ahead = at(as_pointer(matrix.address, np.uint32), first * matrix.panel_words)
@@ -136,20 +135,20 @@ def _run_tasks(
                 linear_share(x, norm, own, lora, out, op.add != 0, work, share)
             else:
                 reduce_share(x, norm, own, lora, work, share)
-        elif kind == _NORMALISE:
-            normalise_rows(rows, norms[index], constants)
+        elif kind == _RMS_NORM:
+            rms_norm_rows(rows, norms[index], constants)
         elif kind == _GATE:
             gate_rows(rows, gates[index], scratch)
         elif kind == _MIX:
             mix_rows(rows, mixes[index])
         elif kind == _ANGLES:
-            _write_angles(rows, angles[index], positions[top:end], constants)
-        elif kind == _TURN:
-            turn = turns[index]
-            normalise_and_turn(rows, turn, positions[top:end], constants)
-            if turn.writes:
-                kv = from_column(rows, turn.x + turn.heads * turn.size)
-                store_kv(kv, turn, at(kv_slots, turn.group * len(arena) + top), pages)
+            _write_angles(rows, angles[index], rope_positions[top:end], constants)
+        elif kind == _ROPE:
+            rope = ropes[index]
+            qk_norm_and_rope(rows, rope, rope_positions[top:end], constants)
+            if rope.writes:
+                kv = from_column(rows, rope.x + rope.heads * rope.size)
+                store_kv(kv, rope, at(kv_slots, rope.group * len(arena) + top), pages)
         elif kind == _ATTEND:
             layer, spans = attends[index:], (positions, bounds, tables)
             x, out = from_column(arena, layer[0].x), from_column(arena, layer[0].out)
@@ -164,15 +163,15 @@ def _run_tasks(
 def _run_steps(
     steps: Indices,
     program: Executable,
-    batch: TokenSpans,
+    batch: BatchArrays,
     state: tuple[Floats, Floats],
     lora: Lora,
     work: Floats,
 ) -> None:
     # Numba takes only arrays into a parallel loop, not tuples of them.
     _, ops, matrices, constants, whole_arena, _ = program
-    reduces, linears, norms, gates, mixes, angles, turns, attends, delta_nets, _ = ops
-    positions, kv_slots, bounds, tables, recurrences = batch
+    reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets, _ = ops
+    positions, rope_positions, kv_slots, bounds, tables, recurrences = batch
     (pages, slots), (runs, reduced), arena = state, lora, whole_arena[: len(positions)]
     counters = np.empty((1 + len(steps) * (len(work) + 1)) * _LINE, np.int64)
     for index in range(len(counters)):
@@ -180,10 +179,10 @@ def _run_steps(
     for thread in numba.prange(len(work)):
         _run_tasks(
             steps,
-            (reduces, linears, norms, gates, mixes, angles, turns, attends, delta_nets),
+            (reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets),
             (matrices, constants),
             arena,
-            (positions, kv_slots, bounds, tables, recurrences),
+            (positions, rope_positions, kv_slots, bounds, tables, recurrences),
             (pages, slots),
             (runs, reduced),
             work,
@@ -194,7 +193,7 @@ def _run_steps(
 
 @kernel()
 def run(
-    program: Executable, batch: TokenSpans, pages: Floats, slots: Floats, lora: Lora, work: Floats
+    program: Executable, batch: BatchArrays, pages: Floats, slots: Floats, lora: Lora, work: Floats
 ) -> None:
     steps, ops, matrices, constants, whole_arena, pairs = program
     arena, start = whole_arena[: len(batch.positions)], 0

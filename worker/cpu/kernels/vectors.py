@@ -12,7 +12,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.core.config import CPU_FEATURES
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from endstop.worker.cpu.kernels.jit import primitive
+from endstop.worker.cpu.kernels.jit import simple_primitive
 
 _FEATURES = set((get_host_cpu_features() if CPU_FEATURES is None else CPU_FEATURES).split(","))
 HAS_AVX2 = {"+avx2", "+fma", "+f16c"} <= _FEATURES
@@ -26,7 +26,7 @@ WORDS = ir.VectorType(ir.IntType(32), LANES)
 
 
 class _Bfloat16(ir.Type):  # type: ignore[misc]
-    """LLVM has it, and llvmlite doesn't."""
+    """LLVM's bfloat type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"
@@ -61,14 +61,6 @@ _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
 
-def _define(emit: Callable[..., Any], result: Any, *arguments: Any) -> Callable[..., Any]:
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit(builder, *args)
-
-    typed = result(*arguments), lower
-    return primitive((lambda _, a: typed) if len(arguments) == 1 else (lambda _, a, b: typed))
-
-
 def _call(builder: Any, name: str, result: Any, *args: Any, fastmath: tuple[str, ...] = ()) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
@@ -99,7 +91,7 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def emit_bfloat16_dot(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     """Each lane of `a` and `b` is two bfloat16. Add both products to a float32 sum."""
-    if not HAS_BFLOAT16_DOT:  # Nothing is packed for it then, but the kernel must still compile.
+    if not HAS_BFLOAT16_DOT:  # This path never runs on such a CPU, but it must still compile.
         return sums
     pairs = (builder.bitcast(each, _BFLOAT16S) for each in (a, b))
     return _x86(builder, "avx512bf16.dpbf16ps.512", VECTOR, sums, *pairs)
@@ -184,8 +176,8 @@ def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _emit_exp(builder: Any, x: Any) -> Any:
-    # Good to about seven digits. Below 2^-60 it is 0, which softmax and SiLU can't tell from the
-    # truth, and which keeps their products clear of slow subnormal numbers.
+    # The result is good to about seven digits. Results below 2^-60 are flushed to 0, which doesn't
+    # affect softmax or SiLU, and avoids slow subnormal numbers in their products.
     power = builder.fmul(x, _constant(math.log2(math.e)))
     vanishes = builder.fcmp_ordered("<", power, _constant(-60))
     power = builder.select(builder.fcmp_ordered(">", power, _constant(60)), _constant(60), power)
@@ -206,18 +198,18 @@ def _emit_sum(builder: Any, vector: Any) -> Any:
 
 
 def _emit_largest(builder: Any, vector: Any) -> Any:
-    """No lane may be NaN, and none is after `maximum(x, finite)`. Allowing for one is slow."""
+    """No lane may be NaN, since handling one is slow. `maximum(x, finite)` removes NaNs."""
     return _call(builder, "vector.reduce.fmax", VECTOR.element, vector, fastmath=("nnan", "nsz"))
 
 
 _floats = types.CPointer(types.float32)
-load = _define(emit_load, _vector, _floats)
-store = _define(emit_store, types.none, _floats, _vector)
-store_bytes = _define(_emit_store_integers(8), types.none, _floats, _vector)
-store_shorts = _define(_emit_store_integers(16), types.none, _floats, _vector)
-rounded = _define(lambda builder, x: _call(builder, "rint", VECTOR, x), _vector, _vector)
-splat = _define(emit_splat, _vector, types.float32)
-maximum = _define(_emit_maximum, _vector, _vector, _vector)
-exp = _define(_emit_exp, _vector, _vector)
-lane_sum = _define(_emit_sum, types.float32, _vector)
-lane_max = _define(_emit_largest, types.float32, _vector)
+load = simple_primitive(emit_load, _vector, _floats)
+store = simple_primitive(emit_store, types.none, _floats, _vector)
+store_bytes = simple_primitive(_emit_store_integers(8), types.none, _floats, _vector)
+store_shorts = simple_primitive(_emit_store_integers(16), types.none, _floats, _vector)
+rounded = simple_primitive(lambda builder, x: _call(builder, "rint", VECTOR, x), _vector, _vector)
+splat = simple_primitive(emit_splat, _vector, types.float32)
+maximum = simple_primitive(_emit_maximum, _vector, _vector, _vector)
+exp = simple_primitive(_emit_exp, _vector, _vector)
+lane_sum = simple_primitive(_emit_sum, types.float32, _vector)
+lane_max = simple_primitive(_emit_largest, types.float32, _vector)

@@ -48,7 +48,7 @@ class TritonLinear(torch.nn.Module):
         return out
 
     def write(self, x: torch.Tensor, out: torch.Tensor, add: bool = False) -> None:
-        """Each may be some columns of a buffer. `out` has `x`'s type, or is float32."""
+        """`x` and `out` may be column slices. `out` has `x`'s dtype, or is float32."""
         self._multiply(x, out=out, add=add)
         if self._lora:
             self._lora.add_to(out, x)
@@ -57,14 +57,12 @@ class TritonLinear(torch.nn.Module):
 def _plain_product(
     x: torch.Tensor, matrix: Quantised, bias: torch.Tensor | None, out: torch.Tensor, add: bool
 ) -> None:
-    result = dequantised_product(x.to(out.dtype), matrix)
-    if bias is not None:
-        result += bias
+    result = dequantised_product(x.to(out.dtype), matrix, bias)
     (out.add_ if add else out.copy_)(result)
 
 
 class _Lora:
-    """All the adapters' ranks side by side, in three launches. Each row keeps only its own.
+    """Multiplies by all the adapters in three launches, zeroing ranks that aren't a row's own.
 
     No shape depends on which adapters are in the batch, so a graph can replay it.
     """
