@@ -24,8 +24,8 @@ from endstop.gateway.prepare.constraints import (
 from endstop.gateway.prepare.continuing import CONTINUE, possible_starts
 from endstop.gateway.prepare.encoder import Encoded, Encoder
 from endstop.gateway.prepare.models import Models
+from endstop.gateway.prepare.notes.show_schema import with_schema_shown
 from endstop.gateway.prepare.quote_sources import QuoteSource, chat_source, prompt_source
-from endstop.gateway.prepare.show_schema import with_schema_shown
 from endstop.gateway.protocol.callers import scoped
 from endstop.gateway.protocol.offloading import LARGE_BYTES, offload, request_bytes
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from endstop.gateway.prepare.date_notes import date_note
-from endstop.gateway.prepare.schema_notes import fields_of
+from endstop.gateway.prepare.notes.dates import date_note
+from endstop.gateway.prepare.notes.fields import fields_of
 from tests.api.caller import record, user
 from tests.gateway.rig import Rig, vocabulary
 

@@ -5,8 +5,8 @@ from itertools import chain
 
 from endstop.contract.constraint import JsonSchema
 from endstop.gateway.prepare.constraints import RequestedConstraint
-from endstop.gateway.prepare.date_notes import date_note
-from endstop.gateway.prepare.schema_notes import fields_of
+from endstop.gateway.prepare.notes.dates import date_note
+from endstop.gateway.prepare.notes.fields import fields_of
 from endstop.gateway.protocol.messages import Message, TextPart
 from endstop.gateway.protocol.request_bodies import ChatBody
 
