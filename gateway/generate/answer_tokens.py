@@ -1,4 +1,4 @@
-"""An answer as the tokens that wrote it, each with the odds that it had."""
+"""An answer as the tokens that wrote it, each with the logprobs that it had."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ SPACE = b" \t\r\n"
 
 
 class AnswerTokens:
-    def __init__(self, odds: Sequence[Logprob], vocabulary: Vocabulary) -> None:
-        """`odds` has an entry for each token of the answer."""
-        self._odds = odds
+    def __init__(self, logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> None:
+        """`logprobs` has an entry for each token of the answer."""
+        self._logprobs = logprobs
         self._vocabulary = vocabulary
-        pieces = [self._piece(each.token, step) for step, each in enumerate(odds)]
+        pieces = [self._piece(each.token, step) for step, each in enumerate(logprobs)]
         self._text = b"".join(pieces)
         self._offsets = list(accumulate(map(len, pieces), initial=0))
 
@@ -27,7 +27,7 @@ class AnswerTokens:
 
     def _steps(self, first: int, last: int) -> range:
         """Those that wrote the bytes from `first` to `last`, both included."""
-        end = min(bisect_right(self._offsets, last), len(self._odds))
+        end = min(bisect_right(self._offsets, last), len(self._logprobs))
         return range(bisect_right(self._offsets, first) - 1, end)
 
     def _piece(self, token: int | bytes, step: int) -> bytes:

@@ -28,12 +28,12 @@ class Confidence(AnswerTokens):
         )
 
     def _factor(self, step: int, lead: int, start: int, end: int, extending: bytes | None) -> float:
-        odds, (first, last) = self._odds[step], self._offsets[step : step + 2]
+        entry, (first, last) = self._logprobs[step], self._offsets[step : step + 2]
         before, begin = self._text[first:lead], max(first, start)
-        drawn = self._text[begin : min(last, end)]
-        agreeing, unrelated, has_rival = 0.0, 0.0, len(odds.top) >= TOP_CONSTRAINED_LOGPROBS
+        sampled = self._text[begin : min(last, end)]
+        agreeing, unrelated, has_rival = 0.0, 0.0, len(entry.top) >= TOP_CONSTRAINED_LOGPROBS
         blanks, allows_number = list[float](), False
-        for token, logprob in (dict(odds.top) | {odds.token: odds.value}).items():
+        for token, logprob in (dict(entry.top) | {entry.token: entry.value}).items():
             piece = self._piece(token, step)
             if not piece.startswith(before):
                 unrelated += math.exp(logprob)
@@ -41,7 +41,7 @@ class Confidence(AnswerTokens):
             piece = piece[len(before) :]
             if first <= start and extending is not None:
                 piece = piece.lstrip(SPACE)
-                if drawn and not piece:
+                if sampled and not piece:
                     blanks.append(math.exp(logprob))
                     continue
                 allows_number |= piece[:1].isdigit() or piece[:1] == b"-"
@@ -50,7 +50,7 @@ class Confidence(AnswerTokens):
                 after and (extending is None or after in extending)
             ):
                 has_rival = True
-            elif len(inside) >= len(drawn):
+            elif len(inside) >= len(sampled):
                 agreeing += math.exp(logprob)
         # A space alone is how a number starts. In a fixed layout, nothing shows whether one may.
         if blanks and (allows_number or (len(blanks) == 1 and self._text[start:end] == b"null")):

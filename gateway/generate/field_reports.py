@@ -52,7 +52,7 @@ def report_values(
     if closed := [each for each in values if _was_closed(each, closed_at, end.loop_ends)]:
         reports["closed_fields"] = list(dict.fromkeys(each.pointer for each in closed))
     if requested.field_report:
-        weights = (
+        scorers = (
             Confidence(end.constrained_logprobs, vocabulary),
             Overruling(end.constrained_logprobs, vocabulary),
         )
@@ -61,7 +61,7 @@ def report_values(
             span = spans.get(each.document.call, {}).get(each.pointer)
             place = source.locate(span) if span else None
             reports["fields"].append(
-                _field(each, weights if end.constrained_logprobs else None, end.options, place)
+                _field(each, scorers if end.constrained_logprobs else None, end.options, place)
             )
     return reports
 
@@ -103,7 +103,7 @@ def _was_closed(value: _Value, closed_at: int | None, loop_ends: Sequence[int]) 
 
 def _field(
     value: _Value,
-    weights: tuple[Confidence, Overruling] | None,
+    scorers: tuple[Confidence, Overruling] | None,
     scores: Sequence[float],
     place: tuple[int | None, list[int]] | None,
 ) -> FieldReport:
@@ -114,8 +114,8 @@ def _field(
         message, report["span"] = place
         if message is not None:
             report["message"] = message
-    if weights:
-        confidence, overruling = weights
+    if scorers:
+        confidence, overruling = scorers
         ends = value.start, value.end
         report["confidence"] = (
             confidence.of_value(*ends) if document.schema else confidence.of_whole()

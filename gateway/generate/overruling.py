@@ -27,13 +27,13 @@ class Overruling(AnswerTokens):
         return math.prod(self._kept(step, start, end, True) for step in steps) < _LEAST_KEPT
 
     def _kept(self, step: int, start: int, end: int, is_json: bool) -> float:
-        odds, first = self._odds[step], self._offsets[step]
-        if not isinstance(odds, ConstrainedLogprob) or odds.allowed > 0.99:
+        entry, first = self._logprobs[step], self._offsets[step]
+        if not isinstance(entry, ConstrainedLogprob) or entry.allowed > 0.99:
             return 1.0
         before = self._text[first:start].translate(None, SPACE)
         rest = _plain(self._text[max(first, start) : min(end, max(first, start) + 256)])
         agreeing = rivals = unrelated = 0.0
-        for token, probability in odds.masked:
+        for token, probability in entry.masked:
             piece = self._piece(token, step).translate(None, SPACE)
             if not piece.startswith(before):
                 unrelated += probability
@@ -49,8 +49,8 @@ class Overruling(AnswerTokens):
                 rivals += probability
         # Before a JSON value, the many unlikely tokens are mostly other layouts and types.
         if not (is_json and first <= start):
-            rivals = max(1 - odds.allowed - agreeing - unrelated, 0)
-        return 1 - rivals / max(odds.allowed + agreeing + rivals, 1e-300)
+            rivals = max(1 - entry.allowed - agreeing - unrelated, 0)
+        return 1 - rivals / max(entry.allowed + agreeing + rivals, 1e-300)
 
     def _agrees(self, piece: bytes, rest: bytes, token: int, start: int, end: int) -> bool:
         if rest and token in self._vocabulary.eos:

@@ -41,7 +41,7 @@ from endstop.gateway.protocol.request_bodies import (
 )
 from endstop.gateway.tools.toolset import read_tools
 from endstop.gateway.writers.chat import ChatWriter
-from endstop.gateway.writers.completion import ChoiceWriter, TextWriter
+from endstop.gateway.writers.completion import ChoiceWriter, CompletionWriter
 from endstop.grammar_cache.cache import GrammarCache, Prepared
 
 B = TypeVar("B", bound=ModelBody)
@@ -106,7 +106,7 @@ class Pipeline(Generic[PromptT]):
         requested, prepared = await self._prepare(requested)
         requests = _requests(
             body,
-            TextWriter,
+            CompletionWriter,
             prompts,
             samplings,
             body.logprobs,
@@ -117,7 +117,9 @@ class Pipeline(Generic[PromptT]):
         vocabulary = self.encoder.vocabulary
         writers = [
             [
-                TextWriter(index * body.n + at, request, vocabulary, prompts[index].text, body.echo)
+                CompletionWriter(
+                    index * body.n + at, request, vocabulary, prompts[index].text, body.echo
+                )
                 for at in request.choices
             ]
             for index, request in enumerate(requests)

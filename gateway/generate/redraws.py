@@ -39,9 +39,9 @@ class RedrawingSource(Generic[PromptT]):
     """The first prompt's. Only a chat's has parts, and a chat has one prompt."""
 
     def generate(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
-        return self._draws(request) if request.beam_search is None else self._beams(request)
+        return self._samples(request) if request.beam_search is None else self._beams(request)
 
-    async def _draws(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
+    async def _samples(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
         """A redraw samples as the request asked, so a greedy one could only fail the same way.
 
         A streamed request's text has gone out before its check, so it can't be redrawn either.
@@ -58,7 +58,7 @@ class RedrawingSource(Generic[PromptT]):
                             yield event
                     elif isinstance(event, Finished):
                         drawn = deltas.pop(event.choice, [])
-                        verdict = await self._judge(request, drawn, event)
+                        verdict = await self._verify(request, drawn, event)
                         if isinstance(verdict, str):
                             if request.attempt == redraws:
                                 raise self._failure(request, verdict)
@@ -86,7 +86,9 @@ class RedrawingSource(Generic[PromptT]):
                         deltas[event.choice].append(event)
                     elif isinstance(event, Finished):
                         drawn = deltas[event.choice]
-                        verdict = "" if kept == wanted else await self._judge(request, drawn, event)
+                        verdict = (
+                            "" if kept == wanted else await self._verify(request, drawn, event)
+                        )
                         if isinstance(verdict, str):
                             self.usage.discard(event)
                             continue
@@ -121,7 +123,7 @@ class RedrawingSource(Generic[PromptT]):
             message = f"No reply satisfied {violation}"
         return Unsatisfied(message, self.requested.param, "schema_unsatisfied")
 
-    async def _judge(
+    async def _verify(
         self, request: Request[PromptT], drawn: list[Delta], end: Finished
     ) -> Finished | str:
         """The end with its reports, or a description of what the choice fails to satisfy."""

@@ -25,7 +25,7 @@ from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.parsing import B, parse_body, parse_json
 from endstop.gateway.protocol.unknown_fields import MOST_NAMES, header_of, ignored_header
 from endstop.gateway.responses.events import replayed
-from endstop.gateway.responses.requests import first_to_replay, with_responses_field_names
+from endstop.gateway.responses.reader import first_to_replay, with_responses_field_names
 from endstop.gateway.responses.service import Responses
 
 _IGNORED = "x-endstop-ignored"

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.field_types import Body
-from endstop.gateway.protocol.surrogates import Content, LoneSurrogateError, mended
+from endstop.gateway.protocol.surrogates import Content, LoneSurrogateError, replace_surrogates
 from endstop.gateway.protocol.unknown_fields import refuse_lost_constraints
 from endstop.gateway.protocol.unsupported import refuse_unsupported
 
@@ -42,7 +42,7 @@ def parse_json(source: str | bytes, param: str | None = None, holds: Content = "
         value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant, **hooks)
         if _SURROGATE_ESCAPE.search(text) and not _is_unicode(value):
             text.encode()  # A surrogate that isn't an escape stands for a byte that wasn't UTF-8.
-            value = mended(value, holds)
+            value = replace_surrogates(value, holds)
     except LoneSurrogateError as error:
         path = error.path.removeprefix(".")[:_MAX_PARAM_LENGTH]
         raise BadRequest(

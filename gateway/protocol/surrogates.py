@@ -53,7 +53,7 @@ class LoneSurrogateError(Exception):
         """From the root, such as `.stop[0]`."""
 
 
-def mended(value: Any, content: Content) -> Any:
+def replace_surrogates(value: Any, content: Content) -> Any:
     if isinstance(value, str):
         if content in ("constraint", "names", "exact") and _SURROGATE.search(value):
             raise LoneSurrogateError
@@ -63,7 +63,7 @@ def mended(value: Any, content: Content) -> Any:
     if isinstance(value, dict):
         special, other = _INSIDE[content]
         return {
-            mended(key, content): _at(f".{key}", item, special.get(key, other))
+            replace_surrogates(key, content): _at(f".{key}", item, special.get(key, other))
             for key, item in value.items()
         }
     return value
@@ -71,9 +71,9 @@ def mended(value: Any, content: Content) -> Any:
 
 def _at(step: str, value: Any, content: Content) -> Any:
     try:
-        return mended(value, content)
+        return replace_surrogates(value, content)
     except LoneSurrogateError as error:
-        error.path = mended(step, "text") + error.path
+        error.path = replace_surrogates(step, "text") + error.path
         raise
 
 

@@ -23,7 +23,7 @@ REPORTS = ("closed_fields", "fields", "redraws")
 """The fields that a finished response takes from its choice, where that has them."""
 
 
-class Output:
+class OutputItems:
     """Builds a response's items. Each method gives the events for its step."""
 
     def __init__(self) -> None:
@@ -133,7 +133,7 @@ def last_events(response: Json, error: Json | None = None) -> list[Json]:
 def replayed(response: Json, stream: Json) -> Iterator[Json]:
     """With an empty `stream`, each item's text is one delta."""
     yield from first_events(response)
-    output, unfinished = Output(), stream.get("open")
+    output, unfinished = OutputItems(), stream.get("open")
     for index, item in enumerate([*response["output"], *filter(None, [unfinished])]):
         if item["type"] not in _STREAMED:
             yield from output.whole(item)

@@ -142,7 +142,7 @@ return {_UNFINISHED}
 """
 
 
-class InRedis:
+class RedisStorage:
     def __init__(self, url: str, shares: Shares) -> None:
         self._client = redis_client(url)
         self._shares = shares

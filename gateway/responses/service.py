@@ -9,11 +9,11 @@ from endstop.gateway.generate.replies import Reply
 from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.responses.bodies import Item, ResponsesBody
-from endstop.gateway.responses.replies import Keep, Response, response_of
-from endstop.gateway.responses.requests import as_chat, body_for, stateless
+from endstop.gateway.responses.reader import as_chat, body_for, stateless
 from endstop.gateway.responses.store import Json, ResponseStore
 from endstop.gateway.responses.toolbox import Toolbox
 from endstop.gateway.responses.truncation import oldest_part, within_bytes, within_count
+from endstop.gateway.responses.writer import Keep, Response, response_of
 
 _ITEM_BYTES = 512
 

@@ -60,7 +60,7 @@ class _Held(NamedTuple):
     cost: int
 
 
-class InMemory:
+class MemoryStorage:
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
         self._entries: dict[str, bytes] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from endstop.contract.errors import Unavailable
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.responses.shares import INPUT, PREFIX, InMemory, Shares, Storage, cost
+from endstop.gateway.responses.shares import INPUT, PREFIX, MemoryStorage, Shares, Storage, cost
 
 Json = dict[str, Any]
 
@@ -29,11 +29,11 @@ class ResponseStore:
         self._storage: Storage
         if options.redis:
             # The client takes a quarter of a second to import, and most servers don't need it.
-            from endstop.gateway.responses.redis_storage import InRedis
+            from endstop.gateway.responses.redis_storage import RedisStorage
 
-            self._storage = InRedis(options.redis, self.shares)
+            self._storage = RedisStorage(options.redis, self.shares)
         else:
-            self._storage = InMemory(self.shares)
+            self._storage = MemoryStorage(self.shares)
 
     async def put(
         self, owner: bytes, response: Json, items: list[Json], stream: Json | None = None

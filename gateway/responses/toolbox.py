@@ -18,7 +18,7 @@ _NO_WEB_SEARCH = "You have no web search tool. If an answer needs a search, say 
 
 
 @dataclass(frozen=True)
-class Offered:
+class OfferedTool:
     spec: ToolSpec
     namespace: ToolSpec | None
     param: str
@@ -43,7 +43,7 @@ def shown_name(namespace: str | None, name: str) -> str:
 class Toolbox:
     def __init__(self, body: ResponsesBody, items: Sequence[Item]) -> None:
         """`items` is the whole conversation, since a search for tools may have added some."""
-        self.offered: dict[str, Offered] = {}
+        self.offered: dict[str, OfferedTool] = {}
         """By the name that the model sees."""
         for index, tool in enumerate(body.tools):
             for each in _offered(tool, f"tools[{index}]"):
@@ -107,13 +107,13 @@ class Toolbox:
         return inside or [exact]
 
 
-def _offered(tool: ToolSpec, param: str) -> Iterator[Offered]:
+def _offered(tool: ToolSpec, param: str) -> Iterator[OfferedTool]:
     if tool.is_hosted:
         if not (tool.type in _NOT_NEEDED or tool.type.startswith(_WEB_SEARCH)):
             raise _unserved(tool, param)
         return
-    inside = [Offered(each, tool, f"{param}.tools[{at}]") for at, each in enumerate(tool.tools)]
-    for each in inside if tool.type == "namespace" else [Offered(tool, None, param)]:
+    inside = [OfferedTool(each, tool, f"{param}.tools[{at}]") for at, each in enumerate(tool.tools)]
+    for each in inside if tool.type == "namespace" else [OfferedTool(tool, None, param)]:
         if each.namespace and each.spec.type not in ("function", "custom"):
             raise BadRequest("A namespace holds functions and custom tools.", f"{each.param}.type")
         if "direct" not in (each.spec.allowed_callers or ["direct"]):
@@ -135,7 +135,7 @@ def _unserved(tool: ToolSpec, param: str) -> BadRequest:
     )
 
 
-def _definition(tool: Offered) -> dict[str, Any]:
+def _definition(tool: OfferedTool) -> dict[str, Any]:
     spec, form = tool.spec, tool.spec.format
     about = [tool.namespace.description if tool.namespace else "", spec.description]
     parameters = spec.parameters if "parameters" in spec.model_fields_set else None

@@ -52,7 +52,7 @@ class MediaGuard:
         kept = {}
         for name, value in fields.items():
             if _MEDIA_FIELD.search(name):
-                kept[name] = self._vetted(value, name, name[:100])
+                kept[name] = self._checked(value, name, name[:100])
             elif name in known or not any(map(_ADDRESS.match, _strings(value))):
                 kept[name] = value
         return kept
@@ -60,19 +60,19 @@ class MediaGuard:
     def _part(self, part: Mapping[str, Any], param: str) -> Any:
         if part.get("type") == "text":  # vLLM reads one that also has a `uuid` as media.
             return {"type": "text", "text": part["text"]}
-        vetted = self._vetted({key: part[key] for key in part if key != "uuid"}, "", param)
+        checked = self._checked({key: part[key] for key in part if key != "uuid"}, "", param)
         if (uuid := part.get("uuid")) is not None:
             # vLLM serves the media that it has cached under a uuid to whoever names it.
-            vetted["uuid"] = scoped(str(uuid))
-        return vetted
+            checked["uuid"] = scoped(str(uuid))
+        return checked
 
-    def _vetted(self, value: Any, key: str, param: str, depth: int = 0) -> Any:
+    def _checked(self, value: Any, key: str, param: str, depth: int = 0) -> Any:
         if depth > _DEEPEST:
             raise BadRequest(f"{param} is nested too deeply.", param)
         if isinstance(value, dict):
-            return {k: self._vetted(v, _inner(key, k), param, depth + 1) for k, v in value.items()}
+            return {k: self._checked(v, _inner(key, k), param, depth + 1) for k, v in value.items()}
         if isinstance(value, list):
-            return [self._vetted(each, key, param, depth + 1) for each in value]
+            return [self._checked(each, key, param, depth + 1) for each in value]
         if not isinstance(value, str) or _is_data(value, key) or _is_label(value, key):
             return value
         return self._address(value, param)

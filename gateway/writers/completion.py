@@ -7,7 +7,7 @@ from endstop.contract.events import Delta, Logprob
 from endstop.contract.request import Prompt, Request
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.protocol.reply_bodies import Ending, TextChoice, TextLogprobs
-from endstop.gateway.writers.logprobs import TextScorer, joined
+from endstop.gateway.writers.logprobs import TextLogprobsWriter, joined
 
 UNFINISHED: Ending = {"finish_reason": None}
 
@@ -34,7 +34,7 @@ class ChoiceWriter(Protocol):
         """`logprobs` covers the whole choice."""
 
 
-class TextWriter:
+class CompletionWriter:
     id_prefix: ClassVar[str] = "cmpl"
     whole_object: ClassVar[str] = "text_completion"
     chunk_object: ClassVar[str] = "text_completion"
@@ -50,7 +50,7 @@ class TextWriter:
         self._echo_scores: TextLogprobs | None = None
         self._scorer = None
         if request.logprobs is not None:
-            self._scorer = TextScorer(vocabulary, len(before), request.skip_special_tokens)
+            self._scorer = TextLogprobsWriter(vocabulary, len(before), request.skip_special_tokens)
 
     def opening(self) -> list[Ending]:
         if self._echo and not self._request.score_prompt:
@@ -60,7 +60,7 @@ class TextWriter:
     def prompt_logprobs(self, scores: Sequence[Logprob]) -> TextLogprobs:
         prompt = self._request.prompt
         assert isinstance(prompt, tuple)  # A sidecar refuses to score a prompt.
-        return TextScorer.score_prompt(self._vocabulary, self._echo, prompt[0], scores)
+        return TextLogprobsWriter.score_prompt(self._vocabulary, self._echo, prompt[0], scores)
 
     def scored_prompt(self, scores: TextLogprobs | None) -> list[Ending]:
         self._echo_scores = scores

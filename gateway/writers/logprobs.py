@@ -28,7 +28,7 @@ def chat_logprobs(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> ChatLo
     }
 
 
-class TextScorer:
+class TextLogprobsWriter:
     """One choice's logprobs in the shape of /v1/completions. Offsets continue across chunks.
 
     As at OpenAI, offsets count characters from the start of the prompt, echoed or not.

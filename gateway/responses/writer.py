@@ -14,11 +14,11 @@ from endstop.gateway.responses.events import (
     IN_PROGRESS,
     REPORTS,
     Json,
-    Output,
+    OutputItems,
     first_events,
     last_events,
 )
-from endstop.gateway.responses.toolbox import Offered, Toolbox
+from endstop.gateway.responses.toolbox import OfferedTool, Toolbox
 
 Keep = Callable[[Json, Json | None], Awaitable[bool]]
 """Stores a response, with the record of its stream if it had one, and says whether it could."""
@@ -100,7 +100,7 @@ class Response:
             "tools": [_echoed(tool) for tool in body.tools if not tool.is_hosted],
             "tool_choice": _echoed_choice(body),
         }
-        self._output = Output()
+        self._output = OutputItems()
         self._built_in: _BuiltInCall | None = None
 
     @property
@@ -160,7 +160,7 @@ class Response:
             elif text := self._read_input(function["arguments"]):
                 yield self._output.add(text)
 
-    def _begin_call(self, tool: Offered, call_id: str) -> Iterator[Json]:
+    def _begin_call(self, tool: OfferedTool, call_id: str) -> Iterator[Json]:
         if tool.spec.type in CLIENT_TOOLS:
             yield from self._close("completed")
             self._built_in = _BuiltInCall(tool.spec.type, call_id, [])
