@@ -1,21 +1,23 @@
-"""From a typed body to a `Reply` that is ready to run. Nothing here knows of HTTP."""
+"""From a request body to a `Generation` that is ready to run. Nothing here knows of HTTP."""
 
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from endstop.contract.constraint import Plan
 from endstop.contract.errors import BadRequest
 from endstop.contract.events import TokenSource
-from endstop.contract.request import BeamOptions, PromptT, Request, Sampling
+from endstop.contract.request import Begun, PromptT, Request
+from endstop.gateway.generate.output_parser import OutputParser
 from endstop.gateway.generate.redraws import RedrawingSource
-from endstop.gateway.generate.replies import Reply
+from endstop.gateway.generate.replies import Generation, Reply
 from endstop.gateway.metrics.tracing import span
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare import normalising, value_options
+from endstop.gateway.prepare.budgets import check_repeated_bytes, fit_logprobs
 from endstop.gateway.prepare.constraints import (
     RequestedConstraint,
     read_constraint,
@@ -25,25 +27,24 @@ from endstop.gateway.prepare.continuing import CONTINUE, possible_starts
 from endstop.gateway.prepare.encoder import Encoded, Encoder
 from endstop.gateway.prepare.models import Models
 from endstop.gateway.prepare.notes.show_schema import with_schema_shown
-from endstop.gateway.prepare.quote_sources import QuoteSource, chat_source, prompt_source
-from endstop.gateway.protocol.callers import scoped
+from endstop.gateway.prepare.params import RequestParams, check_limits, read_logprobs, read_params
+from endstop.gateway.prepare.quote_sources import SOURCE, QuoteSource, chat_source, prompt_source
 from endstop.gateway.protocol.offloading import LARGE_BYTES, offload, request_bytes
-from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
+from endstop.gateway.protocol.reply_bodies import Detokenized, Json, Tokenized
 from endstop.gateway.protocol.request_bodies import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
-    GenerationBody,
     GrammarBody,
     ModelBody,
-    StreamOptions,
     TokenizeBody,
 )
 from endstop.gateway.tools.toolset import read_tools
 from endstop.gateway.writers.chat import ChatWriter
-from endstop.gateway.writers.completion import ChoiceWriter, CompletionWriter
+from endstop.gateway.writers.completion import CompletionWriter
 from endstop.grammar_cache.cache import GrammarCache, Prepared
 
+G = TypeVar("G", ChatBody, CompletionBody)
 B = TypeVar("B", bound=ModelBody)
 
 
@@ -67,69 +68,33 @@ class Pipeline(Generic[PromptT]):
         self._seeds = None if options.seed is None else Random(str(options.seed))
 
     async def chat(self, body: ChatBody) -> Reply:
-        logprobs = normalising.read_top_logprobs(body, self.options)
-        body = await self._with_model(body)
-        samplings = await self._check_and_read_sampling(body, prompts=1)
-        requested = await offload(lambda: self._constraint(body))
-        value_options.check_value_options(body, requested)
-        encoded = await self._encode_chat(body, requested)
-        requested, prepared = await self._prepare(requested)
-        [request] = _requests(
-            body,
-            ChatWriter,
-            [encoded],
-            samplings,
-            logprobs,
-            continues_prompt=body.continue_final_message,
-        )
+        generation = await self.prepare_chat(body)
+        return Reply(generation, ChatWriter(generation))
 
-        last = body.messages[-1]
-        continued = last.role == "assistant" or body.continue_final_message
-        echo = last.text if body.echo and continued else ""
-        tools, vocabulary = requested.tools if requested else None, self.encoder.vocabulary
-        source = QuoteSource()
-        if prepared and prepared.plan.quotes:
-            source = await offload(lambda: chat_source(body))
-        if body.continue_final_message and requested and prepared and not request.thinking:
-            request = await self._continuing(request, body, requested, prepared.plan, source.text)
-        writers = [ChatWriter(at, request, vocabulary, echo, tools) for at in request.choices]
-        reply = await self._reply(body, requested, prepared, [request], [writers], [source])
-        return replace(reply, ignored=encoded.ignored, room=encoded.room)
+    async def prepare_chat(self, body: ChatBody) -> Generation:
+        """Any API that has conversations reads them into a `ChatBody`, and adds its own writer."""
+        body, params = await self._read(body, prompts=1)
+        encoded = await self._encode_chat(body, params)
+        grammar = await self._compile(params.constraint)
+        source, begun, last = QuoteSource(), None, body.messages[-1]
+        if grammar and grammar.plan.quotes:
+            given = params.structured_outputs.source
+            source = await offload(lambda: chat_source(given, body.messages))
+        if params.continues_prompt and params.constraint and grammar and not encoded.thinking:
+            begun = await self._find_begun(last.text, params.constraint, grammar.plan, source.text)
+        if params.echo and (last.role == "assistant" or params.continues_prompt):
+            encoded = replace(encoded, text=last.text)
+        return await self._generation("chatcmpl", params, grammar, [encoded], [source], begun)
 
     async def complete(self, body: CompletionBody) -> Reply:
-        normalising.check_logprobs(body.logprobs, "logprobs", self.options)
-        body = await self._with_model(body)
-        samplings = await self._check_and_read_sampling(body, len(body.prompts))
-        requested = await offload(lambda: read_constraint(body, self.options))
-        value_options.check_value_options(body, requested)
-        prompts = await self.encoder.encode_completion(body, constrained=requested is not None)
-        requested, prepared = await self._prepare(requested)
-        requests = _requests(
-            body,
-            CompletionWriter,
-            prompts,
-            samplings,
-            body.logprobs,
-            continues_prompt=True,
-            score_prompt=body.echo and body.logprobs is not None,
-        )
-
-        vocabulary = self.encoder.vocabulary
-        writers = [
-            [
-                CompletionWriter(
-                    index * body.n + at, request, vocabulary, prompts[index].text, body.echo
-                )
-                for at in request.choices
-            ]
-            for index, request in enumerate(requests)
-        ]
-        quotes = prepared and prepared.plan.quotes
-        sources = [
-            prompt_source(body, each.text or None) if quotes else QuoteSource() for each in prompts
-        ]
-        reply = await self._reply(body, requested, prepared, requests, writers, sources)
-        return replace(reply, ignored=prompts[0].ignored)
+        body, params = await self._read(body, len(body.prompts))
+        prompts = await self.encoder.encode_completion(body, params)
+        grammar = await self._compile(params.constraint)
+        given, quotes = params.structured_outputs.source, grammar and grammar.plan.quotes
+        texts = [each.text for each in prompts]
+        sources = [prompt_source(given, text) if quotes else QuoteSource() for text in texts]
+        generation = await self._generation("cmpl", params, grammar, prompts, sources)
+        return Reply(generation, CompletionWriter(generation, texts))
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         return await self.encoder.tokenize(await self._with_model(body))
@@ -137,7 +102,7 @@ class Pipeline(Generic[PromptT]):
     async def detokenize(self, body: DetokenizeBody) -> Detokenized:
         return await self.encoder.detokenize(await self._with_model(body))
 
-    async def explain(self, body: GrammarBody) -> tuple[Prepared, dict[str, Any]]:
+    async def explain(self, body: GrammarBody) -> tuple[Prepared, Json]:
         body = await self._with_model(body)
         requested = await offload(lambda: self._constraint(body))
         if requested is None:
@@ -157,19 +122,27 @@ class Pipeline(Generic[PromptT]):
         name = await self.models.check(body.model)
         return body if name == body.model else body.model_copy(update={"model": name})
 
-    async def _check_and_read_sampling(self, body: GenerationBody, prompts: int) -> list[Sampling]:
-        """One for each prompt.
+    async def _read(self, body: G, prompts: int) -> tuple[G, RequestParams]:
+        """The body with its model's name settled, and what it asks for.
 
-        It comes before any tokenising or compiling: the checks are cheap, and seeds then go by
-        the order in which requests arrive.
+        This runs before any tokenising or compiling, because its checks are cheap, and so that
+        seeds follow the order in which requests arrive.
         """
-        normalising.check_limits(body, prompts, self.options)
+        logprobs = read_logprobs(body, self.options)
+        body = await self._with_model(body)
+        check_limits(body, prompts, self.options)
         sampling = await offload(lambda: self.encoder.read_sampling(body))
-        if self._seeds is None or sampling.seed is not None or sampling.greedy:
-            return [sampling] * prompts
-        return [replace(sampling, seed=self._seeds.getrandbits(63)) for _ in range(prompts)]
+        samplings = [sampling] * prompts
+        if self._seeds and sampling.seed is None and not sampling.greedy:
+            samplings = [replace(each, seed=self._seeds.getrandbits(63)) for each in samplings]
+        constraint = await offload(lambda: self._constraint(body))
+        return body, read_params(body, self.options, samplings, logprobs, constraint)
 
-    def _constraint(self, body: ChatBody | GrammarBody) -> RequestedConstraint | None:
+    def _constraint(
+        self, body: ChatBody | CompletionBody | GrammarBody
+    ) -> RequestedConstraint | None:
+        if isinstance(body, CompletionBody):
+            return read_constraint(body, self.options)
         tools = read_tools(body, self.encoder.syntax(body.model))
         if tools and not (tools.required or self.options.enable_auto_tool_choice):
             raise BadRequest(
@@ -178,49 +151,35 @@ class Pipeline(Generic[PromptT]):
             )
         return read_constraint(body, self.options, tools)
 
-    async def _encode_chat(
-        self, body: ChatBody, requested: RequestedConstraint | None
-    ) -> Encoded[PromptT]:
-        kind = requested is not None, bool(requested and requested.tools)
-        # Reading dates costs several times as much for each byte as the other steps do.
+    async def _encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[PromptT]:
+        # Finding dates costs several times as much for each byte as the other steps do.
         size = max(request_bytes.get(), min(8 * request_bytes.get(), LARGE_BYTES))
-        shown = await offload(lambda: with_schema_shown(body, requested), size)
+        shown = await offload(lambda: with_schema_shown(body, params.constraint), size)
         try:
-            return await self.encoder.encode_chat(shown, *kind)
+            return await self.encoder.encode_chat(shown, params)
         except BadRequest as error:
             # Notes that the caller didn't ask for must not be what overflows the context.
-            is_ours = shown is not body and body.structured_outputs.show_schema == "auto"
-            if not (is_ours and error.code == "context_length_exceeded"):
+            is_optional = shown is not body and params.structured_outputs.show_schema == "auto"
+            if not (is_optional and error.code == "context_length_exceeded"):
                 raise
-        return await self.encoder.encode_chat(body, *kind)
+        return await self.encoder.encode_chat(body, params)
 
-    async def _prepare(
-        self, requested: RequestedConstraint | None
-    ) -> tuple[RequestedConstraint | None, Prepared | None]:
+    async def _compile(self, requested: RequestedConstraint | None) -> Prepared | None:
         if not requested:
-            return None, None
+            return None
         with with_error_param(requested.param), span("grammar.prepare") as notes:
-            prepared = await self.grammars.prepare(requested.constraint)
-            notes.attributes["endstop.backend"] = prepared.plan.backend
-            notes.attributes["endstop.grammar_cache"] = prepared.source
-        if requested.tools:
-            tools = replace(requested.tools, value_types=dict(prepared.plan.value_types))
-            requested = replace(requested, tools=tools)
-        return requested, prepared
+            grammar = await self.grammars.prepare(requested.constraint)
+            notes.attributes["endstop.backend"] = grammar.plan.backend
+            notes.attributes["endstop.grammar_cache"] = grammar.source
+        return grammar
 
-    async def _continuing(
-        self,
-        request: Request[PromptT],
-        body: ChatBody,
-        requested: RequestedConstraint,
-        plan: Plan,
-        source: str,
-    ) -> Request[PromptT]:
-        """The request, with any part of its constraint's match that the final message holds."""
-        message = body.messages[-1].text
+    async def _find_begun(
+        self, message: str, requested: RequestedConstraint, plan: Plan, source: str
+    ) -> Begun | None:
+        """The start of the constrained answer, if the message to continue ends with one."""
         starts = await offload(lambda: possible_starts(message, requested), len(message))
         if not starts.offsets:
-            return request
+            return None
         with with_error_param(CONTINUE):
             begun = await self.grammars.find_begun(
                 plan, source, message, starts.offsets, starts.required
@@ -232,94 +191,81 @@ class Pipeline(Generic[PromptT]):
                 CONTINUE,
                 "unsupported_parameter",
             )
-        return replace(request, begun=begun)
+        return begun
 
-    async def _reply(
+    async def _generation(
         self,
-        body: GenerationBody,
-        requested: RequestedConstraint | None,
-        prepared: Prepared | None,
-        requests: Sequence[Request[PromptT]],
-        writers: Sequence[Sequence[ChoiceWriter]],
+        id_prefix: str,
+        params: RequestParams,
+        grammar: Prepared | None,
+        prompts: Sequence[Encoded[PromptT]],
         sources: Sequence[QuoteSource],
-    ) -> Reply:
-        """`sources` has the text that each prompt's quotes come from."""
+        begun: Begun | None = None,
+    ) -> Generation:
+        """Builds the worker's requests. `sources` has the text that each prompt may quote."""
+        plan, vocabulary = grammar.plan if grammar else None, self.encoder.vocabulary
+        requested = params.constraint.with_plan(plan) if params.constraint and plan else None
+        labels = requested.scored_options if requested and not begun else []
+        options = await self.encoder.encode_options(labels) if labels else ()
+        check_repeated_bytes(params, len(prompts), plan, options)
+        # Text is held back for a beam search, and for a final check that it may yet fail.
+        stream = bool(params.stream_options) and not (
+            params.beam_search or (plan and plan.loosened)
+        )
+        budgets = fit_logprobs(params, prompts, stream)
+        reply_id = f"{id_prefix}-{secrets.token_hex(16)}"
+        stops, adapters = params.stops, self.options.adapters
+        requests = [
+            Request(
+                id=f"{reply_id}-{index}",
+                prompt=encoded.prompt,
+                max_tokens=budgets[index],
+                choices=tuple(range(params.n)),
+                sampling=params.samplings[index],
+                beam_search=params.beam_search,
+                stops=replace(stops, strings=stops.strings + encoded.stops + params.default_stops),
+                thinking=encoded.thinking,
+                plan=plan,
+                begun=begun,
+                close=requested is not None and requested.on_length != "truncate",
+                source=sources[index].text,
+                stop_repetition=params.structured_outputs.stop_repetition,
+                field_report=params.structured_outputs.field_report,
+                options=options,
+                logprobs=params.logprobs,
+                score_prompt=params.score_prompt,
+                skip_special_tokens=params.skip_special_tokens,
+                continues_prompt=params.continues_prompt,
+                stream=stream,
+                cache_salt=params.cache_salt,
+                adapter=params.model if params.model and params.model in adapters else "",
+                group=reply_id,
+            )
+            for index, encoded in enumerate(prompts)
+        ]
         # The upstream counts a forwarded prompt, and reports it in `Finished`.
-        usage = UsageCounter(
-            sum(len(each.prompt) for each in requests if isinstance(each.prompt, tuple))
-        )
-        if body.model and body.model in self.options.adapters:
-            requests = [replace(each, adapter=body.model) for each in requests]
-        generate = self.source.generate
-        if requested and prepared:
-            plan, redraws = prepared.plan, self.options.max_redraws
+        usage = UsageCounter(sum(len(e.prompt) for e in prompts if isinstance(e.prompt, tuple)))
+        generate, redraws = self.source.generate, self.options.max_redraws
+        if requested:
             generate = RedrawingSource(
-                self.source,
-                self.grammars,
-                self.encoder.vocabulary,
-                redraws,
-                requested,
-                usage,
-                sources[0],
+                self.source, self.grammars, vocabulary, redraws, requested, usage, sources[0]
             ).generate
-            labels = [] if requests[0].begun else value_options.scored_options(requested)
-            options = await self.encoder.encode_options(labels)
-            requests = [
-                replace(
-                    each,
-                    plan=plan,
-                    close=requested.on_length != "truncate",
-                    stream=each.stream and not plan.loosened,
-                    source=source.text,
-                    stop_repetition=body.structured_outputs.stop_repetition,
-                    field_report=requested.field_report,
-                    options=options,
-                )
-                for each, source in zip(requests, sources, strict=True)
-            ]
-        requests = normalising.within_limits(body, requests)
-        return Reply(
-            id=requests[0].group,
-            model=self.models.resolve(body.model),
+        echoes = [each.text if params.echo else "" for each in prompts]
+        unquoted = params.structured_outputs.source is not None and not (plan and plan.quotes)
+        return Generation(
+            id=reply_id,
+            model=self.models.resolve(params.model),
+            created=int(time.time()),
             requests=requests,
-            writers=writers,
-            generate=generate,
-            grammar=prepared,
+            vocabulary=vocabulary,
             usage=usage,
-            close_as_stop=requested is not None and requested.on_length == "close_as_stop",
-            stream_options=(body.stream_options or StreamOptions()) if body.stream else None,
+            stream_options=params.stream_options,
+            generate=generate,
+            parsers=[
+                [OutputParser(at * params.n + i, echo, requested, begun) for i in range(params.n)]
+                for at, echo in enumerate(echoes)
+            ],
+            grammar=grammar,
+            ignored=[*prompts[0].ignored, *[SOURCE] * unquoted],
+            room=prompts[0].room,
         )
-
-
-def _requests(
-    body: GenerationBody,
-    writer: type[ChoiceWriter],
-    prompts: Sequence[Encoded[PromptT]],
-    samplings: Sequence[Sampling],
-    logprobs: int | None,
-    *,
-    continues_prompt: bool,
-    score_prompt: bool = False,
-) -> list[Request[PromptT]]:
-    """One request for each prompt, with no constraint yet. Their `group` is the reply's id."""
-    reply_id, stops = f"{writer.id_prefix}-{secrets.token_hex(16)}", normalising.read_stops(body)
-    return [
-        Request(
-            id=f"{reply_id}-{index}",
-            prompt=encoded.prompt,
-            max_tokens=encoded.max_tokens,
-            choices=tuple(range(body.n)),
-            sampling=samplings[index],
-            beam_search=BeamOptions(body.length_penalty) if body.use_beam_search else None,
-            stops=replace(stops, strings=stops.strings + encoded.stops),
-            thinking=encoded.thinking,
-            logprobs=logprobs,
-            score_prompt=score_prompt,
-            skip_special_tokens=body.skip_special_tokens,
-            continues_prompt=continues_prompt,
-            stream=body.stream and not body.use_beam_search,
-            cache_salt=scoped(body.cache_salt),
-            group=reply_id,
-        )
-        for index, encoded in enumerate(prompts)
-    ]

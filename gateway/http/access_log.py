@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from endstop.gateway.http.exchange import Exchange, header
+from endstop.gateway.http.api_dialects import header
+from endstop.gateway.http.exchange import Exchange
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.metrics.tracing import span, working_for
 from endstop.gateway.metrics.usage import UsageCounter

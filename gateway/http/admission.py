@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from endstop.contract.errors import BadRequest, EndstopError, Overloaded, TooLarge
 from endstop.gateway.generate.merging import stop
 from endstop.gateway.http.access_log import log_request, server_span
-from endstop.gateway.http.exchange import Exchange, header
+from endstop.gateway.http.api_dialects import header
+from endstop.gateway.http.exchange import Exchange
 from endstop.gateway.http.key_shares import KeyShares
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.options import GatewayOptions
+from endstop.gateway.protocol.callers import caller
 
 # The JSON log shows this name, so it must stay the same wherever the module is.
 log = logging.getLogger("gateway.admission")
@@ -36,7 +38,7 @@ class Admission:
     def __init__(self, options: GatewayOptions, metrics: Metrics, shares: KeyShares) -> None:
         self._options = options
         self._shares = shares
-        self._metrics = metrics
+        self.metrics = metrics
         self._held_bytes = 0
 
     async def answer(
@@ -64,13 +66,13 @@ class Admission:
 
     def _take_slot(self, held: ExitStack) -> None:
         limit = self._options.max_concurrent_requests
-        if self._metrics.in_flight >= limit:
+        if self.metrics.in_flight >= limit:
             raise Overloaded(f"The server already has {limit} requests in flight.")
-        self._metrics.in_flight += 1
+        self.metrics.in_flight += 1
         held.callback(self._release_slot)
 
     def _release_slot(self) -> None:
-        self._metrics.in_flight -= 1
+        self.metrics.in_flight -= 1
 
     async def _read(self, exchange: Exchange, receive: Receive, held: ExitStack) -> bool:
         """Fill in the body. False means that the client left first."""
@@ -123,10 +125,25 @@ class Admission:
         """Answer a request that reached no route."""
         with server_span(exchange, None):
             await exchange.send_error(error)
-            self.log_request(exchange, "other")
+            log_request(exchange, "other", self.metrics)
 
-    def log_request(self, exchange: Exchange, route: str, quiet: bool = False) -> None:
-        log_request(exchange, route, self._metrics, quiet)
+
+@dataclass(frozen=True)
+class Guard:
+    """ASGI middleware that runs `checks` in order. A check refuses a request by raising."""
+
+    app: ASGIApp
+    admission: Admission
+    checks: Sequence[Callable[[Scope], None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            for check in self.checks if scope["type"] == "http" else ():
+                check(scope)
+        except EndstopError as error:
+            await self.admission.refuse(Exchange(scope, send), error)
+        else:
+            await self.app(scope, receive, send)
 
 
 @dataclass(frozen=True)
@@ -142,9 +159,10 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, send)
         with ExitStack() as stack:
+            stack.callback(caller.reset, caller.set(exchange.caller))
             if not self.quiet:
                 stack.enter_context(server_span(exchange, self.route))
-            stack.callback(self.admission.log_request, exchange, self.route, self.quiet)
+            stack.callback(log_request, exchange, self.route, self.admission.metrics, self.quiet)
             await self.admission.answer(exchange, receive, self.handler, self.limited)
 
 

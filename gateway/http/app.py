@@ -14,10 +14,11 @@ from starlette.types import Receive, Scope, Send
 from endstop.contract.errors import BadRequest, NotFound
 from endstop.contract.events import Health
 from endstop.gateway.generate.pipeline import Pipeline
-from endstop.gateway.http.admission import Admission, Endpoint
-from endstop.gateway.http.auth import RequireKey
+from endstop.gateway.http.admission import Admission, Endpoint, Guard
+from endstop.gateway.http.api_dialects import OPENAI
+from endstop.gateway.http.auth import RequireKey, route_path
 from endstop.gateway.http.browsers import RequireHost, RequireOrigin
-from endstop.gateway.http.exchange import Exchange
+from endstop.gateway.http.exchange import DIALECT, Exchange
 from endstop.gateway.http.key_shares import KeyShares
 from endstop.gateway.http.openapi import openapi_document
 from endstop.gateway.http.pages import pages
@@ -33,8 +34,7 @@ def create_app(
     scrape: Callable[[], Awaitable[bytes]],
 ) -> FastAPI:
     """`metrics` collects this gateway's counts. `scrape` renders all replicas', for /metrics."""
-    served = routes(pipeline, health, scrape)
-    return app_of(served, pipeline.options, metrics)
+    return app_of(routes(pipeline, health, scrape), pipeline.options, metrics)
 
 
 def app_of(
@@ -47,6 +47,13 @@ def app_of(
 
     async def no_route(_request: Request, error: HTTPException) -> Response:
         return _NoRoute(admission, error)
+
+    dialects = [(routing.compile_path(r.path)[0], r.dialect) for r in served if r.dialect != OPENAI]
+
+    def choose_dialect(scope: Scope) -> None:
+        """This runs before routing, so that a guard's refusal is in the route's dialect too."""
+        path = route_path(scope)
+        scope[DIALECT] = next((each for pattern, each in dialects if pattern.match(path)), OPENAI)
 
     app = FastAPI(
         root_path=options.root_path,
@@ -62,16 +69,16 @@ def app_of(
     for path, page in (shown := pages()).items():
         endpoint = Endpoint(admission, path, page, limited=False, quiet=True)
         app.router.routes.append(routing.Route(path, endpoint, methods=["GET"]))
-    # The middleware that is added last runs first.
-    app.add_middleware(RequireOrigin, options.allowed_origins, admission)
     public = {*shown, "", "/openapi.json", *(route.path for route in served if route.probe)}
-    app.add_middleware(RequireKey, options, public, admission)
+    # The middleware that is added last runs first.
+    checks = RequireKey(options, public), RequireOrigin(options.allowed_origins)
+    app.add_middleware(Guard, admission, checks)
     if options.allowed_origins:
         # It goes outside the key's check, since a preflight has no key.
         app.add_middleware(
             CORSMiddleware, options.allowed_origins, ["*"], ["*"], expose_headers=["*"]
         )
-    app.add_middleware(RequireHost, options, admission)
+    app.add_middleware(Guard, admission, (choose_dialect, RequireHost(options)))
     document = partial(openapi_document, served, bool(options.api_key or options.named_api_key))
     app.openapi = cache(document)  # type: ignore[method-assign]
     return app

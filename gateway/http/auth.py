@@ -1,16 +1,15 @@
-"""Bearer keys, checked before anything else is done for a request."""
+"""API keys, which are checked before a request's body is read."""
 
 import hashlib
 from collections.abc import Container
 from dataclasses import replace
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.http.admission import Admission
-from endstop.gateway.http.exchange import KEY_HOLDER, Exchange, KeyHolder, header
+from endstop.gateway.http.exchange import CALLER, DIALECT, KEY_HOLDER, KeyHolder
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.protocol.callers import ANYONE, Caller, caller
+from endstop.gateway.protocol.callers import ANYONE, Caller
 
 UNNAMED = "(unnamed)"
 
@@ -20,16 +19,9 @@ class Unauthorized(BadRequest):
 
 
 class RequireKey:
-    """ASGI middleware that sets the `caller`. With API keys, only `open_paths` need none."""
+    """Finds out who is calling. If the server has API keys, only `open_paths` need none."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        options: GatewayOptions,
-        open_paths: Container[str],
-        admission: Admission,
-    ) -> None:
-        self._app = app
+    def __init__(self, options: GatewayOptions, open_paths: Container[str]) -> None:
         self._holders = {
             (digest := _digest(key.encode())): KeyHolder(UNNAMED, digest.hex())
             for key in options.api_key
@@ -38,37 +30,25 @@ class RequireKey:
             self._holders[_digest(key.encode())] = KeyHolder(name, name)
         self._callers = _callers(self._holders, options.metrics_api_key)
         self._open_paths = open_paths
-        self._admission = admission
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        # Only a digest is looked up, so timing reveals nothing of a key.
-        digest = _digest(bearer_key(scope))
-        if self._holders and not self._is_open(scope):
+    def __call__(self, scope: Scope) -> None:
+        # Only a digest is looked up, so timing reveals nothing about a key.
+        digest = _digest(scope[DIALECT].read_key(scope))
+        if self._holders and route_path(scope) not in self._open_paths:
             if digest not in self._holders:
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                error = Unauthorized(message, code="invalid_api_key")
-                await self._admission.refuse(Exchange(scope, send), error)
-                return
+                message = (
+                    f"The API key is missing or wrong. Send it as `{scope[DIALECT].key_usage}`."
+                )
+                raise Unauthorized(message, code="invalid_api_key")
             scope[KEY_HOLDER] = self._holders[digest]
-        before = caller.set(self._callers.get(digest, ANYONE))
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            caller.reset(before)
-
-    def _is_open(self, scope: Scope) -> bool:
-        path, root = scope["path"], scope.get("root_path", "")
-        inner = path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
-        return inner in self._open_paths
+        scope[CALLER] = self._callers.get(digest, ANYONE)
 
 
-def bearer_key(scope: Scope) -> bytes:
-    """Empty if the request has none."""
-    scheme, _, key = header(scope, b"authorization").partition(b" ")
-    return key.strip() if scheme.lower() == b"bearer" else b""
+def route_path(scope: Scope) -> str:
+    """The request's path without `--root-path`."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
 
 
 def _callers(holders: dict[bytes, KeyHolder], metrics_key: str | None) -> dict[bytes, Caller]:

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.http.admission import Admission
-from endstop.gateway.http.exchange import Exchange, header
+from endstop.gateway.http.api_dialects import header
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.protocol.host_names import address_of, host_of, is_listed, is_loopback
 
@@ -29,38 +28,28 @@ class Forbidden(BadRequest):
 class RequireHost:
     """Checks `Host`, unless the server is reached from outside and has no `--allowed-hosts`."""
 
-    def __init__(self, app: ASGIApp, options: GatewayOptions, admission: Admission) -> None:
-        self._app = app
-        self._admission = admission
+    def __init__(self, options: GatewayOptions) -> None:
         on_loopback = _resolves_to_loopback(options.host)
         self._checks = on_loopback or bool(options.allowed_hosts)
         listed = tuple(filter(None, (*options.allowed_hosts, options.host.lower())))
         self._admits = lru_cache(64)(partial(_is_ours, listed, on_loopback))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not self._checks or self._admits(header(scope, b"host")):
-            await self._app(scope, receive, send)
-            return
-        message = "This server doesn't answer to the name in Host. Add it to --allowed-hosts."
-        error = Forbidden(message, code="host_not_allowed")
-        await self._admission.refuse(Exchange(scope, send), error)
+    def __call__(self, scope: Scope) -> None:
+        if self._checks and not self._admits(header(scope, b"host")):
+            message = "This server doesn't answer to the name in Host. Add it to --allowed-hosts."
+            raise Forbidden(message, code="host_not_allowed")
 
 
 @dataclass(frozen=True)
 class RequireOrigin:
     """CORS alone only hides the reply: a form or a `text/plain` POST would still be served."""
 
-    app: ASGIApp
     origins: Collection[str]
-    admission: Admission
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or self._admits(scope):
-            await self.app(scope, receive, send)
-            return
-        message = "A page on another origin can't use this server. Add it to --allowed-origins."
-        error = Forbidden(message, code="origin_not_allowed")
-        await self.admission.refuse(Exchange(scope, send), error)
+    def __call__(self, scope: Scope) -> None:
+        if not self._admits(scope):
+            message = "A page on another origin can't use this server. Add it to --allowed-origins."
+            raise Forbidden(message, code="origin_not_allowed")
 
     def _admits(self, scope: Scope) -> bool:
         headers = Headers(scope=scope)

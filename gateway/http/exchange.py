@@ -5,21 +5,23 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from starlette.types import Scope, Send
 
 from endstop.contract.errors import EndstopError
+from endstop.gateway.http.api_dialects import OPENAI, ApiDialect, header
 from endstop.gateway.http.encoding import dumps, pieces_of
 from endstop.gateway.metrics.tracing import SpanNotes
 from endstop.gateway.metrics.usage import UsageCounter
+from endstop.gateway.protocol.callers import ANYONE, Caller
 from endstop.gateway.protocol.offloading import LARGE_BYTES, offload
+from endstop.gateway.protocol.reply_bodies import Json
 from endstop.grammar_cache.cache import Prepared
 
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 _KEEP_ALIVE = b": keep-alive\n\n"
 _JSON = "application/json"
-_EVENT = b"data: %b\n\n"
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -32,11 +34,10 @@ _PIECE_BYTES = 256 * 1024
 _BYTES_A_SECOND = 50e6
 """For large writes. One to a quick reader, or to Ray's proxy, never waits by itself."""
 
-Failure = Callable[[EndstopError], Awaitable[list[dict[str, Any]]]]
-"""Gives the named events with which a stream ends in an error."""
+ErrorChunks = Callable[[EndstopError], Awaitable[list[Json]]]
 
-KEY_HOLDER = "endstop.key_holder"
-"""Where a scope has its `KeyHolder`."""
+# The keys under which the middleware leaves its findings in an ASGI scope.
+DIALECT, CALLER, KEY_HOLDER = "endstop.dialect", "endstop.caller", "endstop.key_holder"
 
 
 class KeyHolder(NamedTuple):
@@ -53,6 +54,8 @@ class Exchange:
         given = header(scope, b"x-request-id")
         self.id = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
         self.headers = {"x-request-id": self.id}
+        self.dialect: ApiDialect = scope.get(DIALECT, OPENAI)
+        self.caller: Caller = scope.get(CALLER, ANYONE)
         self.holder: KeyHolder | None = scope.get(KEY_HOLDER)
         self.span = SpanNotes()
         self.body = b""
@@ -68,20 +71,19 @@ class Exchange:
         """Set during a write, which waits only when the client isn't reading."""
         self._send = send
         self._held = False
-        self._failure: Failure | None = None
-        self._sequence_number = 0
+        self._error_chunks: ErrorChunks | None = None
+
+    @property
+    def api_key(self) -> bytes:
+        return self.dialect.read_key(self.scope)
 
     async def send_json(self, value: object, status: int = 200, in_pieces: bool = False) -> None:
-        """`in_pieces` is for a value that may be very large."""
-        if in_pieces:
-            await self._send_pieces(await _encode_in_pieces(value), _JSON, status)
-        else:
-            await self._send_pieces([dumps(value)], _JSON, status)
+        """Set `in_pieces` for a value that may be very large."""
+        await self.send(
+            await _encode_in_pieces(value) if in_pieces else [dumps(value)], _JSON, status
+        )
 
-    async def send_bytes(self, body: bytes, media_type: str) -> None:
-        await self._send_pieces([body], media_type, 200)
-
-    async def _send_pieces(self, pieces: list[bytes], media_type: str, status: int) -> None:
+    async def send(self, pieces: list[bytes], media_type: str, status: int = 200) -> None:
         size, unsent = sum(map(len, pieces)), bytearray()
         await self._start(status, {"content-type": media_type, "content-length": str(size)})
         for piece in pieces:
@@ -91,52 +93,45 @@ class Exchange:
             unsent += piece
         await self._write(bytes(unsent), more=False)
 
-    async def send_events(self, events: AsyncIterator[object], held: bool, in_pieces: bool) -> None:
-        await self._start_stream(held)
+    async def send_events(
+        self,
+        events: AsyncIterator[Json],
+        held: bool = False,
+        in_pieces: bool = False,
+        error_chunks: ErrorChunks | None = None,
+    ) -> None:
+        """A `held` stream gets keep-alive comments. `error_chunks` ends a stream that fails."""
+        await self._start(200, _STREAM_HEADERS)
+        self.streaming, self._held, self._error_chunks = True, held, error_chunks
+        await self.keep_alive()
         async for event in events:
             data = b"".join(await _encode_in_pieces(event)) if in_pieces else dumps(event)
-            await self._write(_EVENT % data, more=True)
-        await self._write(_DONE, more=False)
-
-    async def send_named_events(
-        self,
-        events: AsyncIterator[dict[str, Any]],
-        held: bool,
-        failure: Failure | None = None,
-        first_number: int = 0,
-    ) -> None:
-        """Stream as /v1/responses does: each event has a name and a number, and no [DONE] comes."""
-        self._failure, self._sequence_number = failure, first_number
-        await self._start_stream(held)
-        async for event in events:
-            await self._write(self._named(event), more=True)
-        await self._write(b"", more=False)
+            await self._write(self._framed(event, data), more=True)
+        await self._end_stream([])
 
     async def send_error(self, error: EndstopError) -> None:
-        self.error = error
-        reply = {"error": error.as_json()}
-        if self.streaming and self._failure:
-            await self._write(b"".join(map(self._named, await self._failure(error))), more=False)
-        elif self.streaming:
-            await self._write(_event(reply) + _DONE, more=False)
+        self.error, body = error, self.dialect.error_body(error)
+        if self.streaming:
+            await self._end_stream(
+                await self._error_chunks(error) if self._error_chunks else [body]
+            )
         else:
             self.headers |= _ERROR_HEADERS.get(error.status, {})
-            await self.send_json(reply, error.status)
+            await self.send_json(body, error.status)
 
     async def keep_alive(self) -> None:
         """Send a comment on a held stream, so that no proxy closes it as idle."""
         if self._held and not self.complete and self.writing_since is None:
             await self._write(_KEEP_ALIVE, more=True)
 
-    def _named(self, event: dict[str, Any]) -> bytes:
-        number = self._sequence_number
-        self._sequence_number += 1
-        return b"event: %b\n" % event["type"].encode() + _event(event | {"sequence_number": number})
+    def _framed(self, event: Json, data: bytes) -> bytes:
+        if self.dialect.named_events:
+            return b"event: %b\ndata: %b\n\n" % (event.get("type", "error").encode(), data)
+        return b"data: %b\n\n" % data
 
-    async def _start_stream(self, held: bool) -> None:
-        await self._start(200, _STREAM_HEADERS)
-        self.streaming, self._held = True, held
-        await self.keep_alive()
+    async def _end_stream(self, events: list[Json]) -> None:
+        last = b"".join(self._framed(event, dumps(event)) for event in events)
+        await self._write(last if self.dialect.named_events else last + _DONE, more=False)
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         if self.grammar:
@@ -160,13 +155,5 @@ class Exchange:
         self.complete = not more
 
 
-def header(scope: Scope, wanted: bytes) -> bytes:
-    return next((value for name, value in scope["headers"] if name == wanted), b"")
-
-
 async def _encode_in_pieces(value: object) -> list[bytes]:
     return await offload(lambda: list(pieces_of(value)), LARGE_BYTES)
-
-
-def _event(value: object) -> bytes:
-    return _EVENT % dumps(value)

@@ -28,7 +28,7 @@ def _page(template: str, *scripts: str) -> Handler:
 
     async def send(exchange: Exchange) -> None:
         exchange.headers |= {"content-security-policy": policy, "cache-control": "no-cache"}
-        await exchange.send_bytes(html, "text/html; charset=utf-8")
+        await exchange.send([html], "text/html; charset=utf-8")
 
     return send
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from endstop.contract.constraint import (
@@ -13,6 +13,7 @@ from endstop.contract.constraint import (
     GrammarText,
     JsonSchema,
     Literals,
+    Plan,
     Regex,
     Shape,
     StructuralTag,
@@ -40,6 +41,7 @@ _BACKENDS: dict[str, Backend | Literal["auto"]] = {
 _BACKEND_FLAGS = ("disable-any-whitespace", "no-additional-properties", "no-fallback")
 _WRAPPER_KEYS = {"name", "description", "schema", "strict"}
 _OPTIONS = "structured_outputs."
+_MAX_SCORED_OPTIONS = 256
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,19 @@ class RequestedConstraint:
     """The field in which the caller gave the constraint, for errors about it."""
     tools: Toolset | None = None
     field_report: bool = False
+
+    @property
+    def scored_options(self) -> list[str]:
+        """The options of a `choice`, if `field_report` is to give each one's probability."""
+        shape = self.constraint.shape
+        options = dict.fromkeys(shape.options if isinstance(shape, Literals) else ())
+        return list(options) if self.field_report and len(options) <= _MAX_SCORED_OPTIONS else []
+
+    def with_plan(self, plan: Plan) -> "RequestedConstraint":
+        """Adds the types of the tools' arguments, which compiling finds and parsing needs."""
+        if not self.tools:
+            return self
+        return replace(self, tools=replace(self.tools, value_types=dict(plan.value_types)))
 
 
 def read_constraint(

@@ -6,6 +6,7 @@ from typing import Generic, Protocol
 
 from endstop.contract.request import Prompt_co, Sampling, Thinking, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
+from endstop.gateway.prepare.params import RequestParams
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
 from endstop.gateway.protocol.request_bodies import (
     ChatBody,
@@ -15,9 +16,6 @@ from endstop.gateway.protocol.request_bodies import (
     TokenizeBody,
 )
 from endstop.gateway.tools.syntax import Syntax
-
-# OpenAI's default for /v1/completions. It doesn't apply under a constraint.
-TEXT_MAX_TOKENS = 16
 
 Room = Callable[[], Awaitable[int | None]]
 """Counts the tokens that the context leaves after a prompt, or gives None if it can't."""
@@ -31,7 +29,7 @@ class Encoded(Generic[Prompt_co]):
     max_tokens: int
     thinking: Thinking | None = None
     text: str = ""
-    """A completion's prompt as text, for `echo`, quotes and the offsets of logprobs."""
+    """The text that `echo` repeats. A completion also needs it for quotes and logprob offsets."""
     stops: tuple[str, ...] = ()
     """The model's own marks for the end of an answer."""
     ignored: tuple[str, ...] = ()
@@ -58,12 +56,10 @@ class Encoder(Protocol[Prompt_co]):
 
     def read_sampling(self, body: GenerationBody) -> Sampling: ...
 
-    async def encode_chat(
-        self, body: ChatBody, constrained: bool, with_tools: bool
-    ) -> Encoded[Prompt_co]: ...
+    async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[Prompt_co]: ...
 
     async def encode_completion(
-        self, body: CompletionBody, constrained: bool
+        self, body: CompletionBody, params: RequestParams
     ) -> Sequence[Encoded[Prompt_co]]:
         """One for each of the body's prompts."""
 

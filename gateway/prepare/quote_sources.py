@@ -7,9 +7,10 @@ from itertools import accumulate
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import SOURCE_BREAK
-from endstop.gateway.protocol.request_bodies import MAX_SOURCE, ChatBody, GenerationBody
+from endstop.gateway.protocol.messages import Message
+from endstop.gateway.protocol.request_bodies import MAX_SOURCE
 
-_PARAM = "structured_outputs.source"
+SOURCE = "structured_outputs.source"
 
 
 @dataclass(frozen=True)
@@ -34,20 +35,20 @@ class QuoteSource:
         return self.numbers[part], [offset - self.starts[part] for offset in span]
 
 
-def prompt_source(body: GenerationBody, prompt: str | None) -> QuoteSource:
-    given = body.structured_outputs.source
-    if (text := prompt if given is None else given) is None:
+def prompt_source(given: str | None, prompt: str) -> QuoteSource:
+    """`given` is the request's own source, which takes the place of the prompt."""
+    if given is None and not prompt:
         raise BadRequest(
-            f"`x-quote` needs a text to quote: a user's or a tool's message, or {_PARAM}.", _PARAM
+            f"`x-quote` needs a text to quote: a user's or a tool's message, or {SOURCE}.", SOURCE
         )
-    return _bounded(QuoteSource(text))
+    return _bounded(QuoteSource(prompt if given is None else given))
 
 
-def chat_source(body: ChatBody) -> QuoteSource:
-    """Every user and tool message. If they are too long together, the latest that fit."""
-    spoken = [(at, each) for at, each in enumerate(body.messages) if each.role in ("user", "tool")]
-    if body.structured_outputs.source is not None or not spoken:
-        return prompt_source(body, None)
+def chat_source(given: str | None, messages: Sequence[Message]) -> QuoteSource:
+    """`given`, or else the user and tool messages. If those are too long, the latest that fit."""
+    spoken = [(at, each) for at, each in enumerate(messages) if each.role in ("user", "tool")]
+    if given is not None or not spoken:
+        return prompt_source(given, "")
     texts = {at: each.text for at, each in spoken}
     last = next((at for at, each in reversed(spoken) if each.role == "user"), spoken[-1][0])
     kept, room = [last], MAX_SOURCE - len(texts[last])
@@ -60,5 +61,5 @@ def chat_source(body: ChatBody) -> QuoteSource:
 
 def _bounded(source: QuoteSource) -> QuoteSource:
     if len(source.text) > MAX_SOURCE:
-        raise BadRequest(f"A source may have {MAX_SOURCE} characters.", _PARAM)
+        raise BadRequest(f"A source may have {MAX_SOURCE} characters.", SOURCE)
     return source

@@ -2,17 +2,17 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import Sampling, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare import normalising
+from endstop.gateway.prepare.budgets import fit_context, too_long, wanted_tokens
 from endstop.gateway.prepare.chat.chat_template import Template
 from endstop.gateway.prepare.chat.prompter import Prompter
-from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
+from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import refuse_excess
+from endstop.gateway.prepare.params import RequestParams, check_token_ids, read_sampling
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
@@ -47,40 +47,40 @@ class TokenEncoder:
         return self.prompter.syntax
 
     def read_sampling(self, body: GenerationBody) -> Sampling:
-        normalising.check_token_ids(body.stop_token_ids, self.vocabulary, "stop_token_ids")
-        return normalising.read_sampling(body, self._options.sampling, self.vocabulary)
+        return read_sampling(body, self._options.sampling, self.vocabulary)
 
-    async def encode_chat(
-        self, body: ChatBody, constrained: bool, with_tools: bool
-    ) -> Encoded[TokenPrompt]:
+    async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[TokenPrompt]:
         characters = await offload(lambda: sum(len(each.text) for each in body.messages))
-        self._refuse_oversized(body, characters, "messages")
+        self._refuse_oversized(params, characters, "messages")
         context, default = self._options.max_model_len, self._options.default_max_tokens
-        ids = await self.prompter.encode(body, normalising.wanted_tokens(body, context))
-        prompt, budget = normalising.fit_context(body, ids, "messages", context, default)
-        encoded = self.prompter.with_reasoning(Encoded(prompt, budget), prompt, body, with_tools)
-        stops = encoded.stops + normalising.default_stops(body, self._options)
-        return replace(encoded, stops=stops)
+        ids = await self.prompter.encode(body, wanted_tokens(params, context))
+        prompt, budget = fit_context(params, ids, "messages", context, default)
+        return self.prompter.with_reasoning(
+            Encoded(prompt, budget), prompt, body, params.with_tools
+        )
 
     async def encode_completion(
-        self, body: CompletionBody, constrained: bool
+        self, body: CompletionBody, params: RequestParams
     ) -> list[Encoded[TokenPrompt]]:
         context, default = self._options.max_model_len, self._options.default_max_tokens
-        default = default if constrained or body.unlimited else min(default, TEXT_MAX_TOKENS)
         encoded, tokens = list[Encoded[TokenPrompt]](), 0
-        stops = normalising.default_stops(body, self._options)
         for given in body.prompts:
             if encoded:
                 await asyncio.sleep(0)  # Many short prompts would add up to a stall.
-            ids = await self._ids(body, given)
-            prompt, budget = normalising.fit_context(body, ids, "prompt", context, default)
+            if isinstance(given, str):
+                self._refuse_oversized(params, len(given), "prompt")
+                wanted = wanted_tokens(params, context)
+                ids = await self._tokenizer.encode(given, body.add_special_tokens, wanted)
+            else:
+                check_token_ids(ids := given, self.vocabulary, "prompt")
+            prompt, budget = fit_context(params, ids, "prompt", context, default)
             refuse_excess(tokens := tokens + len(prompt), "prompt")
             if isinstance(given, str) and len(prompt) == len(ids):
                 text = given
             else:
-                needed = constrained or body.echo or body.logprobs is not None
+                needed = params.constraint or params.echo or params.logprobs is not None
                 text = await self._tokenizer.decode(prompt, self.vocabulary) if needed else ""
-            encoded.append(Encoded(prompt, budget, text=text, stops=stops))
+            encoded.append(Encoded(prompt, budget, text=text))
         return encoded
 
     async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
@@ -113,7 +113,7 @@ class TokenEncoder:
 
     async def detokenize(self, body: DetokenizeBody) -> Detokenized:
         def check() -> None:
-            normalising.check_token_ids(body.tokens, self.vocabulary, "tokens")
+            check_token_ids(body.tokens, self.vocabulary, "tokens")
             size = sum(len(self.vocabulary.tokens[token]) for token in body.tokens)
             if size > (limit := 4 * self._options.max_body_bytes):
                 raise BadRequest(f"The text would be over {limit} bytes.", "tokens")
@@ -121,16 +121,8 @@ class TokenEncoder:
         await offload(check)
         return {"prompt": await self._tokenizer.decode(body.tokens, self.vocabulary)}
 
-    async def _ids(self, body: CompletionBody, prompt: str | list[int]) -> list[int]:
-        if isinstance(prompt, str):
-            self._refuse_oversized(body, len(prompt), "prompt")
-            wanted = normalising.wanted_tokens(body, self._options.max_model_len)
-            return await self._tokenizer.encode(prompt, body.add_special_tokens, wanted)
-        normalising.check_token_ids(prompt, self.vocabulary, "prompt")
-        return prompt
-
-    def _refuse_oversized(self, body: GenerationBody, characters: int, param: str) -> None:
+    def _refuse_oversized(self, params: RequestParams, characters: int, param: str) -> None:
         """Don't tokenise a text that wouldn't fit even if every token were the longest one."""
-        if characters > self._longest_prompt and body.truncate_prompt_tokens is None:
+        if characters > self._longest_prompt and params.truncate_prompt_tokens is None:
             excess = f"the prompt has {characters} characters"
-            raise normalising.too_long(excess, self._options.max_model_len, param)
+            raise too_long(excess, self._options.max_model_len, param)

@@ -1,11 +1,12 @@
 """What the routes send, as plain dictionaries. The OpenAPI document is made from these."""
 
-from typing import Generic, Literal, NotRequired, TypeVar
+from typing import Any, Generic, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict  # Pydantic can't read the standard one before 3.12.
 
 C = TypeVar("C")
 
+Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 

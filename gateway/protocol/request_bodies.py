@@ -175,10 +175,6 @@ class GenerationBody(ConstraintBody):
                 fields = fields | {ours[-1]: value}
         return fields
 
-    @property
-    def unlimited(self) -> bool:
-        return self.n_predict is not None and self.n_predict < 0
-
 
 class TemplateBody(ModelBody):
     add_generation_prompt: bool | None = Field(

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from endstop.gateway.protocol.field_types import Body, Integer, Texts
-
-Json = dict[str, Any]
+from endstop.gateway.protocol.reply_bodies import Json
 
 
 class _Call(Body):

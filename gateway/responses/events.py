@@ -1,9 +1,9 @@
 """A response's events, in OpenAI's order: as its items are written, or again from a stored one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-Json = dict[str, Any]
+from endstop.gateway.protocol.reply_bodies import Json
 
 # For each type of item that comes in pieces: what its events are called, and the field they fill.
 _STREAMED = {
@@ -19,7 +19,7 @@ IN_PROGRESS: Json = {
     "usage": None,
     "output": [],
 }
-REPORTS = ("closed_fields", "fields", "redraws")
+_REPORTS = ("closed_fields", "fields", "redraws")
 """The fields that a finished response takes from its choice, where that has them."""
 
 
@@ -30,7 +30,7 @@ class OutputItems:
         self.items: list[Json] = []
         self.open: Json | None = None
         self._pieces: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[object] = []
         self._deltas: list[list[tuple[int, int]]] = []
 
     def begin(self, item: Json) -> Iterator[Json]:
@@ -41,7 +41,7 @@ class OutputItems:
         if field == "content":
             yield self._event("content_part.added", part=self._part(""))
 
-    def add(self, text: str, logprobs: Sequence[Json] = ()) -> Json:
+    def add(self, text: str, logprobs: Sequence[object] = ()) -> Json:
         self._pieces.append(text)
         self._logprobs += logprobs
         self._deltas[-1].append((len(text), len(logprobs)))
@@ -119,8 +119,12 @@ class OutputItems:
         return {"type": f"response.{name}", **place, **fields}
 
 
+def numbered(events: Iterable[Json], numbers: Iterator[int]) -> Iterator[Json]:
+    return (event | {"sequence_number": next(numbers)} for event in events)
+
+
 def first_events(response: Json) -> list[Json]:
-    begun = {name: value for name, value in response.items() if name not in REPORTS} | IN_PROGRESS
+    begun = {name: value for name, value in response.items() if name not in _REPORTS} | IN_PROGRESS
     return [{"type": f"response.{step}", "response": begun} for step in ("created", "in_progress")]
 
 

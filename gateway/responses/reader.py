@@ -2,8 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ConfigDict, create_model
@@ -16,11 +14,10 @@ from endstop.gateway.responses.bodies import MEDIA_FIELDS, NEEDED_FIELDS, Item, 
 from endstop.gateway.responses.toolbox import CUSTOM_KEY, Toolbox, shown_name
 
 _STATEFUL = ("background", "conversation", "prompt")
-_RENAMED = {
-    r"messages(\[\d+\][\w.\[\]]*)?": "input",
-    "max_completion_tokens|max_tokens": "max_output_tokens",
+_CHAT_FIELDS = {
+    "max_completion_tokens": "max_output_tokens",
+    "max_tokens": "max_output_tokens",
     "response_format": "text.format",
-    r"(?<=\])\.function": "",
 }
 
 
@@ -33,18 +30,14 @@ def stateless(subject: str, param: str | None, other_way: str = "") -> BadReques
     )
 
 
-@contextmanager
-def with_responses_field_names() -> Iterator[None]:
-    """In a `BadRequest`, replace the chat API's field names with those of /v1/responses."""
-    try:
-        yield
-    except BadRequest as error:
-        message, param = error.message, error.param or ""
-        for theirs, ours in _RENAMED.items():
-            param = re.sub(theirs, ours, param)
-        if error.param:
-            message = message.replace(error.param, param)
-        raise type(error)(message, param or None, error.code) from None
+def responses_param(chat_param: str) -> str:
+    """The path of a field in a request to /v1/responses, given its path in the translated chat."""
+    root, *steps = chat_param.split(".")
+    if root.partition("[")[0] == "messages":
+        return "input"  # Items don't map to messages one to one, so the index is dropped.
+    if root.startswith("tools[") and steps[:1] == ["function"]:
+        del steps[0]
+    return ".".join([_CHAT_FIELDS.get(root, root), *steps])
 
 
 def first_to_replay(query: dict[str, str]) -> int | None:

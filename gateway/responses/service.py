@@ -5,15 +5,16 @@ from typing import Any
 
 from endstop.contract.errors import BadRequest, NotFound
 from endstop.gateway.generate.pipeline import Pipeline
-from endstop.gateway.generate.replies import Reply
+from endstop.gateway.generate.replies import Generation, Reply
 from endstop.gateway.protocol.offloading import offload, request_bytes
+from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.responses.bodies import Item, ResponsesBody
 from endstop.gateway.responses.reader import as_chat, body_for, stateless
-from endstop.gateway.responses.store import Json, ResponseStore
+from endstop.gateway.responses.store import ResponseStore
 from endstop.gateway.responses.toolbox import Toolbox
 from endstop.gateway.responses.truncation import oldest_part, within_bytes, within_count
-from endstop.gateway.responses.writer import Keep, Response, response_of
+from endstop.gateway.responses.writer import Keep, ResponseWriter, response_of
 
 _ITEM_BYTES = 512
 
@@ -26,7 +27,7 @@ class Responses:
         self._pipeline = pipeline
         self._store = ResponseStore(pipeline.options) if pipeline.options.store_responses else None
 
-    async def create(self, body: ResponsesBody, owner: bytes) -> Response:
+    async def create(self, body: ResponsesBody, owner: bytes) -> Reply:
         earlier, given = await self._earlier(body, owner), await self._resolved(body.input, owner)
         items = [*earlier, *given]
         toolbox = await offload(lambda: Toolbox(body, items))
@@ -38,9 +39,12 @@ class Responses:
         keep = None
         if self._store and body.store:
             keep = await offload(partial(_keeper, self._store, owner, items, truncates))
-        reply, sent = await (self._truncated if truncates else self._whole)(chat)
+        if truncates:
+            generation, sent = await self._truncated(chat)
+        else:
+            generation, sent = await self._pipeline.prepare_chat(chat), chat
         places = await offload(lambda: _places_in_input(given, items, chat, sent))
-        return Response(body, reply, toolbox, keep, places)
+        return Reply(generation, ResponseWriter(body, generation, toolbox, keep, places))
 
     async def fetch(self, response_id: str, owner: bytes) -> tuple[Json, Json]:
         """The response, and the record of its stream."""
@@ -82,10 +86,7 @@ class Responses:
             resolved[index] = Item.model_validate(known[item_id])
         return resolved
 
-    async def _whole(self, chat: ChatBody) -> tuple[Reply, ChatBody]:
-        return await self._pipeline.chat(chat), chat
-
-    async def _truncated(self, chat: ChatBody) -> tuple[Reply, ChatBody]:
+    async def _truncated(self, chat: ChatBody) -> tuple[Generation, ChatBody]:
         """The reply to as much of the conversation as leaves room for the budget, and that much.
 
         An upstream refuses a prompt only when it is sent one, so each try is started here.
@@ -97,14 +98,14 @@ class Responses:
             messages = chat.messages
             oldest = oldest_part([each.role for each in messages])
             if not (oldest or longest):
-                return await self._whole(chat)
+                return await self._pipeline.prepare_chat(chat), chat
             try:
-                reply = await self._pipeline.chat(chat)
-                room = await reply.room() if budget and reply.room else None
+                generation = await self._pipeline.prepare_chat(chat)
+                room = await generation.room() if budget and generation.room else None
                 if room is None or room >= budget:
-                    return await reply.started(), chat
+                    return await generation.started(), chat
                 if room > 0:
-                    longest = longest or (reply, chat)
+                    longest = longest or (generation, chat)
             except BadRequest as error:
                 if error.code != "context_length_exceeded":
                     raise

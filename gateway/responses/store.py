@@ -7,9 +7,8 @@ from typing import Any
 
 from endstop.contract.errors import Unavailable
 from endstop.gateway.options import GatewayOptions
+from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.responses.shares import INPUT, PREFIX, MemoryStorage, Shares, Storage, cost
-
-Json = dict[str, Any]
 
 FORMAT_VERSION = 1
 """An entry is the JSON {"version": 1, "value": ...}. Later releases must still read it.

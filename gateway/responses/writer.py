@@ -1,24 +1,36 @@
-"""From a chat completion or its chunks to a response, or to its events in OpenAI's order."""
+"""The writer for /v1/responses: a response object, or its events in OpenAI's order."""
 
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from endstop.contract.errors import BadRequest, EndstopError, Overloaded
-from endstop.gateway.generate.replies import Reply
+from endstop.contract.events import Logprob
+from endstop.gateway.protocol.reply_bodies import FieldReport, Json, Usage
 from endstop.gateway.responses.bodies import ResponsesBody, ToolSpec
 from endstop.gateway.responses.client_tools import CLIENT_TOOLS
 from endstop.gateway.responses.events import (
     IN_PROGRESS,
-    REPORTS,
-    Json,
     OutputItems,
     first_events,
     last_events,
+    numbered,
 )
 from endstop.gateway.responses.toolbox import OfferedTool, Toolbox
+from endstop.gateway.writers.events import (
+    CallFragment,
+    ChoiceEnd,
+    ChoiceStart,
+    OutputEvent,
+    ReasoningDelta,
+    ReplyInfo,
+    TextDelta,
+    ToolCallDelta,
+    WholeChoice,
+)
+from endstop.gateway.writers.logprobs import chat_logprobs
 
 Keep = Callable[[Json, Json | None], Awaitable[bool]]
 """Stores a response, with the record of its stream if it had one, and says whether it could."""
@@ -68,29 +80,31 @@ class _BuiltInCall(NamedTuple):
     pieces: list[str]
 
 
-class Response:
+class ResponseWriter:
     def __init__(
         self,
         body: ResponsesBody,
-        reply: Reply,
+        info: ReplyInfo,
         toolbox: Toolbox,
         keep: Keep | None,
         places: Sequence[int | None],
     ) -> None:
         """`places` has each chat message's index in `input`, or None if it isn't from there."""
-        self.reply = reply
+        # A built-in tool's call is sent whole.
+        self.buffers = toolbox.has_built_in
+        self._vocabulary = info.vocabulary
         self._toolbox = toolbox
         self._keep = keep
         self._places = places
         self._read_input: Callable[[str], str] = str
-        sampling = reply.requests[0].sampling
+        sampling = info.requests[0].sampling
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
         echoed |= {"previous_response_id", "truncation"}
         self._fields: Json = {
-            "id": f"resp_{reply.id.rpartition('-')[2]}",
+            "id": f"resp_{info.id.rpartition('-')[2]}",
             "object": "response",
-            "created_at": reply.created,
-            "model": reply.model,
+            "created_at": info.created,
+            "model": info.model,
             **IN_PROGRESS,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -102,62 +116,77 @@ class Response:
         }
         self._output = OutputItems()
         self._built_in: _BuiltInCall | None = None
+        self._end: ChoiceEnd | None = None
+        self._numbers = count()
 
-    @property
-    def held(self) -> bool:
-        """Whether its stream may be silent for long: a built-in tool's call is sent whole."""
-        return self.reply.held or self._toolbox.has_built_in
+    def first_chunks(self) -> list[Json]:
+        return self._numbered(first_events(self._fields))
 
-    async def whole(self) -> Json:
-        choice: Any = (await self.reply.whole())["choices"][0]
-        # Making the events is what builds the response, so make them and discard them.
-        for _ in chain(self._read(choice["message"], choice["logprobs"]), self._finish(choice)):
-            pass
-        return await self._kept(None)
+    def chunks(self, event: OutputEvent) -> list[Json]:
+        if isinstance(event, TextDelta):
+            return self._numbered(self._text(event.text, event.logprobs))
+        if isinstance(event, ReasoningDelta):
+            return self._numbered(self._reasoning(event.text))
+        if isinstance(event, ToolCallDelta):
+            text = self._text(event.text, event.logprobs)
+            return self._numbered(chain(text, self._calls(event.calls)))
+        if isinstance(event, ChoiceStart):
+            return self._numbered(self._text(event.echo, ()))
+        assert isinstance(event, ChoiceEnd)  # A chat's prompt is never scored.
+        self._end = event
+        return []
 
-    async def events(self, chunks: AsyncIterator[Any]) -> AsyncGenerator[Json, None]:
-        for event in first_events(self._fields):
-            yield event
-        async for chunk in chunks:
-            [choice] = chunk["choices"]
-            for event in self._read(choice["delta"], choice["logprobs"]):
-                yield event
-        for event in self._finish(choice):
-            yield event
-        for event in last_events(await self._kept(self._output.record())):
-            yield event
+    async def last_chunks(self, usage: Usage) -> list[Json]:
+        closing = self._finish(usage)
+        return self._numbered(closing + last_events(await self._stored(self._output.record())))
 
-    async def failure(self, error: EndstopError) -> list[Json]:
-        """The last events of a stream that has failed. Its output has only the finished items."""
+    def add_choice(self, choice: WholeChoice, encode: Callable[[Json], Any]) -> None:
+        # Making the events is what builds the items, so they are made and discarded.
+        text = self._text(choice.text, choice.logprobs)
+        list(chain(self._reasoning(choice.reasoning), text, self._calls(choice.calls)))
+        self._end = choice.end
+
+    async def whole(self, usage: Usage) -> Json:
+        self._finish(usage)
+        return await self._stored(None)
+
+    async def error_chunks(self, error: EndstopError) -> list[Json]:
+        """The failed response's output has only the items that were finished."""
         # OpenAI's clients know a fixed set of codes here, so ours is in the `error` event alone.
         code = "invalid_prompt" if isinstance(error, BadRequest) else "server_error"
         code = "rate_limit_exceeded" if isinstance(error, Overloaded) else code
         self._fields |= {"status": "failed", "error": error.as_json() | {"code": code}}
-        response = await self._kept(self._output.record() | {"error": error.as_json()})
-        return last_events(response, error.as_json())
+        response = await self._stored(self._output.record() | {"error": error.as_json()})
+        return self._numbered(last_events(response, error.as_json()))
 
-    async def _kept(self, stream: Json | None) -> Json:
+    def _numbered(self, events: Iterable[Json]) -> list[Json]:
+        return list(numbered(events, self._numbers))
+
+    async def _stored(self, stream: Json | None) -> Json:
         """It is stored before the caller has it, so that the next request can refer to it."""
         response = self._fields | {"output": self._output.items}
         if self._keep and not await self._keep(response, stream):
             response["store"] = False
         return response
 
-    def _read(self, delta: Json, logprobs: Json | None) -> Iterator[Json]:
-        """A whole message reads as one large delta."""
-        if text := delta.get("reasoning"):
+    def _reasoning(self, text: str) -> Iterator[Json]:
+        if text:
             yield from self._continue("reasoning", summary=[])
             yield self._output.add(text)
-        if text := delta.get("content"):
+
+    def _text(self, text: str, logprobs: Sequence[Logprob]) -> Iterator[Json]:
+        if text:
             yield from self._continue("message", role="assistant")
-            yield self._output.add(text, logprobs["content"] if logprobs else ())
-        for call in delta.get("tool_calls", ()):
-            function = call["function"]
-            if "id" in call:
-                yield from self._begin_call(self._toolbox.offered[function["name"]], call["id"])
+            written = chat_logprobs(logprobs, self._vocabulary)["content"] if logprobs else ()
+            yield self._output.add(text, written)
+
+    def _calls(self, calls: Sequence[CallFragment]) -> Iterator[Json]:
+        for call in calls:
+            if call.is_first:
+                yield from self._begin_call(self._toolbox.offered[call.name], call.id)
             if self._built_in:
-                self._built_in.pieces.append(function["arguments"])
-            elif text := self._read_input(function["arguments"]):
+                self._built_in.pieces.append(call.arguments)
+            elif text := self._read_input(call.arguments):
                 yield self._output.add(text)
 
     def _begin_call(self, tool: OfferedTool, call_id: str) -> Iterator[Json]:
@@ -170,16 +199,17 @@ class Response:
             yield from self._begin(kind, call_id=call_id, **tool.naming)
             self._read_input = _CustomInput() if custom else str
 
-    def _finish(self, choice: Json) -> Iterator[Json]:
-        cut_off, last = choice["finish_reason"] == "length", self._output.open
+    def _finish(self, usage: Usage) -> list[Json]:
+        """Completes the response, and returns the events that close its last item."""
+        assert self._end
+        cut_off, last = self._end.reason == "length", self._output.open
+        status, events = "incomplete" if cut_off else "completed", list[Json]()
         if not (cut_off or self._built_in) and (last is None or last["type"] == "reasoning"):
-            yield from self._begin("message", role="assistant")
-        status = "incomplete" if cut_off else "completed"
-        yield from self._close(status)
-        usage = self.reply.usage.totals()
-        self._fields |= {name: choice[name] for name in REPORTS if name in choice}
-        if "fields" in choice:
-            self._fields["fields"] = list(map(self._placed, choice["fields"]))
+            events += self._begin("message", role="assistant")
+        events += self._close(status)
+        self._fields |= self._end.reports
+        if fields := self._end.reports.get("fields"):
+            self._fields["fields"] = list(map(self._with_input_index, fields))
         self._fields |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
@@ -191,10 +221,11 @@ class Response:
                 "total_tokens": usage["total_tokens"],
             },
         }
+        return events
 
-    def _placed(self, field: Json) -> Json:
+    def _with_input_index(self, field: FieldReport) -> object:
         index = field.get("message")
-        return field if index is None else field | {"message": self._places[index]}
+        return field if index is None else {**field, "message": self._places[index]}
 
     def _continue(self, kind: str, **fields: Any) -> Iterator[Json]:
         if self._output.open is None or self._output.open["type"] != kind:

@@ -18,12 +18,13 @@ from endstop.contract.request import (
     TokenPrompt,
 )
 from endstop.gateway.options import GatewayOptions
+from endstop.gateway.prepare.budgets import too_long
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn
 from endstop.gateway.prepare.chat.conversation import adapted, read_turns, tool_definitions
 from endstop.gateway.prepare.chat.prompter import Prompter
-from endstop.gateway.prepare.encoder import TEXT_MAX_TOKENS, Encoded
+from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import refuse_excess
-from endstop.gateway.prepare.normalising import read_stops, too_long
+from endstop.gateway.prepare.params import RequestParams
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.request_bodies import (
     MAX_STOPS,
@@ -76,21 +77,15 @@ class ForwardingEncoder:
             0 if body.top_p == 0 else temperature, top_k=body.top_k or 0, seed=body.seed
         )
 
-    async def encode_chat(
-        self, body: ChatBody, constrained: bool, with_tools: bool
-    ) -> Encoded[ForwardedPrompt]:
-        fields = await offload(lambda: _fields(body, constrained, self._media))
+    async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[ForwardedPrompt]:
+        fields, with_tools = await offload(lambda: self._fields(body, params)), params.with_tools
         self._check_syntax(body, with_tools)
         prompter = self._fleet.prompter(body.model)
         marks = marks_in(self.syntax(body.model).sample) * with_tools
-        if (
-            prompter
-            and _is_ours(body, prompter, constrained)
-            and not fields.keys() & _FOR_ITS_OWN_TEMPLATE
-        ):
-            text = await self._with_stops(ForwardedText((), fields, marks), body, constrained)
-            encoded = await self._as_ids(body, prompter, text, with_tools)
-            return self._noted(encoded, body)
+        needs_its_template = fields.keys() & _FOR_ITS_OWN_TEMPLATE
+        if prompter and not needs_its_template and _needs_token_ids(body, params, prompter):
+            text = await self._with_stops(ForwardedText((), fields, marks), params)
+            return self._annotated(await self._as_ids(body, prompter, text, with_tools), body)
         if with_tools and any(each.eats_chat_calls for each in self._fleet.serving(body.model)):
             way = "this request's other fields or parts" if prompter else "no --tokenizer"
             raise _cannot(
@@ -102,15 +97,11 @@ class ForwardingEncoder:
         if prompter and not prompter.reasoning:
             fields.pop("reasoning_effort", None)
         chat = ForwardedChat(await offload(lambda: self._turns(body)), fields, marks)
-        chat = await self._with_stops(chat, body, constrained)
-        return self._noted(Encoded(chat, self._budget(fields)), body)
+        chat = await self._with_stops(chat, params)
+        return self._annotated(Encoded(chat, self._budget(fields)), body)
 
     async def _as_ids(
-        self,
-        body: ChatBody,
-        prompter: Prompter,
-        text: ForwardedText,
-        with_tools: bool,
+        self, body: ChatBody, prompter: Prompter, text: ForwardedText, with_tools: bool
     ) -> Encoded[ForwardedPrompt]:
         serving = self._fleet.serving(body.model)
         cards = [each.models[0] for each in serving]
@@ -138,24 +129,19 @@ class ForwardingEncoder:
         return prompter.with_reasoning(encoded, ids, body, with_tools)
 
     async def encode_completion(
-        self, body: CompletionBody, constrained: bool
+        self, body: CompletionBody, params: RequestParams
     ) -> list[Encoded[ForwardedText]]:
-        if body.echo and (body.logprobs is not None or not isinstance(body.prompts[0], str)):
+        if params.score_prompt or (params.echo and not isinstance(body.prompts[0], str)):
             raise _cannot("echo with logprobs or with token ids", "echo")
-        fields = await offload(lambda: _fields(body, constrained, self._media))
-        if not (constrained or body.unlimited):
-            fields.setdefault("max_tokens", TEXT_MAX_TOKENS)
-        budget = self._budget(fields)
-        text = await self._with_stops(ForwardedText("", fields), body, constrained)
-        unused = self._ignored(body, in_chat=False)
+        fields = await offload(lambda: self._fields(body, params))
+        if params.default_max_tokens:
+            fields.setdefault("max_tokens", params.default_max_tokens)
+        shared = await self._with_stops(ForwardedText("", fields), params)
+        budget, unused = self._budget(fields), self._ignored(body, in_chat=False)
+        texts = (each if isinstance(each, str) else "" for each in body.prompts)
         return [
-            Encoded(
-                replace(text, text=each),
-                budget,
-                text=each if isinstance(each, str) else "",
-                ignored=unused,
-            )
-            for each in body.prompts
+            Encoded(replace(shared, text=prompt), budget, text=text, ignored=unused)
+            for prompt, text in zip(body.prompts, texts, strict=True)
         ]
 
     async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
@@ -179,11 +165,34 @@ class ForwardingEncoder:
     async def detokenize(self, body: DetokenizeBody) -> Any:
         return await self._call("detokenize", body.model_dump(exclude_defaults=True))
 
+    def _fields(self, body: GenerationBody, params: RequestParams) -> dict[str, Any]:
+        """The fields that go upstream beside the prompt."""
+        fields, stops = forwarded(body, self._media), params.stops
+        if params.beam_search:
+            if params.constraint or stops.strings or stops.token_ids or stops.min_tokens:
+                raise _cannot(
+                    "beam search with stops, min_tokens or a constraint", "use_beam_search"
+                )
+            fields["n"] = params.n
+        if params.structured_outputs.stop_repetition:
+            raise _cannot("stop_repetition", "structured_outputs.stop_repetition")
+        if params.constraint and stops.token_ids:
+            raise _cannot(
+                "stop_token_ids under a constraint, which they could cut", "stop_token_ids"
+            )
+        if params.max_tokens == 0:
+            raise BadRequest("max_tokens must be at least 1.", "max_tokens")
+        if params.max_tokens:
+            fields["max_tokens"] = params.max_tokens
+        return fields
+
     def _check_syntax(self, body: ChatBody | TokenizeBody, with_tools: bool) -> None:
         if with_tools or body.shown_tools or _has_calls(body):
             self._fleet.check_syntax(body.model)
 
-    def _noted(self, chat: Encoded[ForwardedPrompt], body: ChatBody) -> Encoded[ForwardedPrompt]:
+    def _annotated(
+        self, chat: Encoded[ForwardedPrompt], body: ChatBody
+    ) -> Encoded[ForwardedPrompt]:
         async def room() -> int | None:
             # With no count, the request itself finds the fault or another upstream.
             with suppress(Unavailable, TimedOut, Overloaded):
@@ -205,13 +214,11 @@ class ForwardingEncoder:
         turns, tools = read_turns(messages, syntax), tool_definitions(body.shown_tools)
         return adapted(turns, tools, syntax, Abilities())[0]
 
-    async def _with_stops(
-        self, prompt: Forwarded, body: GenerationBody, constrained: bool
-    ) -> Forwarded:
+    async def _with_stops(self, prompt: Forwarded, params: RequestParams) -> Forwarded:
         """An upstream hides special tokens, and may do so even when it is asked not to."""
-        stops = read_stops(body).strings
+        stops, constrained = params.stops.strings, params.constraint is not None
         marks = marks_in(" ".join(stops))[:MAX_STOPS]
-        if not (marks and (upstream := self._fleet.choose(body.model)) and upstream.dialect):
+        if not (marks and (upstream := self._fleet.choose(params.model)) and upstream.dialect):
             return prompt
         if (tokens := await upstream.token_ids(marks, upstream.dialect)) is None:
             return replace(prompt, marks=prompt.marks + marks)
@@ -231,12 +238,12 @@ class ForwardingEncoder:
         return await upstream.client.call(path, fields, self._fleet.timeout)
 
 
-def _is_ours(body: ChatBody, prompter: Prompter, constrained: bool) -> bool:
+def _needs_token_ids(body: ChatBody, params: RequestParams, prompter: Prompter) -> bool:
     """Whether we make the prompt. Any other chat is the same to the upstream as without us."""
     if not all(isinstance(message.shown, str) for message in body.messages):
         return False
-    steered = constrained or body.reasoning_effort or body.thinking_token_budget >= 0
-    stops, vocabulary = " ".join(read_stops(body).strings).encode(), prompter.vocabulary
+    steered = params.constraint or body.reasoning_effort or body.thinking_token_budget >= 0
+    stops, vocabulary = " ".join(params.stops.strings).encode(), prompter.vocabulary
     has_special_stop = stops and any(vocabulary.tokens[t] in stops for t in vocabulary.special)
     return bool(
         body.shown_tools or _has_calls(body) or has_special_stop or (prompter.reasoning and steered)
@@ -245,25 +252,6 @@ def _is_ours(body: ChatBody, prompter: Prompter, constrained: bool) -> bool:
 
 def _has_calls(body: ChatBody | TokenizeBody) -> bool:
     return any(message.tool_calls or message.role == "tool" for message in body.messages or ())
-
-
-def _fields(body: GenerationBody, constrained: bool, media: MediaGuard) -> dict[str, Any]:
-    """The fields that go upstream beside the prompt."""
-    fields = forwarded(body, media)
-    if body.use_beam_search:
-        if constrained or body.stop or body.stop_token_ids or body.min_tokens:
-            raise _cannot("beam search with stops, min_tokens or a constraint", "use_beam_search")
-        fields["n"] = body.n
-    if body.structured_outputs.stop_repetition:
-        raise _cannot("stop_repetition", "structured_outputs.stop_repetition")
-    if constrained and body.stop_token_ids:
-        raise _cannot("stop_token_ids under a constraint, which they could cut", "stop_token_ids")
-    budget = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    if budget == 0:
-        raise BadRequest("max_tokens must be at least 1.", "max_tokens")
-    if budget:
-        fields["max_tokens"] = budget
-    return fields
 
 
 def _cannot(what: str, param: str) -> BadRequest:

@@ -1,1 +1,1 @@
-"""One choice of a reply in OpenAI's shapes, whole or in chunks."""
+"""The typed events of a reply, and the writers that turn them into an API's JSON."""

@@ -1,88 +1,65 @@
-"""How one choice is written, whole or in chunks, and the writer for plain completions."""
+"""The writer for /v1/completions."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Protocol
 
-from endstop.contract.events import Delta, Logprob
-from endstop.contract.request import Prompt, Request
-from endstop.contract.vocabulary import Vocabulary
-from endstop.gateway.protocol.reply_bodies import Ending, TextChoice, TextLogprobs
-from endstop.gateway.writers.logprobs import TextLogprobsWriter, joined
-
-UNFINISHED: Ending = {"finish_reason": None}
-
-
-class ChoiceWriter(Protocol):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def opening(self) -> list[Ending]:
-        """The chunks that need nothing from the model."""
-
-    def prompt_logprobs(self, scores: Sequence[Logprob]) -> TextLogprobs | None: ...
-
-    def scored_prompt(self, scores: TextLogprobs | None) -> list[Ending]:
-        """Take the prompt's logprobs, and give the chunks that waited for them."""
-
-    def chunks(self, delta: Delta) -> list[Ending]: ...
-
-    def last_chunks(self, logprobs: Sequence[Logprob], ending: Ending) -> list[Ending]:
-        """Raises `Unsatisfied` if the streamed text would be mistaken for a finished choice."""
-
-    def whole(self, deltas: Sequence[Delta], logprobs: Sequence[Logprob], ending: Ending) -> Ending:
-        """`logprobs` covers the whole choice."""
+from endstop.contract.events import Logprob
+from endstop.gateway.protocol.reply_bodies import Ending, Json, TextChoice, TextLogprobs
+from endstop.gateway.writers.choices import UNFINISHED, ChoicesWriter, ending_of
+from endstop.gateway.writers.events import (
+    ChoiceEnd,
+    ChoiceStart,
+    OutputEvent,
+    PromptLogprobs,
+    ReplyInfo,
+    WholeChoice,
+)
+from endstop.gateway.writers.logprobs import TextLogprobsWriter, joined, prompt_logprobs
 
 
-class CompletionWriter:
-    id_prefix: ClassVar[str] = "cmpl"
-    whole_object: ClassVar[str] = "text_completion"
-    chunk_object: ClassVar[str] = "text_completion"
+class CompletionWriter(ChoicesWriter):
+    whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, index: int, request: Request[Prompt], vocabulary: Vocabulary, before: str, echo: bool
-    ) -> None:
-        """`before` is the prompt's text, which the reply continues and `echo` repeats."""
-        self._index = index
-        self._request = request
-        self._vocabulary = vocabulary
-        self._echo = before if echo else ""
-        self._echo_scores: TextLogprobs | None = None
-        self._scorer = None
-        if request.logprobs is not None:
-            self._scorer = TextLogprobsWriter(vocabulary, len(before), request.skip_special_tokens)
+    def __init__(self, info: ReplyInfo, prompt_texts: Sequence[str]) -> None:
+        super().__init__(info)
+        self._prompt_texts = prompt_texts
+        self._prompt_logprobs: dict[int, TextLogprobs] = {}
+        self._n = len(info.requests[0].choices)
+        self._logprobs = [
+            TextLogprobsWriter(info.vocabulary, len(text), request.skip_special_tokens)
+            for request, text in zip(info.requests, prompt_texts, strict=True)
+            if request.logprobs is not None
+            for _ in request.choices
+        ]
 
-    def opening(self) -> list[Ending]:
-        if self._echo and not self._request.score_prompt:
-            return [self._choice(self._echo, None, UNFINISHED)]
-        return []
+    def chunks(self, event: OutputEvent) -> list[Json]:
+        if isinstance(event, PromptLogprobs):
+            prompt, text = (
+                self._info.requests[event.prompt].prompt,
+                self._prompt_texts[event.prompt],
+            )
+            assert isinstance(prompt, tuple)  # A sidecar refuses to score a prompt.
+            written = prompt_logprobs(self._info.vocabulary, text, prompt[0], event.logprobs)
+            self._prompt_logprobs[event.prompt] = written
+            return []
+        if isinstance(event, ChoiceStart):
+            echoed = self._prompt_logprobs.get(event.index // self._n)
+            choice = {"index": event.index, "text": event.echo, "logprobs": echoed, **UNFINISHED}
+            return [self._enveloped(choice)] if event.echo or echoed else []
+        if isinstance(event, ChoiceEnd):
+            return [
+                self._enveloped(self._choice(event.index, "", event.logprobs, ending_of(event)))
+            ]
+        return [self._enveloped(self._choice(event.index, event.text, event.logprobs, UNFINISHED))]
 
-    def prompt_logprobs(self, scores: Sequence[Logprob]) -> TextLogprobs:
-        prompt = self._request.prompt
-        assert isinstance(prompt, tuple)  # A sidecar refuses to score a prompt.
-        return TextLogprobsWriter.score_prompt(self._vocabulary, self._echo, prompt[0], scores)
+    def _whole_choice(self, choice: WholeChoice) -> TextChoice:
+        index = choice.end.index
+        written = self._choice(index, choice.text, choice.logprobs, ending_of(choice.end))
+        if (echoed := self._prompt_logprobs.get(index // self._n)) and written["logprobs"]:
+            written["logprobs"] = joined(echoed, written["logprobs"])
+        return written
 
-    def scored_prompt(self, scores: TextLogprobs | None) -> list[Ending]:
-        self._echo_scores = scores
-        return [self._choice(self._echo, self._echo_scores, UNFINISHED)]
-
-    def chunks(self, delta: Delta) -> list[Ending]:
-        return [self._scored(delta.text, delta.logprobs, UNFINISHED)]
-
-    def last_chunks(self, logprobs: Sequence[Logprob], ending: Ending) -> list[Ending]:
-        return [self._scored("", logprobs, ending)]
-
-    def whole(
-        self, deltas: Sequence[Delta], logprobs: Sequence[Logprob], ending: Ending
+    def _choice(
+        self, index: int, text: str, logprobs: Sequence[Logprob], ending: Ending
     ) -> TextChoice:
-        text = "".join(delta.text for delta in deltas)
-        choice = self._scored(self._echo + text, logprobs, ending)
-        if self._echo_scores and choice["logprobs"]:
-            choice["logprobs"] = joined(self._echo_scores, choice["logprobs"])
-        return choice
-
-    def _scored(self, text: str, logprobs: Sequence[Logprob], ending: Ending) -> TextChoice:
-        return self._choice(text, self._scorer.score(logprobs) if self._scorer else None, ending)
-
-    def _choice(self, text: str, scores: TextLogprobs | None, ending: Ending) -> TextChoice:
-        return {"index": self._index, "text": text, "logprobs": scores, **ending}
+        written = self._logprobs[index].write(logprobs) if self._logprobs else None
+        return {"index": index, "text": text, "logprobs": written, **ending}

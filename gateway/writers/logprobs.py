@@ -36,11 +36,11 @@ class TextLogprobsWriter:
 
     def __init__(self, vocabulary: Vocabulary, offset: int, skip_special_tokens: bool) -> None:
         self._vocabulary = vocabulary
-        self._offset = offset
+        self.offset = offset
         self._hidden = vocabulary.special if skip_special_tokens else frozenset()
         self._decoder = _Decoder("replace")
 
-    def score(self, logprobs: Sequence[Logprob]) -> TextLogprobs:
+    def write(self, logprobs: Sequence[Logprob]) -> TextLogprobs:
         return {
             "tokens": [self._name(each.token) for each in logprobs],
             "token_logprobs": [each.value for each in logprobs],
@@ -48,22 +48,10 @@ class TextLogprobsWriter:
             "text_offset": [self._advance(each.token) for each in logprobs],
         }
 
-    @classmethod
-    def score_prompt(
-        cls, vocabulary: Vocabulary, text: str, first: int, rest: Sequence[Logprob]
-    ) -> TextLogprobs:
-        scorer = cls(vocabulary, 0, skip_special_tokens=False)
-        scores = scorer.score([Logprob(first, 0.0), *rest])
-        scores["token_logprobs"][0] = scores["top_logprobs"][0] = None
-        # The tokenizer may have put a BOS or a space before the caller's text.
-        added = max(0, scorer._offset - len(text))
-        scores["text_offset"] = [max(0, offset - added) for offset in scores["text_offset"]]
-        return scores
-
     def _advance(self, token: int | bytes) -> int:
-        start = self._offset
+        start = self.offset
         if token not in self._hidden:
-            self._offset += len(self._decoder.decode(_bytes(token, self._vocabulary)))
+            self.offset += len(self._decoder.decode(_bytes(token, self._vocabulary)))
         return start
 
     def _top(self, logprob: Logprob) -> dict[str, float]:
@@ -78,6 +66,19 @@ class TextLogprobsWriter:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def prompt_logprobs(
+    vocabulary: Vocabulary, text: str, first: int, rest: Sequence[Logprob]
+) -> TextLogprobs:
+    """An echoed prompt's logprobs. The first token has none, since nothing predicts it."""
+    writer = TextLogprobsWriter(vocabulary, 0, skip_special_tokens=False)
+    written = writer.write([Logprob(first, 0.0), *rest])
+    written["token_logprobs"][0] = written["top_logprobs"][0] = None
+    # The tokenizer may have put a BOS or a space before the caller's text.
+    added = max(0, writer.offset - len(text))
+    written["text_offset"] = [max(0, offset - added) for offset in written["text_offset"]]
+    return written
 
 
 def joined(first: TextLogprobs, second: TextLogprobs) -> TextLogprobs:

@@ -11,11 +11,11 @@ def is_overruled(pieces, value, at, wanted, share=0.9):
     """At step `at`, the model gave `share` to the text `wanted`, which the mask took."""
     vocabulary = smol().vocabulary
     ids = smol().compiler.tokens.speller.ids
-    odds = [ConstrainedLogprob(ids[piece.encode()], 0.0) for piece in pieces]
-    odds[at] = ConstrainedLogprob(
-        odds[at].token, 0.0, (), 1 - share, ((ids[wanted.encode()], share),)
+    logprobs = [ConstrainedLogprob(ids[piece.encode()], 0.0) for piece in pieces]
+    logprobs[at] = ConstrainedLogprob(
+        logprobs[at].token, 0.0, (), 1 - share, ((ids[wanted.encode()], share),)
     )
-    judge, start = Overruling(odds, vocabulary), "".join(pieces).rindex(value)
+    judge, start = Overruling(logprobs, vocabulary), "".join(pieces).rindex(value)
     return judge.of_value(start, start + len(value)) if "{" in pieces[0] else judge.of_whole()
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endstop.gateway.http import encoding
-from endstop.gateway.prepare.normalising import MAX_LOGPROBS_HELD
+from endstop.gateway.prepare.budgets import MAX_LOGPROBS_HELD
 from endstop.gateway.protocol.parsing import MAX_CONTAINERS, MAX_VALUES
 from tests.gateway.rig import Rig
 from tests.gateway.wire import refusal

@@ -1,0 +1,49 @@
+"""What differs between APIs at the level of HTTP: the key, errors and the framing of a stream."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from starlette.types import Scope
+
+from endstop.contract.errors import BadRequest, EndstopError
+from endstop.gateway.protocol.reply_bodies import Json
+from endstop.gateway.responses.reader import responses_param
+
+
+@dataclass(frozen=True)
+class ApiDialect:
+    read_key: Callable[[Scope], bytes]
+    """Returns the request's API key, which is empty if there is none."""
+    key_usage: str
+    """How to send a key, as a 401 shows it."""
+    error_body: Callable[[EndstopError], Json]
+    named_events: bool = False
+    """Each server-sent event is named after its `type`, and the stream has no [DONE]."""
+    own_param: Callable[[str], str] = str
+    """Maps a field's path in the pipeline's request body to its path in this API's."""
+
+    @contextmanager
+    def with_own_params(self) -> Iterator[None]:
+        """Makes a `BadRequest` from the pipeline name the field as the caller wrote it."""
+        try:
+            yield
+        except BadRequest as error:
+            if not error.param or (param := self.own_param(error.param)) == error.param:
+                raise
+            raise type(error)(
+                error.message.replace(error.param, param), param, error.code
+            ) from None
+
+
+def header(scope: Scope, wanted: bytes) -> bytes:
+    return next((value for name, value in scope["headers"] if name == wanted), b"")
+
+
+def _bearer_key(scope: Scope) -> bytes:
+    scheme, _, key = header(scope, b"authorization").partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else b""
+
+
+OPENAI = ApiDialect(_bearer_key, "Authorization: Bearer KEY", lambda e: {"error": e.as_json()})
+RESPONSES = replace(OPENAI, named_events=True, own_param=responses_param)

@@ -1,0 +1,96 @@
+"""Fits a prompt and its reply into the context, and a request into the gateway's memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from endstop.contract.constraint import Plan
+from endstop.contract.errors import BadRequest
+from endstop.contract.request import TokenPrompt
+from endstop.gateway.prepare.encoder import Encoded
+from endstop.gateway.prepare.long_texts import Wanted
+from endstop.gateway.prepare.params import RequestParams
+
+MAX_LOGPROBS_HELD = 2**22
+MAX_REPEATED_BYTES = 2**25
+_BYTES_FOR_AN_ID = 32
+_COUNTED_EXCESS = 65_536
+"""Tokenising stops this many tokens past the end of the context."""
+
+
+def wanted_tokens(params: RequestParams, context: int) -> Wanted:
+    if params.truncate_prompt_tokens is None:
+        return Wanted(context + _COUNTED_EXCESS)
+    keep = params.truncate_prompt_tokens if params.truncate_prompt_tokens > 0 else context
+    return Wanted(min(keep, context + _COUNTED_EXCESS), params.truncate_left)
+
+
+def fit_context(
+    params: RequestParams, prompt: list[int], param: str, context: int, default_max_tokens: int
+) -> tuple[TokenPrompt, int]:
+    """The prompt, truncated if the caller allows it, and the reply's `max_tokens`."""
+    budget, budget_param = params.max_tokens, params.max_tokens_param
+    if budget == 0 and not params.echo:
+        raise BadRequest(f"{budget_param} must be at least 1, unless echo is set.", budget_param)
+    if not prompt:
+        raise BadRequest("The prompt has no tokens.", param)
+
+    least = max(1, params.stops.min_tokens) if budget is None else budget
+    if (keep := params.truncate_prompt_tokens) is not None:
+        keep = max(1, context - least) if keep == -1 else keep
+        prompt = prompt[-keep:] if params.truncate_left else prompt[:keep]
+
+    room = context - len(prompt)
+    if room < min(1, least):
+        about = "at least " * (room < -_COUNTED_EXCESS)
+        raise too_long(f"the prompt has {about}{len(prompt)}", context, param)
+    if budget is None:
+        default = min(default_max_tokens, params.default_max_tokens or default_max_tokens)
+        budget = min(room, max(default, least))
+    elif budget > room:
+        excess = f"the prompt has {len(prompt)} and {budget_param} is {budget}"
+        raise too_long(excess, context, budget_param)
+    if params.stops.min_tokens > budget:
+        raise BadRequest(f"min_tokens is more than the budget of {budget} tokens.", "min_tokens")
+    return tuple(prompt), budget
+
+
+def too_long(excess: str, context: int, param: str) -> BadRequest:
+    # Clients look for "maximum context length" and for this code to decide to shorten a prompt.
+    return BadRequest(
+        f"This model's maximum context length is {context} tokens, reply included, but {excess}.",
+        param,
+        "context_length_exceeded",
+    )
+
+
+def check_repeated_bytes(
+    params: RequestParams, prompts: int, plan: Plan | None, options: Sequence[TokenPrompt]
+) -> None:
+    ids = params.listed_token_ids + sum(map(len, options))
+    texts = len(params.structured_outputs.source or "") + len(plan.source if plan else "")
+    if (prompts - 1) * (_BYTES_FOR_AN_ID * ids + texts) > MAX_REPEATED_BYTES:
+        raise BadRequest(
+            "Each prompt takes a copy of the grammar, source, logit_bias and stop_token_ids, and "
+            f"together those are over {MAX_REPEATED_BYTES >> 20} MiB. Send fewer prompts at once.",
+            "prompt",
+        )
+
+
+def fit_logprobs(params: RequestParams, prompts: Sequence[Encoded[Any]], stream: bool) -> list[int]:
+    """Each prompt's `max_tokens`. A default one is lowered if its logprobs wouldn't fit."""
+    budgets = [each.max_tokens for each in prompts]
+    if params.logprobs is None:
+        return budgets
+    room = MAX_LOGPROBS_HELD // (params.n * (1 + params.logprobs))
+    if params.score_prompt:
+        room -= sum(len(each.prompt) for each in prompts)
+    if room >= (0 if stream else sum(budgets)):
+        return budgets
+    most = room // len(prompts)
+    if params.max_tokens is None and most >= max(params.stops.min_tokens, 1):
+        return [min(budget, most) for budget in budgets]
+    raise BadRequest(
+        f"The reply could hold over {MAX_LOGPROBS_HELD} logprobs: its tokens, echoed ones too, "
+        "times n, times the alternatives. Ask for fewer.",
+        "logprobs",
+    )
