@@ -78,11 +78,7 @@ def _values(
             yield _Value(document, "", data, lead, lead + len(data))
             continue
         for pointer, start, end in located_values(data):
-            ends = (
-                data[start:end]
-                if end - start < 4
-                else data[start : start + 2] + data[end - 1 : end]
-            )
+            ends = data[start : min(start + 2, end - 1)] + data[end - 1 : end]
             if document.call is None:
                 yield _Value(document, pointer, ends, lead + start, lead + end)
             else:

@@ -4,17 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from endstop.grammar_cache.schema.dialect import pointer_step
 
 _TOKEN = re.compile(rb'"(?:[^"\\]|\\.)*+"|[{}\[\]"]|[^\s{}\[\],:"]+')
-
-
-class Located(NamedTuple):
-    pointer: str
-    start: int
-    end: int
 
 
 @dataclass
@@ -31,8 +24,8 @@ class _Open:
         return f"{self.pointer}/{step}"
 
 
-def located_values(text: bytes) -> Iterator[Located]:
-    """Each finished value, in the order in which they end."""
+def located_values(text: bytes) -> Iterator[tuple[str, int, int]]:
+    """The JSON pointer, start and end of each finished value, in the order in which they end."""
     stack: list[_Open] = []
     for found in _TOKEN.finditer(text):
         token = found[0]
@@ -40,7 +33,7 @@ def located_values(text: bytes) -> Iterator[Located]:
             return
         if token in b"]}":
             ended = stack.pop()
-            yield Located(ended.pointer, ended.start, found.end())
+            yield ended.pointer, ended.start, found.end()
         elif stack and stack[-1].is_object and stack[-1].key is None:
             stack[-1].key = json.loads(token)
         else:
@@ -48,4 +41,4 @@ def located_values(text: bytes) -> Iterator[Located]:
             if token in b"[{":
                 stack.append(_Open(pointer, found.start(), token == b"{"))
             else:
-                yield Located(pointer, *found.span())
+                yield pointer, *found.span()

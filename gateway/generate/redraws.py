@@ -57,8 +57,8 @@ class RedrawingSource(Generic[PromptT]):
                         if request.stream:
                             yield event
                     elif isinstance(event, Finished):
-                        drawn = deltas.pop(event.choice, [])
-                        verdict = await self._verify(request, drawn, event)
+                        written = deltas.pop(event.choice, [])
+                        verdict = await self._verify(request, written, event)
                         if isinstance(verdict, str):
                             if request.attempt == redraws:
                                 raise self._failure(request, verdict)
@@ -66,7 +66,7 @@ class RedrawingSource(Generic[PromptT]):
                             failed.append(event.choice)
                             continue
                         if not request.stream:
-                            for delta in drawn:
+                            for delta in written:
                                 yield delta
                         yield verdict
                     elif not request.attempt:
@@ -85,14 +85,14 @@ class RedrawingSource(Generic[PromptT]):
                     if isinstance(event, Delta):
                         deltas[event.choice].append(event)
                     elif isinstance(event, Finished):
-                        drawn = deltas[event.choice]
+                        written = deltas[event.choice]
                         verdict = (
-                            "" if kept == wanted else await self._verify(request, drawn, event)
+                            "" if kept == wanted else await self._verify(request, written, event)
                         )
                         if isinstance(verdict, str):
                             self.usage.discard(event)
                             continue
-                        for delta in drawn:
+                        for delta in written:
                             yield replace(delta, choice=kept)
                         yield replace(verdict, choice=kept)
                         kept += 1
@@ -124,20 +124,19 @@ class RedrawingSource(Generic[PromptT]):
         return Unsatisfied(message, self.requested.param, "schema_unsatisfied")
 
     async def _verify(
-        self, request: Request[PromptT], drawn: list[Delta], end: Finished
+        self, request: Request[PromptT], written: list[Delta], end: Finished
     ) -> Finished | str:
         """The end with its reports, or a description of what the choice fails to satisfy."""
-        text = "".join(delta.text for delta in drawn if not delta.reasoning)
-        if request.stops.include_in_output and end.stop_reason is not None:
-            text = text.removesuffix(self._stop_text(end.stop_reason))
+        text = "".join(delta.text for delta in written if not delta.reasoning)
+        if request.stops.include_in_output and (stop := end.stop_reason) is not None:
+            if isinstance(stop, int):
+                stop = self.vocabulary.tokens[stop].decode("utf-8", "replace")
+            text = text.removesuffix(stop)
         if begun := request.begun:
-            certain = tuple(
-                Logprob(token, 0.0) for token in begun.tokens if end.constrained_logprobs
-            )
-            text, end = (
-                begun.text + text,
-                replace(end, constrained_logprobs=(*certain, *end.constrained_logprobs)),
-            )
+            text = begun.text + text
+            if sampled := end.constrained_logprobs:
+                certain = (Logprob(token, 0.0) for token in begun.tokens)
+                end = replace(end, constrained_logprobs=(*certain, *sampled))
         cut_off = end.reason == "length" and not end.closed_early
         documents = await offload(lambda: documents_in(text, self.requested, cut_off), len(text))
         spans = {}
@@ -154,11 +153,9 @@ class RedrawingSource(Generic[PromptT]):
             reports = await asyncio.to_thread(report_values, *known)
         if request.attempt:
             reports["redraws"] = request.attempt
-        return (
-            Reported(**vars(replace(end, constrained_logprobs=())), reports=reports)
-            if reports
-            else end
-        )
+        if not reports:
+            return end
+        return Reported(**vars(replace(end, constrained_logprobs=())), reports=reports)
 
     async def _check(
         self, request: Request[PromptT], document: ReplyDocument
@@ -169,10 +166,3 @@ class RedrawingSource(Generic[PromptT]):
         if found or not request.plan.quotes:
             return found or {}
         return await self.grammars.find_quotes(schema, document.text, request.source)
-
-    def _stop_text(self, stop: str | int) -> str:
-        return (
-            stop
-            if isinstance(stop, str)
-            else self.vocabulary.tokens[stop].decode("utf-8", "replace")
-        )

@@ -1,11 +1,10 @@
 """The web application."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request
 from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -45,8 +44,8 @@ def app_of(
 ) -> FastAPI:
     admission = Admission(options, metrics, shares or KeyShares(options.max_requests_per_key))
 
-    async def no_route(_request: Request, error: HTTPException) -> Response:
-        return _NoRoute(admission, error)
+    async def no_route(_request: Request, error: HTTPException) -> Any:
+        return partial(_refuse_path, admission, error)  # Any ASGI app will do for a response.
 
     dialects = [(routing.compile_path(r.path)[0], r.dialect) for r in served if r.dialect != OPENAI]
 
@@ -88,22 +87,18 @@ class _WrongMethod(BadRequest):
     status = 405
 
 
-@dataclass
-class _NoRoute(Response):
-    """The router's 404 or 405, sent and logged like any other error."""
-
-    admission: Admission
-    refusal: HTTPException
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, path = Exchange(scope, send), scope["path"][:200]
-        error: BadRequest
-        if allowed := (self.refusal.headers or {}).get("Allow"):
-            exchange.headers["allow"] = allowed
-            error = _WrongMethod(f"{path} takes {allowed}, not {scope['method']}.")
-        else:
-            error = NotFound(
-                f"There is no route {path}. An OpenAI client's base URL ends in /v1, "
-                "and /docs lists the routes."
-            )
-        await self.admission.refuse(exchange, error)
+async def _refuse_path(
+    admission: Admission, refusal: HTTPException, scope: Scope, _receive: Receive, send: Send
+) -> None:
+    """Sends and logs the router's 404 or 405 like any other error."""
+    exchange, path = Exchange(scope, send), scope["path"][:200]
+    error: BadRequest
+    if allowed := (refusal.headers or {}).get("Allow"):
+        exchange.headers["allow"] = allowed
+        error = _WrongMethod(f"{path} takes {allowed}, not {scope['method']}.")
+    else:
+        error = NotFound(
+            f"There is no route {path}. An OpenAI client's base URL ends in /v1, "
+            "and /docs lists the routes."
+        )
+    await admission.refuse(exchange, error)

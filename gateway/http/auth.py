@@ -7,6 +7,7 @@ from dataclasses import replace
 from starlette.types import Scope
 
 from endstop.contract.errors import BadRequest
+from endstop.gateway.http.api_dialects import ApiDialect
 from endstop.gateway.http.exchange import CALLER, DIALECT, KEY_HOLDER, KeyHolder
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.protocol.callers import ANYONE, Caller
@@ -32,13 +33,12 @@ class RequireKey:
         self._open_paths = open_paths
 
     def __call__(self, scope: Scope) -> None:
+        dialect: ApiDialect = scope[DIALECT]
         # Only a digest is looked up, so timing reveals nothing about a key.
-        digest = _digest(scope[DIALECT].read_key(scope))
+        digest = _digest(dialect.read_key(scope))
         if self._holders and route_path(scope) not in self._open_paths:
             if digest not in self._holders:
-                message = (
-                    f"The API key is missing or wrong. Send it as `{scope[DIALECT].key_usage}`."
-                )
+                message = f"The API key is missing or wrong. Send it as `{dialect.key_usage}`."
                 raise Unauthorized(message, code="invalid_api_key")
             scope[KEY_HOLDER] = self._holders[digest]
         scope[CALLER] = self._callers.get(digest, ANYONE)

@@ -3,11 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, cast, get_args
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import ConfigDict, Field, model_validator
 
 from endstop.gateway.options import OnLength
 from endstop.gateway.protocol.field_types import (

@@ -2,12 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    PrivateAttr,
-    ValidatorFunctionWrapHandler,
-    model_validator,
-)
+from pydantic import Field, PrivateAttr, ValidatorFunctionWrapHandler, model_validator
 
 from endstop.gateway.protocol.field_types import Body, must_be
 

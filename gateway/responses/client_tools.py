@@ -16,8 +16,8 @@ class _Call(Body):
     call_id: str
 
     def shown(self) -> Any:
-        """The function's arguments."""
-        raise NotImplementedError
+        """The call's arguments, as the model sees them. Both shells have them in `action`."""
+        return self.model_dump(exclude_defaults=True)["action"]
 
 
 class _Output(Body):
@@ -37,9 +37,6 @@ class _Exec(Body):
 class _LocalShellCall(_Call):
     action: _Exec
 
-    def shown(self) -> Json:
-        return self.action.model_dump(exclude_defaults=True)
-
 
 class _LocalShellOutput(_Output):
     # OpenAI's type has the call's id in `id`, and its Agents SDK sends `call_id`.
@@ -58,9 +55,6 @@ class _Commands(Body):
 
 class _ShellCall(_Call):
     action: _Commands
-
-    def shown(self) -> Json:
-        return self.action.model_dump(exclude_defaults=True)
 
 
 class _Outcome(Body):

@@ -45,18 +45,19 @@ class ChoiceStart:
 
 
 @dataclass(slots=True)
-class TextDelta:
+class _Delta:
     index: int
     text: str
     logprobs: Sequence[Logprob]
     """The logprobs of all tokens since the last event, including tokens that showed no text."""
 
 
-@dataclass(slots=True)
-class ReasoningDelta:
-    index: int
-    text: str
-    logprobs: Sequence[Logprob]
+class TextDelta(_Delta):
+    """More of the answer."""
+
+
+class ReasoningDelta(_Delta):
+    """More of the reasoning, all of which comes before the answer."""
 
 
 class CallFragment(NamedTuple):
@@ -70,11 +71,9 @@ class CallFragment(NamedTuple):
 
 
 @dataclass(slots=True)
-class ToolCallDelta:
-    index: int
-    text: str
-    """Any text that the same tokens wrote before the first call."""
-    logprobs: Sequence[Logprob]
+class ToolCallDelta(_Delta):
+    """`text` is any part of the answer that the same tokens wrote before the first call."""
+
     calls: Sequence[CallFragment]
 
 
