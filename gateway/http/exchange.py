@@ -143,14 +143,16 @@ class Exchange:
         self.writing_since = None
 
     async def _write(self, body: bytes, more: bool) -> None:
-        for start in range(0, len(body) or 1, _PIECE_BYTES):
-            piece = body[start : start + _PIECE_BYTES]
-            goes_on = more or start + _PIECE_BYTES < len(body)
-            self.writing_since = time.monotonic()
-            await self._send({"type": "http.response.body", "body": piece, "more_body": goes_on})
-            self.sent_bytes += len(piece)
-            if goes_on and len(piece) >= LARGE_BYTES:
-                await asyncio.sleep(len(piece) / _BYTES_A_SECOND)
+        if (size := len(body)) > _PIECE_BYTES:
+            for start in range(0, size, _PIECE_BYTES):
+                end = start + _PIECE_BYTES
+                await self._write(body[start:end], more or end < size)
+            return
+        self.writing_since = time.monotonic()
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        self.sent_bytes += size
+        if more and size >= LARGE_BYTES:
+            await asyncio.sleep(size / _BYTES_A_SECOND)
         self.writing_since = None
         self.complete = not more
 
