@@ -1,1 +1,1 @@
-"""From a typed body to a reply: the pipeline, the final check, and whole or streamed output."""
+"""From a request body to a reply: the pipeline, the final check, and the parsing of output."""

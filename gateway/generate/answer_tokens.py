@@ -1,4 +1,4 @@
-"""An answer as the tokens that wrote it, each with the logprobs that it had."""
+"""An answer as the tokens that wrote it, with their logprobs and their byte offsets."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ class AnswerTokens:
         self._offsets = list(accumulate(map(len, pieces), initial=0))
 
     def _lead(self, start: int) -> int:
-        """Where the whitespace before a value starts. In many vocabularies it starts a number."""
+        """The start of the whitespace before a value. A number's first token often includes it."""
         while start and self._text[start - 1] in SPACE:
             start -= 1
         return start
 
     def _steps(self, first: int, last: int) -> range:
-        """Those that wrote the bytes from `first` to `last`, both included."""
+        """The positions of the tokens that wrote the bytes from `first` to `last`, inclusive."""
         end = min(bisect_right(self._offsets, last), len(self._logprobs))
         return range(bisect_right(self._offsets, first) - 1, end)
 

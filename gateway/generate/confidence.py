@@ -1,7 +1,7 @@
-"""How likely the model found each value, among those that its constraint allowed.
+"""How likely the model found each value, among the values that its constraint allowed.
 
-It is the product, over the value's tokens, of the probability of writing what was written. Tokens
-that differ only outside the value count together, as `"`, `",` and `"}` do at a string's end.
+A value's confidence is the product of its tokens' probabilities. Tokens that differ only outside
+the value count together, as `"`, `",` and `"}` do at a string's end.
 """
 
 import math
@@ -21,7 +21,7 @@ class Confidence(AnswerTokens):
         return self._product(lead, start, end, _IN_NUMBERS * self._text[end - 1 : end].isdigit())
 
     def _product(self, lead: int, start: int, end: int, extending: bytes | None) -> float:
-        """`extending` has the bytes that would make the value a longer one. None is any."""
+        """`extending` has the bytes that would lengthen the value. None means that any would."""
         steps = self._steps(lead, end - (extending == b""))
         return min(
             math.prod(self._factor(step, lead, start, end, extending) for step in steps), 1.0
@@ -52,10 +52,11 @@ class Confidence(AnswerTokens):
                 has_rival = True
             elif len(inside) >= len(sampled):
                 agreeing += math.exp(logprob)
-        # A space alone is how a number starts. In a fixed layout, nothing shows whether one may.
+        # A number may start with a lone space token, so that token is a rival if a number is
+        # allowed. With fixed whitespace no digit is listed to show this, so a null assumes it.
         if blanks and (allows_number or (len(blanks) == 1 and self._text[start:end] == b"null")):
             has_rival = True
         else:
             unrelated += sum(blanks)
-        # A shorter token may yet lead to this value, but is sure to only if no other is allowed.
+        # A shorter token may still lead to this value, which is certain only if it has no rival.
         return agreeing / max(1 - unrelated, agreeing, 1e-300) if has_rival else 1.0

@@ -13,7 +13,7 @@ from endstop.gateway.tools.toolset import Toolset
 @dataclass(frozen=True)
 class ReplyDocument:
     owner: str
-    """For errors: "the schema", or a tool's name."""
+    """What an error calls the document's schema: "the schema", or a tool's name."""
     shape: Shape
     text: str
     whole: bool
@@ -38,9 +38,9 @@ def documents_in(text: str, requested: RequestedConstraint, cut_off: bool) -> li
 
 
 def reply_offsets(text: str, tools: Toolset) -> list[list[int]]:
-    """For each byte of each call's arguments as JSON, how much of the reply it took to know it."""
+    """For each byte of each call's JSON arguments, the offset in the reply that produced it."""
     parser, offsets, offset = CallParser(tools), list[list[int]](), 0
-    known = 0  # characters of the last call's arguments
+    known = 0  # The characters of the last call's arguments that have offsets.
     for char in text:
         parser.feed(char)
         offset += len(char.encode())

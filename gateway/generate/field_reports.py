@@ -19,6 +19,8 @@ from endstop.grammar_cache.validate.checking import CharSpans
 
 @dataclass(frozen=True)
 class Reported(Finished):
+    """A `Finished` that has passed the final check, and has something to report."""
+
     reports: ValueReports = field(default_factory=lambda: ValueReports())
 
 
@@ -27,10 +29,10 @@ class _Value:
     document: ReplyDocument
     pointer: str
     text: bytes
-    """Its first two bytes and its last."""
+    """The value's first two bytes and its last, which are enough to tell its type."""
     start: int
     end: int
-    """Both are offsets in the reply."""
+    """`start` and `end` are byte offsets in the reply."""
 
     @property
     def is_scalar(self) -> bool:
@@ -46,7 +48,7 @@ def report_values(
     vocabulary: Vocabulary,
     source: QuoteSource,
 ) -> ValueReports:
-    """`spans` is by `ReplyDocument.call`."""
+    """`spans` has each document's quotes, keyed by `ReplyDocument.call`."""
     values, reports = list(_values(text, documents, requested)), ValueReports()
     closed_at = len(text.encode()) if end.closed_early and end.closed_at is None else end.closed_at
     if closed := [each for each in values if _was_closed(each, closed_at, end.loop_ends)]:

@@ -1,4 +1,4 @@
-"""Where each value of a JSON text lies. The text may be cut off, but is otherwise well formed."""
+"""Locates each value in a JSON text, which may be cut off but is otherwise well formed."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The events of a request's several prompts as one stream."""
+"""Merges the events of a request's prompts into one stream."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -10,7 +10,7 @@ Numbered = AsyncGenerator[tuple[int, Event], None]
 """Events, each with the index of its prompt."""
 _STARTED_AT_ONCE = 32
 _SECONDS_BETWEEN_STARTS = 0.003
-"""A thousand prompts at once would stall the event loop, and on Ray a worker's too."""
+"""Starting a thousand prompts at once would stall the event loop, and on Ray a worker's too."""
 
 
 async def wait_until_accepted(streams: Sequence[AsyncIterator[Event]]) -> None:
@@ -37,7 +37,7 @@ async def stop(tasks: Sequence[asyncio.Future[Any]]) -> None:
 
 
 def merge(streams: Sequence[AsyncIterator[Event]]) -> Numbered:
-    """An error in any stream ends the merged one. The caller closes it, and then the streams."""
+    """An error in any stream ends the result. Close the result first, and then the streams."""
     return _alone(streams[0]) if len(streams) == 1 else _interleaved(streams)
 
 

@@ -1,7 +1,7 @@
-"""How much of the model's own probability the mask left to each value.
+"""Finds the values that the mask forced, by removing most of the model's own probability.
 
-A masked token counts against a value only if it would have changed it. One that differs in case,
-in whitespace or outside the value doesn't, nor does one that opens a value of another JSON type.
+A masked token counts against a value only if it would have changed the value. A token doesn't count
+if it differs only in case, in whitespace or outside the value, or if it opens another JSON type.
 """
 
 import math
@@ -15,7 +15,7 @@ _NULLS = (b"null", b"none")
 
 class Overruling(AnswerTokens):
     def of_whole(self) -> bool:
-        """For a choice or a regex, around which the model may have wanted quotes or a full stop."""
+        """Judges a choice or a regex. Masked quotes or a full stop around it don't count."""
         steps = self._steps(0, len(self._text))
         return (
             math.prod(self._kept(step, 0, len(self._text), False) for step in steps) < _LEAST_KEPT

@@ -49,7 +49,7 @@ B = TypeVar("B", bound=ModelBody)
 
 
 class Pipeline(Generic[PromptT]):
-    """`PromptT` is what the encoder makes and the source takes: tokens, or forwarded messages."""
+    """`PromptT` is the type of an encoded prompt: token ids, or a sidecar's forwarded prompt."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Pipeline(Generic[PromptT]):
         self.encoder = encoder
         self.source = source
         self.grammars = grammars
-        # As text, since Random drops an integer's sign.
+        # The seed is given as text, since Random drops an integer's sign.
         self._seeds = None if options.seed is None else Random(str(options.seed))
 
     async def chat(self, body: ChatBody) -> Reply:
@@ -146,7 +146,8 @@ class Pipeline(Generic[PromptT]):
         tools = read_tools(body, self.encoder.syntax(body.model))
         if tools and not (tools.required or self.options.enable_auto_tool_choice):
             raise BadRequest(
-                'tool_choice "auto" is off on this server (--enable-auto-tool-choice).',
+                'tool_choice "auto" is off on this server. Use "required" or name a tool, '
+                "or start the server with --enable-auto-tool-choice.",
                 "tool_choice",
             )
         return read_constraint(body, self.options, tools)

@@ -1,4 +1,4 @@
-"""The final check of each finished document, the redraws of those that fail, and the reports."""
+"""Runs the final check on each choice, and redraws (samples again) the choices that fail it."""
 
 import asyncio
 from collections import defaultdict
@@ -36,13 +36,13 @@ class RedrawingSource(Generic[PromptT]):
     requested: RequestedConstraint
     usage: UsageCounter
     quoted: QuoteSource
-    """The first prompt's. Only a chat's has parts, and a chat has one prompt."""
+    """The first prompt's source. Spans are mapped to messages only in a chat, which has one."""
 
     def generate(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
         return self._samples(request) if request.beam_search is None else self._beams(request)
 
     async def _samples(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
-        """A redraw samples as the request asked, so a greedy one could only fail the same way.
+        """A greedy request isn't redrawn, since it would only fail in the same way.
 
         A streamed request's text has gone out before its check, so it can't be redrawn either.
         """
@@ -126,7 +126,7 @@ class RedrawingSource(Generic[PromptT]):
     async def _verify(
         self, request: Request[PromptT], written: list[Delta], end: Finished
     ) -> Finished | str:
-        """The end with its reports, or a description of what the choice fails to satisfy."""
+        """Returns `end` with its reports added, or a description of the violation."""
         text = "".join(delta.text for delta in written if not delta.reasoning)
         if request.stops.include_in_output and (stop := end.stop_reason) is not None:
             if isinstance(stop, int):

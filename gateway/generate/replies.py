@@ -130,7 +130,8 @@ class Reply:
         if cut_short:
             # Some clients repair partial arguments and run the call, whatever the finish reason.
             raise Unsatisfied(
-                "A tool call was cut short by max_tokens or the context's end. Don't run it.",
+                "A tool call was cut short by max_tokens or the context's end. Don't run it. "
+                "Raise the limit or shorten the prompt, and retry.",
                 "max_tokens",
                 "tool_call_cut_short",
             )

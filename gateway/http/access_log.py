@@ -1,4 +1,4 @@
-"""When a request ends: its metrics, span and log line, which hold none of the caller's text."""
+"""Records each request's metrics, span and log line. None of them holds the caller's text."""
 
 import logging
 import time
@@ -25,7 +25,7 @@ _ATTRIBUTES = {
 
 @contextmanager
 def server_span(exchange: Exchange, route: str | None) -> Iterator[None]:
-    """As in OpenTelemetry's conventions for HTTP, with the caller's own text redacted."""
+    """Opens a span by OpenTelemetry's conventions for HTTP, with the caller's text redacted."""
     scope = exchange.scope
     known = scope["method"] in _METHODS
     attributes = {

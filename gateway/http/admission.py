@@ -67,7 +67,7 @@ class Admission:
     def _take_slot(self, held: ExitStack) -> None:
         limit = self._options.max_concurrent_requests
         if self.metrics.in_flight >= limit:
-            raise Overloaded(f"The server already has {limit} requests in flight.")
+            raise Overloaded(f"The server already has {limit} requests in flight. Retry later.")
         self.metrics.in_flight += 1
         held.callback(self._release_slot)
 
@@ -75,7 +75,7 @@ class Admission:
         self.metrics.in_flight -= 1
 
     async def _read(self, exchange: Exchange, receive: Receive, held: ExitStack) -> bool:
-        """Fill in the body. False means that the client left first."""
+        """Read the request body into `exchange`. Returns False if the client left first."""
         limit, seconds = self._options.max_body_bytes, self._options.client_timeout
         declared = int(header(exchange.scope, b"content-length") or 0)
         body, size, more = bytearray(), 0, True
@@ -90,7 +90,7 @@ class Admission:
                     if max(declared, size) > limit:
                         raise TooLarge(f"The request body is over the limit of {limit} bytes.")
                     if self._held_bytes > BODIES_IN_MEMORY * limit:
-                        raise Overloaded("The server already holds too many large requests.")
+                        raise Overloaded("The server holds too many large requests. Retry later.")
                     if not more:
                         break
                     message = await receive()
@@ -173,7 +173,7 @@ async def _run(handler: Handler, exchange: Exchange) -> None:
         await exchange.send_error(error)
     except Exception:
         log.exception("Request %s failed", exchange.id)
-        cause = f"The server failed. Its log has the cause, under {exchange.id}."
+        cause = f"The server failed. Its log has the cause, under request id {exchange.id}."
         await exchange.send_error(EndstopError(cause))
 
 

@@ -73,7 +73,7 @@ def app_of(
     checks = RequireKey(options, public), RequireOrigin(options.allowed_origins)
     app.add_middleware(Guard, admission, checks)
     if options.allowed_origins:
-        # It goes outside the key's check, since a preflight has no key.
+        # CORS runs before the key is checked, since a preflight request has no key.
         app.add_middleware(
             CORSMiddleware, options.allowed_origins, ["*"], ["*"], expose_headers=["*"]
         )

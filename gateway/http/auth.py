@@ -52,7 +52,7 @@ def route_path(scope: Scope) -> str:
 
 
 def _callers(holders: dict[bytes, KeyHolder], metrics_key: str | None) -> dict[bytes, Caller]:
-    # Unnamed keys are counted under one label, so if there are several, none may read it.
+    # Unnamed keys share one label in the metrics, so if there are several, none may read it.
     shared = UNNAMED if sum(each.name == UNNAMED for each in holders.values()) > 1 else None
     callers = {
         digest: Caller(_digest(b"tenant" + digest).hex(), None if name == shared else name)

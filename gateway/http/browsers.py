@@ -57,7 +57,7 @@ class RequireOrigin:
         if "*" in self.origins or origin in self.origins or site == "same-origin":
             return True
         if origin is None:
-            # A program, an address that was typed, or a link that was followed.
+            # The request is from a program, a typed address or a followed link.
             is_link = scope["method"] == "GET" and headers.get("sec-fetch-dest") == "document"
             return site in (None, "none") or is_link
         if site is not None:
@@ -83,7 +83,7 @@ def _is_ours(listed: Collection[str], on_loopback: bool, authority: bytes) -> bo
 def _resolves_to_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host or "0.0.0.0", None)
-    except OSError:  # On Ray, it may be a name that only the proxy's node knows.
+    except OSError:  # On Ray, the host may be a name that only the proxy's node knows.
         return False
     return all(is_loopback(str(address[0])) for *_, address in found)
 

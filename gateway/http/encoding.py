@@ -1,4 +1,4 @@
-"""From a reply to JSON. A large one is encoded in pieces, since each call holds the GIL."""
+"""Encodes replies as JSON. A large reply is encoded in pieces, since orjson holds the GIL."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import orjson
 
 _ITEMS_AT_ONCE = 512
 _DEEPEST = 6
-# JSON allows these raw, but `str.splitlines` breaks at them, and so httpx would split an event.
+# JSON allows these characters unescaped, but httpx takes them for line breaks and splits the event.
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 
 
@@ -29,8 +29,8 @@ def dumps(value: object) -> bytes:
 
 
 def encoded_ahead(value: object) -> Any:
-    """It stands for the value inside another that `pieces_of` is given."""
-    # orjson's buffers are larger than their text.
+    """Encodes a value now. The result can take its place inside a value given to `pieces_of`."""
+    # Each piece is copied, since orjson's buffers are larger than their text.
     return _Pieces(bytes(memoryview(piece)) for piece in pieces_of(value))
 
 

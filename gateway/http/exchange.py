@@ -1,4 +1,4 @@
-"""One HTTP request and its response, on raw ASGI, since each layer adds to a chunk's cost."""
+"""One HTTP request and its response. This uses raw ASGI, since any layer adds to a chunk's cost."""
 
 import asyncio
 import re
@@ -32,7 +32,7 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 # The server buffers all of a write, so a large body is sent in pieces to get backpressure.
 _PIECE_BYTES = 256 * 1024
 _BYTES_A_SECOND = 50e6
-"""For large writes. One to a quick reader, or to Ray's proxy, never waits by itself."""
+"""Paces large writes, which never yield to the event loop if the reader is fast or Ray's proxy."""
 
 ErrorChunks = Callable[[EndstopError], Awaitable[list[Json]]]
 
@@ -43,7 +43,7 @@ DIALECT, CALLER, KEY_HOLDER = "endstop.dialect", "endstop.caller", "endstop.key_
 class KeyHolder(NamedTuple):
     name: str
     share: str
-    """What `max_requests_per_key` counts by. Keys of one name have one share."""
+    """The group that `max_requests_per_key` limits. Keys with the same name are one group."""
 
 
 class Exchange:
@@ -63,12 +63,12 @@ class Exchange:
         self.usage: UsageCounter | None = None
         self.error: EndstopError | None = None
         self.status: int | None = None
-        """The status that was sent. A stream may end in an error that has another."""
+        """The HTTP status that was sent. A stream may later end in an error with another status."""
         self.streaming = False
         self.complete = False
         self.sent_bytes = 0
         self.writing_since: float | None = None
-        """Set during a write, which waits only when the client isn't reading."""
+        """When the current write began. A write waits only if the client isn't reading."""
         self._send = send
         self._held = False
         self._error_chunks: ErrorChunks | None = None

@@ -7,7 +7,7 @@ from endstop.contract.errors import Overloaded
 
 
 class KeyShares:
-    """Counts in this gateway alone. A cluster extends it."""
+    """Counts the requests in this gateway alone. A cluster's subclass counts across gateways."""
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
@@ -21,5 +21,5 @@ class KeyShares:
         held.callback(self._in_flight.subtract, [share])
 
     def refusal(self) -> Overloaded:
-        message = f"This API key already has {self.limit} requests in flight."
+        message = f"This API key already has {self.limit} requests in flight. Retry later."
         return Overloaded(message, code="too_many_requests_for_key")

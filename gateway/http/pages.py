@@ -1,4 +1,4 @@
-"""The playground and the API reference. They hold nothing secret, so they need no key."""
+"""The playground and the API reference. Neither page holds a secret, so neither needs a key."""
 
 import hashlib
 from base64 import b64encode

@@ -1,1 +1,1 @@
-"""From a body's fields to a worker's request: sampling, constraints and the prompt."""
+"""Reads a request body into what a worker needs: sampling, a constraint and the prompt."""

@@ -50,7 +50,9 @@ def fit_context(
         excess = f"the prompt has {len(prompt)} and {budget_param} is {budget}"
         raise too_long(excess, context, budget_param)
     if params.stops.min_tokens > budget:
-        raise BadRequest(f"min_tokens is more than the budget of {budget} tokens.", "min_tokens")
+        raise BadRequest(
+            f"min_tokens is more than the {budget} tokens that the reply may have.", "min_tokens"
+        )
     return tuple(prompt), budget
 
 
@@ -90,7 +92,7 @@ def fit_logprobs(params: RequestParams, prompts: Sequence[Encoded[Any]], stream:
     if params.max_tokens is None and most >= max(params.stops.min_tokens, 1):
         return [min(budget, most) for budget in budgets]
     raise BadRequest(
-        f"The reply could hold over {MAX_LOGPROBS_HELD} logprobs: its tokens, echoed ones too, "
-        "times n, times the alternatives. Ask for fewer.",
+        f"The reply could hold over {MAX_LOGPROBS_HELD} logprobs, counting each alternative for "
+        "each token of each choice, echoed tokens included. Lower max_tokens, n or logprobs.",
         "logprobs",
     )

@@ -172,7 +172,9 @@ def _format_shapes(given: ResponseFormat) -> list[Shape]:
             return shapes
         case "structural_tag" if not shapes:
             return [_tag({"type": given.type, **tag}, param)]
-    raise BadRequest(f"{param} of type {given.type} holds another type's constraint.", param)
+    raise BadRequest(
+        f"{param} of type {given.type} has a field that belongs to another type.", param
+    )
 
 
 def _document(value: Any, param: str) -> Any:
@@ -219,7 +221,7 @@ def _unordered(shape: Shape) -> object:
 
 
 def _agreed(*spellings: tuple[str, T | None]) -> tuple[str, T] | None:
-    """The first field that gives an option, with its value. Any others must say the same."""
+    """The first field that gives an option, with its value. Any other field must agree."""
     given = [(param, value) for param, value in spellings if value is not None]
     for param, value in given[1:]:
         if value != given[0][1]:
@@ -228,7 +230,7 @@ def _agreed(*spellings: tuple[str, T | None]) -> tuple[str, T] | None:
 
 
 def _backend(body: ConstraintBody) -> tuple[Backend | Literal["auto"] | None, list[str]]:
-    """Read `name` or `name:flag,flag`."""
+    """The backend and its flags, from a value of the form `name` or `name:flag,flag`."""
     names, flags = [], []
     for param, value in (
         (_OPTIONS + "backend", body.structured_outputs.backend),

@@ -8,7 +8,7 @@ from endstop.contract.errors import BadRequest
 from endstop.gateway.prepare.constraints import RequestedConstraint
 
 MAX_BEGUN = 65_536
-"""The characters of a message that a constraint can cover."""
+"""The most characters at the end of a message that a constraint can cover."""
 CONTINUE = "continue_final_message"
 _MOST_STARTS = 64
 # A plain word in mid-sentence is prose, even if it is a label's first letters: "It is a".
@@ -22,7 +22,7 @@ class Starts:
     offsets: tuple[int, ...]
     """The earliest offset from which the constraint accepts the message is the start."""
     required: bool
-    """True if the last offset opens JSON or a call, which can't be taken for a lead-in."""
+    """True if the last offset opens JSON or a tool call, which can't be treated as prose."""
 
 
 def possible_starts(message: str, requested: RequestedConstraint) -> Starts:
@@ -36,7 +36,9 @@ def possible_starts(message: str, requested: RequestedConstraint) -> Starts:
         opened.append(bracket)
     end, first = min(opened, default=len(message)), max(len(message) - MAX_BEGUN, 0)
     if end < first:
-        raise BadRequest(f"The JSON or call to continue may have {MAX_BEGUN} characters.", CONTINUE)
+        raise BadRequest(
+            f"The JSON or tool call to continue is over {MAX_BEGUN} characters.", CONTINUE
+        )
     offsets = []
     if not tools or tools.answer:
         found = {0, *(match.end() for match in _START.finditer(message, first))}

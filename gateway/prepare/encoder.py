@@ -1,4 +1,4 @@
-"""The part of preparing a request that depends on where the tokenizer is."""
+"""The interface for encoding prompts, which differs between our own workers and a sidecar."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ from endstop.gateway.protocol.request_bodies import (
 from endstop.gateway.tools.syntax import Syntax
 
 Room = Callable[[], Awaitable[int | None]]
-"""Counts the tokens that the context leaves after a prompt, or gives None if it can't."""
+"""Counts the tokens of context that are left after a prompt. None means that it isn't known."""
 
 
 @dataclass(frozen=True)
 class Encoded(Generic[Prompt_co]):
-    """One prompt as its `TokenSource` takes it, with the budget of its reply."""
+    """One prompt as its `TokenSource` takes it, with its reply's `max_tokens`."""
 
     prompt: Prompt_co
     max_tokens: int
@@ -33,9 +33,9 @@ class Encoded(Generic[Prompt_co]):
     stops: tuple[str, ...] = ()
     """The model's own marks for the end of an answer."""
     ignored: tuple[str, ...] = ()
-    """The body's fields that its source won't act on."""
+    """The fields of the request body that the upstream won't act on."""
     room: Room | None = None
-    """Given only if the source may take a budget that doesn't fit, and cut the reply short."""
+    """Set only if the source may accept a `max_tokens` that doesn't fit, and cut the reply."""
 
 
 class Encoder(Protocol[Prompt_co]):
@@ -43,7 +43,7 @@ class Encoder(Protocol[Prompt_co]):
 
     @property
     def chat_body(self) -> type[ChatBody]:
-        """The body to parse a chat request as. A sidecar's takes more fields."""
+        """The type of a chat's request body. A sidecar's type accepts more fields."""
 
     @property
     def completion_body(self) -> type[CompletionBody]: ...
@@ -61,10 +61,10 @@ class Encoder(Protocol[Prompt_co]):
     async def encode_completion(
         self, body: CompletionBody, params: RequestParams
     ) -> Sequence[Encoded[Prompt_co]]:
-        """One for each of the body's prompts."""
+        """Encodes each of the body's prompts."""
 
     async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
-        """The usual tokens of each of a choice's texts, or none if they can't be scored."""
+        """The token ids of each option of a `choice`. Empty if options can't be scored."""
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized: ...
 

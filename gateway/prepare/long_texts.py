@@ -1,6 +1,6 @@
 """Tokenises a long text in pieces, and no more of it than is wanted.
 
-Whole, a text takes a tokenizer some hundreds of bytes for each character.
+A tokenizer that is given a whole text uses hundreds of bytes of memory for each character.
 """
 
 import re
@@ -13,7 +13,7 @@ from endstop.contract.errors import BadRequest
 Encode = Callable[[str], list[int]]
 
 MAX_TOKENS = 2**21
-"""For all of a request's prompts together, and for a text that has no context to fit."""
+"""The limit on all of a request's prompts together, and on a text that needn't fit a context."""
 PIECE_CHARACTERS = 65_536
 _CONTEXT = 256
 _TRIED_CUTS = 32
@@ -21,7 +21,7 @@ _WORD_END = re.compile(r"(?<=\w)\W")
 
 
 class Wanted(NamedTuple):
-    """How many of a text's tokens are of use. Some more may be made."""
+    """How many of a text's tokens are needed, and from which end. More may be returned."""
 
     tokens: int = MAX_TOKENS
     from_end: bool = False
@@ -31,12 +31,12 @@ ALL_TOKENS = Wanted()
 
 
 def encode_wanted(encode: Encode, text: str, wanted: Wanted) -> list[int]:
-    """`encode` adds no special token."""
+    """`encode` must add no special tokens."""
     size = max(PIECE_CHARACTERS, 8 * wanted.tokens)
     while wanted.from_end and size < len(text):
         start, _ = _cut(encode, text, len(text) - size)
         ids = _in_pieces(encode, text[start:], len(text))
-        # The first few may differ from those of the whole text.
+        # The first few tokens may differ from those of the whole text.
         if len(ids) > wanted.tokens + _CONTEXT:
             return ids
         size *= 4
@@ -60,9 +60,9 @@ def _in_pieces(encode: Encode, text: str, enough: int) -> list[int]:
 
 
 def _cut(encode: Encode, text: str, near: int) -> tuple[int, int]:
-    """A place that no token spans, and how many tokens the context before it has.
+    """An offset that no token spans, and the tokens in the `_CONTEXT` characters before it.
 
-    A piece is read after that context, so that nothing treats it as a text's start.
+    The next piece is tokenised after those characters, so that it isn't taken for a text's start.
     """
     if near + _CONTEXT >= len(text):
         return len(text), 0

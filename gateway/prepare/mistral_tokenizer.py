@@ -1,4 +1,4 @@
-"""A mistral-common tokenizer, with the methods that we call of transformers' ones."""
+"""Wraps a mistral-common tokenizer in the part of transformers' interface that we use."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -49,7 +49,7 @@ class MistralTokenizer:
         continue_final_message: bool,
         effort: str | None,
     ) -> list[int]:
-        """Messages and tools are in OpenAI's form. It raises whatever mistral-common does."""
+        """Messages and tools are in OpenAI's form. Errors from mistral-common pass through."""
         request = ChatCompletionRequest.from_openai(
             messages,
             tools or None,

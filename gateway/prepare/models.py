@@ -11,13 +11,13 @@ from endstop.gateway.protocol.reply_bodies import ModelCard, ModelList
 
 class Models(Protocol):
     async def check(self, name: str | None) -> str | None:
-        """The name that a request keeps from here on, where the default could change under it.
+        """The name for the rest of the request. A sidecar pins its default, which may change.
 
-        Raises `NotFound` if it is known not to be served.
+        Raises `NotFound` if the model is known not to be served.
         """
 
     def resolve(self, name: str | None) -> str:
-        """The name that a reply gives."""
+        """The name to put in the reply."""
 
     def card(self, name: str) -> ModelCard: ...
 

@@ -1,4 +1,4 @@
-"""The text that a request's quotes come from, and the message that each place in it belongs to."""
+"""The text that a request's quotes come from, and the message that each offset in it belongs to."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ SOURCE = "structured_outputs.source"
 class QuoteSource:
     text: str = ""
     starts: Sequence[int] = ()
-    """Where each part begins, if it is made of several texts."""
+    """The offset at which each part begins, if the source joins several texts."""
     numbers: Sequence[int] = ()
     """The caller's index of each part."""
 
@@ -61,5 +61,5 @@ def chat_source(given: str | None, messages: Sequence[Message]) -> QuoteSource:
 
 def _bounded(source: QuoteSource) -> QuoteSource:
     if len(source.text) > MAX_SOURCE:
-        raise BadRequest(f"A source may have {MAX_SOURCE} characters.", SOURCE)
+        raise BadRequest(f"The text to quote from is over {MAX_SOURCE} characters.", SOURCE)
     return source

@@ -90,7 +90,7 @@ class TokenEncoder:
             ids = encode(text, add_special_tokens=False, verbose=False)
             if special.isdisjoint(ids) or len(text) < 2:
                 return tuple(ids)
-            # A reply spells a special token's text out.
+            # A reply writes a special token's text with ordinary tokens, so the text is split.
             return ids_of(text[: len(text) // 2]) + ids_of(text[len(text) // 2 :])
 
         return await self._tokenizer.run(sum(map(len, options)), lambda: (*map(ids_of, options),))
@@ -116,7 +116,7 @@ class TokenEncoder:
             check_token_ids(body.tokens, self.vocabulary, "tokens")
             size = sum(len(self.vocabulary.tokens[token]) for token in body.tokens)
             if size > (limit := 4 * self._options.max_body_bytes):
-                raise BadRequest(f"The text would be over {limit} bytes.", "tokens")
+                raise BadRequest(f"The decoded text would be over {limit} bytes.", "tokens")
 
         await offload(check)
         return {"prompt": await self._tokenizer.decode(body.tokens, self.vocabulary)}

@@ -16,7 +16,7 @@ _LONGEST_DECODE = 65_536
 
 
 class Tokenizer(Protocol):
-    """What we call of a transformers tokenizer. `MistralTokenizer` has the same methods."""
+    """The methods of a transformers tokenizer that we use. `MistralTokenizer` has them too."""
 
     def encode(
         self, text: str, *, add_special_tokens: bool = ..., verbose: bool = ...
@@ -30,7 +30,7 @@ class Tokenizer(Protocol):
 class AsyncTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.blocking = tokenizer
-        """Once the server has started, call it only through `run`."""
+        """Once the server has started, call this tokenizer only through `run`."""
 
     async def encode(
         self, text: str, add_special_tokens: bool, wanted: Wanted = ALL_TOKENS

@@ -1,1 +1,1 @@
-"""The JSON bodies that the routes take and give."""
+"""The JSON bodies of requests and replies."""

@@ -8,7 +8,7 @@ from hashlib import sha256
 @dataclass(frozen=True)
 class Caller:
     tenant: str = ""
-    """A digest of the caller's API key, the same in every process. It is empty with no key."""
+    """A digest of the caller's API key, the same in every process. Empty if there is no key."""
     usage_label: str | None = None
     """The `key` label of the metrics that the caller may read."""
     reads_all_metrics: bool = False
@@ -17,11 +17,11 @@ class Caller:
 ANYONE = Caller()
 
 caller: ContextVar[Caller] = ContextVar("caller", default=ANYONE)
-"""Whom the running task works for."""
+"""The caller of the request that the running task is serving."""
 
 
 def scoped(name: str) -> str:
-    """A name that the caller chose, such as a `cache_salt`, changed so that no other key has it.
+    """Hashes a name that the caller chose, such as a `cache_salt`, together with its tenant.
 
     The result has a fixed length, so an upstream can append a caller's text without a collision.
     """

@@ -56,5 +56,5 @@ class Body(BaseModel):
 
     @property
     def without_effect(self) -> list[str]:
-        """What the header `x-endstop-ignored` names, besides unknown fields."""
+        """The known fields that `x-endstop-ignored` should name, since they have no effect."""
         return []

@@ -1,4 +1,4 @@
-"""Host names: which are loopback's, and which a list such as `--allowed-hosts` names."""
+"""Parses host names, and matches them against loopback or a list such as `--allowed-hosts`."""
 
 import ipaddress
 import re
@@ -6,13 +6,13 @@ from collections.abc import Collection
 from contextlib import suppress
 
 HOST = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
-"""In lower case. It has only the characters on which every parser of URLs agrees."""
+"""Matches a lower-case host, with only the characters on which every URL parser agrees."""
 
 _AUTHORITY = re.compile(rf"({HOST})(:[0-9]{{0,5}})?")
 
 
 def host_of(authority: str) -> str | None:
-    """The host in HOST or HOST:PORT, with no last dot. None if the text is anything else."""
+    """The host in HOST or HOST:PORT, with no trailing dot. None if the text is anything else."""
     match = _AUTHORITY.fullmatch(authority.lower()) if authority.isascii() else None
     return match and match[1].removesuffix(".")
 

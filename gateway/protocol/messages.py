@@ -38,7 +38,7 @@ def as_parts(content: Any) -> Any:
 
 
 def _as_text_part(part: Any) -> Any:
-    """A part that isn't text under another name is left as it is."""
+    """Converts a part that is text under another type. Any other part is left as it is."""
     if not isinstance(part, dict):
         return part
     if part.get("type") in ("refusal", "input_text", "output_text"):
@@ -104,7 +104,7 @@ class Message(Body):
     @model_validator(mode="before")
     @classmethod
     def _gather_reasoning(cls, fields: Any) -> Any:
-        """Some clients send one thought in several shapes, so the first that has text is taken."""
+        """Some clients send the same reasoning in several shapes. The first with text is used."""
         if not isinstance(fields, dict) or fields.get("role") != "assistant":
             return fields
         shapes = [fields.get(name) for name in _THOUGHT_FIELDS]

@@ -1,4 +1,4 @@
-"""From bytes to a typed body, with errors that name the field."""
+"""From bytes to a typed request body, with errors that name the field."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _YIELDING: dict[str, Any] = {
     "parse_float": lambda text: float(text),
     "object_hook": lambda fields: fields,
 }
-"""They change nothing, but the parser can give up the GIL only inside Python."""
+"""These hooks change no value. They let the parser release the GIL, by calling into Python."""
 
 
 def parse_json(source: str | bytes, param: str | None = None, holds: Content = "constraint") -> Any:
@@ -47,7 +47,7 @@ def parse_json(source: str | bytes, param: str | None = None, holds: Content = "
         path = error.path.removeprefix(".")[:_MAX_PARAM_LENGTH]
         raise BadRequest(
             f"{subject} holds a lone surrogate (half a character) at {path or 'its root'}. "
-            "Replacing it there would change what is asked for.",
+            "Remove it, since replacing it there would change what is asked for.",
             param or path or None,
         ) from None
     except UnicodeEncodeError:
@@ -68,7 +68,7 @@ def _is_unicode(value: Any) -> bool:
 
 
 def _check_counts(text: str, subject: str, param: str | None) -> None:
-    """Parsed, a byte of JSON can take fifty. This counts the marks that are outside strings."""
+    """Counts brackets and commas outside strings, since parsing can make one byte into fifty."""
     data = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(data.translate(None, _NOT_MARKS), np.uint8)
     outside = marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()

@@ -1,4 +1,4 @@
-"""What the routes send, as plain dictionaries. The OpenAPI document is made from these."""
+"""What the routes send, as plain dictionaries. The OpenAPI document is made from these types."""
 
 from typing import Any, Generic, Literal, NotRequired, TypeVar
 

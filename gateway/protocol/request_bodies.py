@@ -25,7 +25,7 @@ from endstop.gateway.protocol.tool_bodies import ToolsBody
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
-# Validation runs on the event loop. These limits keep a body of many tiny items from stalling it.
+# Validation holds the GIL. These limits keep a body of many tiny items from stalling streams.
 MAX_PROMPTS = 65_536
 MAX_EXAMPLES = 256
 MAX_SOURCE = 1_000_000
@@ -35,7 +35,7 @@ LLAMA_CPP_NAMES = {
     "n_predict": ("max_completion_tokens", "max_tokens"),
     "repeat_penalty": ("repetition_penalty",),
 }
-"""Each with our own names, which take precedence."""
+"""Maps llama.cpp's name for a field to our own names, which take precedence."""
 
 
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
@@ -61,11 +61,9 @@ class ResponseFormat(Body):
     schema_: JsonDocument | None = Field(
         default=None, alias="schema", description="llama.cpp's spelling."
     )
-    format: dict[str, Any] | None = Field(default=None, description="Of a structural tag.")
-    structures: list[Any] | None = Field(
-        default=None, description="Of a structural tag's older form."
-    )
-    triggers: Texts | None = Field(default=None, description="Of a structural tag's older form.")
+    format: dict[str, Any] | None = Field(default=None, description="A structural tag's format.")
+    structures: list[Any] | None = Field(default=None, description="For a legacy tag.")
+    triggers: Texts | None = Field(default=None, description="For a legacy tag.")
 
 
 class StructuredOutputs(Body):
@@ -88,12 +86,12 @@ class StructuredOutputs(Body):
     source: str | None = Field(
         default=None,
         max_length=MAX_SOURCE,
-        description="What `x-quote` quotes. The default is the last user message, or the prompt.",
+        description="What `x-quote` quotes. The default is the user and tool messages, or the prompt.",
     )
     field_report: bool = Field(default=False, description="Add `fields` to each choice.")
     show_schema: bool | Literal["auto"] = Field(
         default="auto",
-        description="`auto` tells a chat what the masks cannot, and true shows the whole schema.",
+        description="`auto` adds notes on the fields to a chat. true adds the whole schema.",
     )
     stop_repetition: bool = Field(default=False, description="End a string or list that loops.")
 

@@ -1,7 +1,7 @@
 """Lone surrogates: what is left of an emoji when a client cuts a string in UTF-16.
 
-In text, one becomes U+FFFD. In what a reply must match it is refused, since no reply can hold one
-and U+FFFD would be another constraint.
+In ordinary text, a lone surrogate becomes U+FFFD. In a constraint or a stop it is refused, since no
+reply can hold one, and U+FFFD would change what the reply must match.
 """
 
 import re
@@ -25,7 +25,7 @@ def _all(keys: tuple[str, ...], content: Content) -> dict[str, Content]:
     return dict.fromkeys(keys, content)
 
 
-# For each content of an object: what some of its keys hold, and what the others hold.
+# For each kind of object: the content under particular keys, and the content under any other key.
 _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
     "text": ({}, "text"),
     "row": ({"body": "request"}, "text"),
@@ -50,7 +50,7 @@ _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
 class LoneSurrogateError(Exception):
     def __init__(self) -> None:
         self.path = ""
-        """From the root, such as `.stop[0]`."""
+        """The path from the root to the surrogate, such as `.stop[0]`."""
 
 
 def replace_surrogates(value: Any, content: Content) -> Any:
@@ -78,5 +78,5 @@ def _at(step: str, value: Any, content: Content) -> Any:
 
 
 def with_escapes_mended(text: str) -> str:
-    """For text that a library may go on to parse as JSON."""
+    """Replaces the escapes of lone surrogates, in text that a library may parse as JSON."""
     return _ESCAPE.sub(lambda escape: r"\ufffd" if escape["lone"] else escape[0], text)

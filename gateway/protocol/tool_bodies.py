@@ -35,7 +35,7 @@ class Function(FunctionName):
 
     @property
     def as_given(self) -> dict[str, Any]:
-        """For the prompt: with the caller's own fields in their order, but without nulls."""
+        """The definition for the prompt: the caller's own fields in their order, without nulls."""
         given = {name: value for name, value in self._given.items() if value is not None}
         if "parameters" in given:
             given["parameters"] = {k: v for k, v in self.parameters.items() if v is not None}
@@ -73,7 +73,7 @@ class ToolsBody(Body):
 
     @property
     def grammars(self) -> dict[str, str]:
-        """By a tool's name, the Lark grammar of its one argument. Only /v1/responses adds any."""
+        """Maps a tool's name to its one argument's Lark grammar. Only /v1/responses has any."""
         return self._grammars
 
     @property

@@ -1,4 +1,4 @@
-"""Fields that a route doesn't know. One that was meant as a constraint is refused."""
+"""Finds the fields that a route doesn't know, and refuses any that was meant as a constraint."""
 
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -13,14 +13,14 @@ from endstop.gateway.protocol.request_bodies import LLAMA_CPP_NAMES, ConstraintB
 from endstop.gateway.protocol.unsupported import REQUEST_FIELDS
 
 _CONSTRAINTS = (ConstraintBody.model_fields.keys() - {"model"}) | {"tools", "tool_choice"}
-# Other APIs' names for a constraint, as `_plain` gives them, with ours.
+# Maps other APIs' names for a constraint, as `_plain` spells them, to our own.
 _SYNONYMS = {
     **dict.fromkeys(["schema", "json", "responseschema", "responsejsonschema"], "json_schema"),
     **dict.fromkeys(["outputschema", "outputformat", "responsemodel"], "response_format"),
     **dict.fromkeys(["choice", "choices"], "guided_choice"),
     **dict.fromkeys(["gbnf", "lark"], "grammar"),
 }
-# What clients and other servers nest a request's fields in. Others, such as `metadata`, hold data.
+# The objects in which clients nest a request's fields. Others, such as `metadata`, hold data.
 _WRAPPERS = {
     *("extrabody", "nvext", "extraparams", "modelkwargs", "options", "parameters"),
     *("samplingparams", "generationconfig", "outputconfig", "text"),
@@ -50,7 +50,7 @@ def refuse_lost_constraints(kind: type[Body], fields: Mapping[str, Any]) -> None
 
 
 def ignored_header(body: Body, fields: Mapping[str, Any]) -> str:
-    """The names of the fields that had no effect. It is empty if there are none.
+    """The value of `x-endstop-ignored`: the names of the fields that had no effect, if any.
 
     If the body keeps unknown fields, as a sidecar's does, its encoder names them.
     """

@@ -56,7 +56,7 @@ _MESSAGE_FIELDS: dict[str, tuple[object, ...]] = {
 
 
 def refuse_unsupported(fields: Mapping[str, Any], honoured: Container[str]) -> None:
-    """`honoured` are the route's own fields, which are never refused: `tools` on a chat, say."""
+    """`honoured` has the route's own fields, such as a chat's `tools`, which are not refused."""
     _refuse({name: fields[name] for name in fields if name not in honoured}, REQUEST_FIELDS, "")
     if isinstance(messages := fields.get("messages"), list):
         for index, message in enumerate(messages):

@@ -1,1 +1,1 @@
-"""/v1/responses, as a translation to and from a chat completion."""
+"""/v1/responses: a reader that makes a chat of its request, a writer, and the response store."""

@@ -1,4 +1,4 @@
-"""The body of a request to /v1/responses. It takes a chat request's extra fields too."""
+"""The request body of /v1/responses, which also accepts a chat request's extra fields."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -15,7 +15,7 @@ def _text_as(listed: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: [listed(value)] if isinstance(value, str) else value)
 
 
-# The fields of which a part of each type needs one. Every other type needs text.
+# A media part needs one of the fields that are listed for its type. Any other part needs text.
 MEDIA_FIELDS = {
     "input_image": ("image_url", "file_id"),
     "input_audio": ("input_audio",),
@@ -102,8 +102,8 @@ class ToolSpec(Body):
     strict: bool | None = None
     format: CustomFormat = CustomFormat()
     tools: list["ToolSpec"] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    namespace: str | None = Field(default=None, description="In `tool_choice`.")
-    environment: Environment | None = Field(default=None, description="Of `shell`.")
+    namespace: str | None = Field(default=None, description="Used in `tool_choice`.")
+    environment: Environment | None = Field(default=None, description="Used by `shell`.")
     execution: Literal["client", "server"] | None = Field(
         default=None, description="Who runs a built-in tool, where its type doesn't say."
     )
@@ -128,7 +128,7 @@ class ToolSpec(Body):
 
     @property
     def is_hosted(self) -> bool:
-        """Whether OpenAI's servers would run it, or it needs a model that sees."""
+        """Whether OpenAI's servers would run the tool, or it needs a vision model."""
         if self.type in CLIENT_TOOLS:
             default = "server" if self.type == "tool_search" else "client"
             return (self.execution or default) == "server"
@@ -145,15 +145,15 @@ NEEDED_FIELDS = {
     "additional_tools": ("tools",),
     "item_reference": ("id",),
 }
-"""By an item's type."""
+"""The required fields of each type of item."""
 _HOSTED_ITEM = re.compile(r"\w{1,40}_(call|output)|mcp_\w{1,40}")
 
 
 class Item(Body):
-    """Which fields it needs depends on its type.
+    """An item of `input`. Its required fields depend on its type.
 
-    A hosted tool's call or output is left out. That of a built-in tool that the client runs is
-    read as a function's.
+    A hosted tool's call or output is left out. If the client runs the built-in tool, its call or
+    output is read as a function's.
     """
 
     type: str = "message"
@@ -192,7 +192,7 @@ class Item(Body):
 
     @property
     def speaker(self) -> str:
-        """The role of the chat message that it belongs to."""
+        """The role of the chat message that the item belongs to."""
         if self.type.endswith("_output"):
             return "tool"
         return self.role if self.type == "message" and self.role else "assistant"
@@ -210,7 +210,7 @@ class AllowedToolList(Body):
 
 class ReasoningOptions(Body):
     effort: Effort | None = None
-    summary: str | None = Field(default=None, description="None is made: reasoning comes whole.")
+    summary: str | None = Field(default=None, description="Ignored: reasoning is sent in full.")
 
 
 class Format(Body):
@@ -250,7 +250,7 @@ class ResponsesBody(ReplyBody):
     ] = Field(default={})
     reasoning: ReasoningOptions = ReasoningOptions()
     truncation: Literal["disabled", "auto"] = "disabled"
-    store: bool = Field(default=True, description="It has effect under --store-responses.")
+    store: bool = Field(default=True, description="Has effect only with --store-responses.")
     background: bool = False
     previous_response_id: str | None = None
     conversation: Any = None

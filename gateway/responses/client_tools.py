@@ -132,7 +132,7 @@ class ClientTool:
     description: str
     parameters: Json
     item_fields: Callable[[Json], Json]
-    """From the arguments that the model wrote, the fields of the call's item."""
+    """Makes the fields of the call's item from the arguments that the model wrote."""
     call: type[_Call]
     output: type[_Output]
 
@@ -157,8 +157,8 @@ def _operation(arguments: Json) -> Json:
 
 
 _STRING = {"type": "string"}
-# Small models fill in every limit that they are offered, and far too low. So this one has a floor,
-# and the length of a shell's output is left to the client.
+# Small models fill in every limit that they are offered, and far too low. So the timeout has a
+# minimum, and the length of a shell's output is left to the client.
 _TIMEOUT = {"type": "integer", "minimum": 10_000, "description": "Only for a slow command."}
 _STRINGS = {"type": "array", "items": _STRING, "minItems": 1}
 CLIENT_TOOLS = {
@@ -215,14 +215,14 @@ CLIENT_TOOLS = {
         _SearchOutput,
     ),
 }
-"""By the tool's type. A call's item has the type TYPE_call."""
+"""Keyed by the tool's type. A call's item has the type TYPE_call."""
 _CALLS = {f"{name}_call": name for name in CLIENT_TOOLS}
 _OUTPUTS = {f"{name}_call_output": name for name in CLIENT_TOOLS if name != "tool_search"}
 _OUTPUTS["tool_search_output"] = "tool_search"
 
 
 def as_function_item(kind: str, fields: Json) -> Json | None:
-    """The function's call or output that means the same, if the item is one of these tools'."""
+    """The equivalent function call or output, if the item belongs to one of `CLIENT_TOOLS`."""
     # A stored input may have only an item's type, from a release that left such items out.
     if not (name := _CALLS.get(kind) or _OUTPUTS.get(kind)) or len(fields) == 1:
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from endstop.gateway.protocol.reply_bodies import Json
 
-# For each type of item that comes in pieces: what its events are called, and the field they fill.
+# For each type of item that is streamed: the name of its events, and the field that they fill.
 _STREAMED = {
     "reasoning": ("reasoning_text", "content"),
     "message": ("output_text", "content"),
@@ -20,11 +20,11 @@ IN_PROGRESS: Json = {
     "output": [],
 }
 _REPORTS = ("closed_fields", "fields", "redraws")
-"""The fields that a finished response takes from its choice, where that has them."""
+"""The fields that only a finished response can have."""
 
 
 class OutputItems:
-    """Builds a response's items. Each method gives the events for its step."""
+    """Builds a response's items. Each method returns the events for its step."""
 
     def __init__(self) -> None:
         self.items: list[Json] = []
@@ -66,7 +66,7 @@ class OutputItems:
         self.open, self._pieces, self._logprobs = None, [], []
 
     def whole(self, item: Json) -> Iterator[Json]:
-        """A built-in tool's call, which has no pieces."""
+        """Adds a built-in tool's call, which is sent whole."""
         self._deltas.append([])
         added = item | {"status": "in_progress"}
         commands = item["action"]["commands"] if item["type"] == "shell_call" else ()
@@ -84,7 +84,7 @@ class OutputItems:
     def record(self) -> Json:
         """What `replayed` needs to give the same events, with the same numbers.
 
-        `deltas` has, for each item, the characters and the logprobs in each of its deltas.
+        `deltas` has, for each item, the numbers of characters and of logprobs in each delta.
         """
         return {"deltas": self._deltas, **({"open": self._so_far()} if self.open else {})}
 
@@ -135,7 +135,7 @@ def last_events(response: Json, error: Json | None = None) -> list[Json]:
 
 
 def replayed(response: Json, stream: Json) -> Iterator[Json]:
-    """With an empty `stream`, each item's text is one delta."""
+    """A stored response's events. If `stream` is empty, each item's text is one delta."""
     yield from first_events(response)
     output, unfinished = OutputItems(), stream.get("open")
     for index, item in enumerate([*response["output"], *filter(None, [unfinished])]):

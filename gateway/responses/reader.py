@@ -1,4 +1,4 @@
-"""From a request to /v1/responses to the chat request that means the same."""
+"""The reader for /v1/responses, which translates a request into the equivalent chat request."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def responses_param(chat_param: str) -> str:
 
 
 def first_to_replay(query: dict[str, str]) -> int | None:
-    """The number of the first event that a fetch asks for. None asks for the response itself."""
+    """The number of the first event to replay, or None if the response itself is wanted."""
     stream, after = query.get("stream", "false").lower(), query.get("starting_after")
     if stream not in ("true", "false"):
         raise BadRequest("stream must be true or false.", "stream")
@@ -66,7 +66,7 @@ class _OpenBody(ResponsesBody):
 
 
 def body_for(chat: type[ChatBody]) -> type[ResponsesBody]:
-    """The body that takes whatever this kind of chat takes beyond the usual."""
+    """The type of request body that accepts the same extra fields as `chat` does."""
     if chat is ChatBody:
         return ResponsesBody
     own: dict[str, Any] = {
@@ -173,7 +173,7 @@ def _messages(instructions: str, items: list[Item]) -> list[dict[str, Any]]:
 
 
 def _content(parts: list[Part] | None) -> list[dict[str, Any]]:
-    """Includes media, which the chat body refuses unless it is a sidecar's."""
+    """Media parts are kept. The chat's request body refuses them, unless it is a sidecar's."""
     return [_chat_part(part) for part in parts or ()]
 
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _REDIS_SECONDS = 2.0
 _STEPS = 500
-"""A script blocks Redis, so it returns after moving or dropping this many, and is run again."""
+"""A script blocks Redis, so it returns after moving or dropping this many entries, and is rerun."""
 _UNFINISHED = -1
 
 # Version 2 of the index has two keys, which expire together, after every entry.
@@ -30,7 +30,7 @@ _UNFINISHED = -1
 #             name. A place is its share, its expiry in microseconds and its cost, 16 bytes each.
 #   `ledger`  A hash from a response's name to its place, from a share to its bytes, and the
 #             fields `total` and `ends`, which is when the index expires.
-# Version 1 is a sorted set of the entries' keys. It doesn't say whose they are.
+# Version 1 is a sorted set of the entries' keys. It doesn't record their owners.
 _INDEX_KEYS = (
     "endstop:responses:2:order",
     "endstop:responses:2:ledger",
@@ -90,7 +90,7 @@ local function cost(key)
     return math.ceil(size / step) * step + {ENTRY_OVERHEAD_BYTES}
 end
 
--- The migration. What version 1 lists is measured, and goes to a share that is no key's.
+-- Migrate from version 1: measure each entry, and put it in a share that belongs to no API key.
 for _, key in ipairs(redis.call('ZRANGE', index_1, 0, steps - 1)) do
     redis.call('ZREM', index_1, key)
     redis.call('DEL', gaps_1)
@@ -103,8 +103,8 @@ for _, key in ipairs(redis.call('ZRANGE', index_1, 0, steps - 1)) do
 end
 if redis.call('EXISTS', index_1) == 1 then return {_UNFINISHED} end
 
--- The shares add up to the total, so it is passed only after the keys or the budget have changed,
--- or after the migration. Then what has expired goes, then the oldest that no share has room for.
+-- The shares add up to the total, so the total is exceeded only after a migration or a change of
+-- keys or budget. Evict an expired entry first, and otherwise the oldest in an overfull share.
 local function surplus()
     local chosen
     local member = first('-', '+')

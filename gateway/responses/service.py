@@ -1,4 +1,4 @@
-"""/v1/responses: a request's whole conversation, its reply, and what is stored of both."""
+"""Serves /v1/responses: gathers the conversation, prepares the reply, and stores both."""
 
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ _ITEM_BYTES = 512
 
 
 class Responses:
-    """`owner` is the caller's API key."""
+    """In each method, `owner` is the caller's API key."""
 
     def __init__(self, pipeline: Pipeline[Any]) -> None:
         self.body = body_for(pipeline.encoder.chat_body)
@@ -68,7 +68,7 @@ class Responses:
         return await offload(lambda: list(map(Item.model_validate, items)))
 
     async def _resolved(self, items: list[Item], owner: bytes) -> list[Item]:
-        """Each reference is replaced by the item that it names."""
+        """Replaces each reference with the stored item that it names."""
         references = {index: item.id or "" for index, item in enumerate(items) if item.is_reference}
         if not references:
             return items
@@ -87,10 +87,10 @@ class Responses:
         return resolved
 
     async def _truncated(self, chat: ChatBody) -> tuple[Generation, ChatBody]:
-        """The reply to as much of the conversation as leaves room for the budget, and that much.
+        """Drops the oldest messages until `max_output_tokens` fits, and returns what remains too.
 
-        An upstream refuses a prompt only when it is sent one, so each try is started here.
-        llama.cpp takes any budget, so if no try leaves that much room, the longest that fits wins.
+        An upstream refuses a prompt only once it is sent, so each attempt is started here.
+        llama.cpp accepts any budget, so if none leaves room, the longest prompt that fits is used.
         """
         budget = chat.max_completion_tokens or chat.max_tokens or 0
         longest = None
@@ -135,7 +135,7 @@ def _places_in_input(
 ) -> list[int | None]:
     """For each user's or tool's message that was sent, the index of its item in `given`.
 
-    `chat` was made from `items`, with one such message for each such item.
+    `chat` was made from `items`, with one user or tool message for each user or tool item.
     """
     roles, index_of = ("user", "tool"), {id(item): index for index, item in enumerate(given)}
     quotable = (item for item in items if item.speaker in roles and not item.is_hosted)

@@ -10,14 +10,14 @@ from endstop.gateway.options import GatewayOptions
 
 PREFIX = "endstop:response:"
 INPUT = ":input"
-"""Added to the key of a response's entry, it gives the key of its input's."""
+"""The key of a response's input is the response's key with this suffix."""
 ENTRY_OVERHEAD_BYTES = 512
-"""At most what an entry's key and its places in Redis's tables and in the index take."""
+"""An upper bound on the memory for an entry's key, in Redis's own tables and in our index."""
 STRING_HEADER_BYTES = 10
 
 
 def cost(entry: bytes) -> int:
-    """The memory that Redis needs for it. Its allocator has four sizes in each doubling."""
+    """The memory that Redis needs for an entry. Its allocator has four sizes in each doubling."""
     size = len(entry) + STRING_HEADER_BYTES
     step = max(16, 1 << (size.bit_length() - 3))
     return -(-size // step) * step + ENTRY_OVERHEAD_BYTES
@@ -49,7 +49,7 @@ class Storage(Protocol):
     async def get(self, keys: Sequence[str]) -> list[bytes | None]: ...
 
     async def put(self, share: str, key: str, response: bytes, given: bytes) -> bool:
-        """Store both entries, which fit in a share. That share's oldest go to make room."""
+        """Store a response and its input, evicting the share's oldest. Both must fit in a share."""
 
     async def delete(self, key: str) -> bool:
         """Delete a response and its input. Return whether they were there."""
@@ -65,7 +65,7 @@ class MemoryStorage:
         self._shares = shares
         self._entries: dict[str, bytes] = {}
         self._held = defaultdict[str, OrderedDict[str, _Held]](OrderedDict)
-        """By share and then by key, oldest first."""
+        """Keyed by share and then by entry, oldest first."""
         self._used = Counter[str]()
 
     async def get(self, keys: Sequence[str]) -> list[bytes | None]:

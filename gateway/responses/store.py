@@ -1,4 +1,4 @@
-"""Stored responses: in this process or in Redis, for a set time and for one API key alone."""
+"""Stores responses in this process or in Redis. Each expires, and belongs to one API key."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ A streamed response's entry also has `stream`, with what its events need beyond 
 
 
 class ResponseStore:
-    """A response and its whole input are an entry each, so that no other response is needed.
+    """Each response is stored with its whole input, so that it depends on no earlier response.
 
     `owner` is the caller's API key.
     """
@@ -37,7 +37,7 @@ class ResponseStore:
     async def put(
         self, owner: bytes, response: Json, items: list[Json], stream: Json | None = None
     ) -> bool:
-        """Return whether it was stored. The reply is still sent if it wasn't."""
+        """Return whether the response was stored. The reply is sent either way."""
         entries = _encode(response, **{"stream": stream} if stream else {}), _encode(items)
         if sum(map(cost, entries)) > self.shares.bytes_each:
             return False
@@ -76,7 +76,7 @@ class ResponseStore:
 
 
 def _key(owner: bytes, response_id: str) -> str:
-    """Neither the API key nor a caller's id appears in it as text."""
+    """The key is a hash, so that neither the API key nor the caller's id appears in Redis."""
     named = hashlib.sha256(owner).digest() + response_id.encode(errors="replace")
     return PREFIX + hashlib.sha256(named).hexdigest()
 

@@ -1,4 +1,4 @@
-"""The tools of /v1/responses, as the functions that a chat has."""
+"""Translates the tools of /v1/responses into a chat's functions."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ CUSTOM_KEY = "input"
 """A custom tool is a function with this one argument, a string."""
 # These hosted tools are only ways to reach the other tools, which the model is shown in full.
 _NOT_NEEDED = ("tool_search", "programmatic_tool_calling")
-# Coding agents offer a web search unasked, beside their own tools, so there it can't be refused.
+# Coding agents always offer a web search beside their own tools, so it is refused only when alone.
 _WEB_SEARCH = "web_search"
 _NO_WEB_SEARCH = "You have no web search tool. If an answer needs a search, say so. Don't guess."
 
@@ -31,7 +31,7 @@ class OfferedTool:
 
     @property
     def naming(self) -> dict[str, str]:
-        """The fields that name it in an item."""
+        """The fields that name the tool in an output item."""
         inside = {"namespace": self.namespace.name} if self.namespace else {}
         return {"name": self.spec.name, **inside}
 
@@ -44,7 +44,7 @@ class Toolbox:
     def __init__(self, body: ResponsesBody, items: Sequence[Item]) -> None:
         """`items` is the whole conversation, since a search for tools may have added some."""
         self.offered: dict[str, OfferedTool] = {}
-        """By the name that the model sees."""
+        """Keyed by the name that the model sees."""
         for index, tool in enumerate(body.tools):
             for each in _offered(tool, f"tools[{index}]"):
                 if self.offered.setdefault(each.name, each) is not each:
@@ -54,7 +54,7 @@ class Toolbox:
         self.offered |= {name: each for name, each in found.items() if name not in self.offered}
 
         self.note = ""
-        """What the model is told of a tool that is left out."""
+        """An instruction that tells the model about a tool that was left out."""
         for index, tool in enumerate(body.tools):
             if tool.type.startswith(_WEB_SEARCH) and body.tool_choice != "none":
                 if not self.offered:
@@ -76,7 +76,7 @@ class Toolbox:
         return {name: each.definition for name, each in formats.items() if each.syntax == "lark"}
 
     def choice(self, choice: str | ToolSpec | AllowedToolList) -> Any:
-        """A chat's `tool_choice`."""
+        """Translates `tool_choice` into a chat's."""
         if isinstance(choice, AllowedToolList):
             names = (name for tool in choice.tools for name in self._named(tool))
             allowed = {"mode": choice.mode, "tools": [{"function": {"name": n}} for n in names]}
@@ -115,7 +115,9 @@ def _offered(tool: ToolSpec, param: str) -> Iterator[OfferedTool]:
     inside = [OfferedTool(each, tool, f"{param}.tools[{at}]") for at, each in enumerate(tool.tools)]
     for each in inside if tool.type == "namespace" else [OfferedTool(tool, None, param)]:
         if each.namespace and each.spec.type not in ("function", "custom"):
-            raise BadRequest("A namespace holds functions and custom tools.", f"{each.param}.type")
+            raise BadRequest(
+                "A namespace may hold only functions and custom tools.", f"{each.param}.type"
+            )
         if "direct" not in (each.spec.allowed_callers or ["direct"]):
             raise BadRequest(
                 f"Only a program may call {each.name}, and this server runs none.",
@@ -140,7 +142,7 @@ def _definition(tool: OfferedTool) -> dict[str, Any]:
     about = [tool.namespace.description if tool.namespace else "", spec.description]
     parameters = spec.parameters if "parameters" in spec.model_fields_set else None
     if built_in := CLIENT_TOOLS.get(spec.type):
-        own = spec.type == "tool_search"  # Only this one may bring its own definition.
+        own = spec.type == "tool_search"  # Only this tool may bring its own definition.
         parameters = (own and parameters) or built_in.parameters
         about = [(own and spec.description) or built_in.description]
         about += [

@@ -10,9 +10,9 @@ from endstop.gateway.responses.bodies import Item
 
 
 def oldest_part(roles: Sequence[str]) -> slice | None:
-    """The oldest quarter of the exchanges. The instructions before them stay.
+    """The slice to drop: the oldest quarter of the exchanges, but not the instructions.
 
-    An agent's run is one exchange, so once one is left its oldest steps go, and its task stays.
+    An agent's run is one exchange. If only one is left, its oldest steps go and its task stays.
     A step is the assistant's turn with the results of its calls.
     """
     starts = [index for index, role in enumerate(roles) if role == "user"]
@@ -24,7 +24,7 @@ def oldest_part(roles: Sequence[str]) -> slice | None:
 
 
 def within_count(items: list[Item]) -> list[Item]:
-    """No more than a chat takes, beside the instructions."""
+    """Drops the oldest items until they fit in a chat's messages, beside the instructions."""
     kept = list(items)
     while len(kept) >= MAX_MESSAGES and (part := oldest_part([item.speaker for item in kept])):
         del kept[part]

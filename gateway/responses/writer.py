@@ -33,7 +33,7 @@ from endstop.gateway.writers.events import (
 from endstop.gateway.writers.logprobs import chat_logprobs
 
 Keep = Callable[[Json, Json | None], Awaitable[bool]]
-"""Stores a response, with the record of its stream if it had one, and says whether it could."""
+"""Stores a response, with the record of its stream if it had one. Returns whether it was stored."""
 
 _ID_PREFIXES = {
     "reasoning": "rs",
@@ -51,7 +51,7 @@ _WHOLE_CHARACTERS = re.compile(
 
 
 def response_of(item_id: str) -> str:
-    """An item's id holds that of its response, so a reference needs no index."""
+    """An item's id contains its response's id, so a reference can be resolved with no index."""
     return f"resp_{item_id.rpartition('_')[2][:-_INDEX_DIGITS]}"
 
 
@@ -163,7 +163,7 @@ class ResponseWriter:
         return list(numbered(events, self._numbers))
 
     async def _stored(self, stream: Json | None) -> Json:
-        """It is stored before the caller has it, so that the next request can refer to it."""
+        """Stores the response before it is sent, so that the next request can refer to it."""
         response = self._fields | {"output": self._output.items}
         if self._keep and not await self._keep(response, stream):
             response["store"] = False
@@ -240,7 +240,7 @@ class ResponseWriter:
         if call := self._built_in:
             self._built_in = None
             if (call.tool, status) == ("apply_patch", "incomplete"):
-                status = "in_progress"  # Its item has no other status.
+                status = "in_progress"  # A patch's item can't be "incomplete".
             fields = CLIENT_TOOLS[call.tool].item_fields(json.loads("".join(call.pieces)))
             item = self._next_item(f"{call.tool}_call") | {"call_id": call.call_id}
             yield from self._output.whole(item | {"status": status, **fields})
@@ -251,7 +251,7 @@ class ResponseWriter:
 
 
 def _echoed(tool: ToolSpec) -> Json:
-    """With the fields that OpenAI's clients need of each type."""
+    """The tool as the caller gave it, plus the fields that OpenAI's clients require."""
     needed = {"description", "parameters"} if tool.type == "function" else {"description"}
     needed = set() if tool.type in CLIENT_TOOLS else needed
     return tool.model_dump(include=needed) | tool.model_dump(exclude_unset=True)
@@ -261,7 +261,7 @@ def _echoed_choice(body: ResponsesBody) -> Any:
     if isinstance(choice := body.tool_choice, str):
         return choice
     given = choice.model_dump(exclude_unset=True)
-    # OpenAI's clients have no type for a choice of either of these alone.
+    # OpenAI's clients have no type for a choice that names one of these two tools.
     if choice.type in ("local_shell", "tool_search"):
         return {"type": "allowed_tools", "mode": "required", "tools": [given]}
     return given

@@ -1,7 +1,7 @@
 """The `Encoder` of a sidecar: a chat is forwarded, or is made into token ids for /v1/completions.
 
-No parser of the upstream's runs there, so that is how tools and constrained reasoning go, given a
-tokenizer.
+The upstream runs none of its own parsers on /v1/completions. So if the sidecar has a tokenizer, it
+uses that route for tools and for constrained reasoning.
 """
 
 from collections.abc import Sequence
@@ -71,7 +71,7 @@ class ForwardingEncoder:
         return self._fleet.syntax(model)
 
     def read_sampling(self, body: GenerationBody) -> Sampling:
-        """Only what redraws need. The upstream gets the caller's own sampling fields."""
+        """Reads only what redraws need. The upstream gets the caller's own sampling fields."""
         temperature = 1.0 if body.temperature is None else body.temperature
         return Sampling(
             0 if body.top_p == 0 else temperature, top_k=body.top_k or 0, seed=body.seed
@@ -194,7 +194,7 @@ class ForwardingEncoder:
         self, chat: Encoded[ForwardedPrompt], body: ChatBody
     ) -> Encoded[ForwardedPrompt]:
         async def room() -> int | None:
-            # With no count, the request itself finds the fault or another upstream.
+            # If counting fails, the request itself will report the fault or find another upstream.
             with suppress(Unavailable, TimedOut, Overloaded):
                 if serving := self._fleet.serving(body.model):
                     return await serving[0].room_after(chat.prompt)
@@ -208,14 +208,14 @@ class ForwardingEncoder:
         return ignored(body, [each.dialect.extensions for each in serving if each.dialect], in_chat)
 
     def _turns(self, body: ChatBody | TokenizeBody) -> list[Turn]:
-        """Tools go as text. Given a `tools` field, an upstream would apply its own grammar."""
+        """Tools are sent as text, since a `tools` field makes an upstream apply its own grammar."""
         syntax = self.syntax(body.model)
         messages = [self._media.message(each, at) for at, each in enumerate(body.messages or ())]
         turns, tools = read_turns(messages, syntax), tool_definitions(body.shown_tools)
         return adapted(turns, tools, syntax, Abilities())[0]
 
     async def _with_stops(self, prompt: Forwarded, params: RequestParams) -> Forwarded:
-        """An upstream hides special tokens, and may do so even when it is asked not to."""
+        """Handles special tokens in stops, which an upstream may hide even if told not to."""
         stops, constrained = params.stops.strings, params.constraint is not None
         marks = marks_in(" ".join(stops))[:MAX_STOPS]
         if not (marks and (upstream := self._fleet.choose(params.model)) and upstream.dialect):
@@ -239,7 +239,7 @@ class ForwardingEncoder:
 
 
 def _needs_token_ids(body: ChatBody, params: RequestParams, prompter: Prompter) -> bool:
-    """Whether we make the prompt. Any other chat is the same to the upstream as without us."""
+    """Whether the sidecar must render the prompt itself. Any other chat is forwarded as it is."""
     if not all(isinstance(message.shown, str) for message in body.messages):
         return False
     steered = params.constraint or body.reasoning_effort or body.thinking_token_budget >= 0
@@ -255,4 +255,4 @@ def _has_calls(body: ChatBody | TokenizeBody) -> bool:
 
 
 def _cannot(what: str, param: str) -> BadRequest:
-    return BadRequest(f"A sidecar can't give {what}.", param, "unsupported_parameter")
+    return BadRequest(f"A sidecar doesn't support {what}.", param, "unsupported_parameter")

@@ -1,7 +1,7 @@
-"""The fields of each upstream's own that act on a reply, as read from its source.
+"""Each upstream's own request fields that affect a reply, as read from its source code.
 
-A field that only adds to the upstream's reply isn't here, since the caller gets ours. Nor is one
-that only some versions read, such as llama.cpp's `speculative.n_max`.
+A field that only adds to the upstream's response isn't listed, since the sidecar writes its own.
+Nor is a field that only some versions read, such as llama.cpp's `speculative.n_max`.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a request may have an upstream fetch or open: data, and addresses on the allowed hosts.
+"""Limits what a request can make an upstream open: inline data, and URLs on the allowed hosts.
 
 Upstreams differ in which fields they read, and SGLang opens a bare path. So no list of spellings
 is trusted: each string in a part must be data, an allowed address or a plain label.
@@ -34,7 +34,7 @@ _DEEPEST = 16
 
 @dataclass(frozen=True)
 class MediaGuard:
-    """Its methods give what to forward, or raise `BadRequest`."""
+    """Each method returns what to forward, or raises `BadRequest`."""
 
     domains: Collection[str]
 
@@ -58,7 +58,7 @@ class MediaGuard:
         return kept
 
     def _part(self, part: Mapping[str, Any], param: str) -> Any:
-        if part.get("type") == "text":  # vLLM reads one that also has a `uuid` as media.
+        if part.get("type") == "text":  # vLLM reads a text part that has a `uuid` as media.
             return {"type": "text", "text": part["text"]}
         checked = self._checked({key: part[key] for key in part if key != "uuid"}, "", param)
         if (uuid := part.get("uuid")) is not None:

@@ -1,4 +1,4 @@
-"""The `Models` of a sidecar: those that its upstreams list."""
+"""The `Models` of a sidecar, which are the models that its upstreams list."""
 
 from typing import Any
 

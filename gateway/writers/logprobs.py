@@ -1,4 +1,4 @@
-"""Log probabilities in OpenAI's two shapes."""
+"""Logprobs in OpenAI's two shapes, for chats and for completions."""
 
 import codecs
 from collections.abc import Sequence

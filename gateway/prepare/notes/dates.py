@@ -1,7 +1,7 @@
 """Lists a text's dates in the standard form.
 
 Under `format: date`, a small model starts to copy `13/03/2017`, and the masks make that the year
-1303. Being told the form doesn't cure it, but having the date in that form to copy does.
+1303. Telling the model the format doesn't prevent this, but giving it the date to copy does.
 """
 
 import re
@@ -26,7 +26,7 @@ _ALONE = re.compile(r"(?<!\w)(?<!\w[-/.])[\d/.-]{5,8}(?<=\d)(?![-/.]?\w)", re.AS
 
 
 def date_note(text: str, instructions: str = "") -> str:
-    """Empty if the text has no date in another form, or too many to list."""
+    """The note is empty if the text has no date in another form, or too many dates to list."""
     readings: dict[str, dict[str, None]] = defaultdict(dict)
     last = (0, 0)
     for date, span in sorted(read_dates(text), key=lambda reading: (reading[1][0], -reading[1][1])):
@@ -40,7 +40,7 @@ def date_note(text: str, instructions: str = "") -> str:
 
 
 def _is_clearly_a_date(text: str, start: int, end: int, date: str) -> bool:
-    """A quote may take any reading, but a note would make a code or a bare day look like a date."""
+    """Stricter than quoting is, since a note would make a code or a bare day look like a date."""
     spelling = text[start:end]
     if _NUMERIC.fullmatch(spelling):
         return date[:4] in spelling or bool(_ALONE.match(text, start))
@@ -50,7 +50,7 @@ def _is_clearly_a_date(text: str, start: int, end: int, date: str) -> bool:
 
 
 def _is_month_first(text: str, spellings: list[str]) -> bool:
-    """What the text says, then what its other dates show, then where it seems to come from."""
+    """Decides by what the text says, then by its other dates, then by signs of US origin."""
     parts = [found for each in spellings if (found := _NUMERIC.fullmatch(each))]
     parts = [each for each in parts if len(each[1]) <= 2]
     for month_first, day_first in (

@@ -1,4 +1,4 @@
-"""`show_schema`: tells a chat about its schema, where that costs the prefix cache least."""
+"""`show_schema`: adds notes on the schema to a chat, where they cost the prefix cache least."""
 
 import json
 from itertools import chain
@@ -13,16 +13,16 @@ from endstop.gateway.protocol.request_bodies import ChatBody
 _HEADING = "The fields of the JSON:"
 _WHOLE_HEADING = "Reply in JSON that follows this JSON Schema:"
 _MOST_NOTES = 8000
-"""In characters. The longest notes are left out first."""
+"""The most characters of notes. The longest notes are left out first."""
 _SHORT_CHAT, _SHORT_CHAT_IN_NOTES = 1000, 8
-"""A chat is short if it has up to this many characters, or this many times those of the notes."""
+"""A chat is short if it has up to this many characters, or this many times its notes' length."""
 _SEARCHED = 200_000
 """The characters of a chat that are searched for dates, and for what the notes would repeat."""
 _SYSTEM = ("system", "developer")
 
 
 def with_schema_shown(body: ChatBody, requested: RequestedConstraint | None) -> ChatBody:
-    """The body itself, if there is nothing to add. A tool's schema is in the prompt anyway."""
+    """Returns `body` itself if nothing is added. A tool's schema is in the prompt anyway."""
     mode = body.structured_outputs.show_schema
     if not (requested and mode):
         return body
@@ -46,8 +46,8 @@ def _with_notes(messages: list[Message], schema: str | None, called: list[str]) 
     instructions = messages[0].text[:_SEARCHED] if has_system else ""
     known = " ".join(instructions.split())
     notes = _listed([each.note(known) for each in fields])
-    # In the system message, notes are cached across requests, but all after them depends on them.
-    # So a long chat gets them at its end, and stays cached whichever schema it is asked with.
+    # Notes in the system message are cached across requests, but another schema then misses the
+    # cache for all that follows. So a long chat gets its notes at the end.
     noted = list(messages)
     users = [at for at, each in enumerate(messages) if each.role == "user"]
     length = sum(len(each.text) for each in messages[has_system:])
