@@ -86,7 +86,7 @@ class StructuredOutputs(Body):
     source: str | None = Field(
         default=None,
         max_length=MAX_SOURCE,
-        description="What `x-quote` quotes. The default is the user and tool messages, or the prompt.",
+        description="What `x-quote` quotes. Default: the user and tool messages, or the prompt.",
     )
     field_report: bool = Field(default=False, description="Add `fields` to each choice.")
     show_schema: bool | Literal["auto"] = Field(
