@@ -22,7 +22,7 @@ from endstop.grammar_cache.cache import Prepared
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 _KEEP_ALIVE = b": keep-alive\n\n"
 _JSON = "application/json"
-_DONE = b"data: [DONE]\n\n"
+_EVENT = b"data: %b\n\n"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -104,9 +104,10 @@ class Exchange:
         await self._start(200, _STREAM_HEADERS)
         self.streaming, self._held, self._error_chunks = True, held, error_chunks
         await self.keep_alive()
+        named = self.dialect.named_events
         async for event in events:
             data = b"".join(await _encode_in_pieces(event)) if in_pieces else dumps(event)
-            await self._write(self._framed(event, data), more=True)
+            await self._write(_named(event, data) if named else _EVENT % data, more=True)
         await self._end_stream([])
 
     async def send_error(self, error: EndstopError) -> None:
@@ -124,14 +125,12 @@ class Exchange:
         if self._held and not self.complete and self.writing_since is None:
             await self._write(_KEEP_ALIVE, more=True)
 
-    def _framed(self, event: Json, data: bytes) -> bytes:
-        if self.dialect.named_events:
-            return b"event: %b\ndata: %b\n\n" % (event.get("type", "error").encode(), data)
-        return b"data: %b\n\n" % data
-
     async def _end_stream(self, events: list[Json]) -> None:
-        last = b"".join(self._framed(event, dumps(event)) for event in events)
-        await self._write(last if self.dialect.named_events else last + _DONE, more=False)
+        if self.dialect.named_events:
+            last = [_named(event, dumps(event)) for event in events]
+        else:
+            last = [_EVENT % data for data in (*map(dumps, events), b"[DONE]")]
+        await self._write(b"".join(last), more=False)
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         if self.grammar:
@@ -155,6 +154,10 @@ class Exchange:
             await asyncio.sleep(size / _BYTES_A_SECOND)
         self.writing_since = None
         self.complete = not more
+
+
+def _named(event: Json, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event.get("type", "error").encode(), data)
 
 
 async def _encode_in_pieces(value: object) -> list[bytes]:
