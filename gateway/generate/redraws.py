@@ -113,11 +113,11 @@ class RedrawingSource(Generic[PromptT]):
 
     def _failure(self, request: Request[PromptT], violation: str) -> Unsatisfied:
         if request.attempt:
-            message = f"None of {request.attempt + 1} draws satisfied {violation}"
+            message = f"None of {request.attempt + 1} attempts satisfied {violation}"
         elif request.sampling.greedy and not request.beam_search:
             message = (
                 f"The greedy reply didn't satisfy {violation.rstrip('.')}. A greedy request isn't "
-                "drawn again: raise the temperature, or use beam search, to try other replies."
+                "retried: raise the temperature, or use beam search, to try other replies."
             )
         else:
             message = f"No reply satisfied {violation}"

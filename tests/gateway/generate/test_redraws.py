@@ -56,7 +56,7 @@ def test_a_greedy_request_is_never_drawn_again(fields):
 def test_the_last_failed_draw_is_a_422_that_names_the_keyword(ending):
     rig = Rig("1", ending, max_redraws=2)
     error = refusal(rig.chat(guided_json=NOT_ONE), 422)
-    assert "3 draws" in error["message"] and "`not`" in error["message"]
+    assert "3 attempts" in error["message"] and "`not`" in error["message"]
     assert error["param"] == "guided_json"
     assert len(rig.source.requests) == 3
 
