@@ -1,7 +1,7 @@
-"""How likely the model found each value, among those that its constraint allowed.
+"""How likely the model found each value, among the values that its constraint allowed.
 
-It is the product, over the value's tokens, of the probability of writing what was written. Tokens
-that differ only outside the value count together, as `"`, `",` and `"}` do at a string's end.
+A value's confidence is the product of its tokens' probabilities. Tokens that differ only outside
+the value count together, as `"`, `",` and `"}` do at a string's end.
 """
 
 import math
@@ -21,19 +21,19 @@ class Confidence(AnswerTokens):
         return self._product(lead, start, end, _IN_NUMBERS * self._text[end - 1 : end].isdigit())
 
     def _product(self, lead: int, start: int, end: int, extending: bytes | None) -> float:
-        """`extending` has the bytes that would make the value a longer one. None is any."""
+        """`extending` has the bytes that would lengthen the value. None means that any would."""
         steps = self._steps(lead, end - (extending == b""))
         return min(
             math.prod(self._factor(step, lead, start, end, extending) for step in steps), 1.0
         )
 
     def _factor(self, step: int, lead: int, start: int, end: int, extending: bytes | None) -> float:
-        odds, (first, last) = self._odds[step], self._offsets[step : step + 2]
+        entry, (first, last) = self._logprobs[step], self._offsets[step : step + 2]
         before, begin = self._text[first:lead], max(first, start)
-        drawn = self._text[begin : min(last, end)]
-        agreeing, unrelated, has_rival = 0.0, 0.0, len(odds.top) >= TOP_CONSTRAINED_LOGPROBS
+        sampled = self._text[begin : min(last, end)]
+        agreeing, unrelated, has_rival = 0.0, 0.0, len(entry.top) >= TOP_CONSTRAINED_LOGPROBS
         blanks, allows_number = list[float](), False
-        for token, logprob in (dict(odds.top) | {odds.token: odds.value}).items():
+        for token, logprob in (dict(entry.top) | {entry.token: entry.value}).items():
             piece = self._piece(token, step)
             if not piece.startswith(before):
                 unrelated += math.exp(logprob)
@@ -41,7 +41,7 @@ class Confidence(AnswerTokens):
             piece = piece[len(before) :]
             if first <= start and extending is not None:
                 piece = piece.lstrip(SPACE)
-                if drawn and not piece:
+                if sampled and not piece:
                     blanks.append(math.exp(logprob))
                     continue
                 allows_number |= piece[:1].isdigit() or piece[:1] == b"-"
@@ -50,12 +50,13 @@ class Confidence(AnswerTokens):
                 after and (extending is None or after in extending)
             ):
                 has_rival = True
-            elif len(inside) >= len(drawn):
+            elif len(inside) >= len(sampled):
                 agreeing += math.exp(logprob)
-        # A space alone is how a number starts. In a fixed layout, nothing shows whether one may.
+        # A number may start with a lone space token, so that token is a rival if a number is
+        # allowed. With fixed whitespace no digit is listed to show this, so a null assumes it.
         if blanks and (allows_number or (len(blanks) == 1 and self._text[start:end] == b"null")):
             has_rival = True
         else:
             unrelated += sum(blanks)
-        # A shorter token may yet lead to this value, but is sure to only if no other is allowed.
+        # A shorter token may still lead to this value, which is certain only if it has no rival.
         return agreeing / max(1 - unrelated, agreeing, 1e-300) if has_rival else 1.0

@@ -19,6 +19,8 @@ from endstop.grammar_cache.validate.checking import CharSpans
 
 @dataclass(frozen=True)
 class Reported(Finished):
+    """A `Finished` that has passed the final check, and has something to report."""
+
     reports: ValueReports = field(default_factory=lambda: ValueReports())
 
 
@@ -27,10 +29,10 @@ class _Value:
     document: ReplyDocument
     pointer: str
     text: bytes
-    """Its first two bytes and its last."""
+    """The value's first two bytes and its last, which are enough to tell its type."""
     start: int
     end: int
-    """Both are offsets in the reply."""
+    """`start` and `end` are byte offsets in the reply."""
 
     @property
     def is_scalar(self) -> bool:
@@ -46,13 +48,13 @@ def report_values(
     vocabulary: Vocabulary,
     source: QuoteSource,
 ) -> ValueReports:
-    """`spans` is by `ReplyDocument.call`."""
+    """`spans` has each document's quotes, keyed by `ReplyDocument.call`."""
     values, reports = list(_values(text, documents, requested)), ValueReports()
     closed_at = len(text.encode()) if end.closed_early and end.closed_at is None else end.closed_at
     if closed := [each for each in values if _was_closed(each, closed_at, end.loop_ends)]:
         reports["closed_fields"] = list(dict.fromkeys(each.pointer for each in closed))
     if requested.field_report:
-        weights = (
+        scorers = (
             Confidence(end.constrained_logprobs, vocabulary),
             Overruling(end.constrained_logprobs, vocabulary),
         )
@@ -61,7 +63,7 @@ def report_values(
             span = spans.get(each.document.call, {}).get(each.pointer)
             place = source.locate(span) if span else None
             reports["fields"].append(
-                _field(each, weights if end.constrained_logprobs else None, end.options, place)
+                _field(each, scorers if end.constrained_logprobs else None, end.options, place)
             )
     return reports
 
@@ -78,11 +80,7 @@ def _values(
             yield _Value(document, "", data, lead, lead + len(data))
             continue
         for pointer, start, end in located_values(data):
-            ends = (
-                data[start:end]
-                if end - start < 4
-                else data[start : start + 2] + data[end - 1 : end]
-            )
+            ends = data[start : min(start + 2, end - 1)] + data[end - 1 : end]
             if document.call is None:
                 yield _Value(document, pointer, ends, lead + start, lead + end)
             else:
@@ -103,7 +101,7 @@ def _was_closed(value: _Value, closed_at: int | None, loop_ends: Sequence[int]) 
 
 def _field(
     value: _Value,
-    weights: tuple[Confidence, Overruling] | None,
+    scorers: tuple[Confidence, Overruling] | None,
     scores: Sequence[float],
     place: tuple[int | None, list[int]] | None,
 ) -> FieldReport:
@@ -114,8 +112,8 @@ def _field(
         message, report["span"] = place
         if message is not None:
             report["message"] = message
-    if weights:
-        confidence, overruling = weights
+    if scorers:
+        confidence, overruling = scorers
         ends = value.start, value.end
         report["confidence"] = (
             confidence.of_value(*ends) if document.schema else confidence.of_whole()

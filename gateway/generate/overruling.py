@@ -1,7 +1,7 @@
-"""How much of the model's own probability the mask left to each value.
+"""Finds the values that the mask forced, by removing most of the model's own probability.
 
-A masked token counts against a value only if it would have changed it. One that differs in case,
-in whitespace or outside the value doesn't, nor does one that opens a value of another JSON type.
+A masked token counts against a value only if it would have changed the value. A token doesn't count
+if it differs only in case, in whitespace or outside the value, or if it opens another JSON type.
 """
 
 import math
@@ -15,7 +15,7 @@ _NULLS = (b"null", b"none")
 
 class Overruling(AnswerTokens):
     def of_whole(self) -> bool:
-        """For a choice or a regex, around which the model may have wanted quotes or a full stop."""
+        """Judges a choice or a regex. Masked quotes or a full stop around it don't count."""
         steps = self._steps(0, len(self._text))
         return (
             math.prod(self._kept(step, 0, len(self._text), False) for step in steps) < _LEAST_KEPT
@@ -27,13 +27,13 @@ class Overruling(AnswerTokens):
         return math.prod(self._kept(step, start, end, True) for step in steps) < _LEAST_KEPT
 
     def _kept(self, step: int, start: int, end: int, is_json: bool) -> float:
-        odds, first = self._odds[step], self._offsets[step]
-        if not isinstance(odds, ConstrainedLogprob) or odds.allowed > 0.99:
+        entry, first = self._logprobs[step], self._offsets[step]
+        if not isinstance(entry, ConstrainedLogprob) or entry.allowed > 0.99:
             return 1.0
         before = self._text[first:start].translate(None, SPACE)
         rest = _plain(self._text[max(first, start) : min(end, max(first, start) + 256)])
         agreeing = rivals = unrelated = 0.0
-        for token, probability in odds.masked:
+        for token, probability in entry.masked:
             piece = self._piece(token, step).translate(None, SPACE)
             if not piece.startswith(before):
                 unrelated += probability
@@ -49,8 +49,8 @@ class Overruling(AnswerTokens):
                 rivals += probability
         # Before a JSON value, the many unlikely tokens are mostly other layouts and types.
         if not (is_json and first <= start):
-            rivals = max(1 - odds.allowed - agreeing - unrelated, 0)
-        return 1 - rivals / max(odds.allowed + agreeing + rivals, 1e-300)
+            rivals = max(1 - entry.allowed - agreeing - unrelated, 0)
+        return 1 - rivals / max(entry.allowed + agreeing + rivals, 1e-300)
 
     def _agrees(self, piece: bytes, rest: bytes, token: int, start: int, end: int) -> bool:
         if rest and token in self._vocabulary.eos:

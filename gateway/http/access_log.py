@@ -1,4 +1,4 @@
-"""When a request ends: its metrics, span and log line, which hold none of the caller's text."""
+"""Records each request's metrics, span and log line. None of them holds the caller's text."""
 
 import logging
 import time
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from endstop.gateway.http.exchange import Exchange, header
+from endstop.gateway.http.api_dialects import header
+from endstop.gateway.http.exchange import Exchange
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.metrics.tracing import span, working_for
 from endstop.gateway.metrics.usage import UsageCounter
@@ -24,7 +25,7 @@ _ATTRIBUTES = {
 
 @contextmanager
 def server_span(exchange: Exchange, route: str | None) -> Iterator[None]:
-    """As in OpenTelemetry's conventions for HTTP, with the caller's own text redacted."""
+    """Opens a span by OpenTelemetry's conventions for HTTP, with the caller's text redacted."""
     scope = exchange.scope
     known = scope["method"] in _METHODS
     attributes = {

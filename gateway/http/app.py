@@ -1,11 +1,10 @@
 """The web application."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request
 from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -14,10 +13,11 @@ from starlette.types import Receive, Scope, Send
 from endstop.contract.errors import BadRequest, NotFound
 from endstop.contract.events import Health
 from endstop.gateway.generate.pipeline import Pipeline
-from endstop.gateway.http.admission import Admission, Endpoint
-from endstop.gateway.http.auth import RequireKey
+from endstop.gateway.http.admission import Admission, Endpoint, Guard
+from endstop.gateway.http.api_dialects import OPENAI
+from endstop.gateway.http.auth import RequireKey, route_path
 from endstop.gateway.http.browsers import RequireHost, RequireOrigin
-from endstop.gateway.http.exchange import Exchange
+from endstop.gateway.http.exchange import DIALECT, Exchange
 from endstop.gateway.http.key_shares import KeyShares
 from endstop.gateway.http.openapi import openapi_document
 from endstop.gateway.http.pages import pages
@@ -33,8 +33,7 @@ def create_app(
     scrape: Callable[[], Awaitable[bytes]],
 ) -> FastAPI:
     """`metrics` collects this gateway's counts. `scrape` renders all replicas', for /metrics."""
-    served = routes(pipeline, health, scrape)
-    return app_of(served, pipeline.options, metrics)
+    return app_of(routes(pipeline, health, scrape), pipeline.options, metrics)
 
 
 def app_of(
@@ -45,8 +44,15 @@ def app_of(
 ) -> FastAPI:
     admission = Admission(options, metrics, shares or KeyShares(options.max_requests_per_key))
 
-    async def no_route(_request: Request, error: HTTPException) -> Response:
-        return _NoRoute(admission, error)
+    async def no_route(_request: Request, error: HTTPException) -> Any:
+        return partial(_refuse_path, admission, error)  # Any ASGI app will do for a response.
+
+    dialects = [(routing.compile_path(r.path)[0], r.dialect) for r in served if r.dialect != OPENAI]
+
+    def choose_dialect(scope: Scope) -> None:
+        """This runs before routing, so that a guard's refusal is in the route's dialect too."""
+        path = route_path(scope)
+        scope[DIALECT] = next((each for pattern, each in dialects if pattern.match(path)), OPENAI)
 
     app = FastAPI(
         root_path=options.root_path,
@@ -62,16 +68,16 @@ def app_of(
     for path, page in (shown := pages()).items():
         endpoint = Endpoint(admission, path, page, limited=False, quiet=True)
         app.router.routes.append(routing.Route(path, endpoint, methods=["GET"]))
-    # The middleware that is added last runs first.
-    app.add_middleware(RequireOrigin, options.allowed_origins, admission)
     public = {*shown, "", "/openapi.json", *(route.path for route in served if route.probe)}
-    app.add_middleware(RequireKey, options, public, admission)
+    # The middleware that is added last runs first.
+    checks = RequireKey(options, public), RequireOrigin(options.allowed_origins)
+    app.add_middleware(Guard, admission, checks)
     if options.allowed_origins:
-        # It goes outside the key's check, since a preflight has no key.
+        # CORS runs before the key is checked, since a preflight request has no key.
         app.add_middleware(
             CORSMiddleware, options.allowed_origins, ["*"], ["*"], expose_headers=["*"]
         )
-    app.add_middleware(RequireHost, options, admission)
+    app.add_middleware(Guard, admission, (choose_dialect, RequireHost(options)))
     document = partial(openapi_document, served, bool(options.api_key or options.named_api_key))
     app.openapi = cache(document)  # type: ignore[method-assign]
     return app
@@ -81,22 +87,18 @@ class _WrongMethod(BadRequest):
     status = 405
 
 
-@dataclass
-class _NoRoute(Response):
-    """The router's 404 or 405, sent and logged like any other error."""
-
-    admission: Admission
-    refusal: HTTPException
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, path = Exchange(scope, send), scope["path"][:200]
-        error: BadRequest
-        if allowed := (self.refusal.headers or {}).get("Allow"):
-            exchange.headers["allow"] = allowed
-            error = _WrongMethod(f"{path} takes {allowed}, not {scope['method']}.")
-        else:
-            error = NotFound(
-                f"There is no route {path}. An OpenAI client's base URL ends in /v1, "
-                "and /docs lists the routes."
-            )
-        await self.admission.refuse(exchange, error)
+async def _refuse_path(
+    admission: Admission, refusal: HTTPException, scope: Scope, _receive: Receive, send: Send
+) -> None:
+    """Sends and logs the router's 404 or 405 like any other error."""
+    exchange, path = Exchange(scope, send), scope["path"][:200]
+    error: BadRequest
+    if allowed := (refusal.headers or {}).get("Allow"):
+        exchange.headers["allow"] = allowed
+        error = _WrongMethod(f"{path} takes {allowed}, not {scope['method']}.")
+    else:
+        error = NotFound(
+            f"There is no route {path}. An OpenAI client's base URL ends in /v1, "
+            "and /docs lists the routes."
+        )
+    await admission.refuse(exchange, error)

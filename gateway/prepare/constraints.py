@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from endstop.contract.constraint import (
@@ -13,6 +13,7 @@ from endstop.contract.constraint import (
     GrammarText,
     JsonSchema,
     Literals,
+    Plan,
     Regex,
     Shape,
     StructuralTag,
@@ -40,6 +41,7 @@ _BACKENDS: dict[str, Backend | Literal["auto"]] = {
 _BACKEND_FLAGS = ("disable-any-whitespace", "no-additional-properties", "no-fallback")
 _WRAPPER_KEYS = {"name", "description", "schema", "strict"}
 _OPTIONS = "structured_outputs."
+_MAX_SCORED_OPTIONS = 256
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,19 @@ class RequestedConstraint:
     """The field in which the caller gave the constraint, for errors about it."""
     tools: Toolset | None = None
     field_report: bool = False
+
+    @property
+    def scored_options(self) -> list[str]:
+        """The options of a `choice`, if `field_report` is to give each one's probability."""
+        shape = self.constraint.shape
+        options = dict.fromkeys(shape.options if isinstance(shape, Literals) else ())
+        return list(options) if self.field_report and len(options) <= _MAX_SCORED_OPTIONS else []
+
+    def with_plan(self, plan: Plan) -> "RequestedConstraint":
+        """Adds the types of the tools' arguments, which compiling finds and parsing needs."""
+        if not self.tools:
+            return self
+        return replace(self, tools=replace(self.tools, value_types=dict(plan.value_types)))
 
 
 def read_constraint(
@@ -157,7 +172,9 @@ def _format_shapes(given: ResponseFormat) -> list[Shape]:
             return shapes
         case "structural_tag" if not shapes:
             return [_tag({"type": given.type, **tag}, param)]
-    raise BadRequest(f"{param} of type {given.type} holds another type's constraint.", param)
+    raise BadRequest(
+        f"{param} of type {given.type} has a field that belongs to another type.", param
+    )
 
 
 def _document(value: Any, param: str) -> Any:
@@ -204,7 +221,7 @@ def _unordered(shape: Shape) -> object:
 
 
 def _agreed(*spellings: tuple[str, T | None]) -> tuple[str, T] | None:
-    """The first field that gives an option, with its value. Any others must say the same."""
+    """The first field that gives an option, with its value. Any other field must agree."""
     given = [(param, value) for param, value in spellings if value is not None]
     for param, value in given[1:]:
         if value != given[0][1]:
@@ -213,7 +230,7 @@ def _agreed(*spellings: tuple[str, T | None]) -> tuple[str, T] | None:
 
 
 def _backend(body: ConstraintBody) -> tuple[Backend | Literal["auto"] | None, list[str]]:
-    """Read `name` or `name:flag,flag`."""
+    """The backend and its flags, from a value of the form `name` or `name:flag,flag`."""
     names, flags = [], []
     for param, value in (
         (_OPTIONS + "backend", body.structured_outputs.backend),

@@ -1,7 +1,7 @@
 """Lone surrogates: what is left of an emoji when a client cuts a string in UTF-16.
 
-In text, one becomes U+FFFD. In what a reply must match it is refused, since no reply can hold one
-and U+FFFD would be another constraint.
+In ordinary text, a lone surrogate becomes U+FFFD. In a constraint or a stop it is refused, since no
+reply can hold one, and U+FFFD would change what the reply must match.
 """
 
 import re
@@ -25,7 +25,7 @@ def _all(keys: tuple[str, ...], content: Content) -> dict[str, Content]:
     return dict.fromkeys(keys, content)
 
 
-# For each content of an object: what some of its keys hold, and what the others hold.
+# For each kind of object: the content under particular keys, and the content under any other key.
 _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
     "text": ({}, "text"),
     "row": ({"body": "request"}, "text"),
@@ -50,10 +50,10 @@ _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
 class LoneSurrogateError(Exception):
     def __init__(self) -> None:
         self.path = ""
-        """From the root, such as `.stop[0]`."""
+        """The path from the root to the surrogate, such as `.stop[0]`."""
 
 
-def mended(value: Any, content: Content) -> Any:
+def replace_surrogates(value: Any, content: Content) -> Any:
     if isinstance(value, str):
         if content in ("constraint", "names", "exact") and _SURROGATE.search(value):
             raise LoneSurrogateError
@@ -63,7 +63,7 @@ def mended(value: Any, content: Content) -> Any:
     if isinstance(value, dict):
         special, other = _INSIDE[content]
         return {
-            mended(key, content): _at(f".{key}", item, special.get(key, other))
+            replace_surrogates(key, content): _at(f".{key}", item, special.get(key, other))
             for key, item in value.items()
         }
     return value
@@ -71,12 +71,12 @@ def mended(value: Any, content: Content) -> Any:
 
 def _at(step: str, value: Any, content: Content) -> Any:
     try:
-        return mended(value, content)
+        return replace_surrogates(value, content)
     except LoneSurrogateError as error:
-        error.path = mended(step, "text") + error.path
+        error.path = replace_surrogates(step, "text") + error.path
         raise
 
 
 def with_escapes_mended(text: str) -> str:
-    """For text that a library may go on to parse as JSON."""
+    """Replaces the escapes of lone surrogates, in text that a library may parse as JSON."""
     return _ESCAPE.sub(lambda escape: r"\ufffd" if escape["lone"] else escape[0], text)

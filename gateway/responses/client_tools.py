@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from endstop.gateway.protocol.field_types import Body, Integer, Texts
-
-Json = dict[str, Any]
+from endstop.gateway.protocol.reply_bodies import Json
 
 
 class _Call(Body):
@@ -17,8 +16,8 @@ class _Call(Body):
     call_id: str
 
     def shown(self) -> Any:
-        """The function's arguments."""
-        raise NotImplementedError
+        """The call's arguments, as the model sees them. Both shells have them in `action`."""
+        return self.model_dump(exclude_defaults=True)["action"]
 
 
 class _Output(Body):
@@ -38,9 +37,6 @@ class _Exec(Body):
 class _LocalShellCall(_Call):
     action: _Exec
 
-    def shown(self) -> Json:
-        return self.action.model_dump(exclude_defaults=True)
-
 
 class _LocalShellOutput(_Output):
     # OpenAI's type has the call's id in `id`, and its Agents SDK sends `call_id`.
@@ -59,9 +55,6 @@ class _Commands(Body):
 
 class _ShellCall(_Call):
     action: _Commands
-
-    def shown(self) -> Json:
-        return self.action.model_dump(exclude_defaults=True)
 
 
 class _Outcome(Body):
@@ -139,7 +132,7 @@ class ClientTool:
     description: str
     parameters: Json
     item_fields: Callable[[Json], Json]
-    """From the arguments that the model wrote, the fields of the call's item."""
+    """Makes the fields of the call's item from the arguments that the model wrote."""
     call: type[_Call]
     output: type[_Output]
 
@@ -164,8 +157,8 @@ def _operation(arguments: Json) -> Json:
 
 
 _STRING = {"type": "string"}
-# Small models fill in every limit that they are offered, and far too low. So this one has a floor,
-# and the length of a shell's output is left to the client.
+# Small models fill in every limit that they are offered, and far too low. So the timeout has a
+# minimum, and the length of a shell's output is left to the client.
 _TIMEOUT = {"type": "integer", "minimum": 10_000, "description": "Only for a slow command."}
 _STRINGS = {"type": "array", "items": _STRING, "minItems": 1}
 CLIENT_TOOLS = {
@@ -222,14 +215,14 @@ CLIENT_TOOLS = {
         _SearchOutput,
     ),
 }
-"""By the tool's type. A call's item has the type TYPE_call."""
+"""Keyed by the tool's type. A call's item has the type TYPE_call."""
 _CALLS = {f"{name}_call": name for name in CLIENT_TOOLS}
 _OUTPUTS = {f"{name}_call_output": name for name in CLIENT_TOOLS if name != "tool_search"}
 _OUTPUTS["tool_search_output"] = "tool_search"
 
 
 def as_function_item(kind: str, fields: Json) -> Json | None:
-    """The function's call or output that means the same, if the item is one of these tools'."""
+    """The equivalent function call or output, if the item belongs to one of `CLIENT_TOOLS`."""
     # A stored input may have only an item's type, from a release that left such items out.
     if not (name := _CALLS.get(kind) or _OUTPUTS.get(kind)) or len(fields) == 1:
         return None

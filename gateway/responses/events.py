@@ -1,11 +1,11 @@
 """A response's events, in OpenAI's order: as its items are written, or again from a stored one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-Json = dict[str, Any]
+from endstop.gateway.protocol.reply_bodies import Json
 
-# For each type of item that comes in pieces: what its events are called, and the field they fill.
+# For each type of item that is streamed: the name of its events, and the field that they fill.
 _STREAMED = {
     "reasoning": ("reasoning_text", "content"),
     "message": ("output_text", "content"),
@@ -19,18 +19,18 @@ IN_PROGRESS: Json = {
     "usage": None,
     "output": [],
 }
-REPORTS = ("closed_fields", "fields", "redraws")
-"""The fields that a finished response takes from its choice, where that has them."""
+_REPORTS = ("closed_fields", "fields", "redraws")
+"""The fields that only a finished response can have."""
 
 
-class Output:
-    """Builds a response's items. Each method gives the events for its step."""
+class OutputItems:
+    """Builds a response's items. Each method returns the events for its step."""
 
     def __init__(self) -> None:
         self.items: list[Json] = []
         self.open: Json | None = None
         self._pieces: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[object] = []
         self._deltas: list[list[tuple[int, int]]] = []
 
     def begin(self, item: Json) -> Iterator[Json]:
@@ -41,7 +41,7 @@ class Output:
         if field == "content":
             yield self._event("content_part.added", part=self._part(""))
 
-    def add(self, text: str, logprobs: Sequence[Json] = ()) -> Json:
+    def add(self, text: str, logprobs: Sequence[object] = ()) -> Json:
         self._pieces.append(text)
         self._logprobs += logprobs
         self._deltas[-1].append((len(text), len(logprobs)))
@@ -66,7 +66,7 @@ class Output:
         self.open, self._pieces, self._logprobs = None, [], []
 
     def whole(self, item: Json) -> Iterator[Json]:
-        """A built-in tool's call, which has no pieces."""
+        """Adds a built-in tool's call, which is sent whole."""
         self._deltas.append([])
         added = item | {"status": "in_progress"}
         commands = item["action"]["commands"] if item["type"] == "shell_call" else ()
@@ -84,7 +84,7 @@ class Output:
     def record(self) -> Json:
         """What `replayed` needs to give the same events, with the same numbers.
 
-        `deltas` has, for each item, the characters and the logprobs in each of its deltas.
+        `deltas` has, for each item, the numbers of characters and of logprobs in each delta.
         """
         return {"deltas": self._deltas, **({"open": self._so_far()} if self.open else {})}
 
@@ -119,8 +119,12 @@ class Output:
         return {"type": f"response.{name}", **place, **fields}
 
 
+def numbered(events: Iterable[Json], numbers: Iterator[int]) -> Iterator[Json]:
+    return (event | {"sequence_number": next(numbers)} for event in events)
+
+
 def first_events(response: Json) -> list[Json]:
-    begun = {name: value for name, value in response.items() if name not in REPORTS} | IN_PROGRESS
+    begun = {name: value for name, value in response.items() if name not in _REPORTS} | IN_PROGRESS
     return [{"type": f"response.{step}", "response": begun} for step in ("created", "in_progress")]
 
 
@@ -131,9 +135,9 @@ def last_events(response: Json, error: Json | None = None) -> list[Json]:
 
 
 def replayed(response: Json, stream: Json) -> Iterator[Json]:
-    """With an empty `stream`, each item's text is one delta."""
+    """A stored response's events. If `stream` is empty, each item's text is one delta."""
     yield from first_events(response)
-    output, unfinished = Output(), stream.get("open")
+    output, unfinished = OutputItems(), stream.get("open")
     for index, item in enumerate([*response["output"], *filter(None, [unfinished])]):
         if item["type"] not in _STREAMED:
             yield from output.whole(item)

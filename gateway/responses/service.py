@@ -1,32 +1,33 @@
-"""/v1/responses: a request's whole conversation, its reply, and what is stored of both."""
+"""Serves /v1/responses: gathers the conversation, prepares the reply, and stores both."""
 
 from functools import partial
 from typing import Any
 
 from endstop.contract.errors import BadRequest, NotFound
 from endstop.gateway.generate.pipeline import Pipeline
-from endstop.gateway.generate.replies import Reply
+from endstop.gateway.generate.replies import Generation, Reply
 from endstop.gateway.protocol.offloading import offload, request_bytes
+from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.responses.bodies import Item, ResponsesBody
-from endstop.gateway.responses.replies import Keep, Response, response_of
-from endstop.gateway.responses.requests import as_chat, body_for, stateless
-from endstop.gateway.responses.store import Json, ResponseStore
+from endstop.gateway.responses.reader import as_chat, body_for, stateless
+from endstop.gateway.responses.store import ResponseStore
 from endstop.gateway.responses.toolbox import Toolbox
 from endstop.gateway.responses.truncation import oldest_part, within_bytes, within_count
+from endstop.gateway.responses.writer import Keep, ResponseWriter, response_of
 
 _ITEM_BYTES = 512
 
 
 class Responses:
-    """`owner` is the caller's API key."""
+    """In each method, `owner` is the caller's API key."""
 
     def __init__(self, pipeline: Pipeline[Any]) -> None:
         self.body = body_for(pipeline.encoder.chat_body)
         self._pipeline = pipeline
         self._store = ResponseStore(pipeline.options) if pipeline.options.store_responses else None
 
-    async def create(self, body: ResponsesBody, owner: bytes) -> Response:
+    async def create(self, body: ResponsesBody, owner: bytes) -> Reply:
         earlier, given = await self._earlier(body, owner), await self._resolved(body.input, owner)
         items = [*earlier, *given]
         toolbox = await offload(lambda: Toolbox(body, items))
@@ -38,9 +39,12 @@ class Responses:
         keep = None
         if self._store and body.store:
             keep = await offload(partial(_keeper, self._store, owner, items, truncates))
-        reply, sent = await (self._truncated if truncates else self._whole)(chat)
+        if truncates:
+            generation, sent = await self._truncated(chat)
+        else:
+            generation, sent = await self._pipeline.prepare_chat(chat), chat
         places = await offload(lambda: _places_in_input(given, items, chat, sent))
-        return Response(body, reply, toolbox, keep, places)
+        return Reply(generation, ResponseWriter(body, generation, toolbox, keep, places))
 
     async def fetch(self, response_id: str, owner: bytes) -> tuple[Json, Json]:
         """The response, and the record of its stream."""
@@ -64,7 +68,7 @@ class Responses:
         return await offload(lambda: list(map(Item.model_validate, items)))
 
     async def _resolved(self, items: list[Item], owner: bytes) -> list[Item]:
-        """Each reference is replaced by the item that it names."""
+        """Replaces each reference with the stored item that it names."""
         references = {index: item.id or "" for index, item in enumerate(items) if item.is_reference}
         if not references:
             return items
@@ -82,14 +86,11 @@ class Responses:
             resolved[index] = Item.model_validate(known[item_id])
         return resolved
 
-    async def _whole(self, chat: ChatBody) -> tuple[Reply, ChatBody]:
-        return await self._pipeline.chat(chat), chat
+    async def _truncated(self, chat: ChatBody) -> tuple[Generation, ChatBody]:
+        """Drops the oldest messages until `max_output_tokens` fits, and returns what remains too.
 
-    async def _truncated(self, chat: ChatBody) -> tuple[Reply, ChatBody]:
-        """The reply to as much of the conversation as leaves room for the budget, and that much.
-
-        An upstream refuses a prompt only when it is sent one, so each try is started here.
-        llama.cpp takes any budget, so if no try leaves that much room, the longest that fits wins.
+        An upstream refuses a prompt only once it is sent, so each attempt is started here.
+        llama.cpp accepts any budget, so if none leaves room, the longest prompt that fits is used.
         """
         budget = chat.max_completion_tokens or chat.max_tokens or 0
         longest = None
@@ -97,14 +98,14 @@ class Responses:
             messages = chat.messages
             oldest = oldest_part([each.role for each in messages])
             if not (oldest or longest):
-                return await self._whole(chat)
+                return await self._pipeline.prepare_chat(chat), chat
             try:
-                reply = await self._pipeline.chat(chat)
-                room = await reply.room() if budget and reply.room else None
+                generation = await self._pipeline.prepare_chat(chat)
+                room = await generation.room() if budget and generation.room else None
                 if room is None or room >= budget:
-                    return await reply.started(), chat
+                    return await generation.started(), chat
                 if room > 0:
-                    longest = longest or (reply, chat)
+                    longest = longest or (generation, chat)
             except BadRequest as error:
                 if error.code != "context_length_exceeded":
                     raise
@@ -134,7 +135,7 @@ def _places_in_input(
 ) -> list[int | None]:
     """For each user's or tool's message that was sent, the index of its item in `given`.
 
-    `chat` was made from `items`, with one such message for each such item.
+    `chat` was made from `items`, with one user or tool message for each user or tool item.
     """
     roles, index_of = ("user", "tool"), {id(item): index for index, item in enumerate(given)}
     quotable = (item for item in items if item.speaker in roles and not item.is_hosted)

@@ -1,4 +1,4 @@
-"""Stored responses: in this process or in Redis, for a set time and for one API key alone."""
+"""Stores responses in this process or in Redis. Each expires, and belongs to one API key."""
 
 import hashlib
 import json
@@ -7,9 +7,8 @@ from typing import Any
 
 from endstop.contract.errors import Unavailable
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.responses.shares import INPUT, PREFIX, InMemory, Shares, Storage, cost
-
-Json = dict[str, Any]
+from endstop.gateway.protocol.reply_bodies import Json
+from endstop.gateway.responses.shares import INPUT, PREFIX, MemoryStorage, Shares, Storage, cost
 
 FORMAT_VERSION = 1
 """An entry is the JSON {"version": 1, "value": ...}. Later releases must still read it.
@@ -19,7 +18,7 @@ A streamed response's entry also has `stream`, with what its events need beyond 
 
 
 class ResponseStore:
-    """A response and its whole input are an entry each, so that no other response is needed.
+    """Each response is stored with its whole input, so that it depends on no earlier response.
 
     `owner` is the caller's API key.
     """
@@ -29,16 +28,16 @@ class ResponseStore:
         self._storage: Storage
         if options.redis:
             # The client takes a quarter of a second to import, and most servers don't need it.
-            from endstop.gateway.responses.redis_storage import InRedis
+            from endstop.gateway.responses.redis_storage import RedisStorage
 
-            self._storage = InRedis(options.redis, self.shares)
+            self._storage = RedisStorage(options.redis, self.shares)
         else:
-            self._storage = InMemory(self.shares)
+            self._storage = MemoryStorage(self.shares)
 
     async def put(
         self, owner: bytes, response: Json, items: list[Json], stream: Json | None = None
     ) -> bool:
-        """Return whether it was stored. The reply is still sent if it wasn't."""
+        """Return whether the response was stored. The reply is sent either way."""
         entries = _encode(response, **{"stream": stream} if stream else {}), _encode(items)
         if sum(map(cost, entries)) > self.shares.bytes_each:
             return False
@@ -77,7 +76,7 @@ class ResponseStore:
 
 
 def _key(owner: bytes, response_id: str) -> str:
-    """Neither the API key nor a caller's id appears in it as text."""
+    """The key is a hash, so that neither the API key nor the caller's id appears in Redis."""
     named = hashlib.sha256(owner).digest() + response_id.encode(errors="replace")
     return PREFIX + hashlib.sha256(named).hexdigest()
 

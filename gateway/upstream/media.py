@@ -1,4 +1,4 @@
-"""What a request may have an upstream fetch or open: data, and addresses on the allowed hosts.
+"""Limits what a request can make an upstream open: inline data, and URLs on the allowed hosts.
 
 Upstreams differ in which fields they read, and SGLang opens a bare path. So no list of spellings
 is trusted: each string in a part must be data, an allowed address or a plain label.
@@ -34,7 +34,7 @@ _DEEPEST = 16
 
 @dataclass(frozen=True)
 class MediaGuard:
-    """Its methods give what to forward, or raise `BadRequest`."""
+    """Each method returns what to forward, or raises `BadRequest`."""
 
     domains: Collection[str]
 
@@ -52,27 +52,27 @@ class MediaGuard:
         kept = {}
         for name, value in fields.items():
             if _MEDIA_FIELD.search(name):
-                kept[name] = self._vetted(value, name, name[:100])
+                kept[name] = self._checked(value, name, name[:100])
             elif name in known or not any(map(_ADDRESS.match, _strings(value))):
                 kept[name] = value
         return kept
 
     def _part(self, part: Mapping[str, Any], param: str) -> Any:
-        if part.get("type") == "text":  # vLLM reads one that also has a `uuid` as media.
+        if part.get("type") == "text":  # vLLM reads a text part that has a `uuid` as media.
             return {"type": "text", "text": part["text"]}
-        vetted = self._vetted({key: part[key] for key in part if key != "uuid"}, "", param)
+        checked = self._checked({key: part[key] for key in part if key != "uuid"}, "", param)
         if (uuid := part.get("uuid")) is not None:
             # vLLM serves the media that it has cached under a uuid to whoever names it.
-            vetted["uuid"] = scoped(str(uuid))
-        return vetted
+            checked["uuid"] = scoped(str(uuid))
+        return checked
 
-    def _vetted(self, value: Any, key: str, param: str, depth: int = 0) -> Any:
+    def _checked(self, value: Any, key: str, param: str, depth: int = 0) -> Any:
         if depth > _DEEPEST:
             raise BadRequest(f"{param} is nested too deeply.", param)
         if isinstance(value, dict):
-            return {k: self._vetted(v, _inner(key, k), param, depth + 1) for k, v in value.items()}
+            return {k: self._checked(v, _inner(key, k), param, depth + 1) for k, v in value.items()}
         if isinstance(value, list):
-            return [self._vetted(each, key, param, depth + 1) for each in value]
+            return [self._checked(each, key, param, depth + 1) for each in value]
         if not isinstance(value, str) or _is_data(value, key) or _is_label(value, key):
             return value
         return self._address(value, param)

@@ -1,9 +1,7 @@
-"""From a request to /v1/responses to the chat request that means the same."""
+"""The reader for /v1/responses, which translates a request into the equivalent chat request."""
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ConfigDict, create_model
@@ -16,11 +14,10 @@ from endstop.gateway.responses.bodies import MEDIA_FIELDS, NEEDED_FIELDS, Item, 
 from endstop.gateway.responses.toolbox import CUSTOM_KEY, Toolbox, shown_name
 
 _STATEFUL = ("background", "conversation", "prompt")
-_RENAMED = {
-    r"messages(\[\d+\][\w.\[\]]*)?": "input",
-    "max_completion_tokens|max_tokens": "max_output_tokens",
+_CHAT_FIELDS = {
+    "max_completion_tokens": "max_output_tokens",
+    "max_tokens": "max_output_tokens",
     "response_format": "text.format",
-    r"(?<=\])\.function": "",
 }
 
 
@@ -33,22 +30,18 @@ def stateless(subject: str, param: str | None, other_way: str = "") -> BadReques
     )
 
 
-@contextmanager
-def with_responses_field_names() -> Iterator[None]:
-    """In a `BadRequest`, replace the chat API's field names with those of /v1/responses."""
-    try:
-        yield
-    except BadRequest as error:
-        message, param = error.message, error.param or ""
-        for theirs, ours in _RENAMED.items():
-            param = re.sub(theirs, ours, param)
-        if error.param:
-            message = message.replace(error.param, param)
-        raise type(error)(message, param or None, error.code) from None
+def responses_param(chat_param: str) -> str:
+    """The path of a field in a request to /v1/responses, given its path in the translated chat."""
+    root, *steps = chat_param.split(".")
+    if root.partition("[")[0] == "messages":
+        return "input"  # Items don't map to messages one to one, so the index is dropped.
+    if root.startswith("tools[") and steps[:1] == ["function"]:
+        del steps[0]
+    return ".".join([_CHAT_FIELDS.get(root, root), *steps])
 
 
 def first_to_replay(query: dict[str, str]) -> int | None:
-    """The number of the first event that a fetch asks for. None asks for the response itself."""
+    """The number of the first event to replay, or None if the response itself is wanted."""
     stream, after = query.get("stream", "false").lower(), query.get("starting_after")
     if stream not in ("true", "false"):
         raise BadRequest("stream must be true or false.", "stream")
@@ -73,7 +66,7 @@ class _OpenBody(ResponsesBody):
 
 
 def body_for(chat: type[ChatBody]) -> type[ResponsesBody]:
-    """The body that takes whatever this kind of chat takes beyond the usual."""
+    """The type of request body that accepts the same extra fields as `chat` does."""
     if chat is ChatBody:
         return ResponsesBody
     own: dict[str, Any] = {
@@ -180,7 +173,7 @@ def _messages(instructions: str, items: list[Item]) -> list[dict[str, Any]]:
 
 
 def _content(parts: list[Part] | None) -> list[dict[str, Any]]:
-    """Includes media, which the chat body refuses unless it is a sidecar's."""
+    """Media parts are kept. The chat's request body refuses them, unless it is a sidecar's."""
     return [_chat_part(part) for part in parts or ()]
 
 
