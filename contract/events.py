@@ -26,6 +26,16 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ConstrainedLogprob(Logprob):
+    """`value` and `top` are normalised over the allowed tokens. The fields below are not."""
+
+    allowed: float = 1.0
+    """The model's total probability of the tokens that the mask allowed."""
+    masked: tuple[tuple[int, float], ...] = ()
+    """The likeliest tokens that the mask ruled out, with their probabilities."""
+
+
+@dataclass(frozen=True)
 class Accepted:
     """The first event of every request. If the request is refused, an error is raised instead."""
 

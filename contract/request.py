@@ -79,7 +79,7 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Begun:
+class MatchPrefix:
     """The start of the constrained text, when the prompt ends with it. The reply is the rest."""
 
     text: str
@@ -146,7 +146,7 @@ class Request(Generic[Prompt_co]):
     stops: Stops = Stops()
     thinking: Thinking | None = None
     plan: Plan | None = None
-    begun: Begun | None = None
+    begun: MatchPrefix | None = None
     close: bool = False
     """If True, the last tokens of `max_tokens` are spent on completing the constraint's match."""
     source: str = ""

@@ -150,5 +150,5 @@ def make_pipeline(
     tokenizer = AsyncTokenizer(model.tokenizer)
     encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)
     if model.can_chat:
-        encoder.prompter.log_summary()
+        encoder.renderer.log_summary()
     return Pipeline(options, ServedModels(options), encoder, source, grammars)

@@ -9,10 +9,10 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema, to_jsonable_python
 
 from endstop.grammar_cache.schema.advice import MAY_REFUSE, Advice
-from endstop.grammar_cache.schema.comparisons import BOUNDS
 from endstop.grammar_cache.schema.dialect import pointer_step
-from endstop.grammar_cache.schema.pydantic_bounds import DIGIT_LIMITS
-from endstop.grammar_cache.schema.pydantic_types import HTTP_URL_LENGTH
+from endstop.grammar_cache.schema.pydantic.bounds import DIGIT_LIMITS
+from endstop.grammar_cache.schema.pydantic.comparisons import BOUNDS
+from endstop.grammar_cache.schema.pydantic.field_types import HTTP_URL_LENGTH
 
 
 class FullSchema(GenerateJsonSchema):

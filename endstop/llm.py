@@ -6,7 +6,7 @@ import json
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, Self, TypeVar, cast, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 from pydantic import BaseModel
 from tqdm.auto import tqdm
@@ -149,7 +149,7 @@ class LLM:
                 try:
                     async with self._semaphore:
                         reply = await prepare(pipeline, parse_body(kind, _plain(fields | request)))
-                        results[index] = cast(Result, await reply.whole())
+                        results[index] = await reply.whole()
                 except EndstopError as error:
                     if not return_exceptions:
                         raise

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 
 from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.contract.errors import BadRequest, Unsatisfied
-from endstop.contract.request import Begun
+from endstop.contract.request import MatchPrefix
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.compile.limits import check_size, noun
@@ -141,7 +141,7 @@ class GrammarCache:
 
     async def find_begun(
         self, plan: Plan, source: str, message: str, starts: Sequence[int], required: bool
-    ) -> Begun | None:
+    ) -> MatchPrefix | None:
         """Find the suffix of a continued message that already begins a match."""
         arguments = plan, source, message, starts, required
         return await self._run_compile(plan.constraint, jobs.find_begun, *arguments)

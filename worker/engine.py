@@ -22,7 +22,7 @@ from endstop.contract.stats import WorkerStats
 from endstop.worker.decode.continuing import continued
 from endstop.worker.options import WorkerOptions
 from endstop.worker.step.core import EngineCore
-from endstop.worker.step.jobs import Job, Outcome
+from endstop.worker.step.request_table import Outcome, RequestState
 from endstop.worker.step.throttle import run_until
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Engine:
         self._grammars = grammars
         self._options = options
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._listeners: dict[Job, tuple[asyncio.AbstractEventLoop, _EventQueue]] = {}
+        self._listeners: dict[RequestState, tuple[asyncio.AbstractEventLoop, _EventQueue]] = {}
         self._groups: Counter[str] = Counter()
         self._step_began: float | None = None
         self._stopped = threading.Event()
@@ -88,7 +88,7 @@ class Engine:
         grammar = await self._grammars.load(plan, request.source) if plan else None
         if grammar and request.begun:
             grammar = await self._between_steps(continued(grammar, request, request.begun))
-        state = Job(request, grammar)
+        state = RequestState(request, grammar)
         queue = _EventQueue()
         unfinished, group = len(request.choices), request.group or request.id
         # Register before the check below, so that a loop that stops later still fails the request.

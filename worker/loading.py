@@ -15,7 +15,7 @@ from endstop.worker.cuda.card import use_gpu
 from endstop.worker.decode.choice import Choice
 from endstop.worker.drafts.costs import measure_passes
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.drafts.guessing import Guesser
+from endstop.worker.drafts.proposer import Proposer
 from endstop.worker.engine import Engine, LoadedModel
 from endstop.worker.model.architectures import (
     check_float16,
@@ -40,7 +40,7 @@ from endstop.worker.weights.formats import format_of
 from endstop.worker.weights.layouts import MISTRAL, find_layout
 from endstop.worker.weights.mistral import MistralTensors
 from endstop.worker.weights.random import RandomTensors
-from endstop.worker.weights.reader import WeightReader, outline_of
+from endstop.worker.weights.reader import WeightReader, meta_model_of
 from endstop.worker.weights.rounding import ROUNDINGS
 
 
@@ -115,7 +115,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         costs = measure_passes(
             model, backend.wait, backend.max_tokens, min(max_len, scheduler.max_outputs)
         )
-        drafter = Drafter(Guesser(vocabulary), costs)
+        drafter = Drafter(Proposer(vocabulary), costs)
     summary = (
         f"{kind} weights on {backend.description}, a context of {max_len:,} tokens, "
         f"KV pages for {pages // layout.windows.count(max(layout.windows)) * PAGE:,} "
@@ -169,7 +169,7 @@ def open_weights(
     folder: Path, config: Any, dtype: torch.dtype, backend: TorchBackend
 ) -> WeightReader:
     options, stored_format = backend.options, format_of(config, backend.options.quantization)
-    outline = outline_of(text_model_config(config), ATTENTION)
+    outline = meta_model_of(text_model_config(config), ATTENTION)
     tensors: Tensors
     if not (layout := find_layout(folder, options.load_format, str(folder))):
         if stored_format:

@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from typing import Any, cast
+from typing import Any
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
 from endstop.batch.tasks import CHAT, Answer
@@ -55,4 +55,4 @@ class LocalModel:
             reply = await pipeline.chat(parse_body(ChatBody, body))
         else:
             reply = await pipeline.complete(parse_body(CompletionBody, body))
-        return cast(dict[str, Any], await reply.whole())
+        return await reply.whole()

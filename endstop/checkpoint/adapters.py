@@ -21,9 +21,9 @@ def check_adapters(settings: ServeSettings, config: Any) -> None:
         return
 
     from endstop.worker.weights.adapters import read_adapter
-    from endstop.worker.weights.reader import WeightReader, outline_of
+    from endstop.worker.weights.reader import WeightReader, meta_model_of
 
-    outline = outline_of(text_model_config(config), "eager")
+    outline = meta_model_of(text_model_config(config), "eager")
     for name, folder in find_adapters(settings):
         # The reader's constructor matches each adapter to the model's layers.
         WeightReader(outline, {}, outline.dtype, adapters=[read_adapter(name, folder)])

@@ -18,10 +18,10 @@ def check_tensor_names(settings: ServeSettings, model: Checkpoint, config: Any) 
     from endstop.worker.weights.files import Tensors, plain_name
     from endstop.worker.weights.formats import format_of
     from endstop.worker.weights.mistral import MistralTensors
-    from endstop.worker.weights.reader import WeightReader, outline_of
+    from endstop.worker.weights.reader import WeightReader, meta_model_of
 
     (layout, names), stored_format = found, format_of(config, settings.worker.quantization)
-    outline = outline_of(text_model_config(config), "eager")
+    outline = meta_model_of(text_model_config(config), "eager")
     tensors: Tensors = dict.fromkeys(map(plain_name, names), torch.empty(0))
     if layout is MISTRAL:
         tensors = MistralTensors(tensors, outline.config.head_dim, stored_format)

@@ -12,10 +12,10 @@ from endstop.gateway.metrics.aggregator import Aggregator
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.metrics.tracing import TracedSource
 from endstop.gateway.upstream.encoder import ForwardingEncoder
-from endstop.gateway.upstream.fleet import Fleet
 from endstop.gateway.upstream.media import MediaGuard
 from endstop.gateway.upstream.models import UpstreamModels
-from endstop.gateway.upstream.proofs import Incompatible
+from endstop.gateway.upstream.pool.probes import Incompatible
+from endstop.gateway.upstream.pool.upstream_pool import UpstreamPool
 from endstop.gateway.upstream.source import UpstreamSource
 from endstop.grammar_cache.cache import CacheOptions, GrammarCache
 from endstop.grammar_cache.compile.for_upstreams import BYTES, TextCompiler
@@ -35,7 +35,7 @@ class _Service:
     def __init__(self, settings: SidecarSettings) -> None:
         self.metrics = Metrics()
         options = settings.gateway
-        self._fleet = fleet = Fleet(
+        self._pool = pool = UpstreamPool(
             settings.upstream,
             settings.upstream_api_key,
             settings.upstream_kind,
@@ -44,25 +44,25 @@ class _Service:
             several_keys=len(settings.api_keys) > 1,
         )
         grammars = GrammarCache(BYTES, settings.options(CacheOptions), TextCompiler)
-        self._source = UpstreamSource(fleet, grammars, self.metrics)
+        self._source = UpstreamSource(pool, grammars, self.metrics)
         self.pipeline = Pipeline[ForwardedPrompt](
             options,
-            UpstreamModels(fleet),
-            ForwardingEncoder(options, fleet, MediaGuard(settings.allowed_media_domains)),
+            UpstreamModels(pool),
+            ForwardingEncoder(options, pool, MediaGuard(settings.allowed_media_domains)),
             TracedSource(self._source, "upstream.generate", "CLIENT"),
             grammars,
         )
 
     async def start(self) -> None:
-        await asyncio.gather(self.pipeline.grammars.warm_up(), self._fleet.start())
-        for upstream in self._fleet.upstreams:
+        await asyncio.gather(self.pipeline.grammars.warm_up(), self._pool.start())
+        for upstream in self._pool.upstreams:
             if isinstance(upstream.fault, Incompatible):
                 await self.abort_requests()
                 await self.pipeline.grammars.aclose()
                 raise StartupError(f"Upstream {upstream.name}: {upstream.fault.message}")
 
     def report(self, aggregator: Aggregator) -> None:
-        for number, each in enumerate(self._fleet.upstreams, 1):
+        for number, each in enumerate(self._pool.upstreams, 1):
             gauges = {"num_requests_running": each.busy, "upstream_up": bool(each.dialect)}
             aggregator.report_upstream(number, each.name, dict(gauges))
 

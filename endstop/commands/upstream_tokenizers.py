@@ -7,10 +7,10 @@ from typing import Any
 from endstop.config.settings import ModelSettings, SidecarSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.tools.syntax import syntax_of
-from endstop.gateway.upstream.vetting import Tokenizers
+from endstop.gateway.upstream.pool.discovery import Tokenizers
 
 
 def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> Tokenizers:
@@ -18,7 +18,7 @@ def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> T
     given = None if settings.tokenizer in ("auto", "none") else settings.tokenizer
 
     @cache
-    def load(name: str) -> Prompter:
+    def load(name: str) -> ChatRenderer:
         # These imports take seconds.
         from endstop.checkpoint.hub import find_checkpoint
         from endstop.checkpoint.pretrained import read_chat_template
@@ -38,7 +38,7 @@ def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> T
             raise StartupError(f"{name} has no chat template. Give one with --chat-template.")
         tokenizer = AsyncTokenizer(loaded.tokenizer)
         vocabulary = loaded.vocabulary(frozenset())
-        return Prompter(options, tokenizer, loaded.template(tokenizer), vocabulary)
+        return ChatRenderer(options, tokenizer, loaded.template(tokenizer), vocabulary)
 
     if given:
         load(given)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from endstop.contract.events import Delta, Finished, Logprob
-from endstop.contract.request import Begun
+from endstop.contract.request import MatchPrefix
 from endstop.gateway.generate.field_reports import Reported
 from endstop.gateway.prepare.constraints import RequestedConstraint
 from endstop.gateway.protocol.reply_bodies import FinishReason
@@ -24,7 +24,11 @@ class OutputParser:
     """A stream calls `start`, `feed` and `finish`. A whole reply calls only `whole`."""
 
     def __init__(
-        self, index: int, echo: str, requested: RequestedConstraint | None, begun: Begun | None
+        self,
+        index: int,
+        echo: str,
+        requested: RequestedConstraint | None,
+        begun: MatchPrefix | None,
     ) -> None:
         self._index = index
         self._echo = echo

@@ -6,7 +6,7 @@ if it differs only in case, in whitespace or outside the value, or if it opens a
 
 import math
 
-from endstop.contract.constrained_logprob import ConstrainedLogprob
+from endstop.contract.events import ConstrainedLogprob
 from endstop.gateway.generate.answer_tokens import SPACE, AnswerTokens
 
 _LEAST_KEPT = 0.5

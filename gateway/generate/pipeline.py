@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from endstop.contract.constraint import Plan
 from endstop.contract.errors import BadRequest
 from endstop.contract.events import TokenSource
-from endstop.contract.request import Begun, PromptT, Request
+from endstop.contract.request import MatchPrefix, PromptT, Request
 from endstop.gateway.generate.output_parser import OutputParser
 from endstop.gateway.generate.redraws import RedrawingSource
 from endstop.gateway.generate.replies import Generation, Reply
@@ -176,7 +176,7 @@ class Pipeline(Generic[PromptT]):
 
     async def _find_begun(
         self, message: str, requested: RequestedConstraint, plan: Plan, source: str
-    ) -> Begun | None:
+    ) -> MatchPrefix | None:
         """The start of the constrained answer, if the message to continue ends with one."""
         starts = await offload(lambda: possible_starts(message, requested), len(message))
         if not starts.offsets:
@@ -201,7 +201,7 @@ class Pipeline(Generic[PromptT]):
         grammar: Prepared | None,
         prompts: Sequence[Encoded[PromptT]],
         sources: Sequence[QuoteSource],
-        begun: Begun | None = None,
+        begun: MatchPrefix | None = None,
     ) -> Generation:
         """Builds the worker's requests. `sources` has the text that each prompt may quote."""
         plan, vocabulary = grammar.plan if grammar else None, self.encoder.vocabulary

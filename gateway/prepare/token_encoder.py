@@ -9,7 +9,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.budgets import fit_context, too_long, wanted_tokens
 from endstop.gateway.prepare.chat.chat_template import Template
-from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import refuse_excess
 from endstop.gateway.prepare.params import RequestParams, check_token_ids, read_sampling
@@ -40,11 +40,11 @@ class TokenEncoder:
         self.vocabulary = vocabulary
         self._options = options
         self._tokenizer = tokenizer
-        self.prompter = Prompter(options, tokenizer, template, vocabulary)
+        self.renderer = ChatRenderer(options, tokenizer, template, vocabulary)
         self._longest_prompt = options.max_model_len * max(map(len, vocabulary.tokens))
 
     def syntax(self, model: str | None) -> Syntax:
-        return self.prompter.syntax
+        return self.renderer.syntax
 
     def read_sampling(self, body: GenerationBody) -> Sampling:
         return read_sampling(body, self._options.sampling, self.vocabulary)
@@ -53,9 +53,9 @@ class TokenEncoder:
         characters = await offload(lambda: sum(len(each.text) for each in body.messages))
         self._refuse_oversized(params, characters, "messages")
         context, default = self._options.max_model_len, self._options.default_max_tokens
-        ids = await self.prompter.encode(body, wanted_tokens(params, context))
+        ids = await self.renderer.encode(body, wanted_tokens(params, context))
         prompt, budget = fit_context(params, ids, "messages", context, default)
-        return self.prompter.with_reasoning(
+        return self.renderer.with_reasoning(
             Encoded(prompt, budget), prompt, body, params.with_tools
         )
 
@@ -98,7 +98,7 @@ class TokenEncoder:
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         tokenizer = self._tokenizer
         if body.messages and body.prompt is None:
-            ids = await self.prompter.encode(body)
+            ids = await self.renderer.encode(body)
         elif body.prompt is not None and not body.messages:
             ids = await tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         else:

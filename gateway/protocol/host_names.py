@@ -5,8 +5,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
-HOST = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
-"""Matches a lower-case host, with only the characters on which every URL parser agrees."""
+from endstop.gateway.option_types import HOST
 
 _AUTHORITY = re.compile(rf"({HOST})(:[0-9]{{0,5}})?")
 

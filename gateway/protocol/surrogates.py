@@ -77,6 +77,6 @@ def _at(step: str, value: Any, content: Content) -> Any:
         raise
 
 
-def with_escapes_mended(text: str) -> str:
+def replace_surrogate_escapes(text: str) -> str:
     """Replaces the escapes of lone surrogates, in text that a library may parse as JSON."""
     return _ESCAPE.sub(lambda escape: r"\ufffd" if escape["lone"] else escape[0], text)

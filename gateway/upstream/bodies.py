@@ -13,7 +13,7 @@ from endstop.gateway.protocol.messages import MAX_MESSAGES, Message, as_parts
 from endstop.gateway.protocol.request_bodies import ChatBody, CompletionBody, GenerationBody
 from endstop.gateway.protocol.unknown_fields import MOST_NAMES
 from endstop.gateway.protocol.unsupported import REQUEST_FIELDS
-from endstop.gateway.upstream.extensions import KNOWN_FIELDS, Extensions
+from endstop.gateway.upstream.client.extensions import KNOWN_FIELDS, Extensions
 from endstop.gateway.upstream.media import MediaGuard
 
 # These fields are forwarded to the upstream unchanged, unless they have their default value.

@@ -21,7 +21,7 @@ from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.budgets import too_long
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn
 from endstop.gateway.prepare.chat.conversation import adapted, read_turns, tool_definitions
-from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import refuse_excess
 from endstop.gateway.prepare.params import RequestParams
@@ -41,9 +41,9 @@ from endstop.gateway.upstream.bodies import (
     forwarded,
     ignored,
 )
-from endstop.gateway.upstream.dialects import NO_THINKING, marks_in
-from endstop.gateway.upstream.fleet import Fleet
+from endstop.gateway.upstream.client.dialects import NO_THINKING, marks_in
 from endstop.gateway.upstream.media import MediaGuard
+from endstop.gateway.upstream.pool.upstream_pool import UpstreamPool
 from endstop.grammar_cache.compile.for_upstreams import BYTES
 
 Forwarded = TypeVar("Forwarded", ForwardedChat, ForwardedText)
@@ -61,14 +61,14 @@ class ForwardingEncoder:
     completion_body = SidecarCompletionBody
     vocabulary = BYTES
 
-    def __init__(self, options: GatewayOptions, fleet: Fleet, media: MediaGuard) -> None:
+    def __init__(self, options: GatewayOptions, pool: UpstreamPool, media: MediaGuard) -> None:
         self._default_max_tokens = options.default_max_tokens
         self._variables = options.default_chat_template_kwargs or {}
-        self._fleet = fleet
+        self._pool = pool
         self._media = media
 
     def syntax(self, model: str | None) -> Syntax:
-        return self._fleet.syntax(model)
+        return self._pool.syntax(model)
 
     def read_sampling(self, body: GenerationBody) -> Sampling:
         """Reads only what redraws need. The upstream gets the caller's own sampling fields."""
@@ -80,32 +80,34 @@ class ForwardingEncoder:
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[ForwardedPrompt]:
         fields, with_tools = await offload(lambda: self._fields(body, params)), params.with_tools
         self._check_syntax(body, with_tools)
-        prompter = self._fleet.prompter(body.model)
+        renderer = self._pool.renderer(body.model)
         marks = marks_in(self.syntax(body.model).sample) * with_tools
         needs_its_template = fields.keys() & _FOR_ITS_OWN_TEMPLATE
-        if prompter and not needs_its_template and _needs_token_ids(body, params, prompter):
+        if renderer and not needs_its_template and _needs_token_ids(body, params, renderer):
             text = await self._with_stops(ForwardedText((), fields, marks), params)
-            return self._annotated(await self._as_ids(body, prompter, text, with_tools), body)
-        if with_tools and any(each.eats_chat_calls for each in self._fleet.serving(body.model)):
-            way = "this request's other fields or parts" if prompter else "no --tokenizer"
+            return self._annotated(await self._as_ids(body, renderer, text, with_tools), body)
+        if with_tools and any(
+            each.intercepts_chat_calls for each in self._pool.serving(body.model)
+        ):
+            way = "this request's other fields or parts" if renderer else "no --tokenizer"
             raise _cannot(
                 f"tools with {way}: the upstream's own parser would eat the calls", "tools"
             )
         implied = NO_THINKING if body.reasoning_effort == "none" else {}
         if variables := {**self._variables, **implied, **body.chat_template_kwargs}:
             fields["chat_template_kwargs"] = variables
-        if prompter and not prompter.reasoning:
+        if renderer and not renderer.reasoning:
             fields.pop("reasoning_effort", None)
         chat = ForwardedChat(await offload(lambda: self._turns(body)), fields, marks)
         chat = await self._with_stops(chat, params)
         return self._annotated(Encoded(chat, self._budget(fields)), body)
 
     async def _as_ids(
-        self, body: ChatBody, prompter: Prompter, text: ForwardedText, with_tools: bool
+        self, body: ChatBody, renderer: ChatRenderer, text: ForwardedText, with_tools: bool
     ) -> Encoded[ForwardedPrompt]:
-        serving = self._fleet.serving(body.model)
+        serving = self._pool.serving(body.model)
         cards = [each.models[0] for each in serving]
-        ids = await prompter.encode(body)
+        ids = await renderer.encode(body)
         refuse_excess(len(ids), "messages")
         fields = {name: value for name, value in text.fields.items() if name not in _ONLY_FOR_CHAT}
         for upstream in serving:
@@ -122,11 +124,11 @@ class ForwardingEncoder:
                 raise too_long(f"the prompt has {len(ids)}{asked}", context, "messages")
             room = min(context, *(each.most_tokens or context for each in serving)) - len(ids)
             fields.setdefault("max_tokens", min(max(room, 1), self._default_max_tokens))
-        markers = prompter.reasoning.markers if prompter.reasoning else None
+        markers = renderer.reasoning.markers if renderer.reasoning else None
         marks = text.marks + (marks_in(markers.opening + markers.end) if markers else ())
         text = replace(text, text=ids, fields=fields, marks=marks)
         encoded = Encoded[ForwardedPrompt](text, self._budget(fields))
-        return prompter.with_reasoning(encoded, ids, body, with_tools)
+        return renderer.with_reasoning(encoded, ids, body, with_tools)
 
     async def encode_completion(
         self, body: CompletionBody, params: RequestParams
@@ -152,11 +154,11 @@ class ForwardingEncoder:
             exclude_defaults=True, exclude={"messages", "tools", "tool_choice"}
         )
         self._check_syntax(body, with_tools=False)
-        if (prompter := self._fleet.prompter(body.model)) and body.messages and body.shown_tools:
-            ids = await prompter.encode(body)
+        if (renderer := self._pool.renderer(body.model)) and body.messages and body.shown_tools:
+            ids = await renderer.encode(body)
             refuse_excess(len(ids), "messages")
-            names = await prompter.tokenizer.token_names(ids) if body.return_token_strs else None
-            context = self._fleet.serving(body.model)[0].models[0].get("max_model_len")
+            names = await renderer.tokenizer.token_names(ids) if body.return_token_strs else None
+            context = self._pool.serving(body.model)[0].models[0].get("max_model_len")
             return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
         if body.messages:
             fields["messages"] = await offload(lambda: self._turns(body))
@@ -188,7 +190,7 @@ class ForwardingEncoder:
 
     def _check_syntax(self, body: ChatBody | TokenizeBody, with_tools: bool) -> None:
         if with_tools or body.shown_tools or _has_calls(body):
-            self._fleet.check_syntax(body.model)
+            self._pool.check_syntax(body.model)
 
     def _annotated(
         self, chat: Encoded[ForwardedPrompt], body: ChatBody
@@ -196,7 +198,7 @@ class ForwardingEncoder:
         async def room() -> int | None:
             # If counting fails, the request itself will report the fault or find another upstream.
             with suppress(Unavailable, TimedOut, Overloaded):
-                if serving := self._fleet.serving(body.model):
+                if serving := self._pool.serving(body.model):
                     return await serving[0].room_after(chat.prompt)
             return None
 
@@ -204,7 +206,7 @@ class ForwardingEncoder:
         return replace(chat, ignored=self._ignored(body, in_chat), room=room)
 
     def _ignored(self, body: GenerationBody, in_chat: bool) -> tuple[str, ...]:
-        serving = self._fleet.serving(body.model)
+        serving = self._pool.serving(body.model)
         return ignored(body, [each.dialect.extensions for each in serving if each.dialect], in_chat)
 
     def _turns(self, body: ChatBody | TokenizeBody) -> list[Turn]:
@@ -218,7 +220,7 @@ class ForwardingEncoder:
         """Handles special tokens in stops, which an upstream may hide even if told not to."""
         stops, constrained = params.stops.strings, params.constraint is not None
         marks = marks_in(" ".join(stops))[:MAX_STOPS]
-        if not (marks and (upstream := self._fleet.choose(params.model)) and upstream.dialect):
+        if not (marks and (upstream := self._pool.choose(params.model)) and upstream.dialect):
             return prompt
         if (tokens := await upstream.token_ids(marks, upstream.dialect)) is None:
             return replace(prompt, marks=prompt.marks + marks)
@@ -230,23 +232,23 @@ class ForwardingEncoder:
         return int(fields.get("max_tokens", self._default_max_tokens))
 
     async def _call(self, path: str, fields: dict[str, Any]) -> Any:
-        upstream = self._fleet.choose(fields.get("model"))
+        upstream = self._pool.choose(fields.get("model"))
         assert upstream
         assert upstream.dialect
         if not upstream.dialect.tokenizes:
             raise upstream.dialect.cannot(f"has no /{path} of this shape", None)
-        return await upstream.client.call(path, fields, self._fleet.timeout)
+        return await upstream.client.call(path, fields, self._pool.timeout)
 
 
-def _needs_token_ids(body: ChatBody, params: RequestParams, prompter: Prompter) -> bool:
+def _needs_token_ids(body: ChatBody, params: RequestParams, renderer: ChatRenderer) -> bool:
     """Whether the sidecar must render the prompt itself. Any other chat is forwarded as it is."""
     if not all(isinstance(message.shown, str) for message in body.messages):
         return False
     steered = params.constraint or body.reasoning_effort or body.thinking_token_budget >= 0
-    stops, vocabulary = " ".join(params.stops.strings).encode(), prompter.vocabulary
+    stops, vocabulary = " ".join(params.stops.strings).encode(), renderer.vocabulary
     has_special_stop = stops and any(vocabulary.tokens[t] in stops for t in vocabulary.special)
     return bool(
-        body.shown_tools or _has_calls(body) or has_special_stop or (prompter.reasoning and steered)
+        body.shown_tools or _has_calls(body) or has_special_stop or (renderer.reasoning and steered)
     )
 
 

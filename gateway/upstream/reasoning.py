@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Thinking
 from endstop.contract.stops import StopMatcher
-from endstop.gateway.prepare.chat.prompter import Prompter
-from endstop.gateway.upstream.dialects import NO_THINKING
-from endstop.gateway.upstream.wire import ChunkStream, Piece, TokenCounts
+from endstop.gateway.prepare.chat.renderer import ChatRenderer
+from endstop.gateway.upstream.client.chunks import ChunkStream, TokenCounts, UpstreamChunk
+from endstop.gateway.upstream.client.dialects import NO_THINKING
 
 Ask = Callable[[ForwardedPrompt, bool], ChunkStream]
 """Sends a prompt upstream, with the request's grammar if the second argument is True."""
@@ -47,16 +47,16 @@ async def with_local_parser(
     prompt: ForwardedText,
     thinking: Thinking,
     allowance: int | None,
-    prompter: Prompter,
+    renderer: ChatRenderer,
 ) -> ChunkStream:
     """Generate the reasoning, append it and its markers to the prompt's ids, and then answer."""
-    opening = b"".join(prompter.vocabulary.tokens[t] for t in thinking.opening).decode().lstrip()
+    opening = b"".join(renderer.vocabulary.tokens[t] for t in thinking.opening).decode().lstrip()
     ids, cached, start, said = list(map(int, prompt.text)), 0, "", list[str]()
     began = allowance is not None and (allowance <= 0 or not opening)
     if allowance and allowance > 0:
         fields = {name: v for name, v in prompt.fields.items() if name not in _FOR_THE_ANSWER}
         fields["max_tokens"] = len(thinking.opening) + allowance
-        end, vocabulary = StopMatcher([thinking.end]), prompter.vocabulary
+        end, vocabulary = StopMatcher([thinking.end]), renderer.vocabulary
         special = {vocabulary.tokens[token] for token in vocabulary.special}
         async with aclosing(ask(replace(prompt, fields=fields, stop_tokens={}), False)) as chunks:
             async for chunk in chunks:
@@ -70,12 +70,12 @@ async def with_local_parser(
                     end.feed(text, shown=text.encode() not in special)
                     + (end.flush() if chunk.finish else "")
                 )
-                yield Piece(0, chunk.usage, reasoning=said[-1], logprobs=chunk.logprobs)
+                yield UpstreamChunk(0, chunk.usage, reasoning=said[-1], logprobs=chunk.logprobs)
                 if end.match:
                     break
     added = list(thinking.header)
     if began:
-        words = await prompter.tokenizer.encode("".join(said), add_special_tokens=False)
+        words = await renderer.tokenizer.encode("".join(said), add_special_tokens=False)
         added = [*thinking.opening, *words, *thinking.closing, *thinking.gap]
     before = TokenCounts(len(added), len(ids), cached)
     async with aclosing(_answer(ask, replace(prompt, text=ids + added), before)) as chunks:

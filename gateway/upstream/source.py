@@ -12,17 +12,17 @@ from endstop.contract.events import Accepted, Event, Health
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Request
 from endstop.gateway.generate.merging import merge
 from endstop.gateway.metrics.families import Metrics
-from endstop.gateway.upstream.fleet import Fleet
+from endstop.gateway.upstream.client.chunks import ChunkStream
+from endstop.gateway.upstream.pool.upstream import Upstream
+from endstop.gateway.upstream.pool.upstream_pool import UpstreamPool
+from endstop.gateway.upstream.proxied_choice import ProxiedChoice, estimate_tokens
 from endstop.gateway.upstream.reasoning import with_local_parser, with_upstream_parser
-from endstop.gateway.upstream.relay import Relay, estimate_tokens
-from endstop.gateway.upstream.upstream import Upstream
-from endstop.gateway.upstream.wire import ChunkStream
 from endstop.grammar_cache.cache import GrammarCache, LoadedGrammar
 
 
 class UpstreamSource:
-    def __init__(self, fleet: Fleet, grammars: GrammarCache, metrics: Metrics) -> None:
-        self._fleet = fleet
+    def __init__(self, pool: UpstreamPool, grammars: GrammarCache, metrics: Metrics) -> None:
+        self._pool = pool
         self._grammars = grammars
         self._metrics = metrics
         self._closed = False
@@ -44,12 +44,12 @@ class UpstreamSource:
                 accepted = True
 
     async def health(self) -> Health:
-        return Health(alive=True, ready=bool(self._fleet.healthy))
+        return Health(alive=True, ready=bool(self._pool.healthy))
 
     async def aclose(self) -> None:
         """Close the upstreams' connections, which ends running requests with an error."""
         self._closed = True
-        await self._fleet.aclose()
+        await self._pool.aclose()
         await asyncio.sleep(0)
 
     async def _with_failover(
@@ -62,7 +62,7 @@ class UpstreamSource:
         tried: list[Upstream] = []
         failure: EndstopError = Unavailable("The server is shutting down.")
         while not self._closed and (
-            upstream := self._fleet.choose(request.prompt.fields.get("model"), tried)
+            upstream := self._pool.choose(request.prompt.fields.get("model"), tried)
         ):
             tried.append(upstream)
             held, begun = list[Event](), False
@@ -80,7 +80,7 @@ class UpstreamSource:
                 if self._closed:
                     raise Unavailable("The server is shutting down.") from None
                 if isinstance(error, Unavailable):
-                    self._fleet.mark_down(upstream, error)
+                    self._pool.mark_down(upstream, error)
                 if begun or isinstance(error, BadRequest):
                     raise
                 failure = error
@@ -99,13 +99,13 @@ class UpstreamSource:
         choices: tuple[int, ...],
         grammar: LoadedGrammar | None,
     ) -> AsyncGenerator[Event, None]:
-        model = self._fleet.named(request.prompt.fields.get("model"))
+        model = self._pool.named(request.prompt.fields.get("model"))
         fields = {**request.prompt.fields, "model": upstream.name_for(model)}
         if (seed := request.sampling.seed) is not None and (choices[0] or request.attempt):
             fields["seed"] = zlib.crc32(f"{seed} {choices[0]} {request.attempt}".encode()) // 2
         prompt = await _with_budget(upstream, replace(request.prompt, fields=fields), request)
         chunks = self._chunks(upstream, request, prompt, grammar)
-        relays: dict[int, Relay] = {}
+        by_index: dict[int, ProxiedChoice] = {}
         usage, last = None, 0.0
         try:
             async with aclosing(chunks):
@@ -113,34 +113,38 @@ class UpstreamSource:
                     usage, index = chunk.usage or usage, chunk.index or 0
                     if len(choices) > 1:  # A beam search's usage covers all of its beams.
                         chunk = replace(chunk, usage=None)
-                    if not relays:
+                    if not by_index:
                         yield Accepted()
                     if not 0 <= index < len(choices):
                         raise BadGateway("The upstream sent a choice that wasn't asked for.")
-                    if index not in relays:
-                        relays[index] = Relay(request, choices[index], grammar)
-                    relay, before, now = relays[index], relays[index].generated, perf_counter()
-                    events = relay.take(chunk)
-                    if tokens := relay.generated - before:
+                    if index not in by_index:
+                        by_index[index] = ProxiedChoice(request, choices[index], grammar)
+                    proxied, before, now = (
+                        by_index[index],
+                        by_index[index].generated,
+                        perf_counter(),
+                    )
+                    events = proxied.take(chunk)
+                    if tokens := proxied.generated - before:
                         if before:
                             seconds = (now - last) / tokens
                             self._metrics.observe("inter_token_latency_seconds", seconds)
                         last = now
                     for event in events:
                         yield event
-                    if not relay.wants_more:
+                    if not proxied.wants_more:
                         break
         finally:
             if usage:
                 self._metrics.count("generation_tokens", amount=usage.completion)
                 self._metrics.count("prompt_tokens", amount=usage.prompt)
                 self._metrics.count("prefix_cache_hits", amount=usage.cached)
-        if not relays or not all(relay.ended for relay in relays.values()):
+        if not by_index or not all(proxied.ended for proxied in by_index.values()):
             raise BadGateway("The upstream broke off its reply.")
-        for count, index in enumerate(sorted(relays), 1):
-            end = relays[index].finished(last=len(choices) > 1 and count == len(relays))
+        for count, index in enumerate(sorted(by_index), 1):
+            end = by_index[index].finished(last=len(choices) > 1 and count == len(by_index))
             if usage and len(choices) > 1:
-                share = (usage.completion + count - 1) // len(relays)
+                share = (usage.completion + count - 1) // len(by_index)
                 end = replace(end, completion_tokens=share, prompt_tokens=usage.prompt)
             yield end
 
@@ -155,7 +159,7 @@ class UpstreamSource:
             raise Unavailable("The upstream was marked down while the request was being prepared.")
         dialect, tracker = upstream.dialect, grammar.replies.tracker if grammar else None
         shortest = estimate_tokens(tracker.shortest or b"") if tracker else 0
-        fields = dialect.isolated(prompt.fields, request.cache_salt, self._fleet.several_keys)
+        fields = dialect.isolated(prompt.fields, request.cache_salt, self._pool.several_keys)
         prompt = replace(prompt, fields=fields)
 
         def ask(prompt: ForwardedPrompt, constrained: bool) -> ChunkStream:
@@ -164,9 +168,9 @@ class UpstreamSource:
 
         if isinstance(prompt, ForwardedChat) and not request.beam_search:
             return with_upstream_parser(ask, prompt, request.max_tokens, shortest)
-        if isinstance(prompt, ForwardedText) and request.thinking and upstream.prompter:
+        if isinstance(prompt, ForwardedText) and request.thinking and upstream.renderer:
             allowance = request.thinking.allowance(request.max_tokens, shortest)
-            return with_local_parser(ask, prompt, request.thinking, allowance, upstream.prompter)
+            return with_local_parser(ask, prompt, request.thinking, allowance, upstream.renderer)
         return ask(prompt, True)
 
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from endstop.contract.constraint import Plan
 from endstop.contract.errors import BadRequest
-from endstop.contract.request import Begun
+from endstop.contract.request import MatchPrefix
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.quotes.binding import QuotingGrammar
 
 
 def find_begun(
     compiler: Compiler, plan: Plan, source: str, message: str, starts: Sequence[int], required: bool
-) -> Begun | None:
+) -> MatchPrefix | None:
     """Try the offsets in `starts`, and return the first suffix of `message` that the masks allow.
 
     The worker uses the same masks, so it can replay the result without computing them.
@@ -30,7 +30,7 @@ def find_begun(
             tokens.append(token)
             refused = refused[len(vocabulary.tokens[token]) :]
         if not refused:
-            return Begun(text, tuple(tokens))
+            return MatchPrefix(text, tuple(tokens))
     if required:
         rest = refused.decode(errors="ignore")
         raise BadRequest(

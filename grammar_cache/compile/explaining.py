@@ -14,7 +14,7 @@ from endstop.grammar_cache.decode.distinct.searching import DistinctTracker
 from endstop.grammar_cache.decode.long_numbers import TOO_LONG, numeral_after
 from endstop.grammar_cache.decode.replies import without_repeats
 from endstop.grammar_cache.decode.tracking import UNTRACKED, Position, Tracker
-from endstop.grammar_cache.lowering.dead_ends import unsatisfiable_parts
+from endstop.grammar_cache.lowering.unsatisfiable import unsatisfiable_parts
 from endstop.grammar_cache.quotes.binding import QuotingGrammar
 from endstop.grammar_cache.schema.advice import advice
 from endstop.grammar_cache.validate.checking import Violation, find_quotes, find_violation
@@ -106,7 +106,7 @@ def _follow(tracker: Tracker, text: str) -> tuple[int, Position]:
     for offset, char in enumerate(text):
         after = tracker.after(position, _bytes(char))
         longer = numeral_after(numeral, _bytes(char), tracker, position)
-        tracker.allow(math.inf)  # The child process has a time limit of its own.
+        tracker.start_task(math.inf)  # The child process has a time limit of its own.
         if longer is None or not tracker.is_viable(after):
             return offset, position
         position, numeral = after, longer
@@ -120,7 +120,7 @@ def _bytes(char: str) -> bytes:
 def _expected(tracker: Tracker, position: Position) -> str:
     if forced := tracker.forced(position, 40):
         return repr(forced.decode())
-    tracker.allow(math.inf)
+    tracker.start_task(math.inf)
     spans = sorted(span for ranges in tracker.moves(position.state).values() for span in ranges)
     listed = [repr(chr(a)) if a == b else f"{chr(a)!r} to {chr(b)!r}" for a, b in spans]
     listed[_MAX_LISTED:] = ["others"] * (len(listed) > _MAX_LISTED)

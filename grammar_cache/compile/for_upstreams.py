@@ -7,7 +7,7 @@ from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests
 from endstop.grammar_cache.compile.translation import is_lark, translate
-from endstop.grammar_cache.gbnf.writer import Portable
+from endstop.grammar_cache.gbnf.writer import PortableGbnf
 from endstop.grammar_cache.language.any_order import free_items
 from endstop.grammar_cache.language.expansion import expanded
 from endstop.grammar_cache.language.expressions import AnyOrder
@@ -40,7 +40,7 @@ class TextCompiler(Compiler):
         with as_bad_requests():
             translation = translate(constraint, False)
             root, rules = expanded(translation.language.root, translation.language.rules, tracks)
-            grammar = Portable(root, rules, keep_counts=isinstance(shape, GrammarText))
+            grammar = PortableGbnf(root, rules, keep_counts=isinstance(shape, GrammarText))
         loosened = ("large bounds",) * grammar.loosened + ("properties",) * bool(relaxed)
         checked = isinstance(shape, JsonSchema) or (
             isinstance(shape, StructuralTag) and shape.checked

@@ -4,16 +4,16 @@ import math
 import re
 
 from endstop.grammar_cache.decode.tracking import Position, Tracker
-from endstop.grammar_cache.language.digits import MOST_DIGITS, counts_next_digit
+from endstop.grammar_cache.language.digits import MAX_DIGITS, counts_next_digit
 
 TOO_LONG = (
-    f"A reply is cut off here. A number may have {MOST_DIGITS} digits before its point, as many "
+    f"A reply is cut off here. A number may have {MAX_DIGITS} digits before its point, as many "
     "after it and 3 in its exponent, and must be finite as a double."
 )
 
 _NUMERAL = b"0123456789.eE+-"
-_KEPT_BYTES = 2 * MOST_DIGITS + 8
-_SUSPECT = re.compile(rb"\d{%d}|\d[eE][+-]?\d{3}" % (MOST_DIGITS + 1))
+_KEPT_BYTES = 2 * MAX_DIGITS + 8
+_SUSPECT = re.compile(rb"\d{%d}|\d[eE][+-]?\d{3}" % (MAX_DIGITS + 1))
 _LAST_DIGITS = re.compile(rb"(?<!\d)(?:\d+(?:\.\d+)?[eE][+-]?)?(\d+)\Z")
 
 
@@ -39,5 +39,5 @@ def _is_too_much(text: bytes) -> bool:
     if not (text[-1:].isdigit() and (found := _LAST_DIGITS.search(text))):
         return False
     if found[0] == found[1]:
-        return len(found[1]) > MOST_DIGITS
+        return len(found[1]) > MAX_DIGITS
     return len(found[1]) > 3 or math.isinf(float(found[0]))

@@ -60,7 +60,7 @@ class Guide:
         if not self.complete:
             return False
         if self._cursor.mask is None and self._position is not UNTRACKED:
-            self._tracker.allow()
+            self._tracker.start_task()
             with suppress(*TOO_HARD):
                 for ranges in self._tracker.moves(self._position.state).values():
                     if (

@@ -54,7 +54,7 @@ class Tracker:
         """The memo counts twice, since the states that it keeps alive take about as much again."""
         return 2 * self._automaton.memo_bytes
 
-    def allow(self, work: float = 1) -> None:
+    def start_task(self, work: float = 1) -> None:
         """Start a task, which may do this many times the work that one token may cause.
 
         `step`, `moves` and `is_viable` are parts of a task, and raise `TOO_HARD` at its limit.
@@ -69,12 +69,12 @@ class Tracker:
         """Yield so that other tasks can run, and then restore this task's remaining work limit."""
         left = self._automaton.memo_limit - self._automaton.memo_bytes
         yield
-        self.allow(left / _MAX_MEMO_BYTES)
+        self.start_task(left / _MAX_MEMO_BYTES)
 
     def after(self, position: Position, data: bytes) -> Position:
         if position is UNTRACKED:
             return position
-        self.allow(max(len(data) // 8, 1))
+        self.start_task(max(len(data) // 8, 1))
         try:
             return self.step(position, data)
         except TOO_HARD:
@@ -115,14 +115,14 @@ class Tracker:
         """The shortest text that completes the reply, if one is found."""
         if position is UNTRACKED:
             return None
-        self.allow()
+        self.start_task()
         try:
             return self._ending(position)
         except TOO_HARD:
             return None
 
     def is_spelled_out(self, position: Position) -> bool:
-        self.allow()
+        self.start_task()
         try:
             return self._automaton.is_spelled_out(position.state)
         except TOO_HARD:
@@ -131,7 +131,7 @@ class Tracker:
     def forced(self, position: Position, most: int) -> bytes:
         """The text that must come next, up to `most` characters."""
         state, text = position.state, ""
-        self.allow()
+        self.start_task()
         while len(text) < most and not (position.partial or state.nullable):
             try:
                 moves = self._automaton.moves(state)

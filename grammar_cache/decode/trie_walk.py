@@ -22,7 +22,7 @@ def allowed_tokens(
 ) -> Generator[None, None, NDArray[np.bool_]]:
     """Yields wherever it can be paused. Raises `TOO_HARD` if even one character is too costly."""
     allowed = np.zeros(len(trie.node_of), bool)
-    tracker.allow(4)
+    tracker.start_task(4)
     if position.partial:
         for token, data in trie.continuations:
             allowed[token] = tracker.is_viable(tracker.step(position, data))
@@ -60,7 +60,7 @@ def _walk(
         return {state: np.concatenate(parts) for state, parts in reached.items()}
 
     level = yield from descend({start: np.zeros(1, np.intp)})
-    tracker.allow(_DEEPER_WORK)
+    tracker.start_task(_DEEPER_WORK)
     with suppress(*TOO_HARD):
         while level and len(states) < _MAX_STATES:
             level = yield from descend(level)

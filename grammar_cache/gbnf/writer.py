@@ -43,7 +43,7 @@ def joined(lines: list[tuple[str, str]]) -> str:
     return "".join(f"{name} ::= {body}\n" for name, body in lines)
 
 
-class Portable:
+class PortableGbnf:
     """GBNF for an upstream server. Parts that are too large to write exactly are loosened."""
 
     def __init__(self, root: Expr, rules: Rules, keep_counts: bool = False) -> None:

@@ -7,7 +7,7 @@ from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import Expr
 from endstop.grammar_cache.language.traversal import children
 
-MOST_DIGITS = 100
+MAX_DIGITS = 100
 """A reply is cut off at a number with more digits than this before its point, or after it."""
 
 

@@ -10,7 +10,7 @@ from endstop.grammar_cache.language.digits import (
     COUNTED_DIGIT,
     COUNTED_ZERO,
     DIGIT,
-    MOST_DIGITS,
+    MAX_DIGITS,
     counted,
 )
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
@@ -26,7 +26,7 @@ POINT = ex.text(".")
 _POINT_ZEROS = ex.cat(POINT, COUNTED_ZERO, ZEROS)
 _NONZERO = ex.one_of("123456789")
 _SPARE_DIGITS = 20
-"""The digits that a bound within this many of `MOST_DIGITS` requires don't count to that limit."""
+"""The digits that a bound within this many of `MAX_DIGITS` requires don't count to that limit."""
 _ABOVE_ZERO, _BELOW_ONE = "+", "-"
 """Sentinels for the remaining digits of an exclusive bound: just over 0, and just under 1."""
 
@@ -40,7 +40,7 @@ def places_of(value: Fraction) -> int:
 
 def decimals(low: Fraction, high: Fraction | None, inclusive: bool = True) -> Expr:
     """The numbers from `low` to `high`. A `high` that isn't `inclusive` is a power of ten."""
-    least, near = _digits_after_point(low), Fraction(1, 10**MOST_DIGITS)
+    least, near = _digits_after_point(low), Fraction(1, 10**MAX_DIGITS)
     # The digit limit stops a reply before it gets this near zero, so the bound is just "over 0".
     if 0 < low < near and (high is None or high > near * 10**_SPARE_DIGITS):
         least = _ABOVE_ZERO
@@ -62,7 +62,7 @@ def decimals(low: Fraction, high: Fraction | None, inclusive: bool = True) -> Ex
 
 def _is_out_of_reach(low: Fraction | int, high: Fraction | int | None) -> bool:
     """An upper bound needs no states if a reply is cut off before it can get there."""
-    return bool(high and high >= 10**MOST_DIGITS and low < 10 ** (MOST_DIGITS - _SPARE_DIGITS - 1))
+    return bool(high and high >= 10**MAX_DIGITS and low < 10 ** (MAX_DIGITS - _SPARE_DIGITS - 1))
 
 
 def _digits_after_point(value: Fraction) -> str:
@@ -184,7 +184,7 @@ class Multiples:
         """All the multiples that have from `least` to `most` digits before the `ending` ones."""
         count, cycle = ending + self._places, self._cycle(ending)
         # The digits that a long lower bound needs are never cut off.
-        own = least + _SPARE_DIGITS if least >= MOST_DIGITS - _SPARE_DIGITS else least
+        own = least + _SPARE_DIGITS if least >= MAX_DIGITS - _SPARE_DIGITS else least
         length = own if most is None else most
         limit = MAX_STATES if length <= _SPARE_DIGITS else _MAX_STATES_WHEN_LONG
         if (cycle > 1 and cycle * length > limit) or (most is None and cycle > _MAX_LOOPED):

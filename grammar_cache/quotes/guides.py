@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from endstop.grammar_cache.backends.interface import Mask
 from endstop.grammar_cache.decode.closing import Closer
-from endstop.grammar_cache.decode.distinct.watching import MOST_REPEATS
+from endstop.grammar_cache.decode.distinct.watching import MAX_REPEATS
 from endstop.grammar_cache.decode.loops import LoopBreaker
 from endstop.grammar_cache.decode.masking import Cursor, too_ambiguous
 from endstop.grammar_cache.decode.stepping import Guide
@@ -115,7 +115,7 @@ class RetractingGuide(QuotingGuide):
             self._repeats = 0
         self._held = None
         if (comma := text.rfind(b",")) >= 0 and self._may_retract:
-            tracker, is_last = self._source_masks.tracker, self._repeats + 1 >= MOST_REPEATS
+            tracker, is_last = self._source_masks.tracker, self._repeats + 1 >= MAX_REPEATS
             position = tracker.retractable(position, tracker.after(before, text[:comma]), is_last)
             if is_retractable(position.state):
                 self._held = _Withheld(self._cursor.fork(), written[: comma - len(text)], tokens)

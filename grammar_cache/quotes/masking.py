@@ -111,11 +111,11 @@ class SourceMasks:
     ) -> Iterator[Mask | None]:
         """Yields None wherever the work can be paused, and finally the mask."""
         tracker, texts = self.tracker, self._tokens.vocabulary.tokens
-        tracker.allow()
+        tracker.start_task()
         try:
             outside = tracker.outside_quotes(position)
             mask = yield from self._shared.fill(outside, base, base_mask)
-            tracker.allow()
+            tracker.start_task()
             quotes, unverified = tracker.quoting.runs_at(position.state), set[int]()
             if not any(isinstance(run, BegunRun) for run in quotes):
                 unverified.update((yield from self._entering(outside, base, base_mask, mask)))

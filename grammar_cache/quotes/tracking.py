@@ -27,7 +27,7 @@ class SourceTracker(Tracker):
 
     def retractable(self, position: Position, before_comma: Position, is_last: bool) -> Position:
         """See `ListAutomaton.retractable`."""
-        self.allow()
+        self.start_task()
         with suppress(*TOO_HARD):
             state = self.quoting.retractable(position.state, before_comma.state, is_last)
             return position._replace(state=state)
@@ -47,7 +47,7 @@ class SourceTracker(Tracker):
     def finishing(self, position: Position) -> dict[Expr, Ranges]:
         """The moves that finish a partial UTF-8 character. For each quote, only one is returned."""
         state, partial = position
-        self._shared.allow()
+        self._shared.start_task()
         outside = self._shared.finishing(self.outside_quotes(position))
         moves = {self.quoting.read(state, chr(ranges[0][0])): ranges for ranges in outside.values()}
         for run in self.quoting.runs_at(state):

@@ -7,8 +7,8 @@ from typing import Any, TypedDict
 from endstop.grammar_cache.schema.dialect import QUOTE, parse_json, subschemas
 from endstop.grammar_cache.schema.document import KEYWORDS, REFERENCES, TYPES, Origin
 from endstop.grammar_cache.schema.formats import FORMATS
-from endstop.grammar_cache.schema.pydantic_bounds import LIMIT_KEYWORDS
-from endstop.grammar_cache.schema.pydantic_types import ambiguity, is_pydantics
+from endstop.grammar_cache.schema.pydantic.bounds import LIMIT_KEYWORDS
+from endstop.grammar_cache.schema.pydantic.field_types import ambiguity, is_from_pydantic
 
 MAY_REFUSE = "class_may_refuse"
 
@@ -40,7 +40,7 @@ def advice(
     """`enforced` says how each keyword is enforced. `unsatisfiable` has pointers to subschemas."""
     in_use = {origin.pointer for origin in enforced}
     found = dict(subschemas(root := parse_json(text)))
-    by_pydantic = is_pydantics(root, found.values())
+    by_pydantic = is_from_pydantic(root, found.values())
     if all(how == "annotation" for how in enforced.values()):
         yield Advice(code="allows_anything", pointer="", message=f"{_ANYTHING} {_PROPERTIES}")
     for pointer, schema in found.items():

@@ -12,9 +12,9 @@ from decimal import Decimal
 from typing import Any, Self
 
 from endstop.contract.errors import BadRequest
-from endstop.grammar_cache.schema import pydantic_bounds, pydantic_types
 from endstop.grammar_cache.schema.discriminators import read_discriminator
 from endstop.grammar_cache.schema.implied import IMPLIED, branches_of
+from endstop.grammar_cache.schema.pydantic import bounds, field_types
 
 DRAFTS = {
     "draft-03": "http://json-schema.org/draft-04/schema",  # `_normalise` rewrites it as draft 4.
@@ -79,13 +79,13 @@ def read_schema(text: str) -> Schema:
     declared, found = _declared_draft(root), [each for _, each in subschemas(root)]
     for subschema in found:
         _normalise(subschema, declared)
-    by_pydantic = pydantic_types.is_pydantics(root, found)
+    by_pydantic = field_types.is_from_pydantic(root, found)
     for subschema in found:
         read_discriminator(root, subschema)
         if by_pydantic:
-            pydantic_types.read_types(subschema)
-        pydantic_bounds.read_bounds(subschema)
-        pydantic_bounds.read_keys(root, subschema)
+            field_types.read_types(subschema)
+        bounds.read_bounds(subschema)
+        bounds.read_keys(root, subschema)
         if subschema.get(QUOTE) is True:
             _make_zone_optional(subschema)
     # Draft 2020-12 doesn't allow a tuple to be written as `"items": [...]`.

@@ -16,7 +16,7 @@ from endstop.contract.events import Delta, Finished, Logprob
 from endstop.contract.request import Request, Sampling, Stops
 from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from loadtest.gpu.processes import in_parallel, room_for
 from loadtest.gpu.speed import checked_step
 from loadtest.shapes import SHAPES, config_of, made_up_vocabulary, random_module
@@ -96,7 +96,7 @@ def _generate(
             stops=Stops(ignore_eos=True),
             logprobs=_ALTERNATIVES,
         )
-        loaded.core.add(job := Job(request))
+        loaded.core.add(job := RequestState(request))
         replies[job] = list[Logprob]()
     while not loaded.core.idle:
         for job, event in checked_step(loaded.core):

@@ -27,7 +27,7 @@ from endstop.worker.model.inspection import state_layout
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.step.core import EngineCore
-from endstop.worker.step.jobs import Job, Outcome
+from endstop.worker.step.request_table import Outcome, RequestState
 from endstop.worker.weights.rounding import ROUNDINGS
 from loadtest.gpu.fitting import SHORT, fitted_batch, fitted_config
 from loadtest.gpu.processes import free_bytes, in_parallel, room_for
@@ -105,12 +105,14 @@ def engine_rate(
     random, stops = Random(), Stops(ignore_eos=True)
     prompts = [tuple(random.choices(range(256), k=length)) for length in lengths]
     jobs = [
-        Job(Request(str(index), prompt, _REPLY_TOKENS, sampling=sampling, stops=stops), grammar)
+        RequestState(
+            Request(str(index), prompt, _REPLY_TOKENS, sampling=sampling, stops=stops), grammar
+        )
         for index, prompt in enumerate(prompts)
     ]
     for job in jobs:
         core.add(job)
-    while min(job.choices[0].drawn for job in jobs) < 4:
+    while min(job.choices[0].generated for job in jobs) < 4:
         checked_step(core)
     before, started = core.meter.generation_tokens, perf_counter()
     for _ in range(steps):
@@ -197,7 +199,7 @@ def measure_engine(
         chunk, layout = scheduler.cache.max_tokens, core.model.state.layout
         growth = steps + 2 * PAGE + 2 * sum(lengths) // chunk
         pages = sum(layout.pages_needed(length + growth, chunk) for length in lengths)
-        return len(lengths) <= scheduler.max_sequences and pages <= scheduler.pool.size
+        return len(lengths) <= scheduler.max_sequences and pages <= scheduler.cache.pool.size
 
     print(f"{loaded.summary}. Copies run at {speed / 1e9:,.0f} GB/s. Tokens a second:\n")
     print("| Prompts | Free | With a grammar | Bandwidth limit | Share of it |")

@@ -26,7 +26,7 @@ from endstop.contract.request import Request, Sampling, Stops
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from loadtest.harness.servers import serving
 from loadtest.harness.streams import full_batch_rate
 from loadtest.harness.tokenizer import save_tokenizer
@@ -85,7 +85,7 @@ class Bench:
         jobs = [self._job(work, _CONTEXT if index else longest) for index in range(size)]
         for job in jobs:
             core.add(job)
-        while min(job.choices[0].drawn for job in jobs) < 8:
+        while min(job.choices[0].generated for job in jobs) < 8:
             self._step(jobs)
 
         def totals() -> tuple[float, ...]:
@@ -101,18 +101,18 @@ class Bench:
             core.cancel(job)
         return Steps(tokens / seconds, 1 - busy / seconds, host / steps)
 
-    def _step(self, jobs: list[Job]) -> None:
+    def _step(self, jobs: list[RequestState]) -> None:
         self._core.step()
         if len(self._core.scheduler.running) + len(self._core.scheduler.waiting) < len(jobs):
             raise SystemExit("error: a request failed or ended")
 
-    def _job(self, work: Work, context: int) -> Job:
+    def _job(self, work: Work, context: int) -> RequestState:
         """Prompts differ only at their ends, so that little time goes on reading them."""
         prompt = (*self._prefix[: context - 8], *self._random.choices(range(self._tokens), k=8))
         sampling = replace(Sampling(**QWEN_SAMPLING), **_PENALTIES if work.penalties else {})
         request = Request(str(prompt[-8:]), prompt, 4000, sampling=sampling, stream=True)
         request = replace(request, stops=Stops(ignore_eos=True), close=work.grammar)
-        return Job(request, self._grammar if work.grammar else None)
+        return RequestState(request, self._grammar if work.grammar else None)
 
 
 def report_engine(folder: Path, sizes: list[int], rounds: int, steps: int) -> None:

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.checkpoint.pretrained import load_config
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
-from endstop.worker.weights.reader import WeightReader, outline_of, shape_of
+from endstop.worker.weights.reader import WeightReader, meta_model_of, shape_of
 from loadtest.client import drive
 from loadtest.harness.servers import serving
 from loadtest.workloads import free_text
@@ -26,7 +26,7 @@ from loadtest.workloads import free_text
 
 def save_random_adapters(model: str, folders: list[Path], rank: int) -> None:
     """Each adapter changes every linear layer but the head, too little to spoil the text."""
-    outline = outline_of(load_config(find_checkpoint(model, None, False)), "eager")
+    outline = meta_model_of(load_config(find_checkpoint(model, None, False)), "eager")
     layers = WeightReader(outline, {}, outline.dtype).linear_layers()
     torch.manual_seed(0)
     for folder in folders:

@@ -12,7 +12,7 @@ from endstop.contract.request import Request, Sampling, Stops
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 
 _ITEM = {"properties": {"id": {"type": "integer"}, "colour": {"enum": ["red", "green", "blue"]}}}
 
@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
         plan=plan,
         close=True,
     )
-    core.add(Job(request, compiler.load(plan, compiler.compile(plan))))
+    core.add(RequestState(request, compiler.load(plan, compiler.compile(plan))))
 
     forward, in_passes = core.model.forward, [0.0]
 

@@ -19,7 +19,7 @@ from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.hybrid_cache import HybridCacheManager
 from endstop.worker.schedule.pages import PagePool
 from endstop.worker.schedule.slots import SlotPool
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 
 EOS = 256
 BYTES = Vocabulary(
@@ -127,7 +127,7 @@ class Result:
 
 def run(core, *requests):
     """Run requests, or their states, to their end, and check that all their memory came back."""
-    states = [each if isinstance(each, Job) else Job(each) for each in requests]
+    states = [each if isinstance(each, RequestState) else RequestState(each) for each in requests]
     results = {state: Result() for state in states}
     for state in states:
         core.add(state)

@@ -20,7 +20,7 @@ from endstop.worker.decode.sampler import Sampler
 from endstop.worker.loading import load_engine
 from endstop.worker.model.transfer import Download
 from endstop.worker.options import WorkerOptions
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from tests.worker.engines import BYTES, core_for, empty_cache, greedy, run
 from tests.worker.model.agreement import reference_logprobs, reference_model
 
@@ -69,7 +69,7 @@ def test_a_field_report_has_the_model_s_own_probability_of_the_allowed_tokens(ti
     plan = compiler.plans(Constraint(Regex("[0-9]{5}")))[0]
     request = greedy(b"Hi", plan=plan, field_report=True, logprobs=None)
     grammar = compiler.load(plan, compiler.compile(plan))
-    [result] = run(core_for(tiny_llama, cpu_kernels="on"), Job(request, grammar))
+    [result] = run(core_for(tiny_llama, cpu_kernels="on"), RequestState(request, grammar))
     choice = result.choices[0]
     table = reference_logprobs(reference_model(tiny_llama), [*b"Hi", *choice.tokens])
     probabilities = table[1:-1, : len(BYTES)].softmax(1)
@@ -106,7 +106,9 @@ def test_a_request_that_fails_fails_alone(fault, tiny_llama, monkeypatch):
             raise ValueError("a caller's secret")
 
     monkeypatch.setattr(core.model, "forward", poisoned)
-    bad = Job(greedy([1, 257], choices=(0, 1)), BrokenGrammar() if fault == "guide" else None)
+    bad = RequestState(
+        greedy([1, 257], choices=(0, 1)), BrokenGrammar() if fault == "guide" else None
+    )
     before, failed, after = run(core, good, bad, good)
     assert type(failed.error) is EndstopError
     assert "secret" not in failed.error.message

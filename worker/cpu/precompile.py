@@ -10,7 +10,7 @@ from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.modules import ATTENTION
 from endstop.worker.options import WorkerOptions
 from endstop.worker.weights.random import RandomTensors
-from endstop.worker.weights.reader import WeightReader, outline_of
+from endstop.worker.weights.reader import WeightReader, meta_model_of
 
 
 @torch.inference_mode()
@@ -21,7 +21,7 @@ def precompile() -> None:
     config = AutoConfig.for_model(
         "llama", vocab_size=8, hidden_size=64, intermediate_size=64, num_hidden_layers=1
     )
-    backend, outline = KernelBackend(WorkerOptions()), outline_of(config, ATTENTION)
+    backend, outline = KernelBackend(WorkerOptions()), meta_model_of(config, ATTENTION)
     tensors = RandomTensors(outline, torch.float32, backend.device)
     backend.read_weights(WeightReader(outline, tensors, torch.float32))
     backend.model(state_layout(outline), pages=1, slots=0).forward(Batch.dummy(1))

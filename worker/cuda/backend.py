@@ -8,7 +8,7 @@ import torch
 from endstop.contract.request import Sampling
 from endstop.worker.backend import TorchBackend
 from endstop.worker.cuda import card
-from endstop.worker.cuda.graphs import GraphModel, Layers, Recorder
+from endstop.worker.cuda.graphs import GraphCapturer, GraphModel, Layers
 from endstop.worker.cuda.inputs import Limits, padded_size
 from endstop.worker.cuda.matmul.linears import TritonLinears
 from endstop.worker.cuda.modules import ModuleLayers
@@ -107,7 +107,7 @@ class TritonBackend(TorchBackend):
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:
         torch.cuda.empty_cache()  # The pool can't use the profiling run's cached blocks.
         model = self.uncaptured_model(layout, pages, slots)
-        model.prepare(None if self.options.enforce_eager else Recorder())
+        model.prepare(None if self.options.enforce_eager else GraphCapturer())
         self.description = f"CUDA with Triton kernels and {len(model.graphs)} graphs"
         return model
 

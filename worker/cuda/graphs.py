@@ -72,7 +72,7 @@ class GraphModel:
         return self._layers.run(TritonPass(self.state, inputs))
 
 
-class Recorder:
+class GraphCapturer:
     """Captures graphs into one memory pool, so any replay may overwrite another's result."""
 
     def __init__(self) -> None:

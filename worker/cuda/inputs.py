@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from endstop.worker.cuda.kernels.delta_net import SPAN_FIELDS
-from endstop.worker.cuda.tiling import BLOCK_FIELDS, MERGE_FIELDS, Cut
+from endstop.worker.cuda.tiling import BLOCK_FIELDS, MERGE_FIELDS, BlockPlanner
 from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.schedule.layout import KvShape
 
@@ -30,7 +30,7 @@ class Limits(NamedTuple):
 class AttentionBlocks(NamedTuple):
     """The work of one shape of attention, as `tiling.py` cuts it. Unused rows are zeros."""
 
-    cut: Cut
+    cut: BlockPlanner
     by_tiling: list[torch.Tensor]
     merges: torch.Tensor
 
@@ -57,7 +57,7 @@ def padded_size(tokens: int) -> int:
 class Packing:
     """Where each part lies in the array of a pass of `size` tokens."""
 
-    def __init__(self, size: int, groups: int, cuts: Mapping[KvShape, Cut]) -> None:
+    def __init__(self, size: int, groups: int, cuts: Mapping[KvShape, BlockPlanner]) -> None:
         self._size, self._cuts = size, cuts
         # Triton compiles a kernel anew for an array that doesn't start on 16 bytes.
         step = -(-size // 4) * 4

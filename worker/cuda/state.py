@@ -9,12 +9,12 @@ from triton import cdiv, next_power_of_2
 from endstop.worker.cuda.attention import TritonAttention
 from endstop.worker.cuda.inputs import BUCKETS, Inputs, Limits, Packing, padded_size
 from endstop.worker.cuda.kernels import delta_net as kernels
-from endstop.worker.cuda.tiling import Cut
+from endstop.worker.cuda.tiling import BlockPlanner
 from endstop.worker.model.batch import Batch
 from endstop.worker.model.delta_net import L2_EPSILON
 from endstop.worker.model.program import DeltaWeights
 from endstop.worker.model.state import TorchState
-from endstop.worker.model.transfer import Mirror
+from endstop.worker.model.transfer import DeviceLists
 from endstop.worker.schedule.layout import LOGGED_TOKENS, DeltaShape, StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
 
@@ -35,7 +35,9 @@ class TritonState(TorchState):
     ) -> None:
         super().__init__(layout, pages, 0, dtype, device)
         self.limits = limits
-        self.tables = Mirror(device, len(layout.groups) * limits.spans, pages_for(limits.context))
+        self.tables = DeviceLists(
+            device, len(layout.groups) * limits.spans, pages_for(limits.context)
+        )
         """The page tables. A step sends only the entries that its tokens are written to."""
         # A cached method would be a reference cycle, which would keep the pages after their use.
         self.packing = lru_cache(2 * len(BUCKETS))(partial(_packing, layout, heads, dtype, limits))
@@ -60,7 +62,7 @@ def _packing(
     layout: StateLayout, heads: int, dtype: torch.dtype, limits: Limits, size: int
 ) -> Packing:
     shapes = dict.fromkeys(layout.kv.values())
-    cuts = {shape: Cut(shape, heads, dtype, size, limits.spans) for shape in shapes}
+    cuts = {shape: BlockPlanner(shape, heads, dtype, size, limits.spans) for shape in shapes}
     return Packing(size, len(layout.groups), cuts)
 
 

@@ -51,7 +51,7 @@ class Tiling(NamedTuple):
         return self.rows // self.group
 
 
-class Cut:
+class BlockPlanner:
     """Plans the blocks for one KV shape and `size` tokens, within the fixed bounds of a graph."""
 
     def __init__(

@@ -120,7 +120,7 @@ class BeamSearch:
         ]
         last = events[-1]
         assert isinstance(last, Finished)
-        shown = sum(beam.choice.drawn for beam in self._finished.values())
+        shown = sum(beam.choice.generated for beam in self._finished.values())
         return [
             *events[:-1],
             replace(last, last=True, searched_tokens=max(self._generated - shown, 0)),
@@ -219,4 +219,4 @@ class BeamSearch:
         return all(self._normalised_score(beam) <= worst for beam in self._live.values())
 
     def _normalised_score(self, beam: _Beam) -> float:
-        return float(beam.score / max(beam.choice.drawn, 1) ** self._length_penalty)
+        return float(beam.score / max(beam.choice.generated, 1) ** self._length_penalty)

@@ -36,7 +36,7 @@ class Choice(Sequence):
         self.request = request
         self.index = index
         self.finished = False
-        self.drawn = 0
+        self.generated = 0
         """The number of tokens after the prompt."""
         self.overruled = False
         """True if a closing or a reasoning marker replaced the last sampled token."""
@@ -74,7 +74,7 @@ class Choice(Sequence):
     @property
     def starts_answer(self) -> bool:
         """Whether the next token may be the first of the answer."""
-        return self._answer_start == self.drawn and not self._reasoning and not self._in_header
+        return self._answer_start == self.generated and not self._reasoning and not self._in_header
 
     def rows(self, draft: list[int], deadline: float = math.inf) -> list[Row]:
         """Return a row for the next token, and one after each draft token that is allowed.
@@ -98,7 +98,7 @@ class Choice(Sequence):
 
     def row(self) -> Row:
         request = self.request
-        number = uniform(self._seed, self.index, request.attempt, self.drawn)
+        number = uniform(self._seed, self.index, request.attempt, self.generated)
         row = Row(request.sampling, number, None, (), self.tokens, len(request.prompt))
         opening = self._undecided.next_tokens() if self._undecided else ()
         if self._in_header:
@@ -141,7 +141,7 @@ class Choice(Sequence):
             return self._end(False)
         output, events = self.output, []
         self.tokens.append(token)
-        self.drawn += 1
+        self.generated += 1
         if constrained and self._guide:
             output.add_constrained_logprob(token, constrained)
         if self._reasoning:
@@ -166,15 +166,15 @@ class Choice(Sequence):
         # Ending an exhausted grammar here saves the pass that would sample an end token.
         if self._guide and self._guide.exhausted:
             return self._end(True)
-        return self._end(False) if self.drawn >= self.request.max_tokens else []
+        return self._end(False) if self.generated >= self.request.max_tokens else []
 
     @property
     def _in_header(self) -> bool:
         return bool(self._undecided and self._undecided.thinking.header)
 
     def _start_answer(self) -> Guide | None:
-        request, self._answer_start = self.request, self.drawn
-        budget = request.max_tokens - self.drawn if request.close else None
+        request, self._answer_start = self.request, self.generated
+        budget = request.max_tokens - self.generated if request.close else None
         return self._grammar.guide(budget, request.stop_repetition) if self._grammar else None
 
     def _decide(self, state: Undecided | ReasoningState | None) -> None:
@@ -196,13 +196,13 @@ class Choice(Sequence):
         return [delta] if delta else []
 
     def _may_end(self) -> bool:
-        return self.drawn >= self.request.stops.min_tokens and (
+        return self.generated >= self.request.stops.min_tokens and (
             self._guide is None or self._guide.complete
         )
 
     def _armed(self) -> bool:
         # Like an end token, the token that completes a stop doesn't count towards min_tokens.
-        return self.drawn > self.request.stops.min_tokens
+        return self.generated > self.request.stops.min_tokens
 
     def _end(self, stopped: bool, stop_token: int | None = None) -> list[Event]:
         self.finished = True
@@ -218,7 +218,7 @@ class Choice(Sequence):
         finished = Finished(
             self.index,
             "stop" if stopped and not closed_early else "length",
-            self.drawn,
+            self.generated,
             self.cached_tokens or 0,
             stop_string or stop_token,
             closed_early,

@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 
 from endstop.contract.guide import Grammar, Guide
-from endstop.contract.request import Begun, Request
+from endstop.contract.request import MatchPrefix, Request
 
 _PIECE = 16  # characters read between pauses
 
@@ -25,7 +25,9 @@ class ContinuedGrammar:
         return copy(self._completeness)
 
 
-def continued(grammar: Grammar, request: Request, begun: Begun) -> Generator[None, None, Grammar]:
+def continued(
+    grammar: Grammar, request: Request, begun: MatchPrefix
+) -> Generator[None, None, Grammar]:
     """Advance a guide through `begun`. The generator yields where it can be paused."""
     budget = request.max_tokens + len(begun.tokens) if request.close else None
     # If stop_repetition or closing would overrule the caller's own text, it is turned off.

@@ -18,7 +18,7 @@ import torch
 from endstop.contract.request import Sampling
 from endstop.worker.decode.rows import HUGE, Row
 from endstop.worker.decode.suppression import suppressed
-from endstop.worker.model.transfer import Mirror, upload, upload_values
+from endstop.worker.model.transfer import DeviceLists, upload, upload_values
 
 
 class _Entries(NamedTuple):
@@ -61,7 +61,7 @@ def _ban(logits: torch.Tensor, places: torch.Tensor, _: torch.Tensor) -> None:
 class Penalties:
     def __init__(self, width: int, device: torch.device) -> None:
         self._width, self._device = width, device
-        self._histories = Mirror(device)
+        self._histories = DeviceLists(device)
         self._tables: dict[int, torch.Tensor] = {}
 
     def prepare(self, rows: Sequence[Row]) -> Adjustments:

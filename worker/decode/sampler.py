@@ -14,8 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from endstop.contract.constrained_logprob import ConstrainedLogprob
-from endstop.contract.events import LOWEST_LOGPROB, TOP_CONSTRAINED_LOGPROBS, Logprob
+from endstop.contract.events import (
+    LOWEST_LOGPROB,
+    TOP_CONSTRAINED_LOGPROBS,
+    ConstrainedLogprob,
+    Logprob,
+)
 from endstop.worker.decode.penalties import Penalties, adjusted
 from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, HUGE, Row
 from endstop.worker.model.transfer import Download, upload, upload_values
@@ -48,8 +52,10 @@ class Ranking:
 
     def constrained_logprob(self, token: int) -> Logprob:
         sampler, logits = self.sampler, self.logits[None]
-        tables = sampler.odds_tables(logits, [self.row], logits.new_tensor([token]).long())
-        return odds_of(token, self.row, *(table[0] for table in sampler.download(*tables).wait()))
+        tables = sampler.constrained_tables(logits, [self.row], logits.new_tensor([token]).long())
+        return constrained_logprob_of(
+            token, self.row, *(table[0] for table in sampler.download(*tables).wait())
+        )
 
 
 class Sampler:
@@ -119,7 +125,7 @@ class Sampler:
         rest = iter(values)
         return [list(islice(rest, len(some))) for some in tokens]
 
-    def odds_tables(
+    def constrained_tables(
         self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         """Return `masked_tables` with the rows' masks, followed by the same with no masks."""
@@ -212,8 +218,8 @@ def logprob_of(
     return Logprob(token, value, tuple(zip(ids[:alternatives], values, strict=False)))
 
 
-def odds_of(token: int, row: Row, *tables: Any) -> ConstrainedLogprob:
-    """Build a `ConstrainedLogprob` from one row of `Sampler.odds_tables`."""
+def constrained_logprob_of(token: int, row: Row, *tables: Any) -> ConstrainedLogprob:
+    """Build a `ConstrainedLogprob` from one row of `Sampler.constrained_tables`."""
     value, ids, values, own_value, own_ids, own_values = tables
     top = tuple(zip(ids[: bisect_left(values, -LOWEST_LOGPROB, key=neg)], values, strict=False))
     likely = zip(

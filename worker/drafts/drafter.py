@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from endstop.worker.decode.choice import Choice
-from endstop.worker.drafts.guessing import Guesser, Proposal
+from endstop.worker.drafts.proposer import Proposal, Proposer
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class _Run:
 
 
 class Drafter:
-    def __init__(self, proposer: Guesser, costs: Sequence[float]) -> None:
+    def __init__(self, proposer: Proposer, costs: Sequence[float]) -> None:
         """`costs[n]` is the seconds of a pass over n tokens, up to the largest pass allowed."""
         self.proposer = proposer
         self._costs = costs
@@ -112,6 +112,6 @@ class Drafter:
             return
         run.proposals.append(proposal)
         run.probability *= proposal.probability
-        left = run.choice.request.max_tokens - run.choice.drawn
+        left = run.choice.request.max_tokens - run.choice.generated
         if run.probability >= _MIN_PROBABILITY and len(run.draft) < min(LONGEST_DRAFT, left - 1):
             heapq.heappush(queue, (-run.probability, order, run))

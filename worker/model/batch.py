@@ -13,7 +13,6 @@ from endstop.worker.model.transfer import upload_values
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
 from endstop.worker.schedule.recurrence import NO_RECURRENCE, Recurrence
-from endstop.worker.schedule.recurrence import NO_STATE as NO_STATE
 
 Indices = NDArray[np.int64]
 

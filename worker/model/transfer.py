@@ -44,7 +44,7 @@ class _Copy:
     """The number of the last update that included the list, for LRU eviction."""
 
 
-class Mirror:
+class DeviceLists:
     """Keeps device copies of lists that change only near their ends, one in each row of an array.
 
     A list is identified by its `id`. If no size is given, the array is reallocated as it grows.

@@ -10,7 +10,6 @@ from heapq import nsmallest
 from typing import Generic
 
 from endstop.worker.schedule.cache import CacheManager, PrefixHit, S
-from endstop.worker.schedule.pages import PagePool
 
 _LOOKAHEAD = 16  # waiting sequences that are tried in one round of admission
 _PATIENCE = 64  # how often a sequence that doesn't fit may be overtaken before all wait for it
@@ -40,14 +39,6 @@ class Scheduler(Generic[S]):
         self.max_sequences = min(max_sequences, cache.max_sequences)
         self.max_outputs = most_outputs(self.max_sequences, cache.max_tokens)
         self._max_tokens = cache.max_tokens
-
-    @property
-    def pool(self) -> PagePool:
-        return self.cache.pool
-
-    @pool.setter
-    def pool(self, pool: PagePool) -> None:
-        self.cache.pool = pool
 
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)

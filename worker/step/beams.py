@@ -10,20 +10,20 @@ from endstop.contract.request import Request
 from endstop.worker.decode.beam_search import BeamSearch, Children
 from endstop.worker.decode.choice import Choice
 from endstop.worker.step.decoding import Decoding, Submitted
-from endstop.worker.step.jobs import ChoiceToSample, Job
+from endstop.worker.step.request_table import ChoiceToSample, RequestState
 from endstop.worker.step.throttle import run_until
 
 
 @dataclass(eq=False)
 class BeamDecoding(Decoding):
-    _searches: dict[Job, BeamSearch] = field(default_factory=dict)
-    _advancing: dict[Job, Generator[None, None, Children]] = field(default_factory=dict)
+    _searches: dict[RequestState, BeamSearch] = field(default_factory=dict)
+    _advancing: dict[RequestState, Generator[None, None, Children]] = field(default_factory=dict)
     """The searches that the throttle has paused in the middle of a step."""
 
     def serves(self, request: Request) -> bool:
         return request.beam_search is not None
 
-    def after_prompt(self, state: Job, first: Choice) -> list[Choice]:
+    def after_prompt(self, state: RequestState, first: Choice) -> list[Choice]:
         if state in self._searches:  # The search has revived a beam that has only the prompt.
             return [first]
         search = self._searches[state] = BeamSearch(first, self._requests.vocabulary)
@@ -49,7 +49,7 @@ class BeamDecoding(Decoding):
                 else:
                     self._make_way(search)
 
-    def forget(self, state: Job, sequence: Choice) -> None:
+    def forget(self, state: RequestState, sequence: Choice) -> None:
         """Beams are only retired together, so the first to go ends the search."""
         if sequence not in state.scorers:
             self._searches.pop(state, None)
@@ -61,7 +61,7 @@ class BeamDecoding(Decoding):
             for beam in filter(search.is_ranked, search.choices):
                 self._requests.scheduler.remove(beam)
 
-    def _advance(self, state: Job, search: BeamSearch) -> None:
+    def _advance(self, state: RequestState, search: BeamSearch) -> None:
         """Work on the search's step for as long as the throttle allows."""
         if (deadline := self._throttle.deadline(state)) is None:
             return
@@ -74,7 +74,7 @@ class BeamDecoding(Decoding):
         else:
             self._advancing[state] = work
 
-    def _hand_over(self, state: Job, search: BeamSearch, children: Children) -> None:
+    def _hand_over(self, state: RequestState, search: BeamSearch, children: Children) -> None:
         requests = self._requests
         self._meter.generation_tokens += len(children)
         if not search.choices:

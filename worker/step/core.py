@@ -15,10 +15,10 @@ from endstop.worker.model.batch import Model
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step.beams import BeamDecoding
 from endstop.worker.step.decoding import Decoding, Submitted
-from endstop.worker.step.jobs import ChoiceToSample, Job, Outcome, RequestTable
 from endstop.worker.step.meter import Meter
 from endstop.worker.step.model_runner import Drafts, ForwardPass, ModelRunner, Work
 from endstop.worker.step.overlap import Overlap
+from endstop.worker.step.request_table import ChoiceToSample, Outcome, RequestState, RequestTable
 from endstop.worker.step.sampling import SampledDecoding
 from endstop.worker.step.scoring import OptionScoring, PromptScoring
 from endstop.worker.step.throttle import Throttle
@@ -72,7 +72,7 @@ class EngineCore:
         generating = [each for each in self._generating if each.serves(request)]
         return [*(each for each in self._scoring if each.serves(request)), generating[-1]]
 
-    def add(self, state: Job) -> None:
+    def add(self, state: RequestState) -> None:
         if not self._requests.live:
             self._ahead = None
             self._overlap.note_idle()
@@ -87,7 +87,7 @@ class EngineCore:
                 decoding.before_prompt(state, first)
             self.scheduler.add(first)
 
-    def cancel(self, state: Job) -> None:
+    def cancel(self, state: RequestState) -> None:
         self._requests.cancel(state)
 
     @torch.inference_mode()
@@ -169,7 +169,7 @@ class EngineCore:
                 if choice in requests.live and not choice.pending:
                     self._suspects.discard(choice)
                     row = end - 1 - len(current.drafts.get(choice, ()))
-                    if choice.drawn:
+                    if choice.generated:
                         ready.append((choice, row))
                     else:
                         ready += [(each, row) for each in self._after_prompt(state, choice)]
@@ -177,7 +177,7 @@ class EngineCore:
                 requests.fail(state, error)
         return ready
 
-    def _after_prompt(self, state: Job, choice: Choice) -> list[Choice]:
+    def _after_prompt(self, state: RequestState, choice: Choice) -> list[Choice]:
         self.meter.prompt_tokens += len(choice.tokens)
         self.meter.prefix_hit_tokens += choice.cached_tokens or 0
         return state.decodings[-1].after_prompt(state, choice)

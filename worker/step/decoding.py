@@ -13,8 +13,8 @@ import torch
 from endstop.contract.request import Request
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
-from endstop.worker.step.jobs import ChoiceToSample, Job, RequestTable
 from endstop.worker.step.meter import Meter
+from endstop.worker.step.request_table import ChoiceToSample, RequestState, RequestTable
 from endstop.worker.step.throttle import Throttle
 
 
@@ -49,10 +49,10 @@ class Decoding:
         """If False, the model may skip the logits that a mask rules out."""
         return True
 
-    def before_prompt(self, state: Job, first: Choice) -> None:
+    def before_prompt(self, state: RequestState, first: Choice) -> None:
         """Prepare the sequence that is about to compute the prompt."""
 
-    def after_prompt(self, state: Job, first: Choice) -> list[Choice]:
+    def after_prompt(self, state: RequestState, first: Choice) -> list[Choice]:
         """Return the choices that continue the prompt. Scoring decodings aren't asked."""
         return [first]
 
@@ -63,5 +63,5 @@ class Decoding:
     def end_step(self) -> None:
         """Do any work that needs the results of the whole step."""
 
-    def forget(self, state: Job, sequence: Choice) -> None:
+    def forget(self, state: RequestState, sequence: Choice) -> None:
         """Drop whatever is kept for a sequence that has ended or was cancelled."""

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
 from endstop.worker.model.batch import Batch, Model, PendingTokens, TokenSpan
-from endstop.worker.step.jobs import RequestTable
 from endstop.worker.step.meter import Meter
+from endstop.worker.step.request_table import RequestTable
 
 Work = list[tuple[Choice, int]]
 """How many tokens each choice computes. 0 stands for one token that is still on the device."""
@@ -105,7 +105,7 @@ class ModelRunner:
         made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
         for (choice, count), span in zip(work, spans, strict=True):
             masked = choice.request.plan and not self._live[choice].needs_all_logits
-            if masked and choice.drawn and count == choice.pending == 1:
+            if masked and choice.generated and count == choice.pending == 1:
                 made[choice] = rows = make_rows(choice, drafts.get(choice, []))
                 masks |= {i: row.mask for i, row in enumerate(rows, first) if row.mask is not None}
             first += span.outputs

@@ -35,7 +35,7 @@ class Overlap:
                 rows = {
                     item.choice: row
                     for row, item in enumerate(items)
-                    if item.choice.drawn + 1 < item.state.request.max_tokens
+                    if item.choice.generated + 1 < item.state.request.max_tokens
                 }
                 work = self._scheduler.plan(rows)
                 return self._runner.launch(work, {}, Sampled(samples, rows)) if work else None

@@ -18,10 +18,10 @@ from endstop.contract.events import Event, Logprob
 from endstop.contract.request import Request
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import FAILED, Row
-from endstop.worker.decode.sampler import logprob_of, odds_of
+from endstop.worker.decode.sampler import constrained_logprob_of, logprob_of
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.step.decoding import Decoding, Submitted
-from endstop.worker.step.jobs import ChoiceToSample, Job
+from endstop.worker.step.request_table import ChoiceToSample, RequestState
 
 _CHUNKS_A_SECOND = 2000
 """The limit for all streams together, beyond which a chunk holds several tokens. Sending a chunk
@@ -50,7 +50,7 @@ class SampledDecoding(Decoding):
         choices = [
             choice
             for choice, _ in work
-            if choice.drawn and choice.pending == 1 and live[choice].allows_drafts
+            if choice.generated and choice.pending == 1 and live[choice].allows_drafts
             if not self._throttle.is_slow(choice)
         ]
         tokens = sum(count for _, count in work)
@@ -59,7 +59,7 @@ class SampledDecoding(Decoding):
         self._meter.draft_tokens += sum(map(len, drafts.values()))
         return drafts
 
-    def after_prompt(self, state: Job, first: Choice) -> list[Choice]:
+    def after_prompt(self, state: RequestState, first: Choice) -> list[Choice]:
         for index in reversed(state.request.choices[1:]):
             self._requests.scheduler.fork(first, self._requests.start(state, index))
         for choice in state.choices:
@@ -85,7 +85,9 @@ class SampledDecoding(Decoding):
         if constrained:
             picked = sampler.pick(logits, [indices[row] for row in constrained])
             chosen = sampler.pick(samples, constrained)
-            tensors += sampler.odds_tables(picked, [rows[row] for row in constrained], chosen)
+            tensors += sampler.constrained_tables(
+                picked, [rows[row] for row in constrained], chosen
+            )
         results = cache(sampler.download(*tensors).wait)
 
         def record() -> None:
@@ -102,7 +104,8 @@ class SampledDecoding(Decoding):
                     ]
                 if item.state.request.field_report:
                     under_masks = [
-                        odds_of(t, rows[i], *by_row[i]) for i, t in enumerate(kept, start)
+                        constrained_logprob_of(t, rows[i], *by_row[i])
+                        for i, t in enumerate(kept, start)
                     ]
                 start += len(item.rows)
                 try:
@@ -153,12 +156,12 @@ class SampledDecoding(Decoding):
         credit = (gap or 0) * _CHUNKS_A_SECOND / streams if streams > _FEW_STREAMS else 1
         self._report(item.state, choice, events + choice.stream_deltas(credit))
 
-    def _report(self, state: Job, choice: Choice, events: list[Event]) -> None:
+    def _report(self, state: RequestState, choice: Choice, events: list[Event]) -> None:
         self._requests.emit(state, events)
         if choice.finished:
             self._requests.retire(choice)
 
-    def forget(self, state: Job, sequence: Choice) -> None:
+    def forget(self, state: RequestState, sequence: Choice) -> None:
         if self.drafter:
             self.drafter.proposer.forget(sequence)
 

@@ -14,7 +14,7 @@ from endstop.contract.request import Request
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.step.decoding import Decoding, Submitted
-from endstop.worker.step.jobs import ChoiceToSample, Job
+from endstop.worker.step.request_table import ChoiceToSample, RequestState
 
 
 class PromptScoring(Decoding):
@@ -25,10 +25,12 @@ class PromptScoring(Decoding):
     def serves(self, request: Request) -> bool:
         return request.score_prompt
 
-    def before_prompt(self, state: Job, first: Choice) -> None:
+    def before_prompt(self, state: RequestState, first: Choice) -> None:
         self._requests.start_scoring(state, first, 0, partial(self._read, []))
 
-    def _read(self, found: list[Logprob], state: Job, first: Choice, logits: torch.Tensor) -> None:
+    def _read(
+        self, found: list[Logprob], state: RequestState, first: Choice, logits: torch.Tensor
+    ) -> None:
         start = first.computed - len(logits)
         del found[start:]  # A preempted prompt is computed again.
         if following := first.tokens[start + 1 : first.computed + 1]:
@@ -91,21 +93,21 @@ class OptionScoring(Decoding):
         for item in items:
             state, choice, row = item.state, item.choice, item.first_row
             # Scores from before the reasoning don't hold after it.
-            needs_scores = choice.drawn or not choice.output.option_scores
+            needs_scores = choice.generated or not choice.output.option_scores
             if choice.starts_answer and needs_scores and not state.failed:
                 with self._requests.isolating(state):
                     scores[row] = scores.get(row) or self._start(state, choice, logits[row, None])
                     choice.output.option_scores = scores[row]
         return Submitted(items)
 
-    def _start(self, state: Job, choice: Choice, logits: torch.Tensor) -> list[float]:
+    def _start(self, state: RequestState, choice: Choice, logits: torch.Tensor) -> list[float]:
         request, requests = choice.request, self._requests
         scores = [LOWEST_LOGPROB] * len(request.options)
         # A completion goes on after a label, so its score can't depend on an end token.
         continues = request.continues_prompt or not requests.vocabulary.eos
         table = logits.log_softmax(1)
         for index, tokens in enumerate(request.options):
-            if choice.drawn and choice.drawn + len(tokens) > request.max_tokens:
+            if choice.generated and choice.generated + len(tokens) > request.max_tokens:
                 continue
             size = len(tokens)
             longer = (each for each in request.options if each[:size] == tokens != each)
@@ -119,7 +121,9 @@ class OptionScoring(Decoding):
                 requests.scheduler.fork(choice, fork)
         return scores
 
-    def _read(self, option: _Option, state: Job, fork: Choice, logits: torch.Tensor) -> None:
+    def _read(
+        self, option: _Option, state: RequestState, fork: Choice, logits: torch.Tensor
+    ) -> None:
         if len(logits):
             option.read(fork.computed - len(logits) - fork.scored_from + 1, logits, self._sampler)
         if not fork.pending:

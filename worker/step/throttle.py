@@ -13,7 +13,7 @@ import torch
 
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
-from endstop.worker.step.jobs import ChoiceToSample, Job, RequestTable
+from endstop.worker.step.request_table import ChoiceToSample, RequestState, RequestTable
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class _Account:
 class Throttle:
     def __init__(self, requests: RequestTable) -> None:
         self._requests = requests
-        self._accounts: dict[Job, _Account] = {}
+        self._accounts: dict[RequestState, _Account] = {}
         """A request has an account only after it has been charged."""
         self._deferred: dict[Choice, torch.Tensor] = {}
         self._spent = 0.0
@@ -71,7 +71,7 @@ class Throttle:
     def note_pass(self) -> None:
         self._was_used = True
 
-    def deadline(self, state: Job) -> float | None:
+    def deadline(self, state: RequestState) -> float | None:
         """Return the `perf_counter` time until which the request may work, or None if it waits."""
         account = self._accounts.get(state)
         if account and account.credit <= account.promised:
@@ -84,14 +84,14 @@ class Throttle:
         account = self._accounts.get(self._requests.live[choice]) if self._accounts else None
         return account is not None and account.credit < MOST_CREDIT / 2
 
-    def charge(self, state: Job, seconds: float, items: int = 1) -> float:
+    def charge(self, state: RequestState, seconds: float, items: int = 1) -> float:
         if (excess := seconds - items * FREE_SECONDS) <= 0:
             return 0.0
         self._accounts.setdefault(state, _Account()).credit -= excess
         self._spent += excess
         return excess
 
-    def charge_tokens(self, state: Job, seconds: float, count: int) -> None:
+    def charge_tokens(self, state: RequestState, seconds: float, count: int) -> None:
         cost = self.charge(state, seconds, count)
         if account := self._accounts.get(state):
             account.token_cost = cost
@@ -100,7 +100,7 @@ class Throttle:
         """Return the choice's sampling rows, or an empty list if it must wait."""
         state = self._requests.live[choice]
         # The first token's mask is free, because it was made when the grammar was compiled.
-        if not (state.grammar and choice.drawn):
+        if not (state.grammar and choice.generated):
             return choice.rows(draft)
         if (deadline := self.deadline(state)) is None:
             return []

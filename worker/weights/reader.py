@@ -261,7 +261,7 @@ class WeightReader:
         return _checked(name, self._tensors[name], shape)
 
 
-def outline_of(config: Any, attention: str) -> Any:
+def meta_model_of(config: Any, attention: str) -> Any:
     """Build the model on the meta device. Translated programs don't use `attention`."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(

@@ -17,7 +17,7 @@ from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import TemplateBody
-from endstop.gateway.protocol.surrogates import with_escapes_mended
+from endstop.gateway.protocol.surrogates import replace_surrogate_escapes
 from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import MISTRAL_ARGS, MISTRAL_LIST, Syntax, syntax_of
 
@@ -99,14 +99,16 @@ class MistralTemplate:
         }
         # mistral-common parses arguments as JSON, and in early versions results too.
         if message.role == "tool":
-            parts = [part | {"text": with_escapes_mended(part["text"])} for part in message.content]
+            parts = [
+                part | {"text": replace_surrogate_escapes(part["text"])} for part in message.content
+            ]
             turn |= {
-                "content": parts if len(parts) > 1 else with_escapes_mended(message.text),
+                "content": parts if len(parts) > 1 else replace_surrogate_escapes(message.text),
                 "tool_call_id": self.syntax.shown_id(message.tool_call_id),
                 "name": message.name,
             }
         for call in message.tool_calls:
-            arguments = with_escapes_mended(call.function.arguments)
+            arguments = replace_surrogate_escapes(call.function.arguments)
             shown = tool_call(self.syntax.shown_id(call.id), call.function.name, arguments)
             turn.setdefault("tool_calls", []).append(shown)
         if reasoning := message.reasoning_content or message.reasoning:

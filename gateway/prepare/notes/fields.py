@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from endstop.grammar_cache.schema.dialect import QUOTE, subschemas
-from endstop.grammar_cache.schema.pydantic_types import is_pydantics
+from endstop.grammar_cache.schema.pydantic.field_types import is_from_pydantic
 
 _ZONE = ", then Z or an offset"
 _DATE_FORMS = {
@@ -106,7 +106,7 @@ def fields_of(schema: str) -> tuple[FieldFacts, ...]:
 def _fields_of(schema: str) -> tuple[FieldFacts, ...]:
     root, fields = json.loads(schema), dict[str, FieldFacts]()
     # The compiler's own reading of a schema can take any amount of time, so it isn't used here.
-    zone_is_optional = is_pydantics(root, (each for _, each in subschemas(root)))
+    zone_is_optional = is_from_pydantic(root, (each for _, each in subschemas(root)))
     waiting: list[tuple[str, Any, frozenset[str]]] = [("", root, frozenset())]
     work = 0
     while waiting and work < _MOST_WORK:

@@ -17,8 +17,8 @@ from endstop.contract.errors import (
     Unavailable,
 )
 from endstop.gateway.metrics.tracing import traceparent
+from endstop.gateway.upstream.client.chunks import ChunkStream, EventStream
 from endstop.gateway.upstream.client.errors import error_for, translate_errors
-from endstop.gateway.upstream.wire import ChunkStream, EventStream
 
 _RETRIES = 2
 _LONGEST_ERROR = 65_536

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from endstop.grammar_cache.backends.interface import Mask
 from endstop.grammar_cache.decode.distinct.scanning import Mode
 from endstop.grammar_cache.decode.distinct.searching import PAUSABLE_STEPS, DistinctTracker
-from endstop.grammar_cache.decode.distinct.watching import BYTE, MOST_REPEATS, Watched
+from endstop.grammar_cache.decode.distinct.watching import BYTE, MAX_REPEATS, Watched
 from endstop.grammar_cache.decode.masking import TokenTables
 from endstop.grammar_cache.decode.tracking import TOO_HARD, UNTRACKED, Position
 
@@ -79,7 +79,7 @@ class DistinctMasks:
         texts, banned = self._tokens.vocabulary.tokens, list[int]()
         spaces = b" " * (first and self._tokens.vocabulary.drops_leading_space)
         for token in (yield from self._tokens_starting_items(place, mask, bool(spaces))):
-            self.tracker.allow()
+            self.tracker.start_task()
             with suppress(*TOO_HARD):
                 after = self._watcher.read(place, texts[token].removeprefix(spaces))
                 if after is None or not (yield from self.tracker.can_go_on(after, PAUSABLE_STEPS)):
@@ -108,7 +108,7 @@ class DistinctMasks:
         # The text after a retracted property must also fit where that property began.
         if place.is_doomed:
             pattern = b'".*' * (scan.mode is Mode.STRING) + rb"[,}]"
-        if is_spaced or place.is_doomed or place.repeats >= MOST_REPEATS:
+        if is_spaced or place.is_doomed or place.repeats >= MAX_REPEATS:
             return _allowed(self._index.matching(pattern), mask)
         if (found := self._doubtful.get((place.inner, pattern))) is not None:
             return found
@@ -135,12 +135,12 @@ class DistinctMasks:
     def _banned_continuations(self, start: Watched, mask: Mask) -> Generator[None, None, list[int]]:
         """Walk the vocabulary while the text might be a repeat, and return the tokens to ban."""
         tracker, history = self.tracker, start.history
-        tracker.allow()
+        tracker.start_task()
         tokens, needed, banned = self._suspects(start), self._needed_later(start), list[int]()
         stack = [(start, bool(start.repeats), b"", 0, len(tokens.texts))]
         while stack:
             place, had_left, prefix, low, high = stack.pop()
-            tracker.allow()
+            tracker.start_task()
             with suppress(*TOO_HARD):
                 for text, first, last in self._branches(place, had_left, tokens, prefix, low, high):
                     if (after := self._watcher.step(place, text[-1:])) is None:

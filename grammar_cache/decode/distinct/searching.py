@@ -86,7 +86,7 @@ class DistinctTracker(Tracker):
             return not coupled
 
     def has_no_text(self) -> bool:
-        self.allow(8)
+        self.start_task(8)
         with suppress(*TOO_HARD):
             return self._distinct_ending(self.watcher.start, PAUSABLE_STEPS) is None
         return False
@@ -139,7 +139,7 @@ class DistinctTracker(Tracker):
                 if len(dead) > max_steps or len(path) > LONGEST:
                     raise Overworked
                 yield
-                self.allow()
+                self.start_task()
             if (move := next(path[-1].onward, None)) is None:
                 visit = path.pop()
                 dead.add((visit.name, visit.seen))
@@ -189,7 +189,7 @@ class DistinctTracker(Tracker):
         ending = self.inner.ending(
             _alone(place.inner) if proof and not place.is_coupled else place.inner
         )
-        self.allow()  # A costly hint must not use up the search's work limit.
+        self.start_task()  # A costly hint must not use up the search's work limit.
         return ending or b""
 
     def _worth_trying(self, place: Watched) -> list[bytes]:

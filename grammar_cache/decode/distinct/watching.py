@@ -18,7 +18,7 @@ from endstop.grammar_cache.language.expressions import NOTHING, Expr, Opens
 from endstop.grammar_cache.language.marks import after_a_repeat, openings_at
 
 BYTE = [bytes([byte]) for byte in range(256)]
-MOST_REPEATS = 4
+MAX_REPEATS = 4
 """A set or an object ends once this many of its items or keys in a row were repeats."""
 _AFTER_VALUE = BLANKS + b",]}"
 _CACHED_STATES = 4096
@@ -104,7 +104,7 @@ class Watcher:
         self.start = Watched.of(tracker.start, scan, 0, History())
 
     def read(self, place: Watched, data: bytes) -> Watched | None:
-        """None if `data` can't come next. Call this within a task: see `Tracker.allow`."""
+        """None if `data` can't come next. Call this within a task: see `Tracker.start_task`."""
         after: Watched | None = place
         for byte in data:
             if after is None:
@@ -129,7 +129,7 @@ class Watcher:
             if commas and commas[-1].doomed and commas[-1].depth == top.depth:
                 return self.step(_retracted(history), byte)
             if byte == b",":
-                if place.repeats >= MOST_REPEATS:
+                if place.repeats >= MAX_REPEATS:
                     return None
                 history = history._replace(commas=(*commas, Comma(top.depth, place)))
             elif top.depth in history.trimmed:
@@ -177,7 +177,7 @@ def _is_tagged(mark: Opens) -> bool:
 def _retracted(history: History) -> Watched:
     depth, before, _, had_a_value = history.commas[-1]
     repeats, then = before.repeats + 1, before.history
-    is_trimmed = had_a_value or repeats == MOST_REPEATS
+    is_trimmed = had_a_value or repeats == MAX_REPEATS
     return before.having(
         then._replace(
             commas=history.commas[:-1],

@@ -2,7 +2,7 @@
 
 import pytest
 
-from endstop.contract.constrained_logprob import ConstrainedLogprob
+from endstop.contract.events import ConstrainedLogprob
 from endstop.gateway.generate.overruling import Overruling
 from tests.grammar_cache.grammars import smol
 

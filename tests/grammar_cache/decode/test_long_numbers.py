@@ -6,8 +6,8 @@ import pytest
 
 from endstop.contract.constraint import Constraint, JsonSchema, Regex
 from endstop.contract.request import ForwardedText, Request
-from endstop.gateway.upstream.relay import Relay
-from endstop.gateway.upstream.wire import Piece
+from endstop.gateway.upstream.client.chunks import UpstreamChunk
+from endstop.gateway.upstream.proxied_choice import ProxiedChoice
 from endstop.grammar_cache.compile.explaining import explain
 from endstop.grammar_cache.compile.for_upstreams import BYTES, TextCompiler
 from endstop.grammar_cache.validate.checking import find_violation
@@ -60,10 +60,13 @@ def from_worker(schema, text, close):
 def from_sidecar(schema, text, close):
     [plan] = SIDECAR.plans(Constraint(JsonSchema(json.dumps(schema))))
     request = Request("", ForwardedText("Hi", {}), 400, plan=plan, close=close)
-    relay, deltas = Relay(request, 0, SIDECAR.load(plan, SIDECAR.compile(plan))), []
-    for piece in (*(Piece(0, None, char) for char in text), Piece(0, None, finish="stop")):
-        deltas += relay.take(piece) if relay.wants_more else []
-    return "".join(delta.text for delta in deltas), relay.finished(False).reason
+    proxied, deltas = ProxiedChoice(request, 0, SIDECAR.load(plan, SIDECAR.compile(plan))), []
+    for piece in (
+        *(UpstreamChunk(0, None, char) for char in text),
+        UpstreamChunk(0, None, finish="stop"),
+    ):
+        deltas += proxied.take(piece) if proxied.wants_more else []
+    return "".join(delta.text for delta in deltas), proxied.finished(False).reason
 
 
 both_ways = pytest.mark.parametrize("reply", [from_worker, from_sidecar])

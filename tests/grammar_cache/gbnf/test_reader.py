@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from endstop.contract.constraint import GrammarText
 from endstop.contract.errors import BadRequest
-from endstop.grammar_cache.gbnf.writer import Portable
+from endstop.grammar_cache.gbnf.writer import PortableGbnf
 from tests.grammar_cache.grammars import Reader
 
 LONGEST = 4
@@ -63,7 +63,7 @@ def test_a_grammar_has_the_texts_that_its_rules_derive_and_keeps_them_when_writt
     except BadRequest as error:
         assert "unsatisfiable" in error.message and not known["root"]
         return
-    again = Reader(GrammarText(Portable(reader.language.root, reader.language.rules).text))
+    again = Reader(GrammarText(PortableGbnf(reader.language.root, reader.language.rules).text))
     assert set(filter(reader.reads, TEXTS)) == known["root"] == set(filter(again.reads, TEXTS))
 
 

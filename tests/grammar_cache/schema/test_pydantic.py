@@ -22,7 +22,11 @@ from pydantic import (
 )
 
 from endstop.class_schemas import full_schema
-from endstop.grammar_cache.schema.comparisons import BOUNDS, decimal_lookahead, temporal_lookahead
+from endstop.grammar_cache.schema.pydantic.comparisons import (
+    BOUNDS,
+    decimal_lookahead,
+    temporal_lookahead,
+)
 from endstop.grammar_cache.validate.checking import find_violation
 from tests.grammar_cache.grammars import Reader, record
 from tests.grammar_cache.random_classes import Grade, Rate

@@ -5,7 +5,7 @@ import torch
 from endstop.contract.request import Sampling
 from endstop.worker.cpu.sampler import KernelSampler
 from endstop.worker.decode.rows import Row
-from endstop.worker.decode.sampler import Sampler, odds_of
+from endstop.worker.decode.sampler import Sampler, constrained_logprob_of
 
 
 @pytest.mark.parametrize("share", [0.003, 0.5, 1])
@@ -18,8 +18,8 @@ def test_the_kernel_s_logprobs_are_those_of_plain_torch(share):
     rows, tokens = [Row(Sampling(), mask=mask) for mask in masks], torch.full((4,), 9)
 
     def odds(sampler):
-        tables = (each.tolist() for each in sampler.odds_tables(logits, rows, tokens))
-        return [odds_of(9, *row) for row in zip(rows, *tables, strict=True)]
+        tables = (each.tolist() for each in sampler.constrained_tables(logits, rows, tokens))
+        return [constrained_logprob_of(9, *row) for row in zip(rows, *tables, strict=True)]
 
     reference = odds(Sampler(width, [5], torch.device("cpu")))
     for found, wanted in zip(odds(KernelSampler(width, [5])), reference, strict=True):

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from endstop.contract.request import Sampling
-from endstop.worker.cuda.graphs import Recorder
+from endstop.worker.cuda.graphs import GraphCapturer
 from endstop.worker.model.batch import Batch, PendingTokens, TokenSpan
 from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from tests.worker.cuda.models import DEVICE, GPU, INTERPRETED, models
 from tests.worker.engines import core_for, greedy, run
 from tests.worker.model.families import TINY, mostly_slow
@@ -89,7 +89,7 @@ def test_fp8_and_mxfp4_experts_run_on_the_packed_kernels(tiny_model, tmp_path, c
 
 def replaying(replayed):
     def record(run):
-        replay = Recorder()(run) if GPU else run
+        replay = GraphCapturer()(run) if GPU else run
         return lambda: replayed.append(len(result := replay())) or result
 
     return record
@@ -133,13 +133,13 @@ def test_a_step_waits_only_for_its_own_tokens(name, tiny_model):
     core = core_for(tiny_model(name), device="cuda", drafts=False)
     assert core.model.graphs
     sampling = Sampling(top_p=0.9, top_k=50, repetition_penalty=1.2, logit_bias=((5, 1.0),))
-    core.add(job := Job(greedy(range(20), 9, sampling=sampling, choices=(0, 1))))
+    core.add(job := RequestState(greedy(range(20), 9, sampling=sampling, choices=(0, 1))))
     core.step()
     torch.cuda.set_sync_debug_mode("error")  # A wait for an event doesn't count.
     try:
         core.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert [choice.drawn for choice in job.choices] == [2, 2]
+    assert [choice.generated for choice in job.choices] == [2, 2]
     core.cancel(job)
     assert run(core, greedy(range(20)))[0].error is None

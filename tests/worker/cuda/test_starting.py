@@ -11,10 +11,10 @@ from endstop.contract.request import Sampling
 from endstop.worker import loading
 from endstop.worker.cuda import card
 from endstop.worker.cuda.backend import TritonBackend
-from endstop.worker.cuda.graphs import Recorder
+from endstop.worker.cuda.graphs import GraphCapturer
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PAGE
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from tests.worker.cuda.card import CARD_24, GIB, H100, Card
 from tests.worker.cuda.meta import divert_launches
 from tests.worker.engines import BYTES, greedy
@@ -35,7 +35,7 @@ def start(monkeypatch, tmp_path):
             loaded = loading.load(tmp_path, BYTES, WorkerOptions(**options))
         assert start.card.free() > 0
         start.core = loaded.core
-        return loaded.core.scheduler.pool.size * PAGE
+        return loaded.core.scheduler.cache.pool.size * PAGE
 
     return start
 
@@ -75,7 +75,7 @@ def test_the_pool_gets_the_pages_of_the_sizing_trial(start, monkeypatch):
 
 def test_a_seeded_request_is_made_to_repeat(start):
     start("qwen3-8b", H100, layers=1)
-    jobs = [Job(greedy([1], sampling=Sampling(seed=seed))) for seed in (0, None)]
+    jobs = [RequestState(greedy([1], sampling=Sampling(seed=seed))) for seed in (0, None)]
     for job in jobs:
         start.core.add(job)
     assert [job.choices[0].repeatable for job in jobs] == [True, False]
@@ -83,7 +83,7 @@ def test_a_seeded_request_is_made_to_repeat(start):
 
 def test_each_model_captures_on_a_stream_of_its_own_with_no_collection(monkeypatch):
     fake = Card(monkeypatch, CARD_24)
-    first, second = Recorder(), Recorder()
+    first, second = GraphCapturer(), GraphCapturer()
     for record in (first, first, second):
         record(lambda: None)
     with pytest.raises(RuntimeError, match="capturing"):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endstop.worker.cuda.inputs import padded_size
-from endstop.worker.cuda.tiling import Cut
+from endstop.worker.cuda.tiling import BlockPlanner
 from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape
 from endstop.worker.schedule.pages import pages_for
@@ -17,7 +17,7 @@ def planned(sequences, kv_heads=8, group=4, window=NO_WINDOW):
         [TokenSpan([0] * n, past, [range(pages_for(past + n))], 1) for past, n in sequences]
     )
     shape, size = KvShape(kv_heads, 128, window), padded_size(len(batch.tokens))
-    cut = Cut(shape, kv_heads * group, torch.bfloat16, size, len(sequences))
+    cut = BlockPlanner(shape, kv_heads * group, torch.bfloat16, size, len(sequences))
     return batch, cut, *cut.plan(batch)
 
 

@@ -33,7 +33,7 @@ from endstop.worker.cuda.kernels import (
     sampling,
 )
 from endstop.worker.options import WorkerOptions
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from endstop.worker.weights.rounding import ROUNDINGS, round_int4
 from loadtest.shapes import made_up_vocabulary
 from tests.worker.cuda import machine_code
@@ -118,7 +118,7 @@ def serve(loaded):
     batches += [[greedy([1], 3, sampling=options, choices=tuple(range(n)))] for n in (17, 65, 200)]
     batches.append(
         [
-            Job(greedy([0] * 9, 12, plan=plan), grammar),
+            RequestState(greedy([0] * 9, 12, plan=plan), grammar),
             greedy([2] * lengths[-2], 1, score_prompt=True),
             greedy([3] * 9, 3, adapter=[*core.adapters][-1]),
         ]

@@ -14,7 +14,7 @@ from endstop.contract.constraint import Constraint, JsonSchema, Literals, Regex
 from endstop.contract.request import BeamOptions, Sampling, Stops, Thinking
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from tests.conftest import SMOL
 from tests.grammar_cache.grammars import BACKENDS, record
 from tests.worker.engines import BYTES, EOS, Result, core_for, greedy, hub_model, run
@@ -47,7 +47,7 @@ def texts(result):
 def constrained(request, shape, **options):
     compiler = Compiler(BYTES)
     plan = compiler.plans(Constraint(shape, **options))[0]
-    return Job(replace(request, plan=plan), compiler.load(plan, compiler.compile(plan)))
+    return RequestState(replace(request, plan=plan), compiler.load(plan, compiler.compile(plan)))
 
 
 def transformers_beams(model, prompt, width, eos, **options):
@@ -207,7 +207,7 @@ def test_cancelling_at_any_step_leaks_nothing(tiny_llama, pages):
     core = core_for(tiny_llama, kv_cache_memory_bytes=pages * PAGE_BYTES, max_model_len=64)
     scheduler = core.scheduler
     for steps in range(25):
-        core.add(state := Job(search(PROMPT, 4, 30, stops=Stops(ignore_eos=True))))
+        core.add(state := RequestState(search(PROMPT, 4, 30, stops=Stops(ignore_eos=True))))
         assert not [event for _ in range(steps) for event in core.step()]
         core.cancel(state)
         assert core.idle
@@ -217,8 +217,8 @@ def test_cancelling_at_any_step_leaks_nothing(tiny_llama, pages):
 
 def test_beams_share_their_pages_and_a_pass_with_other_requests(core):
     states = [
-        Job(search(PROMPT * 10, 4, 6, stops=Stops(ignore_eos=True))),
-        Job(greedy(b"Other", 6)),
+        RequestState(search(PROMPT * 10, 4, 6, stops=Stops(ignore_eos=True))),
+        RequestState(greedy(b"Other", 6)),
     ]
     results, pool, steps = {state: Result() for state in states}, core.scheduler.cache.pool, 0
     for state in states:

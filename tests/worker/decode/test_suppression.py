@@ -20,7 +20,7 @@ from endstop.worker.cpu.sampler import KernelSampler
 from endstop.worker.decode.rows import Row
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.drafts.guessing import Guesser
+from endstop.worker.drafts.proposer import Proposer
 from tests.models import tiny_model
 from tests.worker.decode.test_beam_search import beams, constrained, search, transformers_beams
 from tests.worker.decode.test_sampler import WIDTH, mask_of
@@ -33,7 +33,7 @@ TOKENS = st.frozensets(st.sampled_from([0, 31, 32, 700, WIDTH - 1]))
 @pytest.fixture(scope="module")
 def core(tiny_llama):
     core = core_for(tiny_llama, cpu_kernels="on")
-    core.sampling.drafter = Drafter(Guesser(BYTES), [1.0] * 257)
+    core.sampling.drafter = Drafter(Proposer(BYTES), [1.0] * 257)
     return core
 
 

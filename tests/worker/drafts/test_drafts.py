@@ -17,8 +17,8 @@ from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.drafts import costs, drafter, statistics
 from endstop.worker.drafts.costs import fill_in
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.drafts.guessing import Guesser, Proposal
-from endstop.worker.step.jobs import Job
+from endstop.worker.drafts.proposer import Proposal, Proposer
+from endstop.worker.step.request_table import RequestState
 from tests.conftest import SMOL
 from tests.grammar_cache.grammars import record, smol
 from tests.worker.engines import BYTES, core_for, empty_cache, greedy, hub_model, run
@@ -44,7 +44,7 @@ def grammar_of(name, backend):
     return compiler.load(plan, compiler.compile(plan))
 
 
-class Prophet(Guesser):
+class Prophet(Proposer):
     """Knows each reply, and gets a share of its guesses wrong."""
 
     def __init__(self, replies, wrong):
@@ -52,7 +52,7 @@ class Prophet(Guesser):
         self.replies, self.wrong, self.random = replies, wrong, Random(0)
 
     def proposals(self, reply):
-        for token in [*self.replies[reply.request.id, reply.index][reply.drawn :], 97, 98, 99]:
+        for token in [*self.replies[reply.request.id, reply.index][reply.generated :], 97, 98, 99]:
             token = self.random.randrange(258) if self.random.random() < self.wrong else token
             yield Proposal(token, 1.0, (), None, {})
         yield Proposal(None, 0.0, (), None, {})
@@ -97,7 +97,7 @@ def requests(draw):
 def outcomes(core, work, pages, drafts):
     core.sampling.drafter = drafts
     empty_cache(core, pages)
-    results = run(core, *(Job(*each) for each in work))
+    results = run(core, *(RequestState(*each) for each in work))
     assert not any(result.error for result in results)
     return {
         (request.id, index): (c.tokens, c.text, c.logprobs, replace(c.end, cached_tokens=0))
@@ -111,7 +111,7 @@ def outcomes(core, work, pages, drafts):
 def test_replies_are_the_same_with_any_drafts_or_none(core, work, pages):
     plain = outcomes(core, work, 99, None)
     replies = {key: tokens for key, (tokens, *_) in plain.items()}
-    for proposer in (Prophet(replies, 0), Prophet(replies, 0.2), Guesser(BYTES)):
+    for proposer in (Prophet(replies, 0), Prophet(replies, 0.2), Proposer(BYTES)):
         assert outcomes(core, work, pages, Drafter(proposer, ALL_SPARE)) == plain
 
 
@@ -132,7 +132,7 @@ def test_right_drafts_save_passes_survive_preemption_and_leave_a_true_prefix_cac
 
 @pytest.mark.parametrize(("sequences", "longest"), [(1, 7), (6, 2), (16, 0)])
 def test_drafts_take_only_the_compute_that_is_spare(core, sequences, longest):
-    class Unsure(Guesser):
+    class Unsure(Proposer):
         def proposals(self, reply):
             yield Proposal(0, 0.1, (), None, {})
             while True:
@@ -141,7 +141,7 @@ def test_drafts_take_only_the_compute_that_is_spare(core, sequences, longest):
     # Eight tokens cost what one does, and each further one costs an eighth of that.
     core.sampling.drafter = Drafter(Unsure(BYTES), fill_in([1, 8], [100.0, 100.0], 64))
     before = core.meter.draft_tokens
-    core.add(state := Job(greedy([1], 30, choices=tuple(range(sequences)))))
+    core.add(state := RequestState(greedy([1], 30, choices=tuple(range(sequences)))))
     core.step(), core.step()
     core.cancel(state)
     assert core.meter.draft_tokens - before == longest
@@ -150,7 +150,7 @@ def test_drafts_take_only_the_compute_that_is_spare(core, sequences, longest):
 def test_guessing_that_never_pays_gets_a_small_share_of_the_time(core, monkeypatch):
     now = [0.0]
 
-    class Slow(Guesser):
+    class Slow(Proposer):
         def proposals(self, reply):
             now[0] += 0.5
             yield Proposal(None, 0.0, (), None, {})
@@ -183,7 +183,7 @@ FACTS = record(name={"type": "string"}, age={"type": "integer"}, city={"type": "
 def ask():
     bench = smol()
     core = core_for(hub_model(SMOL), bench.vocabulary, max_num_batched_tokens=64)
-    core.sampling.drafter = Drafter(Guesser(bench.vocabulary), ALL_SPARE)
+    core.sampling.drafter = Drafter(Proposer(bench.vocabulary), ALL_SPARE)
     grammar = bench.grammar(FACTS)
 
     def ask(text, salt):
@@ -194,7 +194,7 @@ def ask():
         )
         before = core.meter.accepted_draft_tokens
         request = greedy(prompt, 60, stops=Stops(), cache_salt=salt)
-        choice = run(core, Job(request, grammar))[0].choices[0]
+        choice = run(core, RequestState(request, grammar))[0].choices[0]
         return choice.text, (core.meter.accepted_draft_tokens - before) / len(choice.tokens)
 
     ask.memory = core.sampling.drafter.proposer.statistics.counts

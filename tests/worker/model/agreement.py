@@ -52,7 +52,7 @@ class KnownDrafts:
     def propose(self, choices, tokens, room, reserve):
         drafts = {}
         for choice in choices:
-            draft = self._replies[choice.request.prompt][choice.drawn : -1][:3]
+            draft = self._replies[choice.request.prompt][choice.generated : -1][:3]
             if len(draft) == 3 and (tokens := tokens + 3) <= PASS_TOKENS and reserve(choice, 3):
                 right = next(self._right)
                 drafts[choice] = draft[:right] + [token ^ 1 for token in draft[right:]]

@@ -14,7 +14,7 @@ from endstop.worker.model.architectures import text_model_config
 from endstop.worker.model.modules import ATTENTION
 from endstop.worker.weights.files import plain_name
 from endstop.worker.weights.formats import format_of
-from endstop.worker.weights.reader import WeightReader, outline_of
+from endstop.worker.weights.reader import WeightReader, meta_model_of
 
 PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("published").iterdir())}
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -72,7 +72,7 @@ def _spellings(name, shape, block):
 def published_weights(name, most_experts=None):
     """A reader, and the tensors that it reads from."""
     config = published_config(name, most_experts)
-    outline = outline_of(text_model_config(config), ATTENTION)
+    outline = meta_model_of(text_model_config(config), ATTENTION)
     block = (getattr(config, "quantization_config", {}).get("weight_block_size") or [0])[0]
     tensors = MetaTensors(name, outline, block)
     return WeightReader(outline, tensors, torch.bfloat16, format_of(config, None)), tensors

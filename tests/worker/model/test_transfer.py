@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from endstop.worker.model import transfer
-from endstop.worker.model.transfer import Mirror
+from endstop.worker.model.transfer import DeviceLists
 
 CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("size", [(), (4, 900)])
 def test_a_mirror_has_each_list_whatever_came_and_went(size):
-    random, mirror = Random(0), Mirror(CPU, *size)
+    random, mirror = Random(0), DeviceLists(CPU, *size)
     lists = [[] for _ in range(7)]
     for _ in range(400):
         lists[random.randrange(7)] = random.choices(range(99), k=random.randint(1, 50))
@@ -29,7 +29,7 @@ def test_a_mirror_has_each_list_whatever_came_and_went(size):
 def test_only_what_is_new_is_sent_even_as_other_lists_take_turns(monkeypatch):
     sent, upload = [], transfer.upload_values
     monkeypatch.setattr(transfer, "upload_values", lambda v, d: sent.append(v[1]) or upload(v, d))
-    mirror, long = Mirror(CPU, 2, 1000), list(range(900))
+    mirror, long = DeviceLists(CPU, 2, 1000), list(range(900))
     mirror.update([long], [0])
     for step in range(5):
         long.append(step)
@@ -39,4 +39,4 @@ def test_only_what_is_new_is_sent_even_as_other_lists_take_turns(monkeypatch):
 
 def test_a_mirror_that_graphs_read_never_moves():
     with pytest.raises(ValueError, match="don't fit"):
-        Mirror(CPU, 1, 2).update([[1, 2, 3]], [0])
+        DeviceLists(CPU, 1, 2).update([[1, 2, 3]], [0])

@@ -18,8 +18,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.drafts import drafter as drafting
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.drafts.guessing import Guesser, Proposal
-from endstop.worker.model.batch import NO_STATE
+from endstop.worker.drafts.proposer import Proposal, Proposer
 from endstop.worker.schedule.hybrid_cache import cache_manager_for
 from endstop.worker.schedule.layout import (
     LOGGED_TOKENS,
@@ -29,6 +28,7 @@ from endstop.worker.schedule.layout import (
     StateLayout,
 )
 from endstop.worker.schedule.pages import PAGE
+from endstop.worker.schedule.recurrence import NO_STATE
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step import beams, overlap, sampling, throttle
 from endstop.worker.step.core import EngineCore
@@ -133,7 +133,7 @@ def _logits(hidden):
     return torch.from_numpy(3 * shares).float()
 
 
-class Prophet(Guesser):
+class Prophet(Proposer):
     """Knows the replies, by request and choice, and gets a share of its guesses wrong."""
 
     def __init__(self, replies, wrong):
@@ -141,7 +141,7 @@ class Prophet(Guesser):
         self._replies, self._wrong, self._random = replies, wrong, Random(0)
 
     def proposals(self, choice):
-        for token in self._replies.get((choice.request.id, choice.index), [])[choice.drawn :]:
+        for token in self._replies.get((choice.request.id, choice.index), [])[choice.generated :]:
             wrong = self._random.random() < self._wrong
             yield Proposal((token + wrong) % len(LETTERS), 1.0, (), None, {})
         yield Proposal(None, 0.0, (), None, {})

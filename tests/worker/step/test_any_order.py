@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endstop.contract.request import BeamOptions, Request, Sampling, Stops
-from endstop.worker.model.batch import NO_STATE
 from endstop.worker.schedule.layout import NO_WINDOW
 from endstop.worker.schedule.pages import PAGE
-from endstop.worker.step.jobs import Job
+from endstop.worker.schedule.recurrence import NO_STATE
+from endstop.worker.step.request_table import RequestState
 from tests.worker.engines import Result, run
 from tests.worker.step.hash_model import (
     FULL,
@@ -61,11 +61,11 @@ class Scenario:
 
     def add(self):
         request, grammar = self._request(), self.random.choice([None, None, Overruling()])
-        state = Job(request, grammar)
+        state = RequestState(request, grammar)
         self.results[state] = Result()
         if POISON not in request.prompt:
             roomy = hash_core(self.layout, cache_prefixes=False)
-            [self.alone[state]] = run(roomy, Job(request, grammar))
+            [self.alone[state]] = run(roomy, RequestState(request, grammar))
             for index, choice in self.alone[state].choices.items():
                 self.replies[request.id, index] = choice.tokens
                 self.histories.append((*request.prompt, *choice.tokens))

@@ -7,7 +7,7 @@ import pytest
 from endstop.contract.request import Request, Sampling, Stops
 from endstop.worker.decode.choice import Choice
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from tests.worker.engines import run
 from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, Overruling, Prophet, hash_core
 from tests.worker.step.test_any_order import outcome
@@ -28,9 +28,9 @@ def test_the_next_pass_is_launched_before_a_token_is_recorded(monkeypatch):
 @pytest.mark.parametrize("stops", [Stops(ignore_eos=True), Stops(strings=("gg",)), Stops()])
 def test_overruled_tokens_and_stops_give_the_same_reply_with_nothing_recomputed(layout, stops):
     request = replace(REQUEST, stops=stops, choices=(0, 1, 2), logprobs=2)
-    [expected] = run(hash_core(layout), Job(request, Overruling()))
+    [expected] = run(hash_core(layout), RequestState(request, Overruling()))
     core = hash_core(layout, asynchronous=True)
-    [result] = run(core, Job(request, Overruling()))
+    [result] = run(core, RequestState(request, Overruling()))
     assert (result.error, outcome(result)) == (None, outcome(expected))
     assert core.model.pending_tokens
     assert max(map(max, core.model.passes[1:])) == 1

@@ -8,7 +8,7 @@ import pytest
 from endstop.contract.request import BeamOptions
 from endstop.worker.schedule.layout import LOGGED_TOKENS
 from endstop.worker.schedule.pages import pages_for
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from tests.worker.engines import greedy, run
 from tests.worker.step.hash_model import HYBRID, POISON, WINDOWED, Prophet, hash_core
 
@@ -31,7 +31,7 @@ def test_a_window_gives_back_the_pages_that_it_has_left():
     core = hash_core(WINDOWED, pages=WINDOWED.pages_needed(600, 32), tokens=32)
     pool = core.scheduler.cache.pool
     assert pool.size < 1.5 * pages_for(600)
-    core.add(Job(greedy(text(0, 500), 100)))
+    core.add(RequestState(greedy(text(0, 500), 100)))
     while core.meter.generation_tokens < 99:
         core.step()
     # Windows of 20 and 33 tokens each touch three pages at most.

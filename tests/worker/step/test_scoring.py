@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from endstop.contract.request import BeamOptions, Thinking
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from tests.worker.engines import greedy, run
 from tests.worker.step.hash_model import FULL, HYBRID, WINDOWED, hash_core, reference_logprobs
 from tests.worker.step.test_throttle import Dawdling
@@ -58,7 +58,7 @@ def test_options_are_scored_after_the_reasoning_even_if_a_mask_is_late(layout, o
     thinking = Thinking(opening=(), end="gg", closing=(6, 6), gap=(), budget=4)
     fields = {"options": options, "thinking": thinking, "beam_search": beams, "choices": (0, 1)}
     core = hash_core(layout, asynchronous=overlap)
-    _, result = run(core, greedy([2], 40), Job(greedy(prompt, 20, **fields), Dawdling()))
+    _, result = run(core, greedy([2], 40), RequestState(greedy(prompt, 20, **fields), Dawdling()))
     assert result.choices
     for choice in result.choices.values():
         thought = choice.tokens[: choice.end.reasoning_tokens]

@@ -11,7 +11,7 @@ from endstop.contract.events import Finished
 from endstop.contract.request import BeamOptions, Sampling, Stops
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.step import throttle
-from endstop.worker.step.jobs import Job
+from endstop.worker.step.request_table import RequestState
 from tests.grammar_cache.grammars import record
 from tests.worker.engines import BYTES, Result, core_for, greedy, run
 from tests.worker.step.hash_model import FULL, HYBRID, Clock, Overruling, Prophet, hash_core
@@ -53,8 +53,8 @@ def outcome(results):
 
 def test_a_stream_runs_to_its_end_while_another_s_mask_is_not_ready():
     core, results = hash_core(FULL), [Result(), Result()]
-    plain = Job(greedy([1, 2], 30))
-    slow = Job(greedy([3], 5), Dawdling(lambda: not results[0].choices[0].end))
+    plain = RequestState(greedy([1, 2], 30))
+    slow = RequestState(greedy([3], 5), Dawdling(lambda: not results[0].choices[0].end))
     for state in (plain, slow):
         core.add(state)
     for _ in range(200):
@@ -84,7 +84,10 @@ def test_a_request_in_debt_goes_on_when_the_others_wait_for_what_it_holds(
 ):
     with Clock().in_use() as clock:
         core = hash_core(**{"layout": FULL, **shortage}, asynchronous=asynchronous)
-        slow, queued = Job(greedy([1] * 33, 5, **way), Costly(clock)), Job(greedy([2] * 33, 5))
+        slow, queued = (
+            RequestState(greedy([1] * 33, 5, **way), Costly(clock)),
+            RequestState(greedy([2] * 33, 5)),
+        )
         assert ends_in_order(core, [slow, queued], 40) == [(slow, 5), (queued, 5)]
 
 
@@ -92,7 +95,7 @@ def test_a_request_in_debt_goes_on_when_the_others_wait_for_what_it_holds(
 def test_a_request_in_debt_waits_for_as_long_as_another_can_run(asynchronous):
     with Clock().in_use() as clock:
         core = hash_core(FULL, asynchronous=asynchronous)
-        slow, plain = Job(greedy([1], 3), Costly(clock)), Job(greedy([2], 100))
+        slow, plain = RequestState(greedy([1], 3), Costly(clock)), RequestState(greedy([2], 100))
         assert ends_in_order(core, [slow, plain], 120) == [(plain, 100), (slow, 3)]
 
 
@@ -104,7 +107,7 @@ def test_a_choice_that_is_deferred_gives_the_same_token(layout, asynchronous, pa
         sampled = {"sampling": Sampling(seed=1), "choices": (0, 1, 2)}
         beams = {"beam_search": BeamOptions(), "choices": (0, 1)}
         ways = (sampled, beams, {"id": "drafted"})
-        states = [Job(greedy([1, 2] * 9, 20, **each), grammar()) for each in ways]
+        states = [RequestState(greedy([1, 2] * 9, 20, **each), grammar()) for each in ways]
         core = hash_core(layout, pages, proposer=proposer, asynchronous=asynchronous)
         return outcome(run(core, *states))
 
@@ -125,7 +128,7 @@ def test_real_masks_and_searches_are_the_same_when_paused_at_every_chance(
         grammar = grammar.bind("one two, three") if plan.quotes else grammar
         request = greedy(b"Hi", 24, plan=plan, close=True, choices=(0, 1), stops=Stops())
         ways = ({"sampling": Sampling(seed=2)}, {"beam_search": BeamOptions()})
-        return outcome(run(core, *(Job(replace(request, **way), grammar) for way in ways)))
+        return outcome(run(core, *(RequestState(replace(request, **way), grammar) for way in ways)))
 
     unhurried = replies()
     monkeypatch.setattr(throttle, "MOST_CREDIT", 2e-5)

@@ -12,7 +12,7 @@ from endstop.contract.errors import StartupError, Unservable
 from endstop.contract.request import BeamOptions
 from endstop.worker.cpu.program import ProgramModel
 from endstop.worker.drafts.drafter import Drafter
-from endstop.worker.drafts.guessing import Guesser
+from endstop.worker.drafts.proposer import Proposer
 from endstop.worker.schedule import sequence
 from endstop.worker.schedule.pages import PagePool, root_digest
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
@@ -117,14 +117,14 @@ def test_they_agree_under_preemption_beams_and_drafts(saved, kernels):
     beams = mixed(adapters, 6, choices=(0, 1, 2), beam_search=BeamOptions())
     assert worst(reference, core, beams) < 3e-4
 
-    core.scheduler.pool = PagePool(8)
+    core.scheduler.cache.pool = PagePool(8)
     plain = run(core, *(requests := mixed(adapters, 30)))
     assert core.scheduler.preemptions
     assert max(errors(reference, requests, plain)) < 3e-4
 
     # Each prompt now holds its own reply, and passes cost the same at any size.
-    core.scheduler.pool = PagePool(64)
-    core.sampling.drafter = Drafter(Guesser(BYTES), [1.0] * 49)
+    core.scheduler.cache.pool = PagePool(64)
+    core.sampling.drafter = Drafter(Proposer(BYTES), [1.0] * 49)
     requests = [
         greedy([*PROMPT, *result.choices[0].tokens, *PROMPT], 30, adapter=request.adapter)
         for request, result in zip(requests, plain, strict=True)
@@ -165,7 +165,7 @@ def test_a_page_is_reused_by_its_own_adapter_alone_and_sharing_one_would_show(sa
         cached, found = one_by_one()
         assert (cached, max(found) < 3e-4) == ([expected] * 5, True)
 
-    core.scheduler.pool = PagePool(64)
+    core.scheduler.cache.pool = PagePool(64)
     monkeypatch.setattr(sequence, "root_digest", lambda salt, adapter: root_digest(salt))
     cached, found = one_by_one()
     assert (cached, min(found[1:]) > 0.01) == ([0, 32, 32, 32, 32], True)

@@ -126,5 +126,5 @@ def test_no_effort_turns_thinking_off_whatever_the_servers_default(name):
 )
 def test_the_syntax_is_logged_and_a_fallback_is_a_warning(name, line, warns, caplog):
     with caplog.at_level("INFO", "endstop"):
-        puppet(name).encoder.prompter.log_summary()
+        puppet(name).encoder.renderer.log_summary()
     assert line in caplog.messages[0] and ("fallback" in caplog.text) == warns

@@ -11,8 +11,8 @@ from endstop.contract.errors import BadGateway, Unsatisfied
 from endstop.contract.events import UNKNOWN_TOKEN, Delta, Event, Finished, Logprob
 from endstop.contract.request import ForwardedPrompt, Request
 from endstop.contract.stops import StopMatcher
+from endstop.gateway.upstream.client.chunks import TokenCounts, UpstreamChunk
 from endstop.gateway.upstream.client.errors import ToolCallIntercepted
-from endstop.gateway.upstream.wire import Piece, TokenCounts
 from endstop.grammar_cache.cache import LoadedGrammar
 from endstop.grammar_cache.decode.long_numbers import numeral_after
 from endstop.grammar_cache.decode.tracking import LOST
@@ -27,7 +27,7 @@ def estimate_tokens(text: bytes) -> int:
     return len(_TOKEN.findall(text))
 
 
-def _by_token(chunk: Piece, before: TokenCounts, generated: int) -> Iterator[Piece]:
+def _by_token(chunk: UpstreamChunk, before: TokenCounts, generated: int) -> Iterator[UpstreamChunk]:
     """Split a chunk evenly into one for each token, so that the tokens that fit can be kept."""
     count, size = generated - before.completion, len(chunk.text)
     for index in range(count):
@@ -40,7 +40,7 @@ def _by_token(chunk: Piece, before: TokenCounts, generated: int) -> Iterator[Pie
         )
 
 
-class Relay:
+class ProxiedChoice:
     def __init__(
         self, request: Request[ForwardedPrompt], choice: int, grammar: LoadedGrammar | None
     ) -> None:
@@ -71,7 +71,7 @@ class Relay:
         self._ending = shortest if self._closes else None
         """Text that would finish the document from here within the budget, if there is any."""
 
-    def take(self, chunk: Piece) -> list[Event]:
+    def take(self, chunk: UpstreamChunk) -> list[Event]:
         request, events = self._request, list[Event]()
         self._usage = chunk.usage or self._usage
         if isinstance(token := chunk.stop_reason, int) and token in request.prompt.stop_tokens:
@@ -143,7 +143,7 @@ class Relay:
         self._numeral = numeral
         return True
 
-    def _follow(self, chunk: Piece) -> None:
+    def _follow(self, chunk: UpstreamChunk) -> None:
         """Check the text against the grammar. Some servers silently drop one they can't parse."""
         if self._reader and self._request.plan:
             complete = self._reader(chunk.text)
@@ -155,7 +155,7 @@ class Relay:
             if repeats and not broken and isinstance(shape, StructuralTag) and not shape.checked:
                 raise Unsatisfied("The reply has the same key twice.", code="schema_unsatisfied")
 
-    def _end_if_over(self, chunk: Piece) -> list[Event]:
+    def _end_if_over(self, chunk: UpstreamChunk) -> list[Event]:
         request, stops = self._request, self._request.stops
         spent = chunk.finish == "length" or self.generated > request.max_tokens
         # When the grammar is used up and the end token is forbidden, no token can be sampled.

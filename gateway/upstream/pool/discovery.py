@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from endstop.contract.errors import BadGateway, BadRequest
-from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.tools.syntax import Syntax, syntax_of
+from endstop.gateway.upstream.client.dialects import marks_in
 from endstop.gateway.upstream.client.errors import translate_errors
-from endstop.gateway.upstream.dialects import marks_in
-from endstop.gateway.upstream.proofs import Incompatible, Probes
-from endstop.gateway.upstream.upstream import ANSWER_SECONDS, Card, Upstream
+from endstop.gateway.upstream.pool.probes import Incompatible, Probes
+from endstop.gateway.upstream.pool.upstream import ANSWER_SECONDS, Card, Upstream
 
 log = logging.getLogger("gateway.upstreams")
 
@@ -26,7 +26,7 @@ _CHAT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 class Tokenizers:
     """Each function takes a hub name or a folder, blocks, and raises if it can't read there."""
 
-    load: Callable[[str], Prompter]
+    load: Callable[[str], ChatRenderer]
     generation_config: Callable[[str], dict[str, Any]]
     """The result is empty where there is no such file."""
     given: str | None
@@ -62,14 +62,14 @@ class Discovery:
 
     async def find_tokenizer(self, retry: bool) -> None:
         try:
-            prompter, lost = await self._load(), False
+            renderer, lost = await self._load(), False
         except Exception as error:  # Only tools need a tokenizer, so start-up goes on.
             level, name = logging.DEBUG if retry else logging.WARNING, self._upstream.name
             log.log(level, "Can't load the tokenizer of upstream %s: %r", name, error)
             if retry:
                 return
-            prompter, lost = None, True
-        await self._use_tokenizer(prompter, lost)
+            renderer, lost = None, True
+        await self._use_tokenizer(renderer, lost)
 
     async def _read_settings(self, route: str) -> None:
         """Read SGLang's model path, which /v1/models lacks, and its sampling defaults."""
@@ -89,7 +89,7 @@ class Discovery:
             self._needs_sampling = settings.get("sampling_defaults", "model") == "model"
             upstream.most_tokens = int(settings.get("max_req_input_len") or 0) or None
 
-    async def _load(self) -> Prompter | None:
+    async def _load(self) -> ChatRenderer | None:
         """Load the tokenizer, or return None if there is nowhere to look for it."""
         tokenizers, name = self._tokenizers, self._tokenizer_path
         if not (tokenizers.given or (tokenizers.search and _may_hold_files(name))):
@@ -97,24 +97,26 @@ class Discovery:
         async with asyncio.timeout(_LOAD_SECONDS):
             return await asyncio.to_thread(tokenizers.load, tokenizers.given or name)
 
-    async def _use_tokenizer(self, prompter: Prompter | None, lost: bool) -> None:
+    async def _use_tokenizer(self, renderer: ChatRenderer | None, lost: bool) -> None:
         upstream, probes, tokenizers = self._upstream, self._probes, self._tokenizers
         # Even under another template, the model writes calls in the syntax that it was trained on.
-        known = prompter.syntax if prompter else None
-        if prompter and not await probes.matches_template(prompter):
+        known = renderer.syntax if renderer else None
+        if renderer and not await probes.matches_template(renderer):
             log.warning(
                 "Upstream %s renders chats differently from the tokenizer's template. If it has a "
                 "--chat-template or --default-chat-template-kwargs, give the sidecar the same.",
                 upstream.name,
             )
-            prompter = prompter if tokenizers.given else None
-        if prompter and self._needs_sampling:
+            renderer = renderer if tokenizers.given else None
+        if renderer and self._needs_sampling:
             upstream.chat_sampling = await self._chat_sampling()
-        upstream.use(prompter, known)
+        upstream.use(renderer, known)
         syntax = known or tokenizers.fallback_syntax
         tokens = await upstream.token_ids(marks_in(syntax.sample), probes.dialect) or {}
-        upstream.eats_chat_calls = not await probes.returns_tool_calls(syntax, tokens, as_chat=True)
-        if prompter and not await probes.returns_tool_calls(syntax, tokens, as_chat=False):
+        upstream.intercepts_chat_calls = not await probes.returns_tool_calls(
+            syntax, tokens, as_chat=True
+        )
+        if renderer and not await probes.returns_tool_calls(syntax, tokens, as_chat=False):
             raise Incompatible(f"The server drops part of a tool call in {syntax.name}'s syntax.")
         upstream.lost_tokenizer = lost
         self._log_tools(syntax)
@@ -140,15 +142,15 @@ class Discovery:
 
     def _log_tools(self, syntax: Syntax) -> None:
         upstream = self._upstream
-        if upstream.prompter:
-            upstream.prompter.log_summary()
+        if upstream.renderer:
+            upstream.renderer.log_summary()
         elif upstream.lost_tokenizer and not self._tokenizers.syntax:
             log.warning(
                 "Requests with tools are refused until the tokenizer of upstream %s loads. Name "
                 "another with --tokenizer, or the model's syntax with --tool-call-parser.",
                 upstream.name,
             )
-        elif upstream.eats_chat_calls:
+        elif upstream.intercepts_chat_calls:
             log.warning(
                 "The parser of upstream %s intercepts tool calls, so requests with tools are "
                 "refused. Give --tokenizer, or start the upstream without a tool parser.",

@@ -20,7 +20,7 @@ from endstop.gateway.protocol.request_bodies import ChatBody, TemplateBody, Toke
 log = logging.getLogger("endstop")
 
 
-class Prompter:
+class ChatRenderer:
     def __init__(
         self,
         options: GatewayOptions,

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-Scorer = Callable[["Job", Choice, torch.Tensor], None]
+Scorer = Callable[["RequestState", Choice, torch.Tensor], None]
 """A scorer is called after each pass, with a row of logits for each scored token in the pass."""
 
 
 @dataclass(eq=False)
-class Job:
+class RequestState:
     """A request in the engine. Its first choice computes the prompt, and the rest fork from it."""
 
     request: Request
@@ -49,7 +49,7 @@ class Job:
 class ChoiceToSample:
     """A choice that gets its next tokens from a forward pass."""
 
-    state: Job
+    state: RequestState
     choice: Choice
     first_row: int
     """The index of the choice's first row in the pass's logits."""
@@ -58,7 +58,7 @@ class ChoiceToSample:
     """One row for the next token, and one after each draft token that the constraint allows."""
 
 
-Outcome = tuple[Job, Event | EndstopError]
+Outcome = tuple[RequestState, Event | EndstopError]
 
 
 class RequestTable:
@@ -72,7 +72,7 @@ class RequestTable:
         self.check_device = check_device
         self.scheduler = scheduler
         self.vocabulary = vocabulary
-        self.live: dict[Choice, Job] = {}
+        self.live: dict[Choice, RequestState] = {}
         self.on_retire: list[Callable[[Choice], object]] = []
         """These callbacks drop whatever is kept for a choice that has ended or was cancelled."""
         self._outcomes: list[Outcome] = []
@@ -81,25 +81,27 @@ class RequestTable:
     def idle(self) -> bool:
         return not self.live and not self._outcomes
 
-    def start(self, state: Job, index: int) -> Choice:
+    def start(self, state: RequestState, index: int) -> Choice:
         choice = Choice(state.request, index, self.vocabulary, state.grammar)
         state.choices.append(choice)
         self.live[choice] = state
         return choice
 
-    def emit(self, state: Job, events: Iterable[Event]) -> None:
+    def emit(self, state: RequestState, events: Iterable[Event]) -> None:
         if state.scorers:
             state.held += events
         else:
             self._outcomes += [(state, event) for event in events]
 
-    def start_scoring(self, state: Job, sequence: Choice, start: int, scorer: Scorer) -> None:
+    def start_scoring(
+        self, state: RequestState, sequence: Choice, start: int, scorer: Scorer
+    ) -> None:
         """Send `scorer` the logits of the sequence's tokens, from position `start` on."""
         sequence.scores_prompt, sequence.scored_from = True, start
         state.scorers[sequence] = scorer
         self.live[sequence] = state
 
-    def end_scoring(self, state: Job, sequence: Choice) -> None:
+    def end_scoring(self, state: RequestState, sequence: Choice) -> None:
         sequence.scores_prompt = False
         del state.scorers[sequence]
         held, state.held = state.held, []
@@ -117,19 +119,19 @@ class RequestTable:
             for forget in self.on_retire:
                 forget(choice)
 
-    def cancel(self, state: Job) -> None:
+    def cancel(self, state: RequestState) -> None:
         for choice in (*state.choices, *state.scorers):
             self.retire(choice)
 
     @contextmanager
-    def isolating(self, state: Job) -> Iterator[None]:
+    def isolating(self, state: RequestState) -> Iterator[None]:
         """An exception in the block fails this request, and no other."""
         try:
             yield
         except Exception as error:
             self.fail(state, error)
 
-    def fail(self, state: Job, error: Exception) -> None:
+    def fail(self, state: RequestState, error: Exception) -> None:
         if not isinstance(error, EndstopError):
             self.check_device(error)
         if state.failed:

@@ -6,7 +6,7 @@ import pytest
 
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.upstream.bodies import SidecarChatBody, forwarded, ignored
-from endstop.gateway.upstream.dialects import DIALECTS
+from endstop.gateway.upstream.client.dialects import DIALECTS
 from endstop.gateway.upstream.media import MediaGuard
 from tests.api.caller import record, user
 from tests.gateway.media import MEDIA

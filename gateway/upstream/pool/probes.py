@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from endstop.contract.errors import BadGateway, BadRequest
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText
-from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.tools.syntax import Syntax
+from endstop.gateway.upstream.client.chunks import ChunkStream
+from endstop.gateway.upstream.client.dialects import NO_THINKING, Dialect, marks_in
 from endstop.gateway.upstream.client.errors import ToolCallIntercepted
 from endstop.gateway.upstream.client.http import Client
-from endstop.gateway.upstream.dialects import NO_THINKING, Dialect, marks_in
-from endstop.gateway.upstream.wire import ChunkStream
 from endstop.grammar_cache.gbnf.writer import literal
 
 _HI = [{"role": "user", "content": "Hi"}]
@@ -81,10 +81,10 @@ class Probes:
         except (BadRequest, ToolCallIntercepted):
             return False
 
-    async def matches_template(self, prompter: Prompter) -> bool:
+    async def matches_template(self, renderer: ChatRenderer) -> bool:
         """Whether the upstream's prompt for a chat has as many tokens as ours."""
         try:
-            ours = await prompter.encode(ChatBody.model_validate({"messages": _MIXED}))
+            ours = await renderer.encode(ChatBody.model_validate({"messages": _MIXED}))
             reply = self._ask(ForwardedChat(_MIXED, {"max_tokens": 1}), None)
             counts = [chunk.usage.prompt async for chunk in reply if chunk.usage]
         except BadRequest:

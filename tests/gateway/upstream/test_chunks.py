@@ -5,7 +5,7 @@ import json
 import pytest
 
 from endstop.contract.errors import BadRequest
-from endstop.gateway.upstream.wire import EventStream
+from endstop.gateway.upstream.client.chunks import EventStream
 
 # Besides CR and LF, `str.splitlines` splits at these. An event stream doesn't.
 SEPARATORS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"

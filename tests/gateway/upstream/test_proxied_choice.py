@@ -12,8 +12,8 @@ from endstop.contract.constraint import Constraint, JsonSchema, Regex
 from endstop.contract.errors import BadRequest
 from endstop.contract.events import Delta
 from endstop.contract.request import ForwardedText, Request, Stops
-from endstop.gateway.upstream.relay import Relay, estimate_tokens
-from endstop.gateway.upstream.wire import Piece, TokenCounts
+from endstop.gateway.upstream.client.chunks import TokenCounts, UpstreamChunk
+from endstop.gateway.upstream.proxied_choice import ProxiedChoice, estimate_tokens
 from endstop.grammar_cache.compile.for_upstreams import BYTES, TextCompiler
 from tests.api.caller import record
 
@@ -58,12 +58,14 @@ def test_at_any_budget_a_reply_validates_fits_and_is_unchanged_if_it_has_room(
     text, budget = json.dumps(document), estimate_tokens(GRAMMAR.tracker.shortest) + spare
     request = Request("", PROMPT, budget, plan=PLAN, close=True, stops=Stops(('"', ",")))
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    relay, deltas = Relay(request, 0, GRAMMAR), []
+    proxied, deltas = ProxiedChoice(request, 0, GRAMMAR), []
     for piece in pieces[:budget]:
-        deltas += relay.take(Piece(0, None, piece)) if relay.wants_more else []
-    if relay.wants_more:
-        deltas += relay.take(Piece(0, None, finish="length" if len(pieces) >= budget else "stop"))
-    reply, end = "".join(delta.text for delta in deltas), relay.finished(False)
+        deltas += proxied.take(UpstreamChunk(0, None, piece)) if proxied.wants_more else []
+    if proxied.wants_more:
+        deltas += proxied.take(
+            UpstreamChunk(0, None, finish="length" if len(pieces) >= budget else "stop")
+        )
+    reply, end = "".join(delta.text for delta in deltas), proxied.finished(False)
     assert all(isinstance(delta, Delta) and delta.text for delta in deltas)
     assert is_valid(json.loads(reply))
     assert end.completion_tokens <= budget
@@ -73,9 +75,9 @@ def test_at_any_budget_a_reply_validates_fits_and_is_unchanged_if_it_has_room(
 
 def test_of_a_piece_of_many_tokens_those_that_fit_are_kept():
     plan, grammar = compiled(JsonSchema('{"type": "string"}'))
-    relay = Relay(Request("", PROMPT, 6, plan=plan, close=True), 0, grammar)
-    deltas = relay.take(Piece(0, TokenCounts(6, 1, 0), '"abcde', finish="length"))
-    assert ("".join(delta.text for delta in deltas), relay.generated) == ('"abcd"', 6)
+    proxied = ProxiedChoice(Request("", PROMPT, 6, plan=plan, close=True), 0, grammar)
+    deltas = proxied.take(UpstreamChunk(0, TokenCounts(6, 1, 0), '"abcde', finish="length"))
+    assert ("".join(delta.text for delta in deltas), proxied.generated) == ('"abcd"', 6)
 
 
 def test_what_is_too_large_to_write_is_left_to_the_check_or_refused():

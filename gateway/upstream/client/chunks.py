@@ -28,7 +28,7 @@ class TokenCounts:
 
 
 @dataclass(slots=True)
-class Piece:
+class UpstreamChunk:
     """One choice's part of an event. An event with no choices gives a chunk with only `usage`."""
 
     index: int | None
@@ -40,7 +40,7 @@ class Piece:
     stop_reason: object = None
 
 
-ChunkStream = AsyncGenerator[Piece, None]
+ChunkStream = AsyncGenerator[UpstreamChunk, None]
 
 
 class EventStream:
@@ -51,7 +51,7 @@ class EventStream:
         self._data: list[bytes] = []
         self._after_return = False
 
-    def feed(self, data: bytes) -> Iterator[Piece]:
+    def feed(self, data: bytes) -> Iterator[UpstreamChunk]:
         text = self._rest + (data.removeprefix(b"\n") if self._after_return else data)
         lines, self._after_return = text.splitlines(keepends=True), data.endswith(b"\r")
         self._rest = lines.pop() if lines and not text.endswith((b"\n", b"\r")) else b""
@@ -72,7 +72,7 @@ def _parse(data: bytes) -> Any:
         return json.loads(data)  # A logprob may be -Infinity.
 
 
-def _read(event: dict[str, Any]) -> list[Piece]:
+def _read(event: dict[str, Any]) -> list[UpstreamChunk]:
     if "error" in event or event.get("object") == "error":
         said = event.get("error", event)
         code = said.get("code") if isinstance(said, dict) else None
@@ -86,10 +86,10 @@ def _read(event: dict[str, Any]) -> list[Piece]:
     elif timings := event.get("timings"):  # llama.cpp's
         cached = int(timings.get("cache_n", 0))
         usage = TokenCounts(int(timings["predicted_n"]), int(timings["prompt_n"]) + cached, cached)
-    return [_chunk(choice, usage) for choice in event["choices"]] or [Piece(None, usage)]
+    return [_chunk(choice, usage) for choice in event["choices"]] or [UpstreamChunk(None, usage)]
 
 
-def _chunk(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
+def _chunk(choice: dict[str, Any], usage: TokenCounts | None) -> UpstreamChunk:
     delta = choice.get("delta") or {}
     text = delta.get("content") or choice.get("text") or ""
     reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
@@ -98,7 +98,7 @@ def _chunk(choice: dict[str, Any], usage: TokenCounts | None) -> Piece:
         raise ToolCallIntercepted
     if finish not in _FINISH_REASONS:
         raise BadGateway(f"The upstream gave the unexpected finish_reason {str(finish)[:40]!r}.")
-    return Piece(
+    return UpstreamChunk(
         int(choice.get("index", 0)),
         usage,
         text,

@@ -23,7 +23,7 @@ class Proposal(NamedTuple):
     """The tokens that the outcomes `FORCED` and `COPIED` stand for at this position."""
 
 
-class Guesser:
+class Proposer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.statistics = DraftStatistics()
         self._vocabulary = vocabulary

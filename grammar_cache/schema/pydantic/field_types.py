@@ -5,13 +5,13 @@ from decimal import Decimal
 from typing import Any
 
 from endstop.grammar_cache.schema.implied import Json, branches_of, imply, properties_of
-from endstop.grammar_cache.schema.pydantic_bounds import LIMIT_KEYWORDS, NUMERAL, NUMERIC
+from endstop.grammar_cache.schema.pydantic.bounds import LIMIT_KEYWORDS, NUMERAL, NUMERIC
 
 HTTP_URL_LENGTH = 2083
 """Only this `maxLength` tells an `HttpUrl` from any other URL."""
 
 
-def is_pydantics(root: Any, schemas: Iterable[Json]) -> bool:
+def is_from_pydantic(root: Any, schemas: Iterable[Json]) -> bool:
     """Pydantic omits `$schema`, and titles each field but a `$ref`, by default with its name."""
     fields = [pair for schema in schemas for pair in properties_of(schema).items()]
     return (

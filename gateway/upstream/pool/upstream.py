@@ -7,12 +7,12 @@ from typing import Any
 
 from endstop.contract.errors import BadGateway, BadRequest, EndstopError
 from endstop.contract.request import ForwardedChat, ForwardedPrompt
-from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.protocol.callers import caller
 from endstop.gateway.tools.syntax import Syntax
+from endstop.gateway.upstream.client.dialects import Dialect
 from endstop.gateway.upstream.client.errors import translate_errors
 from endstop.gateway.upstream.client.http import Client
-from endstop.gateway.upstream.dialects import Dialect
 
 ANSWER_SECONDS = 10.0
 """The timeout of a call that generates no tokens."""
@@ -33,12 +33,12 @@ class Upstream:
         """None while the upstream is down."""
         self.models: list[Card] = []
         """The cards from the latest /v1/models."""
-        self.prompter: Prompter | None = None
+        self.renderer: ChatRenderer | None = None
         self.syntax: Syntax | None = None
         """The model's syntax for tool calls, if its tokenizer has been loaded."""
         self.lost_tokenizer = False
         """True if the model's tokenizer was looked for, and failed to load."""
-        self.eats_chat_calls = False
+        self.intercepts_chat_calls = False
         self.chat_sampling: dict[str, Any] = {}
         """The sampling defaults that the server applies to chats and not to /v1/completions."""
         self.most_tokens: int | None = None
@@ -50,8 +50,8 @@ class Upstream:
         self._listing = asyncio.Lock()
         self._listed_at = 0.0
 
-    def use(self, prompter: Prompter | None, syntax: Syntax | None) -> None:
-        self.prompter, self.syntax, self._mark_ids = prompter, syntax, {}
+    def use(self, renderer: ChatRenderer | None, syntax: Syntax | None) -> None:
+        self.renderer, self.syntax, self._mark_ids = renderer, syntax, {}
 
     async def list_models(self) -> list[Card]:
         seconds = min(self.client.timeout, ANSWER_SECONDS)
@@ -117,11 +117,11 @@ class Upstream:
 
     async def token_ids(self, marks: Sequence[str], dialect: Dialect) -> dict[int, str] | None:
         """Return the marks that are single tokens, by id, or None if they can't be tokenised."""
-        if prompter := self.prompter:
-            tokens, special = prompter.vocabulary.tokens, prompter.vocabulary.special
+        if renderer := self.renderer:
+            tokens, special = renderer.vocabulary.tokens, renderer.vocabulary.special
             found = {t: tokens[t].decode() for t in special if tokens[t].decode() in marks}
             for mark in marks:
-                ids = await prompter.tokenizer.encode(mark, add_special_tokens=False)
+                ids = await renderer.tokenizer.encode(mark, add_special_tokens=False)
                 found |= {ids[0]: mark} if len(ids) == 1 else {}
             return found
         if not dialect.tokenizes:

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from endstop.gateway.upstream.proofs import _MIXED
-from endstop.gateway.upstream.vetting import _may_hold_files
+from endstop.gateway.upstream.pool.discovery import _may_hold_files
+from endstop.gateway.upstream.pool.probes import _MIXED
 from tests.api.caller import user
 from tests.gateway.tools.test_families import ASKING, CALLS, TOOLS, as_the_model_writes
 from tests.gateway.upstream.stand_in import StandIn, saying, sidecar
@@ -49,7 +49,7 @@ def sampling(body):
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
+def pool(tmp_path_factory):
     """Gives a caller and an upstream by its model's name. One sidecar is before them all."""
     save_model(folder := tmp_path_factory.mktemp("model"))
     with (
@@ -92,12 +92,12 @@ def test_a_syntax_that_the_user_names_needs_no_tokenizer(tmp_path):
         assert "messages" in call(caller, upstream)
 
 
-def test_an_upstream_with_another_template_still_gets_the_models_own_syntax(fleet):
-    assert "messages" in call(*fleet("retemplated"), model="retemplated")
+def test_an_upstream_with_another_template_still_gets_the_models_own_syntax(pool):
+    assert "messages" in call(*pool("retemplated"), model="retemplated")
 
 
-def test_a_chat_sent_to_sglangs_completions_keeps_the_models_sampling_and_fits(fleet):
-    caller, upstream = fleet("base")
+def test_a_chat_sent_to_sglangs_completions_keeps_the_models_sampling_and_fits(pool):
+    caller, upstream = pool("base")
     sent = call(caller, upstream)
     assert (sampling(sent), len(sent["prompt"]) + sent["max_tokens"]) == (DEFAULTS, 3000)
     sent = call(caller, upstream, temperature=1, top_k=0)
@@ -111,8 +111,8 @@ def test_a_chat_sent_to_sglangs_completions_keeps_the_models_sampling_and_fits(f
     assert list(map(sampling, upstream.bodies)) == [{}, {}]
 
 
-def test_sglang_that_is_told_to_use_openais_defaults_gets_none_of_the_models(fleet):
-    sent = call(*fleet("openai"), model="openai")
+def test_sglang_that_is_told_to_use_openais_defaults_gets_none_of_the_models(pool):
+    sent = call(*pool("openai"), model="openai")
     assert ("prompt" in sent, sampling(sent)) == (True, {})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import ForwardedChat, ForwardedPrompt
-from endstop.gateway.upstream.extensions import LLAMA_CPP, SGLANG, VLLM, Extensions
+from endstop.gateway.upstream.client.extensions import LLAMA_CPP, SGLANG, VLLM, Extensions
 from endstop.grammar_cache.backends.interface import LARK_MARK
 
 NO_THINKING = {"enable_thinking": False, "thinking": False}

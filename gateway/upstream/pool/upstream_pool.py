@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from endstop.contract.errors import EndstopError, Overloaded, TimedOut, Unavailable
 from endstop.gateway.generate.merging import stop
-from endstop.gateway.prepare.chat.prompter import Prompter
+from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.models import no_such_model
 from endstop.gateway.tools.syntax import Syntax
-from endstop.gateway.upstream.dialects import DIALECTS
-from endstop.gateway.upstream.proofs import Incompatible, Probes
-from endstop.gateway.upstream.upstream import Card, Upstream
-from endstop.gateway.upstream.vetting import Discovery, Tokenizers
+from endstop.gateway.upstream.client.dialects import DIALECTS
+from endstop.gateway.upstream.pool.discovery import Discovery, Tokenizers
+from endstop.gateway.upstream.pool.probes import Incompatible, Probes
+from endstop.gateway.upstream.pool.upstream import Card, Upstream
 
 log = logging.getLogger("gateway.upstreams")
 
@@ -23,7 +23,7 @@ _SILENT_SECONDS = 30.0
 _LONGEST_RETRY_SECONDS = 300.0
 
 
-class Fleet:
+class UpstreamPool:
     def __init__(
         self,
         urls: Sequence[str],
@@ -97,9 +97,9 @@ class Fleet:
                 "tokenizer_unavailable",
             )
 
-    def prompter(self, model: str | None) -> Prompter | None:
-        """Return the prompter that all of the model's upstreams share, if they share one."""
-        found = {each.prompter for each in self.serving(model)}
+    def renderer(self, model: str | None) -> ChatRenderer | None:
+        """Return the renderer that all of the model's upstreams share, if they share one."""
+        found = {each.renderer for each in self.serving(model)}
         return found.pop() if len(found) == 1 else None
 
     def choose(self, model: str | None, tried: Collection[Upstream] = ()) -> Upstream | None:

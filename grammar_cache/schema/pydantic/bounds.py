@@ -9,9 +9,13 @@ from decimal import Decimal
 from itertools import product
 from typing import Any
 
-from endstop.grammar_cache.schema.comparisons import BOUNDS, decimal_lookahead, temporal_lookahead
 from endstop.grammar_cache.schema.formats import FORMATS, TEMPORAL
 from endstop.grammar_cache.schema.implied import IMPLIED, Json, branches_of, imply, parts_of
+from endstop.grammar_cache.schema.pydantic.comparisons import (
+    BOUNDS,
+    decimal_lookahead,
+    temporal_lookahead,
+)
 
 NUMERIC = BOUNDS | {"multiple_of": "multipleOf"}
 DIGIT_LIMITS = ("max_digits", "decimal_places")

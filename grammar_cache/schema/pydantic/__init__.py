@@ -1,0 +1,1 @@
+"""Reads what Pydantic means by the schemas that it writes."""
