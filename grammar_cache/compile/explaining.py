@@ -11,8 +11,8 @@ from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests
 from endstop.grammar_cache.compile.translation import is_lark, translate
 from endstop.grammar_cache.decode.distinct.searching import DistinctTracker
+from endstop.grammar_cache.decode.guides import without_repeats
 from endstop.grammar_cache.decode.long_numbers import TOO_LONG, numeral_after
-from endstop.grammar_cache.decode.replies import without_repeats
 from endstop.grammar_cache.decode.tracking import UNTRACKED, Position, Tracker
 from endstop.grammar_cache.lowering.unsatisfiable import unsatisfiable_parts
 from endstop.grammar_cache.quotes.binding import QuotingGrammar

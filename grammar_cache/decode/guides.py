@@ -1,41 +1,26 @@
 """A loaded grammar and the guides and matchers that it gives its replies."""
 
 from dataclasses import dataclass
-from functools import partial
 
-from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.backends.interface import Matcher
-from endstop.grammar_cache.decode.draft_hints import DraftHints
-from endstop.grammar_cache.decode.masking import Cursor, Masks
-from endstop.grammar_cache.decode.replies import Replies
-from endstop.grammar_cache.decode.stepping import Guide
-from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position
-from endstop.grammar_cache.language import expressions as ex
+from endstop.grammar_cache.decode.closing import Closer
+from endstop.grammar_cache.decode.distinct.guides import DistinctGuide
+from endstop.grammar_cache.decode.distinct.masking import DistinctMasks
+from endstop.grammar_cache.decode.distinct.searching import DistinctTracker
+from endstop.grammar_cache.decode.loops import LoopBreaker
+from endstop.grammar_cache.decode.masking import Cursor, Masks, TokenTables
+from endstop.grammar_cache.decode.stepping import GrammarCore, Guide
+from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Tracker
 
 
-class Grammar:
+class Grammar(GrammarCore):
     """The contract's `Grammar`. With no matcher, all its masks come from our own automaton."""
 
     def __init__(self, masks: Masks, matcher: Matcher | None, loaded_bytes: int) -> None:
-        self.masks = masks
-        self.tokens = tokens = masks.tokens
-        self.tracker = tracker = masks.tracker
-        self.hints = DraftHints(tracker, tokens.speller)
+        super().__init__(masks, matcher)
         self._loaded_bytes = loaded_bytes
-        self.replies = Replies(tokens, tracker)
+        self.replies = Replies(self.tokens, self.tracker)
         self.shortest_tokens = self.replies.shortest_tokens
-
-        self.start = Cursor(tokens, tracker.start, matcher)
-        if tokens.vocabulary.drops_leading_space:
-            spaced = self.start.fork()
-            if tracker.start is not UNTRACKED:
-                spaced.position = Position(ex.cat(ex.text(" "), tracker.start.state))
-            self.start.move(tracker.start, [tokens.speller.ids[b" "]])
-            self.first_mask = masks.at(self.start) & tokens.unspaced | masks.at(spaced)
-        else:
-            self.first_mask = masks.at(self.start)
-        if not (self.start.complete or self.first_mask.any()):
-            raise BadRequest("The constraint is unsatisfiable: no token can start a match.")
 
     @property
     def size_bytes(self) -> int:
@@ -44,12 +29,41 @@ class Grammar:
         return self._loaded_bytes + gathered
 
     def guide(self, budget: int | None, stop_repetition: bool = False) -> Guide:
-        return self.replies.guide(partial(Guide, self), budget, stop_repetition)
+        return self.replies.guide(Guide(self), budget, stop_repetition)
 
     def completeness(self) -> "TextMatcher":
         if self.tracker.start is UNTRACKED:
             return TextMatcher(self.masks, self.start.fork())
         return TextMatcher(self.masks, Cursor(self.tokens, self.tracker.start, None))
+
+
+def without_repeats(tracker: Tracker) -> Tracker:
+    return DistinctTracker(tracker) if tracker.openings else tracker
+
+
+class Replies:
+    """Equips each reply's guide with early closing, loop breaking and the ban on repeats."""
+
+    def __init__(self, tokens: TokenTables, tracker: Tracker) -> None:
+        self._tokens = tokens
+        self.tracker = exact = without_repeats(tracker)
+        self._masks = DistinctMasks(tokens, exact) if isinstance(exact, DistinctTracker) else None
+        self._shortest = None if exact.shortest is None else tokens.speller.spell(exact.shortest)
+        self.shortest_tokens = 0 if self._shortest is None else len(self._shortest)
+
+    def guide(self, plain: Guide, budget: int | None, stop_repetition: bool) -> Guide:
+        guide = DistinctGuide(plain, self._masks) if self._masks else plain
+        guide.closer, guide.loops = self._closer(budget), LoopBreaker() if stop_repetition else None
+        return guide
+
+    def _closer(self, budget: int | None) -> Closer | None:
+        shortest = self._shortest
+        if budget is None or shortest is None or len(shortest) > budget:
+            return None
+        # If decoding drops a leading space, a closing that starts with one would lose it.
+        if self._tokens.vocabulary.drops_leading_space and shortest.text[:1] == b" ":
+            return None
+        return Closer(self.tracker, self._tokens.speller, shortest, budget)
 
 
 @dataclass

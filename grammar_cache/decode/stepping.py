@@ -4,26 +4,44 @@ from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from endstop.contract.errors import EndstopError
-from endstop.grammar_cache.backends.interface import Mask
+from endstop.contract.errors import BadRequest, EndstopError
+from endstop.grammar_cache.backends.interface import Mask, Matcher
 from endstop.grammar_cache.decode.closing import Closer
-from endstop.grammar_cache.decode.draft_hints import PositionHint
+from endstop.grammar_cache.decode.draft_hints import DraftHints, PositionHint
 from endstop.grammar_cache.decode.long_numbers import numeral_after
 from endstop.grammar_cache.decode.loops import LoopBreaker
+from endstop.grammar_cache.decode.masking import Cursor, Masks
 from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, UNTRACKED, Position
+from endstop.grammar_cache.language import expressions as ex
 
-if TYPE_CHECKING:
-    from endstop.grammar_cache.decode.guides import Grammar
+
+class GrammarCore:
+    """The parts of a loaded grammar that its guides use, and all share."""
+
+    def __init__(self, masks: Masks, matcher: Matcher | None) -> None:
+        self.masks = masks
+        self.tokens = tokens = masks.tokens
+        self.tracker = tracker = masks.tracker
+        self.hints = DraftHints(tracker, tokens.speller)
+        self.start = Cursor(tokens, tracker.start, matcher)
+        if tokens.vocabulary.drops_leading_space:
+            spaced = self.start.fork()
+            if tracker.start is not UNTRACKED:
+                spaced.position = Position(ex.cat(ex.text(" "), tracker.start.state))
+            self.start.move(tracker.start, [tokens.speller.ids[b" "]])
+            self.first_mask = masks.at(self.start) & tokens.unspaced | masks.at(spaced)
+        else:
+            self.first_mask = masks.at(self.start)
+        if not (self.start.complete or self.first_mask.any()):
+            raise BadRequest("The constraint is unsatisfiable: no token can start a match.")
 
 
 class Guide:
     """The contract's `Guide`."""
 
-    def __init__(
-        self, grammar: "Grammar", closer: Closer | None, loops: LoopBreaker | None
-    ) -> None:
+    def __init__(self, grammar: GrammarCore) -> None:
         self.closed_at: int | None = None
         self.retracts = False
         self.rewritten: tuple[int, ...] | None = None
@@ -31,8 +49,8 @@ class Guide:
         self._cursor = grammar.start.fork()
         self._tracker, self._position = grammar.tracker, self._cursor.position
         self.complete = self._cursor.complete
-        self._closer = closer
-        self._loops = loops
+        self.closer: Closer | None = None
+        self.loops: LoopBreaker | None = None
         self._fresh = True
         """Whether the reply has no token yet."""
         self._written = 0
@@ -44,7 +62,7 @@ class Guide:
 
     @property
     def loop_ends(self) -> tuple[int, ...]:
-        return self._loops.ends if self._loops else ()
+        return self.loops.ends if self.loops else ()
 
     @property
     def withheld(self) -> int:
@@ -63,10 +81,8 @@ class Guide:
             self._tracker.start_task()
             with suppress(*TOO_HARD):
                 for ranges in self._tracker.moves(self._position.state).values():
-                    if (
-                        ranges[0][0] < 128
-                        and bytes(ranges[0][:1]) in self._grammar.tokens.speller.ids
-                    ):
+                    lowest = ranges[0][0]
+                    if lowest < 128 and bytes([lowest]) in self._grammar.tokens.speller.ids:
                         return False
         return not self.mask().any()
 
@@ -81,15 +97,15 @@ class Guide:
         text = tokens.vocabulary.tokens[token]
         if self._fresh and tokens.vocabulary.drops_leading_space:
             text = text.removeprefix(b" ")
-        if self._loops and (instead := self._loops.instead(text, tracker, before)):
+        if self.loops and (instead := self.loops.instead(text, tracker, before)):
             text = tokens.speller.spell(instead).head
             token = tokens.speller.ids[text]
         numeral = numeral_after(self._numeral, text, tracker, before)
-        if numeral is None and not (self._closer and self._closer.close_now()):
+        if numeral is None and not (self.closer and self.closer.close_now()):
             return None
         self._numeral = numeral or b""
         position = tracker.after(before, text)
-        if self._closer and (closing := self._closer.spend(text, position)) is not None:
+        if self.closer and (closing := self.closer.spend(text, position)) is not None:
             if self.closed_at is None:
                 self.closed_at = self._written + len(commonprefix([text, closing]))  # noqa: RUF071
             if not closing:
@@ -117,12 +133,12 @@ class Guide:
     def fork(self) -> Self:
         forked = copy(self)
         forked._cursor = self._cursor.fork()
-        forked._closer, forked._loops = copy(self._closer), copy(self._loops)
+        forked.closer, forked.loops = copy(self.closer), copy(self.loops)
         return forked
 
     def _note(self, text: bytes) -> None:
-        if self._loops:
-            self._loops.note(text)
+        if self.loops:
+            self.loops.note(text)
         self._fresh, self._written = False, self._written + len(text)
 
     def _move(self, position: Position, text: bytes, tokens: Iterable[int]) -> None:

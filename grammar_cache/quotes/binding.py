@@ -3,13 +3,11 @@
 import threading
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.backends.interface import Matcher
-from endstop.grammar_cache.decode.guides import Grammar
+from endstop.grammar_cache.decode.guides import Grammar, Replies
 from endstop.grammar_cache.decode.masking import Masks
-from endstop.grammar_cache.decode.replies import Replies
 from endstop.grammar_cache.decode.stepping import Guide
 from endstop.grammar_cache.decode.tracking import TOO_HARD
 from endstop.grammar_cache.language import expressions as ex
@@ -150,7 +148,7 @@ class BoundGrammar:
         return self._search.size_bytes + self.tracker.size_bytes
 
     def guide(self, budget: int | None, stop_repetition: bool = False) -> Guide:
-        return self.replies.guide(partial(self._guide_class, self._masks), budget, stop_repetition)
+        return self.replies.guide(self._guide_class(self._masks), budget, stop_repetition)
 
 
 def _pointers(quotes: list[SourceRun]) -> str:

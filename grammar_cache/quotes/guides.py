@@ -6,9 +6,7 @@ from time import perf_counter
 from typing import NamedTuple, Self
 
 from endstop.grammar_cache.backends.interface import Mask
-from endstop.grammar_cache.decode.closing import Closer
 from endstop.grammar_cache.decode.distinct.watching import MAX_REPEATS
-from endstop.grammar_cache.decode.loops import LoopBreaker
 from endstop.grammar_cache.decode.masking import Cursor, too_ambiguous
 from endstop.grammar_cache.decode.stepping import Guide
 from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position
@@ -19,8 +17,8 @@ from endstop.grammar_cache.quotes.masking import SourceMasks
 class QuotingGuide(Guide):
     """`_position` tracks the bound grammar, and `_cursor` the base one, for its masks and hints."""
 
-    def __init__(self, masks: SourceMasks, closer: Closer | None, loops: LoopBreaker | None):
-        super().__init__(masks.base, closer, loops)
+    def __init__(self, masks: SourceMasks) -> None:
+        super().__init__(masks.base)
         self._source_masks = masks
         self._tracker, self._position = masks.tracker, masks.tracker.start
         self.complete = self._position.complete
@@ -124,7 +122,7 @@ class RetractingGuide(QuotingGuide):
     @property
     def _may_retract(self) -> bool:
         """Closings and loop breaks are recorded as offsets, which a retraction would shift."""
-        return self.retracts and not (self._fresh or self._closer or self._loops)
+        return self.retracts and not (self._fresh or self.closer or self.loops)
 
     def _text_after_repeat(self, position: Position, text: bytes) -> bytes | None:
         """If the retractable item ends within `text` as a repeat, the rest of `text`."""

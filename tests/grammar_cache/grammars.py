@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from endstop.contract.constraint import Constraint, JsonSchema, Shape
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.compile.translation import translate
-from endstop.grammar_cache.decode.replies import without_repeats
+from endstop.grammar_cache.decode.guides import without_repeats
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 from endstop.grammar_cache.decode.tracking import Tracker
 from endstop.grammar_cache.language.automaton import Automaton

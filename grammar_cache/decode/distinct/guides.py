@@ -8,7 +8,6 @@ from typing import NamedTuple, Self
 
 from endstop.contract.errors import EndstopError, Unsatisfied
 from endstop.grammar_cache.backends.interface import Mask
-from endstop.grammar_cache.decode.closing import Closer
 from endstop.grammar_cache.decode.distinct.masking import DistinctMasks
 from endstop.grammar_cache.decode.distinct.scanning import LIST, Mode
 from endstop.grammar_cache.decode.distinct.watching import Comma, Watched
@@ -29,14 +28,8 @@ class _Checkpoint(NamedTuple):
 class DistinctGuide(Guide):
     """This guide closes the reply and breaks loops itself, so `inner` must do neither."""
 
-    def __init__(
-        self,
-        inner: Guide,
-        masks: DistinctMasks,
-        closer: Closer | None,
-        loops: LoopBreaker | None,
-    ) -> None:
-        super().__init__(inner._grammar, closer, loops)
+    def __init__(self, inner: Guide, masks: DistinctMasks) -> None:
+        super().__init__(inner._grammar)
         self._inner, self._masks = inner, masks
         self._tracker, self._position = masks.tracker, masks.tracker.start
         self.complete = inner.complete
@@ -121,7 +114,7 @@ class DistinctGuide(Guide):
         """Roll back to the checkpoint, and return the text and tokens to write from there."""
         assert self._checkpoint
         inner, loops, self._written = self._checkpoint
-        self._inner, self._loops = inner.fork(), copy(loops)
+        self._inner, self.loops = inner.fork(), copy(loops)
         tables, cut = self._grammar.tokens, place.history.cut
         whole, room, kept = list[int](), cut - self._written, b""
         for token in self._held:
@@ -153,7 +146,7 @@ class DistinctGuide(Guide):
         if not starts:
             self._checkpoint, self._held = None, ()
         elif starts[0] >= self._written:
-            self._checkpoint = _Checkpoint(self._inner.fork(), copy(self._loops), self._written)
+            self._checkpoint = _Checkpoint(self._inner.fork(), copy(self.loops), self._written)
             self._held = tuple(tokens)
         else:
             self._held += tuple(tokens)
