@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from copy import copy
 from functools import cached_property
 from time import perf_counter, thread_time
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -37,19 +38,16 @@ class TokenTables:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.speller = Speller(vocabulary)
-        ordinary = [
-            bool(t) and i not in vocabulary.special for i, t in enumerate(vocabulary.tokens)
-        ]
-        self.ordinary = self.mask(ordinary)
+        tokens, special = vocabulary.tokens, vocabulary.special
+        self.ordinary = self.mask([bool(t) and i not in special for i, t in enumerate(tokens)])
         """The mask of all tokens that are neither special nor empty."""
-        self.unspaced = self.mask([not text.startswith(b" ") for text in vocabulary.tokens])
+        self.unspaced = self.mask([not text.startswith(b" ") for text in tokens])
         self._before: dict[str, dict[bytes, list[int]]] = {}
 
     @cached_property
     def first_bytes(self) -> NDArray[np.uint8]:
-        return np.frombuffer(
-            b"".join(text[:1] or b"\0" for text in self.vocabulary.tokens), np.uint8
-        )
+        firsts = b"".join(text[:1] or b"\0" for text in self.vocabulary.tokens)
+        return np.frombuffer(firsts, np.uint8)
 
     def by_text_before(self, char: str) -> dict[bytes, list[int]]:
         """The tokens that have `char` after their first byte, grouped by the text before it."""
@@ -134,9 +132,7 @@ class Masks:
         if mask is not None and source is not MaskSource.BACKEND_ALONE:
             self._add_markers(mask, cursor.position)
             mask.flags.writeable = False
-            if len(self._cache) >= _CACHED_MASKS:
-                del self._cache[next(iter(self._cache))]
-            self._cache[cursor.position] = mask
+            remember(self._cache, cursor.position, mask, _CACHED_MASKS)
         cursor.mask = mask
 
     def _automaton_mask(self, cursor: "Cursor") -> Generator[None, None, Mask | None]:
@@ -154,6 +150,14 @@ class Masks:
             after = self.tracker.after(position, text)
             if after is not LOST and after != self.tracker.after(position, b"x" * len(text)):
                 mask.view(np.uint32)[token // 32] |= 1 << token % 32
+
+
+def remember(cache: dict[Any, Any], key: object, value: object, capacity: int) -> None:
+    """Store the value as the newest entry, and evict the oldest if the cache is over capacity."""
+    cache.pop(key, None)
+    cache[key] = value
+    if len(cache) > capacity:
+        del cache[next(iter(cache))]
 
 
 def too_ambiguous() -> Unsatisfied:

@@ -1,9 +1,10 @@
 """Advances one reply through its grammar, and closes it early if its budget runs out."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from copy import copy
 from os.path import commonprefix
+from time import perf_counter
 from typing import Self
 
 from endstop.contract.errors import BadRequest, EndstopError
@@ -13,7 +14,7 @@ from endstop.grammar_cache.decode.draft_hints import DraftHints, PositionHint
 from endstop.grammar_cache.decode.long_numbers import numeral_after
 from endstop.grammar_cache.decode.loops import LoopBreaker
 from endstop.grammar_cache.decode.masking import Cursor, Masks
-from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, UNTRACKED, Position
+from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, UNTRACKED, Position, Tracker
 from endstop.grammar_cache.language import expressions as ex
 
 
@@ -144,3 +145,34 @@ class Guide:
     def _move(self, position: Position, text: bytes, tokens: Iterable[int]) -> None:
         self._cursor.move(position, tokens)
         self._position, self.complete = self._cursor.position, self._cursor.complete
+
+
+class NarrowingGuide(Guide):
+    """A guide whose tracker allows less than its grammar, and which narrows each mask to match."""
+
+    def __init__(self, grammar: GrammarCore, tracker: Tracker) -> None:
+        super().__init__(grammar)
+        self._tracker, self._position = tracker, tracker.start
+        self._mask: Mask | None = None
+        self._work: Generator[None, None, Mask] | None = None
+
+    def fork(self) -> Self:
+        forked = super().fork()
+        forked._work = None
+        return forked
+
+    def _narrowed(self) -> Generator[None, None, Mask]:
+        """Compute the mask from the wider one, which is ready. Yields wherever it can be paused."""
+        raise NotImplementedError
+
+    def _narrow_until(self, deadline: float) -> bool:
+        work, self._work = self._work or self._narrowed(), None
+        try:
+            next(work)
+            while perf_counter() <= deadline:
+                next(work)
+        except StopIteration as done:
+            self._mask = done.value
+            return True
+        self._work = work
+        return False

@@ -1,8 +1,8 @@
 """Follows a reply through its grammar in bytes, whichever backend computes its masks."""
 
 import codecs
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from endstop.grammar_cache.language.automaton import LONGEST, Automaton
 from endstop.grammar_cache.language.derivatives import Overworked
@@ -11,6 +11,8 @@ from endstop.grammar_cache.language.marks import opening_marks
 from endstop.grammar_cache.language.ranges import Ranges, filler_char, overlap, starting_with
 from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.options import MIB
+
+T = TypeVar("T")
 
 SEARCH_STEPS = 300
 _MAX_MEMO_BYTES = 8 * MIB
@@ -158,3 +160,13 @@ class Tracker:
         """The moves whose characters start with the position's partial UTF-8 bytes."""
         possible, moves = starting_with(position.partial), self.moves(position.state).items()
         return {after: found for after, ranges in moves if (found := overlap(ranges, possible))}
+
+
+def run_to_end(work: Generator[None, None, T]) -> T:
+    """Run pausable work without a pause, and return its result."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as done:
+        result: T = done.value
+        return result

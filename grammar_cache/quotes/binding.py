@@ -7,7 +7,7 @@ from dataclasses import replace
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.backends.interface import Matcher
 from endstop.grammar_cache.decode.guides import Grammar, Replies
-from endstop.grammar_cache.decode.masking import Masks
+from endstop.grammar_cache.decode.masking import Masks, remember
 from endstop.grammar_cache.decode.stepping import Guide
 from endstop.grammar_cache.decode.tracking import TOO_HARD
 from endstop.grammar_cache.language import expressions as ex
@@ -19,7 +19,7 @@ from endstop.grammar_cache.options import MIB
 from endstop.grammar_cache.quotes.automaton import RunsByQuote, SourceAutomaton
 from endstop.grammar_cache.quotes.guides import QuotingGuide, RetractingGuide
 from endstop.grammar_cache.quotes.lists import ListAutomaton, quoting_lists
-from endstop.grammar_cache.quotes.masking import SharedMasks, SourceMasks, remember
+from endstop.grammar_cache.quotes.masking import SharedMasks, SourceMasks
 from endstop.grammar_cache.quotes.searching import SourceSearch
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 

@@ -1,59 +1,44 @@
 """Guides one reply under a grammar that is bound to a source."""
 
 import math
-from collections.abc import Iterable, Iterator
-from time import perf_counter
-from typing import NamedTuple, Self
+from collections.abc import Generator, Iterable
+from typing import NamedTuple
 
 from endstop.grammar_cache.backends.interface import Mask
 from endstop.grammar_cache.decode.distinct.watching import MAX_REPEATS
 from endstop.grammar_cache.decode.masking import Cursor, too_ambiguous
-from endstop.grammar_cache.decode.stepping import Guide
+from endstop.grammar_cache.decode.stepping import NarrowingGuide
 from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position
 from endstop.grammar_cache.quotes.lists import InList, is_retractable, with_usage_reset
 from endstop.grammar_cache.quotes.masking import SourceMasks
 
 
-class QuotingGuide(Guide):
+class QuotingGuide(NarrowingGuide):
     """`_position` tracks the bound grammar, and `_cursor` the base one, for its masks and hints."""
 
     def __init__(self, masks: SourceMasks) -> None:
-        super().__init__(masks.base)
+        super().__init__(masks.base, masks.tracker)
         self._source_masks = masks
-        self._tracker, self._position = masks.tracker, masks.tracker.start
         self.complete = self._position.complete
-        self._mask: Mask | None = None
-        self._work: Iterator[Mask | None] | None = None
-        self._usage_was_reset = False
 
     def prepare(self, deadline: float) -> bool:
         if self._fresh or self._mask is not None:
             return True
-        if not super().prepare(deadline):
-            return False
-        if not self._work:
-            base = self._cursor.position
-            self._work = self._source_masks.fill(self._position, base, super().mask())
-        while (mask := next(self._work)) is None:
-            if perf_counter() > deadline:
-                return False
-        self._mask, self._work = mask, None
-        if self.complete or self._usage_was_reset or mask.any():
-            return True
+        return super().prepare(deadline) and self._narrow_until(deadline)
+
+    def _narrowed(self) -> Generator[None, None, Mask]:
+        base, base_mask = self._cursor.position, super().mask()
+        mask = yield from self._source_masks.fill(self._position, base, base_mask)
+        if self.complete or mask.any():
+            return mask
         # Nested lists can use up the values that their minItems still need. Allow a repeat, since
         # the final check's report of it is more useful than an empty mask.
         self._position = self._with_usage_reset()
-        self._mask, self._usage_was_reset = None, True
-        return self.prepare(deadline)
+        return (yield from self._source_masks.fill(self._position, base, base_mask))
 
     def mask(self) -> Mask:
         self.prepare(math.inf)
         return self._source_masks.first_mask if self._mask is None else self._mask
-
-    def fork(self) -> Self:
-        forked = super().fork()
-        forked._work = None
-        return forked
 
     def _with_usage_reset(self) -> Position:
         return Position(with_usage_reset(self._position.state), self._position.partial)
@@ -67,7 +52,6 @@ class QuotingGuide(Guide):
         self._cursor.move(self._grammar.tracker.after(self._cursor.position, text), tokens)
         self._position, self.complete = position, position.complete
         self._mask = self._work = None
-        self._usage_was_reset = False
 
 
 class _Withheld(NamedTuple):

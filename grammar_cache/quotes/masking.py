@@ -5,18 +5,17 @@ this source adds. Tokens that stay inside a quote are looked up in the index. Th
 leave one are verified one at a time with the automaton.
 """
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from endstop.grammar_cache.backends.interface import Mask
-from endstop.grammar_cache.decode.guides import Grammar
-from endstop.grammar_cache.decode.masking import Cursor, Masks, too_ambiguous
-from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, Tracker
+from endstop.grammar_cache.decode.masking import Cursor, Masks, remember, too_ambiguous
+from endstop.grammar_cache.decode.stepping import GrammarCore
+from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, Tracker, run_to_end
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
 from endstop.grammar_cache.language.stored import Language
@@ -81,7 +80,7 @@ class SharedMasks:
 
 class SourceMasks:
     def __init__(
-        self, base: Grammar, shared: SharedMasks, tracker: SourceTracker, runs: RunsByQuote
+        self, base: GrammarCore, shared: SharedMasks, tracker: SourceTracker, runs: RunsByQuote
     ) -> None:
         self.base = base
         self.tracker = tracker
@@ -98,8 +97,7 @@ class SourceMasks:
     @cached_property
     def first_mask(self) -> Mask:
         def at(position: Position) -> Mask:
-            steps = self.fill(position, None, self.base.first_mask)
-            return next(mask for mask in steps if mask is not None)
+            return run_to_end(self.fill(position, None, self.base.first_mask))
 
         mask = at(start := self.tracker.start)
         if self._tokens.vocabulary.drops_leading_space:
@@ -108,8 +106,8 @@ class SourceMasks:
 
     def fill(
         self, position: Position, base: Position | None, base_mask: Mask
-    ) -> Iterator[Mask | None]:
-        """Yields None wherever the work can be paused, and finally the mask."""
+    ) -> Generator[None, None, Mask]:
+        """Yields wherever it can be paused."""
         tracker, texts = self.tracker, self._tokens.vocabulary.tokens
         tracker.start_task()
         try:
@@ -124,7 +122,7 @@ class SourceMasks:
         except TOO_HARD:
             raise too_ambiguous() from None
         tried = sorted(_allowed_by(unverified, base_mask), key=texts.__getitem__)
-        yield _set_bits(mask, (yield from self._viable(position, tried)))
+        return _set_bits(mask, (yield from self._viable(position, tried)))
 
     def _entering(
         self, outside: Position, base: Position | None, base_mask: Mask, own: Mask
@@ -210,14 +208,6 @@ class SourceMasks:
                         viable.append(token)
             yield from tracker.pause()
         return viable
-
-
-def remember(cache: dict[Any, Any], key: object, value: object, capacity: int) -> None:
-    """Store the value as the newest entry, and evict the oldest if the cache is over capacity."""
-    cache.pop(key, None)
-    cache[key] = value
-    if len(cache) > capacity:
-        del cache[next(iter(cache))]
 
 
 def _set_bits(mask: Mask, tokens: list[int]) -> Mask:

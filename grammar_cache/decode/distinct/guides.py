@@ -3,7 +3,6 @@
 import math
 from collections.abc import Generator, Sequence
 from copy import copy
-from time import perf_counter
 from typing import NamedTuple, Self
 
 from endstop.contract.errors import EndstopError, Unsatisfied
@@ -13,7 +12,7 @@ from endstop.grammar_cache.decode.distinct.scanning import LIST, Mode
 from endstop.grammar_cache.decode.distinct.watching import Comma, Watched
 from endstop.grammar_cache.decode.draft_hints import PositionHint
 from endstop.grammar_cache.decode.loops import LoopBreaker
-from endstop.grammar_cache.decode.stepping import Guide
+from endstop.grammar_cache.decode.stepping import Guide, NarrowingGuide
 from endstop.grammar_cache.decode.tracking import UNTRACKED, Position
 
 
@@ -25,16 +24,13 @@ class _Checkpoint(NamedTuple):
     written: int
 
 
-class DistinctGuide(Guide):
+class DistinctGuide(NarrowingGuide):
     """This guide closes the reply and breaks loops itself, so `inner` must do neither."""
 
     def __init__(self, inner: Guide, masks: DistinctMasks) -> None:
-        super().__init__(inner._grammar)
+        super().__init__(inner._grammar, masks.tracker)
         self._inner, self._masks = inner, masks
-        self._tracker, self._position = masks.tracker, masks.tracker.start
         self.complete = inner.complete
-        self._mask: Mask | None = None
-        self._work: Generator[None, None, Mask] | None = None
         self._checkpoint: _Checkpoint | None = None
         self._held: tuple[int, ...] = ()
 
@@ -48,10 +44,9 @@ class DistinctGuide(Guide):
 
     @property
     def loop_ends(self) -> tuple[int, ...]:
-        place = self._position
-        return super().loop_ends + (
-            place.history.trimmed_ends if isinstance(place, Watched) else ()
-        )
+        if isinstance(self._position, Watched):
+            return super().loop_ends + self._position.history.trimmed_ends
+        return super().loop_ends
 
     @property
     def withheld(self) -> int:
@@ -60,26 +55,17 @@ class DistinctGuide(Guide):
     def prepare(self, deadline: float) -> bool:
         if self._mask is not None:
             return True
-        if not self._inner.prepare(deadline):
-            return False
-        if not isinstance(place := self._position, Watched):
-            self._mask = self._inner.mask()
-            return True
-        work = self._work or self._masks.narrowed(place, self._inner.mask(), self._fresh)
-        self._work = None
-        try:
-            while True:
-                next(work)
-                if perf_counter() > deadline:
-                    self._work = work
-                    return False
-        except StopIteration as done:
-            mask: Mask = done.value
-        if not (self.complete or mask is self._inner.mask() or mask.any()):
+        return self._inner.prepare(deadline) and self._narrow_until(deadline)
+
+    def _narrowed(self) -> Generator[None, None, Mask]:
+        wider = self._inner.mask()
+        if not isinstance(self._position, Watched):
+            return wider
+        mask = yield from self._masks.narrowed(self._position, wider, self._fresh)
+        if not (self.complete or mask is wider or mask.any()):
             message = "The schema requires more distinct items or keys, but no unused value fits."
             raise Unsatisfied(message, code="schema_unsatisfied")
-        self._mask = mask
-        return True
+        return mask
 
     def mask(self) -> Mask:
         self.prepare(math.inf)
@@ -88,7 +74,7 @@ class DistinctGuide(Guide):
 
     def fork(self) -> Self:
         forked = super().fork()
-        forked._inner, forked._work = self._inner.fork(), None
+        forked._inner = self._inner.fork()
         return forked
 
     def write(self, position: Position, text: bytes, token: int | None = None) -> None:
@@ -131,13 +117,11 @@ class DistinctGuide(Guide):
 
     def _hold(self, place: Watched, tokens: Sequence[int]) -> Watched:
         """Excuse the new commas, and withhold tokens while an excused item may be a repeat."""
-        scan, history = place.scan, place.history
-        if not (self.retracts and history.commas) or self._fresh or self.closed_early:
-            open_commas = [comma for comma in history.commas if comma.excused]
-        else:
-            commas = tuple(map(self._excused, history.commas))
-            place = place.having(history._replace(commas=commas))
-            open_commas = [comma for comma in commas if comma.excused]
+        scan, commas = place.scan, place.history.commas
+        if self.retracts and commas and not (self._fresh or self.closed_early):
+            commas = tuple(map(self._excused, commas))
+            place = place.having(place.history._replace(commas=commas))
+        open_commas = [comma for comma in commas if comma.excused]
         # A number with a new prefix may still round to an earlier number.
         depths = [r.depth for r in (scan.risks if scan.mode is Mode.WORD else scan.at_risk())]
         starts = [

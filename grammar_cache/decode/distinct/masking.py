@@ -17,7 +17,7 @@ from endstop.grammar_cache.backends.interface import Mask
 from endstop.grammar_cache.decode.distinct.scanning import Mode
 from endstop.grammar_cache.decode.distinct.searching import PAUSABLE_STEPS, DistinctTracker
 from endstop.grammar_cache.decode.distinct.watching import BYTE, MAX_REPEATS, Watched
-from endstop.grammar_cache.decode.masking import TokenTables
+from endstop.grammar_cache.decode.masking import TokenTables, remember
 from endstop.grammar_cache.decode.tracking import TOO_HARD, UNTRACKED, Position
 
 _CACHED_POSITIONS = 512
@@ -45,10 +45,8 @@ class _Index:
 
     def __init__(self, tokens: TokenTables) -> None:
         self._texts = tokens.vocabulary.tokens
-        self.every, self.quoting = (
-            _SortedTokens(self._texts, b"."),
-            _SortedTokens(self._texts, b'"'),
-        )
+        self.every = _SortedTokens(self._texts, b".")
+        self.quoting = _SortedTokens(self._texts, b'"')
         self.ending = _SortedTokens(self._texts, rb'[",:\]}]|\w\s|^\s')
         """The tokens that may end a value."""
         self.whole = _SortedTokens(self._texts, rb'".*"|^[^"]*[,:\]}]|^[^"]*\w\s')
@@ -127,9 +125,7 @@ class DistinctMasks:
                     is_safe[kind] = after is not UNTRACKED and tracker.is_plentiful(after)
                 yield
             found += [] if is_safe.get(kind) else [token]
-        if len(self._doubtful) >= _CACHED_POSITIONS:
-            del self._doubtful[next(iter(self._doubtful))]
-        self._doubtful[place.inner, pattern] = found
+        remember(self._doubtful, (place.inner, pattern), found, _CACHED_POSITIONS)
         return found
 
     def _banned_continuations(self, start: Watched, mask: Mask) -> Generator[None, None, list[int]]:

@@ -5,19 +5,17 @@ from collections.abc import Generator, Hashable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from string import ascii_lowercase, ascii_uppercase, digits
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from endstop.grammar_cache.decode.distinct.scanning import BLANKS, Mode, significant_digits
 from endstop.grammar_cache.decode.distinct.seen import Seen
 from endstop.grammar_cache.decode.distinct.watching import BYTE, Watched, Watcher
-from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, Tracker
+from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, Tracker, run_to_end
 from endstop.grammar_cache.language.automaton import LONGEST
 from endstop.grammar_cache.language.derivatives import Overworked
 from endstop.grammar_cache.language.expressions import Expr
 from endstop.grammar_cache.language.marks import after_a_repeat, up_to_fresh
 from endstop.grammar_cache.language.ranges import Ranges, merged, overlap
-
-T = TypeVar("T")
 
 PAUSABLE_STEPS = 200_000
 """The most dead ends that a search may visit, if the search can be paused."""
@@ -69,9 +67,9 @@ class DistinctTracker(Tracker):
         return self._ranked(position.inner if isinstance(position, Watched) else position)
 
     def is_viable(self, position: Position) -> bool:
-        return isinstance(position, Watched) and run_to_end(
-            self.can_go_on(position, _UNPAUSABLE_STEPS)
-        )
+        if not isinstance(position, Watched):
+            return False
+        return run_to_end(self.can_go_on(position, _UNPAUSABLE_STEPS))
 
     def can_go_on(self, place: Watched, max_steps: int) -> Generator[None, None, bool]:
         """False if every continuation has a repeat. Yields wherever it can be paused."""
@@ -186,9 +184,8 @@ class DistinctTracker(Tracker):
 
     def _hint(self, place: Watched, proof: bool) -> bytes:
         """The ending to try first. A proof ends only the current item, since a list may be long."""
-        ending = self.inner.ending(
-            _alone(place.inner) if proof and not place.is_coupled else place.inner
-        )
+        position = _alone(place.inner) if proof and not place.is_coupled else place.inner
+        ending = self.inner.ending(position)
         self.start_task()  # A costly hint must not use up the search's work limit.
         return ending or b""
 
@@ -270,16 +267,6 @@ class DistinctTracker(Tracker):
                     met[after] = more
                     (queue.appendleft if width > 1 else queue.append)((after, more))
         return False
-
-
-def run_to_end(work: Generator[None, None, T]) -> T:
-    """Run pausable work without a pause, and return its result."""
-    try:
-        while True:
-            next(work)
-    except StopIteration as done:
-        result: T = done.value
-        return result
 
 
 def _alone(position: Position) -> Position:
