@@ -153,7 +153,7 @@ class Tracker:
                 if (rest := self._ending(Position(after))) is not None
             ]
             return min(endings, key=len, default=None)
-        text = self._automaton.shortest(position.state)
+        text = self._automaton.closing(position.state)
         return None if text is None or len(text) >= LONGEST else text.encode()
 
     def finishing(self, position: Position) -> dict[Expr, Ranges]:

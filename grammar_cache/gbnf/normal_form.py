@@ -3,12 +3,11 @@
 Rules that aren't recursive are inlined, so most grammars become one regular expression.
 """
 
-from collections import defaultdict
 from functools import cache
 
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr, Rules
-from endstop.grammar_cache.language.traversal import reachable, references, rewriter
+from endstop.grammar_cache.language.traversal import reachable, references, rewriter, users_of
 
 
 def normalised(root: Expr, rules: Rules) -> tuple[Expr, Rules]:
@@ -16,16 +15,8 @@ def normalised(root: Expr, rules: Rules) -> tuple[Expr, Rules]:
     earlier: Rules = {}
     for rule, body in rules.items():
         earlier[rule] = _without_left_recursion(rule, body, earlier)
-    lexed = rewriter(_lexeme)
+    lexed = rewriter(lambda expr: ex.lexeme(expr) if expr.regular else None)
     return reachable(lexed(root), lambda rule: lexed(earlier[rule]))
-
-
-def _users(rules: Rules) -> dict[int, list[int]]:
-    users = defaultdict(list)
-    for rule, body in rules.items():
-        for used in references(body):
-            users[used].append(rule)
-    return users
 
 
 def _replacing(expr: Expr, replacements: dict[int, Expr]) -> Expr:
@@ -38,7 +29,7 @@ def _replacing(expr: Expr, replacements: dict[int, Expr]) -> Expr:
 
 
 def _inlined(root: Expr, rules: Rules) -> tuple[Expr, Rules]:
-    users, waiting = _users(rules), {rule: references(body) for rule, body in rules.items()}
+    users, waiting = users_of(rules), {rule: references(body) for rule, body in rules.items()}
     ready, regular = [rule for rule in rules if not waiting[rule]], dict[int, Expr]()
     for rule in ready:
         body = _replacing(rules[rule], regular)
@@ -51,7 +42,7 @@ def _inlined(root: Expr, rules: Rules) -> tuple[Expr, Rules]:
 
 
 def _without_empty_rules(root: Expr, rules: Rules) -> tuple[Expr, Rules]:
-    users, pending, optional = _users(rules), list(rules), dict[int, Expr]()
+    users, pending, optional = users_of(rules), list(rules), dict[int, Expr]()
     while pending:
         rule = pending.pop()
         if rule not in optional and _replacing(rules[rule], optional).nullable:
@@ -87,7 +78,3 @@ def _without_left_recursion(rule: int, body: Expr, earlier: Rules) -> Expr:
 
     x, y = split(body)
     return ex.cat(y, ex.repeat(ex.non_empty(x)))
-
-
-def _lexeme(expr: Expr) -> Expr | None:
-    return ex.lexeme(expr) if expr.regular else None

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from itertools import count
 
@@ -12,7 +12,13 @@ from endstop.grammar_cache.language.derivatives import Derivatives
 from endstop.grammar_cache.language.escaping import escape
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, Rules
 from endstop.grammar_cache.language.ranges import filler_char
-from endstop.grammar_cache.language.traversal import children, reachable, references, rewriter
+from endstop.grammar_cache.language.traversal import (
+    children,
+    depth_first,
+    reachable,
+    rewriter,
+    users_of,
+)
 
 LONGEST = 16_384
 UNKNOWN = "?" * LONGEST
@@ -46,6 +52,9 @@ class Automaton(Derivatives):
         """A shortest text that the state matches, or None if it matches nothing."""
         return self._text(state, self._shortest)
 
+    closing = shortest
+    """The text with which to finish a reply. A subclass may rule out the shortest."""
+
     def _text(self, root: Expr, irregular: Texts) -> str | None:
         """The shortest text of `root`. `irregular` memoises the texts that depend on rules."""
         regular = self._shortest
@@ -72,7 +81,7 @@ class Automaton(Derivatives):
                 return None if head is None or tail is None else head + tail
             case ex.Filled():
                 return expr.filler
-            case ex.Delimited():
+            case ex.Delimited() | ex.Lexeme():
                 return text(expr.item)
             case _ if expr.nullable:
                 return ""
@@ -82,8 +91,6 @@ class Automaton(Derivatives):
                 return filler_char(expr.ranges)
             case ex.Ref():
                 return self._solved.get(expr)
-            case ex.Lexeme():
-                return text(expr.item)
             case ex.Alt():
                 return min(filter(None, map(text, expr.options)), key=_rank, default=None)
             case ex.Repeat():
@@ -160,10 +167,7 @@ class Automaton(Derivatives):
         return int(not expr.nullable)
 
     def _solve_rules(self) -> None:
-        users = defaultdict(list)
-        for rule, body in self.rules.items():
-            for used in references(body):
-                users[used].append(rule)
+        users = users_of(self.rules)
         queue, queued = deque(reversed(self.rules)), set(self.rules)
         while queue:
             queued.remove(rule := queue.popleft())
@@ -211,13 +215,11 @@ def trimmed(root: Expr, automaton: Automaton) -> tuple[Expr, Rules]:
 
 def searched_texts(root: Expr, rules: Rules, automaton: Automaton) -> Texts:
     """The shortest texts that take a search to find: those of rules and of intersections."""
-    found: Texts = {ex.ref(rule): automaton.shortest(ex.ref(rule)) for rule in rules}
-    stack, seen = [root, *rules.values()], set()
-    while stack:
-        if (expr := stack.pop()) not in seen and not (expr.plain and expr.regular):
-            seen.add(expr)
-            if isinstance(expr, ex.And | ex.Not):
-                found[expr] = automaton.shortest(expr)
-            elif not isinstance(expr, ex.SourceRun):
-                stack += children(expr)
-    return found
+
+    def inside(expr: Expr) -> tuple[Expr, ...]:
+        is_whole = isinstance(expr, ex.And | ex.Not | ex.SourceRun)
+        return () if is_whole or (expr.plain and expr.regular) else children(expr)
+
+    parts = depth_first([root, *rules.values()], inside)
+    searched = [*map(ex.ref, rules), *(part for part in parts if isinstance(part, ex.And | ex.Not))]
+    return {expr: automaton.shortest(expr) for expr in searched}

@@ -47,8 +47,14 @@ class Alt(Expr):
 
 
 @dataclass(eq=False, slots=True)
-class Repeat(Expr):
+class Wrapper(Expr):
+    """The base of the expressions that are built around one other."""
+
     item: Expr
+
+
+@dataclass(eq=False, slots=True)
+class Repeat(Wrapper):
     least: int
     most: int | None
 
@@ -59,8 +65,8 @@ class And(Expr):
 
 
 @dataclass(eq=False, slots=True)
-class Not(Expr):
-    item: Expr
+class Not(Wrapper):
+    """Every text that `item` doesn't match."""
 
 
 @dataclass(eq=False, slots=True)
@@ -71,34 +77,28 @@ class Ref(Expr):
 
 
 @dataclass(eq=False, slots=True)
-class Lexeme(Expr):
+class Lexeme(Wrapper):
     """A regular, non-empty unit that a backend's lexer must read whole, such as a JSON string."""
 
-    item: Expr
     before: Expr
     """A lookahead hint for backends: the text after the lexeme starts with a match of this."""
 
 
 @dataclass(eq=False, slots=True)
-class Filled(Expr):
+class Filled(Wrapper):
     """Matches what `item` does, but a closing writes `filler` for it."""
 
-    item: Expr
     filler: str
 
 
 @dataclass(eq=False, slots=True)
-class Escaped(Expr):
+class Escaped(Wrapper):
     """The matches of `item`, each as it is written between the quotes of a JSON string."""
-
-    item: Expr
 
 
 @dataclass(eq=False, slots=True)
-class Delimited(Expr):
+class Delimited(Wrapper):
     """A JSON document among other text. A greedy lexer can go wrong around it, but not within."""
-
-    item: Expr
 
 
 class Order(NamedTuple):
@@ -138,13 +138,12 @@ class QuoteRule(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class SourceRun(Expr):
+class SourceRun(Wrapper):
     """A quote: a run of a source's text that matches `item`.
 
     Only an automaton that has the source can read it, and no backend is given one.
     """
 
-    item: Expr
     rule: QuoteRule
 
 
@@ -349,9 +348,8 @@ def any_order(items: Iterable[Expr], other: Expr, separator: Expr, order: Order)
         elif order.required >> index & 1:
             return NOTHING
     needed = max(order.least, required.bit_count())
-    if (other is NOTHING and needed > len(kept)) or (
-        order.most is not None and needed > order.most
-    ):
+    has_too_few = other is NOTHING and needed > len(kept)
+    if has_too_few or (order.most is not None and needed > order.most):
         return NOTHING
     order = order._replace(required=required, gates=gates)
     return make(AnyOrder, (tuple(kept), other, separator, order, 0, 0), (), not needed)

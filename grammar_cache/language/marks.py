@@ -1,36 +1,15 @@
 """Finds the `Opens` and `Fresh` marks in a state, which say where repeats are forbidden."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.expressions import NOTHING, Expr, Opens, Rules
+from endstop.grammar_cache.language.expressions import NOTHING, Expr, Opens
 from endstop.grammar_cache.language.traversal import irregular_parts
 
 
 def opening_marks(*exprs: Expr) -> set[Opens]:
     """All `Opens` marks in the expressions, without following references."""
     return {part for expr in exprs for part in irregular_parts(expr) if isinstance(part, Opens)}
-
-
-def openings_at(state: Expr, rules: Rules) -> Iterator[Opens]:
-    """The `Opens` marks that come before the state's next character."""
-    stack, seen = [state], set()
-    while stack:
-        if (expr := stack.pop()).regular or expr in seen:
-            continue
-        seen.add(expr)
-        match expr:
-            case Opens():
-                yield expr
-            case ex.Cat():
-                stack += [expr.head] + [expr.tail] * expr.head.nullable
-            case ex.Alt():
-                stack += expr.options
-            case ex.Ref():
-                stack.append(rules[expr.rule])
-            case ex.Delimited() | ex.Filled() | ex.Repeat():
-                stack.append(expr.item)
 
 
 def after_a_repeat(state: Expr) -> Expr:

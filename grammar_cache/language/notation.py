@@ -7,7 +7,7 @@ from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.derivatives import Derivatives
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
 from endstop.grammar_cache.language.ranges import Ranges
-from endstop.grammar_cache.language.traversal import children, descendants
+from endstop.grammar_cache.language.traversal import children, depth_first, descendants
 
 MAX_STATES = 2000
 MAX_REGEX = 200_000
@@ -32,11 +32,7 @@ def state_graph(expr: Expr, limit: int = MAX_STATES) -> dict[Expr, dict[Expr, Ra
     for state, moves in graph.items():
         for after in moves:
             sources[after].append(state)
-    live, pending = set(), [state for state in graph if state.nullable]
-    while pending:
-        if (state := pending.pop()) not in live:
-            live.add(state)
-            pending += sources[state]
+    live = set(depth_first((state for state in graph if state.nullable), sources.__getitem__))
     return {
         s: {t: r for t, r in moves.items() if t in live} for s, moves in graph.items() if s in live
     }
@@ -59,9 +55,8 @@ def without_intersections(expr: Expr) -> Expr:
         for others in edges.values():
             if (inward := others.pop(state, None)) is not None:
                 for after, outward in onward.items():
-                    others[after] = ex.alt(
-                        others.get(after, NOTHING), ex.cat(inward, loop, outward)
-                    )
+                    through = ex.cat(inward, loop, outward)
+                    others[after] = ex.alt(others.get(after, NOTHING), through)
         result = ex.cat(loop, onward.get(end, NOTHING))
     return result
 

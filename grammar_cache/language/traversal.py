@@ -1,11 +1,25 @@
 """Visits and rewrites the parts of expressions."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
+from typing import TypeVar
 
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import Expr, Rules
+
+T = TypeVar("T")
+
+
+def depth_first(roots: Iterable[T], successors: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Yield each node of a graph that can be reached from the roots, once and with no recursion."""
+    stack, seen = list(roots), set[T]()
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            yield node
+            stack += successors(node)
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:
@@ -16,9 +30,7 @@ def children(expr: Expr) -> tuple[Expr, ...]:
             return expr.options
         case ex.And():
             return expr.parts
-        case ex.Repeat() | ex.Not() | ex.Lexeme() | ex.Filled() | ex.Escaped() | ex.Delimited():
-            return (expr.item,)
-        case ex.SourceRun():
+        case ex.Wrapper():
             return (expr.item,)
         case ex.AnyOrder():
             return (*expr.items, expr.other, expr.separator)
@@ -27,12 +39,25 @@ def children(expr: Expr) -> tuple[Expr, ...]:
 
 def descendants(*roots: Expr) -> Iterator[Expr]:
     """Yield each expression within the roots once, without following references."""
-    seen, stack = set(roots), list(dict.fromkeys(roots))
-    while stack:
-        yield (expr := stack.pop())
-        fresh = [child for child in dict.fromkeys(children(expr)) if child not in seen]
-        seen.update(fresh)
-        stack += fresh
+    return depth_first(roots, children)
+
+
+def leading_parts(state: Expr, rules: Rules) -> Iterator[Expr]:
+    """The marks and references that come before the state's next character, among other parts."""
+
+    def inside(expr: Expr) -> Iterable[Expr]:
+        match expr:
+            case _ if expr.regular:
+                return ()
+            case ex.Cat() if not expr.head.nullable:
+                return (expr.head,)
+            case ex.Ref():
+                return (rules[expr.rule],)
+            case ex.Cat() | ex.Alt() | ex.Delimited() | ex.Filled() | ex.Repeat():
+                return children(expr)
+        return ()
+
+    return depth_first([state], inside)
 
 
 def irregular_parts(expr: Expr) -> set[Expr]:
@@ -47,6 +72,15 @@ def irregular_parts(expr: Expr) -> set[Expr]:
 
 def references(expr: Expr) -> set[int]:
     return {part.rule for part in irregular_parts(expr) if isinstance(part, ex.Ref)}
+
+
+def users_of(rules: Rules) -> dict[int, list[int]]:
+    """Map each rule to the rules that refer to it."""
+    users = defaultdict(list)
+    for rule, body in rules.items():
+        for used in references(body):
+            users[used].append(rule)
+    return users
 
 
 def leading_to_recursion(rules: Rules) -> set[int]:

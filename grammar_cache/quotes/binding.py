@@ -11,10 +11,10 @@ from endstop.grammar_cache.decode.masking import Masks, remember
 from endstop.grammar_cache.decode.stepping import Guide
 from endstop.grammar_cache.decode.tracking import TOO_HARD
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.automaton import Automaton
+from endstop.grammar_cache.language.automaton import Automaton, trimmed
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
 from endstop.grammar_cache.language.stored import Language
-from endstop.grammar_cache.language.traversal import descendants, reachable, rewriter
+from endstop.grammar_cache.language.traversal import descendants, rewriter
 from endstop.grammar_cache.options import MIB
 from endstop.grammar_cache.quotes.automaton import RunsByQuote, SourceAutomaton
 from endstop.grammar_cache.quotes.guides import QuotingGuide, RetractingGuide
@@ -83,15 +83,7 @@ class QuotingGrammar(Grammar):
         """Prune whatever needs an absent quote or list, so that no reply meets a dead end."""
         language = self._quoting
         rules = {r: NOTHING if ex.ref(r) in absent else body for r, body in language.rules.items()}
-        automaton = SourceAutomaton(replace(language, rules=rules), runs)
-
-        def prune(expr: Expr) -> Expr | None:
-            if expr.regular:
-                return expr
-            return NOTHING if automaton.shortest(expr) is None else None
-
-        rewrite = rewriter(prune)
-        root, rules = reachable(rewrite(language.root), lambda rule: rewrite(language.rules[rule]))
+        root, rules = trimmed(language.root, SourceAutomaton(replace(language, rules=rules), runs))
         if root is NOTHING:
             raise BadRequest(self._refusal(absent), "structured_outputs.source", "nothing_to_quote")
         return SharedMasks(self.masks, replace(language, root=root, rules=rules))

@@ -14,7 +14,12 @@ from endstop.grammar_cache.language.automaton import LONGEST, UNKNOWN
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr, Rules, SourceRun
 from endstop.grammar_cache.language.ranges import Ranges
 from endstop.grammar_cache.language.stored import Language
-from endstop.grammar_cache.language.traversal import irregular_parts, references
+from endstop.grammar_cache.language.traversal import (
+    depth_first,
+    irregular_parts,
+    leading_parts,
+    users_of,
+)
 from endstop.grammar_cache.quotes.automaton import (
     RunsByQuote,
     SourceAutomaton,
@@ -59,14 +64,12 @@ class InList(ex.Delimited):
 
 def quoting_lists(rules: Rules) -> frozenset[int]:
     """The rules that are lists, and that hold a quote at any depth."""
-    uses = {rule: references(body) for rule, body in rules.items()}
-    found = {
+    direct = (
         rule
         for rule, body in rules.items()
         if any(isinstance(part, SourceRun) for part in irregular_parts(body))
-    }
-    while more := {rule for rule in uses.keys() - found if not found.isdisjoint(uses[rule])}:
-        found |= more
+    )
+    found = set(depth_first(direct, users_of(rules).__getitem__))
     texts = {rule: [e for e in ex.links(rules[rule]) if isinstance(e, ex.Text)] for rule in found}
     return frozenset(rule for rule in found if texts[rule][:1] == [ex.text("[")])
 
@@ -134,8 +137,7 @@ class ListAutomaton(SourceAutomaton):
         return tuple(text for part in lists for text in self._usage(part, run).dead_ends)
 
     def retractable(self, state: Expr, before_comma: Expr, is_last: bool) -> Expr:
-        """Make the current item retractable, if it may be a repeat and the list could end before
-        it.
+        """Make the current item retractable, if it may be a repeat that the list can do without.
 
         If `is_last` is true, retracting the item also ends the list.
         """
@@ -302,19 +304,8 @@ class ListAutomaton(SourceAutomaton):
         return state.usage.get(self._field(state, run), _UNUSED)
 
     def _opens_a_list(self, state: Expr) -> bool:
-        match state:
-            case _ if state.regular:
-                return False
-            case ex.Ref():
-                return state.rule in self._lists or self._opens_a_list(self.rules[state.rule])
-            case ex.Cat():
-                rest = state.head.nullable and self._opens_a_list(state.tail)
-                return rest or self._opens_a_list(state.head)
-            case ex.Alt():
-                return any(map(self._opens_a_list, state.options))
-            case ex.Filled() | ex.Repeat():
-                return self._opens_a_list(state.item)
-        return False
+        parts = leading_parts(state, self.rules)
+        return any(isinstance(part, ex.Ref) and part.rule in self._lists for part in parts)
 
 
 def with_usage_reset(state: Expr) -> Expr:

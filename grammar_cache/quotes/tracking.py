@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from endstop.grammar_cache.decode.tracking import TOO_HARD, Position, Tracker
-from endstop.grammar_cache.language.automaton import LONGEST
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.ranges import Ranges
 from endstop.grammar_cache.language.stored import Language
@@ -57,9 +56,3 @@ class SourceTracker(Tracker):
                     break
         moves.pop(NOTHING, None)
         return moves
-
-    def _ending(self, position: Position) -> bytes | None:
-        if position.partial:
-            return super()._ending(position)
-        text = self.quoting.closing(position.state)
-        return None if text is None or len(text) >= LONGEST else text.encode()

@@ -15,7 +15,8 @@ from endstop.grammar_cache.decode.distinct.scanning import (
 )
 from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position, Tracker
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, Opens
-from endstop.grammar_cache.language.marks import after_a_repeat, openings_at
+from endstop.grammar_cache.language.marks import after_a_repeat
+from endstop.grammar_cache.language.traversal import leading_parts
 
 BYTE = [bytes([byte]) for byte in range(256)]
 MAX_REPEATS = 4
@@ -166,7 +167,8 @@ class Watcher:
         return Watched.of(inner, scan, length, history)
 
     def _find_opening(self, state: Expr, tagged: bool = False) -> Opens | None:
-        marks = [m for m in openings_at(state, self.tracker.rules) if _is_tagged(m) == tagged]
+        parts = leading_parts(state, self.tracker.rules)
+        marks = [part for part in parts if isinstance(part, Opens) and _is_tagged(part) == tagged]
         return max(marks, key=lambda mark: mark.coupled, default=None)
 
 
