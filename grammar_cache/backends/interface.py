@@ -1,6 +1,6 @@
 """The interface that each backend implements."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,12 +31,6 @@ class Matcher(Protocol):
     def fork(self) -> "Matcher": ...
 
 
-class LoadedMatcher(NamedTuple):
-    start: Matcher | None
-    """None if the grammar is too large for the library."""
-    size_bytes: int
-
-
 class GrammarBackend(Protocol):
     """A mask library, set up for one vocabulary. It raises `Inexpressible` for what it can't do.
 
@@ -56,4 +50,5 @@ class GrammarBackend(Protocol):
 
     def compile(self, source: str) -> bytes: ...
 
-    def load(self, source: str, compiled: bytes) -> LoadedMatcher: ...
+    def load(self, source: str, compiled: bytes) -> tuple[Matcher | None, int]:
+        """A matcher at the start, or None if the grammar is too large, and its size in bytes."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import llguidance
 
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, GaveUp, LoadedMatcher, Mask
+from endstop.grammar_cache.backends.interface import LARK_MARK, GaveUp, Mask, Matcher
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.any_order import free_items, stages
 from endstop.grammar_cache.language.expansion import expanded
@@ -58,42 +58,39 @@ class LLGuidance:
 
     def write(self, root: Expr, rules: Rules) -> str:
         root, rules = expanded(root, rules, self.tracks, natively=True)
-        terminals = RuleWriter("T", _terminal_leaf, root, *rules.values())
+        terminals = RuleWriter("T", _terminal_leaf, root, rules)
         parts = (part for body in rules.values() for part in irregular_parts(body))
         lists = dict.fromkeys(part for part in parts if isinstance(part, AnyOrder))
         names: dict[Expr, str] = {items: f"o{index}" for index, items in enumerate(lists)}
 
         def leaf(expr: Expr) -> str | None:
             match expr:
-                case ex.Text() | ex.Chars():
-                    return _terminal_leaf(expr)
                 case ex.Ref():
                     return f"r{expr.rule}"
                 case ex.Lexeme():
                     return terminals.name(expr.item)
-            return names.get(expr)
+            return _terminal_leaf(expr) or names.get(expr)
 
-        writer = RuleWriter("s", leaf, root, *rules.values())
-        lines = [("start", writer.write(root))]
-        lines += [(f"r{rule}", writer.write(body)) for rule, body in rules.items()]
+        writer = RuleWriter("s", leaf, root, rules)
+        lines = list(writer.rules("start"))
         for items in lists:
             lines += _parametric_rules(names[items], items, writer.write)
         lines += [*writer.definitions(), *terminals.definitions()]
         return "".join(f"{name}: {body}\n" for name, body in lines)
 
     def compile(self, source: str) -> bytes:
-        start, is_lark = self._start(source), source.endswith(LARK_MARK)
-        if is_lark:
+        start = self._start(source)
+        if source.endswith(LARK_MARK):
             start.compute_bitmask()
             if start.is_error():
                 raise Inexpressible(start.get_error().strip()[:400])
         return _TOO_LARGE if start.is_error() else b""
 
-    def load(self, source: str, compiled: bytes) -> LoadedMatcher:
+    def load(self, source: str, compiled: bytes) -> tuple[Matcher | None, int]:
         if compiled == _TOO_LARGE:
-            return LoadedMatcher(None, 0)
+            return None, 0
         # The library doesn't report its memory, so this is an estimate.
-        return LoadedMatcher(_Matcher(self._start(source)), size_bytes=200_000 + 100 * len(source))
+        return _Matcher(self._start(source)), 200_000 + 100 * len(source)
 
     def _start(self, source: str) -> llguidance.LLMatcher:
         grammars = [{"lark_grammar": f"{source}\n{_OPTIONS}"}]

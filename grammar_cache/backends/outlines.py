@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import outlines_core
 
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, LoadedMatcher, Mask
+from endstop.grammar_cache.backends.interface import LARK_MARK, Mask, Matcher
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.any_order import free_items
 from endstop.grammar_cache.language.expansion import expanded
@@ -58,20 +58,17 @@ class Outlines:
     def compile(self, source: str) -> bytes:
         if source.endswith(LARK_MARK):
             raise Inexpressible("outlines doesn't support Lark. Use llguidance or xgrammar.")
+        pattern = f"{' ' * self._spaced}(?:{source})\\x00\\x01"
         try:
-            index = outlines_core.Index(
-                f"{' ' * self._spaced}(?:{source})\\x00\\x01", self._vocabulary
-            )
+            index = outlines_core.Index(pattern, self._vocabulary)
         except ValueError as error:
             raise Inexpressible(str(error)[:200]) from None
-        # These bytes are the library's own encoding, which `from_binary` reads, and no pickle.
+        # These bytes are the library's own encoding, which `from_binary` reads, and not a pickle.
         return bytes(index.__reduce__()[1][0])
 
-    def load(self, source: str, compiled: bytes) -> LoadedMatcher:
+    def load(self, source: str, compiled: bytes) -> tuple[Matcher, int]:
         index = outlines_core.Index.from_binary(compiled)
-        return LoadedMatcher(
-            _Matcher(index, self._end, outlines_core.Guide(index, 0)), 4 * len(compiled)
-        )
+        return _Matcher(index, self._end, outlines_core.Guide(index, 0)), 4 * len(compiled)
 
 
 def _doubling_nul(expr: Expr) -> Expr | None:

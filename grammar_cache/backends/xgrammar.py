@@ -2,20 +2,19 @@
 
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import xgrammar
+from xgrammar import Grammar
 
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar_cache.backends.interface import LARK_MARK, LoadedMatcher, Mask
-from endstop.grammar_cache.gbnf.writer import joined, literal, one_of, state_rules
+from endstop.grammar_cache.backends.interface import LARK_MARK, Mask, Matcher
+from endstop.grammar_cache.gbnf.writer import Gbnf, state_rules
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.any_order import free_items
 from endstop.grammar_cache.language.expansion import expanded
 from endstop.grammar_cache.language.expressions import AnyOrder, Expr, Rules
-from endstop.grammar_cache.language.notation import Inexpressible, RuleWriter, state_graph
+from endstop.grammar_cache.language.notation import Inexpressible, state_graph
 
 _MAX_FREE_ITEMS = 5  # Every subset of the free items needs a rule.
 
@@ -39,49 +38,32 @@ class XGrammar:
         return free_items(items) <= _MAX_FREE_ITEMS
 
     def write(self, root: Expr, rules: Rules) -> str:
-        root, rules = expanded(root, rules, self.tracks)
-        lexemes: dict[Expr, str | None] = {}
-        machines: list[tuple[str, str]] = []
-
-        def leaf(expr: Expr) -> str | None:
-            match expr:
-                case ex.Text():
-                    return literal(expr.value)
-                case ex.Chars():
-                    return one_of(expr.ranges)
-                case ex.Ref():
-                    return f"r{expr.rule}"
-                case ex.Lexeme() if expr not in lexemes:
-                    name = f"t{len(lexemes)}"
-                    machines.extend(found := _lexeme_rules(name, expr))
-                    lexemes[expr] = f"{name}-0" if found else None
-            return lexemes.get(expr)
-
-        writer = RuleWriter("s", leaf, root, *rules.values())
-        lines = [("root", writer.write(root))]
-        lines += [(f"r{rule}", writer.write(body)) for rule, body in rules.items()]
-        return joined([*lines, *writer.definitions(), *machines])
+        return _Gbnf(*expanded(root, rules, self.tracks)).text
 
     def compile(self, source: str) -> bytes:
-        with _refusals():
-            read = (
-                xgrammar.Grammar.from_lark
-                if source.endswith(LARK_MARK)
-                else xgrammar.Grammar.from_ebnf
-            )
+        read = Grammar.from_lark if source.endswith(LARK_MARK) else Grammar.from_ebnf
+        try:
             grammar = read(source)
             if self._spaced:
-                grammar = xgrammar.Grammar.concat(
-                    xgrammar.Grammar.from_ebnf('root ::= " "'), grammar
-                )
-            return zlib.compress(
-                self._compiler.compile_grammar(grammar).serialize_json().encode(), 1
-            )
+                grammar = Grammar.concat(Grammar.from_ebnf('root ::= " "'), grammar)
+            serialised = self._compiler.compile_grammar(grammar).serialize_json().encode()
+        except (RuntimeError, ValueError) as error:
+            raise Inexpressible(re.sub(r"^\[.*?\] \S+:\d+: ", "", str(error)).strip()) from None
+        return zlib.compress(serialised, 1)
 
-    def load(self, source: str, compiled: bytes) -> LoadedMatcher:
+    def load(self, source: str, compiled: bytes) -> tuple[Matcher, int]:
         text = zlib.decompress(compiled).decode()
         grammar = xgrammar.CompiledGrammar.deserialize_json(text, self._tokenizer)
-        return LoadedMatcher(_Matcher(xgrammar.GrammarMatcher(grammar)), grammar.memory_size_bytes)
+        return _Matcher(xgrammar.GrammarMatcher(grammar)), grammar.memory_size_bytes
+
+
+class _Gbnf(Gbnf):
+    def _leaf(self, expr: Expr) -> str | None:
+        if isinstance(expr, ex.Lexeme) and expr not in self._machines:
+            name = f"t{len(self._machines)}"
+            self._state_rules += (found := _lexeme_rules(name, expr))
+            self._machines[expr] = f"{name}-0" if found else None
+        return self._machines.get(expr) or super()._leaf(expr)
 
 
 def _lexeme_rules(name: str, lexeme: ex.Lexeme) -> list[tuple[str, str]]:
@@ -97,14 +79,6 @@ def _lexeme_rules(name: str, lexeme: ex.Lexeme) -> list[tuple[str, str]]:
     # Without a lookahead, each token that runs past the lexeme is tried at every mask.
     ahead = state_rules(f"{name}-next", state_graph(lexeme.before))
     return [*((rule, f"({body}) (={name}-next-0)") for rule, body in rules), *ahead]
-
-
-@contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        raise Inexpressible(re.sub(r"^\[.*?\] \S+:\d+: ", "", str(error)).strip()) from None
 
 
 @dataclass(frozen=True)

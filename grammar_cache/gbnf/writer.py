@@ -23,48 +23,49 @@ def literal(text: str) -> str:
     return '"' + "".join(_escape(ord(char)) for char in text) + '"'
 
 
-def one_of(ranges: Ranges) -> str:
-    return char_class(ranges, _escape)
-
-
 def state_rules(name: str, graph: dict[Expr, dict[Expr, Ranges]]) -> Iterator[tuple[str, str]]:
     """One rule for each state, starting at NAME-0. xgrammar is slow on strings in other forms."""
     names = {state: f"{name}-{index}" for index, state in enumerate(graph)}
     for state, moves in graph.items():
         options = [
-            one_of(ranges) + (f" {names[after]}" if graph[after] else "")
+            char_class(ranges, _escape) + (f" {names[after]}" if graph[after] else "")
             for after, ranges in moves.items()
         ]
         if options:
             yield names[state], " | ".join(options + ['""'] * state.nullable)
 
 
-def joined(lines: list[tuple[str, str]]) -> str:
-    return "".join(f"{name} ::= {body}\n" for name, body in lines)
+class Gbnf:
+    """A grammar's GBNF, in `text`. A subclass says which parts get a rule for each state."""
 
-
-class PortableGbnf:
-    """GBNF for an upstream server. Parts that are too large to write exactly are loosened."""
-
-    def __init__(self, root: Expr, rules: Rules, keep_counts: bool = False) -> None:
-        self.loosened = False
-        self._keep_counts = keep_counts
+    def __init__(self, root: Expr, rules: Rules) -> None:
         self._machines: dict[Expr, str | None] = {}
-        self._lines: list[tuple[str, str]] = []
-        self._writer = writer = RuleWriter("s", self._leaf, root, *rules.values())
-        lines = [("root", writer.write(root))]
-        lines += [(f"r{rule}", writer.write(body)) for rule, body in rules.items()]
-        lines += writer.definitions()
-        self.text = joined(lines + self._lines)
+        self._state_rules: list[tuple[str, str]] = []
+        self._writer = writer = RuleWriter("s", self._leaf, root, rules)
+        lines = [*writer.rules("root"), *writer.definitions(), *self._state_rules]
+        self.text = "".join(f"{name} ::= {body}\n" for name, body in lines)
 
     def _leaf(self, expr: Expr) -> str | None:
         match expr:
             case ex.Text():
                 return literal(expr.value)
             case ex.Chars():
-                return one_of(expr.ranges)
+                return char_class(expr.ranges, _escape)
             case ex.Ref():
                 return f"r{expr.rule}"
+        return None
+
+
+class PortableGbnf(Gbnf):
+    """GBNF for an upstream server. Parts that are too large to write exactly are loosened."""
+
+    def __init__(self, root: Expr, rules: Rules, keep_counts: bool = False) -> None:
+        self.loosened = False
+        self._keep_counts = keep_counts
+        super().__init__(root, rules)
+
+    def _leaf(self, expr: Expr) -> str | None:
+        match expr:
             case ex.Lexeme():
                 return self._machine(expr, _MAX_LEXEME_STATES)
             case ex.Repeat() if (count := max(expr.least, expr.most or 0)) > 1:
@@ -80,7 +81,7 @@ class PortableGbnf:
                 parts = expr.parts if isinstance(expr, ex.And) else ()
                 kept = (part for part in parts if not isinstance(part, ex.Not))
                 return self._writer.name(next(kept, ex.ANY_TEXT))
-        return None
+        return super()._leaf(expr)
 
     def _machine(self, expr: Expr, most_states: int) -> str | None:
         if expr not in self._machines:
@@ -88,7 +89,7 @@ class PortableGbnf:
             with suppress(Inexpressible):
                 graph = state_graph(expr, most_states)
                 rules = list(state_rules(name, graph))
-                self._lines += rules
+                self._state_rules += rules
                 self._machines[expr] = (
                     f"{name}-0" if rules else '""' if graph else r"[^\x00-\U0010ffff]"
                 )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.derivatives import Derivatives
-from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr
+from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr, Rules
 from endstop.grammar_cache.language.ranges import Ranges
 from endstop.grammar_cache.language.traversal import children, depth_first, descendants
 
@@ -132,13 +132,22 @@ class RuleWriter:
     A part that is used twice gets a rule of its own, so the text is linear in the grammar's size.
     """
 
-    def __init__(self, prefix: str, leaf: Callable[[Expr], str | None], *roots: Expr) -> None:
+    def __init__(
+        self, prefix: str, leaf: Callable[[Expr], str | None], root: Expr, rules: Rules
+    ) -> None:
         self._prefix = prefix
         self._leaf = leaf
-        self._uses = Counter(c for expr in descendants(*roots) for c in children(expr))
+        self._root, self._rules = root, rules
+        parts = descendants(root, *rules.values())
+        self._uses = Counter(child for part in parts for child in children(part))
         self._names: dict[Expr, str] = {}
         self._pending: list[Expr] = []
         self._depth = 0
+
+    def rules(self, start: str) -> Iterator[tuple[str, str]]:
+        """The name and body of each of the grammar's own rules. The root is named `start`."""
+        yield start, self.write(self._root)
+        yield from ((f"r{rule}", self.write(body)) for rule, body in self._rules.items())
 
     def name(self, expr: Expr) -> str:
         if expr not in self._names:
