@@ -8,8 +8,8 @@ from endstop.grammar_cache.language.expressions import Expr
 from endstop.grammar_cache.language.ranges import Ranges, inverted, overlap
 from endstop.grammar_cache.language.traversal import rewriter
 
-_ESCAPED = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
-_RAW = inverted(_ESCAPED)
+ESCAPED = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
+_RAW = inverted(ESCAPED)
 
 
 def escape(text: str) -> str:
@@ -18,7 +18,7 @@ def escape(text: str) -> str:
 
 @lru_cache(maxsize=256)
 def escaped_char(ranges: Ranges) -> Expr:
-    codes = (code for low, high in overlap(ranges, _ESCAPED) for code in range(low, high + 1))
+    codes = (code for low, high in overlap(ranges, ESCAPED) for code in range(low, high + 1))
     return ex.alt(ex.chars(overlap(ranges, _RAW)), ex.words(escape(chr(code)) for code in codes))
 
 

@@ -145,6 +145,8 @@ class SourceRun(Wrapper):
     """
 
     rule: QuoteRule
+    text = escape = ""
+    """What the reply has written of the quote, which is nothing except in a `BegunRun`."""
 
 
 @dataclass(eq=False, slots=True)

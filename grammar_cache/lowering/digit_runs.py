@@ -125,8 +125,7 @@ def _looped(ends: list[Expr]) -> list[Expr]:
 
 
 class Multiples:
-    """Matches the multiples of `modulus`, written with a decimal point before the last `places`
-    digits.
+    """Matches the multiples of `modulus`, with a decimal point before their last `places` digits.
 
     The methods take integers that are scaled by 10**places. They raise `Inexpressible` if the
     result needs too many states.

@@ -19,21 +19,20 @@ _MAX_COUNTED_BYTES = 2**18
 
 class SourceAutomaton(Automaton):
     def __init__(self, language: Language, runs: RunsByQuote) -> None:
-        self._runs = runs
+        self.runs = runs
         searched = {e: text for e, text in language.solved.items() if not isinstance(e, ex.Ref)}
         super().__init__(language.rules, searched, SEARCH_STEPS)
         self._solve_rules()
 
     def runs_of(self, run: SourceRun) -> Runs:
-        return self._runs[run.item, run.rule]
+        return self.runs[run.item, run.rule]
 
     def remaining_text(self, run: SourceRun, ending: str) -> str:
         """The text that the reply must still write for one of `Runs.endings`, with escapes."""
-        written = len(run.escape) if isinstance(run, BegunRun) else 0
-        return self.runs_of(run).encoded.spell(ending)[written:]
+        return self.runs_of(run).encoded.spell(ending)[len(run.escape) :]
 
     def _step_run(self, run: SourceRun, char: str) -> Expr:
-        runs, written = self.runs_of(run), (run.escape if isinstance(run, BegunRun) else "") + char
+        runs, written = self.runs_of(run), run.escape + char
         if run.rule.spelling != "json" or not (written[0] in '"\\' or written < " "):
             after = runs.after(run, char)
         elif written in _ESCAPED:

@@ -129,7 +129,7 @@ class BoundGrammar:
     ) -> None:
         self._guide_class = RetractingGuide if lists else QuotingGuide
         self.tracker = SourceTracker(shared.language, runs, lists, shared.tracker)
-        self._masks = SourceMasks(base, shared, self.tracker, runs)
+        self._masks = SourceMasks(base, shared, self.tracker)
         self.replies = Replies(base.tokens, self.tracker)
         self.shortest_tokens = self.replies.shortest_tokens
         self.completeness = base.completeness

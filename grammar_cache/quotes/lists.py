@@ -48,6 +48,7 @@ class FieldUsage(NamedTuple):
 
 
 _UNUSED = FieldUsage()
+Usage = Mapping[tuple[Field, Index], FieldUsage]
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +56,7 @@ class InList(ex.Delimited):
     """A state inside a list with quotes. It is always the whole state or a top-level option."""
 
     scan: ListScan
-    usage: Mapping[tuple[Field, Index], FieldUsage]
+    usage: Usage
     if_retracted: "InList | None" = None
     """The state after this item and its comma are retracted. If None, repeats are masked."""
     ended: Expr | None = field(default=None, init=False)
@@ -202,16 +203,16 @@ class ListAutomaton(SourceAutomaton):
             return
         may_end = any(run.nullable for run in self.runs_at(state.item))
         if not may_end or self.step(without_begun_runs(state.item), char) is NOTHING:
-            yield self._moved(state, state.item, char)
+            yield self._moved(state, char)
             return
         going = with_begun_runs(state.item, lambda run: self.step(run, char), others=False)
         if going is not NOTHING:
             yield self._arrived(state, going, char)
         if isinstance(ended := self._ended(state), InList):
-            yield self._moved(ended, ended.item, char)
+            yield self._moved(ended, char)
 
-    def _moved(self, state: InList, item: Expr, char: str) -> Expr:
-        after = self.step(item, char)
+    def _moved(self, state: InList, char: str) -> Expr:
+        after = self.step(state.item, char)
         return after if after is NOTHING else self._arrived(state, after, char)
 
     def _arrived(self, state: InList, after: Expr, char: str) -> Expr:
@@ -290,9 +291,9 @@ class ListAutomaton(SourceAutomaton):
         self, run: SourceRun, usage: FieldUsage, endings: Iterable[str], in_a_set: bool = False
     ) -> str | None:
         """The first ending that isn't used up. A set rejects exact repeats itself, so they pass."""
-        index, text = self.runs_of(run).index, run.text if isinstance(run, BegunRun) else ""
+        index = self.runs_of(run).index
         for ending in endings:
-            value = text + ending
+            value = run.text + ending
             if index.key(value) not in usage.used_up or (in_a_set and value in usage.texts):
                 return ending
         return None
@@ -326,12 +327,7 @@ def _is_in_a_set(state: Expr) -> bool:
     return ex.FRESH in ex.links(state)[:3]
 
 
-def _in_list(
-    item: Expr,
-    scan: ListScan,
-    usage: Mapping[tuple[Field, Index], FieldUsage],
-    if_retracted: InList | None = None,
-) -> Expr:
+def _in_list(item: Expr, scan: ListScan, usage: Usage, if_retracted: InList | None = None) -> Expr:
     if item is NOTHING:
         return item
     return InList(item, scan, usage, if_retracted, regular=False, plain=item.plain)

@@ -20,7 +20,6 @@ from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
 from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.language.traversal import rewriter
-from endstop.grammar_cache.quotes.automaton import RunsByQuote
 from endstop.grammar_cache.quotes.runs import BegunRun, Runs
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 from endstop.grammar_cache.source.folding import folded
@@ -79,9 +78,7 @@ class SharedMasks:
 
 
 class SourceMasks:
-    def __init__(
-        self, base: GrammarCore, shared: SharedMasks, tracker: SourceTracker, runs: RunsByQuote
-    ) -> None:
+    def __init__(self, base: GrammarCore, shared: SharedMasks, tracker: SourceTracker) -> None:
         self.base = base
         self.tracker = tracker
         self._tokens = base.tokens
@@ -89,7 +86,8 @@ class SourceMasks:
         self._openings: dict[tuple[Runs, str], tuple[Mask, list[int]]] = {}
         self._entered: dict[tuple[Position, Position | None], list[int]] = {}
         # A quote's first tokens may be most of the vocabulary, too many to find during a step.
-        for each, follower in {(each, rule.follower) for (_, rule), each in runs.items()}:
+        runs = tracker.quoting.runs.items()
+        for each, follower in {(each, rule.follower) for (_, rule), each in runs}:
             inside, leaving = self._tokens_of(each.openings, follower)
             mask = _set_bits(np.zeros_like(self._tokens.ordinary), inside)
             self._openings[each, follower] = mask, leaving
@@ -164,13 +162,12 @@ class SourceMasks:
         self, values: Sequence[str], run: SourceRun, runs: Runs, partial: bytes, own: Mask
     ) -> list[int]:
         """The tokens of `own` that may keep the quote a prefix of one of the values."""
-        text, escape = (run.text, run.escape) if isinstance(run, BegunRun) else ("", "")
-        spell, key = runs.encoded.spell, folded(text)
+        spell, key = runs.encoded.spell, folded(run.text)
         # Text that mixes folded and verbatim spellings is no literal prefix of any value.
-        is_along = text and any(folded(value).startswith(key[:-1]) for value in values)
+        is_along = run.text and any(folded(value).startswith(key[:-1]) for value in values)
         if is_along and len(few := self._tokens.ids(own)) <= _FEW_TOKENS:
             return list(few.tolist())
-        written = (spell(text) + escape).encode() + partial
+        written = (spell(run.text) + run.escape).encode() + partial
         encoded = (spell(value).encode() for value in values)
         rests = {each[len(written) :] for each in encoded if each.startswith(written)}
         return _allowed_by(self._tokens_of(rests, run.rule.follower)[0], own)

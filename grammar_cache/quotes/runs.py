@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endstop.grammar_cache.language.derivatives import Overworked
+from endstop.grammar_cache.language.escaping import ESCAPED
 from endstop.grammar_cache.language.expressions import QuoteRule, SourceRun
 from endstop.grammar_cache.language.ranges import starting_with
 from endstop.grammar_cache.quotes.encoded_index import EncodedIndex, Prefixes
@@ -21,7 +22,6 @@ Cursors = tuple[int, ...] | Offsets
 FEW = 64
 CHUNK = 16_384
 """This many cursors take a few milliseconds to process."""
-_ESCAPED = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
 _MAX_LISTED = 1024
 _COMPARED = 8
 """When a short ending is wanted, the endings at this many cursors are compared."""
@@ -31,13 +31,13 @@ _COMPARED = 8
 class BegunRun(SourceRun):
     """A partly written quote. At least one way to finish it always exists."""
 
-    text: str
-    escape: str
-    """The start of an escape sequence that comes after the text."""
     cursors: Cursors
     """The offset after each copy of `text`, in both the folded and the verbatim source."""
     state: int
     """The state of the pattern's `RunMatcher`."""
+    text: str
+    escape: str
+    """The start of an escape sequence that comes after the text."""
 
 
 class Runs:
@@ -76,10 +76,10 @@ class Runs:
 
     def after(self, run: SourceRun, char: str) -> BegunRun | None:
         """The run after one more unescaped character, or None if the run can't go on."""
-        text, state = (run.text, run.state) if isinstance(run, BegunRun) else ("", START)
+        state = run.state if isinstance(run, BegunRun) else START
         if not (state := self._matcher.step(state, char)):
             return None
-        index, length = self.index, len(text) + 1
+        index, length = self.index, len(run.text) + 1
         before = run.cursors if isinstance(run, BegunRun) else self._starts_with(char)
         if isinstance(before, tuple):
             if not (moved := [at + 1 for at in before if index.text[at] == char]):
@@ -94,15 +94,14 @@ class Runs:
         else:
             at_end = bool(index.is_end[cursors].any())
         may_end = at_end and length >= self._least and self._matcher.accepts(state)
-        return _begun(run, text + char, "", cursors, state, may_end)
+        return _begun(run, cursors, state, run.text + char, may_end=may_end)
 
     def escaping(self, run: SourceRun, escape: str) -> BegunRun | None:
         """The run with the start of an escape sequence after it."""
         if not any(self.after(run, char) for char in self.next_chars(run, escape.encode())):
             return None
         cursors, state, _ = self._unpacked(run, escape.encode())
-        text = run.text if isinstance(run, BegunRun) else ""
-        return _begun(run, text, escape, cursors, state, False)
+        return _begun(run, cursors, state, run.text, escape)
 
     def next_chars(self, run: SourceRun, start: bytes) -> Iterator[str]:
         """The possible next characters whose bytes begin with `start`. Some may be dead ends."""
@@ -117,21 +116,20 @@ class Runs:
         """The bytes that may come next in the run. Some may be dead ends."""
         if not (isinstance(run, BegunRun) or partial):
             return self._first_bytes
-        start = (run.escape.encode() if isinstance(run, BegunRun) else b"") + partial
+        start = run.escape.encode() + partial
         at = self.encoded.offsets[np.asarray(self._unpacked(run, start)[0], np.int32)]
         data = np.frombuffer(self.encoded.data, np.uint8)
         return set(data.take(at + len(start), mode="clip").tobytes())
 
     def endings(self, run: SourceRun, short_first: bool = False) -> Iterator[str]:
         """The texts that can finish the value, including the character of an unfinished escape."""
-        escape = run.escape.encode() if isinstance(run, BegunRun) else b""
         if isinstance(run, BegunRun):
-            begun, state, length = self._unpacked(run, escape)
+            begun, state, length = self._unpacked(run, run.escape.encode())
             cursors = self._viable_cursors(begun, state, length)
         else:
             state, length = START, 0
             cursors = chain(self.starts.data, self._viable_cursors(self._unlisted, state, length))
-        text, skipped = self.index.text, int(bool(escape))
+        text, skipped = self.index.text, int(bool(run.escape))
         firsts = ((at, self._first_end(at, state, length, at + skipped)) for at in cursors)
         spans = (span for span in firsts if span[1] >= 0)
         compared = islice(spans, short_first * (_COMPARED if length else _COMPARED**2))
@@ -141,12 +139,11 @@ class Runs:
                 end = self._first_end(at, state, length, end + 1)
 
     def ahead(self, run: SourceRun, partial: bytes) -> Iterator[tuple[set[bytes], set[bytes]]]:
-        """Yields the upcoming bytes for each chunk of cursors, as a pair of sets.
+        """For each chunk of cursors, yields two sets of the bytes that lie ahead.
 
-        Every prefix of a text in the first set may come next. Prefixes in the second must be
-        verified.
+        Any prefix of a text in the first set may come next. The second set must be verified.
         """
-        start = (run.escape.encode() if isinstance(run, BegunRun) else b"") + partial
+        start = run.escape.encode() + partial
         cursors, state, length = self._unpacked(run, start)
         if isinstance(cursors, tuple):
             yield self._ahead_of_few(cursors, state, length, len(start))
@@ -174,16 +171,13 @@ class Runs:
             # A quote that can't go on in one spelling may still go on by crossing to the other.
             for here, there in self.index.crossings(at, far):
                 if 0 < (size := offsets[here] - start) <= len(window):
-                    unverified.add((window[:size] + self._window(there))[: len(window)])
+                    crossed = window[:size] + data[offsets[there] : offsets[there] + 16]
+                    unverified.add(crossed[: len(window)])
         return sure, unverified
 
     def _starts_with(self, char: str) -> Cursors:
         starts = self.index.starting_with(ord(char), ord(char))
         return tuple(starts.tolist()) if len(starts) <= FEW else starts
-
-    def _window(self, at: int) -> bytes:
-        start = self.encoded.offsets.data[at]
-        return self.encoded.data[start : start + 16]
 
     def _unpacked(self, run: SourceRun, start: bytes) -> tuple[Cursors, int, int]:
         """The cursors whose next bytes are `start`, the pattern's state, and the length so far.
@@ -193,7 +187,7 @@ class Runs:
         if isinstance(run, BegunRun):
             cursors, state, length = run.cursors, run.state, len(run.text)
         else:
-            codes = _ESCAPED if start[:1] == b"\\" else starting_with(start)
+            codes = ESCAPED if start[:1] == b"\\" else starting_with(start)
             ranges = (self.index.starting_with(low, high) for low, high in codes)
             cursors, state, length = np.concatenate([self.starts[:0], *ranges]), START, 0
         if start and isinstance(cursors, tuple):
@@ -253,10 +247,10 @@ class Runs:
 
 
 def _begun(
-    run: SourceRun, text: str, escape: str, cursors: Cursors, state: int, may_end: bool
+    run: SourceRun, cursors: Cursors, state: int, text: str, escape: str = "", may_end: bool = False
 ) -> BegunRun:
     return BegunRun(
-        run.item, run.rule, text, escape, cursors, state, nullable=may_end, regular=False
+        run.item, run.rule, cursors, state, text, escape, nullable=may_end, regular=False
     )
 
 

@@ -272,8 +272,7 @@ class Walk:
         if isinstance(form, Arrays) and "unevaluatedItems" in keywords and form.rest is None:
             rest = self._node(subschema, keywords["unevaluatedItems"])
             if form.contains:
-                # An item is also allowed if a `contains` matches it. This is that union, by De
-                # Morgan.
+                # An item that a `contains` matches is allowed too. De Morgan's law gives the union.
                 origin = subschema.origin("unevaluatedItems")
                 options = (rest, *(wanted.node for wanted in form.contains))
                 rest = (Excluding(tuple(Excluding(node, origin) for node in options), origin),)

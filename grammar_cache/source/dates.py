@@ -40,6 +40,7 @@ _ORDINALS = [
     *("seventeenth", "eighteenth", "nineteenth", "twentieth"),
 ]
 _ORDINALS += [*(f"twenty-{each}" for each in _ORDINALS[:9]), "thirtieth", "thirty-first"]
+_ORDINAL_DAYS = {word: day for day, word in enumerate(_ORDINALS, 1)}
 _MAX_YEARS = 4
 
 _MARK = r"\s?[-/.‐‑–／\\]\s?"
@@ -145,14 +146,12 @@ def _days(match: re.Match[str]) -> list[int]:
     """The day of the month, or the first and last days of a range."""
     days = (match["day"], match.groupdict().get("last"))
     return [
-        int(digits[0]) if (digits := re.match(r"\d+", day)) else _ordinal(day)
+        int(digits[0])
+        if (digits := re.match(r"\d+", day))
+        else _ORDINAL_DAYS.get(day.casefold(), 0)
         for day in days
         if day
     ]
-
-
-def _ordinal(word: str) -> int:
-    return next((day for day, each in enumerate(_ORDINALS, 1) if each == word.casefold()), 0)
 
 
 @lru_cache(maxsize=4096)

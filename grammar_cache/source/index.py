@@ -64,9 +64,9 @@ class Index(ABC):
         firsts = np.flatnonzero(np.diff(codes[order], prepend=np.uint32(2**31)))
         return codes[order[firsts]].tolist(), [*firsts.tolist(), len(order)], self.starts[order]
 
-    @abstractmethod
     def key(self, spelling: str) -> str:
         """The canonical form that all spellings of one value share."""
+        return spelling
 
     @abstractmethod
     def occurrences(self, key: str) -> Iterator[CharSpan]:
@@ -110,9 +110,6 @@ class ValueIndex(Index):
         after = code_points(text) == ord(SOURCE_BREAK)
         before = np.append(True, after[:-1])
         super().__init__(text, before & ~after, after & ~before)
-
-    def key(self, spelling: str) -> str:
-        return spelling
 
     def occurrences(self, key: str) -> Iterator[CharSpan]:
         """Overlapping readings count as one occurrence."""

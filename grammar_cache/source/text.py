@@ -71,8 +71,7 @@ class TextIndex(Index):
 
     @cached_property
     def starts(self) -> Offsets:
-        """If many starts are followed by the same 512 characters, only the first and last 32 are
-        kept.
+        """If the same 512 characters follow many starts, only the first and last 32 are kept.
 
         Otherwise a source that repeats one line would need a cursor in every copy. The cost is that
         a quote of over 512 characters may be unable to start in one of the middle copies.

@@ -30,8 +30,7 @@ def decimal_lookahead(name: str, bound: Decimal) -> str:
 
 
 def _sorting_after(bound: str, more: str | None, whole: int = 0) -> str:
-    """A pattern for the prefixes of the texts that sort after `bound`, or equal it if `more` is
-    None.
+    """Matches the start of any text that sorts after `bound`, or equals it if `more` is None.
 
     `more` matches the further digits that make a fraction greater. `whole` is the number of digits
     before the point.
