@@ -16,7 +16,7 @@ from endstop.grammar_cache.decode.long_numbers import TOO_LONG, numeral_after
 from endstop.grammar_cache.decode.tracking import UNTRACKED, Position, Tracker
 from endstop.grammar_cache.lowering.unsatisfiable import unsatisfiable_parts
 from endstop.grammar_cache.quotes.binding import QuotingGrammar
-from endstop.grammar_cache.schema.advice import advice
+from endstop.grammar_cache.schema.advice import Advice, advice
 from endstop.grammar_cache.validate.checking import Violation, find_quotes, find_violation
 
 _STRING = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?', re.DOTALL)
@@ -43,6 +43,9 @@ def explain(
         tracker = grammar.bind(source).replies.tracker
     shortest = tracker.shortest
     tokens = None if shortest is None else compiler.tokens.speller.tokens(shortest)
+    shape, warnings = plan.constraint.shape, list[Advice]()
+    if translation and isinstance(shape, JsonSchema):
+        warnings += advice(shape.text, translation.keywords, unsatisfiable_parts(shape.text))
     report: dict[str, Any] = {
         "backend": plan.backend,
         "keywords": [
@@ -51,13 +54,8 @@ def explain(
         ],
         "shortest_document": None if shortest is None else shortest.decode(),
         "shortest_tokens": None if tokens is None else len(tokens),
+        "warnings": warnings,
     }
-    shape = plan.constraint.shape
-    report["warnings"] = []
-    if translation and isinstance(shape, JsonSchema):
-        report["warnings"] += advice(
-            shape.text, translation.keywords, unsatisfiable_parts(shape.text)
-        )
     if examples is not None:
         with as_bad_requests():
             report["examples"] = [

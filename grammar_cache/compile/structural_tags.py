@@ -90,9 +90,8 @@ class TagReader:
         """`ends` are the enclosing tag's end strings, which free text must not contain."""
         kind = part.get("type", str)
         if kind not in _FIELDS:
-            raise part.error(
-                "type", f"is {kind!r}, but only these are supported: {', '.join(_FIELDS)}"
-            )
+            supported = ", ".join(_FIELDS)
+            raise part.error("type", f"is {kind!r}, but only these are supported: {supported}")
         for name, value in part.fields.items():
             if value and name != "type" and name not in _FIELDS[kind].split() and not self._ours:
                 raise part.error(name, "isn't supported")
@@ -123,23 +122,18 @@ class TagReader:
                 return self._triggered(part, list(map(self._tag, part.parts("tags"))), ends)
             case "dispatch":
                 rules = part.get("rules", list)
-                if not all(
-                    isinstance(r, list) and len(r) == 2 and isinstance(r[0], str) and r[0]
-                    for r in rules
-                ):
+                if not all(map(_is_dispatch_rule, rules)):
                     raise part.error("rules", "must hold pairs of a string and a format")
                 calls = [
                     (trigger, self._format(_Part(content, f"{part.pointer}/rules/{index}/1"), []))
                     for index, (trigger, content) in enumerate(rules)
                 ]
-                return _dispatch(
-                    calls, ends + part.strings("excludes", []), part.get("loop", bool, True)
-                )
+                excludes = ends + part.strings("excludes", [])
+                return _dispatch(calls, excludes, part.get("loop", bool, True))
         counts = {"optional": (0, 1), "star": (0, -1), "plus": (1, -1)}
         least, most = counts.get(kind) or (part.get("min", int), part.get("max", int))
-        return ex.repeat(
-            self._format(part.part("content"), ends), max(least, 0), None if most < 0 else most
-        )
+        content = self._format(part.part("content"), ends)
+        return ex.repeat(content, max(least, 0), None if most < 0 else most)
 
     def _json(self, part: _Part, name: str) -> Expr:
         schema = part.get(name, dict | bool | str)
@@ -171,6 +165,10 @@ class TagReader:
         if not part.get("at_least_one", bool, False):
             return free
         return ex.cat(_any_of(tags), EMPTY if once else free)
+
+
+def _is_dispatch_rule(rule: Any) -> bool:
+    return isinstance(rule, list) and len(rule) == 2 and isinstance(rule[0], str) and rule[0] != ""
 
 
 def _any_of(tags: Iterable[_Tag], after: str = "") -> Expr:

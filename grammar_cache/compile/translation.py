@@ -17,9 +17,9 @@ from endstop.grammar_cache.compile.structural_tags import TagReader
 from endstop.grammar_cache.compile.whitespace import whitespace_language
 from endstop.grammar_cache.decode.distinct.searching import DistinctTracker
 from endstop.grammar_cache.decode.tracking import Tracker
-from endstop.grammar_cache.gbnf.lark_reader import read_lark
+from endstop.grammar_cache.gbnf.lark_reader import LarkReader
 from endstop.grammar_cache.gbnf.normal_form import normalised
-from endstop.grammar_cache.gbnf.reader import is_gbnf, read_gbnf
+from endstop.grammar_cache.gbnf.reader import GbnfReader, is_gbnf
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton, searched_texts, trimmed
 from endstop.grammar_cache.language.builder import RuleBuilder
@@ -74,9 +74,8 @@ def translate(constraint: Constraint, flat: bool) -> Translation:
         quoting = _Schemas(replace(schemas.style, quoting=True))
         language = replace(language, quoting=_language(constraint, quoting))
         keywords = keywords | _left_to_check(quoting.keywords)
-    return Translation(
-        language, keywords, tuple(schemas.value_types.items()), tuple(sorted(schemas.left_to_masks))
-    )
+    value_types = tuple(schemas.value_types.items())
+    return Translation(language, keywords, value_types, tuple(sorted(schemas.left_to_masks)))
 
 
 def _language(constraint: Constraint, schemas: "_Schemas") -> Language:
@@ -92,7 +91,7 @@ def _language(constraint: Constraint, schemas: "_Schemas") -> Language:
             schemas.checked = checked
             root = TagReader(schemas, _regex, ours=checked).read(text)
         case GrammarText(source):
-            root, rules = normalised(*read_gbnf(source))
+            root, rules = normalised(*GbnfReader(source).grammar())
     automaton = Automaton(schemas.rules.finish() if rules is None else rules)
     root, rules = trimmed(root, automaton)
     if root is NOTHING:
@@ -144,7 +143,7 @@ class _Schemas:
         self.has_quotes |= lowering.has_quotes
         self.left_to_masks |= lowering.lists.left_to_masks
         self.keywords = {}
-        for each in document.subschemas.values():
+        for each in document.subschemas:
             self.keywords |= dict.fromkeys(map(each.origin, each.keywords), "grammar")
             self.keywords |= dict.fromkeys(map(each.origin, each.annotations), "annotation")
         self.keywords |= dict.fromkeys(sorted(lowering.loosened), "check")
@@ -181,7 +180,7 @@ class _Schemas:
         return ex.delimited(root) if for_backends and not root.regular else root
 
     def one_text(self, lark: str, key: str, style: ArgumentStyle, title: str) -> Expr:
-        root, rules = normalised(*read_lark(lark))
+        root, rules = normalised(*LarkReader(lark).grammar())
         if Automaton(rules).shortest(root) is None:
             raise BadRequest("The grammar is unsatisfiable: no text matches it.")
         if isinstance(style, TaggedStyle):

@@ -7,7 +7,7 @@ import json
 import re
 
 from endstop.contract.errors import BadRequest
-from endstop.grammar_cache.gbnf.reader import GrammarReader
+from endstop.grammar_cache.gbnf.reader import GbnfReader
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, Rules
 from endstop.grammar_cache.language.traversal import rewriter
@@ -42,12 +42,7 @@ _COMMON = {
 }
 
 
-def read_lark(source: str) -> tuple[Expr, Rules]:
-    """The rules are as written: they may match the empty text, or be left-recursive."""
-    return _LarkReader(source).grammar()
-
-
-class _LarkReader(GrammarReader):
+class LarkReader(GbnfReader):
     _space = r"(?:[\s\ufeff]|(?:#|//)[^\r\n]*)*+"
     _ignoring = "%ignore"
     """The name of a rule for what may come between terminals."""

@@ -15,6 +15,7 @@ _NAME = r"[\w-][\w.-]*"
 _RULE = re.compile(rf"^[ \t\ufeff]*{_NAME}\s*::=", re.MULTILINE)
 _SPACE = r"(?:[\s\ufeff]|#[^\r\n]*)*+"
 _HEX = "[0-9a-fA-F]"
+_HEX_ESCAPE = rf"\\(?:x({_HEX}{{2}})|u({_HEX}{{4}})|U(00(?:0{_HEX}|10){_HEX}{{4}}))"
 _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "b": 8, "a": 7, "e": 27, "0": 0}
 
 
@@ -23,12 +24,7 @@ def is_gbnf(source: str) -> bool:
     return bool(_RULE.search(source))
 
 
-def read_gbnf(source: str) -> tuple[Expr, Rules]:
-    """The rules are as written: they may match the empty text, or be left-recursive."""
-    return GrammarReader(source).grammar()
-
-
-class GrammarReader:
+class GbnfReader:
     _space = _SPACE
 
     def __init__(self, source: str) -> None:
@@ -37,6 +33,7 @@ class GrammarReader:
         self._numbers: dict[str, int] = {}
 
     def grammar(self) -> tuple[Expr, Rules]:
+        """The rules are as written: they may match the empty text, or be left-recursive."""
         rules: Rules = {}
         while not self._token(r"\Z"):
             head = self._token(rf"({_NAME}){_SPACE}::=")
@@ -126,9 +123,7 @@ class GrammarReader:
     def _code_point(self) -> int:
         if found := self._take(r"[^\\]|\\[\W_]"):
             return ord(found[0][-1])
-        if found := self._take(
-            rf"\\(?:x({_HEX}{{2}})|u({_HEX}{{4}})|U(00(?:0{_HEX}|10){_HEX}{{4}}))"
-        ):
+        if found := self._take(_HEX_ESCAPE):
             return int(next(filter(None, found.groups())), 16)
         if found := self._take(rf"\\([{''.join(_CONTROLS)}])"):
             return _CONTROLS[found[1]]

@@ -18,6 +18,7 @@ MAX_STATES = 600
 """A keyword that needs more states than this is left to the final check."""
 
 _TOKEN_START = language_of(r'[-\d"{}\[\],:]|true|false|null')
+_SAMPLE_CHARS = digits + ascii_lowercase
 _State = TypeVar("_State", bound=Hashable)
 
 
@@ -51,11 +52,8 @@ class Lists:
 
         Otherwise, finding a closing would need a search for distinct values at every token.
         """
-        fillers = (
-            list(islice(_samples(scalar), min(count.least - 1, MAX_STATES)))
-            if count.least > 1 and scalar.regular
-            else []
-        )
+        wanted = min(max(count.least - 1, 0), MAX_STATES) if scalar.regular else 0
+        fillers = list(islice(_samples(scalar), wanted))
         leading = (ex.cat(ex.filled(scalar, filler), rest, self.comma) for filler in fillers)
         return ex.cat(*leading, self.series(ex.cat(scalar, rest), count.after(len(fillers))))
 
@@ -104,15 +102,12 @@ def _samples(scalar: Expr) -> Iterable[str]:
         return
     texts, values = [shortest], {_value(shortest)}
     for known in texts:
-        for start in (
-            known[:end] + char for end in range(len(known) + 1) for char in digits + ascii_lowercase
-        ):
+        starts = (known[:end] + char for end in range(len(known) + 1) for char in _SAMPLE_CHARS)
+        for start in starts:
             rest = automaton.shortest(automaton.read(scalar, start))
-            if (
-                rest is not None
-                and len(rest) < LONGEST
-                and (value := _value(start + rest)) not in values
-            ):
+            if rest is None or len(rest) >= LONGEST:
+                continue
+            if (value := _value(start + rest)) not in values:
                 values.add(value)
                 texts.append(start + rest)
                 yield start + rest

@@ -17,6 +17,8 @@ MAX_KEY_KINDS = 64
 
 MemberGrammar = Callable[[str | Expr, forms.Node], tuple[Expr, Expr]]
 """Takes a listed key, or a language of other keys. Gives the grammar of the key and of the rest."""
+_State = tuple[int, int, bool]
+"""In an ordered object: the next name's index, the member count, and if a name was just skipped."""
 
 
 class Members:
@@ -72,10 +74,7 @@ class Members:
     def _ordered(self, count: Count, others_anywhere: bool) -> Expr:
         horizon, last_required = max(count.least, count.most or 0), max(self._required, default=-1)
 
-        # A state is the next name's index, the members so far, and whether it just skipped a name.
-        def moves(
-            state: tuple[int, int, bool],
-        ) -> Iterator[tuple[Expr, tuple[int, int, bool] | None]]:
+        def moves(state: _State) -> Iterator[tuple[Expr, _State | None]]:
             index, written, skipping = state
             if others_anywhere and self._others and not skipping:
                 yield self._other, state

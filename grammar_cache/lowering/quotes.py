@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import ANY_TEXT, Expr, QuoteRule
-from endstop.grammar_cache.schema.document import Origin
 from endstop.grammar_cache.schema.formats import FORMATS, TEMPORAL, format_language
 from endstop.grammar_cache.schema.forms import Count, Form, Strings, Values, is_number
 
@@ -47,7 +46,3 @@ def _temporal_format(language: Expr) -> str | None:
     parts = language.parts if isinstance(language, ex.And) else (language,)
     names = (name for name in FORMATS if name in TEMPORAL and format_language(name) in parts)
     return next((TEMPORAL[name] for name in names), None)
-
-
-def number_run(numerals: Expr, origin: Origin) -> Expr:
-    return ex.source_run(numerals, QuoteRule(origin.pointer, "number", ",", 1, None))

@@ -27,7 +27,7 @@ def unsatisfiable_parts(schema: str) -> list[str]:
                 for term in own:
                     if isinstance(term, Subschema):
                         uses[term].add(whole)
-    automaton, written = Automaton(rules.finish()), set(document.subschemas.values())
+    automaton, written = Automaton(rules.finish()), set(document.subschemas)
     return sorted(
         part.pointer
         for part, nodes in uses.items()

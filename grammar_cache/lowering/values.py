@@ -17,7 +17,7 @@ from endstop.grammar_cache.lowering.key_order import discriminators_first
 from endstop.grammar_cache.lowering.lists import Lists
 from endstop.grammar_cache.lowering.numerals import loosened_numerals, numerals
 from endstop.grammar_cache.lowering.objects import MemberGrammar, Members
-from endstop.grammar_cache.lowering.quotes import by_type, number_run
+from endstop.grammar_cache.lowering.quotes import by_type
 from endstop.grammar_cache.lowering.spellings import JsonSpelling
 from endstop.grammar_cache.schema.document import Origin, Subschema
 from endstop.grammar_cache.schema.forms import (
@@ -126,7 +126,8 @@ class Lowering:
 
     def _scalar(self, form: Scalars) -> Expr:
         if form.quote and not isinstance(form, Strings):
-            return number_run(self._scalar(replace(form, quote=None)), form.quote)
+            rule = ex.QuoteRule(form.quote.pointer, "number", follower=",", least=1, most=None)
+            return ex.source_run(self._scalar(replace(form, quote=None)), rule)
         if isinstance(form, Values):
             return self.style.spelling.values(form)
         if isinstance(form, Strings):

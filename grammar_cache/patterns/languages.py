@@ -109,9 +109,8 @@ class _Reader:
                 # The complement of a wider language would be too narrow.
                 return after if self.loose else _Rest(*map(ex.both, map(ex.negate, seen), after))
             case ex.Alt():
-                return _Rest(
-                    *map(ex.alt, *(self.resolve(option, after) for option in expr.options))
-                )
+                options = (self.resolve(option, after) for option in expr.options)
+                return _Rest(*map(ex.alt, *options))
             case ex.Repeat():
                 earlier = rewriter(self.inside_loop)(expr.item) if expr.most != 1 else EMPTY
                 loop = ex.repeat(earlier, max(expr.least - 1, 0), expr.most and expr.most - 1)

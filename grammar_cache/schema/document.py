@@ -127,9 +127,9 @@ class Document:
         self._never = Subschema({"enum": []}, (), "", None)
 
     @property
-    def subschemas(self) -> dict[int, Subschema]:
-        """The author's subschemas that have been visited, by the `id` of their parsed JSON."""
-        return {key: each for key, each in self._visited.items() if key in self._written}
+    def subschemas(self) -> list[Subschema]:
+        """The author's subschemas that have been visited."""
+        return [each for key, each in self._visited.items() if key in self._written]
 
     def root(self) -> Subschema:
         resource = self._draft.create_resource(self._root)

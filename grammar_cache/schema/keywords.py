@@ -100,9 +100,8 @@ def _numbers(subschema: Subschema, integer: bool) -> forms.Numbers:
 
     def bounds(name: str, offset: int) -> list[forms.Bound]:
         exclusive = keywords.get(f"exclusive{name.title()}", False)
-        found = (
-            [(Fraction(keywords[name]), offset * (exclusive is True))] if name in keywords else []
-        )
+        shift = offset if exclusive is True else 0
+        found = [(Fraction(keywords[name]), shift)] if name in keywords else []
         return found if isinstance(exclusive, bool) else [*found, (Fraction(exclusive), offset)]
 
     step = Fraction(keywords["multipleOf"]) if "multipleOf" in keywords else None
@@ -122,10 +121,8 @@ def _arrays(subschema: Subschema, node_of: NodeOf) -> Form:
         prefix, rest = rest, keywords.get("additionalItems")
     contains = []
     if "contains" in keywords:
-        count = _count(keywords, "Contains", least=1)
-        contains.append(
-            forms.Contains(node_of(keywords["contains"]), count, subschema.origin("contains"))
-        )
+        node, count = node_of(keywords["contains"]), _count(keywords, "Contains", least=1)
+        contains.append(forms.Contains(node, count, subschema.origin("contains")))
     return forms.Arrays(
         prefix=tuple(map(node_of, prefix)),
         rest=None if rest is None else node_of(rest),

@@ -226,9 +226,7 @@ def _unevaluated_items(validator: Any, subschema: Any, value: Any, schema: Any) 
 
 
 def _other_properties(validator: Any, subschema: Any, value: Any, known: set[str]) -> Errors:
-    for key in value:
-        if key in known:
-            continue
+    for key in (key for key in value if key not in known):
         if subschema is False:
             yield ValidationError(f"the property {key!r} is not allowed")
         else:

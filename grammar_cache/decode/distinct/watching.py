@@ -106,12 +106,11 @@ class Watcher:
 
     def read(self, place: Watched, data: bytes) -> Watched | None:
         """None if `data` can't come next. Call this within a task: see `Tracker.start_task`."""
-        after: Watched | None = place
         for byte in data:
-            if after is None:
-                break
-            after = self.step(after, BYTE[byte])
-        return after
+            if (after := self.step(place, BYTE[byte])) is None:
+                return None
+            place = after
+        return place
 
     def step(self, place: Watched, byte: bytes) -> Watched | None:
         inner, scan, history = place.inner, place.scan, place.history
