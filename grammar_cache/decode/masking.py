@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from copy import copy
-from functools import cached_property
+from functools import cache, cached_property
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -42,22 +42,20 @@ class TokenTables:
         self.ordinary = self.mask([bool(t) and i not in special for i, t in enumerate(tokens)])
         """The mask of all tokens that are neither special nor empty."""
         self.unspaced = self.mask([not text.startswith(b" ") for text in tokens])
-        self._before: dict[str, dict[bytes, list[int]]] = {}
+        self.by_text_before = cache(self._by_text_before)
 
     @cached_property
     def first_bytes(self) -> NDArray[np.uint8]:
         firsts = b"".join(text[:1] or b"\0" for text in self.vocabulary.tokens)
         return np.frombuffer(firsts, np.uint8)
 
-    def by_text_before(self, char: str) -> dict[bytes, list[int]]:
+    def _by_text_before(self, char: str) -> dict[bytes, list[int]]:
         """The tokens that have `char` after their first byte, grouped by the text before it."""
-        if char not in self._before:
-            found, byte = defaultdict(list), char.encode()
-            for text, token in self.speller.ids.items():
-                if (index := text.find(byte, 1)) > 0:
-                    found[text[:index]].append(token)
-            self._before[char] = dict(found)
-        return self._before[char]
+        found, byte = defaultdict(list), char.encode()
+        for text, token in self.speller.ids.items():
+            if (index := text.find(byte, 1)) > 0:
+                found[text[:index]].append(token)
+        return dict(found)
 
     def ids(self, mask: Mask) -> NDArray[np.intp]:
         return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool))

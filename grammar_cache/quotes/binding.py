@@ -56,11 +56,10 @@ class QuotingGrammar(Grammar):
     def bind(self, source: str) -> "BoundGrammar":
         """This indexes the whole source, so call it off the event loop and the step thread."""
         if (bound := self._bound.get(source)) is None:
-            search = SourceSearch(source, self.tokens.speller)
-            runs = {(quote.item, quote.rule): search.runs(quote) for quote in self._quotes}
-            absent = self._absent(runs)
-            variant = self._variants.get(absent) or self._variant(absent, runs)
-            bound = BoundGrammar(self, variant, runs, self._lists, search)
+            search = SourceSearch(source, self.tokens.speller, self._quotes)
+            absent = self._absent(search.runs)
+            variant = self._variants.get(absent) or self._variant(absent, search.runs)
+            bound = BoundGrammar(self, variant, search, self._lists)
             with self._lock:
                 remember(self._variants, absent, variant, _CACHED_VARIANTS)
                 if len(source) <= _MAX_CACHED_LENGTH:
@@ -120,15 +119,10 @@ class BoundGrammar:
     """Implements the contract's `Grammar` for one source."""
 
     def __init__(
-        self,
-        base: Grammar,
-        shared: SharedMasks,
-        runs: RunsByQuote,
-        lists: frozenset[int],
-        search: SourceSearch,
+        self, base: Grammar, shared: SharedMasks, search: SourceSearch, lists: frozenset[int]
     ) -> None:
         self._guide_class = RetractingGuide if lists else QuotingGuide
-        self.tracker = SourceTracker(shared.language, runs, lists, shared.tracker)
+        self.tracker = SourceTracker(shared.language, search.runs, lists, shared.tracker)
         self._masks = SourceMasks(base, shared, self.tracker)
         self.replies = Replies(base.tokens, self.tracker)
         self.shortest_tokens = self.replies.shortest_tokens

@@ -80,14 +80,11 @@ class RetractingGuide(QuotingGuide):
 
     def write(self, position: Position, text: bytes, token: int | None = None) -> None:
         before, held, self.rewritten = self._position, self._held, None
-        if not (held or (b"," in text and self._may_retract)):
-            super().write(position, text, token)
-            return
-        written, tokens = text, 1
         if held and is_retractable(position.state):
             self._held = held._replace(tokens=held.tokens + 1)
             super().write(position, text, token)
             return
+        written, tokens = text, 1
         if held and (rest := self._text_after_repeat(before, text)) is not None:
             self._cursor, self._repeats = held.cursor.fork(), self._repeats + 1
             written, token = held.lead + rest, None

@@ -19,13 +19,14 @@ _BYTES_PER_CHARACTER = 40
 
 
 class SourceSearch:
-    def __init__(self, source: str, speller: Speller) -> None:
+    def __init__(self, source: str, speller: Speller, quotes: list[SourceRun]) -> None:
         self._index_of = cache(partial(build_index, source))
         self._speller = speller
         self._deadline = thread_time() + _MAX_SECONDS
         self._encoded: dict[str, EncodedIndex] = {}
         self._matchers: dict[tuple[Index, Expr], RunMatcher] = {}
         self._runs: dict[tuple[str, Expr, int, int | None], Runs] = {}
+        self.runs = {(quote.item, quote.rule): self._runs_of(quote) for quote in quotes}
 
     @property
     def size_bytes(self) -> int:
@@ -33,7 +34,7 @@ class SourceSearch:
         parts: list[RunMatcher | Runs] = [*self._matchers.values(), *self._runs.values()]
         return _BYTES_PER_CHARACTER * characters + sum(each.size_bytes for each in parts)
 
-    def runs(self, quote: SourceRun) -> Runs:
+    def _runs_of(self, quote: SourceRun) -> Runs:
         """The first quote of a kind builds an index. Each new pattern or length limit scans it."""
         rule, spelling = quote.rule, quote.rule.spelling
         index = self._index_of("text" if spelling in ("json", "raw") else spelling)

@@ -25,7 +25,7 @@ class SourceTracker(Tracker):
         return Position(self.quoting.outside_quotes(position.state), position.partial)
 
     def retractable(self, position: Position, before_comma: Position, is_last: bool) -> Position:
-        """See `ListAutomaton.retractable`."""
+        """`ListAutomaton.retractable`, as a task. If that is too hard, repeats stay masked."""
         self.start_task()
         with suppress(*TOO_HARD):
             state = self.quoting.retractable(position.state, before_comma.state, is_last)

@@ -31,6 +31,7 @@ _verdicts: ContextVar[dict[tuple[int, int], bool] | None] = ContextVar("verdicts
 """Whether a value is valid under a subschema, by their ids, in the document being checked."""
 _is_quoted: ContextVar[Callable[[Any], bool] | None] = ContextVar("is_quoted")
 _applied: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("applied", default=None)
+"""While `Validator.applied` runs, collects each value with its `format` or `x-quote` subschema."""
 
 
 class Validator:

@@ -15,7 +15,7 @@ from endstop.grammar_cache.language.automaton import LONGEST
 from endstop.grammar_cache.language.derivatives import Overworked
 from endstop.grammar_cache.language.expressions import Expr
 from endstop.grammar_cache.language.marks import after_a_repeat, up_to_fresh
-from endstop.grammar_cache.language.ranges import Ranges, merged, overlap
+from endstop.grammar_cache.language.ranges import merged, overlap
 
 PAUSABLE_STEPS = 200_000
 """The most dead ends that a search may visit, if the search can be paused."""
@@ -257,7 +257,8 @@ class DistinctTracker(Tracker):
                 return True
             may_end = _may_end(state)
             for after, ranges in self.inner.moves(state).items():
-                width = _size(overlap(ranges, _DIGITS if may_end else _PLAIN))
+                counted = overlap(ranges, _DIGITS if may_end else _PLAIN)
+                width = sum(high - low + 1 for low, high in counted)
                 # Where the value may end, only more digits are sure to be part of it.
                 is_inside = not may_end or (width and _may_end(after))
                 # All the exponents of zero give one value.
@@ -276,7 +277,3 @@ def _alone(position: Position) -> Position:
 
 def _may_end(state: Expr) -> bool:
     return after_a_repeat(state) is not state
-
-
-def _size(ranges: Ranges) -> int:
-    return sum(high - low + 1 for low, high in ranges)
