@@ -128,7 +128,7 @@ def _expected(tracker: Tracker, position: Position) -> str:
 def _cause(constraint: Constraint, schema: JsonSchema, text: str, offset: int) -> str:
     if violation := find_violation(schema.text, text):
         where = f" at {violation.pointer}" if violation.pointer else ""
-        return f"It isn't valid{where}: {violation.message}"
+        return f"The example isn't valid{where}: {violation.message}"
     keys = (match for match in _STRING.finditer(text) if match[2])
     key = next((match for match in keys if match.start() <= offset < match.end(1)), None)
     # Another key may share a prefix with this one, so an option must allow the whole key.
@@ -138,7 +138,7 @@ def _cause(constraint: Constraint, schema: JsonSchema, text: str, offset: int) -
         if other != constraint:
             tracker = Tracker(translate(other, False).language)
             if _follow(tracker, text)[0] > fault:
-                return f"It is valid, but {cause}"
+                return f"The example is valid, but {cause}"
     if key and key[1] == json.dumps(json.loads(key[1]), ensure_ascii=False):
-        return f"It is valid, but {key[1]} is ahead of a required key that is listed first"
-    return "It is valid, but the grammar spells this value in another way"
+        return f"The example is valid, but {key[1]} is ahead of a required key that is listed first"
+    return "The example is valid, but the grammar spells this value in another way"
