@@ -11,12 +11,12 @@ from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.grammar_cache.compile.compiler import Compiler, as_bad_requests
 from endstop.grammar_cache.compile.translation import is_lark, translate
 from endstop.grammar_cache.decode.distinct.searching import DistinctTracker
+from endstop.grammar_cache.decode.guides import without_repeats
 from endstop.grammar_cache.decode.long_numbers import TOO_LONG, numeral_after
-from endstop.grammar_cache.decode.replies import without_repeats
 from endstop.grammar_cache.decode.tracking import UNTRACKED, Position, Tracker
 from endstop.grammar_cache.lowering.unsatisfiable import unsatisfiable_parts
 from endstop.grammar_cache.quotes.binding import QuotingGrammar
-from endstop.grammar_cache.schema.advice import advice
+from endstop.grammar_cache.schema.advice import Advice, advice
 from endstop.grammar_cache.validate.checking import Violation, find_quotes, find_violation
 
 _STRING = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?', re.DOTALL)
@@ -43,6 +43,9 @@ def explain(
         tracker = grammar.bind(source).replies.tracker
     shortest = tracker.shortest
     tokens = None if shortest is None else compiler.tokens.speller.tokens(shortest)
+    shape, warnings = plan.constraint.shape, list[Advice]()
+    if translation and isinstance(shape, JsonSchema):
+        warnings += advice(shape.text, translation.keywords, unsatisfiable_parts(shape.text))
     report: dict[str, Any] = {
         "backend": plan.backend,
         "keywords": [
@@ -51,13 +54,8 @@ def explain(
         ],
         "shortest_document": None if shortest is None else shortest.decode(),
         "shortest_tokens": None if tokens is None else len(tokens),
+        "warnings": warnings,
     }
-    shape = plan.constraint.shape
-    report["warnings"] = []
-    if translation and isinstance(shape, JsonSchema):
-        report["warnings"] += advice(
-            shape.text, translation.keywords, unsatisfiable_parts(shape.text)
-        )
     if examples is not None:
         with as_bad_requests():
             report["examples"] = [
@@ -130,7 +128,7 @@ def _expected(tracker: Tracker, position: Position) -> str:
 def _cause(constraint: Constraint, schema: JsonSchema, text: str, offset: int) -> str:
     if violation := find_violation(schema.text, text):
         where = f" at {violation.pointer}" if violation.pointer else ""
-        return f"It isn't valid{where}: {violation.message}"
+        return f"The example isn't valid{where}: {violation.message}"
     keys = (match for match in _STRING.finditer(text) if match[2])
     key = next((match for match in keys if match.start() <= offset < match.end(1)), None)
     # Another key may share a prefix with this one, so an option must allow the whole key.
@@ -140,7 +138,7 @@ def _cause(constraint: Constraint, schema: JsonSchema, text: str, offset: int) -
         if other != constraint:
             tracker = Tracker(translate(other, False).language)
             if _follow(tracker, text)[0] > fault:
-                return f"It is valid, but {cause}"
+                return f"The example is valid, but {cause}"
     if key and key[1] == json.dumps(json.loads(key[1]), ensure_ascii=False):
-        return f"It is valid, but {key[1]} is ahead of a required key that is listed first"
-    return "It is valid, but the grammar spells this value in another way"
+        return f"The example is valid, but {key[1]} is ahead of a required key that is listed first"
+    return "The example is valid, but the grammar spells this value in another way"

@@ -3,25 +3,23 @@
 import threading
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.backends.interface import Matcher
-from endstop.grammar_cache.decode.guides import Grammar
-from endstop.grammar_cache.decode.masking import Masks
-from endstop.grammar_cache.decode.replies import Replies
+from endstop.grammar_cache.decode.guides import Grammar, Replies
+from endstop.grammar_cache.decode.masking import Masks, remember
 from endstop.grammar_cache.decode.stepping import Guide
 from endstop.grammar_cache.decode.tracking import TOO_HARD
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.automaton import Automaton
+from endstop.grammar_cache.language.automaton import Automaton, trimmed
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
 from endstop.grammar_cache.language.stored import Language
-from endstop.grammar_cache.language.traversal import descendants, reachable, rewriter
+from endstop.grammar_cache.language.traversal import descendants, rewriter
 from endstop.grammar_cache.options import MIB
 from endstop.grammar_cache.quotes.automaton import RunsByQuote, SourceAutomaton
 from endstop.grammar_cache.quotes.guides import QuotingGuide, RetractingGuide
 from endstop.grammar_cache.quotes.lists import ListAutomaton, quoting_lists
-from endstop.grammar_cache.quotes.masking import SharedMasks, SourceMasks, remember
+from endstop.grammar_cache.quotes.masking import SharedMasks, SourceMasks
 from endstop.grammar_cache.quotes.searching import SourceSearch
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 
@@ -58,11 +56,10 @@ class QuotingGrammar(Grammar):
     def bind(self, source: str) -> "BoundGrammar":
         """This indexes the whole source, so call it off the event loop and the step thread."""
         if (bound := self._bound.get(source)) is None:
-            search = SourceSearch(source, self.tokens.speller)
-            runs = {(quote.item, quote.rule): search.runs(quote) for quote in self._quotes}
-            absent = self._absent(runs)
-            variant = self._variants.get(absent) or self._variant(absent, runs)
-            bound = BoundGrammar(self, variant, runs, self._lists, search)
+            search = SourceSearch(source, self.tokens.speller, self._quotes)
+            absent = self._absent(search.runs)
+            variant = self._variants.get(absent) or self._variant(absent, search.runs)
+            bound = BoundGrammar(self, variant, search, self._lists)
             with self._lock:
                 remember(self._variants, absent, variant, _CACHED_VARIANTS)
                 if len(source) <= _MAX_CACHED_LENGTH:
@@ -85,15 +82,7 @@ class QuotingGrammar(Grammar):
         """Prune whatever needs an absent quote or list, so that no reply meets a dead end."""
         language = self._quoting
         rules = {r: NOTHING if ex.ref(r) in absent else body for r, body in language.rules.items()}
-        automaton = SourceAutomaton(replace(language, rules=rules), runs)
-
-        def prune(expr: Expr) -> Expr | None:
-            if expr.regular:
-                return expr
-            return NOTHING if automaton.shortest(expr) is None else None
-
-        rewrite = rewriter(prune)
-        root, rules = reachable(rewrite(language.root), lambda rule: rewrite(language.rules[rule]))
+        root, rules = trimmed(language.root, SourceAutomaton(replace(language, rules=rules), runs))
         if root is NOTHING:
             raise BadRequest(self._refusal(absent), "structured_outputs.source", "nothing_to_quote")
         return SharedMasks(self.masks, replace(language, root=root, rules=rules))
@@ -130,16 +119,11 @@ class BoundGrammar:
     """Implements the contract's `Grammar` for one source."""
 
     def __init__(
-        self,
-        base: Grammar,
-        shared: SharedMasks,
-        runs: RunsByQuote,
-        lists: frozenset[int],
-        search: SourceSearch,
+        self, base: Grammar, shared: SharedMasks, search: SourceSearch, lists: frozenset[int]
     ) -> None:
         self._guide_class = RetractingGuide if lists else QuotingGuide
-        self.tracker = SourceTracker(shared.language, runs, lists, shared.tracker)
-        self._masks = SourceMasks(base, shared, self.tracker, runs)
+        self.tracker = SourceTracker(shared.language, search.runs, lists, shared.tracker)
+        self._masks = SourceMasks(base, shared, self.tracker)
         self.replies = Replies(base.tokens, self.tracker)
         self.shortest_tokens = self.replies.shortest_tokens
         self.completeness = base.completeness
@@ -150,7 +134,7 @@ class BoundGrammar:
         return self._search.size_bytes + self.tracker.size_bytes
 
     def guide(self, budget: int | None, stop_repetition: bool = False) -> Guide:
-        return self.replies.guide(partial(self._guide_class, self._masks), budget, stop_repetition)
+        return self.replies.guide(self._guide_class(self._masks), budget, stop_repetition)
 
 
 def _pointers(quotes: list[SourceRun]) -> str:

@@ -14,7 +14,12 @@ from endstop.grammar_cache.language.automaton import LONGEST, UNKNOWN
 from endstop.grammar_cache.language.expressions import EMPTY, NOTHING, Expr, Rules, SourceRun
 from endstop.grammar_cache.language.ranges import Ranges
 from endstop.grammar_cache.language.stored import Language
-from endstop.grammar_cache.language.traversal import irregular_parts, references
+from endstop.grammar_cache.language.traversal import (
+    depth_first,
+    irregular_parts,
+    leading_parts,
+    users_of,
+)
 from endstop.grammar_cache.quotes.automaton import (
     RunsByQuote,
     SourceAutomaton,
@@ -43,6 +48,7 @@ class FieldUsage(NamedTuple):
 
 
 _UNUSED = FieldUsage()
+Usage = Mapping[tuple[Field, Index], FieldUsage]
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +56,7 @@ class InList(ex.Delimited):
     """A state inside a list with quotes. It is always the whole state or a top-level option."""
 
     scan: ListScan
-    usage: Mapping[tuple[Field, Index], FieldUsage]
+    usage: Usage
     if_retracted: "InList | None" = None
     """The state after this item and its comma are retracted. If None, repeats are masked."""
     ended: Expr | None = field(default=None, init=False)
@@ -59,14 +65,12 @@ class InList(ex.Delimited):
 
 def quoting_lists(rules: Rules) -> frozenset[int]:
     """The rules that are lists, and that hold a quote at any depth."""
-    uses = {rule: references(body) for rule, body in rules.items()}
-    found = {
+    direct = (
         rule
         for rule, body in rules.items()
         if any(isinstance(part, SourceRun) for part in irregular_parts(body))
-    }
-    while more := {rule for rule in uses.keys() - found if not found.isdisjoint(uses[rule])}:
-        found |= more
+    )
+    found = set(depth_first(direct, users_of(rules).__getitem__))
     texts = {rule: [e for e in ex.links(rules[rule]) if isinstance(e, ex.Text)] for rule in found}
     return frozenset(rule for rule in found if texts[rule][:1] == [ex.text("[")])
 
@@ -134,8 +138,7 @@ class ListAutomaton(SourceAutomaton):
         return tuple(text for part in lists for text in self._usage(part, run).dead_ends)
 
     def retractable(self, state: Expr, before_comma: Expr, is_last: bool) -> Expr:
-        """Make the current item retractable, if it may be a repeat and the list could end before
-        it.
+        """Make the current item retractable, if it may be a repeat that the list can do without.
 
         If `is_last` is true, retracting the item also ends the list.
         """
@@ -200,16 +203,16 @@ class ListAutomaton(SourceAutomaton):
             return
         may_end = any(run.nullable for run in self.runs_at(state.item))
         if not may_end or self.step(without_begun_runs(state.item), char) is NOTHING:
-            yield self._moved(state, state.item, char)
+            yield self._moved(state, char)
             return
         going = with_begun_runs(state.item, lambda run: self.step(run, char), others=False)
         if going is not NOTHING:
             yield self._arrived(state, going, char)
         if isinstance(ended := self._ended(state), InList):
-            yield self._moved(ended, ended.item, char)
+            yield self._moved(ended, char)
 
-    def _moved(self, state: InList, item: Expr, char: str) -> Expr:
-        after = self.step(item, char)
+    def _moved(self, state: InList, char: str) -> Expr:
+        after = self.step(state.item, char)
         return after if after is NOTHING else self._arrived(state, after, char)
 
     def _arrived(self, state: InList, after: Expr, char: str) -> Expr:
@@ -288,9 +291,9 @@ class ListAutomaton(SourceAutomaton):
         self, run: SourceRun, usage: FieldUsage, endings: Iterable[str], in_a_set: bool = False
     ) -> str | None:
         """The first ending that isn't used up. A set rejects exact repeats itself, so they pass."""
-        index, text = self.runs_of(run).index, run.text if isinstance(run, BegunRun) else ""
+        index = self.runs_of(run).index
         for ending in endings:
-            value = text + ending
+            value = run.text + ending
             if index.key(value) not in usage.used_up or (in_a_set and value in usage.texts):
                 return ending
         return None
@@ -302,19 +305,8 @@ class ListAutomaton(SourceAutomaton):
         return state.usage.get(self._field(state, run), _UNUSED)
 
     def _opens_a_list(self, state: Expr) -> bool:
-        match state:
-            case _ if state.regular:
-                return False
-            case ex.Ref():
-                return state.rule in self._lists or self._opens_a_list(self.rules[state.rule])
-            case ex.Cat():
-                rest = state.head.nullable and self._opens_a_list(state.tail)
-                return rest or self._opens_a_list(state.head)
-            case ex.Alt():
-                return any(map(self._opens_a_list, state.options))
-            case ex.Filled() | ex.Repeat():
-                return self._opens_a_list(state.item)
-        return False
+        parts = leading_parts(state, self.rules)
+        return any(isinstance(part, ex.Ref) and part.rule in self._lists for part in parts)
 
 
 def with_usage_reset(state: Expr) -> Expr:
@@ -335,12 +327,7 @@ def _is_in_a_set(state: Expr) -> bool:
     return ex.FRESH in ex.links(state)[:3]
 
 
-def _in_list(
-    item: Expr,
-    scan: ListScan,
-    usage: Mapping[tuple[Field, Index], FieldUsage],
-    if_retracted: InList | None = None,
-) -> Expr:
+def _in_list(item: Expr, scan: ListScan, usage: Usage, if_retracted: InList | None = None) -> Expr:
     if item is NOTHING:
         return item
     return InList(item, scan, usage, if_retracted, regular=False, plain=item.plain)

@@ -5,23 +5,21 @@ this source adds. Tokens that stay inside a quote are looked up in the index. Th
 leave one are verified one at a time with the automaton.
 """
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from endstop.grammar_cache.backends.interface import Mask
-from endstop.grammar_cache.decode.guides import Grammar
-from endstop.grammar_cache.decode.masking import Cursor, Masks, too_ambiguous
-from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, Tracker
+from endstop.grammar_cache.decode.masking import Cursor, Masks, remember, too_ambiguous
+from endstop.grammar_cache.decode.stepping import GrammarCore
+from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, Tracker, run_to_end
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
 from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.language.traversal import rewriter
-from endstop.grammar_cache.quotes.automaton import RunsByQuote
 from endstop.grammar_cache.quotes.runs import BegunRun, Runs
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 from endstop.grammar_cache.source.folding import folded
@@ -80,9 +78,7 @@ class SharedMasks:
 
 
 class SourceMasks:
-    def __init__(
-        self, base: Grammar, shared: SharedMasks, tracker: SourceTracker, runs: RunsByQuote
-    ) -> None:
+    def __init__(self, base: GrammarCore, shared: SharedMasks, tracker: SourceTracker) -> None:
         self.base = base
         self.tracker = tracker
         self._tokens = base.tokens
@@ -90,7 +86,8 @@ class SourceMasks:
         self._openings: dict[tuple[Runs, str], tuple[Mask, list[int]]] = {}
         self._entered: dict[tuple[Position, Position | None], list[int]] = {}
         # A quote's first tokens may be most of the vocabulary, too many to find during a step.
-        for each, follower in {(each, rule.follower) for (_, rule), each in runs.items()}:
+        runs = tracker.quoting.runs.items()
+        for each, follower in {(each, rule.follower) for (_, rule), each in runs}:
             inside, leaving = self._tokens_of(each.openings, follower)
             mask = _set_bits(np.zeros_like(self._tokens.ordinary), inside)
             self._openings[each, follower] = mask, leaving
@@ -98,8 +95,7 @@ class SourceMasks:
     @cached_property
     def first_mask(self) -> Mask:
         def at(position: Position) -> Mask:
-            steps = self.fill(position, None, self.base.first_mask)
-            return next(mask for mask in steps if mask is not None)
+            return run_to_end(self.fill(position, None, self.base.first_mask))
 
         mask = at(start := self.tracker.start)
         if self._tokens.vocabulary.drops_leading_space:
@@ -108,8 +104,8 @@ class SourceMasks:
 
     def fill(
         self, position: Position, base: Position | None, base_mask: Mask
-    ) -> Iterator[Mask | None]:
-        """Yields None wherever the work can be paused, and finally the mask."""
+    ) -> Generator[None, None, Mask]:
+        """Yields wherever it can be paused."""
         tracker, texts = self.tracker, self._tokens.vocabulary.tokens
         tracker.start_task()
         try:
@@ -124,7 +120,7 @@ class SourceMasks:
         except TOO_HARD:
             raise too_ambiguous() from None
         tried = sorted(_allowed_by(unverified, base_mask), key=texts.__getitem__)
-        yield _set_bits(mask, (yield from self._viable(position, tried)))
+        return _set_bits(mask, (yield from self._viable(position, tried)))
 
     def _entering(
         self, outside: Position, base: Position | None, base_mask: Mask, own: Mask
@@ -166,13 +162,12 @@ class SourceMasks:
         self, values: Sequence[str], run: SourceRun, runs: Runs, partial: bytes, own: Mask
     ) -> list[int]:
         """The tokens of `own` that may keep the quote a prefix of one of the values."""
-        text, escape = (run.text, run.escape) if isinstance(run, BegunRun) else ("", "")
-        spell, key = runs.encoded.spell, folded(text)
+        spell, key = runs.encoded.spell, folded(run.text)
         # Text that mixes folded and verbatim spellings is no literal prefix of any value.
-        is_along = text and any(folded(value).startswith(key[:-1]) for value in values)
+        is_along = run.text and any(folded(value).startswith(key[:-1]) for value in values)
         if is_along and len(few := self._tokens.ids(own)) <= _FEW_TOKENS:
             return list(few.tolist())
-        written = (spell(text) + escape).encode() + partial
+        written = (spell(run.text) + run.escape).encode() + partial
         encoded = (spell(value).encode() for value in values)
         rests = {each[len(written) :] for each in encoded if each.startswith(written)}
         return _allowed_by(self._tokens_of(rests, run.rule.follower)[0], own)
@@ -210,14 +205,6 @@ class SourceMasks:
                         viable.append(token)
             yield from tracker.pause()
         return viable
-
-
-def remember(cache: dict[Any, Any], key: object, value: object, capacity: int) -> None:
-    """Store the value as the newest entry, and evict the oldest if the cache is over capacity."""
-    cache.pop(key, None)
-    cache[key] = value
-    if len(cache) > capacity:
-        del cache[next(iter(cache))]
 
 
 def _set_bits(mask: Mask, tokens: list[int]) -> Mask:

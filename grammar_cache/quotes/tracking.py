@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from endstop.grammar_cache.decode.tracking import TOO_HARD, Position, Tracker
-from endstop.grammar_cache.language.automaton import LONGEST
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.ranges import Ranges
 from endstop.grammar_cache.language.stored import Language
@@ -26,7 +25,7 @@ class SourceTracker(Tracker):
         return Position(self.quoting.outside_quotes(position.state), position.partial)
 
     def retractable(self, position: Position, before_comma: Position, is_last: bool) -> Position:
-        """See `ListAutomaton.retractable`."""
+        """`ListAutomaton.retractable`, as a task. If that is too hard, repeats stay masked."""
         self.start_task()
         with suppress(*TOO_HARD):
             state = self.quoting.retractable(position.state, before_comma.state, is_last)
@@ -57,9 +56,3 @@ class SourceTracker(Tracker):
                     break
         moves.pop(NOTHING, None)
         return moves
-
-    def _ending(self, position: Position) -> bytes | None:
-        if position.partial:
-            return super()._ending(position)
-        text = self.quoting.closing(position.state)
-        return None if text is None or len(text) >= LONGEST else text.encode()

@@ -31,6 +31,7 @@ _verdicts: ContextVar[dict[tuple[int, int], bool] | None] = ContextVar("verdicts
 """Whether a value is valid under a subschema, by their ids, in the document being checked."""
 _is_quoted: ContextVar[Callable[[Any], bool] | None] = ContextVar("is_quoted")
 _applied: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("applied", default=None)
+"""While `Validator.applied` runs, collects each value with its `format` or `x-quote` subschema."""
 
 
 class Validator:
@@ -226,9 +227,7 @@ def _unevaluated_items(validator: Any, subschema: Any, value: Any, schema: Any) 
 
 
 def _other_properties(validator: Any, subschema: Any, value: Any, known: set[str]) -> Errors:
-    for key in value:
-        if key in known:
-            continue
+    for key in (key for key in value if key not in known):
         if subschema is False:
             yield ValidationError(f"the property {key!r} is not allowed")
         else:

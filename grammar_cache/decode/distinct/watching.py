@@ -15,7 +15,8 @@ from endstop.grammar_cache.decode.distinct.scanning import (
 )
 from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Position, Tracker
 from endstop.grammar_cache.language.expressions import NOTHING, Expr, Opens
-from endstop.grammar_cache.language.marks import after_a_repeat, openings_at
+from endstop.grammar_cache.language.marks import after_a_repeat
+from endstop.grammar_cache.language.traversal import leading_parts
 
 BYTE = [bytes([byte]) for byte in range(256)]
 MAX_REPEATS = 4
@@ -105,12 +106,11 @@ class Watcher:
 
     def read(self, place: Watched, data: bytes) -> Watched | None:
         """None if `data` can't come next. Call this within a task: see `Tracker.start_task`."""
-        after: Watched | None = place
         for byte in data:
-            if after is None:
-                break
-            after = self.step(after, BYTE[byte])
-        return after
+            if (after := self.step(place, BYTE[byte])) is None:
+                return None
+            place = after
+        return place
 
     def step(self, place: Watched, byte: bytes) -> Watched | None:
         inner, scan, history = place.inner, place.scan, place.history
@@ -166,7 +166,8 @@ class Watcher:
         return Watched.of(inner, scan, length, history)
 
     def _find_opening(self, state: Expr, tagged: bool = False) -> Opens | None:
-        marks = [m for m in openings_at(state, self.tracker.rules) if _is_tagged(m) == tagged]
+        parts = leading_parts(state, self.tracker.rules)
+        marks = [part for part in parts if isinstance(part, Opens) and _is_tagged(part) == tagged]
         return max(marks, key=lambda mark: mark.coupled, default=None)
 
 
