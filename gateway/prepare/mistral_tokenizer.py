@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers import mistral
 
 from endstop.contract.errors import BadRequest
@@ -14,8 +13,8 @@ from endstop.grammar_cache.decode.token_bytes import read_mistral_vocabulary
 
 class MistralTokenizer:
     def __init__(self, file: Path) -> None:
-        self._chat: Any = mistral.MistralTokenizer.from_file(file)
-        self._text = self._chat.instruct_tokenizer.tokenizer
+        self.chat: Any = mistral.MistralTokenizer.from_file(file)
+        self._text = self.chat.instruct_tokenizer.tokenizer
         self._vocabulary = read_mistral_vocabulary(self._text)
         self.version = int(self._text.version.value.removeprefix("v"))
         self.eos_token_id: int = self._text.eos_id
@@ -40,23 +39,6 @@ class MistralTokenizer:
             ids: list[int] = self._text.encode(text, bos=add_special_tokens, eos=False)
         except ValueError as error:  # Tekken's regex gives up on a very long run of whitespace.
             raise BadRequest(f"The prompt can't be tokenised: {error!s:.500}", "prompt") from None
-        return ids
-
-    def encode_chat(
-        self,
-        messages: list[Any],
-        tools: list[Any],
-        continue_final_message: bool,
-        effort: str | None,
-    ) -> list[int]:
-        """Messages and tools are in OpenAI's form. Errors from mistral-common pass through."""
-        request = ChatCompletionRequest.from_openai(
-            messages,
-            tools or None,
-            continue_final_message=continue_final_message,
-            reasoning_effort=effort,
-        )
-        ids: list[int] = self._chat.encode_chat_completion(request).tokens
         return ids
 
     def decode(self, ids: list[int], /, *, clean_up_tokenization_spaces: bool = False) -> str:

@@ -225,3 +225,12 @@ class TokenizeBody(TemplateBody, ToolsBody):
 
 class DetokenizeBody(ModelBody):
     tokens: TokenIds
+
+
+ConversationBody = ChatBody | TokenizeBody
+
+
+def uses_tools(body: ConversationBody) -> bool:
+    """Whether the prompt will show a tool, a past call or a call's result."""
+    past = (each.tool_calls or each.role == "tool" for each in body.messages or ())
+    return bool(body.shown_tools) or any(past)

@@ -33,6 +33,7 @@ from endstop.gateway.protocol.request_bodies import (
     DetokenizeBody,
     GenerationBody,
     TokenizeBody,
+    uses_tools,
 )
 from endstop.gateway.tools.syntax import Syntax
 from endstop.gateway.upstream.bodies import (
@@ -79,7 +80,8 @@ class ForwardingEncoder:
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[ForwardedPrompt]:
         fields, with_tools = await offload(lambda: self._fields(body, params)), params.with_tools
-        self._check_syntax(body, with_tools)
+        if with_tools or uses_tools(body):
+            self._pool.check_syntax(body.model)
         renderer = self._pool.renderer(body.model)
         marks = marks_in(self.syntax(body.model).sample) * with_tools
         needs_its_template = fields.keys() & _FOR_ITS_OWN_TEMPLATE
@@ -153,7 +155,8 @@ class ForwardingEncoder:
         fields = body.model_dump(
             exclude_defaults=True, exclude={"messages", "tools", "tool_choice"}
         )
-        self._check_syntax(body, with_tools=False)
+        if uses_tools(body):
+            self._pool.check_syntax(body.model)
         if (renderer := self._pool.renderer(body.model)) and body.messages and body.shown_tools:
             ids = await renderer.encode(body)
             refuse_excess(len(ids), "messages")
@@ -187,10 +190,6 @@ class ForwardingEncoder:
         if params.max_tokens:
             fields["max_tokens"] = params.max_tokens
         return fields
-
-    def _check_syntax(self, body: ChatBody | TokenizeBody, with_tools: bool) -> None:
-        if with_tools or body.shown_tools or _has_calls(body):
-            self._pool.check_syntax(body.model)
 
     def _annotated(
         self, chat: Encoded[ForwardedPrompt], body: ChatBody
@@ -247,13 +246,7 @@ def _needs_token_ids(body: ChatBody, params: RequestParams, renderer: ChatRender
     steered = params.constraint or body.reasoning_effort or body.thinking_token_budget >= 0
     stops, vocabulary = " ".join(params.stops.strings).encode(), renderer.vocabulary
     has_special_stop = stops and any(vocabulary.tokens[t] in stops for t in vocabulary.special)
-    return bool(
-        body.shown_tools or _has_calls(body) or has_special_stop or (renderer.reasoning and steered)
-    )
-
-
-def _has_calls(body: ChatBody | TokenizeBody) -> bool:
-    return any(message.tool_calls or message.role == "tool" for message in body.messages or ())
+    return bool(uses_tools(body) or has_special_stop or (renderer.reasoning and steered))
 
 
 def _cannot(what: str, param: str) -> BadRequest:

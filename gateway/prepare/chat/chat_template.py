@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal, Protocol, cast
@@ -16,11 +16,9 @@ from endstop.gateway.prepare.chat.pairing import TOO_LONG
 from endstop.gateway.prepare.chat.reasoning import Markers, markers_in
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted, encode_wanted
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
-from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.parsing import compact_json
-from endstop.gateway.protocol.request_bodies import TemplateBody
-from endstop.gateway.protocol.tool_bodies import Tool
+from endstop.gateway.protocol.request_bodies import ConversationBody, TemplateBody
 from endstop.gateway.tools.syntax import HERMES, Syntax, syntax_in, syntax_of
 
 log = logging.getLogger("endstop")
@@ -39,13 +37,7 @@ class Template(Protocol):
     def markers(self, chosen: ReasoningStyle | None) -> Markers | None:
         """Return the reasoning markers of the chosen style, or else the model's own, if any."""
 
-    async def encode(
-        self,
-        messages: Sequence[Message],
-        body: TemplateBody,
-        tools: Sequence[Tool] = (),
-        wanted: Wanted = ALL_TOKENS,
-    ) -> list[int]:
+    async def encode(self, body: ConversationBody, wanted: Wanted = ALL_TOKENS) -> list[int]:
         """Only the template can write a control token. In a message, its text stays text."""
 
 
@@ -90,13 +82,7 @@ class ChatTemplate:
     def markers(self, chosen: ReasoningStyle | None) -> Markers | None:
         return markers_in(self.text, chosen, self._try)
 
-    async def encode(
-        self,
-        messages: Sequence[Message],
-        body: TemplateBody,
-        tools: Sequence[Tool] = (),
-        wanted: Wanted = ALL_TOKENS,
-    ) -> list[int]:
+    async def encode(self, body: ConversationBody, wanted: Wanted = ALL_TOKENS) -> list[int]:
         if not self.text:
             raise BadRequest(
                 "This model has no chat template. Start the server with --chat-template, "
@@ -110,8 +96,8 @@ class ChatTemplate:
 
         def read() -> tuple[dict[str, Any], str]:
             parts = {
-                "messages": read_turns(messages, self.syntax),
-                "tools": tool_definitions(tools),
+                "messages": read_turns(body.messages or (), self.syntax),
+                "tools": tool_definitions(body.shown_tools),
                 "chat_template_kwargs": body.chat_template_kwargs,
             }
             return parts, "".join(

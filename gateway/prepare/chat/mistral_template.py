@@ -1,8 +1,9 @@
 """Renders a conversation to token ids with mistral-common."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
+
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
 from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
@@ -16,9 +17,8 @@ from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.parsing import compact_json
-from endstop.gateway.protocol.request_bodies import TemplateBody
+from endstop.gateway.protocol.request_bodies import ConversationBody, TemplateBody, uses_tools
 from endstop.gateway.protocol.surrogates import replace_surrogate_escapes
-from endstop.gateway.protocol.tool_bodies import Tool
 from endstop.gateway.tools.syntax import MISTRAL_ARGS, MISTRAL_LIST, Syntax, syntax_of
 
 # Keys are the first tokenizer version with each syntax. A reply must be valid as its history.
@@ -56,13 +56,7 @@ class MistralTemplate:
         reasons = chosen or self._tokenizer.has_control("[/THINK]")
         return MARKERS[chosen or "mistral"] if reasons else None
 
-    async def encode(
-        self,
-        messages: Sequence[Message],
-        body: TemplateBody,
-        tools: Sequence[Tool] = (),
-        wanted: Wanted = ALL_TOKENS,
-    ) -> list[int]:
+    async def encode(self, body: ConversationBody, wanted: Wanted = ALL_TOKENS) -> list[int]:
         if body.chat_template_kwargs.keys() - {"reasoning_effort"} or (
             body.chat_template_kwargs and not self.abilities.efforts
         ):
@@ -71,14 +65,12 @@ class MistralTemplate:
                 "by mistral-common.",
                 "chat_template_kwargs",
             )
-        turns, shown, size = await offload(lambda: self._read(messages, tools))
+        turns, shown, size = await offload(lambda: self._read(body))
         return await self._run(size, lambda: self._render(turns, shown, body))
 
-    def _read(
-        self, messages: Sequence[Message], tools: Sequence[Tool]
-    ) -> tuple[list[Turn], list[Any], int]:
-        has_tools = tools or any(each.tool_calls or each.role == "tool" for each in messages)
-        if has_tools and self.is_fallback:
+    def _read(self, body: ConversationBody) -> tuple[list[Turn], list[Any], int]:
+        messages, tools = body.messages or (), body.shown_tools
+        if uses_tools(body) and self.is_fallback:
             given = read_turns(messages, self.syntax), tool_definitions(tools)
             turns, shown = adapted(*given, self.syntax, self.abilities)[0], []
         else:
@@ -116,9 +108,14 @@ class MistralTemplate:
         return turn
 
     def _render(self, turns: list[Turn], tools: list[Any], body: TemplateBody) -> list[int]:
-        effort = body.chat_template_kwargs.get("reasoning_effort")
         try:
-            return self._tokenizer.encode_chat(turns, tools, body.continue_final_message, effort)
+            request = ChatCompletionRequest.from_openai(
+                turns,
+                tools or None,
+                continue_final_message=body.continue_final_message,
+                reasoning_effort=body.chat_template_kwargs.get("reasoning_effort"),
+            )
+            return cast(list[int], self._tokenizer.chat.encode_chat_completion(request).tokens)
         except Exception as error:  # mistral-common raises many types, even AssertionError.
             cause = " ".join(f"{error!s:.500}".split()) or type(error).__name__
             param = "tools" if cause.startswith("Invalid tool schema") else "messages"

@@ -15,7 +15,11 @@ from endstop.gateway.prepare.chat.reasoning import Reasoning, effort_variables
 from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
-from endstop.gateway.protocol.request_bodies import ChatBody, TemplateBody, TokenizeBody
+from endstop.gateway.protocol.request_bodies import (
+    ChatBody,
+    ConversationBody,
+    TemplateBody,
+)
 
 log = logging.getLogger("endstop")
 
@@ -56,14 +60,14 @@ class ChatRenderer:
         implied = effort_variables(effort, self._template.abilities) if effort else {}
         return {**self._defaults, **implied, **body.chat_template_kwargs}
 
-    async def encode(self, body: ChatBody | TokenizeBody, wanted: Wanted = ALL_TOKENS) -> list[int]:
+    async def encode(self, body: ConversationBody, wanted: Wanted = ALL_TOKENS) -> list[int]:
         if body.add_generation_prompt and body.continue_final_message:
             raise BadRequest(
                 "continue_final_message and add_generation_prompt can't both be true.",
                 "continue_final_message",
             )
         body = body.model_copy(update={"chat_template_kwargs": self.variables(body)})
-        return await self._template.encode(body.messages or (), body, body.shown_tools, wanted)
+        return await self._template.encode(body, wanted)
 
     def with_reasoning(
         self, encoded: Encoded[PromptT], ids: Sequence[int], body: ChatBody, with_tools: bool

@@ -29,7 +29,7 @@ def model(name):
 
 def encode(chat_template, messages):
     body = ChatBody.model_validate({"messages": messages})
-    return asyncio.run(chat_template.encode(body.messages, body))
+    return asyncio.run(chat_template.encode(body))
 
 
 def conversations(content):
