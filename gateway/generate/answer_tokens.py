@@ -8,30 +8,32 @@ from endstop.contract.events import Logprob
 from endstop.contract.vocabulary import Vocabulary
 
 SPACE = b" \t\r\n"
+ValueSpan = tuple[int, int] | None
+"""A JSON value's byte offsets in the answer. None is the whole answer to a choice or a regex."""
 
 
 class AnswerTokens:
     def __init__(self, logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> None:
         """`logprobs` has an entry for each token of the answer."""
-        self._logprobs = logprobs
-        self._vocabulary = vocabulary
-        pieces = [self._piece(each.token, step) for step, each in enumerate(logprobs)]
-        self._text = b"".join(pieces)
-        self._offsets = list(accumulate(map(len, pieces), initial=0))
+        self.logprobs = logprobs
+        self.vocabulary = vocabulary
+        pieces = [self.piece(each.token, step) for step, each in enumerate(logprobs)]
+        self.text = b"".join(pieces)
+        self.offsets = list(accumulate(map(len, pieces), initial=0))
 
-    def _lead(self, start: int) -> int:
+    def lead(self, start: int) -> int:
         """The start of the whitespace before a value. A number's first token often includes it."""
-        while start and self._text[start - 1] in SPACE:
+        while start and self.text[start - 1] in SPACE:
             start -= 1
         return start
 
-    def _steps(self, first: int, last: int) -> range:
+    def steps(self, first: int, last: int) -> range:
         """The positions of the tokens that wrote the bytes from `first` to `last`, inclusive."""
-        end = min(bisect_right(self._offsets, last), len(self._logprobs))
-        return range(bisect_right(self._offsets, first) - 1, end)
+        end = min(bisect_right(self.offsets, last), len(self.logprobs))
+        return range(bisect_right(self.offsets, first) - 1, end)
 
-    def _piece(self, token: int | bytes, step: int) -> bytes:
-        vocabulary = self._vocabulary
+    def piece(self, token: int | bytes, step: int) -> bytes:
+        vocabulary = self.vocabulary
         if isinstance(token, bytes) or token in vocabulary.eos:
             return b""
         piece = vocabulary.tokens[token]

@@ -2,15 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from endstop.contract.constraint import JsonSchema, Shape
 from endstop.gateway.prepare.constraints import RequestedConstraint
 from endstop.gateway.tools.parser import CallParser
 from endstop.gateway.tools.toolset import Toolset
+from endstop.grammar_cache.validate.checking import CharSpans
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReplyDocument:
     owner: str
     """What an error calls the document's schema: "the schema", or a tool's name."""
@@ -18,6 +19,8 @@ class ReplyDocument:
     text: str
     whole: bool
     call: int | None = None
+    quotes: CharSpans = field(default_factory=dict)
+    """Where each quoted value is in the source, which the final check finds."""
 
     @property
     def schema(self) -> JsonSchema | None:

@@ -1,20 +1,20 @@
 """What a choice says of its values: `closed_fields`, and `fields` with confidences and spans."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from endstop.contract.constraint import Literals
 from endstop.contract.events import Finished
 from endstop.contract.vocabulary import Vocabulary
-from endstop.gateway.generate.confidence import Confidence
+from endstop.gateway.generate.answer_tokens import AnswerTokens
+from endstop.gateway.generate.confidence import confidence
 from endstop.gateway.generate.documents import ReplyDocument, in_reply, reply_offsets
 from endstop.gateway.generate.json_values import located_values
-from endstop.gateway.generate.overruling import Overruling
+from endstop.gateway.generate.overruling import is_overruled
 from endstop.gateway.prepare.constraints import RequestedConstraint
 from endstop.gateway.prepare.quote_sources import QuoteSource
 from endstop.gateway.protocol.reply_bodies import FieldReport, ValueReports
-from endstop.grammar_cache.validate.checking import CharSpans
 
 
 @dataclass(frozen=True)
@@ -43,28 +43,18 @@ def report_values(
     text: str,
     end: Finished,
     documents: Sequence[ReplyDocument],
-    spans: Mapping[int | None, CharSpans],
     requested: RequestedConstraint,
     vocabulary: Vocabulary,
     source: QuoteSource,
 ) -> ValueReports:
-    """`spans` has each document's quotes, keyed by `ReplyDocument.call`."""
     values, reports = list(_values(text, documents, requested)), ValueReports()
     closed_at = len(text.encode()) if end.closed_early and end.closed_at is None else end.closed_at
     if closed := [each for each in values if _was_closed(each, closed_at, end.loop_ends)]:
         reports["closed_fields"] = list(dict.fromkeys(each.pointer for each in closed))
     if requested.field_report:
-        scorers = (
-            Confidence(end.constrained_logprobs, vocabulary),
-            Overruling(end.constrained_logprobs, vocabulary),
-        )
-        reports["fields"] = []
-        for each in filter(lambda value: value.is_scalar, values):
-            span = spans.get(each.document.call, {}).get(each.pointer)
-            place = source.locate(span) if span else None
-            reports["fields"].append(
-                _field(each, scorers if end.constrained_logprobs else None, end.options, place)
-            )
+        tokens = AnswerTokens(end.constrained_logprobs, vocabulary)
+        scalars = (each for each in values if each.is_scalar)
+        reports["fields"] = [_field(each, tokens, end.options, source) for each in scalars]
     return reports
 
 
@@ -100,25 +90,19 @@ def _was_closed(value: _Value, closed_at: int | None, loop_ends: Sequence[int]) 
 
 
 def _field(
-    value: _Value,
-    scorers: tuple[Confidence, Overruling] | None,
-    scores: Sequence[float],
-    place: tuple[int | None, list[int]] | None,
+    value: _Value, tokens: AnswerTokens, scores: Sequence[float], source: QuoteSource
 ) -> FieldReport:
     document, report = value.document, FieldReport(pointer=value.pointer, confidence=None)
     if document.call is not None:
         report["call"] = document.call
-    if place:
-        message, report["span"] = place
+    if quoted := document.quotes.get(value.pointer):
+        message, report["span"] = source.locate(quoted)
         if message is not None:
             report["message"] = message
-    if scorers:
-        confidence, overruling = scorers
-        ends = value.start, value.end
-        report["confidence"] = (
-            confidence.of_value(*ends) if document.schema else confidence.of_whole()
-        )
-        if overruling.of_value(*ends) if document.schema else overruling.of_whole():
+    if tokens.logprobs:
+        span = (value.start, value.end) if document.schema else None
+        report["confidence"] = confidence(tokens, span)
+        if is_overruled(tokens, span):
             report["overruled"] = True
     if scores and isinstance(document.shape, Literals):
         shares = [math.exp(score - max(scores)) for score in scores]

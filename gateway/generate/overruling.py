@@ -7,61 +7,59 @@ if it differs only in case, in whitespace or outside the value, or if it opens a
 import math
 
 from endstop.contract.events import ConstrainedLogprob
-from endstop.gateway.generate.answer_tokens import SPACE, AnswerTokens
+from endstop.gateway.generate.answer_tokens import SPACE, AnswerTokens, ValueSpan
 
 _LEAST_KEPT = 0.5
 _NULLS = (b"null", b"none")
 
 
-class Overruling(AnswerTokens):
-    def of_whole(self) -> bool:
-        """Judges a choice or a regex. Masked quotes or a full stop around it don't count."""
-        steps = self._steps(0, len(self._text))
-        return (
-            math.prod(self._kept(step, 0, len(self._text), False) for step in steps) < _LEAST_KEPT
-        )
+def is_overruled(tokens: AnswerTokens, span: ValueSpan) -> bool:
+    """Around a choice or a regex's match, masked quotes or a masked full stop don't count."""
+    start, end = span or (0, len(tokens.text))
+    is_open = not span or tokens.text[end - 1 : end].isdigit()
+    steps = tokens.steps(tokens.lead(start), end - (not is_open))
+    return math.prod(_kept(tokens, step, start, end, bool(span)) for step in steps) < _LEAST_KEPT
 
-    def of_value(self, start: int, end: int) -> bool:
-        is_open = self._text[end - 1 : end].isdigit()
-        steps = self._steps(self._lead(start), end - (not is_open))
-        return math.prod(self._kept(step, start, end, True) for step in steps) < _LEAST_KEPT
 
-    def _kept(self, step: int, start: int, end: int, is_json: bool) -> float:
-        entry, first = self._logprobs[step], self._offsets[step]
-        if not isinstance(entry, ConstrainedLogprob) or entry.allowed > 0.99:
-            return 1.0
-        before = self._text[first:start].translate(None, SPACE)
-        rest = _plain(self._text[max(first, start) : min(end, max(first, start) + 256)])
-        agreeing = rivals = unrelated = 0.0
-        for token, probability in entry.masked:
-            piece = self._piece(token, step).translate(None, SPACE)
-            if not piece.startswith(before):
-                unrelated += probability
-                continue
-            piece = _plain(piece[len(before) :])
-            if first <= start and not is_json:
-                piece = piece.lstrip(b"\"'`*")
-            if first <= start and not (piece and (not is_json or _competes(piece, rest))):
-                unrelated += probability
-            elif self._agrees(piece, rest, token, start, end):
-                agreeing += probability
-            else:
-                rivals += probability
-        # Before a JSON value, the many unlikely tokens are mostly other layouts and types.
-        if not (is_json and first <= start):
-            rivals = max(1 - entry.allowed - agreeing - unrelated, 0)
-        return 1 - rivals / max(entry.allowed + agreeing + rivals, 1e-300)
+def _kept(tokens: AnswerTokens, step: int, start: int, end: int, is_json: bool) -> float:
+    entry, first = tokens.logprobs[step], tokens.offsets[step]
+    if not isinstance(entry, ConstrainedLogprob) or entry.allowed > 0.99:
+        return 1.0
+    before = tokens.text[first:start].translate(None, SPACE)
+    rest = _plain(tokens.text[max(first, start) : min(end, max(first, start) + 256)])
+    agreeing = rivals = unrelated = 0.0
+    for token, probability in entry.masked:
+        piece = tokens.piece(token, step).translate(None, SPACE)
+        if not piece.startswith(before):
+            unrelated += probability
+            continue
+        piece = _plain(piece[len(before) :])
+        if first <= start and not is_json:
+            piece = piece.lstrip(b"\"'`*")
+        if first <= start and not (piece and (not is_json or _competes(piece, rest))):
+            unrelated += probability
+        elif _agrees(tokens, piece, rest, token, start, end):
+            agreeing += probability
+        else:
+            rivals += probability
+    # Before a JSON value, the many unlikely tokens are mostly other layouts and types.
+    if not (is_json and first <= start):
+        rivals = max(1 - entry.allowed - agreeing - unrelated, 0)
+    return 1 - rivals / max(entry.allowed + agreeing + rivals, 1e-300)
 
-    def _agrees(self, piece: bytes, rest: bytes, token: int, start: int, end: int) -> bool:
-        if rest and token in self._vocabulary.eos:
-            return False
-        if not rest.startswith(piece[: len(rest)]):
-            return False
-        after, value = piece[len(rest) :], self._text[start:end]
-        if value[-1:].isdigit():
-            after = after.lstrip(b"0") if b"." in value else after
-            return not (after[:1].isdigit() or after == b".")
-        return value[-1:] == b'"' or not after[:1].isalnum()
+
+def _agrees(
+    tokens: AnswerTokens, piece: bytes, rest: bytes, token: int, start: int, end: int
+) -> bool:
+    if rest and token in tokens.vocabulary.eos:
+        return False
+    if not rest.startswith(piece[: len(rest)]):
+        return False
+    after, value = piece[len(rest) :], tokens.text[start:end]
+    if value[-1:].isdigit():
+        after = after.lstrip(b"0") if b"." in value else after
+        return not (after[:1].isdigit() or after == b".")
+    return value[-1:] == b'"' or not after[:1].isalnum()
 
 
 def _plain(text: bytes) -> bytes:

@@ -38,18 +38,13 @@ class RedrawingSource(Generic[PromptT]):
     quoted: QuoteSource
     """The first prompt's source. Spans are mapped to messages only in a chat, which has one."""
 
-    def generate(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
-        return self._samples(request) if request.beam_search is None else self._beams(request)
-
-    async def _samples(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
-        """A greedy request isn't redrawn, since it would only fail in the same way.
-
-        A streamed request's text has gone out before its check, so it can't be redrawn either.
-        """
+    async def generate(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
+        """A sample that fails the check is sampled again. A beam that fails is left out."""
+        wanted, kept, is_search = len(request.choices), 0, request.beam_search is not None
+        # A greedy reply would only fail in the same way, and a stream's text has been sent already.
         redraws = 0 if request.stream or request.sampling.greedy else self.max_redraws
         while True:
-            deltas: dict[int, list[Delta]] = defaultdict(list)
-            failed = []
+            deltas, failed = defaultdict[int, list[Delta]](list), list[int]()
             async with aclosing(self.source.generate(request)) as events:
                 async for event in events:
                     if isinstance(event, Delta):
@@ -58,58 +53,34 @@ class RedrawingSource(Generic[PromptT]):
                             yield event
                     elif isinstance(event, Finished):
                         written = deltas.pop(event.choice, [])
-                        verdict = await self._verify(request, written, event)
-                        if isinstance(verdict, str):
-                            if request.attempt == redraws:
-                                raise self._failure(request, verdict)
+                        # A widened search may find more valid beams than the caller wants.
+                        end = await self._verify(request, written, event) if kept < wanted else ""
+                        if isinstance(end, str):
+                            if not is_search and request.attempt == redraws:
+                                raise self._failure(request, end)
                             self.usage.discard(event)
                             failed.append(event.choice)
                             continue
-                        if not request.stream:
-                            for delta in written:
-                                yield delta
-                        yield verdict
-                    elif not request.attempt:
-                        yield event
-            if not failed:
-                return
-            request = self._again(request, tuple(sorted(failed)), len(failed))
-
-    async def _beams(self, request: Request[PromptT]) -> AsyncGenerator[Event, None]:
-        """Invalid beams are left out. If that leaves none, a wider search may find others."""
-        wanted, kept = len(request.choices), 0
-        while True:
-            deltas: dict[int, list[Delta]] = defaultdict(list)
-            async with aclosing(self.source.generate(request)) as events:
-                async for event in events:
-                    if isinstance(event, Delta):
-                        deltas[event.choice].append(event)
-                    elif isinstance(event, Finished):
-                        written = deltas[event.choice]
-                        verdict = (
-                            "" if kept == wanted else await self._verify(request, written, event)
-                        )
-                        if isinstance(verdict, str):
-                            self.usage.discard(event)
-                            continue
-                        for delta in written:
-                            yield replace(delta, choice=kept)
-                        yield replace(verdict, choice=kept)
+                        for each in (end,) if request.stream else (*written, end):
+                            yield replace(each, choice=kept) if is_search else each
                         kept += 1
                     elif not request.attempt:
                         yield event
-            if kept:
+            is_done = kept > 0 if is_search else not failed
+            if is_done:
                 return
-            width = min(2 * len(request.choices), _WIDEST_RETRY)
-            if request.attempt == self.max_redraws or width <= len(request.choices):
-                raise self._failure(request, str(verdict))
-            request = self._again(request, tuple(range(width)), 1)
+            choices = self._wider(request, str(end)) if is_search else tuple(sorted(failed))
+            self.usage.redraws += 1 if is_search else len(failed)
+            request = replace(
+                request, choices=choices, attempt=request.attempt + 1, score_prompt=False
+            )
 
-    def _again(
-        self, request: Request[PromptT], choices: tuple[int, ...], redraws: int
-    ) -> Request[PromptT]:
-        self.usage.redraws += redraws
-        return replace(request, choices=choices, attempt=request.attempt + 1, score_prompt=False)
+    def _wider(self, request: Request[PromptT], violation: str) -> tuple[int, ...]:
+        """The choices for the next beam search, after one that found no valid beam."""
+        width = min(2 * len(request.choices), _WIDEST_RETRY)
+        if request.attempt == self.max_redraws or width <= len(request.choices):
+            raise self._failure(request, violation)
+        return tuple(range(width))
 
     def _failure(self, request: Request[PromptT], violation: str) -> Unsatisfied:
         if request.attempt:
@@ -139,17 +110,16 @@ class RedrawingSource(Generic[PromptT]):
                 end = replace(end, constrained_logprobs=(*certain, *sampled))
         cut_off = end.reason == "length" and not end.closed_early
         documents = await offload(lambda: documents_in(text, self.requested, cut_off), len(text))
-        spans = {}
         for document in documents:
             with with_error_param(self.requested.param), span("grammar.check"):
                 found = await self._check(request, document)
             if isinstance(found, Violation):
                 where = found.pointer or "the root"
                 return f"{document.owner}'s `{found.keyword}` at {where}: {found.message}"
-            spans[document.call] = found
+            document.quotes = found
         reports = ValueReports()
         if self.requested.field_report or end.closed_early or end.loop_ends:
-            known = (text, end, documents, spans, self.requested, self.vocabulary, self.quoted)
+            known = (text, end, documents, self.requested, self.vocabulary, self.quoted)
             reports = await asyncio.to_thread(report_values, *known)
         if request.attempt:
             reports["redraws"] = request.attempt

@@ -3,7 +3,8 @@
 import pytest
 
 from endstop.contract.events import ConstrainedLogprob
-from endstop.gateway.generate.overruling import Overruling
+from endstop.gateway.generate import overruling
+from endstop.gateway.generate.answer_tokens import AnswerTokens
 from tests.grammar_cache.grammars import smol
 
 
@@ -15,8 +16,9 @@ def is_overruled(pieces, value, at, wanted, share=0.9):
     logprobs[at] = ConstrainedLogprob(
         logprobs[at].token, 0.0, (), 1 - share, ((ids[wanted.encode()], share),)
     )
-    judge, start = Overruling(logprobs, vocabulary), "".join(pieces).rindex(value)
-    return judge.of_value(start, start + len(value)) if "{" in pieces[0] else judge.of_whole()
+    start = "".join(pieces).rindex(value)
+    span = (start, start + len(value)) if "{" in pieces[0] else None
+    return overruling.is_overruled(AnswerTokens(logprobs, vocabulary), span)
 
 
 WORD = ['{"', "a", '":', ' "', "red", '"}']
