@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any
 
 from endstop.contract.events import Event
@@ -36,9 +37,14 @@ async def stop(tasks: Sequence[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def merge(streams: Sequence[AsyncIterator[Event]]) -> Numbered:
-    """An error in any stream ends the result. Close the result first, and then the streams."""
-    return _alone(streams[0]) if len(streams) == 1 else _interleaved(streams)
+@asynccontextmanager
+async def merged(streams: Sequence[AsyncGenerator[Event, None]]) -> AsyncIterator[Numbered]:
+    """An error in any stream ends the result. Leaving the context closes all the streams."""
+    async with AsyncExitStack() as stack:
+        for stream in streams:
+            stack.push_async_callback(stream.aclose)
+        events = _alone(streams[0]) if len(streams) == 1 else _interleaved(streams)
+        yield await stack.enter_async_context(aclosing(events))
 
 
 async def _alone(stream: AsyncIterator[Event]) -> Numbered:

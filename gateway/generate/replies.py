@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -11,7 +11,7 @@ from typing import Any
 from endstop.contract.errors import Unsatisfied
 from endstop.contract.events import Delta, Event, Finished, PromptScores
 from endstop.contract.request import Request
-from endstop.gateway.generate.merging import Numbered, merge, wait_until_accepted
+from endstop.gateway.generate.merging import Numbered, merged, wait_until_accepted
 from endstop.gateway.generate.output_parser import OutputParser
 from endstop.gateway.prepare.encoder import Room
 from endstop.gateway.protocol.offloading import offload
@@ -89,12 +89,10 @@ class Reply:
 
     @asynccontextmanager
     async def _accepted(self) -> AsyncIterator[Numbered]:
-        async with AsyncExitStack() as stack:
-            streams = [self.generation.generate(request) for request in self.generation.requests]
-            for stream in streams:
-                stack.push_async_callback(stream.aclose)
+        streams = [self.generation.generate(request) for request in self.generation.requests]
+        async with merged(streams) as events:
             await wait_until_accepted(streams)
-            yield await stack.enter_async_context(aclosing(merge(streams)))
+            yield events
 
     async def _chunks(self, events: Numbered) -> AsyncGenerator[Json, None]:
         parsers, usage, write = self.generation.parsers, self.generation.usage, self.writer.chunks

@@ -17,25 +17,21 @@ from endstop.gateway.upstream.client.extensions import KNOWN_FIELDS, Extensions
 from endstop.gateway.upstream.media import MediaGuard
 
 # These fields are forwarded to the upstream unchanged, unless they have their default value.
-_FORWARDED = frozenset(
-    {
-        *("model", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
-        *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-        *("min_tokens", "ignore_eos", "stop_token_ids", "skip_special_tokens", "cache_salt"),
-        *("truncate_prompt_tokens", "truncation_side", "add_special_tokens"),
-        *("add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
-        *("thinking_token_budget", "logprobs", "top_logprobs", "use_beam_search", "length_penalty"),
-        "reasoning_effort",
-    }
-)
+_FORWARDED = {
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("min_tokens", "ignore_eos", "stop_token_ids", "skip_special_tokens", "cache_salt"),
+    *("truncate_prompt_tokens", "truncation_side", "add_special_tokens"),
+    *("add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
+    *("thinking_token_budget", "logprobs", "top_logprobs", "use_beam_search", "length_penalty"),
+    "reasoning_effort",
+}
 # These fields would give an upstream an address to call, resume another caller's session, or
 # change the reply in ways that the sidecar can't see.
-_NEVER_FORWARDED = frozenset(
-    {
-        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "session_params"),
-        *("n_cmpl", "response_fields", "stream_reasoning"),
-    }
-)
+_NEVER_FORWARDED = {
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "session_params"),
+    *("n_cmpl", "response_fields", "stream_reasoning"),
+}
 # An upstream shares these ids among all its callers, so the sidecar scopes them by tenant.
 _IDS = ("session_id", "request_id", "rid")
 
@@ -95,9 +91,8 @@ def forwarded(body: GenerationBody, media: MediaGuard) -> dict[str, Any]:
             f"{refused[0]} can't be sent through a sidecar.", refused[0], "unsupported_parameter"
         )
     named = body.model_dump(include={*_FORWARDED, *_Extensions.model_fields}, exclude_defaults=True)
-    fields = {k: v for k, v in unknown.items() if k not in ours} | {
-        k: v for k, v in named.items() if k not in unknown
-    }
+    fields = {k: v for k, v in unknown.items() if k not in ours}
+    fields |= {k: v for k, v in named.items() if k not in unknown}
     for name in named.keys() & REQUEST_FIELDS.keys():
         if named[name] in REQUEST_FIELDS[name]:  # A neutral value needs no upstream's support.
             del fields[name]

@@ -44,7 +44,7 @@ from endstop.gateway.upstream.bodies import (
 )
 from endstop.gateway.upstream.client.dialects import NO_THINKING, marks_in
 from endstop.gateway.upstream.media import MediaGuard
-from endstop.gateway.upstream.pool.upstream_pool import UpstreamPool
+from endstop.gateway.upstream.pool.upstream_pool import NONE_READY, UpstreamPool
 from endstop.grammar_cache.compile.for_upstreams import BYTES
 
 Forwarded = TypeVar("Forwarded", ForwardedChat, ForwardedText)
@@ -69,7 +69,8 @@ class ForwardingEncoder:
         self._media = media
 
     def syntax(self, model: str | None) -> Syntax:
-        return self._pool.syntax(model)
+        known = (each.syntax for each in self._pool.serving(model) if each.syntax)
+        return next(known, self._pool.tokenizers.fallback_syntax)
 
     def read_sampling(self, body: GenerationBody) -> Sampling:
         """Reads only what redraws need. The upstream gets the caller's own sampling fields."""
@@ -81,20 +82,18 @@ class ForwardingEncoder:
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[ForwardedPrompt]:
         fields, with_tools = await offload(lambda: self._fields(body, params)), params.with_tools
         if with_tools or uses_tools(body):
-            self._pool.check_syntax(body.model)
-        renderer = self._pool.renderer(body.model)
+            self._check_syntax(body.model)
+        renderer = self._renderer(body.model)
         marks = marks_in(self.syntax(body.model).sample) * with_tools
         needs_its_template = fields.keys() & _FOR_ITS_OWN_TEMPLATE
         if renderer and not needs_its_template and _needs_token_ids(body, params, renderer):
             text = await self._with_stops(ForwardedText((), fields, marks), params)
             return self._annotated(await self._as_ids(body, renderer, text, with_tools), body)
-        if with_tools and any(
-            each.intercepts_chat_calls for each in self._pool.serving(body.model)
-        ):
+        serving = self._pool.serving(body.model)
+        if with_tools and any(each.intercepts_chat_calls for each in serving):
             way = "this request's other fields or parts" if renderer else "no --tokenizer"
-            raise _cannot(
-                f"tools with {way}: the upstream's own parser would eat the calls", "tools"
-            )
+            cause = "the upstream's own parser would remove the calls from its reply"
+            raise _cannot(f"tools with {way}, since {cause}", "tools")
         implied = NO_THINKING if body.reasoning_effort == "none" else {}
         if variables := {**self._variables, **implied, **body.chat_template_kwargs}:
             fields["chat_template_kwargs"] = variables
@@ -108,7 +107,6 @@ class ForwardingEncoder:
         self, body: ChatBody, renderer: ChatRenderer, text: ForwardedText, with_tools: bool
     ) -> Encoded[ForwardedPrompt]:
         serving = self._pool.serving(body.model)
-        cards = [each.models[0] for each in serving]
         ids = await renderer.encode(body)
         refuse_excess(len(ids), "messages")
         fields = {name: value for name, value in text.fields.items() if name not in _ONLY_FOR_CHAT}
@@ -116,13 +114,12 @@ class ForwardingEncoder:
             fields = upstream.chat_sampling | fields
         if body.logprobs:
             fields["logprobs"] = body.top_logprobs
-        contexts = [size for card in cards if isinstance(size := card.get("max_model_len"), int)]
+        sizes = (each.models[0].get("max_model_len") for each in serving)
+        contexts = [size for size in sizes if isinstance(size, int)]
         if contexts and body.truncate_prompt_tokens is None:
-            context = min(contexts)
-            if len(ids) + fields.get("max_tokens", 1) > context:
-                asked = (
-                    f" and max_tokens is {fields['max_tokens']}" if "max_tokens" in fields else ""
-                )
+            context, budget = min(contexts), fields.get("max_tokens")
+            if len(ids) + (budget or 1) > context:
+                asked = f" and max_tokens is {budget}" if budget else ""
                 raise too_long(f"the prompt has {len(ids)}{asked}", context, "messages")
             room = min(context, *(each.most_tokens or context for each in serving)) - len(ids)
             fields.setdefault("max_tokens", min(max(room, 1), self._default_max_tokens))
@@ -156,8 +153,8 @@ class ForwardingEncoder:
             exclude_defaults=True, exclude={"messages", "tools", "tool_choice"}
         )
         if uses_tools(body):
-            self._pool.check_syntax(body.model)
-        if (renderer := self._pool.renderer(body.model)) and body.messages and body.shown_tools:
+            self._check_syntax(body.model)
+        if (renderer := self._renderer(body.model)) and body.messages and body.shown_tools:
             ids = await renderer.encode(body)
             refuse_excess(len(ids), "messages")
             names = await renderer.tokenizer.token_names(ids) if body.return_token_strs else None
@@ -182,14 +179,29 @@ class ForwardingEncoder:
         if params.structured_outputs.stop_repetition:
             raise _cannot("stop_repetition", "structured_outputs.stop_repetition")
         if params.constraint and stops.token_ids:
-            raise _cannot(
-                "stop_token_ids under a constraint, which they could cut", "stop_token_ids"
-            )
+            raise _cannot("stop_token_ids together with a constraint", "stop_token_ids")
         if params.max_tokens == 0:
             raise BadRequest("max_tokens must be at least 1.", "max_tokens")
         if params.max_tokens:
             fields["max_tokens"] = params.max_tokens
         return fields
+
+    def _check_syntax(self, model: str | None) -> None:
+        """Raise if the tool-call syntax is unknown only because a tokenizer failed to load."""
+        if not (serving := self._pool.serving(model)):
+            raise Unavailable(NONE_READY)
+        if not self._pool.tokenizers.syntax and any(each.lost_tokenizer for each in serving):
+            raise Unavailable(
+                "The sidecar couldn't load the model's tokenizer, so it doesn't know how the model "
+                "writes tool calls. Its log has the cause.",
+                "tools",
+                "tokenizer_unavailable",
+            )
+
+    def _renderer(self, model: str | None) -> ChatRenderer | None:
+        """Return the renderer that all of the model's upstreams share, if they share one."""
+        found = {each.renderer for each in self._pool.serving(model)}
+        return found.pop() if len(found) == 1 else None
 
     def _annotated(
         self, chat: Encoded[ForwardedPrompt], body: ChatBody
@@ -232,8 +244,7 @@ class ForwardingEncoder:
 
     async def _call(self, path: str, fields: dict[str, Any]) -> Any:
         upstream = self._pool.choose(fields.get("model"))
-        assert upstream
-        assert upstream.dialect
+        assert upstream and upstream.dialect
         if not upstream.dialect.tokenizes:
             raise upstream.dialect.cannot(f"has no /{path} of this shape", None)
         return await upstream.client.call(path, fields, self._pool.timeout)

@@ -3,14 +3,14 @@
 import asyncio
 import zlib
 from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 from dataclasses import replace
 from time import perf_counter
 
 from endstop.contract.errors import BadGateway, BadRequest, EndstopError, Unavailable
 from endstop.contract.events import Accepted, Event, Health
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Request
-from endstop.gateway.generate.merging import merge
+from endstop.gateway.generate.merging import merged
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.upstream.client.chunks import ChunkStream
 from endstop.gateway.upstream.pool.upstream import Upstream
@@ -18,6 +18,9 @@ from endstop.gateway.upstream.pool.upstream_pool import UpstreamPool
 from endstop.gateway.upstream.proxied_choice import ProxiedChoice, estimate_tokens
 from endstop.gateway.upstream.reasoning import with_local_parser, with_upstream_parser
 from endstop.grammar_cache.cache import GrammarCache, LoadedGrammar
+
+_Request = Request[ForwardedPrompt]
+_Events = AsyncGenerator[Event, None]
 
 
 class UpstreamSource:
@@ -27,18 +30,16 @@ class UpstreamSource:
         self._metrics = metrics
         self._closed = False
 
-    async def generate(self, request: Request[ForwardedPrompt]) -> AsyncGenerator[Event, None]:
+    async def generate(self, request: _Request) -> _Events:
         """Each choice is a separate upstream request, so that each can end at its own stop."""
         plan = request.plan
         grammar = await self._grammars.load(plan, request.source) if plan else None
-        separate = request.beam_search is None
-        groups = [(choice,) for choice in request.choices] if separate else [request.choices]
-        async with AsyncExitStack() as stack:
-            streams = [self._with_failover(request, group, grammar) for group in groups]
-            for stream in streams:
-                stack.push_async_callback(stream.aclose)
+        parts = [request]
+        if request.beam_search is None:
+            parts = [replace(request, choices=(choice,)) for choice in request.choices]
+        async with merged([self._with_failover(part, grammar) for part in parts]) as events:
             accepted = False
-            async for _, event in await stack.enter_async_context(aclosing(merge(streams))):
+            async for _, event in events:
                 if not (accepted and isinstance(event, Accepted)):
                     yield event
                 accepted = True
@@ -52,12 +53,7 @@ class UpstreamSource:
         await self._pool.aclose()
         await asyncio.sleep(0)
 
-    async def _with_failover(
-        self,
-        request: Request[ForwardedPrompt],
-        choices: tuple[int, ...],
-        grammar: LoadedGrammar | None,
-    ) -> AsyncGenerator[Event, None]:
+    async def _with_failover(self, request: _Request, grammar: LoadedGrammar | None) -> _Events:
         """On a failure, try another upstream, unless output has reached the caller."""
         tried: list[Upstream] = []
         failure: EndstopError = Unavailable("The server is shutting down.")
@@ -67,9 +63,8 @@ class UpstreamSource:
             tried.append(upstream)
             held, begun = list[Event](), False
             upstream.busy += 1
-            events = self._from_upstream(upstream, request, choices, grammar)
             try:
-                async with aclosing(events):
+                async with aclosing(self._from_upstream(upstream, request, grammar)) as events:
                     async for event in events:
                         if isinstance(event, Accepted) or request.stream:
                             begun |= not isinstance(event, Accepted)
@@ -93,18 +88,9 @@ class UpstreamSource:
         raise failure
 
     async def _from_upstream(
-        self,
-        upstream: Upstream,
-        request: Request[ForwardedPrompt],
-        choices: tuple[int, ...],
-        grammar: LoadedGrammar | None,
-    ) -> AsyncGenerator[Event, None]:
-        model = self._pool.named(request.prompt.fields.get("model"))
-        fields = {**request.prompt.fields, "model": upstream.name_for(model)}
-        if (seed := request.sampling.seed) is not None and (choices[0] or request.attempt):
-            fields["seed"] = zlib.crc32(f"{seed} {choices[0]} {request.attempt}".encode()) // 2
-        prompt = await _with_budget(upstream, replace(request.prompt, fields=fields), request)
-        chunks = self._chunks(upstream, request, prompt, grammar)
+        self, upstream: Upstream, request: _Request, grammar: LoadedGrammar | None
+    ) -> _Events:
+        choices, chunks = request.choices, await self._chunks(upstream, request, grammar)
         by_index: dict[int, ProxiedChoice] = {}
         usage, last = None, 0.0
         try:
@@ -119,11 +105,8 @@ class UpstreamSource:
                         raise BadGateway("The upstream sent a choice that wasn't asked for.")
                     if index not in by_index:
                         by_index[index] = ProxiedChoice(request, choices[index], grammar)
-                    proxied, before, now = (
-                        by_index[index],
-                        by_index[index].generated,
-                        perf_counter(),
-                    )
+                    proxied = by_index[index]
+                    before, now = proxied.generated, perf_counter()
                     events = proxied.take(chunk)
                     if tokens := proxied.generated - before:
                         if before:
@@ -148,18 +131,24 @@ class UpstreamSource:
                 end = replace(end, completion_tokens=share, prompt_tokens=usage.prompt)
             yield end
 
-    def _chunks(
-        self,
-        upstream: Upstream,
-        request: Request[ForwardedPrompt],
-        prompt: ForwardedPrompt,
-        grammar: LoadedGrammar | None,
+    async def _chunks(
+        self, upstream: Upstream, request: _Request, grammar: LoadedGrammar | None
     ) -> ChunkStream:
+        prompt, first = request.prompt, request.choices[0]
+        model = self._pool.named(prompt.fields.get("model"))
+        fields = {**prompt.fields, "model": upstream.name_for(model)}
+        if (seed := request.sampling.seed) is not None and (first or request.attempt):
+            fields["seed"] = zlib.crc32(f"{seed} {first} {request.attempt}".encode()) // 2
+        needs_budget = upstream.dialect and upstream.dialect.needs_budget
+        if needs_budget and isinstance(prompt, ForwardedText) and "max_tokens" not in fields:
+            room = await upstream.room_after(replace(prompt, fields=fields))
+            if room is not None:
+                fields["max_tokens"] = max(min(room, request.max_tokens), 1)
         if not upstream.dialect:
             raise Unavailable("The upstream was marked down while the request was being prepared.")
         dialect, tracker = upstream.dialect, grammar.replies.tracker if grammar else None
         shortest = estimate_tokens(tracker.shortest or b"") if tracker else 0
-        fields = dialect.isolated(prompt.fields, request.cache_salt, self._pool.several_keys)
+        fields = dialect.isolated(fields, request.cache_salt, self._pool.several_keys)
         prompt = replace(prompt, fields=fields)
 
         def ask(prompt: ForwardedPrompt, constrained: bool) -> ChunkStream:
@@ -172,15 +161,3 @@ class UpstreamSource:
             allowance = request.thinking.allowance(request.max_tokens, shortest)
             return with_local_parser(ask, prompt, request.thinking, allowance, upstream.renderer)
         return ask(prompt, True)
-
-
-async def _with_budget(
-    upstream: Upstream, prompt: ForwardedPrompt, request: Request[ForwardedPrompt]
-) -> ForwardedPrompt:
-    needed = upstream.dialect and upstream.dialect.needs_budget
-    if not (needed and isinstance(prompt, ForwardedText)) or "max_tokens" in prompt.fields:
-        return prompt
-    if (room := await upstream.room_after(prompt)) is None:
-        return prompt
-    budget = max(min(room, request.max_tokens), 1)
-    return replace(prompt, fields={**prompt.fields, "max_tokens": budget})

@@ -9,9 +9,7 @@ from typing import Any
 
 import orjson
 
-from endstop.contract.errors import (
-    BadGateway,
-)
+from endstop.contract.errors import BadGateway
 from endstop.contract.events import LOWEST_LOGPROB, Logprob
 from endstop.gateway.upstream.client.errors import ToolCallIntercepted, error_for
 

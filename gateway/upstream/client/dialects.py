@@ -72,9 +72,13 @@ class Dialect:
             path, body["prompt"] = "v1/completions", prompt.text
             body.setdefault("max_tokens", self.rest_of_context)
         if grammar:
-            if grammar.endswith(LARK_MARK) and self.grammar_field:
+            if not self.grammar_field:
+                text = grammar.removesuffix(LARK_MARK)
+                body["structured_outputs"] = {"grammar": text, **self.grammar_options}
+            elif grammar.endswith(LARK_MARK):
                 raise self.cannot("reads GBNF and not Lark", "grammar")
-            body |= self._grammar(grammar.removesuffix(LARK_MARK))
+            else:
+                body[self.grammar_field] = grammar
             if isinstance(prompt, ForwardedChat) and not self.reasons_under_grammar:
                 variables = {**body.get("chat_template_kwargs", {}), **NO_THINKING}
                 body |= {"chat_template_kwargs": variables, "reasoning_format": "none"}
@@ -105,11 +109,6 @@ class Dialect:
                 "can't keep one API key's cached prompts from another", "cache_prompt"
             )
         return {**fields, "cache_prompt": False}
-
-    def _grammar(self, text: str) -> dict[str, Any]:
-        if self.grammar_field:
-            return {self.grammar_field: text}
-        return {"structured_outputs": {"grammar": text, **self.grammar_options}}
 
     def cannot(self, reason: str, param: str | None) -> BadRequest:
         return BadRequest(f"The upstream, {self.name}, {reason}.", param, "unsupported_parameter")

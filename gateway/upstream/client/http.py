@@ -11,11 +11,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from endstop.contract.errors import (
-    BadGateway,
-    TimedOut,
-    Unavailable,
-)
+from endstop.contract.errors import BadGateway, TimedOut, Unavailable
 from endstop.gateway.metrics.tracing import traceparent
 from endstop.gateway.upstream.client.chunks import ChunkStream, EventStream
 from endstop.gateway.upstream.client.errors import error_for, translate_errors
@@ -76,10 +72,8 @@ class Client:
                         return
                     for chunk in events.feed(data):
                         yield chunk
-                        before, generated = (
-                            generated,
-                            chunk.usage.completion if chunk.usage else generated,
-                        )
+                        before = generated
+                        generated = chunk.usage.completion if chunk.usage else generated
                         if chunk.text or chunk.reasoning or generated > before:
                             self.token_at = clock()
                             deadline = self.token_at + seconds

@@ -78,9 +78,7 @@ class Discovery:
             settings = await upstream.client.call(route, None, ANSWER_SECONDS)
         except (BadRequest, BadGateway):  # A proxy may not forward this route.
             log.warning(
-                "Upstream %s has no /%s, so its default flags are assumed.",
-                upstream.name,
-                route,
+                "Upstream %s has no /%s, so its default flags are assumed.", upstream.name, route
             )
             settings = {}
         with translate_errors():

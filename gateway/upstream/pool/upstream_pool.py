@@ -3,13 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 
 from endstop.contract.errors import EndstopError, Overloaded, TimedOut, Unavailable
 from endstop.gateway.generate.merging import stop
-from endstop.gateway.prepare.chat.renderer import ChatRenderer
-from endstop.gateway.prepare.models import no_such_model
-from endstop.gateway.tools.syntax import Syntax
 from endstop.gateway.upstream.client.dialects import DIALECTS
 from endstop.gateway.upstream.pool.discovery import Discovery, Tokenizers
 from endstop.gateway.upstream.pool.probes import Incompatible, Probes
@@ -18,6 +14,7 @@ from endstop.gateway.upstream.pool.upstream import Card, Upstream
 log = logging.getLogger("gateway.upstreams")
 
 CHECK_SECONDS = 2.0
+NONE_READY = "No upstream that has the model is ready."
 _SILENT_SECONDS = 30.0
 """An upstream that has generated no token for this long is probed for a hang."""
 _LONGEST_RETRY_SECONDS = 300.0
@@ -38,7 +35,7 @@ class UpstreamPool:
         self.several_keys = several_keys
         """True if callers must not hit each other's cached prompts."""
         self._kind = kind
-        self._tokenizers = tokenizers
+        self.tokenizers = tokenizers
         self._watches: list[asyncio.Task[None]] = []
         self._retries: dict[Upstream, asyncio.Task[None]] = {}
         self._turn = 0
@@ -52,60 +49,25 @@ class UpstreamPool:
         await asyncio.gather(*map(self._check, self.upstreams))
         self._watches = [asyncio.create_task(self._watch(each)) for each in self.upstreams]
 
-    @property
-    def cards(self) -> dict[str, Card]:
-        return {card["id"]: card for each in self.upstreams for card in each.models}
-
     def named(self, model: str | None) -> str:
         """Default the model to the first healthy upstream's, or to "" if all are down."""
         return model or next((each.models[0]["id"] for each in self.healthy), "")
 
-    async def check_model(self, model: str) -> None:
-        """Raise `NotFound` if no upstream serves the model, even after refreshing their lists."""
-        if self._listing(model):
-            return
-        with suppress(TimeoutError):
-            async with asyncio.timeout(CHECK_SECONDS):
-                # An upstream that fails here is marked down by its next health check.
-                refreshes = (each.refresh_models() for each in self.healthy)
-                await asyncio.gather(*refreshes, return_exceptions=True)
-        # With every upstream down nothing is known, and the request gets a 503 later.
-        if self.healthy and not (self._listing(model) or self.serving(model)):
-            raise no_such_model(model, list(self.cards))
+    def listing(self, model: str) -> list[Upstream]:
+        """Return the upstreams that list the model, healthy or not."""
+        return [each for each in self.upstreams if each.card(model)]
 
     def serving(self, model: str | None) -> list[Upstream]:
         """Return the healthy upstreams that list the model, or else that may serve it unlisted."""
         model = self.named(model)
-        if listing := self._listing(model):
+        if listing := self.listing(model):
             return [each for each in listing if each.dialect]
         return [each for each in self.healthy if each.may_serve_unlisted(model)]
-
-    def syntax(self, model: str | None) -> Syntax:
-        known = (each.syntax for each in self.serving(model) if each.syntax)
-        return next(known, self._tokenizers.fallback_syntax)
-
-    def check_syntax(self, model: str | None) -> None:
-        """Raise if the tool-call syntax is unknown only because a tokenizer failed to load."""
-        serving = self.serving(model)
-        if not serving:
-            raise _none_ready()
-        if not self._tokenizers.syntax and any(each.lost_tokenizer for each in serving):
-            raise Unavailable(
-                "The sidecar couldn't load the model's tokenizer, so it doesn't know how the model "
-                "writes tool calls. Its log has the cause.",
-                "tools",
-                "tokenizer_unavailable",
-            )
-
-    def renderer(self, model: str | None) -> ChatRenderer | None:
-        """Return the renderer that all of the model's upstreams share, if they share one."""
-        found = {each.renderer for each in self.serving(model)}
-        return found.pop() if len(found) == 1 else None
 
     def choose(self, model: str | None, tried: Collection[Upstream] = ()) -> Upstream | None:
         """Return the least busy untried upstream of the model. Ties go round-robin."""
         if not (serving := self.serving(model)) and not tried:
-            raise _none_ready()
+            raise Unavailable(NONE_READY)
         self._turn += 1
         start = self._turn % max(len(serving), 1)
         fresh = [each for each in serving[start:] + serving[:start] if each not in tried]
@@ -121,9 +83,6 @@ class UpstreamPool:
         await stop([*self._watches, *self._retries.values()])
         for upstream in self.upstreams:
             await upstream.client.aclose()
-
-    def _listing(self, model: str) -> list[Upstream]:
-        return [each for each in self.upstreams if each.card(model)]
 
     async def _watch(self, upstream: Upstream) -> None:
         while True:
@@ -161,7 +120,7 @@ class UpstreamPool:
     async def _admit(self, upstream: Upstream, probes: Probes, models: list[Card]) -> None:
         if retry := self._retries.pop(upstream, None):
             await stop([retry])
-        discovery = Discovery(upstream, probes, models[0], self._tokenizers)
+        discovery = Discovery(upstream, probes, models[0], self.tokenizers)
         await discovery.run()
         if self.several_keys:
             await probes.check_cache_salt()
@@ -179,7 +138,3 @@ class UpstreamPool:
                 await discovery.find_tokenizer(retry=True)
             except EndstopError as error:
                 self.mark_down(upstream, error)
-
-
-def _none_ready() -> Unavailable:
-    return Unavailable("No upstream that has the model is ready.")

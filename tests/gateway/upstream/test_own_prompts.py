@@ -1,4 +1,4 @@
-"""A sidecar with a tokenizer, before an upstream whose chat route would eat every call."""
+"""A sidecar with a tokenizer, before an upstream whose chat route would intercept every call."""
 
 import json
 
@@ -75,4 +75,4 @@ def test_a_plain_chat_is_forwarded_and_tools_beside_an_image_are_refused(pair):
     upstream.play(saying("Hi"))
     assert caller.chat("", messages=ASKING).is_success and upstream.bodies[0]["messages"] == ASKING
     image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
-    assert "would eat" in refusal(caller.chat(image, tools=TOOLS))["message"]
+    assert "would remove the calls" in refusal(caller.chat(image, tools=TOOLS))["message"]
