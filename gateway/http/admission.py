@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from asyncio import FIRST_COMPLETED
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -13,16 +14,15 @@ from endstop.contract.errors import BadRequest, EndstopError, Overloaded, TooLar
 from endstop.gateway.generate.merging import stop
 from endstop.gateway.http.access_log import log_request, server_span
 from endstop.gateway.http.api_dialects import header
-from endstop.gateway.http.exchange import Exchange
+from endstop.gateway.http.exchange import Exchange, Handler
 from endstop.gateway.http.key_shares import KeyShares
+from endstop.gateway.http.routes import Route
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.protocol.callers import caller
 
 # The JSON log shows this name, so it must stay the same wherever the module is.
 log = logging.getLogger("gateway.admission")
-
-Handler = Callable[[Exchange], Awaitable[None]]
 
 TICK_SECONDS = 2.0
 """How often a held stream gets a keep-alive comment, and a client is checked for a stall."""
@@ -41,22 +41,18 @@ class Admission:
         self.metrics = metrics
         self._held_bytes = 0
 
-    async def answer(
-        self, exchange: Exchange, receive: Receive, handler: Handler, limited: bool
-    ) -> None:
-        """Only `limited` requests have a body and take a slot, so probes pass under any load."""
+    async def answer(self, route: Route, exchange: Exchange, receive: Receive) -> None:
+        """Only a request with a body takes a slot, so probes pass under any load."""
         with ExitStack() as held:
-            if limited:
-                try:
-                    self._take_slot(held)
-                    if exchange.holder:
-                        await self._shares.take(exchange.holder.share, held)
+            try:
+                if route.body:
+                    await self._take_slot(exchange, held)
                     if not await self._read(exchange, receive, held):
                         return
-                except EndstopError as error:
-                    await exchange.send_error(error)
-                    return
-            work = asyncio.create_task(_run(handler, exchange))
+            except EndstopError as error:
+                await exchange.send_error(error)
+                return
+            work = asyncio.create_task(_run(route.handler, exchange))
             disconnect = asyncio.create_task(_wait_for_disconnect(receive))
             try:
                 with suppress(TimeoutError):
@@ -64,12 +60,14 @@ class Admission:
             finally:
                 await stop((work, disconnect))
 
-    def _take_slot(self, held: ExitStack) -> None:
+    async def _take_slot(self, exchange: Exchange, held: ExitStack) -> None:
         limit = self._options.max_concurrent_requests
         if self.metrics.in_flight >= limit:
             raise Overloaded(f"The server already has {limit} requests in flight. Retry later.")
         self.metrics.in_flight += 1
         held.callback(self._release_slot)
+        if exchange.holder:
+            await self._shares.take(exchange.holder.share, held)
 
     def _release_slot(self) -> None:
         self.metrics.in_flight -= 1
@@ -106,19 +104,14 @@ class Admission:
 
     async def _watch(self, exchange: Exchange, *ends: asyncio.Task[None]) -> None:
         """Wait for the first of `ends`. Raises `TimeoutError` if the client stops reading."""
-        timeout_seconds = self._options.client_timeout
+        seconds = self._options.client_timeout
         while True:
-            done, _ = await asyncio.wait(
-                ends, timeout=TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED
-            )
+            done, _ = await asyncio.wait(ends, timeout=TICK_SECONDS, return_when=FIRST_COMPLETED)
             if done:
                 return
-            if (
-                exchange.writing_since
-                and time.monotonic() - exchange.writing_since > timeout_seconds
-            ):
+            if exchange.writing_since and time.monotonic() - exchange.writing_since > seconds:
                 raise TimeoutError
-            async with asyncio.timeout(timeout_seconds):
+            async with asyncio.timeout(seconds):
                 await exchange.keep_alive()
 
     async def refuse(self, exchange: Exchange, error: EndstopError) -> None:
@@ -151,19 +144,16 @@ class Endpoint:
     """One route, as an ASGI app."""
 
     admission: Admission
-    route: str
-    handler: Handler
-    limited: bool
-    quiet: bool
+    route: Route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, send)
+        exchange, route = Exchange(scope, send), self.route
         with ExitStack() as stack:
             stack.callback(caller.reset, caller.set(exchange.caller))
-            if not self.quiet:
-                stack.enter_context(server_span(exchange, self.route))
-            stack.callback(log_request, exchange, self.route, self.admission.metrics, self.quiet)
-            await self.admission.answer(exchange, receive, self.handler, self.limited)
+            if not route.probe:
+                stack.enter_context(server_span(exchange, route.name))
+            stack.callback(log_request, exchange, route.name, self.admission.metrics, route.probe)
+            await self.admission.answer(route, exchange, receive)
 
 
 async def _run(handler: Handler, exchange: Exchange) -> None:

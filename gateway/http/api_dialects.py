@@ -31,9 +31,8 @@ class ApiDialect:
         except BadRequest as error:
             if not error.param or (param := self.own_param(error.param)) == error.param:
                 raise
-            raise type(error)(
-                error.message.replace(error.param, param), param, error.code
-            ) from None
+            message = error.message.replace(error.param, param)
+            raise type(error)(message, param, error.code) from None
 
 
 def header(scope: Scope, wanted: bytes) -> bytes:

@@ -60,15 +60,12 @@ def app_of(
         redoc_url=None,
         exception_handlers={HTTPException: no_route},
     )
-    for route in served:
-        endpoint = Endpoint(
-            admission, route.name, route.handler, limited=bool(route.body), quiet=route.probe
-        )
+    public = {"", "/openapi.json"}
+    for route in (*served, *pages()):
+        endpoint = Endpoint(admission, route)
         app.router.routes.append(routing.Route(route.path, endpoint, methods=[route.method]))
-    for path, page in (shown := pages()).items():
-        endpoint = Endpoint(admission, path, page, limited=False, quiet=True)
-        app.router.routes.append(routing.Route(path, endpoint, methods=["GET"]))
-    public = {*shown, "", "/openapi.json", *(route.path for route in served if route.probe)}
+        if route.probe:
+            public.add(route.path)
     # The middleware that is added last runs first.
     checks = RequireKey(options, public), RequireOrigin(options.allowed_origins)
     app.add_middleware(Guard, admission, checks)

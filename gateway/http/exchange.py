@@ -21,7 +21,6 @@ from endstop.grammar_cache.cache import Prepared
 
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 _KEEP_ALIVE = b": keep-alive\n\n"
-_JSON = "application/json"
 _EVENT = b"data: %b\n\n"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -79,9 +78,8 @@ class Exchange:
 
     async def send_json(self, value: object, status: int = 200, in_pieces: bool = False) -> None:
         """Set `in_pieces` for a value that may be very large."""
-        await self.send(
-            await _encode_in_pieces(value) if in_pieces else [dumps(value)], _JSON, status
-        )
+        pieces = await _encode_in_pieces(value) if in_pieces else [dumps(value)]
+        await self.send(pieces, "application/json", status)
 
     async def send(self, pieces: list[bytes], media_type: str, status: int = 200) -> None:
         size, unsent = sum(map(len, pieces)), bytearray()
@@ -113,9 +111,8 @@ class Exchange:
     async def send_error(self, error: EndstopError) -> None:
         self.error, body = error, self.dialect.error_body(error)
         if self.streaming:
-            await self._end_stream(
-                await self._error_chunks(error) if self._error_chunks else [body]
-            )
+            last = await self._error_chunks(error) if self._error_chunks else [body]
+            await self._end_stream(last)
         else:
             self.headers |= _ERROR_HEADERS.get(error.status, {})
             await self.send_json(body, error.status)
@@ -154,6 +151,9 @@ class Exchange:
             await asyncio.sleep(size / _BYTES_A_SECOND)
         self.writing_since = None
         self.complete = not more
+
+
+Handler = Callable[[Exchange], Awaitable[None]]
 
 
 def _named(event: Json, data: bytes) -> bytes:

@@ -5,18 +5,18 @@ from base64 import b64encode
 from importlib.resources import files
 from string import Template
 
-from endstop.gateway.http.admission import Handler
 from endstop.gateway.http.exchange import Exchange
+from endstop.gateway.http.routes import Route
 
 
-def pages() -> dict[str, Handler]:
-    return {
-        "/": _page("playground.html", "common.js", "snippets.js", "playground.js"),
-        "/docs": _page("docs.html", "common.js", "docs.js"),
-    }
+def pages() -> list[Route]:
+    return [
+        _page("/", "playground.html", "common.js", "snippets.js", "playground.js"),
+        _page("/docs", "docs.html", "common.js", "docs.js"),
+    ]
 
 
-def _page(template: str, *scripts: str) -> Handler:
+def _page(path: str, template: str, *scripts: str) -> Route:
     """A page has its style and script inside it, so that no path prefix can break a link."""
     style, script = _read("style.css"), "\n".join(map(_read, scripts))
     html = Template(_read(template)).substitute(style=style, script=script).encode()
@@ -30,7 +30,7 @@ def _page(template: str, *scripts: str) -> Handler:
         exchange.headers |= {"content-security-policy": policy, "cache-control": "no-cache"}
         await exchange.send([html], "text/html; charset=utf-8")
 
-    return send
+    return Route(send, path, "A web page", str, probe=True)
 
 
 def _read(name: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, islice
 from typing import Any, Literal
 from urllib.parse import parse_qsl
@@ -14,10 +15,9 @@ from endstop.contract.errors import Unavailable
 from endstop.contract.events import Health
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.generate.replies import Reply
-from endstop.gateway.http.admission import Handler
 from endstop.gateway.http.api_dialects import OPENAI, RESPONSES, ApiDialect
 from endstop.gateway.http.encoding import encoded_ahead
-from endstop.gateway.http.exchange import Exchange
+from endstop.gateway.http.exchange import Exchange, Handler
 from endstop.gateway.protocol import reply_bodies as replies
 from endstop.gateway.protocol.field_types import Body
 from endstop.gateway.protocol.offloading import offload, request_bytes
@@ -44,10 +44,10 @@ class Route:
     """The type of each server-sent event's data, if the route can stream."""
     dialect: ApiDialect = OPENAI
     probe: bool = False
-    """True for a health check or a scrape, which needs no key and is logged at the debug level."""
+    """A health check, a scrape or a page needs no key, and is logged at the debug level."""
     deletes: bool = False
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The path, without the types of its parameters."""
         return compile_path(self.path)[1]
