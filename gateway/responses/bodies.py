@@ -112,19 +112,17 @@ class ToolSpec(Body):
     @model_validator(mode="before")
     @classmethod
     def _only_the_type_if_hosted(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict) or fields.get("type") is None:
+        if not isinstance(fields, dict) or (kind := fields.get("type")) is None:
             return fields
-        if fields["type"] in _OWN_TOOLS and fields.get("name") is None:
+        if kind in _OWN_TOOLS and fields.get("name") is None:
             raise ValueError("A tool needs a name, beside its type")
         # A misspelt type mustn't make a function vanish.
-        if fields["type"] not in (*_OWN_TOOLS, "mcp") and fields.get("name"):
+        if kind not in (*_OWN_TOOLS, "mcp") and fields.get("name"):
             raise ValueError(f"The type of a tool with a name is one of {', '.join(_OWN_TOOLS)}")
-        place = fields.get("environment") if fields["type"] == "shell" else None
+        place = fields.get("environment") if kind == "shell" else None
         if isinstance(place, dict) and str(place.get("type")).startswith("container"):
-            return {"type": fields["type"], "execution": "server"}
-        return (
-            fields if fields["type"] in (*_OWN_TOOLS, *CLIENT_TOOLS) else {"type": fields["type"]}
-        )
+            return {"type": kind, "execution": "server"}
+        return fields if kind in (*_OWN_TOOLS, *CLIENT_TOOLS) else {"type": kind}
 
     @property
     def is_hosted(self) -> bool:

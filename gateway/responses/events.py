@@ -105,11 +105,8 @@ class OutputItems:
         return part
 
     def _about_item(self, verb: str, item: Json) -> Json:
-        return {
-            "type": f"response.output_item.{verb}",
-            "output_index": len(self.items),
-            "item": item,
-        }
+        kind = f"response.output_item.{verb}"
+        return {"type": kind, "output_index": len(self.items), "item": item}
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         assert self.open

@@ -118,10 +118,8 @@ def _refuse_what_chat_cannot_do(body: ResponsesBody) -> None:
     for index, item in enumerate(body.input):
         for name in () if item.is_reference else NEEDED_FIELDS.get(item.type, ()):
             if getattr(item, name) is None:
-                param = f"input[{index}]"
-                raise BadRequest(
-                    f"{param} is a {item.type}, so it needs {name}.", f"{param}.{name}"
-                )
+                path = f"input[{index}]"
+                raise BadRequest(f"{path} is a {item.type}, so it needs {name}.", f"{path}.{name}")
     if body.n > 1:
         raise BadRequest("A response has one choice, so n must be 1.", "n")
 

@@ -165,10 +165,8 @@ class RedisStorage:
         return bool(await self._eval(_DELETE, key))
 
     async def _eval(self, script: str, key: str, *arguments: str | bytes | int) -> Any:
-        name = key.removeprefix(PREFIX)
-        return await self._run(
-            self._client.eval(script, len(_INDEX_KEYS), *_INDEX_KEYS, name, *arguments)
-        )
+        inputs = *_INDEX_KEYS, key.removeprefix(PREFIX), *arguments
+        return await self._run(self._client.eval(script, len(_INDEX_KEYS), *inputs))
 
     async def _run(self, command: Awaitable[T]) -> T:
         try:

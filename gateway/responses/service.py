@@ -14,7 +14,7 @@ from endstop.gateway.responses.reader import as_chat, body_for, stateless
 from endstop.gateway.responses.store import ResponseStore
 from endstop.gateway.responses.toolbox import Toolbox
 from endstop.gateway.responses.truncation import oldest_part, within_bytes, within_count
-from endstop.gateway.responses.writer import Keep, ResponseWriter, response_of
+from endstop.gateway.responses.writer import ResponseWriter, response_of
 
 _ITEM_BYTES = 512
 
@@ -23,7 +23,8 @@ class Responses:
     """In each method, `owner` is the caller's API key."""
 
     def __init__(self, pipeline: Pipeline[Any]) -> None:
-        self.body = body_for(pipeline.encoder.chat_body)
+        self._chat_body = pipeline.encoder.chat_body
+        self.body = body_for(self._chat_body)
         self._pipeline = pipeline
         self._store = ResponseStore(pipeline.options) if pipeline.options.store_responses else None
 
@@ -33,16 +34,14 @@ class Responses:
         toolbox = await offload(lambda: Toolbox(body, items))
         if truncates := body.truncation == "auto":
             items = await offload(lambda: within_count(items))
-        chat = await offload(
-            lambda: as_chat(body, items, toolbox, self._pipeline.encoder.chat_body)
-        )
+        chat = await offload(lambda: as_chat(body, items, toolbox, self._chat_body))
         keep = None
         if self._store and body.store:
-            keep = await offload(partial(_keeper, self._store, owner, items, truncates))
-        if truncates:
-            generation, sent = await self._truncated(chat)
-        else:
-            generation, sent = await self._pipeline.prepare_chat(chat), chat
+            # A third of the share leaves room for this response beside the one before it.
+            most = self._store.shares.bytes_each // 3 if truncates else None
+            to_store = await offload(lambda: within_bytes(items, most))
+            keep = partial(self._store.put, owner, items=to_store)
+        generation, sent = await self._prepared(chat, truncates)
         places = await offload(lambda: _places_in_input(given, items, chat, sent))
         return Reply(generation, ResponseWriter(body, generation, toolbox, keep, places))
 
@@ -86,8 +85,8 @@ class Responses:
             resolved[index] = Item.model_validate(known[item_id])
         return resolved
 
-    async def _truncated(self, chat: ChatBody) -> tuple[Generation, ChatBody]:
-        """Drops the oldest messages until `max_output_tokens` fits, and returns what remains too.
+    async def _prepared(self, chat: ChatBody, truncates: bool) -> tuple[Generation, ChatBody]:
+        """Also returns the chat as sent. Truncating drops its oldest messages until a reply fits.
 
         An upstream refuses a prompt only once it is sent, so each attempt is started here.
         llama.cpp accepts any budget, so if none leaves room, the longest prompt that fits is used.
@@ -96,7 +95,7 @@ class Responses:
         longest = None
         while True:
             messages = chat.messages
-            oldest = oldest_part([each.role for each in messages])
+            oldest = oldest_part([each.role for each in messages]) if truncates else None
             if not (oldest or longest):
                 return await self._pipeline.prepare_chat(chat), chat
             try:
@@ -119,15 +118,6 @@ class Responses:
         if self._store is None:
             raise stateless(subject, param, "or start the server with --store-responses")
         return self._store
-
-
-def _keeper(store: ResponseStore, owner: bytes, items: list[Item], truncates: bool) -> Keep:
-    if truncates:
-        # A third of the share leaves room for this response beside the one before it.
-        given = within_bytes(items, store.shares.bytes_each // 3)
-    else:
-        given = [item.model_dump(exclude_unset=True) for item in items]
-    return lambda response, stream: store.put(owner, response, given, stream)
 
 
 def _places_in_input(

@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from endstop.gateway.options import GatewayOptions
 
@@ -31,8 +31,7 @@ class Shares:
 
     def __init__(self, options: GatewayOptions) -> None:
         named = (pair.partition("=")[2] for pair in options.named_api_key)
-        self.names = frozenset(_name(key.encode()) for key in (*options.api_key, *named))
-        self.names = self.names or frozenset({_name(b"")})
+        self.names = {_name(key.encode()) for key in (*options.api_key, *named) or ("",)}
         self.seconds = options.stored_response_ttl
         self.bytes_in_all = options.stored_response_bytes
         self.bytes_each = self.bytes_in_all // len(self.names)
@@ -55,17 +54,12 @@ class Storage(Protocol):
         """Delete a response and its input. Return whether they were there."""
 
 
-class _Held(NamedTuple):
-    expires: float
-    cost: int
-
-
 class MemoryStorage:
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
         self._entries: dict[str, bytes] = {}
-        self._held = defaultdict[str, OrderedDict[str, _Held]](OrderedDict)
-        """Keyed by share and then by entry, oldest first."""
+        self._expiries = defaultdict[str, OrderedDict[str, float]](OrderedDict)
+        """When each response expires, keyed by share and then by response, oldest first."""
         self._used = Counter[str]()
 
     async def get(self, keys: Sequence[str]) -> list[bytes | None]:
@@ -76,25 +70,25 @@ class MemoryStorage:
         await self.delete(key)
         size = cost(response) + cost(given)
         while self._used[share] + size > self._shares.bytes_each:
-            self._drop(share, next(iter(self._held[share])))
+            self._drop(share, next(iter(self._expiries[share])))
         self._entries |= {key: response, key + INPUT: given}
-        self._held[share][key] = _Held(time.monotonic() + self._shares.seconds, size)
+        self._expiries[share][key] = time.monotonic() + self._shares.seconds
         self._used[share] += size
         return True
 
     async def delete(self, key: str) -> bool:
         self._expire()
-        share = next((share for share, held in self._held.items() if key in held), None)
+        share = next((share for share, held in self._expiries.items() if key in held), None)
         if share:
             self._drop(share, key)
         return share is not None
 
     def _expire(self) -> None:
         now = time.monotonic()
-        for share, held in self._held.items():
-            while held and held[oldest := next(iter(held))].expires <= now:
+        for share, held in self._expiries.items():
+            while held and held[oldest := next(iter(held))] <= now:
                 self._drop(share, oldest)
 
     def _drop(self, share: str, key: str) -> None:
-        self._used[share] -= self._held[share].pop(key).cost
-        del self._entries[key], self._entries[key + INPUT]
+        del self._expiries[share][key]
+        self._used[share] -= cost(self._entries.pop(key)) + cost(self._entries.pop(key + INPUT))

@@ -38,13 +38,12 @@ class ResponseStore:
         self, owner: bytes, response: Json, items: list[Json], stream: Json | None = None
     ) -> bool:
         """Return whether the response was stored. The reply is sent either way."""
-        entries = _encode(response, **{"stream": stream} if stream else {}), _encode(items)
+        entries = _encode(response, stream), _encode(items)
         if sum(map(cost, entries)) > self.shares.bytes_each:
             return False
+        share, key = self.shares.of(owner), _key(owner, response["id"])
         try:
-            return await self._storage.put(
-                self.shares.of(owner), _key(owner, response["id"]), *entries
-            )
+            return await self._storage.put(share, key, *entries)
         except Unavailable:
             return False
 
@@ -81,6 +80,6 @@ def _key(owner: bytes, response_id: str) -> str:
     return PREFIX + hashlib.sha256(named).hexdigest()
 
 
-def _encode(value: Any, **others: Json) -> bytes:
-    fields = {"version": FORMAT_VERSION, "value": value, **others}
+def _encode(value: Any, stream: Json | None = None) -> bytes:
+    fields = {"version": FORMAT_VERSION, "value": value} | ({"stream": stream} if stream else {})
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()

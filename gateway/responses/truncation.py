@@ -31,9 +31,11 @@ def within_count(items: list[Item]) -> list[Item]:
     return kept
 
 
-def within_bytes(items: list[Item], most: int) -> list[dict[str, Any]]:
-    """The items to store. Without this bound, a chain would grow until it couldn't be stored."""
+def within_bytes(items: list[Item], most: int | None) -> list[dict[str, Any]]:
+    """The items to store. Without a bound, a chain would grow until it couldn't be stored."""
     kept = [item.model_dump(exclude_unset=True) for item in items]
+    if most is None:
+        return kept
     sizes = [len(json.dumps(each, ensure_ascii=False).encode()) for each in kept]
     roles = [item.speaker for item in items]
     while sum(sizes) > most and (part := oldest_part(roles)):

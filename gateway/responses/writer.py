@@ -32,8 +32,8 @@ from endstop.gateway.writers.events import (
 )
 from endstop.gateway.writers.logprobs import chat_logprobs
 
-Keep = Callable[[Json, Json | None], Awaitable[bool]]
-"""Stores a response, with the record of its stream if it had one. Returns whether it was stored."""
+Keep = Callable[..., Awaitable[bool]]
+"""Stores a response, with its `stream`'s record if it had one. Returns whether it was stored."""
 
 _ID_PREFIXES = {
     "reasoning": "rs",
@@ -165,7 +165,7 @@ class ResponseWriter:
     async def _stored(self, stream: Json | None) -> Json:
         """Stores the response before it is sent, so that the next request can refer to it."""
         response = self._fields | {"output": self._output.items}
-        if self._keep and not await self._keep(response, stream):
+        if self._keep and not await self._keep(response, stream=stream):
             response["store"] = False
         return response
 
