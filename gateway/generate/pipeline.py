@@ -111,12 +111,10 @@ class Pipeline(Generic[PromptT]):
                 'such as {"structured_outputs": {"json": SCHEMA}}.',
                 "structured_outputs",
             )
+        constraint, source = requested.constraint, body.structured_outputs.source
         with with_error_param(requested.param):
-            prepared = await self.grammars.prepare(requested.constraint)
-            source = body.structured_outputs.source
-            return prepared, await self.grammars.explain(
-                requested.constraint, body.examples, source
-            )
+            prepared = await self.grammars.prepare(constraint)
+            return prepared, await self.grammars.explain(constraint, body.examples, source)
 
     async def _with_model(self, body: B) -> B:
         name = await self.models.check(body.model)
@@ -178,13 +176,11 @@ class Pipeline(Generic[PromptT]):
         self, message: str, requested: RequestedConstraint, plan: Plan, source: str
     ) -> MatchPrefix | None:
         """The start of the constrained answer, if the message to continue ends with one."""
-        starts = await offload(lambda: possible_starts(message, requested), len(message))
-        if not starts.offsets:
+        offsets, required = await offload(lambda: possible_starts(message, requested), len(message))
+        if not offsets:
             return None
         with with_error_param(CONTINUE):
-            begun = await self.grammars.find_begun(
-                plan, source, message, starts.offsets, starts.required
-            )
+            begun = await self.grammars.find_begun(plan, source, message, offsets, required)
         if begun and plan.backend == "upstream":
             raise BadRequest(
                 f"The final message already begins the answer, with {begun.text[:20]!r}. A sidecar "
@@ -210,9 +206,8 @@ class Pipeline(Generic[PromptT]):
         options = await self.encoder.encode_options(labels) if labels else ()
         check_repeated_bytes(params, len(prompts), plan, options)
         # Text is held back for a beam search, and for a final check that it may yet fail.
-        stream = bool(params.stream_options) and not (
-            params.beam_search or (plan and plan.loosened)
-        )
+        held = params.beam_search or (plan and plan.loosened)
+        stream = bool(params.stream_options) and not held
         budgets = fit_logprobs(params, prompts, stream)
         reply_id = f"{id_prefix}-{secrets.token_hex(16)}"
         stops, adapters = params.stops, self.options.adapters

@@ -6,28 +6,22 @@ from typing import Any
 from endstop.contract.constraint import Plan
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import TokenPrompt
+from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.encoder import Encoded
-from endstop.gateway.prepare.long_texts import Wanted
 from endstop.gateway.prepare.params import RequestParams
 
 MAX_LOGPROBS_HELD = 2**22
 MAX_REPEATED_BYTES = 2**25
 _BYTES_FOR_AN_ID = 32
-_COUNTED_EXCESS = 65_536
+COUNTED_EXCESS = 65_536
 """Tokenising stops this many tokens past the end of the context."""
 
 
-def wanted_tokens(params: RequestParams, context: int) -> Wanted:
-    if params.truncate_prompt_tokens is None:
-        return Wanted(context + _COUNTED_EXCESS)
-    keep = params.truncate_prompt_tokens if params.truncate_prompt_tokens > 0 else context
-    return Wanted(min(keep, context + _COUNTED_EXCESS), params.truncate_left)
-
-
 def fit_context(
-    params: RequestParams, prompt: list[int], param: str, context: int, default_max_tokens: int
+    params: RequestParams, prompt: list[int], param: str, options: GatewayOptions
 ) -> tuple[TokenPrompt, int]:
     """The prompt, truncated if the caller allows it, and the reply's `max_tokens`."""
+    context, default = options.max_model_len, options.default_max_tokens
     budget, budget_param = params.max_tokens, params.max_tokens_param
     if budget == 0 and not params.echo:
         raise BadRequest(f"{budget_param} must be at least 1, unless echo is set.", budget_param)
@@ -41,10 +35,10 @@ def fit_context(
 
     room = context - len(prompt)
     if room < min(1, least):
-        about = "at least " * (room < -_COUNTED_EXCESS)
+        about = "at least " * (room < -COUNTED_EXCESS)
         raise too_long(f"the prompt has {about}{len(prompt)}", context, param)
     if budget is None:
-        default = min(default_max_tokens, params.default_max_tokens or default_max_tokens)
+        default = min(default, params.default_max_tokens or default)
         budget = min(room, max(default, least))
     elif budget > room:
         excess = f"the prompt has {len(prompt)} and {budget_param} is {budget}"

@@ -1,7 +1,7 @@
 """Reads a constraint and its options from any of the fields that can give them."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
@@ -126,35 +126,35 @@ def _shapes(body: ConstraintBody) -> Iterator[tuple[str, Shape]]:
         for shape in _format_shapes(body.response_format):
             yield "response_format", shape
     options = body.structured_outputs
-    spellings: tuple[tuple[str, Any, Callable[[Any, str], Shape]], ...] = (
-        (_OPTIONS + "json", options.json_, _schema),
-        (_OPTIONS + "json_object", options.json_object or None, lambda *_: _ANY_OBJECT),
-        (_OPTIONS + "regex", options.regex, _regex),
-        (_OPTIONS + "choice", options.choice, _choice),
-        (_OPTIONS + "grammar", options.grammar, _grammar),
-        (_OPTIONS + "structural_tag", options.structural_tag, _tag),
-        ("guided_json", body.guided_json, _schema),
-        ("guided_regex", body.guided_regex, _regex),
-        ("guided_choice", body.guided_choice, _choice),
-        ("guided_grammar", body.guided_grammar, _grammar),
-        ("structural_tag", body.structural_tag, _tag),
-        ("json_schema", body.json_schema, _schema),
-        ("regex", body.regex, _regex),
-        ("ebnf", body.ebnf, _grammar),
+    for param, value, kind in (
+        (_OPTIONS + "json", options.json_, JsonSchema),
+        (_OPTIONS + "json_object", _ANY_OBJECT.text if options.json_object else None, JsonSchema),
+        (_OPTIONS + "regex", options.regex, Regex),
+        (_OPTIONS + "choice", options.choice, Literals),
+        (_OPTIONS + "grammar", options.grammar, GrammarText),
+        (_OPTIONS + "structural_tag", options.structural_tag, StructuralTag),
+        ("guided_json", body.guided_json, JsonSchema),
+        ("guided_regex", body.guided_regex, Regex),
+        ("guided_choice", body.guided_choice, Literals),
+        ("guided_grammar", body.guided_grammar, GrammarText),
+        ("structural_tag", body.structural_tag, StructuralTag),
+        ("json_schema", body.json_schema, JsonSchema),
+        ("regex", body.regex, Regex),
+        ("ebnf", body.ebnf, GrammarText),
         # llama.cpp's clients send an empty grammar to mean none.
-        ("grammar", body.grammar or None, _grammar),
-        ("format", None if body.format in ("", "text") else body.format, _ollama_format),
-    )
-    for param, value, read in spellings:
+        ("grammar", body.grammar or None, GrammarText),
+    ):
         if value is not None:
-            yield param, read(value, param)
+            yield param, _shape(kind, value, param)
+    if body.format not in (None, "", "text"):
+        yield "format", _ollama_format(body.format, "format")
 
 
 def _format_shapes(given: ResponseFormat) -> list[Shape]:
     param = "response_format"
     value = None if given.type == "regex" else given.value
     schemas = (given.json_schema.schema_ if given.json_schema else None, given.schema_, value)
-    shapes = [_schema(schema, param) for schema in schemas if schema is not None]
+    shapes = [_shape(JsonSchema, schema, param) for schema in schemas if schema is not None]
     parts = {"format": given.format, "structures": given.structures, "triggers": given.triggers}
     tag = {name: part for name, part in parts.items() if part is not None}
     match given.type:
@@ -171,22 +171,19 @@ def _format_shapes(given: ResponseFormat) -> list[Shape]:
         case "json_schema" if not tag:
             return shapes
         case "structural_tag" if not shapes:
-            return [_tag({"type": given.type, **tag}, param)]
+            return [_shape(StructuralTag, {"type": given.type, **tag}, param)]
     raise BadRequest(
         f"{param} of type {given.type} has a field that belongs to another type.", param
     )
 
 
-def _document(value: Any, param: str) -> Any:
-    return parse_json(value, param) if isinstance(value, str) else value
-
-
-def _schema(value: Any, param: str) -> Shape:
-    schema = _document(value, param)
-    # Read as a schema, OpenAI's wrapper around one has no keywords and would allow anything.
-    if isinstance(schema, dict) and "schema" in schema and schema.keys() <= _WRAPPER_KEYS:
-        schema = schema["schema"]
-    return JsonSchema(compact_json(schema, param))
+def _shape(kind: type[Shape], value: Any, param: str) -> Shape:
+    if kind in (JsonSchema, StructuralTag):
+        value = parse_json(value, param) if isinstance(value, str) else value
+        # Read as a schema, OpenAI's wrapper around one has no keywords and would allow anything.
+        is_wrapper = isinstance(value, dict) and "schema" in value and value.keys() <= _WRAPPER_KEYS
+        value = compact_json(value["schema"] if is_wrapper and kind is JsonSchema else value, param)
+    return Literals(tuple(value)) if kind is Literals else kind(value)
 
 
 def _ollama_format(value: Any, param: str) -> Shape:
@@ -194,23 +191,7 @@ def _ollama_format(value: Any, param: str) -> Shape:
         if value.lower() != "json":
             raise BadRequest(f'{param} must be "json" or a JSON Schema.', param)
         return _ANY_OBJECT
-    return _schema(value, param)
-
-
-def _tag(value: Any, param: str) -> Shape:
-    return StructuralTag(compact_json(_document(value, param), param))
-
-
-def _regex(pattern: str, _param: str) -> Shape:
-    return Regex(pattern)
-
-
-def _choice(options: list[str], _param: str) -> Shape:
-    return Literals(tuple(options))
-
-
-def _grammar(source: str, _param: str) -> Shape:
-    return GrammarText(source)
+    return _shape(JsonSchema, value, param)
 
 
 def _unordered(shape: Shape) -> object:

@@ -1,7 +1,6 @@
 """Where, in a message that the model is to continue, the constrained text may have begun."""
 
 import re
-from dataclasses import dataclass
 
 from endstop.contract.constraint import JsonSchema
 from endstop.contract.errors import BadRequest
@@ -17,15 +16,11 @@ _JSON_START = re.compile(r"""\{\s*+(?:["']|\Z)|\[\s*+(?:[{\["'\d-]|true|false|nu
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Starts:
-    offsets: tuple[int, ...]
-    """The earliest offset from which the constraint accepts the message is the start."""
-    required: bool
-    """True if the last offset opens JSON or a tool call, which can't be treated as prose."""
+def possible_starts(message: str, requested: RequestedConstraint) -> tuple[tuple[int, ...], bool]:
+    """The offsets to try, and whether the last opens JSON or a tool call, and so can't be prose.
 
-
-def possible_starts(message: str, requested: RequestedConstraint) -> Starts:
+    The earliest offset from which the constraint accepts the message is the start.
+    """
     tools = requested.tools
     if tools:
         opened = [at for mark in tools.syntax.triggers if (at := message.find(mark)) >= 0]
@@ -44,7 +39,7 @@ def possible_starts(message: str, requested: RequestedConstraint) -> Starts:
         found = {0, *(match.end() for match in _START.finditer(message, first))}
         offsets = sorted(at for at in found if first <= at < end)
         del offsets[_MOST_STARTS // 2 : -_MOST_STARTS // 2]
-    return Starts((*offsets, end) if opened else tuple(offsets), bool(opened))
+    return (*offsets, end) if opened else tuple(offsets), bool(opened)
 
 
 def _unclosed_json(message: str) -> int | None:

@@ -7,11 +7,11 @@ from endstop.contract.errors import BadRequest
 from endstop.contract.request import Sampling, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.budgets import fit_context, too_long, wanted_tokens
+from endstop.gateway.prepare.budgets import COUNTED_EXCESS, fit_context, too_long
 from endstop.gateway.prepare.chat.chat_template import Template
 from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.encoder import Encoded
-from endstop.gateway.prepare.long_texts import refuse_excess
+from endstop.gateway.prepare.long_texts import Wanted, refuse_excess
 from endstop.gateway.prepare.params import RequestParams, check_token_ids, read_sampling
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.offloading import offload
@@ -51,29 +51,23 @@ class TokenEncoder:
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[TokenPrompt]:
         characters = await offload(lambda: sum(len(each.text) for each in body.messages))
-        self._refuse_oversized(params, characters, "messages")
-        context, default = self._options.max_model_len, self._options.default_max_tokens
-        ids = await self.renderer.encode(body, wanted_tokens(params, context))
-        prompt, budget = fit_context(params, ids, "messages", context, default)
-        return self.renderer.with_reasoning(
-            Encoded(prompt, budget), prompt, body, params.with_tools
-        )
+        ids = await self.renderer.encode(body, self._wanted(params, characters, "messages"))
+        encoded = Encoded(*fit_context(params, ids, "messages", self._options))
+        return self.renderer.with_reasoning(encoded, encoded.prompt, body, params.with_tools)
 
     async def encode_completion(
         self, body: CompletionBody, params: RequestParams
     ) -> list[Encoded[TokenPrompt]]:
-        context, default = self._options.max_model_len, self._options.default_max_tokens
         encoded, tokens = list[Encoded[TokenPrompt]](), 0
         for given in body.prompts:
             if encoded:
                 await asyncio.sleep(0)  # Many short prompts would add up to a stall.
             if isinstance(given, str):
-                self._refuse_oversized(params, len(given), "prompt")
-                wanted = wanted_tokens(params, context)
+                wanted = self._wanted(params, len(given), "prompt")
                 ids = await self._tokenizer.encode(given, body.add_special_tokens, wanted)
             else:
                 check_token_ids(ids := given, self.vocabulary, "prompt")
-            prompt, budget = fit_context(params, ids, "prompt", context, default)
+            prompt, budget = fit_context(params, ids, "prompt", self._options)
             refuse_excess(tokens := tokens + len(prompt), "prompt")
             if isinstance(given, str) and len(prompt) == len(ids):
                 text = given
@@ -121,8 +115,13 @@ class TokenEncoder:
         await offload(check)
         return {"prompt": await self._tokenizer.decode(body.tokens, self.vocabulary)}
 
-    def _refuse_oversized(self, params: RequestParams, characters: int, param: str) -> None:
-        """Don't tokenise a text that wouldn't fit even if every token were the longest one."""
-        if characters > self._longest_prompt and params.truncate_prompt_tokens is None:
-            excess = f"the prompt has {characters} characters"
-            raise too_long(excess, self._options.max_model_len, param)
+    def _wanted(self, params: RequestParams, characters: int, param: str) -> Wanted:
+        """The part of a text that is worth tokenising."""
+        context, keep = self._options.max_model_len, params.truncate_prompt_tokens
+        if keep is not None:
+            keep = keep if keep > 0 else context
+            return Wanted(min(keep, context + COUNTED_EXCESS), params.truncate_left)
+        # Such a text wouldn't fit even if every token were the longest one.
+        if characters > self._longest_prompt:
+            raise too_long(f"the prompt has {characters} characters", context, param)
+        return Wanted(context + COUNTED_EXCESS)

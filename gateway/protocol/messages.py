@@ -42,10 +42,8 @@ def _as_text_part(part: Any) -> Any:
     if not isinstance(part, dict):
         return part
     if part.get("type") in ("refusal", "input_text", "output_text"):
-        return {
-            "type": "text",
-            "text": part.get("refusal" if part["type"] == "refusal" else "text"),
-        }
+        key = "refusal" if part["type"] == "refusal" else "text"
+        return {"type": "text", "text": part.get(key)}
     return {"type": "text", "text": _thought(part)} if _is_thought(part) else part
 
 

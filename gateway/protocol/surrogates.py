@@ -21,25 +21,21 @@ _PROSE = ("description", "title", "$comment", "default", "examples", "example", 
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
-def _all(keys: tuple[str, ...], content: Content) -> dict[str, Content]:
-    return dict.fromkeys(keys, content)
-
-
 # For each kind of object: the content under particular keys, and the content under any other key.
 _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
     "text": ({}, "text"),
     "row": ({"body": "request"}, "text"),
     "request": (
-        _all(_CONSTRAINTS, "constraint")
-        | _all(("stop", "bad_words", "examples", "cache_salt"), "exact")
-        | _all(("input",), "input"),
+        dict.fromkeys(_CONSTRAINTS, "constraint")
+        | dict.fromkeys(("stop", "bad_words", "examples", "cache_salt"), "exact")
+        | {"input": "input"},
         "text",
     ),
     "input": ({"tools": "constraint"}, "text"),
     "constraint": (
-        _all(_PROSE, "text")
-        | _all(_MAPS, "names")
-        | _all(("enum", "const", "dependentRequired"), "exact"),
+        dict.fromkeys(_PROSE, "text")
+        | dict.fromkeys(_MAPS, "names")
+        | dict.fromkeys(("enum", "const", "dependentRequired"), "exact"),
         "constraint",
     ),
     "names": ({}, "constraint"),

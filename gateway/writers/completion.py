@@ -1,6 +1,7 @@
 """The writer for /v1/completions."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 from endstop.contract.events import Logprob
 from endstop.gateway.protocol.reply_bodies import Ending, Json, TextChoice, TextLogprobs
@@ -13,7 +14,7 @@ from endstop.gateway.writers.events import (
     ReplyInfo,
     WholeChoice,
 )
-from endstop.gateway.writers.logprobs import TextLogprobsWriter, joined, prompt_logprobs
+from endstop.gateway.writers.logprobs import TextLogprobsWriter, prompt_logprobs
 
 
 class CompletionWriter(ChoicesWriter):
@@ -33,10 +34,8 @@ class CompletionWriter(ChoicesWriter):
 
     def chunks(self, event: OutputEvent) -> list[Json]:
         if isinstance(event, PromptLogprobs):
-            prompt, text = (
-                self._info.requests[event.prompt].prompt,
-                self._prompt_texts[event.prompt],
-            )
+            prompt = self._info.requests[event.prompt].prompt
+            text = self._prompt_texts[event.prompt]
             assert isinstance(prompt, tuple)  # A sidecar refuses to score a prompt.
             written = prompt_logprobs(self._info.vocabulary, text, prompt[0], event.logprobs)
             self._prompt_logprobs[event.prompt] = written
@@ -46,16 +45,17 @@ class CompletionWriter(ChoicesWriter):
             choice = {"index": event.index, "text": event.echo, "logprobs": echoed, **UNFINISHED}
             return [self._enveloped(choice)] if event.echo or echoed else []
         if isinstance(event, ChoiceEnd):
-            return [
-                self._enveloped(self._choice(event.index, "", event.logprobs, ending_of(event)))
-            ]
-        return [self._enveloped(self._choice(event.index, event.text, event.logprobs, UNFINISHED))]
+            text, ending = "", ending_of(event)
+        else:
+            text, ending = event.text, UNFINISHED
+        return [self._enveloped(self._choice(event.index, text, event.logprobs, ending))]
 
     def _whole_choice(self, choice: WholeChoice) -> TextChoice:
         index = choice.end.index
         written = self._choice(index, choice.text, choice.logprobs, ending_of(choice.end))
-        if (echoed := self._prompt_logprobs.get(index // self._n)) and written["logprobs"]:
-            written["logprobs"] = joined(echoed, written["logprobs"])
+        echoed: Any = self._prompt_logprobs.get(index // self._n)
+        if echoed and (own := cast(Json, written["logprobs"])):
+            own |= {column: echoed[column] + own[column] for column in echoed}
         return written
 
     def _choice(

@@ -81,15 +81,6 @@ def prompt_logprobs(
     return written
 
 
-def joined(first: TextLogprobs, second: TextLogprobs) -> TextLogprobs:
-    return {
-        "tokens": first["tokens"] + second["tokens"],
-        "token_logprobs": first["token_logprobs"] + second["token_logprobs"],
-        "top_logprobs": first["top_logprobs"] + second["top_logprobs"],
-        "text_offset": first["text_offset"] + second["text_offset"],
-    }
-
-
 def _bytes(token: int | bytes, vocabulary: Vocabulary) -> bytes:
     """A model may give some probability to padding beyond the tokenizer's ids."""
     if isinstance(token, bytes):
