@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Generic, TypeVar
 
@@ -48,24 +48,19 @@ G = TypeVar("G", ChatBody, CompletionBody)
 B = TypeVar("B", bound=ModelBody)
 
 
+@dataclass(eq=False)
 class Pipeline(Generic[PromptT]):
     """`PromptT` is the type of an encoded prompt: token ids, or a sidecar's forwarded prompt."""
 
-    def __init__(
-        self,
-        options: GatewayOptions,
-        models: Models,
-        encoder: Encoder[PromptT],
-        source: TokenSource[PromptT],
-        grammars: GrammarCache,
-    ) -> None:
-        self.options = options
-        self.models = models
-        self.encoder = encoder
-        self.source = source
-        self.grammars = grammars
+    options: GatewayOptions
+    models: Models
+    encoder: Encoder[PromptT]
+    source: TokenSource[PromptT]
+    grammars: GrammarCache
+
+    def __post_init__(self) -> None:
         # The seed is given as text, since Random drops an integer's sign.
-        self._seeds = None if options.seed is None else Random(str(options.seed))
+        self._seeds = None if self.options.seed is None else Random(str(self.options.seed))
 
     async def chat(self, body: ChatBody) -> Reply:
         generation = await self.prepare_chat(body)
@@ -263,5 +258,4 @@ class Pipeline(Generic[PromptT]):
             ],
             grammar=grammar,
             ignored=[*prompts[0].ignored, *[SOURCE] * unquoted],
-            room=prompts[0].room,
         )

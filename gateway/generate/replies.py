@@ -13,7 +13,6 @@ from endstop.contract.events import Delta, Event, Finished, PromptScores
 from endstop.contract.request import Request
 from endstop.gateway.generate.merging import Numbered, merged, wait_until_accepted
 from endstop.gateway.generate.output_parser import OutputParser
-from endstop.gateway.prepare.encoder import Room
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.writers.events import PromptLogprobs, ReplyInfo, ReplyWriter
@@ -30,7 +29,6 @@ class Generation(ReplyInfo):
     grammar: Prepared | None
     ignored: Sequence[str]
     """The known fields of the request body that have no effect on this reply."""
-    room: Room | None
 
     async def started(self) -> "Generation":
         """Send the one request now, so that a refusal is raised here. Run the result at once."""

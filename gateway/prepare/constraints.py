@@ -78,7 +78,8 @@ def read_constraint(
         (_OPTIONS + "disable_additional_properties", options.disable_additional_properties),
         ("guided_decoding_backend", "no-additional-properties" in flags or None),
     )
-    answer, on_length = _one_shape(body), defaults.on_length
+    answer = _agreed(*_shapes(body), clash="are different constraints")
+    on_length = defaults.on_length
     if tools:
         tools = tools.beside(answer[1], answer[0]) if answer else tools
         # A call that was closed early has filler arguments, and a client would run it unawares.
@@ -109,16 +110,6 @@ def with_error_param(param: str) -> Iterator[None]:
     except BadRequest as error:
         # Concurrent callers of one grammar may share the error object, so raise a copy.
         raise type(error)(error.message, param, error.code) from None
-
-
-def _one_shape(body: ConstraintBody) -> tuple[str, Shape] | None:
-    shapes = list(_shapes(body))
-    for param, other in shapes[1:]:
-        if _unordered(other) != _unordered(shapes[0][1]):
-            raise BadRequest(
-                f"{shapes[0][0]} and {param} are different constraints. Give only one.", param
-            )
-    return shapes[0] if shapes else None
 
 
 def _shapes(body: ConstraintBody) -> Iterator[tuple[str, Shape]]:
@@ -194,19 +185,19 @@ def _ollama_format(value: Any, param: str) -> Shape:
     return _shape(JsonSchema, value, param)
 
 
-def _unordered(shape: Shape) -> object:
+def _unordered(value: object) -> object:
     """Two copies of a schema are the same constraint whatever the order of their keys."""
-    if isinstance(shape, JsonSchema):
-        return json.dumps(parse_json(shape.text), sort_keys=True)
-    return shape
+    if isinstance(value, JsonSchema):
+        return json.dumps(parse_json(value.text), sort_keys=True)
+    return value
 
 
-def _agreed(*spellings: tuple[str, T | None]) -> tuple[str, T] | None:
-    """The first field that gives an option, with its value. Any other field must agree."""
+def _agreed(*spellings: tuple[str, T | None], clash: str = "disagree") -> tuple[str, T] | None:
+    """The first field that gives a value, with that value. Any other field must agree."""
     given = [(param, value) for param, value in spellings if value is not None]
     for param, value in given[1:]:
-        if value != given[0][1]:
-            raise BadRequest(f"{given[0][0]} and {param} disagree. Give only one.", param)
+        if _unordered(value) != _unordered(given[0][1]):
+            raise BadRequest(f"{given[0][0]} and {param} {clash}. Give only one.", param)
     return given[0] if given else None
 
 

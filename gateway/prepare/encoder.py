@@ -1,8 +1,8 @@
 """The interface for encoding prompts, which differs between our own workers and a sidecar."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol
+from typing import Any, Generic, Protocol
 
 from endstop.contract.request import Prompt_co, Sampling, Thinking, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
@@ -16,9 +16,6 @@ from endstop.gateway.protocol.request_bodies import (
     TokenizeBody,
 )
 from endstop.gateway.tools.syntax import Syntax
-
-Room = Callable[[], Awaitable[int | None]]
-"""Counts the tokens of context that are left after a prompt. None means that it isn't known."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +31,6 @@ class Encoded(Generic[Prompt_co]):
     """The model's own marks for the end of an answer."""
     ignored: tuple[str, ...] = ()
     """The fields of the request body that the upstream won't act on."""
-    room: Room | None = None
-    """Set only if the source may accept a `max_tokens` that doesn't fit, and cut the reply."""
 
 
 class Encoder(Protocol[Prompt_co]):
@@ -65,6 +60,9 @@ class Encoder(Protocol[Prompt_co]):
 
     async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
         """The token ids of each option of a `choice`. Empty if options can't be scored."""
+
+    async def room_after(self, prompt: Any) -> int | None:
+        """The tokens of context left, or None if unknown or if encoding refuses what can't fit."""
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized: ...
 

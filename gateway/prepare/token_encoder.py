@@ -89,6 +89,9 @@ class TokenEncoder:
 
         return await self._tokenizer.run(sum(map(len, options)), lambda: (*map(ids_of, options),))
 
+    async def room_after(self, prompt: TokenPrompt) -> None:
+        return None
+
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         tokenizer = self._tokenizer
         if body.messages and body.prompt is None:

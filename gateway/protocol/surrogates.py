@@ -44,9 +44,8 @@ _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
 
 
 class LoneSurrogateError(Exception):
-    def __init__(self) -> None:
-        self.path = ""
-        """The path from the root to the surrogate, such as `.stop[0]`."""
+    path = ""
+    """The path from the root to the surrogate, such as `.stop[0]`."""
 
 
 def replace_surrogates(value: Any, content: Content) -> Any:

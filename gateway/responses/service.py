@@ -47,13 +47,13 @@ class Responses:
 
     async def fetch(self, response_id: str, owner: bytes) -> tuple[Json, Json]:
         """The response, and the record of its stream."""
-        found = await self._needed("Fetching a response", None).with_stream(owner, response_id)
+        found = await self._store_for("Fetching a response", None).with_stream(owner, response_id)
         if found is None:
             raise NotFound(_missing("response", response_id))
         return found
 
     async def delete(self, response_id: str, owner: bytes) -> Json:
-        if not await self._needed("Deleting a response", None).delete(owner, response_id):
+        if not await self._store_for("Deleting a response", None).delete(owner, response_id):
             raise NotFound(_missing("response", response_id))
         return {"id": response_id, "object": "response", "deleted": True}
 
@@ -61,7 +61,7 @@ class Responses:
         param, wanted = "previous_response_id", body.previous_response_id
         if not wanted:
             return []
-        if (items := await self._needed(param, param).conversation(owner, wanted)) is None:
+        if (items := await self._store_for(param, param).conversation(owner, wanted)) is None:
             raise BadRequest(_missing("response", wanted), param, "previous_response_not_found")
         request_bytes.set(request_bytes.get() + _ITEM_BYTES * len(items))
         return await offload(lambda: list(map(Item.model_validate, items)))
@@ -72,7 +72,7 @@ class Responses:
         if not references:
             return items
         param = f"input[{min(references)}]"
-        store = self._needed(f"The reference at {param}", param)
+        store = self._store_for(f"The reference at {param}", param)
         if len(set(references.values())) < len(references):
             # A few bytes could otherwise stand for any number of copies of a long item.
             raise BadRequest("input refers to one item twice.", "input")
@@ -100,7 +100,8 @@ class Responses:
                 return await self._pipeline.prepare_chat(chat), chat
             try:
                 generation = await self._pipeline.prepare_chat(chat)
-                room = await generation.room() if budget and generation.room else None
+                prompt = generation.requests[0].prompt
+                room = await self._pipeline.encoder.room_after(prompt) if budget else None
                 if room is None or room >= budget:
                     return await generation.started(), chat
                 if room > 0:
@@ -114,7 +115,7 @@ class Responses:
             kept = messages[: oldest.start] + messages[oldest.stop :]
             chat = chat.model_copy(update={"messages": kept})
 
-    def _needed(self, subject: str, param: str | None) -> ResponseStore:
+    def _store_for(self, subject: str, param: str | None) -> ResponseStore:
         if self._store is None:
             raise stateless(subject, param, "or start the server with --store-responses")
         return self._store

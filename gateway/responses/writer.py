@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
-from typing import Any, NamedTuple
+from typing import Any
 
 from endstop.contract.errors import BadRequest, EndstopError, Overloaded
 from endstop.contract.events import Logprob
@@ -18,7 +18,7 @@ from endstop.gateway.responses.events import (
     last_events,
     numbered,
 )
-from endstop.gateway.responses.toolbox import OfferedTool, Toolbox
+from endstop.gateway.responses.toolbox import Toolbox
 from endstop.gateway.writers.events import (
     CallFragment,
     ChoiceEnd,
@@ -72,14 +72,6 @@ class _CustomInput:
         return str(json.loads(f'"{whole[0]}"'))
 
 
-class _BuiltInCall(NamedTuple):
-    """A call whose arguments are still arriving. Its item needs them all."""
-
-    tool: str
-    call_id: str
-    pieces: list[str]
-
-
 class ResponseWriter:
     def __init__(
         self,
@@ -115,7 +107,8 @@ class ResponseWriter:
             "tool_choice": _echoed_choice(body),
         }
         self._output = OutputItems()
-        self._built_in: _BuiltInCall | None = None
+        self._built_in: list[CallFragment] = []
+        """The fragments so far of a built-in tool's call, whose item needs them all."""
         self._end: ChoiceEnd | None = None
         self._numbers = count()
 
@@ -182,22 +175,19 @@ class ResponseWriter:
 
     def _calls(self, calls: Sequence[CallFragment]) -> Iterator[Json]:
         for call in calls:
+            tool = self._toolbox.offered[call.name]
+            if tool.spec.type in CLIENT_TOOLS:
+                if call.is_first:
+                    yield from self._close("completed")
+                self._built_in.append(call)
+                continue
             if call.is_first:
-                yield from self._begin_call(self._toolbox.offered[call.name], call.id)
-            if self._built_in:
-                self._built_in.pieces.append(call.arguments)
-            elif text := self._read_input(call.arguments):
+                custom = tool.spec.type == "custom"
+                kind = "custom_tool_call" if custom else "function_call"
+                yield from self._begin(kind, call_id=call.id, **tool.naming)
+                self._read_input = _CustomInput() if custom else str
+            if text := self._read_input(call.arguments):
                 yield self._output.add(text)
-
-    def _begin_call(self, tool: OfferedTool, call_id: str) -> Iterator[Json]:
-        if tool.spec.type in CLIENT_TOOLS:
-            yield from self._close("completed")
-            self._built_in = _BuiltInCall(tool.spec.type, call_id, [])
-        else:
-            custom = tool.spec.type == "custom"
-            kind = "custom_tool_call" if custom else "function_call"
-            yield from self._begin(kind, call_id=call_id, **tool.naming)
-            self._read_input = _CustomInput() if custom else str
 
     def _finish(self, usage: Usage) -> list[Json]:
         """Completes the response, and returns the events that close its last item."""
@@ -237,12 +227,13 @@ class ResponseWriter:
 
     def _close(self, status: str) -> Iterator[Json]:
         yield from self._output.close(status)
-        if call := self._built_in:
-            self._built_in = None
-            if (call.tool, status) == ("apply_patch", "incomplete"):
+        if fragments := self._built_in:
+            self._built_in, call = [], fragments[0]
+            if (call.name, status) == ("apply_patch", "incomplete"):
                 status = "in_progress"  # A patch's item can't be "incomplete".
-            fields = CLIENT_TOOLS[call.tool].item_fields(json.loads("".join(call.pieces)))
-            item = self._next_item(f"{call.tool}_call") | {"call_id": call.call_id}
+            arguments = json.loads("".join(each.arguments for each in fragments))
+            fields = CLIENT_TOOLS[call.name].item_fields(arguments)
+            item = self._next_item(f"{call.name}_call") | {"call_id": call.id}
             yield from self._output.whole(item | {"status": status, **fields})
 
     def _next_item(self, kind: str) -> Json:

@@ -88,7 +88,7 @@ class ForwardingEncoder:
         needs_its_template = fields.keys() & _FOR_ITS_OWN_TEMPLATE
         if renderer and not needs_its_template and _needs_token_ids(body, params, renderer):
             text = await self._with_stops(ForwardedText((), fields, marks), params)
-            return self._annotated(await self._as_ids(body, renderer, text, with_tools), body)
+            return await self._as_ids(body, renderer, text, with_tools)
         serving = self._pool.serving(body.model)
         if with_tools and any(each.intercepts_chat_calls for each in serving):
             way = "this request's other fields or parts" if renderer else "no --tokenizer"
@@ -101,7 +101,7 @@ class ForwardingEncoder:
             fields.pop("reasoning_effort", None)
         chat = ForwardedChat(await offload(lambda: self._turns(body)), fields, marks)
         chat = await self._with_stops(chat, params)
-        return self._annotated(Encoded(chat, self._budget(fields)), body)
+        return Encoded(chat, self._budget(fields), ignored=self._ignored(body, in_chat=True))
 
     async def _as_ids(
         self, body: ChatBody, renderer: ChatRenderer, text: ForwardedText, with_tools: bool
@@ -126,7 +126,7 @@ class ForwardingEncoder:
         markers = renderer.reasoning.markers if renderer.reasoning else None
         marks = text.marks + (marks_in(markers.opening + markers.end) if markers else ())
         text = replace(text, text=ids, fields=fields, marks=marks)
-        encoded = Encoded[ForwardedPrompt](text, self._budget(fields))
+        encoded = Encoded(text, self._budget(fields), ignored=self._ignored(body, in_chat=False))
         return renderer.with_reasoning(encoded, ids, body, with_tools)
 
     async def encode_completion(
@@ -147,6 +147,13 @@ class ForwardingEncoder:
 
     async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
         return ()
+
+    async def room_after(self, prompt: ForwardedPrompt) -> int | None:
+        # If counting fails, the request itself will report the fault or find another upstream.
+        with suppress(Unavailable, TimedOut, Overloaded):
+            if serving := self._pool.serving(prompt.fields.get("model")):
+                return await serving[0].room_after(prompt)
+        return None
 
     async def tokenize(self, body: TokenizeBody) -> Any:
         fields = body.model_dump(
@@ -202,19 +209,6 @@ class ForwardingEncoder:
         """Return the renderer that all of the model's upstreams share, if they share one."""
         found = {each.renderer for each in self._pool.serving(model)}
         return found.pop() if len(found) == 1 else None
-
-    def _annotated(
-        self, chat: Encoded[ForwardedPrompt], body: ChatBody
-    ) -> Encoded[ForwardedPrompt]:
-        async def room() -> int | None:
-            # If counting fails, the request itself will report the fault or find another upstream.
-            with suppress(Unavailable, TimedOut, Overloaded):
-                if serving := self._pool.serving(body.model):
-                    return await serving[0].room_after(chat.prompt)
-            return None
-
-        in_chat = isinstance(chat.prompt, ForwardedChat)
-        return replace(chat, ignored=self._ignored(body, in_chat), room=room)
 
     def _ignored(self, body: GenerationBody, in_chat: bool) -> tuple[str, ...]:
         serving = self._pool.serving(body.model)

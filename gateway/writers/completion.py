@@ -1,7 +1,6 @@
 """The writer for /v1/completions."""
 
 from collections.abc import Sequence
-from typing import Any, cast
 
 from endstop.contract.events import Logprob
 from endstop.gateway.protocol.reply_bodies import Ending, Json, TextChoice, TextLogprobs
@@ -14,7 +13,7 @@ from endstop.gateway.writers.events import (
     ReplyInfo,
     WholeChoice,
 )
-from endstop.gateway.writers.logprobs import TextLogprobsWriter, prompt_logprobs
+from endstop.gateway.writers.logprobs import TextLogprobsWriter, joined, prompt_logprobs
 
 
 class CompletionWriter(ChoicesWriter):
@@ -53,9 +52,8 @@ class CompletionWriter(ChoicesWriter):
     def _whole_choice(self, choice: WholeChoice) -> TextChoice:
         index = choice.end.index
         written = self._choice(index, choice.text, choice.logprobs, ending_of(choice.end))
-        echoed: Any = self._prompt_logprobs.get(index // self._n)
-        if echoed and (own := cast(Json, written["logprobs"])):
-            own |= {column: echoed[column] + own[column] for column in echoed}
+        if (echoed := self._prompt_logprobs.get(index // self._n)) and written["logprobs"]:
+            written["logprobs"] = joined(echoed, written["logprobs"])
         return written
 
     def _choice(

@@ -1,7 +1,8 @@
 """Logprobs in OpenAI's two shapes, for chats and for completions."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from endstop.contract.events import Logprob
 from endstop.contract.vocabulary import Vocabulary
@@ -79,6 +80,10 @@ def prompt_logprobs(
     added = max(0, writer.offset - len(text))
     written["text_offset"] = [max(0, offset - added) for offset in written["text_offset"]]
     return written
+
+
+def joined(first: Mapping[str, Any], second: Mapping[str, Any]) -> TextLogprobs:
+    return cast(TextLogprobs, {column: first[column] + second[column] for column in first})
 
 
 def _bytes(token: int | bytes, vocabulary: Vocabulary) -> bytes:

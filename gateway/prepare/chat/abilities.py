@@ -14,13 +14,18 @@ Render = Callable[..., str]
 
 PROBE = "endstop_probe"
 USER: Turn = {"role": "user", "content": "Hello"}
-PROBE_ID = "123456789"
+_CALL_ID = "123456789"
 _TOOL = {"name": PROBE, "description": "None.", "parameters": {"type": "object", "properties": {}}}
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
     """Build an entry of a turn's `tool_calls`."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def calling(arguments: Any) -> Turn:
+    """Build an assistant's turn with one call, to probe a template with."""
+    return {"role": "assistant", "content": "", "tool_calls": [tool_call(_CALL_ID, "f", arguments)]}
 
 
 @dataclass(frozen=True)
@@ -51,16 +56,12 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
     def shows(*turns: Turn, tool: dict[str, Any] | None = None) -> bool:
         return PROBE in render(list(turns), tool and [{"type": "function", "function": tool}])
 
-    def call(arguments: Any) -> Turn:
-        calls = [tool_call(PROBE_ID, "f", arguments)]
-        return {"role": "assistant", "content": "", "tool_calls": calls}
-
     def takes(arguments: Any) -> bool:
-        rendered = render([USER, call(arguments), result], None)
+        rendered = render([USER, calling(arguments), result], None)
         return knows_calls and PROBE in rendered and f"'{PROBE}'" not in rendered
 
     system, answer = {"role": "system", "content": PROBE}, {"role": "assistant", "content": "Hi"}
-    result = {"role": "tool", "tool_call_id": PROBE_ID, "content": "1"}
+    result = {"role": "tool", "tool_call_id": _CALL_ID, "content": "1"}
     asking = USER | {"content": PROBE}
     two_systems = [system, USER, answer, system, USER]
     tools: Literal["variable", "system", "described"] = "described"
@@ -70,9 +71,9 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
     elif knows_calls and shows(system | {"content": "", "tools": PROBE}, USER):
         tools = "system"
     if takes({"a": PROBE}):
-        calls, answer = "objects", call({})
+        calls, answer = "objects", calling({})
     elif takes(json.dumps({"a": PROBE})):
-        calls, answer = "strings", call("{}")
+        calls, answer = "strings", calling("{}")
     results = knows_calls and shows(USER, answer, result | {"content": PROBE})
     reads_thinking = ".thinking" in source and "reasoning_content" not in source
     return Abilities(

@@ -9,14 +9,7 @@ from typing import Any
 from endstop.contract.request import Thinking
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import ReasoningStyle
-from endstop.gateway.prepare.chat.abilities import (
-    PROBE,
-    PROBE_ID,
-    USER,
-    Abilities,
-    Render,
-    tool_call,
-)
+from endstop.gateway.prepare.chat.abilities import PROBE, USER, Abilities, Render, calling
 from endstop.gateway.protocol.request_bodies import EFFORTS, ChatBody
 
 
@@ -90,7 +83,7 @@ def _with_whitespace(markers: Markers, render: Render) -> Markers:
     opening, end = re.escape(markers.opening), re.escape(markers.end)
     on, off = ({"enable_thinking": each, "thinking": each} for each in (True, False))
     answer = {"role": "assistant", "content": PROBE, "reasoning_content": _THOUGHT}
-    call = answer | {"tool_calls": [tool_call(PROBE_ID, "f", {})]}
+    call = calling({}) | answer
     answered, called = (
         render([USER, turn], None, add_generation_prompt=False, **on) for turn in (answer, call)
     )
