@@ -53,7 +53,7 @@ async def _alone(stream: AsyncIterator[Event]) -> Numbered:
 
 
 async def _interleaved(streams: Sequence[AsyncIterator[Event]]) -> Numbered:
-    # The token budgets bound this queue. A reader's task is queued when its stream has ended.
+    # `max_tokens` bounds this queue. A reader's task is queued when its stream has ended.
     queue: asyncio.Queue[tuple[int, Event] | asyncio.Task[None]] = asyncio.Queue()
 
     async def read(index: int, stream: AsyncIterator[Event]) -> None:

@@ -14,7 +14,7 @@ _NULLS = (b"null", b"none")
 
 
 def is_overruled(tokens: AnswerTokens, span: ValueSpan) -> bool:
-    """Around a choice or a regex's match, masked quotes or a masked full stop don't count."""
+    """For a choice or a regex, masked quotes or a masked full stop around it don't count."""
     start, end = span or (0, len(tokens.text))
     is_open = not span or tokens.text[end - 1 : end].isdigit()
     steps = tokens.steps(tokens.lead(start), end - (not is_open))

@@ -62,7 +62,7 @@ class Encoder(Protocol[Prompt_co]):
         """The token ids of each option of a `choice`. Empty if options can't be scored."""
 
     async def room_after(self, prompt: Any) -> int | None:
-        """The tokens of context left, or None if unknown or if encoding refuses what can't fit."""
+        """Counts the tokens of context that the prompt leaves. None means that it isn't known."""
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized: ...
 

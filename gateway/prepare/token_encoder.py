@@ -90,7 +90,7 @@ class TokenEncoder:
         return await self._tokenizer.run(sum(map(len, options)), lambda: (*map(ids_of, options),))
 
     async def room_after(self, prompt: TokenPrompt) -> None:
-        return None
+        """Nothing needs counting, since `fit_context` has refused a reply that wouldn't fit."""
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         tokenizer = self._tokenizer

@@ -86,7 +86,7 @@ class Responses:
         return resolved
 
     async def _prepared(self, chat: ChatBody, truncates: bool) -> tuple[Generation, ChatBody]:
-        """Also returns the chat as sent. Truncating drops its oldest messages until a reply fits.
+        """Returns the generation and its chat, less the oldest messages if they had to go.
 
         An upstream refuses a prompt only once it is sent, so each attempt is started here.
         llama.cpp accepts any budget, so if none leaves room, the longest prompt that fits is used.

@@ -81,7 +81,7 @@ class ForwardingEncoder:
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[ForwardedPrompt]:
         fields, with_tools = await offload(lambda: self._fields(body, params)), params.with_tools
-        if with_tools or uses_tools(body):
+        if uses_tools(body):
             self._check_syntax(body.model)
         renderer = self._renderer(body.model)
         marks = marks_in(self.syntax(body.model).sample) * with_tools
@@ -186,7 +186,8 @@ class ForwardingEncoder:
         if params.structured_outputs.stop_repetition:
             raise _cannot("stop_repetition", "structured_outputs.stop_repetition")
         if params.constraint and stops.token_ids:
-            raise _cannot("stop_token_ids together with a constraint", "stop_token_ids")
+            what = "stop_token_ids with a constraint, since they could end the reply before a match"
+            raise _cannot(what, "stop_token_ids")
         if params.max_tokens == 0:
             raise BadRequest("max_tokens must be at least 1.", "max_tokens")
         if params.max_tokens:

@@ -55,7 +55,7 @@ class ProxiedChoice:
         self._stop_token: int | None = None
         self._began = self._last = 0.0
         self._reasoning_tokens = self._read = self._sent = 0
-        self._followed = 0  # bytes
+        self._followed = 0  # The bytes of text that the tracker has read.
         self._numeral = b""
         self._unsent: deque[tuple[int, int, tuple[Logprob, ...]]] = deque()
         """Each (offset, tokens, logprobs) entry waits until the text up to its offset is sent."""
