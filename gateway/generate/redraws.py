@@ -61,7 +61,8 @@ class RedrawingSource(Generic[PromptT]):
                             self.usage.discard(event)
                             failed.append(event.choice)
                             continue
-                        for each in (end,) if request.stream else (*written, end):
+                        unsent: list[Delta | Finished] = [] if request.stream else [*written]
+                        for each in [*unsent, end]:
                             yield replace(each, choice=kept) if is_search else each
                         kept += 1
                     elif not request.attempt:

@@ -21,21 +21,25 @@ _PROSE = ("description", "title", "$comment", "default", "examples", "example", 
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
+def _all(keys: tuple[str, ...], content: Content) -> dict[str, Content]:
+    return dict.fromkeys(keys, content)
+
+
 # For each kind of object: the content under particular keys, and the content under any other key.
 _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
     "text": ({}, "text"),
     "row": ({"body": "request"}, "text"),
     "request": (
-        dict.fromkeys(_CONSTRAINTS, "constraint")
-        | dict.fromkeys(("stop", "bad_words", "examples", "cache_salt"), "exact")
-        | {"input": "input"},
+        _all(_CONSTRAINTS, "constraint")
+        | _all(("stop", "bad_words", "examples", "cache_salt"), "exact")
+        | _all(("input",), "input"),
         "text",
     ),
     "input": ({"tools": "constraint"}, "text"),
     "constraint": (
-        dict.fromkeys(_PROSE, "text")
-        | dict.fromkeys(_MAPS, "names")
-        | dict.fromkeys(("enum", "const", "dependentRequired"), "exact"),
+        _all(_PROSE, "text")
+        | _all(_MAPS, "names")
+        | _all(("enum", "const", "dependentRequired"), "exact"),
         "constraint",
     ),
     "names": ({}, "constraint"),
@@ -44,8 +48,9 @@ _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
 
 
 class LoneSurrogateError(Exception):
-    path = ""
-    """The path from the root to the surrogate, such as `.stop[0]`."""
+    def __init__(self) -> None:
+        self.path = ""
+        """The path from the root to the surrogate, such as `.stop[0]`."""
 
 
 def replace_surrogates(value: Any, content: Content) -> Any:
