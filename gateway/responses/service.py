@@ -14,7 +14,7 @@ from endstop.gateway.responses.reader import as_chat, body_for, stateless
 from endstop.gateway.responses.store import ResponseStore
 from endstop.gateway.responses.toolbox import Toolbox
 from endstop.gateway.responses.truncation import oldest_part, within_bytes, within_count
-from endstop.gateway.responses.writer import Keep, ResponseWriter, response_of
+from endstop.gateway.responses.writer import ResponseWriter, response_of
 
 _ITEM_BYTES = 512
 
@@ -23,7 +23,8 @@ class Responses:
     """In each method, `owner` is the caller's API key."""
 
     def __init__(self, pipeline: Pipeline[Any]) -> None:
-        self.body = body_for(pipeline.encoder.chat_body)
+        self._chat_body = pipeline.encoder.chat_body
+        self.body = body_for(self._chat_body)
         self._pipeline = pipeline
         self._store = ResponseStore(pipeline.options) if pipeline.options.store_responses else None
 
@@ -33,28 +34,26 @@ class Responses:
         toolbox = await offload(lambda: Toolbox(body, items))
         if truncates := body.truncation == "auto":
             items = await offload(lambda: within_count(items))
-        chat = await offload(
-            lambda: as_chat(body, items, toolbox, self._pipeline.encoder.chat_body)
-        )
+        chat = await offload(lambda: as_chat(body, items, toolbox, self._chat_body))
         keep = None
         if self._store and body.store:
-            keep = await offload(partial(_keeper, self._store, owner, items, truncates))
-        if truncates:
-            generation, sent = await self._truncated(chat)
-        else:
-            generation, sent = await self._pipeline.prepare_chat(chat), chat
+            # A third of the share leaves room for this response beside the one before it.
+            most = self._store.shares.bytes_each // 3 if truncates else None
+            to_store = await offload(lambda: within_bytes(items, most))
+            keep = partial(self._store.put, owner, items=to_store)
+        generation, sent = await self._prepared(chat, truncates)
         places = await offload(lambda: _places_in_input(given, items, chat, sent))
         return Reply(generation, ResponseWriter(body, generation, toolbox, keep, places))
 
     async def fetch(self, response_id: str, owner: bytes) -> tuple[Json, Json]:
         """The response, and the record of its stream."""
-        found = await self._needed("Fetching a response", None).with_stream(owner, response_id)
+        found = await self._store_for("Fetching a response", None).with_stream(owner, response_id)
         if found is None:
             raise NotFound(_missing("response", response_id))
         return found
 
     async def delete(self, response_id: str, owner: bytes) -> Json:
-        if not await self._needed("Deleting a response", None).delete(owner, response_id):
+        if not await self._store_for("Deleting a response", None).delete(owner, response_id):
             raise NotFound(_missing("response", response_id))
         return {"id": response_id, "object": "response", "deleted": True}
 
@@ -62,7 +61,7 @@ class Responses:
         param, wanted = "previous_response_id", body.previous_response_id
         if not wanted:
             return []
-        if (items := await self._needed(param, param).conversation(owner, wanted)) is None:
+        if (items := await self._store_for(param, param).conversation(owner, wanted)) is None:
             raise BadRequest(_missing("response", wanted), param, "previous_response_not_found")
         request_bytes.set(request_bytes.get() + _ITEM_BYTES * len(items))
         return await offload(lambda: list(map(Item.model_validate, items)))
@@ -73,7 +72,7 @@ class Responses:
         if not references:
             return items
         param = f"input[{min(references)}]"
-        store = self._needed(f"The reference at {param}", param)
+        store = self._store_for(f"The reference at {param}", param)
         if len(set(references.values())) < len(references):
             # A few bytes could otherwise stand for any number of copies of a long item.
             raise BadRequest("input refers to one item twice.", "input")
@@ -86,8 +85,8 @@ class Responses:
             resolved[index] = Item.model_validate(known[item_id])
         return resolved
 
-    async def _truncated(self, chat: ChatBody) -> tuple[Generation, ChatBody]:
-        """Drops the oldest messages until `max_output_tokens` fits, and returns what remains too.
+    async def _prepared(self, chat: ChatBody, truncates: bool) -> tuple[Generation, ChatBody]:
+        """Returns the generation and its chat, less the oldest messages if they had to go.
 
         An upstream refuses a prompt only once it is sent, so each attempt is started here.
         llama.cpp accepts any budget, so if none leaves room, the longest prompt that fits is used.
@@ -96,12 +95,13 @@ class Responses:
         longest = None
         while True:
             messages = chat.messages
-            oldest = oldest_part([each.role for each in messages])
+            oldest = oldest_part([each.role for each in messages]) if truncates else None
             if not (oldest or longest):
                 return await self._pipeline.prepare_chat(chat), chat
             try:
                 generation = await self._pipeline.prepare_chat(chat)
-                room = await generation.room() if budget and generation.room else None
+                prompt = generation.requests[0].prompt
+                room = await self._pipeline.encoder.room_after(prompt) if budget else None
                 if room is None or room >= budget:
                     return await generation.started(), chat
                 if room > 0:
@@ -115,19 +115,10 @@ class Responses:
             kept = messages[: oldest.start] + messages[oldest.stop :]
             chat = chat.model_copy(update={"messages": kept})
 
-    def _needed(self, subject: str, param: str | None) -> ResponseStore:
+    def _store_for(self, subject: str, param: str | None) -> ResponseStore:
         if self._store is None:
             raise stateless(subject, param, "or start the server with --store-responses")
         return self._store
-
-
-def _keeper(store: ResponseStore, owner: bytes, items: list[Item], truncates: bool) -> Keep:
-    if truncates:
-        # A third of the share leaves room for this response beside the one before it.
-        given = within_bytes(items, store.shares.bytes_each // 3)
-    else:
-        given = [item.model_dump(exclude_unset=True) for item in items]
-    return lambda response, stream: store.put(owner, response, given, stream)
 
 
 def _places_in_input(

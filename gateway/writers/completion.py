@@ -33,10 +33,8 @@ class CompletionWriter(ChoicesWriter):
 
     def chunks(self, event: OutputEvent) -> list[Json]:
         if isinstance(event, PromptLogprobs):
-            prompt, text = (
-                self._info.requests[event.prompt].prompt,
-                self._prompt_texts[event.prompt],
-            )
+            prompt = self._info.requests[event.prompt].prompt
+            text = self._prompt_texts[event.prompt]
             assert isinstance(prompt, tuple)  # A sidecar refuses to score a prompt.
             written = prompt_logprobs(self._info.vocabulary, text, prompt[0], event.logprobs)
             self._prompt_logprobs[event.prompt] = written
@@ -46,10 +44,10 @@ class CompletionWriter(ChoicesWriter):
             choice = {"index": event.index, "text": event.echo, "logprobs": echoed, **UNFINISHED}
             return [self._enveloped(choice)] if event.echo or echoed else []
         if isinstance(event, ChoiceEnd):
-            return [
-                self._enveloped(self._choice(event.index, "", event.logprobs, ending_of(event)))
-            ]
-        return [self._enveloped(self._choice(event.index, event.text, event.logprobs, UNFINISHED))]
+            text, ending = "", ending_of(event)
+        else:
+            text, ending = event.text, UNFINISHED
+        return [self._enveloped(self._choice(event.index, text, event.logprobs, ending))]
 
     def _whole_choice(self, choice: WholeChoice) -> TextChoice:
         index = choice.end.index

@@ -1,7 +1,8 @@
 """Logprobs in OpenAI's two shapes, for chats and for completions."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from endstop.contract.events import Logprob
 from endstop.contract.vocabulary import Vocabulary
@@ -81,13 +82,8 @@ def prompt_logprobs(
     return written
 
 
-def joined(first: TextLogprobs, second: TextLogprobs) -> TextLogprobs:
-    return {
-        "tokens": first["tokens"] + second["tokens"],
-        "token_logprobs": first["token_logprobs"] + second["token_logprobs"],
-        "top_logprobs": first["top_logprobs"] + second["top_logprobs"],
-        "text_offset": first["text_offset"] + second["text_offset"],
-    }
+def joined(first: Mapping[str, Any], second: Mapping[str, Any]) -> TextLogprobs:
+    return cast(TextLogprobs, {column: first[column] + second[column] for column in first})
 
 
 def _bytes(token: int | bytes, vocabulary: Vocabulary) -> bytes:
