@@ -73,7 +73,7 @@ def open_model(settings: ServeSettings) -> ModelAssets:
         settings.generation_config, checkpoint, settings.override_generation_config
     )
 
-    log.info("LoadedSettings the config and tokenizer of %s", settings.model)
+    log.info("Reading the config and tokenizer of %s", settings.model)
     config = pretrained.load_config(
         checkpoint, settings.worker.config_format, settings.worker.max_model_len
     )

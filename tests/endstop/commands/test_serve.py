@@ -107,7 +107,7 @@ def test_flags_reach_the_server_and_sigterm_lets_a_stream_finish(tmp_path):
 
 def test_ctrl_c_during_start_up_leaves_no_traceback():
     with launch(SMOL, program=COLD) as server:
-        wait_until(lambda: "LoadedSettings" in server.output())
+        wait_until(lambda: "Reading" in server.output())
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(60) == 128 + signal.SIGINT
         assert "Traceback" not in server.output()

@@ -46,7 +46,7 @@ def python(*arguments, env=None):
 def refusal(*arguments, env=None):
     """The one line with which `endstop serve` gives up."""
     result = python("-m", "endstop", "serve", "--port", "0", *arguments, env=env)
-    lines = [line for line in result.stderr.splitlines() if not line.startswith("LoadedSettings ")]
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("Reading ")]
     assert (result.returncode, len(lines)) == (1, 1), result.stderr
     return lines[0]
 
