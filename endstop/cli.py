@@ -96,7 +96,11 @@ def run(arguments: Sequence[str]) -> None:
     given = build_parser().read(arguments)
     command = given.pop("command")
     if command == "serve":
-        _serve(_started(read_settings(ServeSettings, given)))
+        serving = _started(read_settings(ServeSettings, given))
+
+        from endstop.commands.serve import serve
+
+        serve(serving)
     elif command == "sidecar":
         settings = _started(read_settings(SidecarSettings, given))
 
@@ -146,17 +150,6 @@ def _started(reading: LoadedSettings[L]) -> L:
     _warn_of_misspelt_variables()
     reading.log_no_effect()
     return reading.settings
-
-
-def _serve(settings: ServeSettings) -> None:
-    if settings.on_ray:
-        from endstop.cluster.launch import serve_on_ray
-
-        serve_on_ray(settings)
-    else:
-        from endstop.commands.serve import serve
-
-        serve(settings)
 
 
 def main() -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 from endstop.config.settings import ModelSettings, SidecarSettings
 from endstop.contract.errors import StartupError
-from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.tools.syntax import syntax_of
 from endstop.gateway.upstream.pool.discovery import Tokenizers
 
 
-def upstream_tokenizers(settings: SidecarSettings, options: GatewayOptions) -> Tokenizers:
+def upstream_tokenizers(settings: SidecarSettings) -> Tokenizers:
     """Loads a tokenizer that `--tokenizer` names at once, so that a mistake stops start-up."""
+    options = settings.gateway
     given = None if settings.tokenizer in ("auto", "none") else settings.tokenizer
 
     @cache

@@ -6,7 +6,9 @@ import logging
 import signal
 import socket
 import time
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
 
 import uvicorn
 
@@ -24,19 +26,18 @@ from endstop.server.memory import start_trimming
 log = logging.getLogger("endstop")
 
 
-class Service(Protocol):
+@dataclass(frozen=True)
+class Service:
     """What the HTTP server runs: a local engine, or a sidecar's upstreams."""
 
     pipeline: Pipeline[Any]
     metrics: Metrics
     can_chat: bool
-
-    async def start(self) -> None: ...
-
-    def report(self, aggregator: Aggregator) -> None: ...
-
-    async def abort_requests(self) -> None:
-        """End the unfinished requests with an error, so that no connection is just dropped."""
+    start: Callable[[], Awaitable[None]]
+    report: Callable[[Aggregator], None]
+    """Adds the engine's or the upstreams' metrics to a scrape."""
+    abort_requests: Callable[[], Awaitable[None]]
+    """Ends the unfinished requests with an error, so that no connection is just dropped."""
 
 
 def run(service: Service, settings: ListenerSettings, listener: socket.socket) -> None:

@@ -209,7 +209,7 @@ def test_variables_have_the_same_answers_and_a_flag_beats_them(monkeypatch):
 
 def test_the_command_logs_one_line_of_flags_with_no_effect(monkeypatch, caplog):
     started = []
-    monkeypatch.setattr(cli, "_serve", started.append)
+    monkeypatch.setattr("endstop.commands.serve.serve", started.append)
     monkeypatch.setattr(cli, "start_logging", lambda _: None)
     monkeypatch.setattr(logging.getLogger("endstop"), "propagate", True)
     line = "serve casperhansen/mixtral-instruct-awq --quantization awq --swap-space 4 -O3"
