@@ -84,11 +84,7 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     format_of(config, settings.worker.quantization)
     check_adapters(settings, config)
     max_model_len = context_length(config, settings.worker.max_model_len)
-    parser, variables = (
-        settings.gateway.tool_call_parser,
-        settings.gateway.default_chat_template_kwargs,
-    )
-    loaded = load_tokenizer(settings, checkpoint, config, template, parser, variables)
+    loaded = load_tokenizer(settings, checkpoint, config.model_type, settings.gateway, template)
     vocabulary = pretrained.load_vocabulary(loaded, config, defaults.eos)
     check_tensor_names(settings, checkpoint, config)
     warn_of_ignored(defaults.ignored, max_model_len)

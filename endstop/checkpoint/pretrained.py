@@ -29,7 +29,14 @@ def load_config(
     if model.read_json("hf_quant_config.json"):
         raise Unservable(f"{model.name} is quantised with ModelOpt, which the worker can't run")
     if file == "config.json":
-        _check_known(model)
+        kind = model.read_json(file).get("model_type")
+        # This import takes seconds, and a bad setting should be reported before it.
+        from transformers import CONFIG_MAPPING
+
+        if str(kind) not in CONFIG_MAPPING:
+            raise Unservable(
+                f"{model.name} has the architecture {kind!r}, which transformers lacks"
+            )
     try:
         return read_config(model.folder, config_format, max_model_len)
     except StartupError:
@@ -56,12 +63,3 @@ def read_chat_template(value: str) -> str:
         return Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise StartupError(f"--chat-template: {error}") from None
-
-
-def _check_known(model: Checkpoint) -> None:
-    kind = model.read_json("config.json").get("model_type")
-    # This import takes seconds, and a bad setting should be reported before it.
-    from transformers import CONFIG_MAPPING
-
-    if str(kind) not in CONFIG_MAPPING:
-        raise Unservable(f"{model.name} has the architecture {kind!r}, which transformers lacks")

@@ -5,11 +5,11 @@ Each library is imported only once it is chosen, since that takes seconds.
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jinja2
 
@@ -17,7 +17,7 @@ from endstop.checkpoint.hub import Checkpoint, find_checkpoint, first_line
 from endstop.config.settings import ModelSettings
 from endstop.contract.errors import StartupError
 from endstop.contract.vocabulary import Vocabulary
-from endstop.gateway.options import ToolCallFamily
+from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat.chat_template import ChatTemplate, Template
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer, Tokenizer
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
@@ -39,10 +39,9 @@ class ModelTokenizer:
 def load_tokenizer(
     settings: ModelSettings,
     model: Checkpoint,
-    config: Any,
+    model_type: str | None,
+    options: GatewayOptions,
     chat_template: str | None = None,
-    tool_call_parser: ToolCallFamily | Literal["auto"] = "auto",
-    template_kwargs: Mapping[str, Any] | None = None,
 ) -> ModelTokenizer:
     """`chat_template` is Jinja source to use in place of the tokenizer's own template."""
     if settings.tokenizer not in (None, settings.model):
@@ -50,24 +49,31 @@ def load_tokenizer(
             str(settings.tokenizer), None, settings.trust_remote_code, settings.download_dir
         )
     mode = settings.tokenizer_mode
-    if mode == "mistral" or (mode == "auto" and _has_only_mistral_files(model, config)):
-        if chat_template or template_kwargs:
+    if mode == "mistral" or (mode == "auto" and _has_only_mistral_files(model, model_type)):
+        if chat_template or options.default_chat_template_kwargs:
             flag = "--chat-template" if chat_template else "--default-chat-template-kwargs"
             raise StartupError(
                 f"{flag} needs --tokenizer-mode hf: mistral-common makes its own prompts."
             )
-        return _load_mistral(model, tool_call_parser)
-    return _load_transformers(
-        model, config.model_type, settings.trust_remote_code, chat_template, tool_call_parser
-    )
+        return _load_mistral(model, options)
+    tokenizer = _load_transformers(model, model_type, settings.trust_remote_code)
+    if chat_template:
+        _check_chat_template(tokenizer, chat_template)
+    elif not tokenizer.chat_template:
+        # A multimodal model may keep its template with its processor, where no tokenizer looks.
+        tokenizer.chat_template = model.read_json("chat_template.json").get("chat_template")
+    parser = options.tool_call_parser
+    template = partial(ChatTemplate, override=chat_template, tool_call_parser=parser)
+    can_chat = bool(chat_template or tokenizer.chat_template)
+    return ModelTokenizer(tokenizer, partial(read_vocabulary, tokenizer), template, can_chat)
 
 
-def _has_only_mistral_files(model: Checkpoint, config: Any) -> bool:
+def _has_only_mistral_files(model: Checkpoint, model_type: str | None) -> bool:
     converts = model.has(_UNVERSIONED) and model.has("tokenizer_config.json")
     if model.has("tokenizer.json") or converts or not (file := _mistral_file(model.folder)):
         return False
     # Other families have a tokenizer.model too, and mustn't get Mistral's prompts.
-    return file.name != _UNVERSIONED or config.model_type in ("mistral", "mixtral")
+    return file.name != _UNVERSIONED or model_type in ("mistral", "mixtral")
 
 
 def _mistral_file(folder: Path) -> Path | None:
@@ -85,9 +91,7 @@ def _mistral_file(folder: Path) -> Path | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
-def _load_mistral(
-    model: Checkpoint, tool_call_parser: ToolCallFamily | Literal["auto"]
-) -> ModelTokenizer:
+def _load_mistral(model: Checkpoint, options: GatewayOptions) -> ModelTokenizer:
     if not (file := _mistral_file(model.folder)):
         raise StartupError(
             f"{model.name} has no tekken.json or tokenizer.model for --tokenizer-mode mistral."
@@ -106,18 +110,12 @@ def _load_mistral(
             f"The {file.name} of {model.name} is later than v1. mistral-common needs the version "
             f"in its name, such as {file.name}.v3."
         )
-    syntax = call_syntax(tokenizer, tool_call_parser)
+    syntax = call_syntax(tokenizer, options.tool_call_parser)
     template = partial(MistralTemplate, tokenizer, syntax)
     return ModelTokenizer(tokenizer, tokenizer.vocabulary, template, can_chat=True)
 
 
-def _load_transformers(
-    model: Checkpoint,
-    model_type: str | None,
-    trust_remote_code: bool,
-    override: str | None,
-    tool_call_parser: ToolCallFamily | Literal["auto"],
-) -> ModelTokenizer:
+def _load_transformers(model: Checkpoint, model_type: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     from endstop.checkpoint.tekken import fix_tekken_regex
@@ -142,14 +140,7 @@ def _load_transformers(
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise StartupError(f"{model.name} has no tokenizer. Name one with --tokenizer.")
     fix_tekken_regex(tokenizer, model_type)
-    if not (override or tokenizer.chat_template):
-        # A multimodal model may keep its template with its processor, where no tokenizer looks.
-        tokenizer.chat_template = model.read_json("chat_template.json").get("chat_template")
-    if override:
-        _check_chat_template(tokenizer, override)
-    template = partial(ChatTemplate, override=override, tool_call_parser=tool_call_parser)
-    can_chat = bool(override or tokenizer.chat_template)
-    return ModelTokenizer(tokenizer, partial(read_vocabulary, tokenizer), template, can_chat)
+    return tokenizer
 
 
 def _check_chat_template(tokenizer: Any, template: str) -> None:

@@ -54,7 +54,8 @@ def _vocabulary(settings: CheckSettings) -> Vocabulary:
     )
     config = pretrained.load_config(checkpoint, settings.worker.config_format)
     eos = read_generation_defaults("vllm", checkpoint).eos
-    return pretrained.load_vocabulary(load_tokenizer(settings, checkpoint, config), config, eos)
+    loaded = load_tokenizer(settings, checkpoint, config.model_type, settings.gateway)
+    return pretrained.load_vocabulary(loaded, config, eos)
 
 
 async def report_on(

@@ -1,9 +1,12 @@
 """Finds the tokenizer of an upstream's model, with which a sidecar makes prompts itself."""
 
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
+from endstop.checkpoint.generation_config import FILE
+from endstop.checkpoint.hub import find_checkpoint
+from endstop.checkpoint.pretrained import read_chat_template
+from endstop.checkpoint.tokenizers import load_tokenizer
 from endstop.config.settings import ModelSettings, SidecarSettings
 from endstop.contract.errors import StartupError
 from endstop.gateway.prepare.chat.renderer import ChatRenderer
@@ -19,20 +22,11 @@ def upstream_tokenizers(settings: SidecarSettings) -> Tokenizers:
 
     @cache
     def load(name: str) -> ChatRenderer:
-        # These imports take seconds.
-        from endstop.checkpoint.hub import find_checkpoint
-        from endstop.checkpoint.pretrained import read_chat_template
-        from endstop.checkpoint.tokenizers import load_tokenizer
-
         checkpoint = find_checkpoint(name, None, with_code=False)
-        loaded = load_tokenizer(
-            ModelSettings.model_construct(model=name),
-            checkpoint,
-            SimpleNamespace(model_type=checkpoint.read_json("config.json").get("model_type")),
-            settings.chat_template and read_chat_template(settings.chat_template),
-            settings.gateway.tool_call_parser,
-            settings.gateway.default_chat_template_kwargs,
-        )
+        model_type = checkpoint.read_json("config.json").get("model_type")
+        template = settings.chat_template and read_chat_template(settings.chat_template)
+        defaults = ModelSettings.model_construct(model=name)
+        loaded = load_tokenizer(defaults, checkpoint, model_type, options, template)
         # While the upstream is still downloading, the hub cache may lack the chat template.
         if not (loaded.can_chat or given):
             raise StartupError(f"{name} has no chat template. Give one with --chat-template.")
@@ -48,7 +42,4 @@ def upstream_tokenizers(settings: SidecarSettings) -> Tokenizers:
 
 
 def _read_generation_config(name: str) -> dict[str, Any]:
-    from endstop.checkpoint.generation_config import FILE
-    from endstop.checkpoint.hub import find_checkpoint
-
     return find_checkpoint(name, None, with_code=False).read_json(FILE)

@@ -15,11 +15,15 @@ def model_in(folder, **config):
     return Checkpoint(str(folder), folder)
 
 
+def tokenizer_of(settings, model, config):
+    return load_tokenizer(settings, model, config.model_type, settings.gateway)
+
+
 def test_end_ids_are_the_union_of_all_three_sources(tmp_path):
     tokenizer = sentencepiece_like()
     config = pretrained.load_config(model_in(tmp_path, model_type="llama", eos_token_id=[7, 8]))
     tokenizer.save_pretrained(tmp_path)
-    loaded = load_tokenizer(ModelSettings(), Checkpoint("model", tmp_path), config)
+    loaded = tokenizer_of(ModelSettings(), Checkpoint("model", tmp_path), config)
     vocabulary = pretrained.load_vocabulary(loaded, config, frozenset({9}))
     assert vocabulary.eos == {tokenizer.eos_token_id, 7, 8, 9}
 
@@ -28,11 +32,11 @@ def test_a_model_with_no_tokenizer_can_borrow_one(tmp_path):
     model = model_in(tmp_path, model_type="gpt2")
     config = pretrained.load_config(model)
     with pytest.raises(StartupError, match="tokenizer"):
-        load_tokenizer(ModelSettings(model=model.name), model, config)
+        tokenizer_of(ModelSettings(model=model.name), model, config)
     sentencepiece_like().save_pretrained(tmp_path / "other")
     settings = ModelSettings(model=model.name, tokenizer=str(tmp_path / "other"))
     assert (
-        load_tokenizer(settings, model, config).tokenizer.get_vocab()
+        tokenizer_of(settings, model, config).tokenizer.get_vocab()
         == sentencepiece_like().get_vocab()
     )
 
