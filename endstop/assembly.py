@@ -10,10 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from endstop.checkpoint import pretrained
+from endstop.checkpoint import generation_config, pretrained
 from endstop.checkpoint.adapters import check_adapters, find_adapters
-from endstop.checkpoint.generation_config import GenerationDefaults, read_generation_defaults
-from endstop.checkpoint.generation_keys import warn_of_ignored
 from endstop.checkpoint.hub import Checkpoint, find_checkpoint
 from endstop.checkpoint.tensor_names import check_tensor_names
 from endstop.checkpoint.tokenizers import load_tokenizer
@@ -48,7 +46,7 @@ class ModelAssets:
     vocabulary: Vocabulary
     template: Callable[[AsyncTokenizer], Template]
     can_chat: bool
-    defaults: GenerationDefaults
+    defaults: generation_config.GenerationDefaults
     max_model_len: int
     """The context length. An engine may shorten it to fit in memory."""
 
@@ -69,7 +67,7 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     checkpoint = find_checkpoint(
         settings.model, settings.revision, settings.trust_remote_code, settings.download_dir
     )
-    defaults = read_generation_defaults(
+    defaults = generation_config.read_generation_defaults(
         settings.generation_config, checkpoint, settings.override_generation_config
     )
 
@@ -87,7 +85,7 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     loaded = load_tokenizer(settings, checkpoint, config.model_type, settings.gateway, template)
     vocabulary = pretrained.load_vocabulary(loaded, config, defaults.eos)
     check_tensor_names(settings, checkpoint, config)
-    warn_of_ignored(defaults.ignored, max_model_len)
+    generation_config.warn_of_ignored(defaults.ignored, max_model_len)
     return ModelAssets(
         checkpoint,
         loaded.tokenizer,

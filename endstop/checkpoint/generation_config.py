@@ -1,5 +1,7 @@
 """The defaults that a model's generation config gives for fields that a request omits."""
 
+import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,10 +9,11 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from endstop.checkpoint.generation_keys import ignored_values
 from endstop.checkpoint.hub import Checkpoint
 from endstop.contract.errors import StartupError
 from endstop.contract.request import Sampling
+
+log = logging.getLogger("endstop")
 
 FILE = "generation_config.json"
 
@@ -39,8 +42,58 @@ class _SamplingValues(_ModelValues, allow_inf_nan=False):
     stop_strings: _Stop | list[_Stop] = []
 
 
-HONOURED = frozenset(_SamplingValues.model_fields)
 _Values = TypeVar("_Values", bound=_ModelValues)
+
+APPLIED = frozenset(_SamplingValues.model_fields)
+NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    # Old files hold every default, and transformers' default for max_length is 20.
+    "max_length": (20,),
+    "min_length": (0,),
+    "min_new_tokens": (0,),
+    "token_healing": (False,),
+    "num_return_sequences": (1,),
+    # Truncation and penalties
+    "top_h": (1,),
+    "typical_p": (1,),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "no_repeat_ngram_size": (0,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "encoder_repetition_penalty": (1,),
+    "sequence_bias": ([], {}),
+    "guidance_scale": (1,),
+    "remove_invalid_values": (False,),
+    # Beam search, and other ways to decode
+    "num_beams": (1,),
+    "length_penalty": (1,),
+    "early_stopping": (False,),
+    "renormalize_logits": (False,),
+    "num_beam_groups": (1,),
+    "diversity_penalty": (0,),
+    "constraints": ([],),
+    "force_words_ids": ([],),
+    "penalty_alpha": (0,),
+    "assistant_ensemble_weight": (1,),
+}
+"""The values at which a key that isn't applied changes nothing. Null is neutral for every key."""
+
+IRRELEVANT = frozenset({
+    # The file itself
+    "_commit_hash", "_from_model_config", "transformers_version",
+    # Inputs that the tokenizer and the batch give here
+    "bos_token_id", "pad_token_id", "decoder_start_token_id",
+    # What `generate` returns
+    "output_attentions", "output_hidden_states", "output_logits", "output_scores",
+    "return_dict_in_generate",
+    # Memory and speed
+    "use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory",
+    "prefill_chunk_size", "compile_config", "disable_compile", "continuous_batching_config",
+    # Speculative decoding that keeps the model's distribution
+    "use_mtp", "speculation_type", "is_assistant", "num_assistant_tokens",
+    "num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_early_exit",
+    "assistant_lookbehind", "target_lookbehind", "prompt_lookup_num_tokens",
+    "max_matching_ngram_size",
+})  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -71,8 +124,12 @@ def read_generation_defaults(
     }
     values = chosen.model_copy(update={**merged, **(overrides or {})})
 
-    given = source.read_json(FILE) if source else {}
-    ignored = ignored_values({key: given[key] for key in given if key not in HONOURED})
+    # An unknown key is assumed to change replies.
+    ignored = {
+        key: value
+        for key, value in (source.read_json(FILE) if source else {}).items()
+        if key not in APPLIED | IRRELEVANT and value not in (None, *NEUTRAL_VALUES.get(key, ()))
+    }
     if phrases := [word for word in chosen.bad_words_ids if len(word) > 1]:
         ignored["bad_words_ids"] = phrases
     if values.max_new_tokens:  # Transformers then ignores max_length too.
@@ -85,6 +142,17 @@ def read_generation_defaults(
     )
     stops = [values.stop_strings] if isinstance(values.stop_strings, str) else values.stop_strings
     return GenerationDefaults(sampling, values.max_new_tokens, eos, tuple(stops), ignored)
+
+
+def warn_of_ignored(ignored: Mapping[str, Any], context: int) -> None:
+    shown = [
+        f"{json.dumps(key):.80}: {json.dumps(value):.80}"
+        for key, value in ignored.items()
+        # A max_length of at least the context length has no effect.
+        if not (key == "max_length" and isinstance(value, int) and value >= context)
+    ]
+    if shown:
+        log.warning("These values in the generation config aren't applied: %s", ", ".join(shown))
 
 
 def token_ids(value: int | list[int] | None) -> frozenset[int]:

@@ -5,17 +5,24 @@ from transformers import GenerationConfig
 
 from endstop.assembly import open_model
 from endstop.checkpoint.generation_config import (
-    HONOURED,
+    APPLIED,
+    IRRELEVANT,
+    NEUTRAL_VALUES,
     GenerationDefaults,
     read_generation_defaults,
 )
-from endstop.checkpoint.generation_keys import IRRELEVANT, NOT_APPLIED
 from endstop.checkpoint.hub import Checkpoint
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
 from endstop.contract.request import Sampling
 from tests.gateway.rig import Rig
 from tests.tokenizers import sentencepiece_like
+
+NEUTRAL_ONLY_AS_NULL = (
+    *("max_time", "exponential_decay_length_penalty", "watermarking_config", "dola_layers"),
+    *("forced_bos_token_id", "forced_eos_token_id"),
+)
+NOT_APPLIED = [*NEUTRAL_VALUES, *NEUTRAL_ONLY_AS_NULL]
 
 
 def folder_with(path, encoding="utf-8", **values):
@@ -49,7 +56,7 @@ def test_a_bad_value_or_folder_is_named(tmp_path):
 
 
 def test_each_of_transformers_keys_is_honoured_or_named_or_has_no_bearing():
-    ours = [*HONOURED, *NOT_APPLIED, *IRRELEVANT]
+    ours = [*APPLIED, *NOT_APPLIED, *IRRELEVANT]
     assert len(ours) == len(set(ours))
     assert not GenerationConfig().to_dict().keys() - ours
 
