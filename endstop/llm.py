@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, Self, TypeVar, overload
 
@@ -12,21 +12,20 @@ from pydantic import BaseModel
 from tqdm.auto import tqdm
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
+from endstop.batch.local_model import whole_reply
+from endstop.batch.tasks import CHAT, COMPLETIONS
 from endstop.class_schemas import full_schema
 from endstop.config.reading import read_settings
 from endstop.config.settings import ClusterSettings, ListenerSettings, ServeSettings
 from endstop.contract.errors import BadRequest, EndstopError, Unavailable
-from endstop.contract.request import TokenPrompt
-from endstop.gateway.generate.pipeline import Pipeline
-from endstop.gateway.generate.replies import Reply
-from endstop.gateway.protocol.parsing import B, parse_body, parse_json
-from endstop.gateway.protocol.request_bodies import ChatBody, CompletionBody
+from endstop.gateway.protocol.parsing import parse_json
 
 T = TypeVar("T")
 
 Result = dict[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 TextOrTokens = str | Sequence[int]
+_Fields = dict[str, Any]
 
 PROGRESS_AFTER_SECONDS = 2
 _SERVER_SETTINGS = ListenerSettings.model_fields.keys() | ClusterSettings.model_fields.keys()
@@ -90,7 +89,7 @@ class LLM:
         """Reply to a conversation, or to each of a list, as /v1/chat/completions would."""
         many = _is_list(messages) and all(map(_is_list, messages[:1]))
         requests = [{"messages": each} for each in (messages if many else [messages])]
-        results = self._run(ChatBody, Pipeline.chat, requests, fields, return_exceptions)
+        results = self._run(CHAT, requests, fields, return_exceptions)
         return results if many else results[0]
 
     @overload
@@ -113,7 +112,7 @@ class LLM:
         """Continue text or token ids, or each of a list of them, as /v1/completions would."""
         many = _is_list(prompt) and not (prompt and isinstance(prompt[0], int))
         requests = [{"prompt": each} for each in (prompt if many else [prompt])]
-        results = self._run(CompletionBody, Pipeline.complete, requests, fields, return_exceptions)
+        results = self._run(COMPLETIONS, requests, fields, return_exceptions)
         return results if many else results[0]
 
     def close(self) -> None:
@@ -130,38 +129,35 @@ class LLM:
         self.close()
 
     def _run(
-        self,
-        kind: type[B],
-        prepare: Callable[[Pipeline[TokenPrompt], B], Awaitable[Reply]],
-        requests: list[dict[str, Any]],
-        fields: dict[str, Any],
-        return_exceptions: bool,
+        self, route: str, requests: list[_Fields], fields: _Fields, return_exceptions: bool
     ) -> list[Result | EndstopError]:
         if self._closed:
             raise Unavailable("This LLM is closed.")
         if fields.get("stream"):
             raise BadRequest("LLM can't stream. Use `endstop serve` for that.", "stream")
-        fields = fields | {"response_format": _response_format(fields.get("response_format"))}
+        if isinstance(kind := fields.get("response_format"), type) and issubclass(kind, BaseModel):
+            schema = {"schema": full_schema(kind)}
+            fields = fields | {"response_format": {"type": "json_schema", "json_schema": schema}}
         pipeline, results = self._pipeline, dict[int, Result | EndstopError]()
+        pending = enumerate(requests)
 
-        async def work(pending: Iterator[tuple[int, dict[str, Any]]], bar: "tqdm[Any]") -> None:
+        async def work() -> None:
             for index, request in pending:
                 try:
                     async with self._semaphore:
-                        reply = await prepare(pipeline, parse_body(kind, _plain(fields | request)))
-                        results[index] = await reply.whole()
+                        body = _plain(fields | request)
+                        results[index] = await whole_reply(pipeline, route, body)
                 except EndstopError as error:
                     if not return_exceptions:
                         raise
                     results[index] = error
                 bar.update()
 
-        async def run_all(bar: "tqdm[Any]") -> None:
-            pending = enumerate(requests)
+        async def run_all() -> None:
             try:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(min(self._concurrency, len(requests))):
-                        group.create_task(work(pending, bar))
+                        group.create_task(work())
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
@@ -171,7 +167,7 @@ class LLM:
             delay=PROGRESS_AFTER_SECONDS,
             disable=len(requests) < 2,
         ) as bar:
-            self._wait(run_all(bar))
+            self._wait(run_all())
         return [results[index] for index in range(len(requests))]
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
@@ -191,13 +187,7 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
 
-def _response_format(given: Any) -> Any:
-    if isinstance(given, type) and issubclass(given, BaseModel):
-        return {"type": "json_schema", "json_schema": {"schema": full_schema(given)}}
-    return given
-
-
-def _plain(fields: dict[str, Any]) -> Any:
+def _plain(fields: _Fields) -> Any:
     """Round-trip through JSON, so that tuples and integer keys mean the same as over HTTP."""
     try:
         return parse_json(json.dumps(fields), holds="request")

@@ -5,9 +5,10 @@ import gc
 from typing import Any
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
-from endstop.batch.tasks import CHAT, Answer
+from endstop.batch.tasks import CHAT, COMPLETIONS, Answer
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import EndstopError
+from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.protocol.request_bodies import ChatBody, CompletionBody
 from endstop.gateway.responses.bodies import ResponsesBody
@@ -31,7 +32,7 @@ class LocalModel:
 
     async def answer(self, route: str, body: dict[str, Any]) -> Answer:
         try:
-            return Answer(200, await self._reply(route, body))
+            return Answer(200, await whole_reply(self._pipeline, route, body))
         except EndstopError as error:
             if not (await self._engine.health()).alive:
                 raise
@@ -46,13 +47,13 @@ class LocalModel:
         await self._pipeline.grammars.aclose()
         gc.unfreeze()
 
-    async def _reply(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
-        pipeline = self._pipeline
-        if route == "/v1/responses":
-            response = await Responses(pipeline).create(parse_body(ResponsesBody, body), b"")
-            return await response.whole()
-        if route == CHAT:
-            reply = await pipeline.chat(parse_body(ChatBody, body))
-        else:
-            reply = await pipeline.complete(parse_body(CompletionBody, body))
-        return await reply.whole()
+
+async def whole_reply(pipeline: Pipeline[Any], route: str, body: Any) -> dict[str, Any]:
+    """Returns what a server would reply to a POST of `body`, without streaming."""
+    if route == CHAT:
+        reply = await pipeline.chat(parse_body(ChatBody, body))
+    elif route == COMPLETIONS:
+        reply = await pipeline.complete(parse_body(CompletionBody, body))
+    else:
+        reply = await Responses(pipeline).create(parse_body(ResponsesBody, body), b"")
+    return await reply.whole()

@@ -13,7 +13,8 @@ Line = dict[str, Any]
 RequestMaker = Callable[[InputRow], tuple[str, dict[str, Any]]]
 """Returns a row's route and request body, or raises `BadRequest`. Ray must be able to pickle it."""
 CHAT = "/v1/chat/completions"
-BATCH_ROUTES = (CHAT, "/v1/completions", "/v1/responses")
+COMPLETIONS = "/v1/completions"
+BATCH_ROUTES = (CHAT, COMPLETIONS, "/v1/responses")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _BATCH_ID = "batch_req_"
 
