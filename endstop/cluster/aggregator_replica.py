@@ -21,6 +21,7 @@ from endstop.contract.errors import Unavailable
 from endstop.contract.stats import WorkerStats
 from endstop.gateway.metrics.aggregator import Aggregator
 from endstop.gateway.metrics.families import Snapshot
+from endstop.gateway.metrics.tracing import flush_traces
 from endstop.gateway.protocol.callers import Caller
 
 REPORT_SECONDS = 1.0
@@ -69,28 +70,23 @@ async def call_aggregator(method: Any, *arguments: Any) -> Any:
         ) from None
 
 
-class Reporter:
-    """Reports periodically. Each report holds totals, so a failed one loses nothing."""
+class ReportingReplica:
+    """The base of gateways and workers. Each report holds totals, so a failed one loses nothing."""
 
-    def __init__(self, method: Any, name: str, read: Callable[[], object]) -> None:
-        self._method = method
-        self._name = name
-        self._read = read
-        self._task = asyncio.create_task(self._keep_reporting())
-
-    async def call(self, method: Any, *arguments: Any) -> Any:
-        """Call one of the aggregator's methods with a fresh report."""
-        return await call_aggregator(method, self._name, self._read(), *arguments)
-
-    async def aclose(self) -> None:
-        self._task.cancel()
-        await self._report()
+    def start_reporting(self, method: Any, name: str, read: Callable[[], object]) -> None:
+        self._report = lambda: call_aggregator(method, name, read())
+        self._reporting = asyncio.create_task(self._keep_reporting())
 
     async def _keep_reporting(self) -> None:
         while True:
-            await self._report()
+            with suppress(Unavailable):
+                await self._report()
             await asyncio.sleep(REPORT_SECONDS)
 
-    async def _report(self) -> None:
-        with suppress(Unavailable):
-            await self.call(self._method)
+    async def __del__(self) -> None:
+        """Serve calls this after the last request or a failed start, and then ends the process."""
+        if hasattr(self, "_reporting"):
+            self._reporting.cancel()
+            with suppress(Unavailable):
+                await self._report()
+        await asyncio.to_thread(flush_traces)

@@ -10,7 +10,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from endstop.cluster.aggregator_replica import Reporter, call_aggregator
+from endstop.cluster.aggregator_replica import ReportingReplica, call_aggregator
 from endstop.cluster.key_leases import LeasedShares
 from endstop.cluster.replica import start_replica
 from endstop.cluster.routing.gateway_models import GatewayModels
@@ -18,12 +18,11 @@ from endstop.cluster.routing.remote_workers import RemoteWorkers
 from endstop.config.settings import ServeSettings
 from endstop.gateway.http.routes import routes
 from endstop.gateway.metrics.families import Metrics
-from endstop.gateway.metrics.tracing import flush_traces
 from endstop.gateway.protocol.callers import caller
 from endstop.server.listening import SEND_ERROR_SECONDS
 
 
-class Gateway:
+class Gateway(ReportingReplica):
     async def __init__(  # type: ignore[misc]
         self, settings: ServeSettings, workers: Any, aggregator: Any
     ) -> None:
@@ -37,10 +36,10 @@ class Gateway:
         self._workers = RemoteWorkers(workers)
         self._running: set[object] = set()
         metrics = Metrics()
-        self._reporter = Reporter(aggregator.report_gateway, name, metrics.snapshot)
+        self.start_reporting(aggregator.report_gateway, name, metrics.snapshot)
 
         def scrape() -> Any:
-            return self._reporter.call(aggregator.scrape, caller.get())
+            return call_aggregator(aggregator.scrape, name, metrics.snapshot(), caller.get())
 
         models = GatewayModels(
             settings, self._workers, partial(routes, state=self._workers.health, scrape=scrape)
@@ -80,11 +79,6 @@ class Gateway:
         await self._wait_for_running(deadline)
         self._workers.refusing = True
         await self._wait_for_running(deadline + SEND_ERROR_SECONDS)
-
-    async def __del__(self) -> None:
-        if reporter := getattr(self, "_reporter", None):
-            await reporter.aclose()
-        await asyncio.to_thread(flush_traces)
 
     async def _wait_for_running(self, deadline: float) -> None:
         calls, clock = set(self._running), asyncio.get_running_loop().time

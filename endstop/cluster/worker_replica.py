@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any, Protocol
 
 from endstop.assembly import ModelAssets, open_model, start_engine, start_grammars
-from endstop.cluster.aggregator_replica import Reporter
+from endstop.cluster.aggregator_replica import ReportingReplica
 from endstop.cluster.replica import start_replica
 from endstop.cluster.routing.event_batching import EventBatch, batch_events, scaled_interval
 from endstop.cluster.routing.worker_models import Superseded, WorkerModel
@@ -17,7 +17,7 @@ from endstop.contract.errors import Unavailable
 from endstop.contract.events import TokenSource
 from endstop.contract.request import Request
 from endstop.contract.stats import WorkerStats
-from endstop.gateway.metrics.tracing import TracedSource, flush_traces
+from endstop.gateway.metrics.tracing import TracedSource
 
 
 class ReplicaEngine(TokenSource, Protocol):
@@ -26,16 +26,16 @@ class ReplicaEngine(TokenSource, Protocol):
     def stats(self) -> WorkerStats: ...
 
 
-class Worker:
+class Worker(ReportingReplica):
     async def __init__(self, settings: ServeSettings, aggregator: Any) -> None:  # type: ignore[misc]
-        self.name = start_replica(settings)
+        name = start_replica(settings)
         self._interval = settings.stream_interval
         self._streams = 0
         model = await asyncio.to_thread(open_model, settings)
         self._engine = await self.load(settings, model)
         self._source = TracedSource(self._engine, "worker.generate", "SERVER")
         self._model = WorkerModel.of(settings, model, self._engine.max_model_len)
-        self._reporter = Reporter(aggregator.report_worker, self.name, self._engine.stats)
+        self.start_reporting(aggregator.report_worker, name, self._engine.stats)
         gc.freeze()  # A garbage collection over the loaded objects would stall streams.
 
     async def load(self, settings: ServeSettings, model: ModelAssets) -> ReplicaEngine:
@@ -67,9 +67,3 @@ class Worker:
     async def check_health(self) -> None:
         if not (await self._engine.health()).alive:
             raise Unavailable("The step loop has died or is stuck.")
-
-    async def __del__(self) -> None:
-        """Serve calls this when the last request is over, and then ends the process."""
-        if reporter := getattr(self, "_reporter", None):
-            await reporter.aclose()
-        await asyncio.to_thread(flush_traces)
