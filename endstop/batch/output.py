@@ -117,20 +117,17 @@ class JobOutput:
             )
 
     def _resume(self, retry_failed: bool) -> None:
-        def kept() -> Iterator[tuple[int, Line, bool]]:
-            for row, line in self._read_earlier_lines():
-                if not (retry_failed and line.get("error")):
-                    yield row, (revised := self._task.revised(line)), revised != line
-                else:
-                    yield row, {}, True
+        def revised(line: Line) -> Line | None:
+            return None if retry_failed and line.get("error") else self._task.revised(line)
 
         is_stale = False
-        for row, line, changed in kept():
-            is_stale |= changed
+        for row, earlier in self._read_earlier_lines():
+            line = revised(earlier)
+            is_stale |= line != earlier
             if line and row not in self.done:
                 self._count(row, line)
         if is_stale:
-            self._replace(line for _, line, _ in kept() if line)
+            self._replace(filter(None, (revised(line) for _, line in self._read_earlier_lines())))
 
     def _read_earlier_lines(self) -> Iterator[tuple[int, Line]]:
         """Also repairs the last line, if it is half written or an editor removed its newline."""

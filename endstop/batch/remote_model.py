@@ -33,12 +33,16 @@ class RemoteModel:
             timeout=aiohttp.ClientTimeout(),
         )
 
-    async def model_names(self) -> list[str]:
+    async def served_name(self, wanted: str | None) -> str:
+        """Returns `wanted` if the server has it, or by default the server's first model."""
         answer = await self.ask_once("/v1/models")
         try:
-            return [each["id"] for each in answer.body["data"]]
+            names: list[str] = [each["id"] for each in answer.body["data"]]
         except (KeyError, TypeError):
             raise StartupError(f"{self._name} lists no models: status {answer.status}.") from None
+        if not names or wanted not in (None, *names):
+            raise StartupError(f"--model: the server has only {', '.join(names) or 'none'}.")
+        return wanted or names[0]
 
     async def ask_once(self, route: str, body: dict[str, Any] | None = None) -> Answer:
         try:

@@ -34,7 +34,7 @@ class RowTemplate:
 
     @property
     def columns(self) -> list[str]:
-        return list(filter(None, _PLACEHOLDER.findall(self.text)))
+        return list(dict.fromkeys(filter(None, _PLACEHOLDER.findall(self.text))))
 
     def render(self, cells: Mapping[str, Any]) -> str:
         """Substitutes all cells at once, so that braces inside a cell stay as they are."""
@@ -63,19 +63,16 @@ class RowPrompt:
             body["structured_outputs"] = body["structured_outputs"] | {"source": source}
         return CHAT, body
 
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(self.prompt.columns))
-
     def located(self, field: dict[str, Any], row: InputRow) -> dict[str, Any]:
         """Returns a field's report with its span made relative to the cell that was quoted."""
         if self.source or not self.quotes or "span" not in field:
             return field
         cell, span = self._cells(row).locate(field["span"])
-        return field | {"span": span, "message": cell, "column": self.columns[cell or 0]}
+        return field | {"span": span, "message": cell, "column": self.prompt.columns[cell or 0]}
 
     def _cells(self, row: InputRow) -> QuoteSource:
-        return QuoteSource.of(list(enumerate(as_text(row.cells[name]) for name in self.columns)))
+        cells = (as_text(row.cells[name]) for name in self.prompt.columns)
+        return QuoteSource.of(list(enumerate(cells)))
 
 
 @dataclass(frozen=True)

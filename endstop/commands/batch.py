@@ -43,7 +43,8 @@ def batch(file: str, schema: str | None, output_file: str, settings: BatchSettin
         if settings.url:
             remote = runner.run(_connect(settings.url, settings))
             stack.callback(lambda: runner.run(remote.aclose()))
-            model = runner.run(_served_name(remote, settings))
+            wanted = settings.model if "model" in settings.model_fields_set else None
+            model = runner.run(remote.served_name(wanted))
             if isinstance(task, Extraction):
                 task.request.fields["model"] = model
         # The manifest has Pydantic's own schema, so a change to `FullSchema` can't block a resume.
@@ -87,7 +88,7 @@ def _as_begun(
         case [_, _, None, *_]:  # The job's spans are in the whole prompt, and not in its cells.
             request = dataclasses.replace(task.request, source=task.request.prompt)
             return dataclasses.replace(task, request=request), settings, None
-    return task, settings, task.request.columns
+    return task, settings, task.request.prompt.columns
 
 
 def _run(
@@ -104,24 +105,18 @@ def _run(
 
         run_on_ray(rows, output.done, task, write, settings)
         return
+    with ExitStack() as stack:
+        model: BatchModel | None = remote
+        if model is None:
+            from endstop.batch.local_model import LocalModel
 
-    def run(model: BatchModel) -> None:
+            model = local = LocalModel(settings.serving, settings.concurrency)
+            stack.callback(lambda: runner.run(local.aclose()))
+            runner.run(local.warm_up())
+            log.info("Ready, for %d rows at once", local.concurrency)
         left = (row for row in rows if row.number not in output.done)
         with interruptible():
             runner.run(run_rows(left, task, model, write))
-
-    if remote:
-        run(remote)
-        return
-    from endstop.batch.local_model import LocalModel
-
-    local = LocalModel(settings.serving, settings.concurrency)
-    try:
-        runner.run(local.warm_up())
-        log.info("Ready, for %d rows at once", local.concurrency)
-        run(local)
-    finally:
-        runner.run(local.aclose())
 
 
 def _count_rows(rows: InputFile, task: Task) -> int:
@@ -172,15 +167,8 @@ def _schema_text(constraint: Constraint) -> str:
 
 
 async def _connect(url: str, settings: BatchSettings) -> RemoteModel:
+    """An aiohttp session must be made inside its event loop."""
     return RemoteModel(url, settings.api_key, settings.concurrency)
-
-
-async def _served_name(remote: RemoteModel, settings: BatchSettings) -> str:
-    names = await remote.model_names()
-    wanted = [settings.model] if "model" in settings.model_fields_set else names[:1]
-    if not (wanted and wanted[0] in names):
-        raise StartupError(f"--model: the server has only {', '.join(names) or 'none'}.")
-    return wanted[0]
 
 
 async def _report(
