@@ -16,7 +16,7 @@ from endstop.grammar_cache.schema.pydantic.field_types import HTTP_URL_LENGTH
 
 
 class FullSchema(GenerateJsonSchema):
-    """Writes the limits that Pydantic omits. It is a `schema_generator` for `model_json_schema`."""
+    """Writes the limits that Pydantic omits. Pass it as `model_json_schema`'s `schema_generator`."""
 
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         written = super().decimal_schema(schema)
@@ -38,9 +38,8 @@ class FullSchema(GenerateJsonSchema):
 
     def url_schema(self, schema: core_schema.UrlSchema) -> JsonSchemaValue:
         written = super().url_schema(schema)
-        if (schemes := schema.get("allowed_schemes")) and schema.get(
-            "max_length"
-        ) != HTTP_URL_LENGTH:
+        schemes = schema.get("allowed_schemes")
+        if schemes and schema.get("max_length") != HTTP_URL_LENGTH:
             written["pattern"] = "^(?:" + "|".join(schemes).replace("+", r"\+") + ")://"
         return written
 

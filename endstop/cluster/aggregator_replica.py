@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import pickle
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
@@ -74,7 +74,7 @@ class ReportingReplica:
     """The base of gateways and workers. Each report holds totals, so a failed one loses nothing."""
 
     def start_reporting(self, method: Any, name: str, read: Callable[[], object]) -> None:
-        self._report = lambda: call_aggregator(method, name, read())
+        self._report: Callable[[], Awaitable[None]] = lambda: call_aggregator(method, name, read())
         self._reporting = asyncio.create_task(self._keep_reporting())
 
     async def _keep_reporting(self) -> None:

@@ -15,7 +15,7 @@ from endstop.config.settings import ServeSettings
 HEALTH_CHECK_SECONDS = 2
 """Serve replaces a replica after three failed health checks in a row."""
 REQUEST_HEADROOM = 4096
-"""Serve's limits are ours plus this, so that excess requests reach a replica and get our error."""
+"""Serve's limits exceed ours by this much, so that excess requests reach us and get our error."""
 
 
 def application(

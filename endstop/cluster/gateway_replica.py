@@ -16,6 +16,7 @@ from endstop.cluster.replica import start_replica
 from endstop.cluster.routing.gateway_models import GatewayModels
 from endstop.cluster.routing.remote_workers import RemoteWorkers
 from endstop.config.settings import ServeSettings
+from endstop.gateway.http.app import app_of
 from endstop.gateway.http.routes import routes
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.protocol.callers import caller
@@ -26,8 +27,6 @@ class Gateway(ReportingReplica):
     async def __init__(  # type: ignore[misc]
         self, settings: ServeSettings, workers: Any, aggregator: Any
     ) -> None:
-        from endstop.gateway.http.app import app_of
-
         name = start_replica(settings)
         if settings.gateway.seed is not None:
             # With the same seed, two gateways would give the same replies.

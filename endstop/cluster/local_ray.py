@@ -18,7 +18,7 @@ FAST_PATH_ENV = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
 }
-"""Replicas and the proxy get these on any cluster, to avoid thread hops and the object store."""
+"""These variables spare replicas and the proxy thread hops and the object store, on any cluster."""
 
 PLAIN_LOGS_ENV = {
     "RAY_DEDUP_LOGS": "0",
@@ -27,7 +27,7 @@ PLAIN_LOGS_ENV = {
     # Serve's controller warns of its own use of Ray.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
-"""With these, our replicas' log lines are printed unchanged, and Serve's stay in its log files."""
+"""These variables make Ray print our replicas' log lines unchanged, and keep Serve's in files."""
 
 _LOOPBACK_ENV = {
     # Despite its name, this makes Ray take 127.0.0.1 on Linux too, and not probe for an address.

@@ -15,7 +15,8 @@ def serve(settings: ServeSettings) -> None:
     if settings.on_ray:
         from endstop.cluster.launch import serve_on_ray
 
-        return serve_on_ray(settings)
+        serve_on_ray(settings)
+        return
     for name in ("replicas", "max_replicas", "gateways"):
         if (getattr(settings, name) or 1) > 1:
             raise StartupError(f"{flag(name)} above 1 needs --ray or --ray-address.")

@@ -16,7 +16,7 @@ from endstop.contract.errors import StartupError
 log = logging.getLogger("endstop")
 
 KEEP_ALIVE_SECONDS = 75
-"""This outlasts the idle timeouts of clients and load balancers, so that they close first."""
+"""A connection outlasts the idle timeouts of clients and load balancers, so they close first."""
 SEND_ERROR_SECONDS = 2
 """How long aborted requests get to send their error."""
 

@@ -27,6 +27,8 @@ _RETRY_SECONDS = 10
 
 @dataclass(eq=False)
 class Served:
+    """One model's pipeline and routes, and the number of requests that are using them."""
+
     pipeline: Pipeline[TokenPrompt]
     routes: list[Route]
     requests: int = 0
@@ -55,13 +57,13 @@ class GatewayModels:
         return next(iter(self._served.values()))
 
     async def handle(self, route: int, exchange: Exchange) -> None:
-        """Retries on another model if this one's last worker leaves before the reply begins."""
+        """Retries on another model if a model's last worker leaves before the reply begins."""
         deadline = time.monotonic() + WAIT_SECONDS
         while time.monotonic() < deadline:
             unknown = None
-            for served in (
-                each for each in self._in_weighted_order() if each in self._served.values()
-            ):
+            for served in self._in_weighted_order():
+                if served not in self._served.values():  # The model left during an earlier try.
+                    continue
                 served.requests += 1
                 try:
                     return await served.routes[route].handler(exchange)
@@ -88,6 +90,7 @@ class GatewayModels:
         return [self._served[each] for each in live]
 
     async def _follow(self) -> None:
+        """Opens each model that a worker has, and closes each idle one that no worker has."""
         while True:
             for identity, (model, *_) in self._workers.models().items():
                 is_due = time.monotonic() > self._failed_at.get(identity, 0) + _RETRY_SECONDS
