@@ -47,8 +47,6 @@ class ModelAssets:
     template: Callable[[AsyncTokenizer], Template]
     can_chat: bool
     defaults: generation_config.GenerationDefaults
-    max_model_len: int
-    """The context length. An engine may shorten it to fit in memory."""
 
 
 def check_whitespace_setting(settings: ConstraintSettings) -> None:
@@ -87,13 +85,7 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     check_tensor_names(settings, checkpoint, config)
     generation_config.warn_of_ignored(defaults.ignored, max_model_len)
     return ModelAssets(
-        checkpoint,
-        loaded.tokenizer,
-        vocabulary,
-        loaded.template,
-        loaded.can_chat,
-        defaults,
-        max_model_len,
+        checkpoint, loaded.tokenizer, vocabulary, loaded.template, loaded.can_chat, defaults
     )
 
 

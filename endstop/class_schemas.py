@@ -16,7 +16,7 @@ from endstop.grammar_cache.schema.pydantic.field_types import HTTP_URL_LENGTH
 
 
 class FullSchema(GenerateJsonSchema):
-    """Writes the limits that Pydantic omits. Pass it as `model_json_schema`'s `schema_generator`."""
+    """Writes the limits that Pydantic omits. Pass it to Pydantic as the `schema_generator`."""
 
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         written = super().decimal_schema(schema)

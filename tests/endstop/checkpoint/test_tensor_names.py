@@ -9,6 +9,7 @@ from safetensors.torch import load, save
 
 from endstop.assembly import open_model
 from endstop.checkpoint.hub import Checkpoint
+from endstop.checkpoint.pretrained import load_config
 from endstop.checkpoint.tensor_names import check_tensor_names
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
@@ -124,7 +125,7 @@ def test_an_adapter_of_a_multimodal_model_is_checked_against_its_text_model(toke
             ServeSettings.read(model=str(tmp_path / "base"), tokenizer=tokenizer, **lora)
         )
 
-    assert opened().max_model_len == 1024
+    assert load_config(opened().checkpoint).text_config.max_position_embeddings == 1024
     with pytest.raises(StartupError, match="the adapter mine is for another model"):
         opened(intermediate_size=64)
 
