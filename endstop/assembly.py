@@ -10,10 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from endstop.checkpoint import pretrained
+from endstop.checkpoint import generation_config, pretrained
 from endstop.checkpoint.adapters import check_adapters, find_adapters
-from endstop.checkpoint.generation_config import GenerationDefaults, read_generation_defaults
-from endstop.checkpoint.generation_keys import warn_of_ignored
 from endstop.checkpoint.hub import Checkpoint, find_checkpoint
 from endstop.checkpoint.tensor_names import check_tensor_names
 from endstop.checkpoint.tokenizers import load_tokenizer
@@ -48,9 +46,7 @@ class ModelAssets:
     vocabulary: Vocabulary
     template: Callable[[AsyncTokenizer], Template]
     can_chat: bool
-    defaults: GenerationDefaults
-    max_model_len: int
-    """The context length. An engine may shorten it to fit in memory."""
+    defaults: generation_config.GenerationDefaults
 
 
 def check_whitespace_setting(settings: ConstraintSettings) -> None:
@@ -69,11 +65,11 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     checkpoint = find_checkpoint(
         settings.model, settings.revision, settings.trust_remote_code, settings.download_dir
     )
-    defaults = read_generation_defaults(
+    defaults = generation_config.read_generation_defaults(
         settings.generation_config, checkpoint, settings.override_generation_config
     )
 
-    log.info("LoadedSettings the config and tokenizer of %s", settings.model)
+    log.info("Reading the config and tokenizer of %s", settings.model)
     config = pretrained.load_config(
         checkpoint, settings.worker.config_format, settings.worker.max_model_len
     )
@@ -84,22 +80,12 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     format_of(config, settings.worker.quantization)
     check_adapters(settings, config)
     max_model_len = context_length(config, settings.worker.max_model_len)
-    parser, variables = (
-        settings.gateway.tool_call_parser,
-        settings.gateway.default_chat_template_kwargs,
-    )
-    loaded = load_tokenizer(settings, checkpoint, config, template, parser, variables)
+    loaded = load_tokenizer(settings, checkpoint, config.model_type, settings.gateway, template)
     vocabulary = pretrained.load_vocabulary(loaded, config, defaults.eos)
     check_tensor_names(settings, checkpoint, config)
-    warn_of_ignored(defaults.ignored, max_model_len)
+    generation_config.warn_of_ignored(defaults.ignored, max_model_len)
     return ModelAssets(
-        checkpoint,
-        loaded.tokenizer,
-        vocabulary,
-        loaded.template,
-        loaded.can_chat,
-        defaults,
-        max_model_len,
+        checkpoint, loaded.tokenizer, vocabulary, loaded.template, loaded.can_chat, defaults
     )
 
 
