@@ -1,6 +1,7 @@
 """A worker's statistics. The counters are totals since it started, and never decrease."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, field
 
 SECONDS_BUCKETS = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075),
@@ -8,14 +9,21 @@ SECONDS_BUCKETS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Durations:
-    counts: tuple[int, ...] = (0,) * (len(SECONDS_BUCKETS) + 1)
+    """A histogram of durations."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(SECONDS_BUCKETS) + 1))
     """The count in each of `SECONDS_BUCKETS`, not cumulative. The last is for longer durations."""
     seconds: float = 0.0
 
+    def add(self, seconds: float, among: int = 1) -> None:
+        """Count `among` observations that took `seconds` together."""
+        self.counts[bisect_left(SECONDS_BUCKETS, seconds / among)] += among
+        self.seconds += seconds
 
-@dataclass(frozen=True)
+
+@dataclass
 class WorkerStats:
     running: int = 0
     """The number of requests that have a sequence in the batch."""
@@ -32,6 +40,6 @@ class WorkerStats:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     preemptions: int = 0
-    inter_token: Durations = Durations()
-    mask: Durations = Durations()
+    inter_token: Durations = field(default_factory=Durations)
+    mask: Durations = field(default_factory=Durations)
     """The time spent on grammars in each step that had one."""

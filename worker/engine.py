@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
@@ -122,22 +123,17 @@ class Engine:
         return Health(alive=alive, ready=alive)
 
     def stats(self) -> WorkerStats:
-        scheduler, meter = self.core.scheduler, self.core.meter
+        """Return a copy of the step thread's counters, with the scheduler's current figures."""
+        scheduler = self.core.scheduler
         batch = list(scheduler.running)
         running = len({sequence.group for sequence in batch})
-        return WorkerStats(
+        return replace(
+            deepcopy(self.core.meter),
             running=running,
             waiting=max(len(self._groups) - running, 0),
             sequences=len(batch),
             kv_usage=scheduler.cache.usage,
-            prompt_tokens=meter.prompt_tokens,
-            prefix_hit_tokens=meter.prefix_hit_tokens,
-            generation_tokens=meter.generation_tokens,
-            draft_tokens=meter.draft_tokens,
-            accepted_draft_tokens=meter.accepted_draft_tokens,
             preemptions=scheduler.preemptions,
-            inter_token=meter.inter_token.read(),
-            mask=meter.mask.read(),
         )
 
     def close(self) -> None:

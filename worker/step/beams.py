@@ -76,7 +76,7 @@ class BeamDecoding(Decoding):
 
     def _hand_over(self, state: RequestState, search: BeamSearch, children: Children) -> None:
         requests = self._requests
-        self._meter.generation_tokens += len(children)
+        self._stats.generation_tokens += len(children)
         if not search.choices:
             requests.emit(state, search.results())
             for beam in state.choices:

@@ -7,6 +7,7 @@ from time import perf_counter
 import torch
 
 from endstop.contract.request import Request
+from endstop.contract.stats import WorkerStats
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
@@ -15,7 +16,6 @@ from endstop.worker.model.batch import Model
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step.beams import BeamDecoding
 from endstop.worker.step.decoding import Decoding, Submitted
-from endstop.worker.step.meter import Meter
 from endstop.worker.step.model_runner import Drafts, ForwardPass, ModelRunner, Work
 from endstop.worker.step.overlap import Overlap
 from endstop.worker.step.request_table import ChoiceToSample, Outcome, RequestState, RequestTable
@@ -45,11 +45,10 @@ class EngineCore:
         self._asynchronous, self._batch_invariant = asynchronous, batch_invariant
         self.scheduler = scheduler
         self.model = model
-        self.meter = Meter()
+        self.meter = WorkerStats()
         self._requests = RequestTable(scheduler, vocabulary, check_device)
         self._throttle = throttle = Throttle(self._requests)
-        masks_first = None if asynchronous else throttle.rows
-        self._runner = ModelRunner(model, self._requests, self.meter, adapters, masks_first)
+        self._runner = ModelRunner(model, self._requests, throttle, adapters, not asynchronous)
         self.adapters = self._runner.adapters
         shared = (self._requests, sampler, self.meter, throttle)
         self.sampling = SampledDecoding(*shared, drafter)
@@ -127,7 +126,7 @@ class EngineCore:
         # On a GPU the pass is still running here, so the masks fill while it computes.
         started = perf_counter()
         items = self._fill_masks(ready, current, logits)
-        self.meter.mask_seconds += perf_counter() - started
+        self._throttle.mask_seconds += perf_counter() - started
         submitted = self._submit_all(items, logits)
         self._overlap.note_masks(current, started)
         if not submitted:
@@ -139,7 +138,9 @@ class EngineCore:
         self._overlap.note_results()
         for each in submitted:
             each.record()
-        self.meter.end_step(any(item.state.grammar for each in submitted for item in each.items))
+        if any(item.state.grammar for each in submitted for item in each.items):
+            self.meter.mask.add(self._throttle.mask_seconds)
+        self._throttle.mask_seconds = 0.0
 
     def _recover(self, failed: ForwardPass, error: Exception) -> None:
         requests = self._requests

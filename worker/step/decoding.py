@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 
 from endstop.contract.request import Request
+from endstop.contract.stats import WorkerStats
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
-from endstop.worker.step.meter import Meter
 from endstop.worker.step.request_table import ChoiceToSample, RequestState, RequestTable
 from endstop.worker.step.throttle import Throttle
 
@@ -34,7 +34,7 @@ class Decoding:
 
     _requests: RequestTable
     _sampler: Sampler
-    _meter: Meter
+    _stats: WorkerStats
     _throttle: Throttle
 
     allows_drafts = False

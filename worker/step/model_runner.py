@@ -1,6 +1,6 @@
 """Builds a batch from the scheduler's plan, and launches its forward pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
 from endstop.worker.model.batch import Batch, Model, PendingTokens, TokenSpan
-from endstop.worker.step.meter import Meter
 from endstop.worker.step.request_table import RequestTable
+from endstop.worker.step.throttle import Throttle
 
 Work = list[tuple[Choice, int]]
 """How many tokens each choice computes. 0 stands for one token that is still on the device."""
 Drafts = Mapping[Choice, list[int]]
-MakeRows = Callable[[Choice, list[int]], list[Row]]
 
 _PLACEHOLDER = [0]  # The device overwrites this token with the one that it sampled.
 
@@ -48,12 +47,12 @@ class ModelRunner:
         self,
         model: Model,
         requests: RequestTable,
-        meter: Meter,
+        throttle: Throttle,
         adapters: Sequence[str],
-        masks_first: MakeRows | None,
+        masks_first: bool,
     ) -> None:
         """With `masks_first`, masks are made before a pass, so the model can skip masked logits."""
-        self._meter, self._masks_first = meter, masks_first
+        self._throttle, self._masks_first = throttle, masks_first
         self.adapters = {name: number for number, name in enumerate(("", *adapters))}
         """Maps `Request.adapter` to `TokenSpan.adapter`."""
         self._model, self._live, self._cache = model, requests.live, requests.scheduler.cache
@@ -73,9 +72,9 @@ class ModelRunner:
             batch = Batch.of(spans, pending)
             if self._masks_first:
                 started = perf_counter()
-                rows, masks = self._masks(work, drafts, spans, self._masks_first)
+                rows, masks = self._masks(work, drafts, spans)
                 batch = batch._replace(masks=masks)
-                self._meter.mask_seconds += perf_counter() - started
+                self._throttle.mask_seconds += perf_counter() - started
             return ForwardPass(work, drafts, spans, self._model.forward(batch), rows)
         except Exception as error:
             return ForwardPass(work, drafts, spans, error, rows)
@@ -99,14 +98,14 @@ class ModelRunner:
         )
 
     def _masks(
-        self, work: Work, drafts: Drafts, spans: list[TokenSpan], make_rows: MakeRows
+        self, work: Work, drafts: Drafts, spans: list[TokenSpan]
     ) -> tuple[dict[Choice, list[Row]], dict[int, NDArray[np.int32]]]:
         """Return the rows that can be made before the pass, and their masks by row of logits."""
         made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
         for (choice, count), span in zip(work, spans, strict=True):
             masked = choice.request.plan and not self._live[choice].needs_all_logits
             if masked and choice.generated and count == choice.pending == 1:
-                made[choice] = rows = make_rows(choice, drafts.get(choice, []))
+                made[choice] = rows = self._throttle.rows(choice, drafts.get(choice, []))
                 masks |= {i: row.mask for i, row in enumerate(rows, first) if row.mask is not None}
             first += span.outputs
         return made, masks

@@ -56,7 +56,7 @@ class SampledDecoding(Decoding):
         tokens = sum(count for _, count in work)
         room = scheduler.max_outputs - sum(n if each.scores_prompt else 1 for each, n in work)
         drafts = drafter.propose(choices, tokens, room, scheduler.reserve)
-        self._meter.draft_tokens += sum(map(len, drafts.values()))
+        self._stats.draft_tokens += sum(map(len, drafts.values()))
         return drafts
 
     def after_prompt(self, state: RequestState, first: Choice) -> list[Choice]:
@@ -125,7 +125,7 @@ class SampledDecoding(Decoding):
         under_masks: Sequence[Logprob],
         now: float,
     ) -> None:
-        choice, meter, events = item.choice, self._meter, list[Event]()
+        choice, stats, events = item.choice, self._stats, list[Event]()
         gap, before, began = choice.output.clock(now), len(choice.tokens), perf_counter()
         for offset, sampled in enumerate(tokens):
             if offset:  # The previous token was in the draft, so the pass has computed it.
@@ -134,7 +134,7 @@ class SampledDecoding(Decoding):
                 raise _why_no_token(item.rows[offset])
             started = perf_counter()
             token = choice.accept(sampled)
-            meter.mask_seconds += perf_counter() - started
+            self._throttle.mask_seconds += perf_counter() - started
             choice.overruled = token != sampled
             logprob = logprobs[offset] if logprobs else None
             if logprob and token is not None and choice.overruled:
@@ -144,11 +144,11 @@ class SampledDecoding(Decoding):
             if choice.overruled or choice.finished:
                 break
         if new_tokens := choice.tokens[before:]:
-            meter.generation_tokens += len(new_tokens)
+            stats.generation_tokens += len(new_tokens)
             if item.draft:
-                meter.accepted_draft_tokens += sum(map(eq, new_tokens, item.draft))
+                stats.accepted_draft_tokens += sum(map(eq, new_tokens, item.draft))
             if gap is not None:
-                meter.inter_token.add(gap, among=len(new_tokens))
+                stats.inter_token.add(gap, among=len(new_tokens))
             if self.drafter:
                 self.drafter.learn(choice, new_tokens)
         self._throttle.charge_tokens(item.state, perf_counter() - began, len(tokens))

@@ -37,6 +37,8 @@ class _Account:
 
 class Throttle:
     def __init__(self, requests: RequestTable) -> None:
+        self.mask_seconds = 0.0
+        """The time spent on grammars in this step, which the core reports and resets."""
         self._requests = requests
         self._accounts: dict[RequestState, _Account] = {}
         """A request has an account only after it has been charged."""
