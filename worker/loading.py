@@ -47,16 +47,13 @@ from endstop.worker.weights.rounding import ROUNDINGS
 def load_engine(
     folder: Path, vocabulary: Vocabulary, grammars: GrammarSource, options: WorkerOptions
 ) -> Engine:
-    def load_or_explain() -> LoadedModel:
-        try:
-            return load(folder, vocabulary, options)
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            raise StartupError(
-                "ran out of memory while loading the model; free some memory, or use a smaller "
-                "or quantised model"
-            ) from error
-
-    return Engine(load_or_explain, grammars, options)
+    try:
+        return Engine(lambda: load(folder, vocabulary, options), grammars, options)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise StartupError(
+            "ran out of memory while loading the model; free some memory, or use a smaller "
+            "or quantised model"
+        ) from error
 
 
 @torch.inference_mode()
@@ -121,18 +118,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         f"KV pages for {pages // layout.windows.count(max(layout.windows)) * PAGE:,} "
         f"(up to {show_bytes(pages * page_bytes + slots * layout.slot_bytes)})"
     )
-    adapters = [name for name, _ in options.adapters]
-    core = EngineCore(
-        model,
-        scheduler,
-        sampler,
-        vocabulary,
-        drafter,
-        adapters,
-        backend.asynchronous,
-        backend.check_device,
-        backend.batch_invariant,
-    )
+    core = EngineCore(model, scheduler, sampler, vocabulary, drafter, backend)
     return LoadedModel(core, max_len, width, summary)
 
 

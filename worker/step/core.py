@@ -1,7 +1,7 @@
 """The engine core. A step schedules, runs a forward pass and hands the logits to each decoding."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from endstop.contract.request import Request
 from endstop.contract.stats import WorkerStats
 from endstop.contract.vocabulary import Vocabulary
+from endstop.worker.backend import TorchBackend
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.drafts.drafter import Drafter
@@ -35,20 +36,16 @@ class EngineCore:
         scheduler: Scheduler[Choice],
         sampler: Sampler,
         vocabulary: Vocabulary,
-        drafter: Drafter | None = None,
-        adapters: Sequence[str] = (),
-        asynchronous: bool = False,
-        check_device: Callable[[Exception], None] = lambda error: None,
-        batch_invariant: bool = True,
+        drafter: Drafter | None,
+        backend: TorchBackend,
     ) -> None:
-        """The last three arguments are the backend's, and `TorchBackend` describes them."""
-        self._asynchronous, self._batch_invariant = asynchronous, batch_invariant
+        self._backend = backend
         self.scheduler = scheduler
         self.model = model
         self.meter = WorkerStats()
-        self._requests = RequestTable(scheduler, vocabulary, check_device)
+        self._requests = RequestTable(scheduler, vocabulary, backend.check_device)
         self._throttle = throttle = Throttle(self._requests)
-        self._runner = ModelRunner(model, self._requests, throttle, adapters, not asynchronous)
+        self._runner = ModelRunner(model, self._requests, throttle, backend)
         self.adapters = self._runner.adapters
         shared = (self._requests, sampler, self.meter, throttle)
         self.sampling = SampledDecoding(*shared, drafter)
@@ -81,7 +78,9 @@ class EngineCore:
             state.allows_drafts = all(each.allows_drafts for each in decodings)
             state.needs_all_logits = any(each.needs_all_logits(request) for each in decodings)
             first = self._requests.start(state, request.choices[0])
-            first.repeatable = request.sampling.seed is not None and not self._batch_invariant
+            first.repeatable = (
+                request.sampling.seed is not None and not self._backend.batch_invariant
+            )
             for decoding in decodings:
                 decoding.before_prompt(state, first)
             self.scheduler.add(first)
@@ -131,7 +130,7 @@ class EngineCore:
         self._overlap.note_masks(current, started)
         if not submitted:
             return
-        if is_last and self._asynchronous:
+        if is_last and self._backend.asynchronous:
             self._ahead = self._overlap.launch_after(current, submitted)
         for each in submitted:
             each.wait()

@@ -1,6 +1,6 @@
 """Builds a batch from the scheduler's plan, and launches its forward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from time import perf_counter
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from endstop.worker.backend import TorchBackend
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import Row
 from endstop.worker.model.batch import Batch, Model, PendingTokens, TokenSpan
@@ -35,7 +36,7 @@ class ForwardPass(NamedTuple):
     logits: torch.Tensor | Exception
     """On a GPU, the logits may still be being computed."""
     rows: Mapping[Choice, list[Row]]
-    """The sampling rows that were made before the launch, for `masks_first`."""
+    """The sampling rows that were made before the launch, if masks come first."""
 
     @property
     def tokens(self) -> int:
@@ -44,16 +45,13 @@ class ForwardPass(NamedTuple):
 
 class ModelRunner:
     def __init__(
-        self,
-        model: Model,
-        requests: RequestTable,
-        throttle: Throttle,
-        adapters: Sequence[str],
-        masks_first: bool,
+        self, model: Model, requests: RequestTable, throttle: Throttle, backend: TorchBackend
     ) -> None:
-        """With `masks_first`, masks are made before a pass, so the model can skip masked logits."""
-        self._throttle, self._masks_first = throttle, masks_first
-        self.adapters = {name: number for number, name in enumerate(("", *adapters))}
+        self._throttle = throttle
+        self._masks_first = not backend.asynchronous
+        """If the host would wait for the pass anyway, masks come first and let it skip logits."""
+        names = ["", *(name for name, _ in backend.options.adapters)]
+        self.adapters = {name: number for number, name in enumerate(names)}
         """Maps `Request.adapter` to `TokenSpan.adapter`."""
         self._model, self._live, self._cache = model, requests.live, requests.scheduler.cache
 

@@ -95,7 +95,7 @@ def check_agreement(folder, vocabulary, prompts, new_tokens, options, reference=
     fresh_pool()
     mixed = together()
     # From here on, passes are launched ahead, as they are on a GPU.
-    core._asynchronous = True
+    core._backend.asynchronous = True
     cached = together()
     for choice, prompt in zip(cached, prompts, strict=True):
         assert (len(prompt) - 1) // 16 * 16 <= choice.end.cached_tokens < len(prompt)

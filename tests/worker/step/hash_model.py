@@ -15,10 +15,12 @@ import numpy as np
 import torch
 
 from endstop.contract.vocabulary import Vocabulary
+from endstop.worker.backend import TorchBackend
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.drafts import drafter as drafting
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.drafts.proposer import Proposal, Proposer
+from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.hybrid_cache import cache_manager_for
 from endstop.worker.schedule.layout import (
     LOGGED_TOKENS,
@@ -197,11 +199,14 @@ def hash_core(
     tokens=256,
     cache_prefixes=True,
     proposer=None,
-    **options,
+    asynchronous=False,
+    batch_invariant=True,
 ):
     model = HashModel(layout, pages, slots)
     cache = cache_manager_for(layout, pages, slots, model.copy_page, tokens, cache_prefixes)
     sampler = Sampler(len(LETTERS), [], torch.device("cpu"))
     # At these costs every token of a draft is free.
     drafter = proposer and Drafter(proposer, [1000.0] * (tokens + 1))
-    return EngineCore(model, Scheduler(cache, sequences), sampler, LETTERS, drafter, **options)
+    backend = TorchBackend(WorkerOptions())
+    backend.asynchronous, backend.batch_invariant = asynchronous, batch_invariant
+    return EngineCore(model, Scheduler(cache, sequences), sampler, LETTERS, drafter, backend)
