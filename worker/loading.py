@@ -28,7 +28,8 @@ from endstop.worker.model.config import read_config
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.modules import ATTENTION
 from endstop.worker.options import WorkerOptions
-from endstop.worker.schedule.hybrid_cache import cache_manager_for
+from endstop.worker.schedule.cache import CacheManager
+from endstop.worker.schedule.hybrid_cache import HybridCacheManager
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.scheduler import Scheduler
@@ -96,7 +97,8 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
     model = backend.model(layout, pages, slots)
     model.forward(Batch.dummy(1, len(layout.groups)))
 
-    cache = cache_manager_for(
+    manager = HybridCacheManager if layout.recurrent else CacheManager
+    cache = manager(
         layout,
         pages,
         slots,

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endstop.contract.errors import StartupError
-from endstop.worker.schedule.hybrid_cache import cache_manager_for
+from endstop.worker.schedule.hybrid_cache import HybridCacheManager
 from endstop.worker.schedule.layout import NO_WINDOW, DeltaShape, KvShape, StateLayout
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.sizing import sequence_bytes, size_pools, wanted_bytes
@@ -45,7 +45,7 @@ def test_a_llama_has_one_page_table_and_no_slots():
 
 def test_a_hybrid_with_room_runs_a_full_batch_beside_snapshots():
     pages, slots, max_len = sized(QWEN_3_5_9B, 40 * GIB, 2**18)
-    cache = cache_manager_for(QWEN_3_5_9B, pages, slots, None, 2048)
+    cache = HybridCacheManager(QWEN_3_5_9B, pages, slots, None, 2048)
     assert (max_len, cache.max_sequences >= 64, slots > cache.max_sequences) == (2**18, True, True)
 
 

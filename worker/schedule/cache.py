@@ -6,6 +6,7 @@ next token can see, which is page 0 in a group with no window.
 
 from array import array
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import NamedTuple, TypeVar
 
@@ -29,26 +30,23 @@ class PrefixHit(NamedTuple):
     """Where the sequence departs from cached prompts. This exceeds `tokens` if state is missing."""
 
 
+@dataclass(eq=False)
 class CacheManager:
     """Serves models with no recurrent layers. The pool must be able to hold any one sequence."""
 
-    def __init__(
-        self,
-        layout: StateLayout,
-        pages: int,
-        copy_page: Callable[[int, int], None],
-        max_tokens: int,
-        cache_prefixes: bool = True,
-    ) -> None:
-        self.pool = PagePool(pages)
-        self.max_tokens = max_tokens
-        """The token budget of one forward pass."""
-        self.max_sequences = max_tokens
-        self._layout = layout
-        self._windows = layout.windows
+    _layout: StateLayout
+    _page_count: int
+    _slot_count: int
+    _copy_page: Callable[[int, int], None]
+    max_tokens: int
+    """The token budget of one forward pass."""
+    _cache_prefixes: bool = True
+
+    def __post_init__(self) -> None:
+        self.pool = PagePool(self._page_count)
+        self.max_sequences = self.max_tokens
+        self._windows = self._layout.windows
         self._sliding = [(group, w) for group, w in enumerate(self._windows) if w != NO_WINDOW]
-        self._copy_page = copy_page
-        self._cache_prefixes = cache_prefixes
 
     @property
     def usage(self) -> float:

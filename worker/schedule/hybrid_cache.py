@@ -9,10 +9,10 @@ and one slot is enough to serve any request.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from endstop.worker.schedule.cache import CacheManager, PrefixHit, S
-from endstop.worker.schedule.layout import LOGGED_TOKENS, StateLayout
+from endstop.worker.schedule.layout import LOGGED_TOKENS
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
 from endstop.worker.schedule.sequence import Sequence
@@ -21,32 +21,12 @@ from endstop.worker.schedule.slots import SlotPool
 _RUNNING_SHARE = 7 / 8  # The other slots keep the best snapshots alive when the batch is full.
 
 
-def cache_manager_for(
-    layout: StateLayout,
-    pages: int,
-    slots: int,
-    copy_page: Callable[[int, int], None],
-    max_tokens: int,
-    cache_prefixes: bool = True,
-) -> CacheManager:
-    if layout.recurrent:
-        return HybridCacheManager(layout, pages, slots, copy_page, max_tokens, cache_prefixes)
-    return CacheManager(layout, pages, copy_page, max_tokens, cache_prefixes)
-
-
 class HybridCacheManager(CacheManager):
-    def __init__(
-        self,
-        layout: StateLayout,
-        pages: int,
-        slots: int,
-        copy_page: Callable[[int, int], None],
-        max_tokens: int,
-        cache_prefixes: bool = True,
-    ) -> None:
-        super().__init__(layout, pages, copy_page, max_tokens, cache_prefixes)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        slots = self._slot_count
         self.slots = SlotPool(slots)
-        running = max(int(slots * _RUNNING_SHARE), 1) if cache_prefixes else slots
+        running = max(int(slots * _RUNNING_SHARE), 1) if self._cache_prefixes else slots
         self.max_sequences = min(self.max_sequences, running)
 
     @property

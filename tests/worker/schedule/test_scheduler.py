@@ -28,7 +28,7 @@ class Paging(RuleBasedStateMachine):
     )
     def start(self, pages, sequences, tokens):
         self.memory = [[None] * PAGE for _ in range(pages)]
-        self.scheduler = Scheduler(CacheManager(LAYOUT, pages, self.copy, tokens), sequences)
+        self.scheduler = Scheduler(CacheManager(LAYOUT, pages, 0, self.copy, tokens), sequences)
         self.pool = self.scheduler.cache.pool
         self.budget = tokens
         self.salts = {}
@@ -111,7 +111,7 @@ TestPaging.settings = settings(max_examples=200, stateful_step_count=25)
 
 
 def scheduler_with(pages=100, max_tokens=32):
-    return Scheduler(CacheManager(LAYOUT, pages, lambda source, target: None, max_tokens), 8)
+    return Scheduler(CacheManager(LAYOUT, pages, 0, lambda source, target: None, max_tokens), 8)
 
 
 def step(scheduler):

@@ -21,7 +21,8 @@ from endstop.worker.drafts import drafter as drafting
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.drafts.proposer import Proposal, Proposer
 from endstop.worker.options import WorkerOptions
-from endstop.worker.schedule.hybrid_cache import cache_manager_for
+from endstop.worker.schedule.cache import CacheManager
+from endstop.worker.schedule.hybrid_cache import HybridCacheManager
 from endstop.worker.schedule.layout import (
     LOGGED_TOKENS,
     NO_WINDOW,
@@ -203,7 +204,8 @@ def hash_core(
     batch_invariant=True,
 ):
     model = HashModel(layout, pages, slots)
-    cache = cache_manager_for(layout, pages, slots, model.copy_page, tokens, cache_prefixes)
+    manager = HybridCacheManager if layout.recurrent else CacheManager
+    cache = manager(layout, pages, slots, model.copy_page, tokens, cache_prefixes)
     sampler = Sampler(len(LETTERS), [], torch.device("cpu"))
     # At these costs every token of a draft is free.
     drafter = proposer and Drafter(proposer, [1000.0] * (tokens + 1))
