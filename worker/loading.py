@@ -30,10 +30,9 @@ from endstop.worker.model.modules import ATTENTION
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.cache import CacheManager
 from endstop.worker.schedule.hybrid_cache import HybridCacheManager
-from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.scheduler import Scheduler
-from endstop.worker.sizing import PoolSizes, show_advice, show_bytes, size_pools, wanted_bytes
+from endstop.worker.sizing import PoolSizer, PoolSizes, show_advice, show_bytes
 from endstop.worker.step.core import EngineCore
 from endstop.worker.weights.adapters import read_adapter
 from endstop.worker.weights.files import TensorFiles, Tensors
@@ -91,9 +90,8 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
     del weights
 
     page_bytes = backend.page_bytes(layout, dtype)
-    pages, slots, max_len = _size_pools(
-        backend, free - size, layout, page_bytes, max_len, smaller_weights
-    )
+    sizer = PoolSizer(layout, page_bytes, max_len, backend.max_sequences, backend.max_tokens)
+    pages, slots, max_len = _size_pools(backend, free - size, sizer, smaller_weights)
     model = backend.model(layout, pages, slots)
     model.forward(Batch.dummy(1, len(layout.groups)))
 
@@ -186,12 +184,7 @@ def _stored_dtype(folder: Path, config: Any, backend: TorchBackend) -> torch.dty
 
 
 def _size_pools(
-    backend: TorchBackend,
-    free: int,
-    layout: StateLayout,
-    page_bytes: int,
-    max_len: int,
-    smaller_weights: Callable[[], list[str]],
+    backend: TorchBackend, free: int, sizer: PoolSizer, smaller_weights: Callable[[], list[str]]
 ) -> PoolSizes:
     asked = backend.options.kv_cache_memory_bytes
     if asked and asked > free:
@@ -199,12 +192,10 @@ def _size_pools(
             f"too little memory: --kv-cache-memory-bytes asks for {show_bytes(asked)} and "
             f"{show_bytes(free)} is free beside the weights"
         )
-    needs = (layout, page_bytes, max_len, backend.max_sequences, backend.max_tokens)
-    room = asked or backend.default_pool_bytes(free, wanted_bytes(*needs))
-
-    def ways_to_make_room() -> list[str]:
-        if asked:
-            return ["raise --kv-cache-memory-bytes"]
-        return backend.ways_to_make_room() + smaller_weights()
-
-    return size_pools(room, *needs, bool(backend.options.max_model_len), ways_to_make_room)
+    context_asked = bool(backend.options.max_model_len)
+    if asked:
+        return sizer.divide(asked, context_asked, lambda: ["raise --kv-cache-memory-bytes"])
+    room = backend.default_pool_bytes(free, sizer.wanted_bytes())
+    return sizer.divide(
+        room, context_asked, lambda: backend.ways_to_make_room() + smaller_weights()
+    )

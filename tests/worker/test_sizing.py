@@ -8,7 +8,7 @@ from endstop.contract.errors import StartupError
 from endstop.worker.schedule.hybrid_cache import HybridCacheManager
 from endstop.worker.schedule.layout import NO_WINDOW, DeltaShape, KvShape, StateLayout
 from endstop.worker.schedule.pages import PAGE
-from endstop.worker.sizing import sequence_bytes, size_pools, wanted_bytes
+from endstop.worker.sizing import PoolSizer
 
 KIB, GIB = 2**10, 2**30
 LLAMA_8B = StateLayout.of(dict.fromkeys(range(32), KvShape(8, 128)), {})
@@ -25,14 +25,16 @@ def page_bytes(layout):
     return layout.page_size(lambda shape: 2 * PAGE * shape.kv_heads * shape.head_size * 2)
 
 
+def sequence_bytes(layout, max_len, max_tokens):
+    return layout.pages_needed(max_len, max_tokens) * page_bytes(layout) + layout.slot_bytes
+
+
 def sized(layout, room, max_len, sequences=64, asked=False):
-    return size_pools(room, layout, page_bytes(layout), max_len, sequences, 2048, asked)
+    return PoolSizer(layout, page_bytes(layout), max_len, sequences, 2048).divide(room, asked, list)
 
 
 def test_gemma_3_27b_pays_for_only_its_full_layers_as_the_context_grows():
-    half, whole = (
-        sequence_bytes(GEMMA_3_27B, page_bytes(GEMMA_3_27B), tokens, 1) for tokens in (2**16, 2**17)
-    )
+    half, whole = (sequence_bytes(GEMMA_3_27B, tokens, 1) for tokens in (2**16, 2**17))
     assert (whole - half) / 2**16 == 80 * KIB
     assert whole / 2**17 < 84 * KIB
     assert sized(GEMMA_3_27B, 12 * GIB, 2**17).max_len == 2**17
@@ -50,7 +52,7 @@ def test_a_hybrid_with_room_runs_a_full_batch_beside_snapshots():
 
 
 def test_slots_give_way_to_a_context_only_if_it_was_asked_for():
-    room = sequence_bytes(QWEN_3_5_9B, page_bytes(QWEN_3_5_9B), 2**18, 2048)
+    room = sequence_bytes(QWEN_3_5_9B, 2**18, 2048)
     assert sized(QWEN_3_5_9B, room, 2**18, asked=True)[1:] == (1, 2**18)
     default = sized(QWEN_3_5_9B, room, 2**18)
     assert default.slots > 16
@@ -77,5 +79,5 @@ def test_the_pools_fit_their_room_and_hold_a_longest_sequence(layout, room, cont
     assert pages >= layout.pages_needed(max_len, 2048)
     assert bool(slots) == bool(layout.recurrent)
     assert 0 < max_len <= context
-    if room >= wanted_bytes(layout, page_bytes(layout), context, sequences, 2048):
+    if room >= PoolSizer(layout, page_bytes(layout), context, sequences, 2048).wanted_bytes():
         assert max_len == context
