@@ -4,8 +4,7 @@ import torch
 
 from endstop.worker.cuda.matmul.linears import TritonLinears
 from endstop.worker.cuda.state import TritonPass
-from endstop.worker.model.inspection import kv_owners
-from endstop.worker.model.modules import ForwardContext, read_modules
+from endstop.worker.model.modules import read_modules
 from endstop.worker.model.program import finish_logits
 from endstop.worker.weights.reader import WeightReader
 
@@ -14,7 +13,6 @@ class ModuleLayers:
     def __init__(self, weights: WeightReader, linears: TritonLinears) -> None:
         self.can_capture = not weights.expert_layers()  # Experts here are a loop on the host.
         self._module, self._linears = read_modules(weights, linears), linears
-        self._kv_owners = kv_owners(self._module)
 
     def run(self, state: TritonPass) -> torch.Tensor:
         self._linears.row_adapters = state.inputs.adapters
@@ -22,7 +20,7 @@ class ModuleLayers:
             input_ids=state.inputs.tokens[None],
             position_ids=state.inputs.rope_positions[None],
             use_cache=False,
-            endstop_pass=ForwardContext(state, state.state.layout, self._kv_owners),
+            endstop_pass=state,
         ).last_hidden_state
         return hidden[0]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -125,6 +125,9 @@ class StateStore(Protocol):
     layout: StateLayout
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def begin(self, batch: Batch) -> Any:
+        """Return the `PagedAttention` with which transformers' modules run the batch."""
 
 
 class Model(Protocol):

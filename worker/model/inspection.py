@@ -1,5 +1,6 @@
 """Reads from transformers' modules what each layer caches, and how its experts are routed."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,24 +11,15 @@ from endstop.worker.model.program import Glu, Routing
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
 
 
-def kv_owners(module: Any) -> dict[int, int]:
-    """Map each attention layer to the layer whose KV cache it reads, which is usually itself."""
-    owners, last_of_type = {}, dict[str | None, int]()
+def state_layout(module: Any) -> StateLayout:
+    kv, owners, last_of_type = {}, {}, dict[str | None, int]()
     for index, attention in _by_layer(module, "Attention").items():
         kind = getattr(attention, "layer_type", None)
         if not getattr(attention, "is_kv_shared_layer", False):
-            last_of_type[kind] = index
+            kv[index], last_of_type[kind] = _kv_shape(attention, module.config), index
         owners[index] = last_of_type[kind]
-    return owners
-
-
-def state_layout(module: Any) -> StateLayout:
-    attentions = _by_layer(module, "Attention")
-    kv = {i: _kv_shape(attentions[i], module.config) for i in sorted({*kv_owners(module).values()})}
-    recurrent = {
-        index: delta_shape(net) for index, net in _by_layer(module, "GatedDeltaNet").items()
-    }
-    return StateLayout.of(kv, recurrent)
+    recurrent = {i: delta_shape(net) for i, net in _by_layer(module, "GatedDeltaNet").items()}
+    return replace(StateLayout.of(kv, recurrent), kv_owners=owners)
 
 
 def experts_glu(experts: Any) -> Glu | None:

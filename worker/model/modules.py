@@ -1,7 +1,6 @@
 """A forward pass through transformers' own modules, with paged attention in place of theirs."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from transformers import AttentionInterface
@@ -9,28 +8,15 @@ from transformers import AttentionInterface
 from endstop.contract.errors import Unservable
 from endstop.worker.model.batch import Batch, StateStore
 from endstop.worker.model.delta_net import delta_weights
-from endstop.worker.model.inspection import kv_owners
 from endstop.worker.model.linears import TorchLinears
 from endstop.worker.model.state import AttentionParams, PagedAttention
 from endstop.worker.model.transfer import upload
-from endstop.worker.schedule.layout import NO_WINDOW, StateLayout
+from endstop.worker.schedule.layout import NO_WINDOW
 from endstop.worker.weights.reader import WeightReader
 
 ATTENTION = "endstop"
 # Models forward these arguments to every attention call, and they don't change its result.
 _HARMLESS = frozenset({"position_ids", "use_cache", "output_router_logits", "logits_to_keep"})
-
-
-class PagedState(StateStore, Protocol):
-    def begin(self, batch: Batch) -> PagedAttention: ...
-
-
-class ForwardContext(NamedTuple):
-    """One forward pass's state, which reaches our modules as a keyword argument."""
-
-    pages: Any  # a `PagedAttention`, with `delta_net` too if a layer is recurrent
-    layout: StateLayout
-    kv_owners: Mapping[int, int]
 
 
 def _paged_attention(
@@ -40,15 +26,15 @@ def _paged_attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    endstop_pass: ForwardContext,
+    endstop_pass: PagedAttention,
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    pages, layout, owners = endstop_pass
-    layer = owners[module.layer_idx]
+    pages, layout = endstop_pass, endstop_pass.state.layout
+    layer = layout.kv_owners[module.layer_idx]
     unknown = [name for name in others.keys() - _HARMLESS if _is_set(others[name])]
     if attention_mask is not None:
         unknown.append("attention_mask")
@@ -78,10 +64,10 @@ class _DeltaNet(torch.nn.Module):
         self.net = net
         self._weights = delta_weights(net)
 
-    def forward(self, hidden_states: torch.Tensor, endstop_pass: ForwardContext, **_: Any) -> Any:
+    def forward(self, hidden_states: torch.Tensor, endstop_pass: Any, **_: Any) -> Any:
         net, x = self.net, hidden_states[0]
         ba = torch.cat((net.in_proj_b(x), net.in_proj_a(x)), 1)
-        mixed = endstop_pass.pages.delta_net(net.layer_idx, net.in_proj_qkv(x), ba, self._weights)
+        mixed = endstop_pass.delta_net(net.layer_idx, net.in_proj_qkv(x), ba, self._weights)
         gated = net.norm(*(part.view(-1, net.head_v_dim) for part in (mixed, net.in_proj_z(x))))
         return net.out_proj(gated.view(1, len(x), -1))
 
@@ -101,9 +87,8 @@ def read_modules(weights: WeightReader, linears: TorchLinears) -> Any:
 
 
 class ModuleModel:
-    def __init__(self, module: Any, linears: TorchLinears, state: PagedState) -> None:
+    def __init__(self, module: Any, linears: TorchLinears, state: StateStore) -> None:
         self.state = state
-        self._kv_owners = kv_owners(module)
         self._module = module
         self._linears = linears
 
@@ -118,8 +103,6 @@ class ModuleModel:
             position_ids=positions[None],
             use_cache=False,
             logits_to_keep=outputs,
-            endstop_pass=ForwardContext(
-                self.state.begin(batch), self.state.layout, self._kv_owners
-            ),
+            endstop_pass=self.state.begin(batch),
         ).logits
         return logits[0].float()

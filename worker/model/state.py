@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from endstop.worker.model.batch import Batch
+from endstop.worker.model.batch import Batch, StateStore
 from endstop.worker.model.delta_net import run_span
 from endstop.worker.model.program import DeltaWeights
 from endstop.worker.schedule.layout import KvShape, StateLayout
@@ -22,7 +22,13 @@ class AttentionParams(NamedTuple):
 
 
 class PagedAttention(Protocol):
-    """One forward pass's attention. Tensors are [tokens, heads, head size]."""
+    """One forward pass's attention, which reaches our modules as the argument `endstop_pass`.
+
+    Tensors are [tokens, heads, head size]. For recurrent layers it needs a `delta_net` too.
+    """
+
+    @property
+    def state(self) -> StateStore: ...
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None: ...
 
@@ -62,7 +68,7 @@ class TorchState:
 
 class TorchPass:
     def __init__(self, state: TorchState, batch: Batch) -> None:
-        self._state = state
+        self.state = state
         self._batch = batch
         self._slots, self._positions, self._tables = (
             torch.from_numpy(array).to(state.pages.device)
@@ -71,19 +77,19 @@ class TorchPass:
         self._spans = list(pairwise(batch.bounds.tolist()))
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
-        slots, kv = self._slots[self._state.groups[layer]], self._state.kv[layer]
+        slots, kv = self._slots[self.state.groups[layer]], self.state.kv[layer]
         kv[slots // PAGE, :, slots % PAGE] = torch.stack((key, value), 1).to(kv.dtype)
 
     def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
-        window, results = self._state.layout.kv[layer].window, []
-        tables = self._tables[self._state.groups[layer]]
+        window, results = self.state.layout.kv[layer].window, []
+        tables = self._tables[self.state.groups[layer]]
         for (start, end), table in zip(self._spans, tables, strict=True):
             origin = int(self._batch.positions[start])
             past = torch.arange(
                 max(0, origin + 1 - window), origin + end - start, device=table.device
             )
             back = self._positions[start:end, None] - past
-            keys, values = self._state.kv[layer][table[past // PAGE], :, past % PAGE].unbind(1)
+            keys, values = self.state.kv[layer][table[past // PAGE], :, past % PAGE].unbind(1)
             q, k, v = (part.transpose(0, 1) for part in (query[start:end], keys, values))
             results.append(_attend(q, k, v, (back >= 0) & (back < window), params).transpose(0, 1))
         return torch.cat(results)
@@ -91,7 +97,7 @@ class TorchPass:
     def delta_net(
         self, layer: int, qkv: torch.Tensor, ba: torch.Tensor, weights: DeltaWeights
     ) -> torch.Tensor:
-        shape, slots = self._state.layout.recurrent[layer], self._state.slots[layer]
+        shape, slots = self.state.layout.recurrent[layer], self.state.slots[layer]
         spans = zip(self._spans, self._batch.recurrences.tolist(), strict=True)
         return torch.cat(
             [

@@ -8,7 +8,7 @@ import torch
 
 from endstop.worker.model import families
 from endstop.worker.model.delta_net import delta_weights
-from endstop.worker.model.inspection import experts_glu, kv_owners, routing_of, state_layout
+from endstop.worker.model.inspection import experts_glu, routing_of, state_layout
 from endstop.worker.model.program import (
     GELU_TANH,
     SILU,
@@ -58,7 +58,7 @@ class _Translator:
         self._config = config = weights.module.config
         self._decoder = weights.module.model
         self._family = families.FAMILIES[config.model_type]
-        self._layout, self._owners = state_layout(weights.module), kv_owners(weights.module)
+        self._layout = state_layout(weights.module)
         self._glu = ACTIVATIONS[_activation(config)]
         self._hidden = Buffer("hidden", config.hidden_size)
         self._block = Buffer("block", config.hidden_size)
@@ -113,7 +113,7 @@ class _Translator:
     def _attention(
         self, kind: families.Attention, attention: Any, norm: Norm | None, out: Buffer
     ) -> Operations:
-        heads, owner = self._config.num_attention_heads, self._owners[attention.layer_idx]
+        heads, owner = self._config.num_attention_heads, self._layout.kv_owners[attention.layer_idx]
         (kv_heads, size, _), writes = self._layout.kv[owner], owner == attention.layer_idx
         q_width, kv_width = heads * size, kv_heads * size
         # A layer that shares another's KV cache computes only queries.

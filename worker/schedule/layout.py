@@ -58,7 +58,9 @@ class StateLayout:
     """Shapes by layer index. A layer that shares another's keys and values isn't listed."""
     groups: tuple[tuple[int, ...], ...]
     """Each group lists the layers that share a page."""
-    recurrent: Mapping[int, DeltaShape] = field(default_factory=dict)
+    recurrent: Mapping[int, DeltaShape]
+    kv_owners: Mapping[int, int] = field(default_factory=dict)
+    """Maps each attention layer to the layer whose KV cache it reads, which is usually itself."""
 
     @classmethod
     def of(cls, kv: Mapping[int, KvShape], recurrent: Mapping[int, DeltaShape]) -> "StateLayout":
