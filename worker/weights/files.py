@@ -1,7 +1,8 @@
 """A checkpoint's safetensors files, as one mapping that reads a tensor when it is asked for."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,40 +36,25 @@ def plain_name(name: str) -> str:
     return name
 
 
-class LazyTensors(Mapping[str, torch.Tensor]):
-    """A subclass lists its tensors in `_entries`, and reads or makes one in `__getitem__`."""
-
-    _entries: dict[str, Any]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-
-class TensorFiles(LazyTensors):
+class TensorFiles(UserDict[str, Any]):
     def __init__(self, paths: Iterable[Path], device: torch.device) -> None:
         self._device = device
-        self._entries = {}
+        self.data = {}  # Each entry is an open file, and the tensor's name in it.
         for path in paths:
             try:
                 # Pages of a mapped file would stay resident beside the packed weights.
                 file: Any = safe_open(path, "pt", backend="pread")
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"can't read the weights in {path.name}: {error}") from None
-            self._entries |= {plain_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
+            self.data |= {plain_name(name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def dtype(self) -> torch.dtype:
         """Return the 16-bit dtype that all the tensors share, or else float32, from the headers."""
-        kinds = {file.get_slice(name).get_dtype() for file, name in self._entries.values()}
+        kinds = {file.get_slice(name).get_dtype() for file, name in self.data.values()}
         kinds.discard("U8")  # packed weights
         return _16_BIT_DTYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        file, stored_name = self._entries[name]
+        file, stored_name = self.data[name]
         tensor: torch.Tensor = file.get_tensor(stored_name)
         return tensor.to(self._device)

@@ -1,11 +1,13 @@
 """The tensors of Mistral's consolidated files, as transformers names and orders them."""
 
 import re
+from collections import UserDict
+from typing import Any
 
 import torch
 
 from endstop.contract.errors import Unservable
-from endstop.worker.weights.files import LazyTensors, Tensors
+from endstop.worker.weights.files import Tensors
 from endstop.worker.weights.formats import StoredFormat
 from endstop.worker.weights.layouts import MISTRAL
 
@@ -21,7 +23,7 @@ _RENAMES = {
 _ROTATED = (".q_proj.weight", ".k_proj.weight")
 
 
-class MistralTensors(LazyTensors):
+class MistralTensors(UserDict[str, Any]):
     def __init__(self, stored: Tensors, head_size: int, stored_format: StoredFormat | None) -> None:
         if stored_format:
             raise Unservable(
@@ -29,10 +31,10 @@ class MistralTensors(LazyTensors):
             )
         self._stored = stored
         self._head_size = head_size
-        self._entries = {_renamed(name): name for name in stored}
+        self.data = {_renamed(name): name for name in stored}
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        tensor = self._stored[self._entries[name]]
+        tensor = self._stored[self.data[name]]
         # The reader reports a shape that doesn't fit the config.
         if not name.endswith(_ROTATED) or len(tensor) % self._head_size:
             return tensor

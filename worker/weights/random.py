@@ -1,23 +1,24 @@
 """Random weights for `--load-format dummy`, generated as they are read."""
 
 import zlib
+from collections import UserDict
 from typing import Any
 
 import torch
 
-from endstop.worker.weights.files import LazyTensors, plain_name
+from endstop.worker.weights.files import plain_name
 
 
-class RandomTensors(LazyTensors):
+class RandomTensors(UserDict[str, Any]):
     def __init__(self, outline: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self._entries = {plain_name(name): w.shape for name, w in outline.state_dict().items()}
+        self.data = {plain_name(name): w.shape for name, w in outline.state_dict().items()}
         if getattr(outline.config, "tie_word_embeddings", False):
-            del self._entries["lm_head.weight"]
+            del self.data["lm_head.weight"]
         self._dtype = dtype
         self._device = device
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        tensor = torch.empty(self._entries[name], dtype=self._dtype, device=self._device)
+        tensor = torch.empty(self.data[name], dtype=self._dtype, device=self._device)
         if tensor.ndim == 1 and name.endswith((".weight", "scale", "scalar")):  # gains
             return tensor.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
