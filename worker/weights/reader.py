@@ -19,6 +19,7 @@ from endstop.contract.errors import StartupError
 from endstop.worker.weights.adapters import Adapter
 from endstop.worker.weights.files import Tensors, plain_name
 from endstop.worker.weights.formats import StoredFormat
+from endstop.worker.weights.formats.unpacking import StoredLayer
 from endstop.worker.weights.matrix import CannotJoin, Matrix, Projection, join
 from endstop.worker.weights.rounding import ROUNDINGS, Rounding, round_int8
 from endstop.worker.weights.stacks import ExpertStack
@@ -221,7 +222,7 @@ class WeightReader:
         self, tensors: Tensors, name: str, shape: tuple[int, int], transposed: bool = False
     ) -> Matrix:
         if self._format and self._format.bits(tensors, name):
-            matrix = self._format.read(tensors, name)
+            matrix = self._format.read(StoredLayer(tensors, name))
             _check_shape(name, matrix.shape, shape)
             return matrix
         weight = _checked(name, tensors[f"{name}.weight"], shape[::-1] if transposed else shape)
@@ -245,7 +246,7 @@ class WeightReader:
     def _tensor(self, prefix: str, part: str, shape: Sequence[int]) -> torch.Tensor:
         if self._format and part == "weight" and self._is_quantised(prefix):
             # This is a router or an embedding, which no kernel reads in quantised form.
-            return self._format.read(self._tensors, prefix).dequantise().to(self.dtype)
+            return self._format.read(StoredLayer(self._tensors, prefix)).dequantise().to(self.dtype)
         name = f"{prefix}.{part}"
         if name not in self._tensors:
             name = self._tied_to(name)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from endstop.contract.errors import StartupError, Unservable
-from endstop.worker.weights.files import Tensors
 from endstop.worker.weights.formats.awq import Awq
 from endstop.worker.weights.formats.compressed import CompressedTensors
 from endstop.worker.weights.formats.declared import Fields, unreadable
 from endstop.worker.weights.formats.fp8 import Fp8
 from endstop.worker.weights.formats.gptq import Gptq
 from endstop.worker.weights.formats.mxfp4 import Mxfp4
+from endstop.worker.weights.formats.unpacking import StoredLayer
 from endstop.worker.weights.matrix import Quantised
 from endstop.worker.weights.rounding import ROUNDINGS
 
@@ -31,7 +31,7 @@ class StoredFormat(Protocol):
     def needs(self, names: Container[str], layer: str) -> list[str]:
         """Name the other tensors that a quantised layer must have."""
 
-    def read(self, tensors: Tensors, layer: str) -> Quantised:
+    def read(self, layer: StoredLayer) -> Quantised:
         """Read a layer that has all the tensors that `needs` names."""
 
 

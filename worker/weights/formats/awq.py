@@ -9,22 +9,8 @@ From its lowest bits up, a word holds the outputs 0, 2, 4, 6, 1, 3, 5 and 7.
 
 import torch
 
-from endstop.worker.weights.files import Tensors
-from endstop.worker.weights.formats.declared import (
-    Fields,
-    QweightFormat,
-    check_layout,
-    grouped_schemes,
-    unreadable,
-)
-from endstop.worker.weights.formats.unpacking import (
-    as_bytes,
-    assemble,
-    misfit,
-    stored_matrix,
-    stored_scales,
-    unpack,
-)
+from endstop.worker.weights.formats.declared import Fields, QweightFormat, check_layout, unreadable
+from endstop.worker.weights.formats.unpacking import StoredLayer, as_bytes, unpack
 from endstop.worker.weights.matrix import Quantised
 
 _LOW_NIBBLES = 0x0F0F0F0F
@@ -37,17 +23,16 @@ class Awq(QweightFormat):
         check_layout("AWQ", fields, ("version", "format", "checkpoint_format"), "gemm")
         if fields.get("backend") == "llm-awq":
             raise unreadable("is AWQ in the llm-awq layout")
-        self._schemes = grouped_schemes("AWQ", fields, (4,))
+        super().__init__("AWQ", fields, (4,))
 
-    def read(self, tensors: Tensors, layer: str) -> Quantised:
-        words = stored_matrix(tensors, f"{layer}.qweight", torch.int32)
+    def read(self, layer: StoredLayer) -> Quantised:
+        words = layer.matrix(".qweight", torch.int32)
         if len(words) % 2:
-            raise misfit(f"{layer}.qweight", words)
-        zeros = unpack(stored_matrix(tensors, f"{layer}.qzeros", torch.int32), 4)
+            raise layer.misfit(".qweight", words)
+        zeros = unpack(layer.matrix(".qzeros", torch.int32), 4)
         zeros = zeros.unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
-        scales = stored_scales(tensors, f"{layer}.scales")
-        tiles = (scheme.tile for scheme in self._schemes)
-        return assemble(layer, "int4", _by_output(words), scales.T, zeros.T, tiles)
+        scales = layer.scales(".scales")
+        return layer.assemble("int4", _by_output(words), scales.T, zeros.T, self._schemes)
 
 
 def _by_output(words: torch.Tensor) -> torch.Tensor:

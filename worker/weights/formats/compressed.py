@@ -15,7 +15,6 @@ from collections.abc import Container
 
 import torch
 
-from endstop.worker.weights.files import Tensors
 from endstop.worker.weights.formats.declared import (
     PER_CHANNEL,
     PER_TENSOR,
@@ -27,16 +26,7 @@ from endstop.worker.weights.formats.declared import (
     likely_scheme,
     unreadable,
 )
-from endstop.worker.weights.formats.unpacking import (
-    INTEGER_KINDS,
-    as_bytes,
-    assemble,
-    in_group_order,
-    misfit,
-    stored_matrix,
-    stored_scales,
-    unpack,
-)
+from endstop.worker.weights.formats.unpacking import INTEGER_KINDS, StoredLayer, as_bytes, unpack
 from endstop.worker.weights.matrix import Quantised
 
 _METHOD = "compressed-tensors"
@@ -80,42 +70,41 @@ class CompressedTensors:
             f"{layer}.{part}" for part in parts + ["weight_zero_point"] * self._always_has_zeros
         ]
 
-    def read(self, tensors: Tensors, layer: str) -> Quantised:
-        scales = stored_scales(tensors, f"{layer}.weight_scale")
-        tiles = (scheme.tile for scheme in self._schemes)
-        if f"{layer}.weight_packed" in tensors:
-            values, bits = self._packed(tensors, layer)
-        else:
-            values = stored_matrix(tensors, f"{layer}.weight", torch.int8, torch.float8_e4m3fn)
-            if values.dtype != torch.int8:
-                matrix = assemble(layer, "fp8", values.view(torch.uint8), scales, 0, tiles)
-                return in_group_order(matrix, tensors, f"{layer}.weight_g_idx")
-            values, bits = values.view(torch.uint8) ^ 128, 8
-        zeros = self._zeros(tensors, f"{layer}.weight_zero_point", bits, len(scales))
-        matrix = assemble(layer, INTEGER_KINDS[bits], values, scales, zeros, tiles)
-        return in_group_order(matrix, tensors, f"{layer}.weight_g_idx")
+    def read(self, layer: StoredLayer) -> Quantised:
+        return layer.in_group_order(self._unordered(layer), ".weight_g_idx")
 
-    def _packed(self, tensors: Tensors, layer: str) -> tuple[torch.Tensor, int]:
+    def _unordered(self, layer: StoredLayer) -> Quantised:
+        scales = layer.scales(".weight_scale")
+        if ".weight_packed" in layer:
+            values, bits = self._packed(layer)
+        else:
+            values = layer.matrix(".weight", torch.int8, torch.float8_e4m3fn)
+            if values.dtype != torch.int8:
+                return layer.assemble("fp8", values.view(torch.uint8), scales, 0, self._schemes)
+            values, bits = values.view(torch.uint8) ^ 128, 8
+        zeros = self._zeros(layer, bits, len(scales))
+        return layer.assemble(INTEGER_KINDS[bits], values, scales, zeros, self._schemes)
+
+    def _packed(self, layer: StoredLayer) -> tuple[torch.Tensor, int]:
         """Return the values without their padding, and the bits per value."""
-        words = stored_matrix(tensors, f"{layer}.weight_packed", torch.int32)
-        shape = tensors[f"{layer}.weight_shape"]
+        words, shape = layer.matrix(".weight_packed", torch.int32), layer[".weight_shape"]
         if shape.shape != (2,):
-            raise misfit(f"{layer}.weight_shape", shape)
+            raise layer.misfit(".weight_shape", shape)
         inputs = int(shape[1])
         for bits in (scheme.bits for scheme in self._schemes):
             if -(-inputs * bits // 32) == words.shape[1] and inputs * bits % 8 == 0:
                 return as_bytes(words)[:, : inputs * bits // 8].contiguous(), bits
-        raise misfit(f"{layer}.weight_packed", words)
+        raise layer.misfit(".weight_packed", words)
 
-    def _zeros(self, tensors: Tensors, name: str, bits: int, rows: int) -> torch.Tensor | int:
+    def _zeros(self, layer: StoredLayer, bits: int, rows: int) -> torch.Tensor | int:
         middle = 1 << bits - 1
-        if name not in tensors:
+        if ".weight_zero_point" not in layer:
             return middle
-        zeros = tensors[name]
+        zeros = layer[".weight_zero_point"]
         if zeros.dtype == torch.int32 and zeros.ndim == 2:
             return unpack(zeros.T, bits)[:, :rows].T
         if zeros.dtype != torch.int8 or zeros.numel() % rows:
-            raise misfit(name, zeros)
+            raise layer.misfit(".weight_zero_point", zeros)
         return zeros.reshape(rows, -1).view(torch.uint8) + middle  # The uint8 sum wraps around.
 
 

@@ -68,33 +68,30 @@ def likely_scheme(schemes: Sequence[Scheme], layer: str) -> Scheme:
     return next((scheme for scheme in schemes if not scheme.patterns), schemes[0])
 
 
-def grouped_schemes(method: str, fields: Fields, allowed_bits: Sequence[int]) -> list[Scheme]:
-    """Return AWQ's or GPTQ's default scheme, followed by GPTQModel's `dynamic` overrides."""
-    for key in ("rotation", "adapter"):
-        if fields.get(key) or (fields.get("meta") or {}).get(key):
-            raise unreadable(f"is {method} with a built-in {key}")
-    if (word := str(fields.get("pack_dtype", "int32")).removeprefix("torch.")) != "int32":
-        raise unreadable(f"is {method} packed in {word}")
-    usual = {
-        "bits": fields.get("bits", fields.get("w_bit", 4)),
-        "group_size": fields.get("group_size", fields.get("q_group_size", 128)),
-    }
-
-    def scheme(own: Fields, *patterns: str) -> Scheme:
-        bits = checked_bits(method, own["bits"], allowed_bits)
-        return Scheme(bits, checked_tile(method, 1, own["group_size"]), patterns)
-
-    return [scheme(usual)] + [
-        scheme(usual | changes, pattern.removeprefix("+:"))
-        for pattern, changes in (fields.get("dynamic") or {}).items()
-        if not pattern.startswith("-:")  # Those layers aren't quantised.
-    ]
-
-
 class QweightFormat:
     """AWQ and GPTQ both store a layer as `qweight`, `qzeros` and `scales`."""
 
-    _schemes: list[Scheme]
+    def __init__(self, method: str, fields: Fields, allowed_bits: Sequence[int]) -> None:
+        """Read the default scheme, followed by GPTQModel's `dynamic` overrides."""
+        for key in ("rotation", "adapter"):
+            if fields.get(key) or (fields.get("meta") or {}).get(key):
+                raise unreadable(f"is {method} with a built-in {key}")
+        if (word := str(fields.get("pack_dtype", "int32")).removeprefix("torch.")) != "int32":
+            raise unreadable(f"is {method} packed in {word}")
+        usual = {
+            "bits": fields.get("bits", fields.get("w_bit", 4)),
+            "group_size": fields.get("group_size", fields.get("q_group_size", 128)),
+        }
+
+        def scheme(own: Fields, *patterns: str) -> Scheme:
+            bits = checked_bits(method, own["bits"], allowed_bits)
+            return Scheme(bits, checked_tile(method, 1, own["group_size"]), patterns)
+
+        self._schemes = [scheme(usual)] + [
+            scheme(usual | changes, pattern.removeprefix("+:"))
+            for pattern, changes in (fields.get("dynamic") or {}).items()
+            if not pattern.startswith("-:")  # Those layers aren't quantised.
+        ]
 
     def bits(self, names: Container[str], layer: str) -> float | None:
         if f"{layer}.qweight" not in names:

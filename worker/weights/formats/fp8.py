@@ -10,7 +10,6 @@ from collections.abc import Container
 
 import torch
 
-from endstop.worker.weights.files import Tensors
 from endstop.worker.weights.formats.declared import (
     PER_CHANNEL,
     PER_TENSOR,
@@ -19,7 +18,7 @@ from endstop.worker.weights.formats.declared import (
     checked_tile,
     unreadable,
 )
-from endstop.worker.weights.formats.unpacking import assemble, stored_matrix, stored_scales
+from endstop.worker.weights.formats.unpacking import StoredLayer
 from endstop.worker.weights.matrix import Quantised
 
 _E4M3 = ("e4m3", "fp8", "float8_e4m3fn")
@@ -36,21 +35,16 @@ class Fp8:
             raise unreadable("is FP8 with inverse scales")
         # With no block size, transformers takes 128 by 128 and vLLM takes the whole tensor.
         block = checked_tile("FP8", *fields.get("weight_block_size") or (128, 128))
-        self._scheme = Scheme(8, block)
+        self._schemes = [Scheme(8, tile) for tile in (block, PER_TENSOR, PER_CHANNEL)]
 
     def bits(self, names: Container[str], layer: str) -> float | None:
-        return self._scheme.bits_in_memory if _scale_name(names, layer) in names else None
+        has_scale = f"{layer}.weight_scale" in names or f"{layer}.weight_scale_inv" in names
+        return self._schemes[0].bits_in_memory if has_scale else None
 
     def needs(self, names: Container[str], layer: str) -> list[str]:
         return [f"{layer}.weight"]
 
-    def read(self, tensors: Tensors, layer: str) -> Quantised:
-        values = stored_matrix(tensors, f"{layer}.weight", torch.float8_e4m3fn).view(torch.uint8)
-        scales = stored_scales(tensors, _scale_name(tensors, layer))
-        tiles = (self._scheme.tile, PER_TENSOR, PER_CHANNEL)
-        return assemble(layer, "fp8", values, scales, 0, tiles)
-
-
-def _scale_name(names: Container[str], layer: str) -> str:
-    name = f"{layer}.weight_scale"
-    return name if name in names else f"{name}_inv"
+    def read(self, layer: StoredLayer) -> Quantised:
+        values = layer.matrix(".weight", torch.float8_e4m3fn).view(torch.uint8)
+        scales = layer.scales(".weight_scale" if ".weight_scale" in layer else ".weight_scale_inv")
+        return layer.assemble("fp8", values, scales, 0, self._schemes)

@@ -8,24 +8,8 @@ g_idx    int32 [inputs], which the oldest checkpoints lack
 
 import torch
 
-from endstop.worker.weights.files import Tensors
-from endstop.worker.weights.formats.declared import (
-    Fields,
-    QweightFormat,
-    check_layout,
-    grouped_schemes,
-    unreadable,
-)
-from endstop.worker.weights.formats.unpacking import (
-    INTEGER_KINDS,
-    as_bytes,
-    assemble,
-    in_group_order,
-    misfit,
-    stored_matrix,
-    stored_scales,
-    unpack,
-)
+from endstop.worker.weights.formats.declared import Fields, QweightFormat, check_layout, unreadable
+from endstop.worker.weights.formats.unpacking import INTEGER_KINDS, StoredLayer, as_bytes, unpack
 from endstop.worker.weights.matrix import Quantised
 
 _ONES = {4: 0x11111111, 8: 0x01010101}
@@ -37,26 +21,20 @@ class Gptq(QweightFormat):
             raise unreadable("is GPTQ in the marlin layout")
         layout = check_layout("GPTQ", fields, ("checkpoint_format", "format"), "gptq", "gptq_v2")
         self._zeros_are_less_one = layout == "gptq"
-        self._schemes = grouped_schemes("GPTQ", fields, (4, 8))
+        super().__init__("GPTQ", fields, (4, 8))
         self.name = f"{self._schemes[0].bits}-bit GPTQ"
 
-    def read(self, tensors: Tensors, layer: str) -> Quantised:
-        words = stored_matrix(tensors, f"{layer}.qweight", torch.int32)
-        zeros = stored_matrix(tensors, f"{layer}.qzeros", torch.int32)
+    def read(self, layer: StoredLayer) -> Quantised:
+        words = layer.matrix(".qweight", torch.int32)
+        zeros = layer.matrix(".qzeros", torch.int32)
         outputs = words.shape[1]
         schemes = [each for each in self._schemes if -(-outputs * each.bits // 32) == len(zeros.T)]
         if not schemes:
-            raise misfit(f"{layer}.qzeros", zeros)
+            raise layer.misfit(".qzeros", zeros)
         bits = schemes[0].bits
         if self._zeros_are_less_one:
             # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next one.
             zeros = zeros + _ONES[bits]
-        matrix = assemble(
-            layer,
-            INTEGER_KINDS[bits],
-            as_bytes(words.T),
-            stored_scales(tensors, f"{layer}.scales").T,
-            unpack(zeros, bits)[:, :outputs].T,
-            (scheme.tile for scheme in schemes),
-        )
-        return in_group_order(matrix, tensors, f"{layer}.g_idx")
+        scales, zeros = layer.scales(".scales").T, unpack(zeros, bits)[:, :outputs].T
+        matrix = layer.assemble(INTEGER_KINDS[bits], as_bytes(words.T), scales, zeros, schemes)
+        return layer.in_group_order(matrix, ".g_idx")

@@ -8,12 +8,12 @@ from collections.abc import Container
 
 import torch
 
-from endstop.worker.weights.files import Tensors
 from endstop.worker.weights.formats.declared import Fields, ScaleTile, Scheme
-from endstop.worker.weights.formats.unpacking import misfit
+from endstop.worker.weights.formats.unpacking import StoredLayer
 from endstop.worker.weights.matrix import Quantised
 
 _GROUP = 32
+_SCHEME = Scheme(4, ScaleTile(1, _GROUP))
 
 
 class Mxfp4:
@@ -23,20 +23,18 @@ class Mxfp4:
         """The format has no settings."""
 
     def bits(self, names: Container[str], layer: str) -> float | None:
-        return (
-            Scheme(4, ScaleTile(1, _GROUP)).bits_in_memory if f"{layer}_blocks" in names else None
-        )
+        return _SCHEME.bits_in_memory if f"{layer}_blocks" in names else None
 
     def needs(self, names: Container[str], layer: str) -> list[str]:
         return [f"{layer}_scales"]
 
-    def read(self, tensors: Tensors, layer: str) -> Quantised:
+    def read(self, layer: StoredLayer) -> Quantised:
         """Read all the experts' matrices as one tall matrix."""
-        blocks, exponents = tensors[f"{layer}_blocks"], tensors[f"{layer}_scales"]
+        blocks, exponents = layer["_blocks"], layer["_scales"]
         if blocks.dtype != torch.uint8 or blocks.shape[3:] != (_GROUP // 2,):
-            raise misfit(f"{layer}_blocks", blocks)
+            raise layer.misfit("_blocks", blocks)
         if exponents.dtype != torch.uint8 or exponents.shape != blocks.shape[:3]:
-            raise misfit(f"{layer}_scales", exponents)
+            raise layer.misfit("_scales", exponents)
         scales = exponents.flatten(0, 1).float().sub_(127).exp2_()
         zeros = torch.zeros_like(scales, dtype=torch.uint8)
         return Quantised("mxfp4", blocks.flatten(0, 1).flatten(1), _GROUP, scales, zeros)

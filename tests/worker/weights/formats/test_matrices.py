@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from transformers import LlamaConfig
 
 from endstop.worker.weights.formats import format_of
+from endstop.worker.weights.formats.unpacking import StoredLayer
 from tests.worker.weights.formats.checkpoints import compress_layers, round_to_fp8
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -20,7 +21,7 @@ def format_for(**fields):
 def read(fields, parts):
     tensors = {f"layer.{part}": tensor for part, tensor in parts.items()}
     stored = format_for(**fields)
-    matrix = stored.read(tensors, "layer")
+    matrix = stored.read(StoredLayer(tensors, "layer"))
     # Keys with no values show that `bits` reads nothing.
     assert stored.bits(dict.fromkeys(tensors), "layer") >= (4 if matrix.kind == "int4" else 8)
     assert stored.bits(dict.fromkeys([*tensors, "other.weight"]), "other") is None
