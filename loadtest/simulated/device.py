@@ -17,6 +17,7 @@ from endstop.worker.cuda.graphs import GraphModel
 from endstop.worker.cuda.inputs import Limits
 from endstop.worker.cuda.sampler import TritonSampler
 from endstop.worker.cuda.state import TritonState
+from endstop.worker.decode.penalties import Penalties
 from endstop.worker.decode.rows import Row
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.architectures import context_length
@@ -83,6 +84,11 @@ class _TimedDownload(Download):
         return super().wait()
 
 
+class _HostPenalties(Penalties):
+    def _expand(self, *arguments: Any) -> Any:
+        """This is the device's work, so it is left out."""
+
+
 class _ScriptedSampler(TritonSampler):
     clock: Clock
     scripts: Scripts
@@ -132,5 +138,6 @@ class SimulatedBackend(TorchBackend):
 
     def sampler(self, width: int, unused: Sequence[int]) -> Sampler:
         sampler = _ScriptedSampler(width, unused, self.device)
+        sampler._penalties = _HostPenalties(width, self.device)
         sampler.clock, sampler.scripts = self.clock, self._scripts
         return sampler

@@ -1,7 +1,6 @@
 """Sampling on a GPU: two uploads and one kernel, besides any penalties."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +13,6 @@ from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.transfer import upload
 
 _TILE = 8192
-
-
-class DeviceRows(NamedTuple):
-    masks: torch.Tensor
-    settings: torch.Tensor
-    adjustments: Adjustments
 
 
 class TritonSampler(Sampler):
@@ -36,7 +29,7 @@ class TritonSampler(Sampler):
             )
         return tokens
 
-    def send(self, rows: Sequence[Row]) -> DeviceRows:
+    def send(self, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor, Adjustments]:
         """Upload the rows' masks, sampling parameters and penalties."""
         masks, settings, width = [self._usable], list[float](), self._width
         numbers = {id(None): 0}  # Replies at one place in a grammar share a mask.
@@ -51,8 +44,5 @@ class TritonSampler(Sampler):
         shape, pinned = (len(masks), len(self._usable)), self._device.type == "cuda"
         stacked = torch.empty(shape, dtype=torch.int32, pin_memory=pinned)
         np.concatenate(masks, out=stacked.numpy().reshape(-1))
-        return DeviceRows(
-            upload(stacked, self._device),
-            self._tensor(settings, np.float64),
-            self._penalties.prepare(rows),
-        )
+        uploads = upload(stacked, self._device), self._tensor(settings, np.float64)
+        return *uploads, self._penalties.prepare(rows)

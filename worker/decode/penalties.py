@@ -9,7 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,25 +20,24 @@ from endstop.worker.decode.rows import HUGE, Row
 from endstop.worker.decode.suppression import suppressed
 from endstop.worker.model.transfer import DeviceLists, upload, upload_values
 
+_Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
+"""A rule takes the flattened logits, indices into them, and an amount for each index."""
+_FEW_BIASES = 256
 
-class _Entries(NamedTuple):
-    """Logits to change, as (row, token, amount). A logit may repeat, and `rows` broadcasts."""
 
+class _Update(NamedTuple):
+    """Applies a rule at each (row, token, amount). A logit may repeat, and `rows` broadcasts."""
+
+    rule: _Rule
     rows: torch.Tensor
     tokens: torch.Tensor
     amounts: torch.Tensor
 
 
-_Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
-"""A rule takes the flattened logits, indices into them, and an amount for each index."""
-_Sparse = list[tuple[_Rule, Callable[[], _Entries]]]
-_FEW_BIASES = 256
-
-
 class Adjustments(NamedTuple):
     dense: list[tuple[int, torch.Tensor]]
     """(row, a bias for every token), for rows with more than `_FEW_BIASES` biases."""
-    sparse: _Sparse
+    sparse: list[_Update]
 
 
 def _add_each_time(logits: torch.Tensor, places: torch.Tensor, amounts: torch.Tensor) -> None:
@@ -65,7 +64,7 @@ class Penalties:
         self._tables: dict[int, torch.Tensor] = {}
 
     def prepare(self, rows: Sequence[Row]) -> Adjustments:
-        """Do the host's part of the work. The changes are listed in the order that they apply."""
+        """List the changes to the rows' logits, in the order that they apply."""
         biases, bans, penalised, dense = [], [], [], []
         suppressing: defaultdict[frozenset[int], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
@@ -85,14 +84,10 @@ class Penalties:
             ):
                 penalised.append((index, row))
         sparse = [*self._listed(biases), *self._from_histories(penalised), *self._listed(bans)]
-        sparse += [(_ban, self._in_rows(*each)) for each in suppressing.items()]
+        for tokens, indices in suppressing.items():
+            ids = _on_device(tokens, self._width, self._device)
+            sparse.append(_Update(_ban, upload_values(indices, self._device)[:, None], ids, ids))
         return Adjustments(dense, sparse)
-
-    def _in_rows(self, tokens: frozenset[int], rows: list[int]) -> Callable[[], _Entries]:
-        """Select the same tokens in each row. The tokens stay cached on the device."""
-        ids = _on_device(tokens, self._width, self._device)
-        found = _Entries(upload_values(rows, self._device)[:, None], ids, ids)
-        return lambda: found
 
     def _table(self, options: Sampling) -> torch.Tensor:
         """Return a bias for every token. The table is cached for as long as its request lives."""
@@ -105,15 +100,15 @@ class Penalties:
             weakref.finalize(options, self._tables.pop, key)
         return self._tables[key]
 
-    def _listed(self, entries: list[tuple[int, int, float]]) -> _Sparse:
+    def _listed(self, entries: list[tuple[int, int, float]]) -> list[_Update]:
         if not (entries := [entry for entry in entries if entry[1] < self._width]):
             return []
         rows, tokens, amounts = zip(*entries, strict=True)
         places = upload_values((rows, tokens), self._device)
-        found = _Entries(places[0], places[1], upload_values(amounts, self._device, np.float32))
-        return [(_add_each_time, lambda: found)]
+        added = upload_values(amounts, self._device, np.float32)
+        return [_Update(_add_each_time, places[0], places[1], added)]
 
-    def _from_histories(self, penalised: list[tuple[int, Row]]) -> _Sparse:
+    def _from_histories(self, penalised: list[tuple[int, Row]]) -> list[_Update]:
         if not penalised:
             return []
         # The rows of one draft share a history, and the last has the most of the draft.
@@ -133,29 +128,27 @@ class Penalties:
             if options.frequency_penalty:
                 frequency.append((index, reply, end, -options.frequency_penalty))
         rules = ((_shrink_once, repetition), (_add_once, presence), (_add_each_time, frequency))
-        return [(rule, self._runs(runs)) for rule, runs in rules if runs]
+        return [self._over_runs(rule, runs) for rule, runs in rules if runs]
 
-    def _runs(self, runs: list[tuple[int, int, int, float]]) -> Callable[[], _Entries]:
+    def _over_runs(self, rule: _Rule, runs: list[tuple[int, int, int, float]]) -> _Update:
         """Each run is a row, a range of the histories, and an amount."""
         rows, starts, ends, amounts = map(np.array, zip(*runs, strict=True))
         counts = ends - starts
         table = upload_values((rows, counts, ends - np.cumsum(counts)), self._device)
         by_run = upload_values(amounts, self._device, np.float32)
-        return partial(_expand, self._histories.values, table, by_run, int(counts.sum()))
+        return self._expand(rule, table, by_run, int(counts.sum()))
+
+    def _expand(self, rule: _Rule, table: torch.Tensor, by_run: torch.Tensor, size: int) -> _Update:
+        """List every token of the runs. The device does this work, and the host doesn't wait."""
+        rows, counts, shifts = table
+        runs = torch.repeat_interleave(counts, output_size=size)
+        tokens = self._histories.values[torch.arange(size, device=table.device) + shifts[runs]]
+        return _Update(rule, rows[runs], tokens, by_run[runs])
 
 
 @lru_cache(maxsize=16)
 def _on_device(tokens: frozenset[int], width: int, device: torch.device) -> torch.Tensor:
     return upload_values([token for token in tokens if 0 <= token < width], device)
-
-
-def _expand(
-    histories: torch.Tensor, table: torch.Tensor, amounts: torch.Tensor, total: int
-) -> _Entries:
-    rows, counts, shifts = table
-    runs = torch.repeat_interleave(counts, output_size=total)
-    tokens = histories[torch.arange(total, device=table.device) + shifts[runs]]
-    return _Entries(rows[runs], tokens, amounts[runs])
 
 
 @contextmanager
@@ -167,8 +160,7 @@ def adjusted(logits: torch.Tensor, adjustments: Adjustments) -> Iterator[None]:
     try:
         for row, table in adjustments.dense:
             logits[row, : len(table)] += table
-        for rule, entries in adjustments.sparse:
-            rows, tokens, amounts = entries()
+        for rule, rows, tokens, amounts in adjustments.sparse:
             places = (rows * stride + tokens).view(-1)
             undo.append((places, flat.index_select(0, places)))
             rule(flat, places, amounts)
