@@ -206,7 +206,7 @@ class ProgramModel:
         self._program = program
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        program, kernels = self._program, self._program.kernels
+        program, kernels, state = self._program, self._program.kernels, self.state
         arena, tokens = program.executable.arena, batch.fill_pending(torch.from_numpy(batch.tokens))
         for embed in program.embeds:
             start = program.column(embed.out)
@@ -221,14 +221,7 @@ class ProgramModel:
             batch.padded_tables(),
             batch.recurrences,
         )
-        run(
-            program.executable,
-            spans,
-            self.state.pages,
-            self.state.slots,
-            kernels.lora,
-            kernels.work,
-        )
+        run(program.executable, spans, state.pages, state.slots, kernels.lora, kernels.work)
 
         start = program.column(program.head_input)
         hidden = arena[batch.outputs, start : start + program.head_input.width]

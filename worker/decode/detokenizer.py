@@ -4,6 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Callable
 from copy import copy
+from dataclasses import dataclass
 from typing import Self
 
 from endstop.contract.events import Delta, Logprob
@@ -12,18 +13,15 @@ from endstop.contract.stops import StopMatcher
 from endstop.contract.vocabulary import Vocabulary
 
 
+@dataclass(eq=False)
 class Detokenizer:
     """Decodes the same bytes that the masks were made from, in constant time per token."""
 
-    def __init__(
-        self,
-        request: Request,
-        vocabulary: Vocabulary,
-        may_stop_after: Callable[[str], bool] | None = None,
-    ) -> None:
-        self._request = request
-        self._vocabulary = vocabulary
-        self._may_stop_after = may_stop_after
+    _request: Request
+    _vocabulary: Vocabulary
+    _may_stop_after: Callable[[str], bool] | None
+
+    def __post_init__(self) -> None:
         self._partial = b""  # the first bytes of an unfinished character
         self.begin(None)
         self._decoded = 0  # characters

@@ -1,5 +1,6 @@
 """A forward pass through transformers' own modules, with paged attention in place of theirs."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -86,11 +87,11 @@ def read_modules(weights: WeightReader, linears: TorchLinears) -> Any:
     return module.eval()
 
 
+@dataclass(eq=False)
 class ModuleModel:
-    def __init__(self, module: Any, linears: TorchLinears, state: StateStore) -> None:
-        self.state = state
-        self._module = module
-        self._linears = linears
+    _module: Any
+    _linears: TorchLinears
+    state: StateStore
 
     def forward(self, batch: Batch) -> torch.Tensor:
         self._linears.begin(batch)

@@ -61,21 +61,16 @@ class ChoiceToSample:
 Outcome = tuple[RequestState, Event | EndstopError]
 
 
+@dataclass(eq=False)
 class RequestTable:
-    def __init__(
-        self,
-        scheduler: Scheduler[Choice],
-        vocabulary: Vocabulary,
-        check_device: Callable[[Exception], None],
-    ) -> None:
-        """`check_device` raises if an error has left the device unusable."""
-        self.check_device = check_device
-        self.scheduler = scheduler
-        self.vocabulary = vocabulary
-        self.live: dict[Choice, RequestState] = {}
-        self.on_retire: list[Callable[[Choice], object]] = []
-        """These callbacks drop whatever is kept for a choice that has ended or was cancelled."""
-        self._outcomes: list[Outcome] = []
+    scheduler: Scheduler[Choice]
+    vocabulary: Vocabulary
+    check_device: Callable[[Exception], None]
+    """This function raises if an error has left the device unusable."""
+    live: dict[Choice, RequestState] = field(default_factory=dict)
+    on_retire: list[Callable[[Choice], object]] = field(default_factory=list)
+    """These callbacks drop whatever is kept for a choice that has ended or was cancelled."""
+    _outcomes: list[Outcome] = field(default_factory=list)
 
     @property
     def idle(self) -> bool:

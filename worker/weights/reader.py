@@ -6,8 +6,8 @@ filled in, and a backend asks for each linear layer in turn and packs it.
 
 import copy
 from collections.abc import Container, Iterator, Sequence
-from functools import partial
-from itertools import product
+from dataclasses import dataclass
+from itertools import product, repeat
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -30,34 +30,28 @@ _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
 _MOST_NAMED = 3
 
 
+@dataclass(eq=False)
 class WeightReader:
-    def __init__(
-        self,
-        outline: Any,
-        tensors: Tensors,
-        dtype: torch.dtype,
-        stored_format: StoredFormat | None = None,
-        rounding: Rounding | None = None,
-        adapters: Sequence[Adapter] = (),
-    ) -> None:
-        """`outline` is the model on the meta device."""
-        self.module = outline
-        self.dtype = dtype
-        kind = stored_format or rounding
-        self.description = kind.name if kind else str(dtype).removeprefix("torch.")
-        self._tensors = tensors
-        self._format = stored_format
-        self._rounding = rounding
-        self._adapters = adapters
-        self._names = {each: plain_name(f"{name}.")[:-1] for name, each in outline.named_modules()}
-        ends = (outline.get_input_embeddings(), outline.get_output_embeddings())
+    module: Any
+    """Transformers' model, on the meta device."""
+    _tensors: Tensors
+    dtype: torch.dtype
+    _format: StoredFormat | None = None
+    _rounding: Rounding | None = None
+    adapters: Sequence[Adapter] = ()
+
+    def __post_init__(self) -> None:
+        model, kind = self.module, self._format or self._rounding
+        self.description = kind.name if kind else str(self.dtype).removeprefix("torch.")
+        self._names = {each: plain_name(f"{name}.")[:-1] for name, each in model.named_modules()}
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
         self._ends = [f"{self._names[end]}.weight" for end in ends]
-        self._saved = {plain_name(name) for name in outline.state_dict()}
+        self._saved = {plain_name(name) for name in model.state_dict()}
         # This lets a tied LM head share the embedding's tensor instead of reading a copy.
         self._in_use: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
         shapes = {self._names[layer]: shape_of(layer) for _, layer in self.linear_layers()}
-        del shapes[self._names[outline.get_output_embeddings()]]
-        for adapter in adapters:
+        del shapes[self._names[model.get_output_embeddings()]]
+        for adapter in self.adapters:
             adapter.check_fits(shapes)
 
     def linear_layers(self) -> list[tuple[str, Any]]:
@@ -89,7 +83,7 @@ class WeightReader:
                 if self._rounding and module is self.module.get_output_embeddings():
                     each = ROUNDINGS["int8"].bits
             bits += each * sum(weight.numel() for weight in module.parameters(recurse=False))
-        return int(bits / 8) + sum(adapter.size for adapter in self._adapters)
+        return int(bits / 8) + sum(adapter.size for adapter in self.adapters)
 
     def fill_small_tensors(self, device: torch.device) -> None:
         """Give the modules everything but the matrices of their linear layers and experts."""
@@ -113,7 +107,7 @@ class WeightReader:
         bias = None if layer.bias is None else self._tensor(name, "bias", shape[:1])
         if layer is not self.module.get_output_embeddings():
             matrix = self._matrix(self._tensors, name, shape, isinstance(layer, Conv1D))
-            return Projection(matrix, bias, tuple(each.terms.get(name) for each in self._adapters))
+            return Projection(matrix, bias, tuple(each.terms.get(name) for each in self.adapters))
         if self._is_quantised(name):
             return Projection(self._matrix(self._tensors, name, shape), bias)
         weight = self._tensor(name, "weight", shape)
@@ -192,7 +186,7 @@ class WeightReader:
         """Yield each expert's two matrices."""
         stored = [stack.read() for stack in stacks]
         inputs_first = any(map(ExpertStack.has_inputs_first, stacks, stored))
-        matrices = map(partial(self._stacked_matrices, inputs_first=inputs_first), stacks, stored)
+        matrices = map(self._stacked_matrices, stacks, stored, repeat(inputs_first))
         return zip(*matrices, strict=True)
 
     def _stacked_matrices(
