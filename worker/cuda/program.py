@@ -99,9 +99,7 @@ class TritonProgram:
                 self._narrow |= {op.qkv.name, op.out.name}
                 self._step(lambda state, qkv, out: state.run(op, qkv, out), op.qkv, op.out)
             case DeltaNet():
-                self._narrow |= {op.qkv.name, op.out.name}
-                taps = channel_taps(op.weights, self._layout.recurrent[op.layer])
-                self._step(partial(_delta_net, op, taps), op.qkv, op.ba, op.out)
+                self._delta_net(op)
             case Experts():
                 self._experts(op)
 
@@ -118,6 +116,15 @@ class TritonProgram:
         self._kernel(
             partial(gate, glu=op.glu), both.part(width, width), both.part(0, width), op.out
         )
+
+    def _delta_net(self, op: DeltaNet) -> None:
+        self._narrow |= {op.qkv.name, op.out.name}
+        taps = channel_taps(op.weights, self._layout.recurrent[op.layer])
+
+        def run(state: TritonPass, qkv: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> None:
+            state.run_delta_net(op.layer, qkv, ba, out, op.weights, taps)
+
+        self._step(run, op.qkv, op.ba, op.out)
 
     def _experts(self, op: Experts) -> None:
         layer = experts.read_experts(op.experts, op.logits.width, op.glu, self._linears)
@@ -156,14 +163,3 @@ class TritonProgram:
 
 def _embed(op: Embed, state: TritonPass, out: torch.Tensor) -> None:
     mix(embedding(state.inputs.tokens, op.table), out, op.scale)
-
-
-def _delta_net(
-    op: DeltaNet,
-    taps: torch.Tensor,
-    state: TritonPass,
-    qkv: torch.Tensor,
-    ba: torch.Tensor,
-    out: torch.Tensor,
-) -> None:
-    state.run_delta_net(op.layer, qkv, ba, out, op.weights, taps)

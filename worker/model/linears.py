@@ -69,16 +69,20 @@ class TorchLinear(torch.nn.Module):
         return out.view(*x.shape[:-1], out.shape[1])
 
 
+def stacked_adapters(projection: Projection, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Return all the adapters' `down`s as one matrix, their `up`s, and each rank's adapter."""
+    terms = {number: term for number, term in enumerate(projection.adapters, 1) if term}
+    downs, ups = zip(*terms.values(), strict=True)
+    owners = [number for number, term in terms.items() for _ in term.down]
+    return torch.cat(downs), torch.cat(ups, 1), torch.tensor(owners, device=device).int()
+
+
 class _Lora:
     """Multiplies by all the adapters at once, and zeroes the ranks that aren't a row's own."""
 
     def __init__(self, projection: Projection, linears: TorchLinears) -> None:
-        terms = {number: term for number, term in enumerate(projection.adapters, 1) if term}
-        like = (linears.device, linears.dtype)
-        self._down = torch.cat([term.down for term in terms.values()]).to(*like)
-        self._up = torch.cat([term.up for term in terms.values()], 1).to(*like)
-        owners = [number for number, term in terms.items() for _ in term.down]
-        self._owners = torch.tensor(owners, dtype=torch.int32, device=linears.device)
+        down, up, self._owners = stacked_adapters(projection, linears.device)
+        self._down, self._up = (each.to(linears.device, linears.dtype) for each in (down, up))
         self._row_adapters = linears.row_adapters
 
     def add_to(self, out: torch.Tensor, x: torch.Tensor) -> None:

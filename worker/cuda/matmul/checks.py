@@ -17,8 +17,6 @@ from endstop.worker.weights.matrix import Projection, Quantised
 
 log = logging.getLogger(__name__)
 
-Check = Callable[[Projection, torch.dtype, torch.device], None]
-
 _OUTPUTS = 144  # a whole tile and a part of one
 _GROUPED_ROWS = 300
 
@@ -27,15 +25,17 @@ class Checks:
     """Runs a check once for each way of storing a matrix, since each has its own kernels."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._like = (dtype, device)
+        self._dtype, self._device = dtype, device
         self._results: dict[tuple[object, ...], bool] = {}
 
-    def passes(self, check: Check, projection: Projection, fallback: str) -> bool:
+    def passes(
+        self, check: Callable[[Projection], None], projection: Projection, fallback: str
+    ) -> bool:
         layout, order = StackLayout.of(projection), getattr(projection.matrix, "order", None)
-        variant = (check, layout.kind, layout.group, layout.biased, order is None)
+        variant = (check.__name__, layout.kind, layout.group, layout.biased, order is None)
         if variant not in self._results:
             try:
-                check(projection, *self._like)
+                check(projection)
                 self._results[variant] = True
             except (MemoryError, torch.OutOfMemoryError):
                 raise
@@ -47,64 +47,56 @@ class Checks:
                 )
         return self._results[variant]
 
+    def linear(self, projection: Projection) -> None:
+        sample = _sample(projection)
+        stack = Stack.of(sample, self._dtype, self._device)
+        tiles = products.tiles(self._dtype, stack.layout)
+        counts = [*(tile.rows - 1 for tile in tiles), products.MOST_PACKED_ROWS + 1]
+        for rows, out_type in itertools.product(counts, {self._dtype, torch.float32}):
+            x = self._inputs(rows, stack.layout)
+            expected = _reference(x, sample)
+            out = torch.full_like(expected, torch.nan, dtype=out_type)
+            products.product(x, stack, out, False, splits=1)
+            products.product(x, stack, out, True, splits=2)
+            _compare(out, 2 * expected, self._dtype)
 
-def check_linear(projection: Projection, dtype: torch.dtype, device: torch.device) -> None:
-    sample = _sample(projection)
-    stack = Stack.of(sample, dtype, device)
-    tiles = products.tiles(dtype, stack.layout)
-    counts = [*(tile.rows - 1 for tile in tiles), products.MOST_PACKED_ROWS + 1]
-    for rows, out_type in itertools.product(counts, {dtype, torch.float32}):
-        x = _inputs(rows, stack.layout, dtype, device)
-        expected = _reference(x, sample)
-        out = torch.full_like(expected, torch.nan, dtype=out_type)
-        products.product(x, stack, out, False, splits=1)
-        products.product(x, stack, out, True, splits=2)
-        _compare(out, 2 * expected, dtype)
+    def experts(self, projection: Projection) -> None:
+        stack, samples = self._two_experts(projection)
+        for tile in (None, *products.tiles(self._dtype, stack.layout)):
+            x = self._inputs(tile.rows + 1 if tile else 2, stack.layout)
+            chosen = (torch.arange(len(x), device=self._device) % 3 == 0).int()
+            blocks = Blocks.sorted(chosen, 2, tile) if tile else Blocks.unsorted(chosen)
+            expected = _routed_reference(x, samples, chosen)
+            for splits in (1, 2):
+                _compare(products.routed_product(x, stack, blocks, splits), expected, self._dtype)
 
+    def grouped_by_torch(self, projection: Projection) -> None:
+        stack, samples = self._two_experts(projection)
+        x = self._inputs(_GROUPED_ROWS, stack.layout)
+        for first_rows in (0, 7, _GROUPED_ROWS):
+            chosen = (torch.arange(len(x), device=self._device) >= first_rows).int()
+            expected = _routed_reference(x, samples, chosen)
+            _compare(products.grouped_by_torch(x, stack, chosen), expected, self._dtype)
 
-def check_experts(projection: Projection, dtype: torch.dtype, device: torch.device) -> None:
-    stack, samples = _two_experts(projection, dtype, device)
-    for tile in (None, *products.tiles(dtype, stack.layout)):
-        x = _inputs(tile.rows + 1 if tile else 2, stack.layout, dtype, device)
-        chosen = (torch.arange(len(x), device=device) % 3 == 0).int()
-        blocks = Blocks.sorted(chosen, 2, tile) if tile else Blocks.unsorted(chosen)
-        expected = _routed_reference(x, samples, chosen)
-        for splits in (1, 2):
-            _compare(products.routed_product(x, stack, blocks, splits), expected, dtype)
+    def _two_experts(self, projection: Projection) -> tuple[Stack, tuple[Projection, Projection]]:
+        first = _sample(projection)
+        samples = (
+            first,
+            first.select(torch.arange(first.matrix.shape[0], device=self._device).flip(0)),
+        )
+        stack = Stack(StackLayout.of(first), 2, self._dtype, self._device)
+        for index, sample in enumerate(samples):
+            stack.fill(index, sample)
+        return stack, samples
 
-
-def check_grouped_by_torch(
-    projection: Projection, dtype: torch.dtype, device: torch.device
-) -> None:
-    stack, samples = _two_experts(projection, dtype, device)
-    x = _inputs(_GROUPED_ROWS, stack.layout, dtype, device)
-    for first_rows in (0, 7, _GROUPED_ROWS):
-        chosen = (torch.arange(len(x), device=device) >= first_rows).int()
-        expected = _routed_reference(x, samples, chosen)
-        _compare(products.grouped_by_torch(x, stack, chosen), expected, dtype)
-
-
-def _two_experts(
-    projection: Projection, dtype: torch.dtype, device: torch.device
-) -> tuple[Stack, tuple[Projection, Projection]]:
-    first = _sample(projection)
-    samples = (first, first.select(torch.arange(first.matrix.shape[0], device=device).flip(0)))
-    stack = Stack(StackLayout.of(first), 2, dtype, device)
-    for index, sample in enumerate(samples):
-        stack.fill(index, sample)
-    return stack, samples
+    def _inputs(self, rows: int, layout: StackLayout) -> torch.Tensor:
+        x = torch.randn(rows, layout.inputs, generator=torch.Generator().manual_seed(0))
+        return x.to(self._device, self._dtype)
 
 
 def _sample(projection: Projection) -> Projection:
     matrix, bias, _ = projection
     return Projection(matrix[:_OUTPUTS], None if bias is None else bias[:_OUTPUTS])
-
-
-def _inputs(
-    rows: int, layout: StackLayout, dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
-    x = torch.randn(rows, layout.inputs, generator=torch.Generator().manual_seed(0))
-    return x.to(device, dtype)
 
 
 def _reference(x: torch.Tensor, projection: Projection) -> torch.Tensor:

@@ -9,7 +9,6 @@ from triton import cdiv, next_power_of_2
 from endstop.worker.cuda.inputs import BUCKETS
 from endstop.worker.cuda.kernels import routing as kernels
 from endstop.worker.cuda.kernels.elementwise import gate
-from endstop.worker.cuda.matmul.checks import check_experts, check_grouped_by_torch
 from endstop.worker.cuda.matmul.linears import PLAIN, TritonLinear, TritonLinears
 from endstop.worker.cuda.matmul.products import (
     Blocks,
@@ -105,7 +104,7 @@ def read_experts(
     rest, checks = iter(experts), linears.checks
     stacks: list[Stack] = []
     for index, parts in enumerate(rest):
-        if index == 0 and all(checks.passes(check_experts, part, PLAIN) for part in parts):
+        if index == 0 and all(checks.passes(checks.experts, part, PLAIN) for part in parts):
             stacks = [Stack(StackLayout.of(p), count, linears.dtype, linears.device) for p in parts]
             by_torch = all(_torch_groups(part, linears) for part in parts)
         if [stack.layout for stack in stacks] != [StackLayout.of(part) for part in parts]:
@@ -122,10 +121,10 @@ def read_experts(
 
 def _torch_groups(projection: Projection, linears: TritonLinears) -> bool:
     """Torch has a grouped kernel for these types and cards. Elsewhere it loops on the host."""
-    layout, device = StackLayout.of(projection), linears.device
+    layout, device, checks = StackLayout.of(projection), linears.device, linears.checks
     return (
         (layout.kind, linears.dtype, device.type) == ("dense", torch.bfloat16, "cuda")
         and torch.cuda.get_device_capability(device)[0] in (9, 10)
         and layout.inputs % 8 == layout.outputs % 8 == 0
-        and linears.checks.passes(check_grouped_by_torch, projection, "on the Triton kernels")
+        and checks.passes(checks.grouped_by_torch, projection, "on the Triton kernels")
     )

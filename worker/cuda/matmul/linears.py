@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 from endstop.worker.cuda.kernels.elementwise import keep_own_ranks
-from endstop.worker.cuda.matmul.checks import Checks, check_linear
+from endstop.worker.cuda.matmul.checks import Checks
 from endstop.worker.cuda.matmul.products import product
 from endstop.worker.cuda.matmul.stack import Stack
-from endstop.worker.model.linears import TorchLinears, dequantised_product
+from endstop.worker.model.linears import TorchLinears, dequantised_product, stacked_adapters
 from endstop.worker.weights.matrix import Projection, Quantised
 
 PLAIN = "in plain torch, which is far slower"
@@ -25,7 +25,8 @@ class TritonLinears(TorchLinears):
     def linear(self, projection: Projection) -> "TritonLinear":
         matrix, bias, adapters = projection
         lora = _Lora(projection, self) if any(adapters) else None
-        if not isinstance(matrix, Quantised) or self.checks.passes(check_linear, projection, PLAIN):
+        checks = self.checks
+        if not isinstance(matrix, Quantised) or checks.passes(checks.linear, projection, PLAIN):
             return TritonLinear.of(Stack.of(projection, self.dtype, self.device), lora)
         return TritonLinear(
             partial(_plain_product, matrix=matrix, bias=bias), matrix.shape[0], lora
@@ -68,12 +69,8 @@ class _Lora:
     """
 
     def __init__(self, projection: Projection, linears: TritonLinears) -> None:
-        terms = {number: term for number, term in enumerate(projection.adapters, 1) if term}
-        down = torch.cat([term.down for term in terms.values()])
-        up = torch.cat([term.up for term in terms.values()], 1)
+        down, up, self._owners = stacked_adapters(projection, linears.device)
         self._down, self._up = (linears.linear(Projection(each)) for each in (down, up))
-        owners = [number for number, term in terms.items() for _ in term.down]
-        self._owners = torch.tensor(owners, dtype=torch.int32, device=linears.device)
         self._linears = linears
 
     def add_to(self, out: torch.Tensor, x: torch.Tensor) -> None:
