@@ -138,17 +138,14 @@ def _backend_class(options: WorkerOptions) -> type[TorchBackend]:
         from endstop.worker.cuda.backend import TritonBackend
 
         return TritonBackend
-    if options.cpu_kernels == "on" or (options.cpu_kernels == "auto" and _has_avx2()):
-        from endstop.worker.cpu.backend import KernelBackend
+    if options.cpu_kernels != "off":
+        from endstop.worker.cpu.kernels.vectors import HAS_AVX2
 
-        return KernelBackend
+        if HAS_AVX2 or options.cpu_kernels == "on":
+            from endstop.worker.cpu.backend import KernelBackend
+
+            return KernelBackend
     return TorchBackend
-
-
-def _has_avx2() -> bool:
-    from endstop.worker.cpu.kernels.vectors import HAS_AVX2
-
-    return HAS_AVX2
 
 
 def open_weights(

@@ -1,6 +1,6 @@
 """Times forward passes of each size on this device. The times decide how long drafts may be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
@@ -27,10 +27,7 @@ def measure_passes(
         sizes.append(size)
         seconds.append(_time(model, wait, size))
     # Other work on the machine only ever adds time, and no pass takes longer than a larger one.
-    return fill_in(sizes, [min(seconds[index:]) for index in range(len(sizes))], max_tokens)
-
-
-def fill_in(sizes: Sequence[int], seconds: Sequence[float], max_tokens: int) -> list[float]:
+    seconds = [min(seconds[index:]) for index in range(len(sizes))]
     counts = np.arange(max_tokens + 1)
     passes = np.interp(counts, sizes, seconds) * np.maximum(counts / sizes[-1], 1)
     table: list[float] = passes.tolist()

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from endstop.contract.vocabulary import Vocabulary
-
 LONGEST_MATCH = 4
 
 
@@ -20,9 +18,9 @@ class PromptLookup:
     """Searches bytes, not tokens, since a quoted value lacks the prompt's leading space."""
 
     def __init__(
-        self, prompt: Sequence[int], vocabulary: Vocabulary, ids: Mapping[bytes, int]
+        self, prompt: Sequence[int], pieces: Sequence[bytes], ids: Mapping[bytes, int]
     ) -> None:
-        self._pieces = vocabulary.tokens
+        self._pieces = pieces
         self._ids = ids
         self._text = bytearray()
         self._ends: list[int] = []  # the offset after each token

@@ -26,7 +26,6 @@ class Proposal(NamedTuple):
 class Proposer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.statistics = DraftStatistics()
-        self._vocabulary = vocabulary
         self._pieces = vocabulary.tokens
         self._ids = {piece: token for token, piece in enumerate(vocabulary.tokens)}
         self._lookups: dict[Choice, PromptLookup] = {}
@@ -78,7 +77,7 @@ class Proposer:
 
     def _look_up(self, choice: Choice, last: list[int], hint: DraftHint | None) -> Match | None:
         if choice not in self._lookups:
-            self._lookups[choice] = PromptLookup(choice.request.prompt, self._vocabulary, self._ids)
+            self._lookups[choice] = PromptLookup(choice.request.prompt, self._pieces, self._ids)
         lookup = self._lookups[choice]
         lookup.catch_up(choice.tokens)
         match = lookup.continuation(last)

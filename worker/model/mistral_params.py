@@ -102,9 +102,9 @@ def config_fields(entries: dict[str, Any], unstated_context: int) -> dict[str, A
 
 
 def _validated(entries: dict[str, Any]) -> _Params:
-    given = {key: value for key, value in entries.items() if value is not None}
+    given = {key: each for key, each in entries.items() if each is not None and key not in _IGNORED}
     try:
-        return _Params(**{key: value for key, value in given.items() if key not in _IGNORED})
+        return _Params(**given)
     except ValidationError as invalid:
         errors = {".".join(map(str, error["loc"])): error for error in invalid.errors()}
     kinds = ("extra_forbidden", "literal_error")

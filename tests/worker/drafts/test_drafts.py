@@ -15,7 +15,6 @@ from endstop.gateway.tools.syntax import HERMES
 from endstop.gateway.tools.toolset import Toolset
 from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker.drafts import costs, drafter, statistics
-from endstop.worker.drafts.costs import fill_in
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.drafts.proposer import Proposal, Proposer
 from endstop.worker.step.request_table import RequestState
@@ -139,7 +138,7 @@ def test_drafts_take_only_the_compute_that_is_spare(core, sequences, longest):
                 yield Proposal(0, 1.0, (), None, {})
 
     # Eight tokens cost what one does, and each further one costs an eighth of that.
-    core.sampling.drafter = Drafter(Unsure(BYTES), fill_in([1, 8], [100.0, 100.0], 64))
+    core.sampling.drafter = Drafter(Unsure(BYTES), [100 * max(size / 8, 1) for size in range(65)])
     before = core.meter.draft_tokens
     core.add(state := RequestState(greedy([1], 30, choices=tuple(range(sequences)))))
     core.step(), core.step()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, Protocol
 
-from endstop.contract.errors import StartupError, Unservable
+from endstop.contract.errors import StartupError
 from endstop.worker.weights.formats.awq import Awq
 from endstop.worker.weights.formats.compressed import CompressedTensors
 from endstop.worker.weights.formats.declared import Fields, unreadable
@@ -112,9 +112,6 @@ def _check_agrees(asked: str | None, method: str | None) -> None:
                 f"--quantization {asked} rounds 16-bit weights, and this checkpoint is already "
                 f"quantised with {method}. Leave the flag out."
             )
-    elif asked not in _FORMATS and asked not in _ALIASES:
-        known = ", ".join([*ROUNDINGS, *_FORMATS])
-        raise Unservable(f"--quantization {asked} isn't supported by the worker, which has {known}")
     elif method is None:
         raise StartupError(
             f"--quantization {asked} needs a checkpoint that is stored that way, and this one "
