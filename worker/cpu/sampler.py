@@ -23,9 +23,8 @@ from endstop.worker.cpu.kernels.vectors import (
     splat,
     store,
 )
-from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, Row
+from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, Row, mask_without
 from endstop.worker.decode.sampler import BLOCK, Sampler
-from endstop.worker.decode.suppression import mask_without, suppressed
 
 
 @routine
@@ -181,7 +180,7 @@ class KernelSampler(Sampler):
             for token in row.banned:
                 if token < self._width:
                     mask[token // 32] &= 0xFFFFFFFF ^ 1 << token % 32
-            if tokens := suppressed(row, self._width):
+            if tokens := row.suppressed(self._width):
                 mask &= mask_without(tokens, len(mask))
         options = np.array([(row.sampling.temperature, row.uniform) for row in rows], np.float64)
         sampled = np.empty(len(rows), np.int64)

@@ -17,8 +17,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.detokenizer import Detokenizer
 from endstop.worker.decode.output import ChoiceOutput
 from endstop.worker.decode.reasoning import ReasoningState, Undecided, starting_state
-from endstop.worker.decode.rows import Row, uniform
-from endstop.worker.decode.suppression import mask_without
+from endstop.worker.decode.rows import Row, mask_without, uniform
 from endstop.worker.schedule.sequence import Sequence
 
 _FEW_TOKENS = 16  # More end tokens than this are banned with a mask, and not one by one.

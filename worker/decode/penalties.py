@@ -17,7 +17,6 @@ import torch
 
 from endstop.contract.request import Sampling
 from endstop.worker.decode.rows import HUGE, Row
-from endstop.worker.decode.suppression import suppressed
 from endstop.worker.model.transfer import DeviceLists, upload, upload_values
 
 _Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
@@ -75,7 +74,7 @@ class Penalties:
                 biases += [(index, token, bias) for token, bias in options.logit_bias]
             if row.banned:
                 bans += [(index, token, -math.inf) for token in row.banned]
-            if tokens := suppressed(row, self._width):
+            if tokens := row.suppressed(self._width):
                 suppressing[tokens].append(index)
             if (
                 options.repetition_penalty != 1

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ FAILED = -1
 GREEDY_BELOW = 1e-5
 HUGE = 1e9
 """Temperatures and penalty factors are clamped to this, so that no score overflows."""
+_NONE = frozenset[int]()
 
 
 def uniform(seed: int, choice: int, attempt: int, position: int) -> float:
@@ -38,3 +40,25 @@ class Row:
         if self.mask is None:
             return token not in self.banned
         return bool(int(self.mask[token // 32]) >> token % 32 & 1)
+
+    def suppressed(self, width: int) -> frozenset[int]:
+        """Return the tokens that the model's generation config bans, besides the masked ones.
+
+        No token is banned if the mask allows no other, so a constrained reply can always go on.
+        """
+        tokens, at_start = self.sampling.suppress_tokens, self.sampling.begin_suppress_tokens
+        if at_start and len(self.history) + len(self.draft) == self.prompt_length:
+            tokens |= at_start
+        if self.mask is None or not tokens:
+            return tokens
+        mask = self.mask.view(np.uint32)[: -(-width // 32)]
+        others = mask & mask_without(tokens, len(mask))
+        # Grammars seldom allow the control tokens that models suppress, and then need no ban.
+        return _NONE if np.array_equal(others, mask) or not others.any() else tokens
+
+
+@lru_cache(maxsize=16)
+def mask_without(tokens: frozenset[int], words: int) -> NDArray[np.uint32]:
+    bits = np.ones(32 * words, bool)
+    bits[[token for token in tokens if 0 <= token < len(bits)]] = False
+    return np.packbits(bits, bitorder="little").view(np.uint32)
