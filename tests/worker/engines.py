@@ -17,8 +17,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.hybrid_cache import HybridCacheManager
-from endstop.worker.schedule.pages import PagePool
-from endstop.worker.schedule.slots import SlotPool
+from endstop.worker.schedule.pages import PagePool, SlotPool
 from endstop.worker.step.request_table import RequestState
 
 EOS = 256

@@ -13,10 +13,9 @@ from collections.abc import Collection
 
 from endstop.worker.schedule.cache import CacheManager, PrefixHit, S
 from endstop.worker.schedule.layout import LOGGED_TOKENS
-from endstop.worker.schedule.pages import PAGE
+from endstop.worker.schedule.pages import PAGE, SlotPool
 from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
 from endstop.worker.schedule.sequence import Sequence
-from endstop.worker.schedule.slots import SlotPool
 
 _RUNNING_SHARE = 7 / 8  # The other slots keep the best snapshots alive when the batch is full.
 
