@@ -36,9 +36,8 @@ class PackedHead:
         chosen = records.copy()
         chosen["chosen"], chosen["panels"] = panels.ctypes.data, len(panels)
         others = sorted(set(range(len(hidden))).difference(rows))
-        logits[others] = self._multiply(
-            hidden[others], records, np.empty_like(logits[: len(others)])
-        )
+        dense = np.empty_like(logits[: len(others)])
+        logits[others] = self._multiply(hidden[others], records, dense)
         logits[rows] = self._multiply(hidden[rows], chosen, np.zeros_like(logits[: len(rows)]))
         return logits
 

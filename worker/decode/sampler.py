@@ -53,9 +53,8 @@ class Ranking:
     def constrained_logprob(self, token: int) -> Logprob:
         sampler, logits = self.sampler, self.logits[None]
         tables = sampler.constrained_tables(logits, [self.row], logits.new_tensor([token]).long())
-        return constrained_logprob_of(
-            token, self.row, *(table[0] for table in sampler.download(*tables).wait())
-        )
+        first_rows = (table[0] for table in sampler.download(*tables).wait())
+        return constrained_logprob_of(token, self.row, *first_rows)
 
 
 class Sampler:
@@ -119,9 +118,7 @@ class Sampler:
         """Return the logprobs of several tokens in each row."""
         rows = self._tensor([row for row, some in enumerate(tokens) for _ in some])
         found = logits.log_softmax(1)[rows, self._tensor([t for some in tokens for t in some])]
-        [values] = self.download(
-            found.nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
-        ).wait()
+        [values] = self.download(_finite(found)).wait()
         rest = iter(values)
         return [list(islice(rest, len(some))) for some in tokens]
 
@@ -129,10 +126,8 @@ class Sampler:
         self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         """Return `masked_tables` with the rows' masks, followed by the same with no masks."""
-        unmasked = [Row(row.sampling) for row in rows]
-        return *self.masked_tables(logits, rows, tokens), *self.masked_tables(
-            logits, unmasked, tokens
-        )
+        masked = self.masked_tables(logits, rows, tokens)
+        return *masked, *self.masked_tables(logits, [Row(row.sampling) for row in rows], tokens)
 
     def masked_tables(
         self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
@@ -147,7 +142,7 @@ class Sampler:
         self, logits: torch.Tensor, tokens: torch.Tensor, alternatives: int
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Return the tokens' logprobs, and each row's top ids and top logprobs, on the device."""
-        table = logits.log_softmax(1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
+        table = _finite(logits.log_softmax(1))
         top = table[:, : self._width].topk(min(alternatives, self._width))
         return table.gather(1, tokens.clamp(min=0)[:, None])[:, 0], top.indices, top.values
 
@@ -222,11 +217,14 @@ def constrained_logprob_of(token: int, row: Row, *tables: Any) -> ConstrainedLog
     """Build a `ConstrainedLogprob` from one row of `Sampler.constrained_tables`."""
     value, ids, values, own_value, own_ids, own_values = tables
     top = tuple(zip(ids[: bisect_left(values, -LOWEST_LOGPROB, key=neg)], values, strict=False))
-    likely = zip(
-        own_ids[: bisect_left(own_values, -_LEAST_MASKED, key=neg)], own_values, strict=False
-    )
+    count = bisect_left(own_values, -_LEAST_MASKED, key=neg)
+    likely = zip(own_ids[:count], own_values, strict=False)
     masked = tuple((each, math.exp(logprob)) for each, logprob in likely if not row.allows(each))
     return ConstrainedLogprob(token, value, top, math.exp(min(own_value - value, 0)), masked)
+
+
+def _finite(logprobs: torch.Tensor) -> torch.Tensor:
+    return logprobs.nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
 
 
 def _invert(weights: torch.Tensor, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -11,7 +11,7 @@ import torch
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from unpinned memory would make the host wait for the device's whole queue."""
+    """Pin the tensor first, or the copy would make the host wait for the device's whole queue."""
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
@@ -68,7 +68,7 @@ class DeviceLists:
         longest = max(map(len, sources)) + max(map(len, tails))
         if len(sources) > self._rows or longest > self._width:
             if self._fixed:
-                raise ValueError(f"{len(sources)} lists of up to {longest} don't fit the mirror")
+                raise ValueError(f"{len(sources)} lists of up to {longest} entries don't fit")
             self._allocate(_grown(self._rows, len(sources)), _grown(self._width, longest))
         copies = self._copies_of(sources)
         places: list[int] = []

@@ -74,9 +74,8 @@ class CacheManager:
                     count = first + len(found[group])  # Any longer hit needs the missing page too.
                     break
             else:
-                return PrefixHit(
-                    tokens, [found[group][:count] for group in sorted(found)], diverges
-                )
+                pages = [found[group][:count] for group in sorted(found)]
+                return PrefixHit(tokens, pages, diverges)
 
     def request_prefix(
         self, sequence: Sequence, hit: PrefixHit, running: Collection[Sequence]

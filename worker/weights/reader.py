@@ -180,7 +180,7 @@ class WeightReader:
             ExpertStack(self._tensors, f"{name}.gate_up_proj", count, (2 * inner, hidden)),
             ExpertStack(self._tensors, f"{name}.down_proj", count, (hidden, inner)),
         ]
-        return stacks if biased or any(stack.is_stored for stack in stacks) else []
+        return stacks if biased or any(stack.suffixes for stack in stacks) else []
 
     def _unstack(self, stacks: list[ExpertStack]) -> Iterator[Sequence[Matrix]]:
         """Yield each expert's two matrices."""

@@ -19,22 +19,16 @@ class ExpertStack:
         """`shape` is one expert's outputs and inputs. No tensor is read yet."""
         self.name, self.count, self.shape = name, count, shape
         self._tensors = tensors
-        self._suffixes = [each for each in _SUFFIXES if name + each in tensors]
-
-    @property
-    def is_stored(self) -> bool:
-        return bool(self._suffixes)
-
-    @property
-    def expert_names(self) -> set[str]:
+        self.suffixes = [each for each in _SUFFIXES if name + each in tensors]
+        """The list is empty if the checkpoint stores its experts apart."""
+        self.expert_names = {f"{name}.weight{each}" for each in (*self.suffixes, "_shape")}
         """The names that `experts` gives each expert's tensors."""
-        return {f"{self.name}.weight{each}" for each in (*self._suffixes, "_shape")}
 
     def stored_name(self, expert_name: str) -> str:
         return expert_name.replace(f"{self.name}.weight", self.name)
 
     def read(self) -> dict[str, torch.Tensor]:
-        stacks = {each: self._tensors[self.name + each] for each in self._suffixes}
+        stacks = {each: self._tensors[self.name + each] for each in self.suffixes}
         for suffix, stack in stacks.items():
             if stack.shape[:1] != (self.count,):
                 raise StartupError(
