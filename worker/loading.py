@@ -152,7 +152,7 @@ def open_weights(
     folder: Path, config: Any, dtype: torch.dtype, backend: TorchBackend
 ) -> WeightReader:
     options, stored_format = backend.options, format_of(config, backend.options.quantization)
-    outline = meta_model_of(text_model_config(config), ATTENTION)
+    meta_model = meta_model_of(text_model_config(config), ATTENTION)
     tensors: Tensors
     if not (layout := find_layout(folder, options.load_format, str(folder))):
         if stored_format:
@@ -160,14 +160,14 @@ def open_weights(
                 f"--load-format dummy can't make {stored_format.name} weights. Give it the "
                 "unquantised model, with --quantization int4 or int8."
             )
-        tensors = RandomTensors(outline, dtype, backend.device)
+        tensors = RandomTensors(meta_model, dtype, backend.device)
     else:
         tensors = TensorFiles(layout.files(folder), backend.device)
     if layout is MISTRAL:
-        tensors = MistralTensors(tensors, outline.config.head_dim, stored_format)
+        tensors = MistralTensors(tensors, meta_model.config.head_dim, stored_format)
     rounding = None if stored_format else ROUNDINGS.get(options.quantization or "")
     adapters = [read_adapter(name, path) for name, path in options.adapters]
-    weights = WeightReader(outline, tensors, dtype, stored_format, rounding, adapters)
+    weights = WeightReader(meta_model, tensors, dtype, stored_format, rounding, adapters)
     weights.check_names()
     return weights
 

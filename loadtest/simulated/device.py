@@ -18,7 +18,7 @@ from endstop.worker.cuda.inputs import Limits
 from endstop.worker.cuda.sampler import TritonSampler
 from endstop.worker.cuda.state import TritonState
 from endstop.worker.decode.penalties import Penalties
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.architectures import context_length
 from endstop.worker.model.batch import Batch, Model
@@ -93,7 +93,7 @@ class _ScriptedSampler(TritonSampler):
     clock: Clock
     scripts: Scripts
 
-    def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, rows: Sequence[SamplingRow]) -> torch.Tensor:
         self.send(rows)
         return torch.from_numpy(np.array([self.scripts.next_token(row) for row in rows]))
 

@@ -8,7 +8,7 @@ from random import Random
 import numpy as np
 from tokenizers import Tokenizer
 
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from loadtest.texts import person
 
 SCHEMA = {"type": "array", "items": person(Random(0)).schema}
@@ -28,7 +28,7 @@ class Scripts:
             [each.ids for each in tokenizer.encode_batch(kind)] for kind in (texts, lists)
         )
 
-    def next_token(self, row: Row) -> int:
+    def next_token(self, row: SamplingRow) -> int:
         """The prompt's end chooses the script."""
         history, prompt = row.history, row.prompt_length
         scripts = self._prose if row.mask is None else self._records

@@ -21,8 +21,8 @@ def precompile() -> None:
     config = AutoConfig.for_model(
         "llama", vocab_size=8, hidden_size=64, intermediate_size=64, num_hidden_layers=1
     )
-    backend, outline = KernelBackend(WorkerOptions()), meta_model_of(config, ATTENTION)
-    tensors = RandomTensors(outline, torch.float32, backend.device)
-    backend.read_weights(WeightReader(outline, tensors, torch.float32))
-    backend.model(state_layout(outline), pages=1, slots=0).forward(Batch.dummy(1))
+    backend, meta_model = KernelBackend(WorkerOptions()), meta_model_of(config, ATTENTION)
+    tensors = RandomTensors(meta_model, torch.float32, backend.device)
+    backend.read_weights(WeightReader(meta_model, tensors, torch.float32))
+    backend.model(state_layout(meta_model), pages=1, slots=0).forward(Batch.dummy(1))
     backend.sampler(8, ())

@@ -23,7 +23,7 @@ from endstop.worker.cpu.kernels.vectors import (
     splat,
     store,
 )
-from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, Row, mask_without
+from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, SamplingRow, mask_without
 from endstop.worker.decode.sampler import BLOCK, Sampler
 
 
@@ -155,7 +155,7 @@ class KernelSampler(Sampler):
         self._sample_kernel = _sample.compile(_SAMPLE_SIGNATURE)  # type: ignore[attr-defined]
         self._logprobs_kernel = _top_logprobs.compile(_LOGPROBS_SIGNATURE)  # type: ignore[attr-defined]
 
-    def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, rows: Sequence[SamplingRow]) -> torch.Tensor:
         tokens = np.empty(len(rows), np.int64)
         for is_plain, sample in ((True, self._sample_plain), (False, super().sample)):
             if chosen := [index for index, row in enumerate(rows) if _is_plain(row) == is_plain]:
@@ -164,7 +164,7 @@ class KernelSampler(Sampler):
         return torch.from_numpy(tokens)
 
     def masked_tables(
-        self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
+        self, logits: torch.Tensor, rows: Sequence[SamplingRow], tokens: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         ids = np.zeros((len(rows), 1 + TOP_CONSTRAINED_LOGPROBS), np.int64)
         ids[:, 0], values = tokens.numpy().clip(0), np.full(ids.shape, -np.inf, np.float32)
@@ -174,7 +174,7 @@ class KernelSampler(Sampler):
         found = torch.from_numpy(np.fmax(values, LOWEST_LOGPROB))
         return found[:, 0], torch.from_numpy(ids[:, 1:]), found[:, 1:]
 
-    def _sample_plain(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def _sample_plain(self, logits: torch.Tensor, rows: Sequence[SamplingRow]) -> torch.Tensor:
         masks = self._masks(rows)
         for row, mask in zip(rows, masks, strict=True):
             for token in row.banned:
@@ -187,7 +187,7 @@ class KernelSampler(Sampler):
         self._sample_kernel(logits.numpy(), self._width, masks, options, sampled, self._work)
         return torch.from_numpy(sampled)
 
-    def _masks(self, rows: Sequence[Row]) -> NDArray[np.uint32]:
+    def _masks(self, rows: Sequence[SamplingRow]) -> NDArray[np.uint32]:
         masks = np.tile(self._usable.view(np.uint32), (len(rows), 1))
         for row, mask in zip(rows, masks, strict=True):
             if row.mask is not None:
@@ -196,7 +196,7 @@ class KernelSampler(Sampler):
         return masks
 
 
-def _is_plain(row: Row) -> bool:
+def _is_plain(row: SamplingRow) -> bool:
     s = row.sampling
     truncates = s.temperature >= GREEDY_BELOW and (s.top_p < 1 or s.top_k or s.min_p)
     adjusts = s.logit_bias or s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1

@@ -70,10 +70,10 @@ class TritonAttention:
     ) -> None:
         inputs, pages, shape = self._inputs, self._state.kv[layer], self._state.layout.kv[layer]
         (_, heads, size), group = queries.shape, self._state.groups[layer]
-        cut, by_tiling, merges = inputs.blocks[shape]
-        weights = queries.new_empty(cut.most_parts, heads, dtype=torch.float32)
-        parts = weights.new_empty(cut.most_parts, heads, size)
-        for tiling, blocks in zip(cut.tilings, by_tiling, strict=True):
+        planner, by_tiling, merges = inputs.blocks[shape]
+        weights = queries.new_empty(planner.most_parts, heads, dtype=torch.float32)
+        parts = weights.new_empty(planner.most_parts, heads, size)
+        for tiling, blocks in zip(planner.tilings, by_tiling, strict=True):
             kernels.attend[len(blocks), shape.kv_heads](
                 *(queries, pages, blocks, self._tables, inputs.table_starts[group]),
                 *(params.sinks, out, parts, weights, pages.stride(0), out.stride(0)),
@@ -89,7 +89,7 @@ class TritonAttention:
                 num_warps=tiling.warps,
                 num_stages=tiling.stages,
             )
-        size_p2 = cut.tilings[0].size_p2
+        size_p2 = planner.tilings[0].size_p2
         at_once = cdiv(_MERGE_BLOCK, MOST_SPLITS * size_p2)
         kernels.merge[len(merges), cdiv(heads, at_once)](
             merges, parts, weights, out, out.stride(0), heads, at_once, size, size_p2, MOST_SPLITS

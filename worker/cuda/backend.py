@@ -15,7 +15,7 @@ from endstop.worker.cuda.modules import ModuleLayers
 from endstop.worker.cuda.program import TritonProgram
 from endstop.worker.cuda.sampler import TritonSampler
 from endstop.worker.cuda.state import TritonState
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.architectures import context_length
 from endstop.worker.model.batch import Batch, Model
@@ -93,7 +93,7 @@ class TritonBackend(TorchBackend):
         model = self.uncaptured_model(self._layout, pages_for(tokens), 1)
         sampler, logits = self.sampler(self._vocabulary, ()), model.forward(batch)
         picked = logits.clone()
-        samples = sampler.sample(picked, [Row(Sampling())] * len(logits))
+        samples = sampler.sample(picked, [SamplingRow(Sampling())] * len(logits))
         sampler.logprob_tables(picked, samples, 1)
         del picked
         model.forward(batch)  # The next pass is launched while these logits are still held.
@@ -101,7 +101,9 @@ class TritonBackend(TorchBackend):
     def sampler(self, width: int, unused: Sequence[int]) -> Sampler:
         sampler = TritonSampler(width, unused, self.device)
         # The kernel is compiled now, and not while a request waits.
-        sampler.sample(torch.zeros(1, self._vocabulary, device=self.device), [Row(Sampling())])
+        sampler.sample(
+            torch.zeros(1, self._vocabulary, device=self.device), [SamplingRow(Sampling())]
+        )
         return sampler
 
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:

@@ -30,7 +30,7 @@ class Limits(NamedTuple):
 class AttentionBlocks(NamedTuple):
     """The work of one shape of attention, as `tiling.py` cuts it. Unused rows are zeros."""
 
-    cut: BlockPlanner
+    planner: BlockPlanner
     by_tiling: list[torch.Tensor]
     merges: torch.Tensor
 
@@ -57,14 +57,14 @@ def padded_size(tokens: int) -> int:
 class Packing:
     """Where each part lies in the array of a pass of `size` tokens."""
 
-    def __init__(self, size: int, groups: int, cuts: Mapping[KvShape, BlockPlanner]) -> None:
-        self._size, self._cuts = size, cuts
+    def __init__(self, size: int, groups: int, planners: Mapping[KvShape, BlockPlanner]) -> None:
+        self._size, self._planners = size, planners
         # Triton compiles a kernel anew for an array that doesn't start on 16 bytes.
         step = -(-size // 4) * 4
         self._shapes = [(4, step), (groups, step), (groups, step), (size, SPAN_FIELDS.value)]
-        for cut in cuts.values():
-            self._shapes += [(count, BLOCK_FIELDS) for count in cut.most_blocks]
-            self._shapes.append((cut.most_merges, MERGE_FIELDS))
+        for planner in planners.values():
+            self._shapes += [(count, BLOCK_FIELDS) for count in planner.most_blocks]
+            self._shapes.append((planner.most_merges, MERGE_FIELDS))
         self.length = sum(rows * columns for rows, columns in self._shapes)
 
     def parts(self, packed: torch.Tensor) -> Inputs:
@@ -73,8 +73,8 @@ class Packing:
         tokens, rope_positions, adapters, outputs = by_token
         spans = next(parts)
         blocks = {
-            shape: AttentionBlocks(cut, [next(parts) for _ in cut.tilings], next(parts))
-            for shape, cut in self._cuts.items()
+            shape: AttentionBlocks(planner, [next(parts) for _ in planner.tilings], next(parts))
+            for shape, planner in self._planners.items()
         }
         return Inputs(tokens, rope_positions, adapters, outputs, slots, table_starts, spans, blocks)
 
@@ -84,8 +84,8 @@ class Packing:
         steps = lengths + batch.recurrences[:, 1]
         spans = (batch.bounds[:-1], np.cumsum(steps) - steps, lengths, batch.recurrences)
         values = [batch.slots, table_starts, np.column_stack(spans)]
-        for cut in self._cuts.values():
-            blocks, merges = cut.plan(batch)
+        for planner in self._planners.values():
+            blocks, merges = planner.plan(batch)
             values += [*blocks, merges]
         by_token, *parts = self._split(packed)
         parts[0][:] = NO_SLOT

@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from endstop.worker.cuda.kernels import sampling as kernels
 from endstop.worker.decode.penalties import Adjustments, adjusted
-from endstop.worker.decode.rows import GREEDY_BELOW, HUGE, Row
+from endstop.worker.decode.rows import GREEDY_BELOW, HUGE, SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.transfer import upload
 
@@ -16,7 +16,7 @@ _TILE = 8192
 
 
 class TritonSampler(Sampler):
-    def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, rows: Sequence[SamplingRow]) -> torch.Tensor:
         masks, settings, adjustments = self.send(rows)
         tiles = cdiv(self._width, _TILE)
         scratch = logits.new_empty(len(rows), tiles * _TILE)
@@ -29,7 +29,7 @@ class TritonSampler(Sampler):
             )
         return tokens
 
-    def send(self, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor, Adjustments]:
+    def send(self, rows: Sequence[SamplingRow]) -> tuple[torch.Tensor, torch.Tensor, Adjustments]:
         """Upload the rows' masks, sampling parameters and penalties."""
         masks, settings, width = [self._usable], list[float](), self._width
         numbers = {id(None): 0}  # Replies at one place in a grammar share a mask.

@@ -62,8 +62,8 @@ def _packing(
     layout: StateLayout, heads: int, dtype: torch.dtype, limits: Limits, size: int
 ) -> Packing:
     shapes = dict.fromkeys(layout.kv.values())
-    cuts = {shape: BlockPlanner(shape, heads, dtype, size, limits.spans) for shape in shapes}
-    return Packing(size, len(layout.groups), cuts)
+    planners = {shape: BlockPlanner(shape, heads, dtype, size, limits.spans) for shape in shapes}
+    return Packing(size, len(layout.groups), planners)
 
 
 def _width(shape: DeltaShape) -> int:

@@ -17,7 +17,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.detokenizer import Detokenizer
 from endstop.worker.decode.output import ChoiceOutput
 from endstop.worker.decode.reasoning import ReasoningState, Undecided, starting_state
-from endstop.worker.decode.rows import Row, mask_without, uniform
+from endstop.worker.decode.rows import SamplingRow, mask_without, uniform
 from endstop.worker.schedule.sequence import Sequence
 
 _FEW_TOKENS = 16  # More end tokens than this are banned with a mask, and not one by one.
@@ -75,7 +75,7 @@ class Choice(Sequence):
         """Whether the next token may be the first of the answer."""
         return self._answer_start == self.generated and not self._reasoning and not self._in_header
 
-    def rows(self, draft: list[int], deadline: float = math.inf) -> list[Row]:
+    def rows(self, draft: list[int], deadline: float = math.inf) -> list[SamplingRow]:
         """Return a row for the next token, and one after each draft token that is allowed.
 
         A clone walks the draft, so a rejected draft leaves nothing to undo. The list stops short
@@ -95,10 +95,10 @@ class Choice(Sequence):
             row.history, row.draft = self.tokens, draft[: len(rows) - 1]
         return rows
 
-    def row(self) -> Row:
+    def row(self) -> SamplingRow:
         request = self.request
         number = uniform(self._seed, self.index, request.attempt, self.generated)
-        row = Row(request.sampling, number, None, (), self.tokens, len(request.prompt))
+        row = SamplingRow(request.sampling, number, None, (), self.tokens, len(request.prompt))
         opening = self._undecided.next_tokens() if self._undecided else ()
         if self._in_header:
             row.mask = _with_tokens(np.zeros_like(self._end_mask), opening)

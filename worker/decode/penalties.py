@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from endstop.contract.request import Sampling
-from endstop.worker.decode.rows import HUGE, Row
+from endstop.worker.decode.rows import HUGE, SamplingRow
 from endstop.worker.model.transfer import DeviceLists, upload, upload_values
 
 _Rule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
@@ -62,7 +62,7 @@ class Penalties:
         self._histories = DeviceLists(device)
         self._tables: dict[int, torch.Tensor] = {}
 
-    def prepare(self, rows: Sequence[Row]) -> Adjustments:
+    def prepare(self, rows: Sequence[SamplingRow]) -> Adjustments:
         """List the changes to the rows' logits, in the order that they apply."""
         biases, bans, penalised, dense = [], [], [], []
         suppressing: defaultdict[frozenset[int], list[int]] = defaultdict(list)
@@ -107,7 +107,7 @@ class Penalties:
         added = upload_values(amounts, self._device, np.float32)
         return [_Update(_add_each_time, places[0], places[1], added)]
 
-    def _from_histories(self, penalised: list[tuple[int, Row]]) -> list[_Update]:
+    def _from_histories(self, penalised: list[tuple[int, SamplingRow]]) -> list[_Update]:
         if not penalised:
             return []
         # The rows of one draft share a history, and the last has the most of the draft.

@@ -25,7 +25,7 @@ def uniform(seed: int, choice: int, attempt: int, position: int) -> float:
 
 
 @dataclass(slots=True)
-class Row:
+class SamplingRow:
     sampling: Sampling
     uniform: float = 0.0
     mask: NDArray[np.int32] | None = None

@@ -21,7 +21,7 @@ from endstop.contract.events import (
     Logprob,
 )
 from endstop.worker.decode.penalties import Penalties, adjusted
-from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, HUGE, Row
+from endstop.worker.decode.rows import FAILED, GREEDY_BELOW, HUGE, SamplingRow
 from endstop.worker.model.transfer import Download, upload, upload_values
 
 # A row is searched in two levels, blocks and then one block, as torch is quick to reduce a
@@ -40,7 +40,7 @@ class Ranking:
     scores: torch.Tensor
     """Log probabilities with the bias and penalties applied."""
     logits: torch.Tensor
-    row: Row
+    row: SamplingRow
     sampler: "Sampler"
 
     def score(self, token: int) -> float:
@@ -72,7 +72,7 @@ class Sampler:
         bits = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
         self._byte_to_offsets = torch.where(bits == 1, 0.0, -math.inf).to(device)
 
-    def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, rows: Sequence[SamplingRow]) -> torch.Tensor:
         """Sample a token for each row, or `FAILED`. The tokens stay on the device: no sync."""
         scores = self._scores(logits, rows)
         blocks = scores.view(len(rows), -1, BLOCK)
@@ -91,7 +91,7 @@ class Sampler:
         return logits if indices == list(range(len(logits))) else logits[self._tensor(indices)]
 
     def rank(
-        self, logits: torch.Tensor, rows: Sequence[Row], counts: Sequence[int]
+        self, logits: torch.Tensor, rows: Sequence[SamplingRow], counts: Sequence[int]
     ) -> list[Ranking]:
         """Rank each row's best `count` tokens. Temperature and truncation play no part."""
         table = logits.log_softmax(1)
@@ -123,14 +123,16 @@ class Sampler:
         return [list(islice(rest, len(some))) for some in tokens]
 
     def constrained_tables(
-        self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
+        self, logits: torch.Tensor, rows: Sequence[SamplingRow], tokens: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         """Return `masked_tables` with the rows' masks, followed by the same with no masks."""
         masked = self.masked_tables(logits, rows, tokens)
-        return *masked, *self.masked_tables(logits, [Row(row.sampling) for row in rows], tokens)
+        return *masked, *self.masked_tables(
+            logits, [SamplingRow(row.sampling) for row in rows], tokens
+        )
 
     def masked_tables(
-        self, logits: torch.Tensor, rows: Sequence[Row], tokens: torch.Tensor
+        self, logits: torch.Tensor, rows: Sequence[SamplingRow], tokens: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Return `logprob_tables` normalised over the allowed tokens, with no bias or penalty."""
         scores = logits.new_full((len(rows), self._padded), -math.inf)
@@ -146,7 +148,7 @@ class Sampler:
         top = table[:, : self._width].topk(min(alternatives, self._width))
         return table.gather(1, tokens.clamp(min=0)[:, None])[:, 0], top.indices, top.values
 
-    def _scores(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def _scores(self, logits: torch.Tensor, rows: Sequence[SamplingRow]) -> torch.Tensor:
         scores = logits.new_empty(len(rows), self._padded)
         with adjusted(logits, self._penalties.prepare(rows)):
             scores[:, : self._width] = logits[:, : self._width]
@@ -157,7 +159,7 @@ class Sampler:
     def _tensor(self, values: Any, dtype: Any = np.int64) -> torch.Tensor:
         return upload_values(values, self._device, dtype)
 
-    def _mask(self, scores: torch.Tensor, rows: Sequence[Row]) -> None:
+    def _mask(self, scores: torch.Tensor, rows: Sequence[SamplingRow]) -> None:
         if len(self._unused):
             scores.index_fill_(1, self._unused, -math.inf)
         if all(row.mask is None for row in rows):
@@ -170,7 +172,9 @@ class Sampler:
         indices = upload(torch.from_numpy(packed), self._device).view(-1).int()
         scores += self._byte_to_offsets.index_select(0, indices).view_as(scores)
 
-    def _sample_with_temperature(self, gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def _sample_with_temperature(
+        self, gaps: torch.Tensor, rows: Sequence[SamplingRow]
+    ) -> torch.Tensor:
         """`gaps` are the scores minus each row's maximum, so the likeliest token has weight 1."""
         options = [row.sampling for row in rows]
         weights = gaps.div_(self._column([min(s.temperature, HUGE) for s in options])).exp_()
@@ -213,7 +217,7 @@ def logprob_of(
     return Logprob(token, value, tuple(zip(ids[:alternatives], values, strict=False)))
 
 
-def constrained_logprob_of(token: int, row: Row, *tables: Any) -> ConstrainedLogprob:
+def constrained_logprob_of(token: int, row: SamplingRow, *tables: Any) -> ConstrainedLogprob:
     """Build a `ConstrainedLogprob` from one row of `Sampler.constrained_tables`."""
     value, ids, values, own_value, own_ids, own_values = tables
     top = tuple(zip(ids[: bisect_left(values, -LOWEST_LOGPROB, key=neg)], values, strict=False))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from endstop.worker.backend import TorchBackend
 from endstop.worker.decode.choice import Choice
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.model.batch import Batch, Model, PendingTokens, TokenSpan
 from endstop.worker.step.request_table import RequestTable
 from endstop.worker.step.throttle import Throttle
@@ -35,7 +35,7 @@ class ForwardPass(NamedTuple):
     spans: list[TokenSpan]
     logits: torch.Tensor | Exception
     """On a GPU, the logits may still be being computed."""
-    rows: Mapping[Choice, list[Row]]
+    rows: Mapping[Choice, list[SamplingRow]]
     """The sampling rows that were made before the launch, if masks come first."""
 
     @property
@@ -65,7 +65,7 @@ class ModelRunner:
             pending = PendingTokens(
                 sampled.samples, [sampled.rows[work[index][0]] for index in on_device], on_device
             )
-        rows: dict[Choice, list[Row]] = {}
+        rows: dict[Choice, list[SamplingRow]] = {}
         try:
             batch = Batch.of(spans, pending)
             if self._masks_first:
@@ -97,7 +97,7 @@ class ModelRunner:
 
     def _masks(
         self, work: Work, drafts: Drafts, spans: list[TokenSpan]
-    ) -> tuple[dict[Choice, list[Row]], dict[int, NDArray[np.int32]]]:
+    ) -> tuple[dict[Choice, list[SamplingRow]], dict[int, NDArray[np.int32]]]:
         """Return the rows that can be made before the pass, and their masks by row of logits."""
         made, masks, first = {}, dict[int, NDArray[np.int32]](), 0
         for (choice, count), span in zip(work, spans, strict=True):

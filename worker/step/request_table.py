@@ -14,7 +14,7 @@ from endstop.contract.guide import Grammar
 from endstop.contract.request import Request
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.choice import Choice
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.schedule.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class ChoiceToSample:
     first_row: int
     """The index of the choice's first row in the pass's logits."""
     draft: list[int]
-    rows: list[Row]
+    rows: list[SamplingRow]
     """One row for the next token, and one after each draft token that the constraint allows."""
 
 

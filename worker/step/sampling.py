@@ -17,7 +17,7 @@ from endstop.contract.errors import EndstopError
 from endstop.contract.events import Event, Logprob
 from endstop.contract.request import Request
 from endstop.worker.decode.choice import Choice
-from endstop.worker.decode.rows import FAILED, Row
+from endstop.worker.decode.rows import FAILED, SamplingRow
 from endstop.worker.decode.sampler import constrained_logprob_of, logprob_of
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.step.decoding import Decoding, Submitted
@@ -67,7 +67,7 @@ class SampledDecoding(Decoding):
         return [choice for choice in state.choices if not choice.finished]
 
     def submit(self, logits: torch.Tensor, items: list[ChoiceToSample]) -> Submitted:
-        sampler, indices, rows = self._sampler, list[int](), list[Row]()
+        sampler, indices, rows = self._sampler, list[int](), list[SamplingRow]()
         reported, constrained = list[int](), list[int]()
         for item in items:
             places = range(len(rows), len(rows) + len(item.rows))
@@ -171,7 +171,7 @@ def _verified(samples: list[int], draft: list[int]) -> list[int]:
     return samples[: sum(takewhile(bool, map(eq, samples, draft))) + 1]
 
 
-def _why_no_token(row: Row) -> EndstopError:
+def _why_no_token(row: SamplingRow) -> EndstopError:
     if row.mask is not None and not row.mask.any():
         return EndstopError("The model has no token that the constraint allows at this point.")
     return EndstopError("The model's logits are NaN or infinite for the tokens that may come next.")

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from endstop.worker.decode.choice import Choice
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.step.request_table import ChoiceToSample, RequestState, RequestTable
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Throttle:
         if account := self._accounts.get(state):
             account.token_cost = cost
 
-    def rows(self, choice: Choice, draft: list[int]) -> list[Row]:
+    def rows(self, choice: Choice, draft: list[int]) -> list[SamplingRow]:
         """Return the choice's sampling rows, or an empty list if it must wait."""
         state = self._requests.live[choice]
         # The first token's mask is free, because it was made when the grammar was compiled.

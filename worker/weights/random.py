@@ -10,9 +10,9 @@ from endstop.worker.weights.files import plain_name
 
 
 class RandomTensors(UserDict[str, Any]):
-    def __init__(self, outline: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self.data = {plain_name(name): w.shape for name, w in outline.state_dict().items()}
-        if getattr(outline.config, "tie_word_embeddings", False):
+    def __init__(self, meta_model: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self.data = {plain_name(name): w.shape for name, w in meta_model.state_dict().items()}
+        if getattr(meta_model.config, "tie_word_embeddings", False):
             del self.data["lm_head.weight"]
         self._dtype = dtype
         self._device = device

@@ -4,7 +4,7 @@ import torch
 
 from endstop.contract.request import Sampling
 from endstop.worker.cpu.sampler import KernelSampler
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler, constrained_logprob_of
 
 
@@ -15,7 +15,7 @@ def test_the_kernel_s_logprobs_are_those_of_plain_torch(share):
     allowed = random.random((4, 3008)) < share
     allowed[:, 9] = True
     masks = np.packbits(allowed, 1, "little").view(np.int32)
-    rows, tokens = [Row(Sampling(), mask=mask) for mask in masks], torch.full((4,), 9)
+    rows, tokens = [SamplingRow(Sampling(), mask=mask) for mask in masks], torch.full((4,), 9)
 
     def odds(sampler):
         tables = (each.tolist() for each in sampler.constrained_tables(logits, rows, tokens))

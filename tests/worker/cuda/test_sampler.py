@@ -13,7 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from endstop.contract.request import Sampling
 from endstop.worker.cuda import sampler
 from endstop.worker.cuda.sampler import TritonSampler
-from endstop.worker.decode.rows import FAILED, Row
+from endstop.worker.decode.rows import FAILED, SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from tests.worker.cuda.models import DEVICE, GPU, INTERPRETED
 from tests.worker.decode.test_sampler import EXTREMES, WIDTH, check_draws, mask_of, rows
@@ -40,14 +40,16 @@ def test_each_row_draws_from_the_reference_distribution(kernel, batch, seed):
 @pytest.mark.parametrize("levels", [1, 6])
 def test_ties_at_the_edge_are_all_kept_as_in_torch(kernel, sampling, levels):
     logits = torch.randint(levels, (6, WIDTH), generator=torch.Generator().manual_seed(0)).float()
-    batch = [Row(sampling, number) for number in (0.0, 0.1003, 0.3007, 0.6001, 0.9009, 0.9999)]
+    batch = [
+        SamplingRow(sampling, number) for number in (0.0, 0.1003, 0.3007, 0.6001, 0.9009, 0.9999)
+    ]
     expected = Sampler(WIDTH, [], torch.device("cpu")).sample(logits, batch)
     assert kernel.sample(logits.to(DEVICE), batch).tolist() == expected.tolist()
 
 
 def test_a_bad_row_fails_alone_and_extreme_options_draw_an_allowed_token(kernel):
-    allowed = Row(QWEN3, 1 - 2**-53, mask_of([3, 1400]), history=[3, 1400], prompt_length=2)
-    batch = [Row(QWEN3), Row(QWEN3, mask=mask_of([]))]
+    allowed = SamplingRow(QWEN3, 1 - 2**-53, mask_of([3, 1400]), history=[3, 1400], prompt_length=2)
+    batch = [SamplingRow(QWEN3), SamplingRow(QWEN3, mask=mask_of([]))]
     batch += [replace(allowed, sampling=each) for each in EXTREMES]
     logits = torch.linspace(-30, 30, WIDTH).repeat(len(batch), 1)
     logits[0, 800] = math.nan
@@ -58,7 +60,7 @@ def test_a_bad_row_fails_alone_and_extreme_options_draw_an_allowed_token(kernel)
 
 def test_ids_that_the_tokenizer_lacks_are_never_drawn():
     logits = torch.tensor([[0.0, 1, 9, 0, 9]], device=DEVICE)
-    assert TritonSampler(4, [2], DEVICE).sample(logits, [Row(Sampling(0))]).tolist() == [1]
+    assert TritonSampler(4, [2], DEVICE).sample(logits, [SamplingRow(Sampling(0))]).tolist() == [1]
 
 
 @pytest.mark.skipif(GPU, reason="counts loads in Triton's interpreter")
@@ -78,7 +80,9 @@ def test_a_real_vocabulary_is_read_in_under_four_passes(sampling, spread, most_o
     monkeypatch.setattr(sampler, "_TILE", 8192)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted)
     logits = torch.randn(1, width, generator=torch.Generator().manual_seed(0)) * spread
-    row = Row(replace(sampling, repetition_penalty=1.05), 0.37, history=[5, 9], prompt_length=1)
+    row = SamplingRow(
+        replace(sampling, repetition_penalty=1.05), 0.37, history=[5, 9], prompt_length=1
+    )
     token = TritonSampler(width, [], DEVICE).sample(logits, [row])
     assert token == Sampler(width, [], DEVICE).sample(logits, [row])
     addresses = np.concatenate(loads)

@@ -17,8 +17,8 @@ def planned(sequences, kv_heads=8, group=4, window=NO_WINDOW):
         [TokenSpan([0] * n, past, [range(pages_for(past + n))], 1) for past, n in sequences]
     )
     shape, size = KvShape(kv_heads, 128, window), padded_size(len(batch.tokens))
-    cut = BlockPlanner(shape, kv_heads * group, torch.bfloat16, size, len(sequences))
-    return batch, cut, *cut.plan(batch)
+    planner = BlockPlanner(shape, kv_heads * group, torch.bfloat16, size, len(sequences))
+    return batch, planner, *planner.plan(batch)
 
 
 @given(
@@ -32,9 +32,9 @@ def planned(sequences, kv_heads=8, group=4, window=NO_WINDOW):
     st.sampled_from([1, 1024, NO_WINDOW]),
 )
 def test_blocks_cover_each_context_once_within_a_graphs_bounds(sequences, kv_heads, group, window):
-    batch, cut, by_tiling, merges = planned(sequences, kv_heads, group, window)
+    batch, planner, by_tiling, merges = planned(sequences, kv_heads, group, window)
     ranges, parts = [[] for _ in batch.tokens], {}
-    for tiling, most, blocks in zip(cut.tilings, cut.most_blocks, by_tiling, strict=True):
+    for tiling, most, blocks in zip(planner.tilings, planner.most_blocks, by_tiling, strict=True):
         assert len(blocks) <= most
         for top, count, origin, span, begin, end, part, splits in blocks.tolist():
             assert batch.bounds[span] <= top < top + count <= batch.bounds[span + 1]
@@ -48,9 +48,9 @@ def test_blocks_cover_each_context_once_within_a_graphs_bounds(sequences, kv_hea
         assert [end for _, end in each[:-1]] == [begin for begin, _ in each[1:]]
     assert parts == {token: [*range(at, at + count)] for token, at, count in merges.tolist()}
     rows = [row for each in parts.values() for row in each]
-    assert len(merges) <= cut.most_merges
+    assert len(merges) <= planner.most_merges
     assert len(set(rows)) == len(rows)
-    assert max(rows, default=0) < cut.most_parts
+    assert max(rows, default=0) < planner.most_parts
 
 
 def test_one_long_context_in_a_full_batch_is_split_and_the_rest_are_not():

@@ -17,7 +17,7 @@ from transformers import (
 
 from endstop.contract.request import Sampling
 from endstop.worker.cpu.sampler import KernelSampler
-from endstop.worker.decode.rows import FAILED, Row, uniform
+from endstop.worker.decode.rows import FAILED, SamplingRow, uniform
 from endstop.worker.decode.sampler import Sampler
 
 WIDTH = 1500
@@ -70,7 +70,7 @@ def rows(draw):
     )
     reply, draft = (draw(st.lists(st.integers(0, 20), max_size=most)) for most in (30, 3))
     allowed = draw(st.none() | st.sets(tokens, min_size=3, max_size=40))
-    return Row(
+    return SamplingRow(
         sampling,
         draw(st.floats(0, 1, exclude_max=True)),
         allowed and mask_of(allowed),
@@ -111,7 +111,11 @@ def test_seeded_numbers_are_uniform_and_depend_on_every_part():
 def test_a_nan_or_an_empty_mask_fails_that_row_alone(sampling):
     logits = torch.zeros(3, WIDTH)
     logits[0, 800] = math.nan
-    batch = [Row(sampling), Row(sampling, mask=mask_of([])), Row(sampling, mask=mask_of([9]))]
+    batch = [
+        SamplingRow(sampling),
+        SamplingRow(sampling, mask=mask_of([])),
+        SamplingRow(sampling, mask=mask_of([9])),
+    ]
     assert SAMPLER.sample(logits, batch).tolist() == [FAILED, FAILED, 9]
 
 
@@ -130,13 +134,13 @@ EXTREMES = [
 def test_extreme_options_still_draw_an_allowed_token(sampling):
     logits = torch.linspace(-30, 30, WIDTH)[None]
     for number in (0, 1 - 2**-53):
-        row = Row(sampling, number, mask_of([3, 1400]), history=[3, 1400], prompt_length=2)
+        row = SamplingRow(sampling, number, mask_of([3, 1400]), history=[3, 1400], prompt_length=2)
         assert SAMPLER.sample(logits, [row]).item() in (3, 1400)
 
 
 def test_ids_that_the_tokenizer_lacks_are_never_drawn():
     sampler = Sampler(4, [2], torch.device("cpu"))
-    assert sampler.sample(torch.tensor([[0.0, 1, 9, 0, 9]]), [Row(Sampling(0))]).item() == 1
+    assert sampler.sample(torch.tensor([[0.0, 1, 9, 0, 9]]), [SamplingRow(Sampling(0))]).item() == 1
 
 
 def test_logprobs_are_finite():

@@ -17,7 +17,7 @@ import endstop
 from endstop.contract.constraint import JsonSchema, Regex
 from endstop.contract.request import Sampling
 from endstop.worker.cpu.sampler import KernelSampler
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.drafts.proposer import Proposer
@@ -50,7 +50,9 @@ def cases(draw):
     # A top_k of 1 takes the path that truncates, and still leaves only the best token.
     fields = draw(st.sampled_from([{}, {"temperature": 1, "top_k": 1}]))
     sampling = suppressing(always | {-1, WIDTH + 40}, at_first, **fields)
-    row = Row(sampling, 0.5, mask_of(allowed) if allowed else None, (), [1, *reply], 1, draft)
+    row = SamplingRow(
+        sampling, 0.5, mask_of(allowed) if allowed else None, (), [1, *reply], 1, draft
+    )
     allowed = allowed or set(range(WIDTH))
     return row, allowed - always - (set() if reply or draft else at_first) or allowed
 
