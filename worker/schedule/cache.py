@@ -164,16 +164,15 @@ class CacheManager:
         """Whether the planned pass overwrites the state that it reads, and so can't be retried."""
         return False
 
-    def advance(self, sequence: Sequence, count: int) -> None:
-        """Record that a pass computed `count` more tokens, not counting a draft."""
-        self._move_on(sequence, count)
-
     def accept_draft_token(self, sequence: Sequence) -> None:
         """Record that the next token matches the draft, so the last pass has computed it."""
-        self._move_on(sequence, 1)
+        self.advance(sequence, 1)
 
-    def _move_on(self, sequence: Sequence, count: int) -> None:
-        """Publish the pages that were filled, and give back those that slid out of a window."""
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """Record that a pass computed `count` more tokens, not counting a draft.
+
+        Pages that are now full are published, and those that slid out of a window are released.
+        """
         start, end = sequence.computed, sequence.computed + count
         sequence.computed = end
         if self._cache_prefixes:

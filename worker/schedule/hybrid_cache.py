@@ -100,7 +100,7 @@ class HybridCacheManager(CacheManager):
 
     def accept_draft_token(self, sequence: Sequence) -> None:
         sequence.replay += 1
-        super().accept_draft_token(sequence)
+        super().advance(sequence, 1)  # The slot stays as it is, since it has logged the token.
 
     def _choose_targets(self, sequences: list[S]) -> None:
         slots, leaving, last_readers = self.slots, Counter[int](), []

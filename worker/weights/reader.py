@@ -7,7 +7,7 @@ filled in, and a backend asks for each linear layer in turn and packs it.
 import copy
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product, repeat
+from itertools import chain, product, repeat
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -99,8 +99,8 @@ class WeightReader:
                 setattr(module, name, torch.nn.Parameter(tensor, requires_grad=False))
                 self._in_use[f"{prefix}.{name}"] = getattr(module, name)
             for name, blank in module.named_buffers(recurse=False):
-                if f"{prefix}.{name}" in self._saved:
-                    blank.copy_(self._stored(f"{prefix}.{name}", blank.shape))
+                if (key := f"{prefix}.{name}") in self._saved:
+                    blank.copy_(_checked(key, self._tensors[key], blank.shape))
 
     def projection(self, layer: Any) -> Projection:
         name, shape = self._names[layer], shape_of(layer)
@@ -125,11 +125,8 @@ class WeightReader:
 
     def _missing(self) -> Iterator[str]:
         for module, prefix in self._names.items():
-            tensors = (
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-            )
-            names = [f"{prefix}.{name}" for name, _ in tensors if f"{prefix}.{name}" in self._saved]
+            own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+            names = [f"{prefix}.{name}" for name, _ in own if f"{prefix}.{name}" in self._saved]
             if _is_experts(module):
                 yield from self._missing_experts(module)
                 names = [name for name in names if name.endswith("_bias")]
@@ -141,10 +138,9 @@ class WeightReader:
 
     def _missing_experts(self, layer: Any) -> Iterator[str]:
         if not (stacks := self._stacks(layer)):
+            name = self._names[layer]
             for index, part in product(range(len(layer.down_proj)), _EXPERT_PARTS):
-                yield from self._missing_weight(
-                    self._tensors, f"{self._names[layer]}.{index}.{part}"
-                )
+                yield from self._missing_weight(self._tensors, f"{name}.{index}.{part}")
         for stack in stacks:
             names = self._tensors if self._is_quantised(stack.name) else stack.expert_names
             yield from map(stack.stored_name, self._missing_weight(names, stack.name))
@@ -244,16 +240,14 @@ class WeightReader:
         name = f"{prefix}.{part}"
         if name not in self._tensors:
             name = self._tied_to(name)
-        tensor = self._in_use.get(name)
-        return self._stored(name, shape).to(self.dtype) if tensor is None else tensor
+        if (tensor := self._in_use.get(name)) is not None:
+            return tensor
+        return _checked(name, self._tensors[name], shape).to(self.dtype)
 
     def _tied_to(self, name: str) -> str:
         """With tied embeddings, a checkpoint may hold either the embedding or the LM head."""
         tied = getattr(self.module.config, "tie_word_embeddings", False) and name in self._ends
         return self._ends[1 - self._ends.index(name)] if tied else name
-
-    def _stored(self, name: str, shape: Sequence[int]) -> torch.Tensor:
-        return _checked(name, self._tensors[name], shape)
 
 
 def meta_model_of(config: Any, attention: str) -> Any:
