@@ -88,7 +88,8 @@ def test_the_work_for_a_character_does_not_grow_with_the_text():
 
         def count(frame, event, argument):
             nonlocal lines
-            lines += 1
+            # The garbage collector may run other files' callbacks and finalisers meanwhile.
+            lines += frame.f_code.co_filename == StopMatcher.feed.__code__.co_filename
             return count
 
         previous = sys.gettrace()
