@@ -234,3 +234,6 @@ def test_stats_count_what_was_done(engine):
     assert (stats.prompt_tokens, stats.prefix_hit_tokens, stats.generation_tokens) == (80, 32, 20)
     assert (sum(stats.inter_token.counts), sum(stats.mask.counts)) == (16, 0)
     assert (stats.running, stats.waiting, stats.sequences, stats.kv_usage) == (0, 0, 0, 0)
+
+    asyncio.run(finish(engine.generate(greedy(range(40), 5))))
+    assert (stats.generation_tokens, sum(stats.inter_token.counts)) == (20, 16)  # a snapshot

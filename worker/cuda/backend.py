@@ -101,9 +101,8 @@ class TritonBackend(TorchBackend):
     def sampler(self, width: int, unused: Sequence[int]) -> Sampler:
         sampler = TritonSampler(width, unused, self.device)
         # The kernel is compiled now, and not while a request waits.
-        sampler.sample(
-            torch.zeros(1, self._vocabulary, device=self.device), [SamplingRow(Sampling())]
-        )
+        logits = torch.zeros(1, self._vocabulary, device=self.device)
+        sampler.sample(logits, [SamplingRow(Sampling())])
         return sampler
 
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:

@@ -84,7 +84,7 @@ class Penalties:
                 penalised.append((index, row))
         sparse = [*self._listed(biases), *self._from_histories(penalised), *self._listed(bans)]
         for tokens, indices in suppressing.items():
-            ids = _on_device(tokens, self._width, self._device)
+            ids = _on_device(tokens, self._width, self._device)  # A ban reads no amounts.
             sparse.append(_Update(_ban, upload_values(indices, self._device)[:, None], ids, ids))
         return Adjustments(dense, sparse)
 

@@ -7,7 +7,7 @@ from endstop.contract.request import Thinking
 from endstop.contract.vocabulary import Vocabulary
 
 _TAIL_BYTES = 64
-"""This is longer than any model's end marker."""
+"""How much of the reasoning's end is kept: more than any model's end marker."""
 
 
 @dataclass

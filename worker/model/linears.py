@@ -74,7 +74,8 @@ def stacked_adapters(projection: Projection, device: torch.device) -> tuple[torc
     terms = {number: term for number, term in enumerate(projection.adapters, 1) if term}
     downs, ups = zip(*terms.values(), strict=True)
     owners = [number for number, term in terms.items() for _ in term.down]
-    return torch.cat(downs), torch.cat(ups, 1), torch.tensor(owners, device=device).int()
+    numbers = torch.tensor(owners, dtype=torch.int32, device=device)
+    return torch.cat(downs), torch.cat(ups, 1), numbers
 
 
 class _Lora:

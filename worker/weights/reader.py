@@ -47,7 +47,7 @@ class WeightReader:
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         self._ends = [f"{self._names[end]}.weight" for end in ends]
         self._saved = {plain_name(name) for name in model.state_dict()}
-        # This lets a tied LM head share the embedding's tensor instead of reading a copy.
+        # A tied LM head finds the embedding's tensor here, so that it needn't read a copy.
         self._in_use: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
         shapes = {self._names[layer]: shape_of(layer) for _, layer in self.linear_layers()}
         del shapes[self._names[model.get_output_embeddings()]]

@@ -80,10 +80,8 @@ class Checks:
 
     def _two_experts(self, projection: Projection) -> tuple[Stack, tuple[Projection, Projection]]:
         first = _sample(projection)
-        samples = (
-            first,
-            first.select(torch.arange(first.matrix.shape[0], device=self._device).flip(0)),
-        )
+        backwards = torch.arange(first.matrix.shape[0], device=self._device).flip(0)
+        samples = (first, first.select(backwards))
         stack = Stack(StackLayout.of(first), 2, self._dtype, self._device)
         for index, sample in enumerate(samples):
             stack.fill(index, sample)
