@@ -28,11 +28,11 @@ from endstop.worker.model.config import read_config
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.modules import ATTENTION
 from endstop.worker.options import WorkerOptions
-from endstop.worker.schedule.hybrid_cache import cache_manager_for
-from endstop.worker.schedule.layout import StateLayout
+from endstop.worker.schedule.cache import CacheManager
+from endstop.worker.schedule.hybrid_cache import HybridCacheManager
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.scheduler import Scheduler
-from endstop.worker.sizing import PoolSizes, show_advice, show_bytes, size_pools, wanted_bytes
+from endstop.worker.sizing import PoolSizer, PoolSizes, show_advice, show_bytes
 from endstop.worker.step.core import EngineCore
 from endstop.worker.weights.adapters import read_adapter
 from endstop.worker.weights.files import TensorFiles, Tensors
@@ -47,16 +47,13 @@ from endstop.worker.weights.rounding import ROUNDINGS
 def load_engine(
     folder: Path, vocabulary: Vocabulary, grammars: GrammarSource, options: WorkerOptions
 ) -> Engine:
-    def load_or_explain() -> LoadedModel:
-        try:
-            return load(folder, vocabulary, options)
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            raise StartupError(
-                "ran out of memory while loading the model; free some memory, or use a smaller "
-                "or quantised model"
-            ) from error
-
-    return Engine(load_or_explain, grammars, options)
+    try:
+        return Engine(lambda: load(folder, vocabulary, options), grammars, options)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise StartupError(
+            "ran out of memory while loading the model; free some memory, or use a smaller "
+            "or quantised model"
+        ) from error
 
 
 @torch.inference_mode()
@@ -93,13 +90,13 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
     del weights
 
     page_bytes = backend.page_bytes(layout, dtype)
-    pages, slots, max_len = _size_pools(
-        backend, free - size, layout, page_bytes, max_len, smaller_weights
-    )
+    sizer = PoolSizer(layout, page_bytes, max_len, backend.max_sequences, backend.max_tokens)
+    pages, slots, max_len = _size_pools(backend, free - size, sizer, smaller_weights)
     model = backend.model(layout, pages, slots)
     model.forward(Batch.dummy(1, len(layout.groups)))
 
-    cache = cache_manager_for(
+    manager = HybridCacheManager if layout.recurrent else CacheManager
+    cache = manager(
         layout,
         pages,
         slots,
@@ -121,18 +118,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         f"KV pages for {pages // layout.windows.count(max(layout.windows)) * PAGE:,} "
         f"(up to {show_bytes(pages * page_bytes + slots * layout.slot_bytes)})"
     )
-    adapters = [name for name, _ in options.adapters]
-    core = EngineCore(
-        model,
-        scheduler,
-        sampler,
-        vocabulary,
-        drafter,
-        adapters,
-        backend.asynchronous,
-        backend.check_device,
-        backend.batch_invariant,
-    )
+    core = EngineCore(model, scheduler, sampler, vocabulary, drafter, backend)
     return LoadedModel(core, max_len, width, summary)
 
 
@@ -152,24 +138,21 @@ def _backend_class(options: WorkerOptions) -> type[TorchBackend]:
         from endstop.worker.cuda.backend import TritonBackend
 
         return TritonBackend
-    if options.cpu_kernels == "on" or (options.cpu_kernels == "auto" and _has_avx2()):
-        from endstop.worker.cpu.backend import KernelBackend
+    if options.cpu_kernels != "off":
+        from endstop.worker.cpu.kernels.vectors import HAS_AVX2
 
-        return KernelBackend
+        if HAS_AVX2 or options.cpu_kernels == "on":
+            from endstop.worker.cpu.backend import KernelBackend
+
+            return KernelBackend
     return TorchBackend
-
-
-def _has_avx2() -> bool:
-    from endstop.worker.cpu.kernels.vectors import HAS_AVX2
-
-    return HAS_AVX2
 
 
 def open_weights(
     folder: Path, config: Any, dtype: torch.dtype, backend: TorchBackend
 ) -> WeightReader:
     options, stored_format = backend.options, format_of(config, backend.options.quantization)
-    outline = meta_model_of(text_model_config(config), ATTENTION)
+    meta_model = meta_model_of(text_model_config(config), ATTENTION)
     tensors: Tensors
     if not (layout := find_layout(folder, options.load_format, str(folder))):
         if stored_format:
@@ -177,14 +160,14 @@ def open_weights(
                 f"--load-format dummy can't make {stored_format.name} weights. Give it the "
                 "unquantised model, with --quantization int4 or int8."
             )
-        tensors = RandomTensors(outline, dtype, backend.device)
+        tensors = RandomTensors(meta_model, dtype, backend.device)
     else:
         tensors = TensorFiles(layout.files(folder), backend.device)
     if layout is MISTRAL:
-        tensors = MistralTensors(tensors, outline.config.head_dim, stored_format)
+        tensors = MistralTensors(tensors, meta_model.config.head_dim, stored_format)
     rounding = None if stored_format else ROUNDINGS.get(options.quantization or "")
     adapters = [read_adapter(name, path) for name, path in options.adapters]
-    weights = WeightReader(outline, tensors, dtype, stored_format, rounding, adapters)
+    weights = WeightReader(meta_model, tensors, dtype, stored_format, rounding, adapters)
     weights.check_names()
     return weights
 
@@ -198,12 +181,7 @@ def _stored_dtype(folder: Path, config: Any, backend: TorchBackend) -> torch.dty
 
 
 def _size_pools(
-    backend: TorchBackend,
-    free: int,
-    layout: StateLayout,
-    page_bytes: int,
-    max_len: int,
-    smaller_weights: Callable[[], list[str]],
+    backend: TorchBackend, free: int, sizer: PoolSizer, smaller_weights: Callable[[], list[str]]
 ) -> PoolSizes:
     asked = backend.options.kv_cache_memory_bytes
     if asked and asked > free:
@@ -211,12 +189,10 @@ def _size_pools(
             f"too little memory: --kv-cache-memory-bytes asks for {show_bytes(asked)} and "
             f"{show_bytes(free)} is free beside the weights"
         )
-    needs = (layout, page_bytes, max_len, backend.max_sequences, backend.max_tokens)
-    room = asked or backend.default_pool_bytes(free, wanted_bytes(*needs))
-
-    def ways_to_make_room() -> list[str]:
-        if asked:
-            return ["raise --kv-cache-memory-bytes"]
-        return backend.ways_to_make_room() + smaller_weights()
-
-    return size_pools(room, *needs, bool(backend.options.max_model_len), ways_to_make_room)
+    context_asked = bool(backend.options.max_model_len)
+    if asked:
+        return sizer.divide(asked, context_asked, lambda: ["raise --kv-cache-memory-bytes"])
+    room = backend.default_pool_bytes(free, sizer.wanted_bytes())
+    return sizer.divide(
+        room, context_asked, lambda: backend.ways_to_make_room() + smaller_weights()
+    )

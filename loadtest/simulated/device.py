@@ -17,7 +17,8 @@ from endstop.worker.cuda.graphs import GraphModel
 from endstop.worker.cuda.inputs import Limits
 from endstop.worker.cuda.sampler import TritonSampler
 from endstop.worker.cuda.state import TritonState
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.penalties import Penalties
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.architectures import context_length
 from endstop.worker.model.batch import Batch, Model
@@ -83,11 +84,16 @@ class _TimedDownload(Download):
         return super().wait()
 
 
+class _HostPenalties(Penalties):
+    def _expand(self, *arguments: Any) -> Any:
+        """This is the device's work, so it is left out."""
+
+
 class _ScriptedSampler(TritonSampler):
     clock: Clock
     scripts: Scripts
 
-    def sample(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    def sample(self, logits: torch.Tensor, rows: Sequence[SamplingRow]) -> torch.Tensor:
         self.send(rows)
         return torch.from_numpy(np.array([self.scripts.next_token(row) for row in rows]))
 
@@ -132,5 +138,6 @@ class SimulatedBackend(TorchBackend):
 
     def sampler(self, width: int, unused: Sequence[int]) -> Sampler:
         sampler = _ScriptedSampler(width, unused, self.device)
+        sampler._penalties = _HostPenalties(width, self.device)
         sampler.clock, sampler.scripts = self.clock, self._scripts
         return sampler

@@ -1,13 +1,15 @@
 """The engine core. A step schedules, runs a forward pass and hands the logits to each decoding."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 
 import torch
 
 from endstop.contract.request import Request
+from endstop.contract.stats import WorkerStats
 from endstop.contract.vocabulary import Vocabulary
+from endstop.worker.backend import TorchBackend
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.drafts.drafter import Drafter
@@ -15,7 +17,6 @@ from endstop.worker.model.batch import Model
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.step.beams import BeamDecoding
 from endstop.worker.step.decoding import Decoding, Submitted
-from endstop.worker.step.meter import Meter
 from endstop.worker.step.model_runner import Drafts, ForwardPass, ModelRunner, Work
 from endstop.worker.step.overlap import Overlap
 from endstop.worker.step.request_table import ChoiceToSample, Outcome, RequestState, RequestTable
@@ -35,21 +36,16 @@ class EngineCore:
         scheduler: Scheduler[Choice],
         sampler: Sampler,
         vocabulary: Vocabulary,
-        drafter: Drafter | None = None,
-        adapters: Sequence[str] = (),
-        asynchronous: bool = False,
-        check_device: Callable[[Exception], None] = lambda error: None,
-        batch_invariant: bool = True,
+        drafter: Drafter | None,
+        backend: TorchBackend,
     ) -> None:
-        """The last three arguments are the backend's, and `TorchBackend` describes them."""
-        self._asynchronous, self._batch_invariant = asynchronous, batch_invariant
+        self._backend = backend
         self.scheduler = scheduler
         self.model = model
-        self.meter = Meter()
-        self._requests = RequestTable(scheduler, vocabulary, check_device)
+        self.meter = WorkerStats()
+        self._requests = RequestTable(scheduler, vocabulary, backend.check_device)
         self._throttle = throttle = Throttle(self._requests)
-        masks_first = None if asynchronous else throttle.rows
-        self._runner = ModelRunner(model, self._requests, self.meter, adapters, masks_first)
+        self._runner = ModelRunner(model, self._requests, throttle, backend)
         self.adapters = self._runner.adapters
         shared = (self._requests, sampler, self.meter, throttle)
         self.sampling = SampledDecoding(*shared, drafter)
@@ -82,7 +78,9 @@ class EngineCore:
             state.allows_drafts = all(each.allows_drafts for each in decodings)
             state.needs_all_logits = any(each.needs_all_logits(request) for each in decodings)
             first = self._requests.start(state, request.choices[0])
-            first.repeatable = request.sampling.seed is not None and not self._batch_invariant
+            first.repeatable = (
+                request.sampling.seed is not None and not self._backend.batch_invariant
+            )
             for decoding in decodings:
                 decoding.before_prompt(state, first)
             self.scheduler.add(first)
@@ -127,19 +125,21 @@ class EngineCore:
         # On a GPU the pass is still running here, so the masks fill while it computes.
         started = perf_counter()
         items = self._fill_masks(ready, current, logits)
-        self.meter.mask_seconds += perf_counter() - started
+        self._throttle.mask_seconds += perf_counter() - started
         submitted = self._submit_all(items, logits)
         self._overlap.note_masks(current, started)
         if not submitted:
             return
-        if is_last and self._asynchronous:
+        if is_last and self._backend.asynchronous:
             self._ahead = self._overlap.launch_after(current, submitted)
         for each in submitted:
             each.wait()
         self._overlap.note_results()
         for each in submitted:
             each.record()
-        self.meter.end_step(any(item.state.grammar for each in submitted for item in each.items))
+        if any(item.state.grammar for each in submitted for item in each.items):
+            self.meter.mask.add(self._throttle.mask_seconds)
+        self._throttle.mask_seconds = 0.0
 
     def _recover(self, failed: ForwardPass, error: Exception) -> None:
         requests = self._requests

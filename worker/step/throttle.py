@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from endstop.worker.decode.choice import Choice
-from endstop.worker.decode.rows import Row
+from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.step.request_table import ChoiceToSample, RequestState, RequestTable
 
 T = TypeVar("T")
@@ -37,6 +37,8 @@ class _Account:
 
 class Throttle:
     def __init__(self, requests: RequestTable) -> None:
+        self.mask_seconds = 0.0
+        """The time spent on grammars in this step, which the core reports and resets."""
         self._requests = requests
         self._accounts: dict[RequestState, _Account] = {}
         """A request has an account only after it has been charged."""
@@ -96,7 +98,7 @@ class Throttle:
         if account := self._accounts.get(state):
             account.token_cost = cost
 
-    def rows(self, choice: Choice, draft: list[int]) -> list[Row]:
+    def rows(self, choice: Choice, draft: list[int]) -> list[SamplingRow]:
         """Return the choice's sampling rows, or an empty list if it must wait."""
         state = self._requests.live[choice]
         # The first token's mask is free, because it was made when the grammar was compiled.

@@ -6,8 +6,8 @@ filled in, and a backend asks for each linear layer in turn and packs it.
 
 import copy
 from collections.abc import Container, Iterator, Sequence
-from functools import partial
-from itertools import product
+from dataclasses import dataclass
+from itertools import chain, product, repeat
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,6 +19,7 @@ from endstop.contract.errors import StartupError
 from endstop.worker.weights.adapters import Adapter
 from endstop.worker.weights.files import Tensors, plain_name
 from endstop.worker.weights.formats import StoredFormat
+from endstop.worker.weights.formats.unpacking import StoredLayer
 from endstop.worker.weights.matrix import CannotJoin, Matrix, Projection, join
 from endstop.worker.weights.rounding import ROUNDINGS, Rounding, round_int8
 from endstop.worker.weights.stacks import ExpertStack
@@ -29,34 +30,28 @@ _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
 _MOST_NAMED = 3
 
 
+@dataclass(eq=False)
 class WeightReader:
-    def __init__(
-        self,
-        outline: Any,
-        tensors: Tensors,
-        dtype: torch.dtype,
-        stored_format: StoredFormat | None = None,
-        rounding: Rounding | None = None,
-        adapters: Sequence[Adapter] = (),
-    ) -> None:
-        """`outline` is the model on the meta device."""
-        self.module = outline
-        self.dtype = dtype
-        kind = stored_format or rounding
-        self.description = kind.name if kind else str(dtype).removeprefix("torch.")
-        self._tensors = tensors
-        self._format = stored_format
-        self._rounding = rounding
-        self._adapters = adapters
-        self._names = {each: plain_name(f"{name}.")[:-1] for name, each in outline.named_modules()}
-        ends = (outline.get_input_embeddings(), outline.get_output_embeddings())
+    module: Any
+    """Transformers' model, on the meta device."""
+    _tensors: Tensors
+    dtype: torch.dtype
+    _format: StoredFormat | None = None
+    _rounding: Rounding | None = None
+    adapters: Sequence[Adapter] = ()
+
+    def __post_init__(self) -> None:
+        model, kind = self.module, self._format or self._rounding
+        self.description = kind.name if kind else str(self.dtype).removeprefix("torch.")
+        self._names = {each: plain_name(f"{name}.")[:-1] for name, each in model.named_modules()}
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
         self._ends = [f"{self._names[end]}.weight" for end in ends]
-        self._saved = {plain_name(name) for name in outline.state_dict()}
-        # This lets a tied LM head share the embedding's tensor instead of reading a copy.
+        self._saved = {plain_name(name) for name in model.state_dict()}
+        # A tied LM head finds the embedding's tensor here, so that it needn't read a copy.
         self._in_use: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
         shapes = {self._names[layer]: shape_of(layer) for _, layer in self.linear_layers()}
-        del shapes[self._names[outline.get_output_embeddings()]]
-        for adapter in adapters:
+        del shapes[self._names[model.get_output_embeddings()]]
+        for adapter in self.adapters:
             adapter.check_fits(shapes)
 
     def linear_layers(self) -> list[tuple[str, Any]]:
@@ -88,7 +83,7 @@ class WeightReader:
                 if self._rounding and module is self.module.get_output_embeddings():
                     each = ROUNDINGS["int8"].bits
             bits += each * sum(weight.numel() for weight in module.parameters(recurse=False))
-        return int(bits / 8) + sum(adapter.size for adapter in self._adapters)
+        return int(bits / 8) + sum(adapter.size for adapter in self.adapters)
 
     def fill_small_tensors(self, device: torch.device) -> None:
         """Give the modules everything but the matrices of their linear layers and experts."""
@@ -104,15 +99,15 @@ class WeightReader:
                 setattr(module, name, torch.nn.Parameter(tensor, requires_grad=False))
                 self._in_use[f"{prefix}.{name}"] = getattr(module, name)
             for name, blank in module.named_buffers(recurse=False):
-                if f"{prefix}.{name}" in self._saved:
-                    blank.copy_(self._stored(f"{prefix}.{name}", blank.shape))
+                if (key := f"{prefix}.{name}") in self._saved:
+                    blank.copy_(_checked(key, self._tensors[key], blank.shape))
 
     def projection(self, layer: Any) -> Projection:
         name, shape = self._names[layer], shape_of(layer)
         bias = None if layer.bias is None else self._tensor(name, "bias", shape[:1])
         if layer is not self.module.get_output_embeddings():
             matrix = self._matrix(self._tensors, name, shape, isinstance(layer, Conv1D))
-            return Projection(matrix, bias, tuple(each.terms.get(name) for each in self._adapters))
+            return Projection(matrix, bias, tuple(each.terms.get(name) for each in self.adapters))
         if self._is_quantised(name):
             return Projection(self._matrix(self._tensors, name, shape), bias)
         weight = self._tensor(name, "weight", shape)
@@ -130,11 +125,8 @@ class WeightReader:
 
     def _missing(self) -> Iterator[str]:
         for module, prefix in self._names.items():
-            tensors = (
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-            )
-            names = [f"{prefix}.{name}" for name, _ in tensors if f"{prefix}.{name}" in self._saved]
+            own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+            names = [f"{prefix}.{name}" for name, _ in own if f"{prefix}.{name}" in self._saved]
             if _is_experts(module):
                 yield from self._missing_experts(module)
                 names = [name for name in names if name.endswith("_bias")]
@@ -146,10 +138,9 @@ class WeightReader:
 
     def _missing_experts(self, layer: Any) -> Iterator[str]:
         if not (stacks := self._stacks(layer)):
+            name = self._names[layer]
             for index, part in product(range(len(layer.down_proj)), _EXPERT_PARTS):
-                yield from self._missing_weight(
-                    self._tensors, f"{self._names[layer]}.{index}.{part}"
-                )
+                yield from self._missing_weight(self._tensors, f"{name}.{index}.{part}")
         for stack in stacks:
             names = self._tensors if self._is_quantised(stack.name) else stack.expert_names
             yield from map(stack.stored_name, self._missing_weight(names, stack.name))
@@ -185,13 +176,13 @@ class WeightReader:
             ExpertStack(self._tensors, f"{name}.gate_up_proj", count, (2 * inner, hidden)),
             ExpertStack(self._tensors, f"{name}.down_proj", count, (hidden, inner)),
         ]
-        return stacks if biased or any(stack.is_stored for stack in stacks) else []
+        return stacks if biased or any(stack.suffixes for stack in stacks) else []
 
     def _unstack(self, stacks: list[ExpertStack]) -> Iterator[Sequence[Matrix]]:
         """Yield each expert's two matrices."""
         stored = [stack.read() for stack in stacks]
         inputs_first = any(map(ExpertStack.has_inputs_first, stacks, stored))
-        matrices = map(partial(self._stacked_matrices, inputs_first=inputs_first), stacks, stored)
+        matrices = map(self._stacked_matrices, stacks, stored, repeat(inputs_first))
         return zip(*matrices, strict=True)
 
     def _stacked_matrices(
@@ -221,7 +212,7 @@ class WeightReader:
         self, tensors: Tensors, name: str, shape: tuple[int, int], transposed: bool = False
     ) -> Matrix:
         if self._format and self._format.bits(tensors, name):
-            matrix = self._format.read(tensors, name)
+            matrix = self._format.read(StoredLayer(tensors, name))
             _check_shape(name, matrix.shape, shape)
             return matrix
         weight = _checked(name, tensors[f"{name}.weight"], shape[::-1] if transposed else shape)
@@ -245,20 +236,18 @@ class WeightReader:
     def _tensor(self, prefix: str, part: str, shape: Sequence[int]) -> torch.Tensor:
         if self._format and part == "weight" and self._is_quantised(prefix):
             # This is a router or an embedding, which no kernel reads in quantised form.
-            return self._format.read(self._tensors, prefix).dequantise().to(self.dtype)
+            return self._format.read(StoredLayer(self._tensors, prefix)).dequantise().to(self.dtype)
         name = f"{prefix}.{part}"
         if name not in self._tensors:
             name = self._tied_to(name)
-        tensor = self._in_use.get(name)
-        return self._stored(name, shape).to(self.dtype) if tensor is None else tensor
+        if (tensor := self._in_use.get(name)) is not None:
+            return tensor
+        return _checked(name, self._tensors[name], shape).to(self.dtype)
 
     def _tied_to(self, name: str) -> str:
         """With tied embeddings, a checkpoint may hold either the embedding or the LM head."""
         tied = getattr(self.module.config, "tie_word_embeddings", False) and name in self._ends
         return self._ends[1 - self._ends.index(name)] if tied else name
-
-    def _stored(self, name: str, shape: Sequence[int]) -> torch.Tensor:
-        return _checked(name, self._tensors[name], shape)
 
 
 def meta_model_of(config: Any, attention: str) -> Any:

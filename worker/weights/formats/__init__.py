@@ -5,14 +5,14 @@ from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, Protocol
 
-from endstop.contract.errors import StartupError, Unservable
-from endstop.worker.weights.files import Tensors
+from endstop.contract.errors import StartupError
 from endstop.worker.weights.formats.awq import Awq
 from endstop.worker.weights.formats.compressed import CompressedTensors
 from endstop.worker.weights.formats.declared import Fields, unreadable
 from endstop.worker.weights.formats.fp8 import Fp8
 from endstop.worker.weights.formats.gptq import Gptq
 from endstop.worker.weights.formats.mxfp4 import Mxfp4
+from endstop.worker.weights.formats.unpacking import StoredLayer
 from endstop.worker.weights.matrix import Quantised
 from endstop.worker.weights.rounding import ROUNDINGS
 
@@ -31,7 +31,7 @@ class StoredFormat(Protocol):
     def needs(self, names: Container[str], layer: str) -> list[str]:
         """Name the other tensors that a quantised layer must have."""
 
-    def read(self, tensors: Tensors, layer: str) -> Quantised:
+    def read(self, layer: StoredLayer) -> Quantised:
         """Read a layer that has all the tensors that `needs` names."""
 
 
@@ -112,9 +112,6 @@ def _check_agrees(asked: str | None, method: str | None) -> None:
                 f"--quantization {asked} rounds 16-bit weights, and this checkpoint is already "
                 f"quantised with {method}. Leave the flag out."
             )
-    elif asked not in _FORMATS and asked not in _ALIASES:
-        known = ", ".join([*ROUNDINGS, *_FORMATS])
-        raise Unservable(f"--quantization {asked} isn't supported by the worker, which has {known}")
     elif method is None:
         raise StartupError(
             f"--quantization {asked} needs a checkpoint that is stored that way, and this one "
