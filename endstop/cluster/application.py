@@ -18,9 +18,7 @@ REQUEST_HEADROOM = 4096
 """Serve's limits exceed ours by this much, so that excess requests reach us and get our error."""
 
 
-def application(
-    settings: ServeSettings, resources: WorkerResources, worker: type[Worker] = Worker
-) -> serve.Application:
+def application(settings: ServeSettings, resources: WorkerResources) -> serve.Application:
     settings, sequences = resources.applied_to(settings), resources.max_num_seqs(settings)
 
     def deployment(cls: Any, name: str, cores: int = 0, gpus: int = 0, **options: Any) -> Any:
@@ -43,7 +41,7 @@ def application(
         AggregatorReplica, "Ledger", max_ongoing_requests=REQUEST_HEADROOM
     ).bind(settings)
     workers = deployment(
-        worker,
+        Worker,
         "Worker",
         resources.cores,
         gpus=int(resources.device == "cuda"),

@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -49,14 +49,6 @@ APP_NAME = "endstop"
 CONNECT_SECONDS = 5
 SLOW_START_SECONDS = 60
 
-_Build = Callable[[ServeSettings, WorkerResources], Any]
-
-
-def _application(settings: ServeSettings, resources: WorkerResources) -> Any:
-    from endstop.cluster.application import application
-
-    return application(settings, resources)
-
 
 def serve_on_ray(settings: ServeSettings) -> None:
     require_ray()
@@ -69,13 +61,9 @@ def serve_on_ray(settings: ServeSettings) -> None:
         stop = _SignalCounter()
         runtime_env = {"env_vars": FAST_PATH_ENV | PLAIN_LOGS_ENV}
         with joined_ray(settings.ray_address, runtime_env=runtime_env), _owning_application():
-            app = _application(settings, resources_on_cluster(settings))
-            _run(app, settings, model, stop, lambda: True)
-    else:
-        serve_locally(settings, _application)
+            _run(settings, resources_on_cluster(settings), model, stop)
+        return
 
-
-def serve_locally(settings: ServeSettings, build: _Build) -> None:
     with listen(settings) as listener:
         model = open_model(settings)
         resources = resources_on_this_machine(settings)
@@ -85,7 +73,7 @@ def serve_locally(settings: ServeSettings, build: _Build) -> None:
     log.info("Starting Ray")
     stop = _SignalCounter()
     with local_ray(resources.cores * settings.replica_limit):
-        _run(build(settings, resources), settings, model, stop, local_ray_is_alive)
+        _run(settings, resources, model, stop)
 
 
 def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSettings:
@@ -159,15 +147,14 @@ def _owning_application() -> Iterator[None]:
 
 
 def _run(
-    app: Any,
-    settings: ServeSettings,
-    model: ModelAssets,
-    stop: _SignalCounter,
-    ray_is_alive: Callable[[], bool],
+    settings: ServeSettings, resources: WorkerResources, model: ModelAssets, stop: _SignalCounter
 ) -> None:
     from ray import serve
     from ray.serve.context import _get_global_client
 
+    from endstop.cluster.application import application
+
+    app = application(settings, resources)
     stop.listen()  # Ray has installed its own SIGTERM handler over ours.
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="ray")
@@ -202,7 +189,7 @@ def _run(
     announce(address, port, settings, model.can_chat)
 
     while not stop.signals:
-        if not ray_is_alive():
+        if not (settings.ray_address or local_ray_is_alive()):
             raise StartupError("Ray has stopped. Its logs are in /tmp/ray/session_latest/logs.")
         time.sleep(0.25)
     _drain(gateways, settings.shutdown_timeout, stop)

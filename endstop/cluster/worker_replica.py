@@ -5,25 +5,17 @@ import gc
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
-from endstop.assembly import ModelAssets, open_model, start_engine, start_grammars
+from endstop.assembly import open_model, start_engine, start_grammars
 from endstop.cluster.aggregator_replica import ReportingReplica
 from endstop.cluster.replica import start_replica
 from endstop.cluster.routing.event_batching import EventBatch, batch_events, scaled_interval
 from endstop.cluster.routing.worker_models import Superseded, WorkerModel
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import Unavailable
-from endstop.contract.events import TokenSource
 from endstop.contract.request import Request
-from endstop.contract.stats import WorkerStats
 from endstop.gateway.metrics.tracing import TracedSource
-
-
-class ReplicaEngine(TokenSource, Protocol):
-    max_model_len: int
-
-    def stats(self) -> WorkerStats: ...
 
 
 class Worker(ReportingReplica):
@@ -32,17 +24,13 @@ class Worker(ReportingReplica):
         self._interval = settings.stream_interval
         self._streams = 0
         model = await asyncio.to_thread(open_model, settings)
-        self._engine = await self.load(settings, model)
+        grammars = start_grammars(settings, model)
+        self._engine = await asyncio.to_thread(start_engine, settings, model, grammars)
+        await grammars.warm_up()
         self._source = TracedSource(self._engine, "worker.generate", "SERVER")
         self._model = WorkerModel.of(settings, model, self._engine.max_model_len)
         self.start_reporting(aggregator.report_worker, name, self._engine.stats)
         gc.freeze()  # A garbage collection over the loaded objects would stall streams.
-
-    async def load(self, settings: ServeSettings, model: ModelAssets) -> ReplicaEngine:
-        grammars = start_grammars(settings, model)
-        engine = await asyncio.to_thread(start_engine, settings, model, grammars)
-        await grammars.warm_up()
-        return engine
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Serve passes the result to every gateway's router."""

@@ -7,13 +7,14 @@ python -m loadtest.studies.simulated_worker serve --port 8001
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import AsyncMock, patch
 
-from endstop.assembly import ModelAssets
 from endstop.cli import build_parser
-from endstop.cluster.launch import serve_locally
-from endstop.cluster.resources import WorkerResources
+from endstop.cluster.launch import serve_on_ray
+from endstop.cluster.local_ray import local_ray
 from endstop.config.settings import ServeSettings
 from endstop.contract.events import Accepted, Delta, Event, Finished, Health
 from endstop.contract.request import Request
@@ -58,15 +59,24 @@ class SimulatedEngine:
             await asyncio.sleep(1 / TOKENS_PER_SECOND)
 
 
-def _application(settings: ServeSettings, resources: WorkerResources) -> Any:
-    from endstop.cluster.application import application
-    from endstop.cluster.worker_replica import Worker
+@contextmanager
+def _simulating_ray(cores: int) -> Iterator[str]:
+    """Starts Ray before the replicas' modules import it, and then swaps the worker's class."""
+    with local_ray(cores) as address:
+        from endstop.cluster.worker_replica import Worker
 
-    class SimulatedWorker(Worker):
-        async def load(self, settings: ServeSettings, model: ModelAssets) -> SimulatedEngine:
-            return SimulatedEngine()
+        class SimulatedWorker(Worker):
+            async def __init__(self, settings: ServeSettings, aggregator: Any) -> None:  # type: ignore[misc]
+                engine = SimulatedEngine()
+                with patch.multiple(
+                    "endstop.cluster.worker_replica",
+                    start_grammars=lambda *_: AsyncMock(),
+                    start_engine=lambda *_: engine,
+                ):
+                    await super().__init__(settings, aggregator)
 
-    return application(settings, resources, SimulatedWorker)
+        with patch("endstop.cluster.application.Worker", SimulatedWorker):
+            yield address
 
 
 if __name__ == "__main__":
@@ -74,4 +84,5 @@ if __name__ == "__main__":
     del given["command"]
     settings = ServeSettings.read(**given)
     start_logging(settings.log_format)
-    serve_locally(settings, _application)
+    with patch("endstop.cluster.launch.local_ray", _simulating_ray):
+        serve_on_ray(settings)
