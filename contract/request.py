@@ -146,7 +146,7 @@ class Request(Generic[Prompt_co]):
     stops: Stops = Stops()
     thinking: Thinking | None = None
     plan: Plan | None = None
-    begun: MatchPrefix | None = None
+    match_prefix: MatchPrefix | None = None
     close: bool = False
     """If True, the last tokens of `max_tokens` are spent on completing the constraint's match."""
     source: str = ""

@@ -87,8 +87,8 @@ class Engine:
         self._check(request)
         plan = request.plan
         grammar = await self._grammars.load(plan, request.source) if plan else None
-        if grammar and request.begun:
-            grammar = await self._between_steps(continued(grammar, request, request.begun))
+        if grammar and request.match_prefix:
+            grammar = await self._between_steps(continued(grammar, request, request.match_prefix))
         state = RequestState(request, grammar)
         queue = _EventQueue()
         unfinished, group = len(request.choices), request.group or request.id
@@ -128,7 +128,7 @@ class Engine:
         batch = list(scheduler.running)
         running = len({sequence.group for sequence in batch})
         return replace(
-            deepcopy(self.core.meter),
+            deepcopy(self.core.stats),
             running=running,
             waiting=max(len(self._groups) - running, 0),
             sequences=len(batch),

@@ -217,7 +217,7 @@ class Pipeline(Generic[PromptT]):
                 stops=replace(stops, strings=stops.strings + encoded.stops + params.default_stops),
                 thinking=encoded.thinking,
                 plan=plan,
-                begun=begun,
+                match_prefix=begun,
                 close=requested is not None and requested.on_length != "truncate",
                 source=sources[index].text,
                 stop_repetition=params.structured_outputs.stop_repetition,

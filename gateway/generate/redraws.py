@@ -104,7 +104,7 @@ class RedrawingSource(Generic[PromptT]):
             if isinstance(stop, int):
                 stop = self.vocabulary.tokens[stop].decode("utf-8", "replace")
             text = text.removesuffix(stop)
-        if begun := request.begun:
+        if begun := request.match_prefix:
             text = begun.text + text
             if sampled := end.constrained_logprobs:
                 certain = (Logprob(token, 0.0) for token in begun.tokens)

@@ -114,10 +114,10 @@ def engine_rate(
         core.add(job)
     while min(job.choices[0].generated for job in jobs) < 4:
         checked_step(core)
-    before, started = core.meter.generation_tokens, perf_counter()
+    before, started = core.stats.generation_tokens, perf_counter()
     for _ in range(steps):
         checked_step(core)
-    rate = (core.meter.generation_tokens - before) / (perf_counter() - started)
+    rate = (core.stats.generation_tokens - before) / (perf_counter() - started)
     for job in jobs:
         core.cancel(job)
     return rate

@@ -91,7 +91,7 @@ class Bench:
         def totals() -> tuple[float, ...]:
             now = time.perf_counter()
             busy = clock.busy_seconds - max(clock.free_at - now, 0)
-            return now, busy, time.thread_time(), core.meter.generation_tokens
+            return now, busy, time.thread_time(), core.stats.generation_tokens
 
         before = totals()
         for _ in range(steps):

@@ -54,10 +54,10 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{plan.backend}\n\n| Up to token | In the pass, ms a token | Around it |")
     print("| --- " * 3 + "|")
     while not core.idle:
-        first, started, in_passes[0] = core.meter.generation_tokens, perf_counter(), 0
-        while not core.idle and core.meter.generation_tokens < first + args.tokens // 4:
+        first, started, in_passes[0] = core.stats.generation_tokens, perf_counter(), 0
+        while not core.idle and core.stats.generation_tokens < first + args.tokens // 4:
             core.step()
-        last, around = core.meter.generation_tokens, perf_counter() - started - in_passes[0]
+        last, around = core.stats.generation_tokens, perf_counter() - started - in_passes[0]
         inside, outside = (1000 * each / (last - first) for each in (in_passes[0], around))
         print(f"| {last} | {inside:.2f} | {outside:.2f} |", flush=True)
 

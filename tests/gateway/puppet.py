@@ -98,8 +98,8 @@ class Puppet(Rig):
         vocabulary, self.forced = self.grammars.vocabulary, b""
         grammar = request.plan and self.grammars.grammar(request.plan)
         grammar = grammar.bind(request.source) if grammar and request.plan.quotes else grammar
-        if request.begun:
-            grammar = finished(continued(grammar, request, request.begun))
+        if request.match_prefix:
+            grammar = finished(continued(grammar, request, request.match_prefix))
         choice, script = Choice(request, 0, vocabulary, grammar), self._encode(text + "</s>")
         while not choice.finished:
             row = choice.row()

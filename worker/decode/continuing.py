@@ -26,21 +26,21 @@ class ContinuedGrammar:
 
 
 def continued(
-    grammar: Grammar, request: Request, begun: MatchPrefix
+    grammar: Grammar, request: Request, prefix: MatchPrefix
 ) -> Generator[None, None, Grammar]:
-    """Advance a guide through `begun`. The generator yields where it can be paused."""
-    budget = request.max_tokens + len(begun.tokens) if request.close else None
+    """Advance a guide through `prefix`. The generator yields where it can be paused."""
+    budget = request.max_tokens + len(prefix.tokens) if request.close else None
     # If stop_repetition or closing would overrule the caller's own text, it is turned off.
     for options in ((budget, request.stop_repetition), (budget, False), (None, False)):
         guide = grammar.guide(*options)
-        for token in begun.tokens:
+        for token in prefix.tokens:
             if guide.advance(token) != token:
                 break
             yield
         else:
             break
     completeness = grammar.completeness()
-    for at in range(0, len(begun.text) if request.stops.strings else 0, _PIECE):
-        completeness(begun.text[at : at + _PIECE])
+    for at in range(0, len(prefix.text) if request.stops.strings else 0, _PIECE):
+        completeness(prefix.text[at : at + _PIECE])
         yield
     return ContinuedGrammar(guide, completeness)

@@ -47,7 +47,7 @@ class Detokenizer:
         )
         constrained = request.plan is not None and not self._reasoning
         self._drop_space = self._vocabulary.drops_leading_space and (
-            (constrained and not request.begun) or not request.continues_prompt
+            (constrained and not request.match_prefix) or not request.continues_prompt
         )
         # A special token that a grammar allowed is part of its match.
         self._skips_special = self._reasoning or (request.skip_special_tokens and not constrained)

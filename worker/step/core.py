@@ -42,12 +42,12 @@ class EngineCore:
         self._backend = backend
         self.scheduler = scheduler
         self.model = model
-        self.meter = WorkerStats()
+        self.stats = WorkerStats()
         self._requests = RequestTable(scheduler, vocabulary, backend.check_device)
         self._throttle = throttle = Throttle(self._requests)
         self._runner = ModelRunner(model, self._requests, throttle, backend)
         self.adapters = self._runner.adapters
-        shared = (self._requests, sampler, self.meter, throttle)
+        shared = (self._requests, sampler, self.stats, throttle)
         self.sampling = SampledDecoding(*shared, drafter)
         self._scoring = (PromptScoring(*shared), OptionScoring(*shared))
         self._generating = (self.sampling, BeamDecoding(*shared))
@@ -138,7 +138,7 @@ class EngineCore:
         for each in submitted:
             each.record()
         if any(item.state.grammar for each in submitted for item in each.items):
-            self.meter.mask.add(self._throttle.mask_seconds)
+            self.stats.mask.add(self._throttle.mask_seconds)
         self._throttle.mask_seconds = 0.0
 
     def _recover(self, failed: ForwardPass, error: Exception) -> None:
@@ -178,8 +178,8 @@ class EngineCore:
         return ready
 
     def _after_prompt(self, state: RequestState, choice: Choice) -> list[Choice]:
-        self.meter.prompt_tokens += len(choice.tokens)
-        self.meter.prefix_hit_tokens += choice.cached_tokens or 0
+        self.stats.prompt_tokens += len(choice.tokens)
+        self.stats.prefix_hit_tokens += choice.cached_tokens or 0
         return state.decodings[-1].after_prompt(state, choice)
 
     def _fill_masks(

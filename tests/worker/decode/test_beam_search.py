@@ -173,9 +173,9 @@ def test_beams_reason_before_their_constraint(core):
 @pytest.mark.parametrize("shape", [Literals(("yes", "no")), Regex("yes|no")])
 def test_a_search_for_more_answers_than_exist_reasons_once_and_reports_its_tokens(core, shape):
     thinking = Thinking((), "</t>", tuple(b"</t>"), (10,), budget=30)
-    before = core.meter.generation_tokens
+    before = core.stats.generation_tokens
     found = beams(*run(core, constrained(search(PROMPT, 3, 80, thinking=thinking), shape)))
-    drawn = core.meter.generation_tokens - before
+    drawn = core.stats.generation_tokens - before
     assert sorted(choice.deltas[-1] for choice in found) == ["no", "yes"]
     assert drawn <= 3 * (30 + len("</t>\nyes")) + 12
     assert sum(each.end.completion_tokens + each.end.searched_tokens for each in found) == drawn

@@ -118,9 +118,9 @@ def test_right_drafts_save_passes_survive_preemption_and_leave_a_true_prefix_cac
     work = [(greedy([letter] * 20, 70), None) for letter in b"abc"]
     plain = outcomes(core, work, 99, None)
     prophet = Prophet({key: tokens for key, (tokens, *_) in plain.items()}, 0.1)
-    accepted, preemptions = core.meter.accepted_draft_tokens, core.scheduler.preemptions
+    accepted, preemptions = core.stats.accepted_draft_tokens, core.scheduler.preemptions
     assert outcomes(core, work, 10, Drafter(prophet, ALL_SPARE)) == plain
-    assert core.meter.accepted_draft_tokens > accepted + 100
+    assert core.stats.accepted_draft_tokens > accepted + 100
     assert core.scheduler.preemptions > preemptions
 
     [(tokens, _, logprobs, _)] = outcomes(core, work[:1], 99, core.sampling.drafter).values()
@@ -139,11 +139,11 @@ def test_drafts_take_only_the_compute_that_is_spare(core, sequences, longest):
 
     # Eight tokens cost what one does, and each further one costs an eighth of that.
     core.sampling.drafter = Drafter(Unsure(BYTES), [100 * max(size / 8, 1) for size in range(65)])
-    before = core.meter.draft_tokens
+    before = core.stats.draft_tokens
     core.add(state := RequestState(greedy([1], 30, choices=tuple(range(sequences)))))
     core.step(), core.step()
     core.cancel(state)
-    assert core.meter.draft_tokens - before == longest
+    assert core.stats.draft_tokens - before == longest
 
 
 def test_guessing_that_never_pays_gets_a_small_share_of_the_time(core, monkeypatch):
@@ -191,10 +191,10 @@ def ask():
         prompt = bench.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False
         )
-        before = core.meter.accepted_draft_tokens
+        before = core.stats.accepted_draft_tokens
         request = greedy(prompt, 60, stops=Stops(), cache_salt=salt)
         choice = run(core, RequestState(request, grammar))[0].choices[0]
-        return choice.text, (core.meter.accepted_draft_tokens - before) / len(choice.tokens)
+        return choice.text, (core.stats.accepted_draft_tokens - before) / len(choice.tokens)
 
     ask.memory = core.sampling.drafter.proposer.statistics.counts
     return ask

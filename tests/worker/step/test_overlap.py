@@ -75,7 +75,7 @@ def test_other_requests_keep_their_drafts(seeds):
     proposer = Prophet({("r", 0): [1] * 30}, 0)
     core = hash_core(FULL, proposer=proposer, asynchronous=True, batch_invariant=False)
     run(core, *(replace(REQUEST, sampling=Sampling(seed=seed)) for seed in seeds))
-    assert core.meter.draft_tokens
+    assert core.stats.draft_tokens
 
 
 def test_a_pass_never_has_more_rows_of_logits_than_the_memory_trial_had():

@@ -32,7 +32,7 @@ def test_a_window_gives_back_the_pages_that_it_has_left():
     pool = core.scheduler.cache.pool
     assert pool.size < 1.5 * pages_for(600)
     core.add(RequestState(greedy(text(0, 500), 100)))
-    while core.meter.generation_tokens < 99:
+    while core.stats.generation_tokens < 99:
         core.step()
     # Windows of 20 and 33 tokens each touch three pages at most.
     assert pool.size - pool.free <= pages_for(600) + 3 + 3

@@ -130,7 +130,7 @@ def test_they_agree_under_preemption_beams_and_drafts(saved, kernels):
         for request, result in zip(requests, plain, strict=True)
     ]
     assert worst(reference, core, requests) < 3e-4
-    assert 0 < core.meter.accepted_draft_tokens < core.meter.draft_tokens
+    assert 0 < core.stats.accepted_draft_tokens < core.stats.draft_tokens
 
 
 @KERNELS
