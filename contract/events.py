@@ -105,7 +105,7 @@ class Health:
 
 
 class TokenSource(Protocol[Prompt_contra]):
-    """Whatever turns requests into text: the engine in this process, or something remote."""
+    """Turns a request into events. The engine, a handle to Ray and a sidecar each implement it."""
 
     def generate(self, request: Request[Prompt_contra]) -> AsyncGenerator[Event, None]:
         """Yield events until every choice has finished, or raise an `EndstopError`.

@@ -73,7 +73,7 @@ _DECLARED = {
     "fp8": {"quant_method": "fp8", "weight_block_size": [_GROUP, _GROUP]},
 }
 STORED = tuple(_DECLARED)
-# For each weight of a layer and of the head, with its share of the scales.
+# The bits of one weight in a layer and in the head, each with its share of the scales.
 _BITS = {"bfloat16": (16, 16), "awq": (4.25, 16), "fp8": (8, 16), "int4": (5, 8), "int8": (8, 8)}
 
 
@@ -107,7 +107,7 @@ def active_bytes(config: Any, weights: str = "bfloat16", sequences: int = 1) -> 
 
 
 def weight_bytes(config: Any, weights: str) -> int:
-    """All of them: every expert, and the embedding."""
+    """The size of all the weights, including every expert and the embedding."""
     embedding: int = 2 * config.vocab_size * config.hidden_size
     return active_bytes(config, weights, sequences=10**6) + embedding
 

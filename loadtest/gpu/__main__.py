@@ -1,6 +1,6 @@
 """Checks and speed on a GPU, in parts of under 8 minutes, with the most telling first.
 
-It needs no network, and fits its models and batches to the card that it finds.
+The command needs no network, and fits its models and batches to the card that it finds.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from loadtest.gpu.processes import room_for, run_part
 
 _PART_SECONDS = 450
 _TESTS = ["tests/worker/cuda", "tests/worker/model", "tests/worker/weights"]
-# The others need downloaded weights, or put a stand-in where the card is.
+# The tests that are left out need downloaded weights, or replace the card with a stand-in.
 _CHOSEN_TESTS = "cuda and not (real or test_launcher or test_launches or test_starting)"
 
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def run_part(name: str, part: Callable[[], None], seconds: float) -> bool:
-    """Whether it passed in time."""
+    """Run one part, and return whether it passed in time."""
     print(f"\n## {name}\n", flush=True)
     started, process = perf_counter(), get_context("spawn").Process(target=part)
     process.start()

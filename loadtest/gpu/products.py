@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 class Outcome(NamedTuple):
     error: float
-    """The worst of any product, as a share of its largest result."""
+    """The worst error of any product, as a share of that product's largest result."""
     launches: int
     differing: int
     """How many launches gave other bits than the first of the same product."""

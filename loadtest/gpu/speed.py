@@ -54,7 +54,7 @@ FIELDS = {
     "count": {"type": "integer"},
     "ok": {"type": "boolean"},
 }
-# No reply gets to the end of it, and none is held up in a free string.
+# No reply gets to the end of this schema, and it has no free string in which one could stay.
 ENDLESS_SCHEMA = {"items": {"properties": FIELDS, "required": list(FIELDS)}, "minItems": 40}
 
 

@@ -52,7 +52,7 @@ def serving(
 
 
 def resident_bytes(pid: int) -> int:
-    """Of a process and all under it."""
+    """The resident memory of a process and all its descendants."""
     server, total = psutil.Process(pid), 0
     for process in (server, *server.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):

@@ -19,7 +19,7 @@ def write_tiktoken(tokens: Iterable[bytes], path: Path) -> None:
 
 
 def save_tokenizer(tiktoken_file: Path, folder: Path) -> None:
-    """It adds two special tokens."""
+    """The saved tokenizer has two special tokens more than the file."""
     converter = TikTokenConverter(str(tiktoken_file), extra_special_tokens=["<|im_start|>", _END])
     tokenizer = TokenizersBackend(
         tokenizer_object=converter.converted(), eos_token=_END, chat_template=_TEMPLATE
