@@ -29,16 +29,19 @@ class OutputItems:
     def __init__(self) -> None:
         self.items: list[Json] = []
         self.open: Json | None = None
+        self._stem = self._field = ""
+        """The open item's row of `_STREAMED`."""
         self._pieces: list[str] = []
         self._logprobs: list[object] = []
         self._deltas: list[list[tuple[int, int]]] = []
 
     def begin(self, item: Json) -> Iterator[Json]:
-        field = _STREAMED[item["type"]][1]
-        self.open = item | {"status": "in_progress", field: [] if field == "content" else ""}
+        self._stem, self._field = _STREAMED[item["type"]]
+        has_parts = self._field == "content"
+        self.open = item | {"status": "in_progress", self._field: [] if has_parts else ""}
         self._deltas.append([])
         yield self._about_item("added", self.open)
-        if field == "content":
+        if has_parts:
             yield self._event("content_part.added", part=self._part(""))
 
     def add(self, text: str, logprobs: Sequence[object] = ()) -> Json:
@@ -59,8 +62,8 @@ class OutputItems:
             yield self._event("content_part.done", part=part)
         else:
             # Only a call whose arguments are whole gets this far.
-            field = _STREAMED[item["type"]][1]
-            yield self._event(f"{self._stem}.done", name=item["name"], **{field: item[field]})
+            written = {self._field: item[self._field]}
+            yield self._event(f"{self._stem}.done", name=item["name"], **written)
         yield self._about_item("done", item)
         self.items.append(item)
         self.open, self._pieces, self._logprobs = None, [], []
@@ -90,13 +93,8 @@ class OutputItems:
 
     def _so_far(self) -> Json:
         assert self.open
-        field, text = _STREAMED[self.open["type"]][1], "".join(self._pieces)
+        field, text = self._field, "".join(self._pieces)
         return self.open | {field: [self._part(text)] if field == "content" else text}
-
-    @property
-    def _stem(self) -> str:
-        assert self.open
-        return _STREAMED[self.open["type"]][0]
 
     def _part(self, text: str) -> Json:
         part: Json = {"type": self._stem, "text": text}

@@ -29,12 +29,6 @@ class OfferedTool:
         own = self.spec.name or self.spec.type
         return shown_name(self.namespace.name if self.namespace else None, own)
 
-    @property
-    def naming(self) -> dict[str, str]:
-        """The fields that name the tool in an output item."""
-        inside = {"namespace": self.namespace.name} if self.namespace else {}
-        return {"name": self.spec.name, **inside}
-
 
 def shown_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
@@ -60,10 +54,6 @@ class Toolbox:
                 if not self.offered:
                     raise _unserved(tool, f"tools[{index}]")
                 self.note = _NO_WEB_SEARCH
-
-    @property
-    def has_built_in(self) -> bool:
-        return any(tool.spec.type in CLIENT_TOOLS for tool in self.offered.values())
 
     def functions(self) -> list[dict[str, Any]]:
         return [

@@ -83,7 +83,7 @@ class ResponseWriter:
     ) -> None:
         """`places` has each chat message's index in `input`, or None if it isn't from there."""
         # A built-in tool's call is sent whole.
-        self.buffers = toolbox.has_built_in
+        self.buffers = any(tool.spec.type in CLIENT_TOOLS for tool in toolbox.offered.values())
         self._vocabulary = info.vocabulary
         self._toolbox = toolbox
         self._keep = keep
@@ -184,7 +184,8 @@ class ResponseWriter:
             if call.is_first:
                 custom = tool.spec.type == "custom"
                 kind = "custom_tool_call" if custom else "function_call"
-                yield from self._begin(kind, call_id=call.id, **tool.naming)
+                inside = {"namespace": tool.namespace.name} if tool.namespace else {}
+                yield from self._begin(kind, call_id=call.id, name=tool.spec.name, **inside)
                 self._read_input = _CustomInput() if custom else str
             if text := self._read_input(call.arguments):
                 yield self._output.add(text)
