@@ -30,7 +30,7 @@ def _page(path: str, template: str, *scripts: str) -> Route:
         exchange.headers |= {"content-security-policy": policy, "cache-control": "no-cache"}
         await exchange.send([html], "text/html; charset=utf-8")
 
-    return Route(send, path, "A web page", str, probe=True)
+    return Route(send, "GET", path, "A web page", str, probe=True)
 
 
 def _read(name: str) -> str:

@@ -36,6 +36,7 @@ _FETCH_FIELDS = ("stream", "starting_after")
 @dataclass(frozen=True)
 class Route:
     handler: Handler
+    method: Literal["GET", "POST", "DELETE"]
     path: str
     summary: str
     reply: Any
@@ -45,16 +46,11 @@ class Route:
     dialect: ApiDialect = OPENAI
     probe: bool = False
     """A health check, a scrape or a page needs no key, and is logged at the debug level."""
-    deletes: bool = False
 
     @cached_property
     def name(self) -> str:
         """The path, without the types of its parameters."""
         return compile_path(self.path)[1]
-
-    @property
-    def method(self) -> Literal["GET", "POST", "DELETE"]:
-        return "POST" if self.body else "DELETE" if self.deletes else "GET"
 
 
 def routes(
@@ -71,24 +67,24 @@ def routes(
     chat_types = replies.ChatCompletion, chat_body, replies.ChatCompletionChunk
     completion_types = replies.Completion, completion_body, replies.Completion
 
-    @route("/v1/chat/completions", "Reply to a conversation", *chat_types)
+    @route("POST", "/v1/chat/completions", "Reply to a conversation", *chat_types)
     async def chat(exchange: Exchange) -> None:
         await _send(pipeline.chat(await _body(chat_body, exchange)), exchange)
 
-    @route("/v1/completions", "Continue one or more prompts", *completion_types)
+    @route("POST", "/v1/completions", "Continue one or more prompts", *completion_types)
     async def complete(exchange: Exchange) -> None:
         await _send(pipeline.complete(await _body(completion_body, exchange)), exchange)
 
     summary = "Reply to a conversation, in the shape of OpenAI's Responses API"
 
-    @route("/v1/responses", summary, Json, responses.body, Json, RESPONSES)
+    @route("POST", "/v1/responses", summary, Json, responses.body, Json, RESPONSES)
     async def respond(exchange: Exchange) -> None:
         body = await _body(responses.body, exchange)
         await _send(responses.create(body, exchange.api_key), exchange)
 
     summary = "Fetch a stored response, or with `stream=true` its events"
 
-    @route("/v1/responses/{id:path}", summary, Json, dialect=RESPONSES)
+    @route("GET", "/v1/responses/{id:path}", summary, Json, dialect=RESPONSES)
     async def fetch(exchange: Exchange) -> None:
         query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
         _add_ignored(islice((n for n in query if n not in _FETCH_FIELDS), MOST_NAMES), exchange)
@@ -100,46 +96,46 @@ def routes(
             events = numbered(islice(replayed(response, stream), first, None), count(first))
             await exchange.send_events(_yielding(events))
 
-    @route("/v1/responses/{id:path}", "Delete one", Json, dialect=RESPONSES, deletes=True)
+    @route("DELETE", "/v1/responses/{id:path}", "Delete one", Json, dialect=RESPONSES)
     async def delete(exchange: Exchange) -> None:
         response_id = exchange.scope["path_params"]["id"]
         await exchange.send_json(await responses.delete(response_id, exchange.api_key))
 
-    @route("/v1/grammars", "Check and warm a constraint", Json, GrammarBody)
+    @route("POST", "/v1/grammars", "Check and warm a constraint", Json, GrammarBody)
     async def grammars(exchange: Exchange) -> None:
         exchange.grammar, explanation = await pipeline.explain(await _body(GrammarBody, exchange))
         await exchange.send_json(explanation)
 
-    @route("/tokenize", "Text to ids", replies.Tokenized, TokenizeBody)
+    @route("POST", "/tokenize", "Text to ids", replies.Tokenized, TokenizeBody)
     async def tokenize(exchange: Exchange) -> None:
         body = await _body(TokenizeBody, exchange)
         await exchange.send_json(await pipeline.tokenize(body), in_pieces=True)
 
-    @route("/detokenize", "Ids to text", replies.Detokenized, DetokenizeBody)
+    @route("POST", "/detokenize", "Ids to text", replies.Detokenized, DetokenizeBody)
     async def detokenize(exchange: Exchange) -> None:
         await exchange.send_json(await pipeline.detokenize(await _body(DetokenizeBody, exchange)))
 
-    @route("/v1/models", "List the model's names", replies.ModelList)
+    @route("GET", "/v1/models", "List the model's names", replies.ModelList)
     async def models(exchange: Exchange) -> None:
         await exchange.send_json(pipeline.models.listing())
 
-    @route("/v1/models/{model:path}", "Describe a model", replies.ModelCard)
+    @route("GET", "/v1/models/{model:path}", "Describe a model", replies.ModelCard)
     async def model(exchange: Exchange) -> None:
         await exchange.send_json(pipeline.models.card(exchange.scope["path_params"]["model"]))
 
-    @route("/health", "Whether the process lives", replies.Status, probe=True)
+    @route("GET", "/health", "Whether the process lives", replies.Status, probe=True)
     async def health(exchange: Exchange) -> None:
         if not (await state()).alive:
             raise Unavailable("The worker has stopped.")
         await exchange.send_json({"status": "ok"})
 
-    @route("/ready", "Whether a worker can generate", replies.Status, probe=True)
+    @route("GET", "/ready", "Whether a worker can generate", replies.Status, probe=True)
     async def ready(exchange: Exchange) -> None:
         if not (await state()).ready:
             raise Unavailable("No worker is ready to generate.")
         await exchange.send_json({"status": "ok"})
 
-    @route("/metrics", "Prometheus metrics", str, probe=True)
+    @route("GET", "/metrics", "Prometheus metrics", str, probe=True)
     async def metrics(exchange: Exchange) -> None:
         await exchange.send([await scrape()], CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -20,8 +20,8 @@ def test_a_routes_dialect_reads_its_key_and_shapes_its_errors():
         partial(header, wanted=b"x-key"), "X-Key: KEY", lambda e: {"no": e.message}
     )
     served = [
-        Route(missing, "/own/{id}", "", str, dialect=dialect),
-        Route(missing, "/usual", "", str),
+        Route(missing, "GET", "/own/{id}", "", str, dialect=dialect),
+        Route(missing, "GET", "/usual", "", str),
     ]
     rig = Rig()
     rig.app = app_of(served, GatewayOptions(("tiny",), 1, api_key=("k",)), rig.metrics)
