@@ -36,15 +36,10 @@ class Encoded(Generic[Prompt_co]):
 class Encoder(Protocol[Prompt_co]):
     """Each method raises `BadRequest` for what its model or upstream can't do."""
 
-    @property
-    def chat_body(self) -> type[ChatBody]:
-        """The type of a chat's request body. A sidecar's type accepts more fields."""
-
-    @property
-    def completion_body(self) -> type[CompletionBody]: ...
-
-    @property
-    def vocabulary(self) -> Vocabulary: ...
+    chat_body: type[ChatBody]
+    """The type of a chat's request body. A sidecar's type accepts more fields."""
+    completion_body: type[CompletionBody]
+    vocabulary: Vocabulary
 
     def syntax(self, model: str | None) -> Syntax:
         """How the model writes tool calls."""

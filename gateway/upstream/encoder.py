@@ -10,13 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from endstop.contract.errors import BadRequest, Overloaded, TimedOut, Unavailable
-from endstop.contract.request import (
-    ForwardedChat,
-    ForwardedPrompt,
-    ForwardedText,
-    Sampling,
-    TokenPrompt,
-)
+from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Sampling
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.budgets import too_long
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn
@@ -58,8 +52,8 @@ _FOR_ITS_OWN_TEMPLATE = {"chat_template", "documents", "include_reasoning", "use
 
 
 class ForwardingEncoder:
-    chat_body = SidecarChatBody
-    completion_body = SidecarCompletionBody
+    chat_body: type[ChatBody] = SidecarChatBody
+    completion_body: type[CompletionBody] = SidecarCompletionBody
     vocabulary = BYTES
 
     def __init__(self, options: GatewayOptions, pool: UpstreamPool, media: MediaGuard) -> None:
@@ -145,7 +139,7 @@ class ForwardingEncoder:
             for prompt, text in zip(body.prompts, texts, strict=True)
         ]
 
-    async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
+    async def encode_options(self, options: Sequence[str]) -> tuple[()]:
         return ()
 
     async def room_after(self, prompt: ForwardedPrompt) -> int | None:

@@ -104,9 +104,8 @@ class WholeChoice:
 class ReplyWriter(Protocol):
     """Writes one reply in one API's format. `chunks` and `add_choice` may run in a thread."""
 
-    @property
-    def buffers(self) -> bool:
-        """Whether the writer may hold events back for long enough that the stream looks idle."""
+    buffers: bool
+    """Whether the writer may hold events back for long enough that the stream looks idle."""
 
     def first_chunks(self) -> list[Json]: ...
 

@@ -15,11 +15,7 @@ from endstop.gateway.prepare.chat.reasoning import Reasoning, effort_variables
 from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
-from endstop.gateway.protocol.request_bodies import (
-    ChatBody,
-    ConversationBody,
-    TemplateBody,
-)
+from endstop.gateway.protocol.request_bodies import ChatBody, ConversationBody, TemplateBody
 
 log = logging.getLogger("endstop")
 
