@@ -25,6 +25,7 @@ from endstop.gateway.prepare.constraints import (
 )
 from endstop.gateway.prepare.continuing import CONTINUE, possible_starts
 from endstop.gateway.prepare.encoder import Encoded, Encoder
+from endstop.gateway.prepare.long_texts import TOO_LONG
 from endstop.gateway.prepare.models import Models
 from endstop.gateway.prepare.notes.show_schema import with_schema_shown
 from endstop.gateway.prepare.params import RequestParams, check_limits, read_logprobs, read_params
@@ -154,7 +155,7 @@ class Pipeline(Generic[PromptT]):
         except BadRequest as error:
             # Notes that the caller didn't ask for must not be what overflows the context.
             is_optional = shown is not body and params.structured_outputs.show_schema == "auto"
-            if not (is_optional and error.code == "context_length_exceeded"):
+            if not (is_optional and error.code == TOO_LONG):
                 raise
         return await self.encoder.encode_chat(body, params)
 

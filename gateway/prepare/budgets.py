@@ -8,6 +8,7 @@ from endstop.contract.errors import BadRequest
 from endstop.contract.request import TokenPrompt
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.encoder import Encoded
+from endstop.gateway.prepare.long_texts import TOO_LONG
 from endstop.gateway.prepare.params import RequestParams
 
 MAX_LOGPROBS_HELD = 2**22
@@ -51,12 +52,9 @@ def fit_context(
 
 
 def too_long(excess: str, context: int, param: str) -> BadRequest:
-    # Clients look for "maximum context length" and for this code to decide to shorten a prompt.
-    return BadRequest(
-        f"This model's maximum context length is {context} tokens, reply included, but {excess}.",
-        param,
-        "context_length_exceeded",
-    )
+    # Clients look for "maximum context length" to decide to shorten a prompt.
+    limit = f"This model's maximum context length is {context} tokens, reply included"
+    return BadRequest(f"{limit}, but {excess}.", param, TOO_LONG)
 
 
 def check_repeated_bytes(

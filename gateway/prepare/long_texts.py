@@ -12,6 +12,8 @@ from endstop.contract.errors import BadRequest
 
 Encode = Callable[[str], list[int]]
 
+TOO_LONG = "context_length_exceeded"
+"""The code of an error that a shorter prompt would avoid. Clients look for it."""
 MAX_TOKENS = 2**21
 """The limit on all of a request's prompts together, and on a text that needn't fit a context."""
 PIECE_CHARACTERS = 65_536
@@ -45,9 +47,7 @@ def encode_wanted(encode: Encode, text: str, wanted: Wanted) -> list[int]:
 
 def refuse_excess(tokens: int, param: str) -> None:
     if tokens > MAX_TOKENS:
-        raise BadRequest(
-            f"The request has over {MAX_TOKENS} tokens.", param, "context_length_exceeded"
-        )
+        raise BadRequest(f"The request has over {MAX_TOKENS} tokens.", param, TOO_LONG)
 
 
 def _in_pieces(encode: Encode, text: str, enough: int) -> list[int]:

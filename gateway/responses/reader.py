@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ConfigDict, create_model
 
 from endstop.contract.errors import BadRequest
+from endstop.gateway.prepare.long_texts import TOO_LONG
 from endstop.gateway.protocol.messages import MAX_MESSAGES
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.protocol.request_bodies import ChatBody, ReplyBody
@@ -165,7 +166,7 @@ def _messages(instructions: str, items: list[Item]) -> list[dict[str, Any]]:
             f"The conversation has over {MAX_MESSAGES} messages. "
             'With truncation: "auto", the oldest are dropped.',
             "input",
-            "context_length_exceeded",
+            TOO_LONG,
         )
     return messages
 

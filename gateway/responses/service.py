@@ -6,6 +6,7 @@ from typing import Any
 from endstop.contract.errors import BadRequest, NotFound
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.generate.replies import Generation, Reply
+from endstop.gateway.prepare.long_texts import TOO_LONG
 from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.protocol.request_bodies import ChatBody
@@ -107,7 +108,7 @@ class Responses:
                 if room > 0:
                     longest = longest or (generation, chat)
             except BadRequest as error:
-                if error.code != "context_length_exceeded":
+                if error.code != TOO_LONG:
                     raise
             if oldest is None:
                 assert longest

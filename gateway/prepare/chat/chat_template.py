@@ -11,9 +11,8 @@ from endstop.contract.errors import BadRequest
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn, find_abilities
 from endstop.gateway.prepare.chat.conversation import adapted, read_turns, tool_definitions
-from endstop.gateway.prepare.chat.pairing import TOO_LONG
 from endstop.gateway.prepare.chat.reasoning import Markers, markers_in
-from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted, encode_wanted
+from endstop.gateway.prepare.long_texts import ALL_TOKENS, TOO_LONG, Wanted, encode_wanted
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.parsing import compact_json, nested_values

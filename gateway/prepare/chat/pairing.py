@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from endstop.contract.errors import BadRequest
+from endstop.gateway.prepare.long_texts import TOO_LONG
 from endstop.gateway.protocol.messages import Message, PastCall
 from endstop.gateway.protocol.parsing import MAX_CONTAINERS
 
 MAX_PAST_CALLS = 20_000
-TOO_LONG = "context_length_exceeded"
-"""The code of an error that a shorter conversation would avoid."""
 _NO_RESULT = Message.model_validate({"role": "tool", "content": "(No result was given.)"})
 
 

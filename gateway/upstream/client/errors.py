@@ -18,6 +18,7 @@ from endstop.contract.errors import (
     Unavailable,
     Unsatisfied,
 )
+from endstop.gateway.prepare.long_texts import TOO_LONG
 
 _FORWARDED_ERRORS: dict[object, type[EndstopError]] = {
     kind.status: kind for kind in (BadRequest, NotFound, TooLarge, Unsatisfied, Overloaded)
@@ -80,7 +81,10 @@ def error_for(status: object, fields: Any) -> EndstopError:
         return BadGateway("The upstream refused the sidecar's key. Check --upstream-api-key.")
     if message and status in (400, 404):
         if said.get("type") == "exceed_context_size_error" or _OVERFLOW.match(message):
-            return _overflow(message, param)
+            # Clients look for these words, or for the code, to decide to shorten a prompt.
+            if "maximum context length" not in message:
+                message = f"The request is over this model's maximum context length: {message}"
+            return BadRequest(message, param, TOO_LONG)
         if _NO_MODEL.match(message):
             return NotFound(message, "model", "model_not_found")
     if status in _FORWARDED_ERRORS and (message or status == 429):
@@ -88,10 +92,3 @@ def error_for(status: object, fields: Any) -> EndstopError:
     kind = Unavailable if status == 503 else TimedOut if status == 504 else BadGateway
     cause = f": {message}" if message else "."
     return kind(f"The upstream failed{f' with status {status}' if status else ''}{cause}")
-
-
-def _overflow(message: str, param: str | None) -> BadRequest:
-    # Clients look for these words, or for the code, to decide to shorten a prompt.
-    if "maximum context length" not in message:
-        message = f"The request is over this model's maximum context length: {message}"
-    return BadRequest(message, param, "context_length_exceeded")
