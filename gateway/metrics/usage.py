@@ -29,18 +29,15 @@ class UsageCounter:
 
     def finish(self, prompt: int, end: Finished) -> None:
         self.finished.append(end)
-        self._discarded += end.searched_tokens
         self._counted_upstream[prompt] = end.prompt_tokens
-        self._reasoning += end.reasoning_tokens
         self._generated[prompt, end.choice] = end.completion_tokens
         self._cached[prompt] = min(end.cached_tokens, self._cached.get(prompt, end.cached_tokens))
-        self._estimate_first_token(end)
+        self._count_attempt(end)
 
     def discard(self, end: Finished) -> None:
         """Count the tokens of an attempt that the caller never sees."""
-        self._discarded += end.completion_tokens + end.searched_tokens
-        self._reasoning += end.reasoning_tokens
-        self._estimate_first_token(end)
+        self._discarded += end.completion_tokens
+        self._count_attempt(end)
 
     def totals(self) -> Usage:
         generated = sum(self._generated.values()) + self._discarded
@@ -53,8 +50,10 @@ class UsageCounter:
             "completion_tokens_details": {"reasoning_tokens": self._reasoning},
         }
 
-    def _estimate_first_token(self, end: Finished) -> None:
-        """An unstreamed choice arrives whole, so work back from its end to its first token."""
+    def _count_attempt(self, end: Finished) -> None:
+        self._discarded += end.searched_tokens
+        self._reasoning += end.reasoning_tokens
+        # An unstreamed choice arrives whole, so work back from its end to its first token.
         if end.completion_tokens:
             began = time.monotonic() - end.decode_seconds
             self.first_token_at = min(began, self.first_token_at or began)

@@ -76,17 +76,10 @@ class Toolset:
             heads = {name: _regex(self._head(re.escape(name))) for name in self.schemas}
             return [_any_of(*(_sequence(heads[name], self._arguments(name)) for name in heads))]
         middle = _regex(syntax.middle.pattern)
-        tags = [
-            {
-                "begin": "",
-                "content": _sequence(_text(name), middle, self._arguments(name)),
-                "end": "",
-            }
-            for name in self.schemas
-        ]
+        calls = (_sequence(_text(name), middle, self._arguments(name)) for name in self.schemas)
         series = {
             "type": "tags_with_separator",
-            "tags": tags,
+            "tags": [{"begin": "", "content": call, "end": ""} for call in calls],
             "separator": syntax.separator.pattern if syntax.separator else "",
             "at_least_one": True,
             "stop_after_first": not self.several,
