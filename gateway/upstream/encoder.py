@@ -236,7 +236,7 @@ class ForwardingEncoder:
         assert upstream and upstream.dialect
         if not upstream.dialect.tokenizes:
             raise upstream.dialect.cannot(f"has no /{path} of this shape", None)
-        return await upstream.client.call(path, fields, self._pool.timeout)
+        return await upstream.client.call(path, fields, upstream.client.timeout)
 
 
 def _needs_token_ids(body: ChatBody, params: RequestParams, renderer: ChatRenderer) -> bool:

@@ -61,14 +61,18 @@ class Discovery:
         await self.find_tokenizer(retry=False)
 
     async def find_tokenizer(self, retry: bool) -> None:
+        tokenizers, path = self._tokenizers, self._tokenizer_path
+        renderer, lost = None, False
         try:
-            renderer, lost = await self._load(), False
+            if tokenizers.given or (tokenizers.search and _may_hold_files(path)):
+                async with asyncio.timeout(_LOAD_SECONDS):
+                    renderer = await asyncio.to_thread(tokenizers.load, tokenizers.given or path)
         except Exception as error:  # Only tools need a tokenizer, so start-up goes on.
             level, name = logging.DEBUG if retry else logging.WARNING, self._upstream.name
             log.log(level, "Can't load the tokenizer of upstream %s: %r", name, error)
             if retry:
                 return
-            renderer, lost = None, True
+            lost = True
         await self._use_tokenizer(renderer, lost)
 
     async def _read_settings(self, route: str) -> None:
@@ -86,14 +90,6 @@ class Discovery:
             self._tokenizer_path = str(settings.get("tokenizer_path") or self._model_path)
             self._needs_sampling = settings.get("sampling_defaults", "model") == "model"
             upstream.most_tokens = int(settings.get("max_req_input_len") or 0) or None
-
-    async def _load(self) -> ChatRenderer | None:
-        """Load the tokenizer, or return None if there is nowhere to look for it."""
-        tokenizers, name = self._tokenizers, self._tokenizer_path
-        if not (tokenizers.given or (tokenizers.search and _may_hold_files(name))):
-            return None
-        async with asyncio.timeout(_LOAD_SECONDS):
-            return await asyncio.to_thread(tokenizers.load, tokenizers.given or name)
 
     async def _use_tokenizer(self, renderer: ChatRenderer | None, lost: bool) -> None:
         upstream, probes, tokenizers = self._upstream, self._probes, self._tokenizers

@@ -31,7 +31,6 @@ class UpstreamPool:
         several_keys: bool,
     ) -> None:
         self.upstreams = [Upstream(url, key, timeout) for url in urls]
-        self.timeout = timeout
         self.several_keys = several_keys
         """True if callers must not hit each other's cached prompts."""
         self._kind = kind
@@ -110,7 +109,7 @@ class UpstreamPool:
     async def _check_not_hung(self, probes: Probes) -> None:
         """Probe a silent upstream, since a server whose engine hangs still lists its models."""
         last = probes.client.token_at
-        if asyncio.get_running_loop().time() - last > min(self.timeout, _SILENT_SECONDS):
+        if asyncio.get_running_loop().time() - last > min(probes.client.timeout, _SILENT_SECONDS):
             try:
                 await probes.check_grammars()
             except (TimedOut, Overloaded):
