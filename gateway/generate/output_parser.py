@@ -28,7 +28,7 @@ class OutputParser:
         index: int,
         echo: str,
         requested: RequestedConstraint | None,
-        begun: MatchPrefix | None,
+        prefix: MatchPrefix | None,
     ) -> None:
         self._index = index
         self._echo = echo
@@ -37,8 +37,8 @@ class OutputParser:
         self._parser = CallParser(requested.tools) if requested and requested.tools else None
         # The parser must read the continued start of the answer, which the caller already has.
         self._to_skip = 0
-        if self._parser and begun:
-            self._to_skip = len(begun.text) - len(self._parser.feed(begun.text))
+        if self._parser and prefix:
+            self._to_skip = len(prefix.text) - len(self._parser.feed(prefix.text))
         self._sent: list[int] = []  # The characters sent of each call's arguments.
         self._unsent: tuple[Logprob, ...] = ()  # The logprobs of held text, or of a call's syntax.
 

@@ -72,15 +72,15 @@ class Pipeline(Generic[PromptT]):
         body, params = await self._read(body, prompts=1)
         encoded = await self._encode_chat(body, params)
         grammar = await self._compile(params.constraint)
-        source, begun, last = QuoteSource(), None, body.messages[-1]
+        source, prefix, last = QuoteSource(), None, body.messages[-1]
         if grammar and grammar.plan.quotes:
             given = params.structured_outputs.source
             source = await offload(lambda: chat_source(given, body.messages))
         if params.continues_prompt and params.constraint and grammar and not encoded.thinking:
-            begun = await self._find_begun(last.text, params.constraint, grammar.plan, source.text)
+            prefix = await self._prefix_in(last.text, params.constraint, grammar.plan, source.text)
         if params.echo and (last.role == "assistant" or params.continues_prompt):
             encoded = replace(encoded, text=last.text)
-        return await self._generation("chatcmpl", params, grammar, [encoded], [source], begun)
+        return await self._generation("chatcmpl", params, grammar, [encoded], [source], prefix)
 
     async def complete(self, body: CompletionBody) -> Reply:
         body, params = await self._read(body, len(body.prompts))
@@ -168,7 +168,7 @@ class Pipeline(Generic[PromptT]):
             notes.attributes["endstop.grammar_cache"] = grammar.source
         return grammar
 
-    async def _find_begun(
+    async def _prefix_in(
         self, message: str, requested: RequestedConstraint, plan: Plan, source: str
     ) -> MatchPrefix | None:
         """The start of the constrained answer, if the message to continue ends with one."""
@@ -176,15 +176,15 @@ class Pipeline(Generic[PromptT]):
         if not offsets:
             return None
         with with_error_param(CONTINUE):
-            begun = await self.grammars.find_begun(plan, source, message, offsets, required)
-        if begun and plan.backend == "upstream":
+            prefix = await self.grammars.find_begun(plan, source, message, offsets, required)
+        if prefix and plan.backend == "upstream":
             raise BadRequest(
-                f"The final message already begins the answer, with {begun.text[:20]!r}. A sidecar "
-                "can't continue that, since its upstream applies a grammar from the start.",
+                f"The final message already begins the answer, with {prefix.text[:20]!r}. A "
+                "sidecar can't continue that, since its upstream applies a grammar from the start.",
                 CONTINUE,
                 "unsupported_parameter",
             )
-        return begun
+        return prefix
 
     async def _generation(
         self,
@@ -193,12 +193,12 @@ class Pipeline(Generic[PromptT]):
         grammar: Prepared | None,
         prompts: Sequence[Encoded[PromptT]],
         sources: Sequence[QuoteSource],
-        begun: MatchPrefix | None = None,
+        prefix: MatchPrefix | None = None,
     ) -> Generation:
         """Builds the worker's requests. `sources` has the text that each prompt may quote."""
         plan, vocabulary = grammar.plan if grammar else None, self.encoder.vocabulary
         requested = params.constraint.with_plan(plan) if params.constraint and plan else None
-        labels = requested.scored_options if requested and not begun else []
+        labels = requested.scored_options if requested and not prefix else []
         options = await self.encoder.encode_options(labels) if labels else ()
         check_repeated_bytes(params, len(prompts), plan, options)
         # Text is held back for a beam search, and for a final check that it may yet fail.
@@ -218,7 +218,7 @@ class Pipeline(Generic[PromptT]):
                 stops=replace(stops, strings=stops.strings + encoded.stops + params.default_stops),
                 thinking=encoded.thinking,
                 plan=plan,
-                match_prefix=begun,
+                match_prefix=prefix,
                 close=requested is not None and requested.on_length != "truncate",
                 source=sources[index].text,
                 stop_repetition=params.structured_outputs.stop_repetition,
@@ -254,7 +254,7 @@ class Pipeline(Generic[PromptT]):
             stream_options=params.stream_options,
             generate=generate,
             parsers=[
-                [OutputParser(at * params.n + i, echo, requested, begun) for i in range(params.n)]
+                [OutputParser(at * params.n + i, echo, requested, prefix) for i in range(params.n)]
                 for at, echo in enumerate(echoes)
             ],
             grammar=grammar,

@@ -104,10 +104,10 @@ class RedrawingSource(Generic[PromptT]):
             if isinstance(stop, int):
                 stop = self.vocabulary.tokens[stop].decode("utf-8", "replace")
             text = text.removesuffix(stop)
-        if begun := request.match_prefix:
-            text = begun.text + text
+        if prefix := request.match_prefix:
+            text = prefix.text + text
             if sampled := end.constrained_logprobs:
-                certain = (Logprob(token, 0.0) for token in begun.tokens)
+                certain = (Logprob(token, 0.0) for token in prefix.tokens)
                 end = replace(end, constrained_logprobs=(*certain, *sampled))
         cut_off = end.reason == "length" and not end.closed_early
         documents = await offload(lambda: documents_in(text, self.requested, cut_off), len(text))

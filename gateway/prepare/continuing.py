@@ -6,7 +6,7 @@ from endstop.contract.constraint import JsonSchema
 from endstop.contract.errors import BadRequest
 from endstop.gateway.prepare.constraints import RequestedConstraint
 
-MAX_BEGUN = 65_536
+MAX_PREFIX = 65_536
 """The most characters at the end of a message that a constraint can cover."""
 CONTINUE = "continue_final_message"
 _MOST_STARTS = 64
@@ -29,10 +29,10 @@ def possible_starts(message: str, requested: RequestedConstraint) -> tuple[tuple
         opened, writes_json = [], isinstance(requested.constraint.shape, JsonSchema)
     if writes_json and (bracket := _unclosed_json(message)) is not None:
         opened.append(bracket)
-    end, first = min(opened, default=len(message)), max(len(message) - MAX_BEGUN, 0)
+    end, first = min(opened, default=len(message)), max(len(message) - MAX_PREFIX, 0)
     if end < first:
         raise BadRequest(
-            f"The JSON or tool call to continue is over {MAX_BEGUN} characters.", CONTINUE
+            f"The JSON or tool call to continue is over {MAX_PREFIX} characters.", CONTINUE
         )
     offsets = []
     if not tools or tools.answer:
