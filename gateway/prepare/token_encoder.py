@@ -101,12 +101,7 @@ class TokenEncoder:
         else:
             raise BadRequest("Give either prompt or messages.", "prompt")
         refuse_excess(len(ids), "prompt" if body.prompt else "messages")
-        return {
-            "count": len(ids),
-            "max_model_len": self._options.max_model_len,
-            "tokens": ids,
-            "token_strs": await tokenizer.token_names(ids) if body.return_token_strs else None,
-        }
+        return await tokenizer.tokenized(ids, self._options.max_model_len, body.return_token_strs)
 
     async def detokenize(self, body: DetokenizeBody) -> Detokenized:
         def check() -> None:

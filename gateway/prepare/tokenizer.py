@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, PIECE_CHARACTERS, Wanted, encode_wanted
 from endstop.gateway.protocol.offloading import LARGE_BYTES, offload
+from endstop.gateway.protocol.reply_bodies import Tokenized
 
 T = TypeVar("T")
 
@@ -59,13 +60,16 @@ class AsyncTokenizer:
 
         return await self.run(len(ids), work)
 
-    async def token_names(self, ids: list[int]) -> list[str]:
+    async def tokenized(self, ids: list[int], context: int, with_names: bool) -> Tokenized:
+        """The reply of /tokenize, for a model whose context holds `context` tokens."""
+
         def work() -> list[str]:
             distinct = list(set(ids))
             names = dict(zip(distinct, self.blocking.convert_ids_to_tokens(distinct), strict=True))
             return [names[token] for token in ids]
 
-        return await self.run(len(ids), work)
+        names = await self.run(len(ids), work) if with_names else None
+        return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
         """Do `work` on an input of `size` characters or tokens, in a thread unless it is small."""

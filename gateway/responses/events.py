@@ -93,8 +93,8 @@ class OutputItems:
 
     def _so_far(self) -> Json:
         assert self.open
-        field, text = self._field, "".join(self._pieces)
-        return self.open | {field: [self._part(text)] if field == "content" else text}
+        text = "".join(self._pieces)
+        return self.open | {self._field: [self._part(text)] if self._field == "content" else text}
 
     def _part(self, text: str) -> Json:
         part: Json = {"type": self._stem, "text": text}

@@ -158,9 +158,8 @@ class ForwardingEncoder:
         if (renderer := self._renderer(body.model)) and body.messages and body.shown_tools:
             ids = await renderer.encode(body)
             refuse_excess(len(ids), "messages")
-            names = await renderer.tokenizer.token_names(ids) if body.return_token_strs else None
-            context = self._pool.serving(body.model)[0].models[0].get("max_model_len")
-            return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
+            context: Any = self._pool.serving(body.model)[0].models[0].get("max_model_len")
+            return await renderer.tokenizer.tokenized(ids, context, body.return_token_strs)
         if body.messages:
             fields["messages"] = await offload(lambda: self._turns(body))
         return await self._call("tokenize", fields)
