@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -86,15 +85,6 @@ def compact_json(value: Any, param: str) -> str:
         raise BadRequest(f"{param} is nested too deeply.", param) from None
     except ValueError:
         raise BadRequest(f"{param} holds a number that is too large.", param) from None
-
-
-def nested_values(value: Any) -> Iterator[Any]:
-    """A JSON value and every value inside it, found without recursion."""
-    pending = [value]
-    while pending:
-        yield (each := pending.pop())
-        if isinstance(each, dict | list):
-            pending += each.values() if isinstance(each, dict) else each
 
 
 def parse_body(kind: type[B], fields: Any) -> B:

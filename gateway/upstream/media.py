@@ -5,7 +5,7 @@ is trusted: each string in a part must be data, an allowed address or a plain la
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -14,7 +14,6 @@ from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.callers import scoped
 from endstop.gateway.protocol.host_names import host_of, is_listed
 from endstop.gateway.protocol.messages import Message
-from endstop.gateway.protocol.parsing import nested_values
 
 _DATA_URL = re.compile(r"data:(\w[\w.+-]*/[\w.+-]+)?(;[^,]{0,256})?,", re.ASCII | re.IGNORECASE)
 _WEB_URL = re.compile(r"(https?)://([^/]*)(/.*)?", re.ASCII | re.DOTALL | re.IGNORECASE)
@@ -54,7 +53,7 @@ class MediaGuard:
         for name, value in fields.items():
             if _MEDIA_FIELD.search(name):
                 kept[name] = self._checked(value, name, name[:100])
-            elif name in known or not any(map(_is_address, nested_values(value))):
+            elif name in known or not any(map(_ADDRESS.match, _strings(value))):
                 kept[name] = value
         return kept
 
@@ -98,10 +97,6 @@ def _inner(outer: str, key: str) -> str:
     return outer if outer.endswith("_embeds") else key
 
 
-def _is_address(value: Any) -> bool:
-    return isinstance(value, str) and bool(_ADDRESS.match(value))
-
-
 def _is_data(text: str, key: str) -> bool:
     if _DATA_URL.match(text):
         return "/../" not in text  # SGLang opens any text that ends like an image's name.
@@ -115,3 +110,12 @@ def _is_label(text: str, key: str) -> bool:
     if key in _TEXT_KEYS or not text:
         return True
     return bool(_LABEL.fullmatch(text) and not _SOURCE_KEY.fullmatch(key.lower()))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        if isinstance(each := waiting.pop(), str):
+            yield each
+        elif isinstance(each, dict | list):
+            waiting += each.values() if isinstance(each, dict) else each

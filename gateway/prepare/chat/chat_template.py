@@ -3,6 +3,7 @@
 import inspect
 import logging
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal, Protocol, cast
@@ -15,7 +16,7 @@ from endstop.gateway.prepare.chat.reasoning import Markers, markers_in
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, TOO_LONG, Wanted, encode_wanted
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.offloading import offload
-from endstop.gateway.protocol.parsing import compact_json, nested_values
+from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import ConversationBody, TemplateBody
 from endstop.gateway.tools.syntax import HERMES, Syntax, syntax_in, syntax_of
 
@@ -141,8 +142,7 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import mark_control_tokens
 
         for param, part in parts.items():
-            keys = (key for each in nested_values(part) if isinstance(each, dict) for key in each)
-            if found := self._control.search("\0".join(keys)):
+            if found := self._control.search("\0".join(_keys(part))):
                 raise BadRequest(f"A key in {param} contains the special token {found[0]}.", param)
         marked = mark_control_tokens(parts, self._control)
         for turn, given in zip(marked["messages"], parts["messages"], strict=True):
@@ -179,3 +179,13 @@ class ChatTemplate:
 
 def _any_of(tokens: set[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _keys(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            yield from value
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
