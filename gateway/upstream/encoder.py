@@ -10,13 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from endstop.contract.errors import BadRequest, Overloaded, TimedOut, Unavailable
-from endstop.contract.request import (
-    ForwardedChat,
-    ForwardedPrompt,
-    ForwardedText,
-    Sampling,
-    TokenPrompt,
-)
+from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Sampling
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.budgets import too_long
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn
@@ -58,8 +52,8 @@ _FOR_ITS_OWN_TEMPLATE = {"chat_template", "documents", "include_reasoning", "use
 
 
 class ForwardingEncoder:
-    chat_body = SidecarChatBody
-    completion_body = SidecarCompletionBody
+    chat_body: type[ChatBody] = SidecarChatBody
+    completion_body: type[CompletionBody] = SidecarCompletionBody
     vocabulary = BYTES
 
     def __init__(self, options: GatewayOptions, pool: UpstreamPool, media: MediaGuard) -> None:
@@ -145,7 +139,7 @@ class ForwardingEncoder:
             for prompt, text in zip(body.prompts, texts, strict=True)
         ]
 
-    async def encode_options(self, options: Sequence[str]) -> tuple[TokenPrompt, ...]:
+    async def encode_options(self, options: Sequence[str]) -> tuple[()]:
         return ()
 
     async def room_after(self, prompt: ForwardedPrompt) -> int | None:
@@ -164,9 +158,8 @@ class ForwardingEncoder:
         if (renderer := self._renderer(body.model)) and body.messages and body.shown_tools:
             ids = await renderer.encode(body)
             refuse_excess(len(ids), "messages")
-            names = await renderer.tokenizer.token_names(ids) if body.return_token_strs else None
-            context = self._pool.serving(body.model)[0].models[0].get("max_model_len")
-            return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
+            context: Any = self._pool.serving(body.model)[0].models[0].get("max_model_len")
+            return await renderer.tokenizer.tokenized(ids, context, body.return_token_strs)
         if body.messages:
             fields["messages"] = await offload(lambda: self._turns(body))
         return await self._call("tokenize", fields)
@@ -242,7 +235,7 @@ class ForwardingEncoder:
         assert upstream and upstream.dialect
         if not upstream.dialect.tokenizes:
             raise upstream.dialect.cannot(f"has no /{path} of this shape", None)
-        return await upstream.client.call(path, fields, self._pool.timeout)
+        return await upstream.client.call(path, fields, upstream.client.timeout)
 
 
 def _needs_token_ids(body: ChatBody, params: RequestParams, renderer: ChatRenderer) -> bool:
