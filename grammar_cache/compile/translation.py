@@ -174,8 +174,8 @@ class _Schemas:
                 f"No grammar enforces {min(loosened)}, and a structural tag has no final check."
             )
         self.keywords = before | loosened
-        if lowering.value_types:
-            self.value_types[title] = lowering.value_types
+        if types := lowering.value_types:
+            self.value_types[title] = tuple((key, tuple(sorted(types[key]))) for key in types)
         for_backends = lowering.lexes_greedily and not self.style.quoting
         return ex.delimited(root) if for_backends and not root.regular else root
 

@@ -1,6 +1,5 @@
 """The grammar of a call's arguments, in each family's style."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
@@ -11,7 +10,6 @@ from endstop.contract.arguments import (
     BareKeyStyle,
     JsonStyle,
     TaggedStyle,
-    ValueTypes,
 )
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.builder import RuleBuilder
@@ -64,11 +62,6 @@ class TaggedLowering(Lowering):
         # Tagged members have no separators. The copy shares the sets of keywords with `lists`.
         self._tagged = copy(self.lists)
         self._tagged.syntax, self._tagged.gap, self._tagged.comma = _name_of(tags), EMPTY, EMPTY
-        self._types: dict[str | None, set[str]] = defaultdict(set)
-
-    @property
-    def value_types(self) -> ValueTypes:
-        return tuple((key, tuple(sorted(types))) for key, types in self._types.items())
 
     def root(self, node: Node) -> Expr:
         objects = [form for form in self.forms(node) if isinstance(form, Objects)]
@@ -88,7 +81,7 @@ class TaggedLowering(Lowering):
     def _tagged_value(self, key: str | None, node: Node) -> Expr:
         """The grammar of a value and its closing tag."""
         end, forms = language_of(self.tags.after_value.pattern), self.forms(node)
-        self._types[key].update(*map(_types, forms))
+        self.value_types[key].update(*map(_types, forms))
         scalars = []
         for form in forms:
             if isinstance(form, Strings):

@@ -1,11 +1,11 @@
 """Writes the grammar of a schema's documents, from its cases."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache
 
-from endstop.contract.arguments import ValueTypes
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.automaton import Automaton
@@ -67,13 +67,10 @@ class Lowering:
         self.lexes_greedily = True
         """Whether a greedy lexer reads every document correctly."""
         self.has_quotes = False
+        self.value_types = defaultdict[str | None, set[str]](set)
+        """Each tagged argument's types, which its text doesn't show. None is any unlisted key."""
         self._automaton = Automaton()
         self.scalar, self.forms = cache(self._scalar), cache(self._forms)
-
-    @property
-    def value_types(self) -> ValueTypes:
-        """Empty, because JSON shows each value's type. Tagged arguments don't."""
-        return ()
 
     def root(self, node: Node) -> Expr:
         return self.value(node)
