@@ -7,7 +7,6 @@ allow what the declared draft forbids.
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Self
 
@@ -56,27 +55,25 @@ class Double(Number):
         return rounded
 
 
-@dataclass(frozen=True)
-class Schema:
-    root: dict[str, Any] | bool
-    draft: str
-
-    def applicable(self, subschema: dict[str, Any]) -> dict[str, Any]:
-        """Up to draft 7, the siblings of `$ref` are annotations."""
-        if "$ref" in subschema and self.draft.startswith("draft-"):
-            kept = ("$ref", "nullable", QUOTE, IMPLIED)
-            return {key: subschema[key] for key in kept if key in subschema}
-        return subschema
+def applicable(subschema: dict[str, Any], draft: str) -> dict[str, Any]:
+    """The keywords that apply. Up to draft 7, the siblings of `$ref` are annotations."""
+    if "$ref" in subschema and draft.startswith("draft-"):
+        kept = ("$ref", "nullable", QUOTE, IMPLIED)
+        return {key: subschema[key] for key in kept if key in subschema}
+    return subschema
 
 
-def read_schema(text: str) -> Schema:
+def read_schema(text: str) -> tuple[dict[str, Any] | bool, str]:
+    """The normalised schema, and the name of the draft to interpret it by."""
     try:
         root = parse_json(text)
     except ValueError as error:
         raise BadRequest(f"The schema isn't valid JSON: {error}.") from None
     if not isinstance(root, dict | bool):
         raise BadRequest("A schema must be a JSON object or a boolean.")
-    declared, found = _declared_draft(root), [each for _, each in subschemas(root)]
+    uri = str(root.get("$schema")) if isinstance(root, dict) else ""
+    declared = next((name for name in DRAFTS if name in uri), "2020-12")
+    found = [each for _, each in subschemas(root)]
     for subschema in found:
         _normalise(subschema, declared)
     by_pydantic = field_types.is_from_pydantic(root, found)
@@ -90,12 +87,7 @@ def read_schema(text: str) -> Schema:
             _make_zone_optional(subschema)
     # Draft 2020-12 doesn't allow a tuple to be written as `"items": [...]`.
     older = any(isinstance(subschema.get("items"), list) for subschema in found)
-    return Schema(root, "2019-09" if older and declared == "2020-12" else declared)
-
-
-def _declared_draft(root: Any) -> str:
-    uri = str(root.get("$schema")) if isinstance(root, dict) else ""
-    return next((name for name in DRAFTS if name in uri), "2020-12")
+    return root, "2019-09" if older and declared == "2020-12" else declared
 
 
 def subschemas(value: Any, pointer: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -140,8 +132,8 @@ def _normalise(schema: dict[str, Any], draft: str) -> None:
 
 def _normalise_draft_3(schema: dict[str, Any]) -> None:
     if isinstance(properties := schema.get("properties"), dict):
-        marked = (k for k, v in properties.items() if isinstance(v, dict) and v.get("required"))
-        schema.setdefault("required", [k for k in marked if properties[k]["required"] is True])
+        flags = {k: v.get("required") for k, v in properties.items() if isinstance(v, dict)}
+        schema.setdefault("required", [name for name, flag in flags.items() if flag is True])
     if "divisibleBy" in schema:
         schema.setdefault("multipleOf", schema["divisibleBy"])
     if bases := schema.get("extends"):

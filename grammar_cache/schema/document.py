@@ -16,6 +16,7 @@ from endstop.grammar_cache.schema.dialect import (
     DRAFTS,
     QUOTE,
     Number,
+    applicable,
     pointer_step,
     read_schema,
     subschemas,
@@ -113,8 +114,8 @@ class Subschema:
 
 class Document:
     def __init__(self, text: str) -> None:
-        self._schema = read_schema(text)
-        self._root, self._draft = self._schema.root, specification_with(DRAFTS[self._schema.draft])
+        self._root, self._draft = read_schema(text)
+        self._specification = specification_with(DRAFTS[self._draft])
         self._pointers = dict(_pointers(self._root, ""))
         written = [schema for _, schema in subschemas(self._root)]
         self._written = set(map(id, written))
@@ -124,7 +125,6 @@ class Document:
             for schema in written
             for keyword in ("unevaluatedItems", "unevaluatedProperties")
         )
-        self._never = Subschema({"enum": []}, (), "", None)
 
     @property
     def subschemas(self) -> list[Subschema]:
@@ -132,11 +132,11 @@ class Document:
         return [each for key, each in self._visited.items() if key in self._written]
 
     def root(self) -> Subschema:
-        resource = self._draft.create_resource(self._root)
+        resource = self._specification.create_resource(self._root)
         return self._subschema(self._root, lambda: Registry().resolver_with_root(resource))
 
     def inside(self, parent: Subschema, schema: Any) -> Subschema:
-        resource = self._draft.create_resource(schema)
+        resource = self._specification.create_resource(schema)
         return self._subschema(schema, lambda: parent.resolver.in_subresource(resource))
 
     def follow(self, subschema: Subschema, keyword: str) -> Subschema:
@@ -153,14 +153,12 @@ class Document:
         return self._subschema(found.contents, lambda: found.resolver)
 
     def _subschema(self, schema: Any, resolver: Callable[[], Any]) -> Subschema:
-        if schema is False:
-            return self._never
-        if schema is True:
-            return Subschema({}, (), "", None)
+        if isinstance(schema, bool):
+            return Subschema({} if schema else {"enum": []}, (), "", None)
         if id(schema) not in self._visited:
             pointer = self._pointers[id(schema)]
-            applicable = self._schema.applicable(schema).items()
-            keywords = {key: value for key, value in applicable if _constrains(key, value)}
+            given = applicable(schema, self._draft)
+            keywords = {key: value for key, value in given.items() if _constrains(key, value)}
             for keyword, value in keywords.items():
                 _check(Origin(pointer, keyword), value)
             implied = schema.get(IMPLIED, {})

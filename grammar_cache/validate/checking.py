@@ -11,7 +11,7 @@ from referencing.exceptions import Unresolvable
 
 from endstop.contract.errors import BadRequest
 from endstop.grammar_cache.patterns.syntax import PatternError
-from endstop.grammar_cache.schema.dialect import QUOTE, Double, Number, pointer_step, read_schema
+from endstop.grammar_cache.schema.dialect import QUOTE, Double, Number, pointer_step
 from endstop.grammar_cache.schema.formats import TEMPORAL
 from endstop.grammar_cache.source.index import CharSpan
 from endstop.grammar_cache.source.indexing import build_index
@@ -21,6 +21,7 @@ from endstop.grammar_cache.validate.validators import Validator
 CharSpans = dict[str, CharSpan]
 """Each quoted value's span in the source, keyed by the value's JSON pointer."""
 _UNSHARED: dict[type, type] = {kind: type(kind.__name__, (kind,), {}) for kind in (str, int)}
+_validator = functools.lru_cache(maxsize=64)(Validator)
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def _validate(
     schema: str, value: Any, is_quoted: Callable[[Any], bool] | None = None
 ) -> Violation | None:
     try:
-        error = next(_validator(schema).errors(value, is_quoted), None)
+        error = _validator(schema).first_error(value, is_quoted)
     except Unresolvable as cause:
         raise BadRequest(f"The $ref {cause.ref!r} points to nothing in the schema.") from None
     except PatternError as cause:
@@ -140,11 +141,6 @@ def _validate(
     text = error.message
     message = text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
     return Violation(str(error.validator or "false"), _pointer(error.absolute_path), message)
-
-
-@functools.lru_cache(maxsize=64)
-def _validator(schema: str) -> Validator:
-    return Validator(read_schema(schema))
 
 
 def _parse(text: str, number: Callable[[str], Decimal]) -> Any:

@@ -17,7 +17,8 @@ from referencing import Registry
 from referencing.jsonschema import lookup_recursive_ref
 
 from endstop.grammar_cache.patterns.matching import compile_pattern
-from endstop.grammar_cache.schema.dialect import DRAFTS, QUOTE, Double, Schema, subschemas
+from endstop.grammar_cache.schema import dialect
+from endstop.grammar_cache.schema.dialect import DRAFTS, QUOTE, Double
 from endstop.grammar_cache.schema.implied import IMPLIED
 from endstop.grammar_cache.validate.format_checks import FORMAT_CHECKS
 
@@ -30,43 +31,42 @@ _STOCK = {name: keyword for d in _DRAFTS.values() for name, keyword in d.VALIDAT
 _verdicts: ContextVar[dict[tuple[int, int], bool] | None] = ContextVar("verdicts")
 """Whether a value is valid under a subschema, by their ids, in the document being checked."""
 _is_quoted: ContextVar[Callable[[Any], bool] | None] = ContextVar("is_quoted")
-_applied: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("applied", default=None)
+_applied: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("applied")
 """While `Validator.applied` runs, collects each value with its `format` or `x-quote` subschema."""
 
 
 class Validator:
     """Validates against one schema. Its registry is empty, so no remote `$ref` is ever fetched."""
 
-    def __init__(self, schema: Schema) -> None:
-        found = list(subschemas(schema.root))
+    def __init__(self, schema: str) -> None:
+        root, draft = dialect.read_schema(schema)
+        found = list(dialect.subschemas(root))
         self._pointers = {id(subschema): where for where, subschema in found}
         for _, subschema in found:
             subschema.pop("$schema", None)  # The library would switch to its stock validator.
         self._is_dynamic = any("$dynamicRef" in s or "$recursiveRef" in s for _, s in found)
-        self._validator = _validator_class(schema.draft)(schema.root, registry=Registry())
+        self._validator = _validator_class(draft)(root, registry=Registry())
 
-    def errors(self, value: Any, is_quoted: Callable[[Any], bool] | None) -> Errors:
+    def first_error(
+        self, value: Any, is_quoted: Callable[[Any], bool] | None, applied: list[Any] | None = None
+    ) -> ValidationError | None:
         """Without `is_quoted`, `x-quote` is an annotation, as it is to any other validator."""
         _is_quoted.set(is_quoted)
+        _applied.set(applied)
         # With a dynamic reference, a verdict depends on the path taken, so none can be cached.
         _verdicts.set(None if self._is_dynamic else {})
-        yield from self._validator.iter_errors(value)
+        return next(self._validator.iter_errors(value), None)
 
     def applied(self, value: Any) -> list[tuple[Any, str, dict[str, Any]]]:
         """Each value that a `format` or `x-quote` applies to, with the pointer and subschema."""
         found: list[tuple[Any, Any]] = []
-        token = _applied.set(found)
-        try:
-            next(self.errors(value, None), None)
-        finally:
-            _applied.reset(token)
+        self.first_error(value, None, found)
         return [(each, self._pointers.get(id(schema), ""), schema) for each, schema in found]
 
 
 @functools.cache
 def _validator_class(draft: str) -> Any:
-    stock, applicable = _DRAFTS[draft], Schema(True, draft).applicable
-    keywords = _STOCK | _KEYWORDS
+    stock, keywords = _DRAFTS[draft], _STOCK | _KEYWORDS
     keywords |= _bounds("minimum", "exclusiveMinimum") | _bounds("maximum", "exclusiveMaximum")
     types = stock.TYPE_CHECKER
     if types.is_type(1.0, "integer"):
@@ -76,7 +76,7 @@ def _validator_class(draft: str) -> Any:
         {name: _unless_nullable(keyword) for name, keyword in keywords.items()},
         type_checker=types,
         id_of=stock.ID_OF,
-        applicable_validators=lambda schema: applicable(schema).items(),  # type: ignore[arg-type]
+        applicable_validators=lambda schema: dialect.applicable(schema, draft).items(),  # type: ignore[arg-type]
     )
 
 
