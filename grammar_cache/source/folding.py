@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from array import array
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -23,8 +24,8 @@ _VISIBLE = str.maketrans("", "", _INVISIBLE)
 _COMPOSING = regex.compile(r"[\p{M}\p{GCB=V}\p{GCB=T}]")
 
 
-def foldable_segments(text: str, characters: Iterable[str]) -> Iterable[tuple[int, int, str]]:
-    """The start, end and folded spelling of each segment that folding changes.
+def fold(text: str, characters: Iterable[str]) -> tuple[str, "array[int]"]:
+    """The folded text, and the start, end and folded length of each segment that changed.
 
     A segment is whitespace, or a character with its accents. `characters` lists those in the text.
     """
@@ -33,19 +34,19 @@ def foldable_segments(text: str, characters: Iterable[str]) -> Iterable[tuple[in
         if not char.isascii():
             fancy += char * (not char.isspace() and _plain(char) != char)
             attached += char * bool(_COMPOSING.match(char))
+    pieces, changes, done = list[str](), array("i"), 0
     for found in scan(_pattern("".join(fancy), "".join(attached)), text):
         if (plain := _plain(found[0])) != found[0]:
-            yield *found.span(), plain
+            pieces += (text[done : found.start()], plain)
+            changes.extend((*found.span(), len(plain)))
+            done = found.end()
+    return "".join(pieces) + text[done:], changes
 
 
 def folded(text: str) -> str:
     if text.isascii() and text.isprintable() and "  " not in text:
         return text
-    pieces, done = list[str](), 0
-    for start, end, plain in foldable_segments(text, sorted(set(text))):
-        pieces += (text[done:start], plain)
-        done = end
-    return "".join(pieces) + text[done:]
+    return fold(text, sorted(set(text)))[0]
 
 
 @lru_cache(maxsize=256)

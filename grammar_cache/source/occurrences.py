@@ -38,12 +38,11 @@ def assign_occurrences(quotes: Sequence[Quote]) -> list[CharSpan | None]:
     A field's equal values get occurrences in the source's order. Given a choice, a value gets one
     that comes after the field's previous value and lies outside the field's longer values.
     """
-    fields, taken = defaultdict[Field, list[int]](list), dict[int, CharSpan | None]()
-    for number, quote in enumerate(quotes):
-        fields[quote.field].append(number)
-    for numbers in fields.values():
-        taken |= zip(numbers, _assign_in_field([quotes[number] for number in numbers]), strict=True)
-    return [taken[number] for number in range(len(quotes))]
+    fields = defaultdict[Field, list[Quote]](list)
+    for quote in quotes:
+        fields[quote.field].append(quote)
+    spans = {field: iter(_assign_in_field(own)) for field, own in fields.items()}
+    return [next(spans[quote.field]) for quote in quotes]
 
 
 def _assign_in_field(quotes: list[Quote]) -> list[CharSpan | None]:

@@ -1,6 +1,5 @@
 """Indexes a source's words. A quote may write them verbatim or folded."""
 
-from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -10,7 +9,7 @@ import regex
 from numpy.typing import NDArray
 
 from endstop.contract.request import SOURCE_BREAK
-from endstop.grammar_cache.source.folding import foldable_segments, folded
+from endstop.grammar_cache.source.folding import fold, folded
 from endstop.grammar_cache.source.index import (
     CharSpan,
     Flags,
@@ -47,17 +46,12 @@ class TextIndex(Index):
         codes = code_points(source)
         characters = unique_codes(codes)
         is_start, is_end = _word_boundaries(codes, characters)
-        pieces, changes, done = list[str](), array("i"), 0
-        for start, end, plain in foldable_segments(source, map(chr, characters)):
-            pieces += (source[done:start], plain)
-            changes.extend((start, end, len(plain)))
-            done = end
-        self._folded_length, self._source_at = len(source), 0
+        plain, changes = fold(source, map(chr, characters))
+        self._folded_length = len(plain)
+        self._source_at = len(plain) if changes else 0
         if not changes:
             super().__init__(source, is_start, is_end)
             return
-        plain = "".join(pieces) + source[done:]
-        self._folded_length = self._source_at = len(plain)
         changed = np.array(changes).reshape(-1, 3)
         verbatim, in_plain = _shared_points(len(source), changed)
         twins = np.arange(len(plain) + len(source), dtype=np.int32)

@@ -80,11 +80,9 @@ def read_datetimes(source: str) -> list[Reading]:
         for time, span in times if few else times[max(at - 3, 0) : at + 4]:
             whole = min(start, span[0]), max(end, span[1])
             is_near = max(start, span[0]) - min(end, span[1]) <= _NEAR
-            if is_near and SOURCE_BREAK not in source[slice(*whole)]:
-                found.append((f"{day}T{time}", whole))
+            if (is_near or few) and source.find(SOURCE_BREAK, *whole) < 0:
+                found.append((f"{day}T{time}", whole if is_near else (start, end)))
                 has_time |= span[0] - end in range(5)
-            elif few and source.find(SOURCE_BREAK, *whole) < 0:
-                found.append((f"{day}T{time}", (start, end)))
         if not has_time:
             found.append((f"{day}T00:00:00", (start, end)))
     return found
