@@ -44,7 +44,11 @@ class Compiler:
 
     def plans(self, constraint: Constraint) -> list[Plan]:
         """The plans, best first. A later plan is the fallback if the earlier backends refuse."""
-        return [self._plan(constraint, backend) for backend in _backends(constraint)]
+        if constraint.backend != "auto":
+            return [self._plan(constraint, constraint.backend)]
+        # llguidance and xgrammar support different subsets of Lark.
+        plan = self._plan(constraint, "llguidance")
+        return [plan, self._plan(constraint, "xgrammar")] if is_lark(constraint) else [plan]
 
     def compile(self, plan: Plan) -> bytes:
         """The slow step. Returns the language on one line, then the backend's compiled form."""
@@ -110,13 +114,6 @@ def _lark(source: str) -> str:
     if rules and "start" not in rules:
         source += f"\nstart: {rules[0]}"  # As in vLLM, the first rule is then the start.
     return source + LARK_MARK
-
-
-def _backends(constraint: Constraint) -> tuple[Backend, ...]:
-    if constraint.backend != "auto":
-        return (constraint.backend,)
-    # llguidance and xgrammar support different subsets of Lark.
-    return ("llguidance", "xgrammar") if is_lark(constraint) else ("llguidance",)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Regular expressions for unsigned decimals with no exponent: ranges, and multiples of a step."""
 
+import itertools
 import math
 from collections import defaultdict
 from fractions import Fraction
@@ -32,10 +33,7 @@ _ABOVE_ZERO, _BELOW_ONE = "+", "-"
 
 
 def places_of(value: Fraction) -> int:
-    places = 0
-    while 10**places % value.denominator:
-        places += 1
-    return places
+    return next(places for places in itertools.count() if 10**places % value.denominator == 0)
 
 
 def decimals(low: Fraction, high: Fraction | None, inclusive: bool = True) -> Expr:
@@ -141,9 +139,7 @@ class Multiples:
         if last and _is_out_of_reach(first // scale, last // scale):
             last = None
         # The digits before the last `ending` ones matter only by their remainder modulo the cycle.
-        ending = 0
-        while math.gcd(self._cycle(ending), 10) > 1:
-            ending += 1
+        ending = next(n for n in itertools.count() if math.gcd(self._cycle(n), 10) == 1)
         ceiling = 10 ** (max(shortest, ending) + 1) * scale - 1 if last is None else last
         options = [ex.cat(ex.text("0"), self.after_point(first, min(ceiling, scale - 1), 0))]
         whole = []

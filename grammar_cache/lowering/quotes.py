@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import ANY_TEXT, Expr, QuoteRule
-from endstop.grammar_cache.schema.formats import FORMATS, TEMPORAL, format_language
+from endstop.grammar_cache.schema.formats import TEMPORAL, format_language
 from endstop.grammar_cache.schema.forms import Count, Form, Strings, Values, is_number
 
 
@@ -44,5 +44,4 @@ def string_run(form: Strings, end: str | None = None) -> Expr:
 def _temporal_format(language: Expr) -> str | None:
     """A date or time is written in its standard form, which needs no escapes."""
     parts = language.parts if isinstance(language, ex.And) else (language,)
-    names = (name for name in FORMATS if name in TEMPORAL and format_language(name) in parts)
-    return next((TEMPORAL[name] for name in names), None)
+    return next((kind for name, kind in TEMPORAL.items() if format_language(name) in parts), None)

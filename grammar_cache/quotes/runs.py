@@ -36,7 +36,7 @@ class BegunRun(SourceRun):
     state: int
     """The state of the pattern's `RunMatcher`."""
     text: str
-    escape: str
+    escape: str = ""
     """The start of an escape sequence that comes after the text."""
 
 
@@ -94,14 +94,15 @@ class Runs:
         else:
             at_end = bool(index.is_end[cursors].any())
         may_end = at_end and length >= self._least and self._matcher.accepts(state)
-        return _begun(run, cursors, state, run.text + char, may_end=may_end)
+        text = run.text + char
+        return BegunRun(run.item, run.rule, cursors, state, text, nullable=may_end, regular=False)
 
     def escaping(self, run: SourceRun, escape: str) -> BegunRun | None:
         """The run with the start of an escape sequence after it."""
         if not any(self.after(run, char) for char in self.next_chars(run, escape.encode())):
             return None
         cursors, state, _ = self._unpacked(run, escape.encode())
-        return _begun(run, cursors, state, run.text, escape)
+        return BegunRun(run.item, run.rule, cursors, state, run.text, escape, regular=False)
 
     def next_chars(self, run: SourceRun, start: bytes) -> Iterator[str]:
         """The possible next characters whose bytes begin with `start`. Some may be dead ends."""
@@ -244,14 +245,6 @@ class Runs:
     def _far_ends(self, at: Offsets, state: int, length: int, far: Offsets) -> Offsets:
         low, high = at + max(self._least - length, 0), at + (self._most - length)
         return self._matcher.far_ends(at, state, low, high, far)
-
-
-def _begun(
-    run: SourceRun, cursors: Cursors, state: int, text: str, escape: str = "", may_end: bool = False
-) -> BegunRun:
-    return BegunRun(
-        run.item, run.rule, cursors, state, text, escape, nullable=may_end, regular=False
-    )
 
 
 def _truncated(texts: list[bytes], lengths: Offsets) -> set[bytes]:
