@@ -74,7 +74,6 @@ FORMAT_CHECKS: dict[str, Callable[[str], object]] = {
     "date-time": lambda text: _date(text[:10]) and text[10:11] in "Tt" and _time(text[11:]),
     "duration": _DURATION,
     "email": lambda text: _with_valid_addresses(_EMAIL(text)),
-    "ipv4": lambda text: _address(4, text),
     "ipv6": lambda text: _address(6, text),
     "uri": lambda text: _with_valid_addresses(_URI(text)),
 }
