@@ -27,7 +27,7 @@ POINT = ex.text(".")
 _POINT_ZEROS = ex.cat(POINT, COUNTED_ZERO, ZEROS)
 _NONZERO = ex.one_of("123456789")
 _SPARE_DIGITS = 20
-"""The digits that a bound within this many of `MAX_DIGITS` requires don't count to that limit."""
+"""If a bound's length is this close to `MAX_DIGITS`, the digits that it needs aren't counted."""
 _ABOVE_ZERO, _BELOW_ONE = "+", "-"
 """Sentinels for the remaining digits of an exclusive bound: just over 0, and just under 1."""
 

@@ -43,7 +43,7 @@ def numerals(form: Numbers) -> Expr:
 
 
 def loosened_numerals(form: Numbers) -> Expr:
-    """A fallback for a step that needs too many states. It is enforced below 10**20, if at all."""
+    """For a step that needs too many states. The step then holds only below 10**20, if at all."""
 
     def within(form: Numbers, low: Bound | None, high: Bound | None) -> Expr:
         part = intersect(form, Numbers(low, high))

@@ -45,7 +45,7 @@ def with_python_literals(form: Values, string: Callable[[Expr], Expr]) -> Expr:
 
 class JsonSpelling:
     def string(self, form: Strings) -> Expr:
-        """Only free text may use every escape. One spelling elsewhere means no disguised keys."""
+        """Only free text may use every escape, so that no key can be disguised by one."""
         if form.quote:
             content = string_run(form)
         elif form.language is ANY_TEXT:

@@ -55,7 +55,7 @@ class QuotingGuide(NarrowingGuide):
 
 
 class _Withheld(NamedTuple):
-    """A retractable item, whose tokens are withheld from the one that holds the comma before it."""
+    """A retractable item's withheld tokens, starting with the token of the comma before it."""
 
     cursor: Cursor
     """The base grammar's cursor before the comma's token."""
