@@ -1,5 +1,6 @@
 """Regular expressions for unsigned decimals with no exponent: ranges, and multiples of a step."""
 
+import itertools
 import math
 from collections import defaultdict
 from fractions import Fraction
@@ -26,16 +27,13 @@ POINT = ex.text(".")
 _POINT_ZEROS = ex.cat(POINT, COUNTED_ZERO, ZEROS)
 _NONZERO = ex.one_of("123456789")
 _SPARE_DIGITS = 20
-"""The digits that a bound within this many of `MAX_DIGITS` requires don't count to that limit."""
+"""If a bound's length is this close to `MAX_DIGITS`, the digits that it needs aren't counted."""
 _ABOVE_ZERO, _BELOW_ONE = "+", "-"
 """Sentinels for the remaining digits of an exclusive bound: just over 0, and just under 1."""
 
 
 def places_of(value: Fraction) -> int:
-    places = 0
-    while 10**places % value.denominator:
-        places += 1
-    return places
+    return next(places for places in itertools.count() if 10**places % value.denominator == 0)
 
 
 def decimals(low: Fraction, high: Fraction | None, inclusive: bool = True) -> Expr:
@@ -141,9 +139,7 @@ class Multiples:
         if last and _is_out_of_reach(first // scale, last // scale):
             last = None
         # The digits before the last `ending` ones matter only by their remainder modulo the cycle.
-        ending = 0
-        while math.gcd(self._cycle(ending), 10) > 1:
-            ending += 1
+        ending = next(n for n in itertools.count() if math.gcd(self._cycle(n), 10) == 1)
         ceiling = 10 ** (max(shortest, ending) + 1) * scale - 1 if last is None else last
         options = [ex.cat(ex.text("0"), self.after_point(first, min(ceiling, scale - 1), 0))]
         whole = []
