@@ -62,7 +62,7 @@ class Checkpoint:
         for layout in LAYOUTS[load_format]:
             if self._must_fetch(layout):
                 log.info("Downloading the weights of %s (%s)", self.name, layout.single_file)
-                self.fetch(layout.patterns(self.folder))
+                self.fetch(layout.shards(self.folder) or [layout.pattern])
             if layout.is_in(self.folder):
                 break
         find_layout(self.folder, load_format, self.name)
@@ -91,7 +91,8 @@ class Checkpoint:
         return None
 
     def _must_fetch(self, layout: FileLayout) -> bool:
-        return bool(self.commit) and not all(map(self.has, layout.expected(self.folder)))
+        files = layout.shards(self.folder) or [layout.single_file]
+        return bool(self.commit) and not all(map(self.has, files))
 
 
 def find_checkpoint(

@@ -17,16 +17,9 @@ class FileLayout:
     pattern: str
     """A glob for the weight files, which is used if there is no index."""
 
-    def expected(self, folder: Path) -> list[str]:
-        """Return the shards that the index lists, or else the single file."""
-        return self._shards(folder) or [self.single_file]
-
-    def patterns(self, folder: Path) -> list[str]:
-        return self._shards(folder) or [self.pattern]
-
     def files(self, folder: Path) -> list[Path]:
         """Return the weight files. A shard that the index lists may not exist."""
-        return [folder / name for name in self._shards(folder)] or sorted(folder.glob(self.pattern))
+        return [folder / name for name in self.shards(folder)] or sorted(folder.glob(self.pattern))
 
     def is_in(self, folder: Path) -> bool:
         return any(path.exists() for path in self.files(folder))
@@ -40,7 +33,7 @@ class FileLayout:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise StartupError(f"Can't read {path}: {error!r}") from None
 
-    def _shards(self, folder: Path) -> list[str]:
+    def shards(self, folder: Path) -> list[str]:
         return sorted(set(self.index(folder).values()))
 
 

@@ -40,7 +40,7 @@ _FORMATS: dict[str, Callable[[Fields], StoredFormat]] = {
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
-    "mxfp4": Mxfp4,
+    "mxfp4": lambda _: Mxfp4(),
 }
 # vLLM's other values of --quantization name kernels. Each maps to the formats that it runs.
 _ALIASES = {
@@ -57,8 +57,7 @@ _OLD_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 def format_of(config: Any, asked: str | None) -> StoredFormat | None:
     """Refuse, from the config alone, what can't be read exactly. `asked` is --quantization."""
-    fields = _declared(config)
-    if fields is None:
+    if (fields := _declared(config)) is None:
         _check_agrees(asked, None)
         return None
     method = _method(fields)

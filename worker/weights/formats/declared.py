@@ -90,7 +90,7 @@ class QweightFormat:
         self._schemes = [scheme(usual)] + [
             scheme(usual | changes, pattern.removeprefix("+:"))
             for pattern, changes in (fields.get("dynamic") or {}).items()
-            if not pattern.startswith("-:")  # Those layers aren't quantised.
+            if not pattern.startswith("-:")  # `-:` marks layers that aren't quantised.
         ]
 
     def bits(self, names: Container[str], layer: str) -> float | None:

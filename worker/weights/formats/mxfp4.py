@@ -8,7 +8,7 @@ from collections.abc import Container
 
 import torch
 
-from endstop.worker.weights.formats.declared import Fields, ScaleTile, Scheme
+from endstop.worker.weights.formats.declared import ScaleTile, Scheme
 from endstop.worker.weights.formats.unpacking import StoredLayer
 from endstop.worker.weights.matrix import Quantised
 
@@ -18,9 +18,6 @@ _SCHEME = Scheme(4, ScaleTile(1, _GROUP))
 
 class Mxfp4:
     name = "MXFP4"
-
-    def __init__(self, fields: Fields) -> None:
-        """The format has no settings."""
 
     def bits(self, names: Container[str], layer: str) -> float | None:
         return _SCHEME.bits_in_memory if f"{layer}_blocks" in names else None

@@ -84,7 +84,7 @@ class StoredLayer:
         return replace(matrix, group=group, scales=scales[rows], zeros=zeros[rows])
 
     def in_group_order(self, matrix: Quantised, g_idx: str) -> Quantised:
-        """Sort an act-order matrix's columns by group. The tensor `g_idx` gives each one's."""
+        """Sort an act-order matrix's columns by group. `g_idx` holds each column's group."""
         if g_idx not in self:
             return matrix
         groups = self[g_idx]
