@@ -21,7 +21,7 @@ class Attention(NamedTuple):
 
 
 class GatedDeltaNet(NamedTuple):
-    module: str = "linear_attn"
+    """Qwen3.5's linear attention, in the submodule "linear_attn"."""
 
 
 class Mlp(NamedTuple):
@@ -38,8 +38,6 @@ class Moe(NamedTuple):
 
 class MlpBesideMoe(NamedTuple):
     """Gemma 4's block, in which the dense MLP, the router and the experts have their own norms."""
-
-    dense: Mlp = Mlp()
 
 
 class NormNames(NamedTuple):

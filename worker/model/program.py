@@ -176,7 +176,7 @@ class DeltaNet:
 
     qkv: Buffer
     ba: Buffer
-    """Each value head's `b`, and then each one's `a`."""
+    """The `b` of every value head, followed by the `a` of every value head."""
     out: Buffer
     layer: int
     weights: DeltaWeights

@@ -24,7 +24,7 @@ class AttentionParams(NamedTuple):
 class PagedAttention(Protocol):
     """One forward pass's attention, which reaches our modules as the argument `endstop_pass`.
 
-    Tensors are [tokens, heads, head size]. For recurrent layers it needs a `delta_net` too.
+    Tensors are [tokens, heads, head size]. Recurrent layers also call a `delta_net` method.
     """
 
     @property
@@ -99,12 +99,11 @@ class TorchPass:
     ) -> torch.Tensor:
         shape, slots = self.state.layout.recurrent[layer], self.state.slots[layer]
         spans = zip(self._spans, self._batch.recurrences.tolist(), strict=True)
-        return torch.cat(
-            [
-                run_span(qkv[start:end], ba[start:end], weights, shape, slots, Recurrence(*each))
-                for (start, end), each in spans
-            ]
-        )
+        outputs = [
+            run_span(qkv[start:end], ba[start:end], weights, shape, slots, Recurrence(*each))
+            for (start, end), each in spans
+        ]
+        return torch.cat(outputs)
 
 
 def _attend(

@@ -100,13 +100,13 @@ class _Translator:
             case families.Attention():
                 yield from self._attention(kind, layer.self_attn, norm, out)
             case families.GatedDeltaNet():
-                yield from self._delta_net(getattr(layer, kind.module), norm, out)
+                yield from self._delta_net(layer.linear_attn, norm, out)
             case families.Mlp():
                 yield from self._mlp(kind, layer, norm, out)
             case families.Moe():
                 yield from self._moe(kind, layer.mlp, norm, out)
             case families.MlpBesideMoe():
-                yield from self._mlp_beside_moe(kind.dense, layer, norm, out)
+                yield from self._mlp_beside_moe(layer, norm, out)
         if out != hidden:
             yield RMSNorm(out, hidden, after, True) if after else Mix(out, hidden, scale)
 
@@ -129,7 +129,8 @@ class _Translator:
         yield from self._fused_linears(parts, norm, "qkv")
 
         qkv = Buffer("qkv", q_width + 2 * kv_width * writes, gate.width)
-        keys, values = qkv.part(q_width, kv_width), qkv.part(q_width + kv_width, kv_width)
+        queries, keys = qkv.part(0, q_width), qkv.part(q_width, kv_width)
+        values = qkv.part(q_width + kv_width, kv_width)
         if writes and kind.keys_as_values:
             yield Mix(keys, values, keep=0)
         if writes and kind.value_norm:  # This norm has no weights.
@@ -140,11 +141,8 @@ class _Translator:
             modules = (attention.q_norm, attention.k_norm if writes else attention.q_norm)
             qk_norm = Norm(torch.cat([self._norm(each).gains for each in modules]), self._epsilon)
         elif kind.qk_norm == "all_heads":
-            for part, module in (
-                (qkv.part(0, q_width), attention.q_norm),
-                (keys, attention.k_norm),
-            ):
-                yield RMSNorm(part, part, self._norm(module))
+            yield RMSNorm(queries, queries, self._norm(attention.q_norm))
+            yield RMSNorm(keys, keys, self._norm(attention.k_norm))
 
         attended, parameters = Buffer("attended", q_width), self._config.rope_parameters
         beta = parameters.get("llama_4_scaling_beta")
@@ -196,11 +194,9 @@ class _Translator:
         if kind.shared_expert:
             yield Mix(shared, out)
 
-    def _mlp_beside_moe(
-        self, dense: families.Mlp, layer: Any, norm: Norm | None, out: Buffer
-    ) -> Operations:
+    def _mlp_beside_moe(self, layer: Any, norm: Norm | None, out: Buffer) -> Operations:
         router, routed = layer.router, Buffer("shared", out.width)
-        yield from self._mlp(dense, layer, norm, out)
+        yield from self._mlp(families.Mlp(), layer, norm, out)
         yield RMSNorm(out, out, self._norm(layer.post_feedforward_layernorm_1))
         router_norm = Norm(router.scale.float() * router.scalar_root_size, router.eps)
         logits = Buffer("logits", router.proj.out_features)
@@ -262,10 +258,9 @@ class _Translator:
             return None
         if not hasattr(module, "inv_freq"):  # Each type of layer has its own frequencies.
             prefix = f"{self._config.layer_types[attention.layer_idx]}_"
-        frequencies, scaling = (
-            getattr(module, prefix + name) for name in ("inv_freq", "attention_scaling")
-        )
-        return self._ropes.setdefault(prefix, Rope(frequencies.float(), float(scaling)))
+        frequencies = getattr(module, f"{prefix}inv_freq").float()
+        scaling = float(getattr(module, f"{prefix}attention_scaling"))
+        return self._ropes.setdefault(prefix, Rope(frequencies, scaling))
 
 
 def _embed(out: Buffer, embedding: Any, multiplier: float = 1.0) -> Embed:
