@@ -46,7 +46,7 @@ class Parser(argparse.ArgumentParser):
             if issubclass(section, Settings) and section.heading:
                 group = self.add_argument_group(section.heading)
                 for name, field in section.model_fields.items():
-                    self._add(group, name, _argument(name, field))
+                    self._add(group, name, _syntax(name, field) | {"help": _help(name, field)})
         for name, row in vllm_flags_of(settings).items():
             self._add(self, name, _ARITIES[row.arity] | {"help": argparse.SUPPRESS})
 
@@ -103,28 +103,27 @@ def shown_default(name: str, field: FieldInfo) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
-    """Returns argparse's options. Values stay text, so that flags and variables parse alike."""
+def _help(name: str, field: FieldInfo) -> str | None:
     default = shown_default(name, field)
-    text = f"{field.description} Default: {default}." if default else field.description
+    return f"{field.description} Default: {default}." if default else field.description
+
+
+def _syntax(name: str, field: FieldInfo) -> dict[str, Any]:
+    """Returns argparse's options. Values stay text, so that flags and variables parse alike."""
     kind = field.annotation
     if kind in (bool, bool | None):
-        return {"help": text, "action": argparse.BooleanOptionalAction}
+        return _ARITIES["switch"]
     if name.endswith("api_key") and get_origin(kind) is tuple:
         # If the flag took several values, a MODEL that followed it would become a key.
-        return {
-            "help": text,
-            "action": "append",
-            "metavar": "KEY" if name == "api_key" else "NAME=KEY",
-        }
+        return {"action": "append", "metavar": "KEY" if name == "api_key" else "NAME=KEY"}
     if FromJson in field.metadata:
-        return {"help": text, "metavar": "JSON"}
+        return {"metavar": "JSON"}
     if get_origin(kind) is tuple:
         metavar = "NAME=PATH" if name == "lora_modules" else "VALUE"
-        return {"help": text, "action": "extend", "nargs": "+", "metavar": metavar}
+        return {"action": "extend", "nargs": "+", "metavar": metavar}
     if get_origin(kind) is Literal:
-        return {"help": text, "metavar": "{" + ",".join(get_args(kind)) + "}"}
-    return {"help": text, "metavar": _METAVARS.get(name.rpartition("_")[2], "VALUE")}
+        return {"metavar": "{" + ",".join(get_args(kind)) + "}"}
+    return {"metavar": _METAVARS.get(name.rpartition("_")[2], "VALUE")}
 
 
 def _with_dashes(word: str) -> str:
