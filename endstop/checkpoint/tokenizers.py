@@ -3,7 +3,6 @@
 Each library is imported only once it is chosen, since that takes seconds.
 """
 
-import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -144,10 +143,10 @@ def _load_transformers(model: Checkpoint, model_type: str | None, trust_remote_c
 
 
 def _check_chat_template(tokenizer: Any, template: str) -> None:
-    # Only a syntax error counts, since a valid template may refuse this conversation.
-    with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
-        try:
-            messages = [{"role": "user", "content": "Hello"}]
-            tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
+    messages = [{"role": "user", "content": "Hello"}]
+    try:
+        tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
+    except (jinja2.TemplateError, TypeError, ValueError):
+        pass  # A valid template may refuse this conversation.

@@ -131,9 +131,8 @@ def _count_rows(rows: InputFile, task: Task) -> int:
             raise StartupError(f"{error.message} {advice}") from None
         raise
     if faults == total:
-        raise StartupError(
-            f"{rows.path} has no row{f' that can be read. {first}' if first else '.'}"
-        )
+        ending = f" that can be read. {first}" if first else "."
+        raise StartupError(f"{rows.path} has no row{ending}")
     if faults:
         log.warning("%d of %d rows can't be read, and will fail. %s", faults, total, first)
     return total

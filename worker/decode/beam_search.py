@@ -53,7 +53,7 @@ class BeamSearch:
         self._finished: dict[str, _Beam] = {}
         self._best_spellings: dict[bytes, float] = {}
         self._reserve: list[tuple[float, _Beam]] = []
-        """Constrained beams with untried candidates, each with the score of its best such one."""
+        """Constrained beams with untried candidates, each with its best untried score."""
         self._revivals = _REVIVALS * self._width
         self._repeat: tuple[_Beam, _Beam] | None = None
         """This step's best successor that only retokenises a known text, as (parent, successor)."""

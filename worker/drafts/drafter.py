@@ -16,7 +16,7 @@ _MIN_PROBABILITY = 0.08  # Without a floor, noisy timings can make an extra toke
 _HOST_SECONDS = 60e-6  # The host's time to mask, sample and record one token.
 _WASTED_SHARE = 0.015
 """Drafting pauses once it has cost this share of the passes' time more than it has saved."""
-_MOST_CREDIT = 4  # in passes, so that one workload's savings can't be spent on another
+_MOST_CREDIT = 4  # Credit is capped at this many passes, so savings don't outlast a workload.
 
 
 @dataclass
