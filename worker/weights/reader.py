@@ -108,7 +108,7 @@ class WeightReader:
         if layer is not self.module.get_output_embeddings():
             matrix = self._matrix(self._tensors, name, shape, isinstance(layer, Conv1D))
             return Projection(matrix, bias, tuple(each.terms.get(name) for each in self.adapters))
-        if self._stored_bits(name):
+        if self._is_quantised(name):
             return Projection(self._matrix(self._tensors, name, shape), bias)
         weight = self._tensor(name, "weight", shape)
         # An error in the LM head goes straight into the logits, so the head keeps 8 bits.
@@ -142,7 +142,7 @@ class WeightReader:
             for index, part in product(range(len(layer.down_proj)), _EXPERT_PARTS):
                 yield from self._missing_weight(self._tensors, f"{name}.{index}.{part}")
         for stack in stacks:
-            names = self._tensors if self._stored_bits(stack.name) else stack.expert_names
+            names = self._tensors if self._is_quantised(stack.name) else stack.expert_names
             yield from map(stack.stored_name, self._missing_weight(names, stack.name))
 
     def _missing_weight(self, names: Container[str], layer: str) -> list[str]:
@@ -189,7 +189,7 @@ class WeightReader:
         self, stack: ExpertStack, stored: Tensors, inputs_first: bool
     ) -> Iterator[Matrix]:
         name, (rows, columns) = stack.name, stack.shape
-        if self._stored_bits(name):  # MXFP4 reads all the experts as one tall matrix.
+        if self._is_quantised(name):  # MXFP4 reads all the experts as one tall matrix.
             tall = self._matrix(self._tensors, name, (stack.count * rows, columns))
             return (tall[top : top + rows] for top in range(0, tall.shape[0], rows))
         return (
@@ -222,7 +222,6 @@ class WeightReader:
         return weight
 
     def _stored_bits(self, name: str) -> float | None:
-        """Return the layer's bits per weight if the checkpoint has it quantised, or else None."""
         return self._format.bits(self._tensors, name) if self._format else None
 
     def _expert_bits(self, layer: Any) -> float | None:
@@ -231,8 +230,11 @@ class WeightReader:
         down = stacks[-1]
         return self._stored_bits(down.name) or self._format.bits(down.expert_names, down.name)
 
+    def _is_quantised(self, name: str) -> bool:
+        return self._stored_bits(name) is not None
+
     def _tensor(self, prefix: str, part: str, shape: Sequence[int]) -> torch.Tensor:
-        if self._format and part == "weight" and self._stored_bits(prefix):
+        if self._format and part == "weight" and self._is_quantised(prefix):
             # This is a router or an embedding, which no kernel reads in quantised form.
             return self._format.read(StoredLayer(self._tensors, prefix)).dequantise().to(self.dtype)
         name = f"{prefix}.{part}"
