@@ -76,7 +76,7 @@ class GatewayOptions:
     stored_response_bytes: Annotated[Count, Section.STORE] = 256 * 1024 * 1024
     """The total size of stored responses and their inputs. API keys get equal shares of it."""
     redis: str | None = field(default=None, repr=False)
-    """The URL of the Redis that stores responses. With None, this process keeps them."""
+    """The Redis that stores responses, or None. `CacheOptions.redis` declares the setting."""
 
     api_key: Annotated[Keys, Section.SERVER] = field(default=(), repr=False)
     """Require this bearer key, except on the probes and the pages. May be repeated."""
