@@ -62,8 +62,7 @@ class WeightReader:
 
     def check_names(self) -> None:
         """Raise if a tensor is missing. Only names are used, so call this before any read."""
-        missing = list(dict.fromkeys(self._missing()))
-        if missing:
+        if missing := list(dict.fromkeys(self._missing())):
             others = len(missing) - _MOST_NAMED
             raise StartupError(
                 f"the checkpoint lacks {', '.join(missing[:_MOST_NAMED])}"
@@ -72,16 +71,17 @@ class WeightReader:
 
     def size(self) -> int:
         """Estimate the bytes that the loaded weights will take, without reading them."""
-        bits = 0.0
+        bits, plain = 0.0, 8.0 * self.dtype.itemsize
+        rounded = self._rounding.bits if self._rounding else plain
         for module, name in self._names.items():
-            each = 8.0 * self.dtype.itemsize
-            if _is_linear(module) or _is_experts(module):
-                stored = (
-                    self._stored_bits(name) if _is_linear(module) else self._expert_bits(module)
-                )
-                each = stored or (self._rounding.bits if self._rounding else each)
-                if self._rounding and module is self.module.get_output_embeddings():
-                    each = ROUNDINGS["int8"].bits
+            if self._rounding and module is self.module.get_output_embeddings():
+                each = ROUNDINGS["int8"].bits
+            elif _is_linear(module):
+                each = self._stored_bits(name) or rounded
+            elif _is_experts(module):
+                each = self._expert_bits(module) or rounded
+            else:
+                each = plain
             bits += each * sum(weight.numel() for weight in module.parameters(recurse=False))
         return int(bits / 8) + sum(adapter.size for adapter in self.adapters)
 
