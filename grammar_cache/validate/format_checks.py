@@ -1,4 +1,4 @@
-"""The final check of each `format`: the grammar's own pattern, unless an RFC allows more."""
+"""The `format`s that the final check asserts, each by its RFC if it has one."""
 
 import calendar
 import ipaddress
@@ -22,6 +22,8 @@ _DURATION = _matcher(
     r"P(?=.)(?:\d+W|(?:\d+Y)?(?:\d+M)?(?:\d+D)?(?:T(?=.)(?:\d+H)?(?:\d+M)?(?:\d+(?:\.\d+)?S)?)?)"
 )
 
+_LABEL = r"[a-z\d](?:[a-z\d-]{0,61}[a-z\d])?"
+_HOSTNAME = _matcher(rf"(?=.{{1,253}}\Z){_LABEL}(?:\.{_LABEL})*")
 _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 _DOMAIN_PART = r"[a-z\d](?:[a-z\d-]*[a-z\d])?"
 _EMAIL = _matcher(
@@ -74,6 +76,9 @@ FORMAT_CHECKS: dict[str, Callable[[str], object]] = {
     "date-time": lambda text: _date(text[:10]) and text[10:11] in "Tt" and _time(text[11:]),
     "duration": _DURATION,
     "email": lambda text: _with_valid_addresses(_EMAIL(text)),
+    "hostname": _HOSTNAME,
+    "ipv4": lambda text: _address(4, text),
     "ipv6": lambda text: _address(6, text),
     "uri": lambda text: _with_valid_addresses(_URI(text)),
+    "uuid": _matcher(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}"),
 }
