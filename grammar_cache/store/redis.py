@@ -6,7 +6,7 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -85,25 +85,10 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-@dataclass(frozen=True)
-class Ring:
-    """A ring buffer of expiring entries, which evicts the oldest to stay within `max_bytes`."""
-
-    client: Any
-    index: str
-    seconds: float
-    max_bytes: int
-
-    async def put(self, key: str, entry: bytes) -> None:
-        ttl = max(1, round(self.seconds * 1000))
-        arguments = _ENTRY_OVERHEAD_BYTES, entry, ttl, self.max_bytes
-        await self.client.eval(_PUT, 2, self.index, key, *arguments)
-
-
 class RedisTier:
     def __init__(self, url: str, options: CacheOptions) -> None:
         self._client = redis_client(url)
-        self._ring = Ring(self._client, INDEX, options.redis_ttl, options.redis_max_bytes)
+        self._options = options
         self._max_entry = min(options.redis_max_entry_bytes, options.redis_max_bytes)
         self._commands: set[asyncio.Task[Any]] = set()
         self._skip_until = 0.0
@@ -126,6 +111,12 @@ class RedisTier:
         """Store in the background: the plan, and the compiled form if it fits in an entry."""
         self._start(lambda: self._store(key, plan, compiled))
 
+    async def put_entry(self, key: str, entry: bytes) -> None:
+        """Add an expiring entry, and evict the oldest ones to stay within `redis_max_bytes`."""
+        ttl = max(1, round(self._options.redis_ttl * 1000))
+        arguments = _ENTRY_OVERHEAD_BYTES, entry, ttl, self._options.redis_max_bytes
+        await self._client.eval(_PUT, 2, INDEX, PREFIX + key, *arguments)
+
     def connect(self) -> None:
         """Open a connection in the background, so that a wrong URL shows in the log at once."""
         self._start(self._client.ping)
@@ -138,7 +129,7 @@ class RedisTier:
         for form in (compiled, None):
             entry = await asyncio.to_thread(encode_entry, key, plan, form)
             if len(entry) <= self._max_entry:
-                await self._ring.put(PREFIX + key, entry)
+                await self.put_entry(key, entry)
                 return
 
     def _start(self, command: Callable[[], Awaitable[Any]]) -> asyncio.Task[Any] | None:

@@ -10,7 +10,7 @@ from endstop.config.settings import ServeSettings
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.responses import redis_storage, store
 from endstop.grammar_cache.options import CacheOptions
-from endstop.grammar_cache.store.redis import INDEX, PREFIX, Ring, redis_client
+from endstop.grammar_cache.store.redis import RedisTier
 from tests.deploy.kuberay import quantity
 from tests.deploy.tools import compose, only, rendered
 from tests.redis_server import redis_server
@@ -95,12 +95,11 @@ def test_full_budgets_push_out_no_response_and_a_killed_redis_forgets_none(tmp_p
 
     async def check(redis):
         kept = store.ResponseStore(GatewayOptions(("any",), 1, redis=redis.url))
-        client = redis_client(redis.url)
-        grammars = Ring(client, INDEX, CacheOptions.redis_ttl, CacheOptions.redis_max_bytes)
+        grammars = RedisTier(redis.url, CacheOptions())
         for response in responses[:-1]:
             assert await kept.put(b"key", response, [response["id"]])
         for number in range(count + 250):
-            await grammars.put(f"{PREFIX}{number:064}", words.encode())
+            await grammars.put_entry(f"{number:064}", words.encode())
         assert await kept.put(b"key", responses[-1], [responses[-1]["id"]])
         assert redis.client.info()["used_memory"] > 550 * MIB
         redis.stop()

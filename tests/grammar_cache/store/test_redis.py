@@ -16,10 +16,8 @@ from endstop.grammar_cache.store.redis import (
     INDEX,
     PREFIX,
     RedisTier,
-    Ring,
     decode_entry,
     encode_entry,
-    redis_client,
 )
 from tests.grammar_cache.scripted import BYTES
 from tests.processes import until
@@ -132,10 +130,10 @@ async def test_the_oldest_entries_go_to_keep_redis_within_its_bound(redis):
 @pytest.mark.parametrize("size", [30, 450, 4100])
 async def test_a_full_ring_takes_at_most_half_as_much_again_as_its_bound(redis, size):
     """The chart and Compose size Redis by this."""
-    async with contextlib.aclosing(redis_client(redis.url)) as client:
-        ring = Ring(client, INDEX, 600, 60_000)
+    options = CacheOptions(redis_max_bytes=60_000)
+    async with contextlib.aclosing(RedisTier(redis.url, options)) as tier:
         for number in range(120_000 // (size + 300)):
-            await ring.put(f"{PREFIX}{number:064}-llguidance", bytes(size))
+            await tier.put_entry(f"{number:064}-llguidance", bytes(size))
     keys = [INDEX, *redis.entries()]
     used = sum(redis.client.memory_usage(key, samples=0) for key in keys)
     # That leaves out each key's place in the table of expiry times.
@@ -143,11 +141,11 @@ async def test_a_full_ring_takes_at_most_half_as_much_again_as_its_bound(redis, 
 
 
 async def test_a_redis_that_is_out_of_memory_takes_an_entry_in_place_of_the_oldest(redis):
-    async with contextlib.aclosing(redis_client(redis.url)) as client:
-        ring = Ring(client, INDEX, 600, 10_000)
-        await ring.put(f"{PREFIX}old", bytes(6000))
+    options = CacheOptions(redis_max_bytes=10_000)
+    async with contextlib.aclosing(RedisTier(redis.url, options)) as tier:
+        await tier.put_entry("old", bytes(6000))
         redis.client.config_set("maxmemory", 1)
-        await ring.put(f"{PREFIX}new", bytes(6000))
+        await tier.put_entry("new", bytes(6000))
     assert redis.entries() == [f"{PREFIX}new".encode()]
 
 
