@@ -124,14 +124,13 @@ def make_pipeline(
     from endstop.gateway.prepare.models import ServedModels
     from endstop.gateway.prepare.token_encoder import TokenEncoder
 
-    max_tokens = settings.default_max_tokens or model.defaults.max_tokens
     options = settings.options(
         GatewayOptions,
         adapters={each.name: each.base_model_name for each in settings.lora_modules},
         max_model_len=max_model_len,
         sampling=model.defaults.sampling,
         stop_strings=model.defaults.stop_strings,
-        default_max_tokens=max_tokens or GatewayOptions.default_max_tokens,
+        default_max_tokens=settings.gateway.default_max_tokens or model.defaults.max_tokens,
     )
     tokenizer = AsyncTokenizer(model.tokenizer)
     encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)

@@ -53,8 +53,8 @@ class GatewayOptions:
     """The generation config's stop strings, which apply to a request that has no `stop`."""
     seed: Annotated[int | None, Section.PROMPTS] = None
     """Seeds the requests that have no `seed`. Each gets a different one, in a repeatable order."""
-    default_max_tokens: int = 16384
-    """Without `max_tokens`, a reply may fill the context up to this many tokens."""
+    default_max_tokens: Annotated[Count | None, Section.REQUESTS] = None
+    """The most tokens in a reply to a request that has no `max_tokens`."""
 
     whitespace: str | None = DEFAULT_WHITESPACE
     """A regex for each gap between JSON tokens. None is `disable_any_whitespace`."""
@@ -78,6 +78,8 @@ class GatewayOptions:
     redis: str | None = field(default=None, repr=False)
     """The Redis that stores responses, or None. `CacheOptions.redis` declares the setting."""
 
+    host: Annotated[str, Section.SERVER] = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 is every interface."""
     api_key: Annotated[Keys, Section.SERVER] = field(default=(), repr=False)
     """Require this bearer key, except on the probes and the pages. May be repeated."""
     named_api_key: Annotated[NamedKeys, Section.SERVER] = field(default=(), repr=False)
@@ -90,8 +92,6 @@ class GatewayOptions:
     """A prefix such as /llm. Every route is served both with it and without it."""
     allowed_origins: Annotated[Origins, Section.SERVER] = ()
     """The origins whose pages may call the server, or *. A JSON list works too."""
-    host: str = ""
-    """The address that the server listens on. An empty string means every interface."""
     allowed_hosts: Annotated[Hosts, Section.SERVER] = ()
     """The Host names to accept besides loopback's, or *. Off loopback, the default is *."""
     max_concurrent_requests: Annotated[Count, Section.REQUESTS] = 2048
@@ -106,3 +106,8 @@ class GatewayOptions:
     """The most choices in one request, which is its number of prompts times `n`."""
     max_logprobs: Annotated[int, InRange(ge=0), Section.REQUESTS] = 20
     """The most top logprobs that a request may ask for at each token."""
+
+    @property
+    def reply_limit(self) -> int:
+        """Without `max_tokens`, a reply may fill the context up to this many tokens."""
+        return self.default_max_tokens or 16384

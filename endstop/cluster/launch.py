@@ -162,7 +162,7 @@ def _run(
         keep_log_json()
     gc.freeze()
     gc.enable()
-    http = {"host": settings.host, "port": settings.port}
+    http = {"host": settings.gateway.host, "port": settings.port}
     if certificate := settings.ssl_certfile:
         http["ssl_certfile"] = os.path.abspath(certificate)
         http["ssl_keyfile"] = os.path.abspath(settings.ssl_keyfile or certificate)

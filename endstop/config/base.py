@@ -118,7 +118,4 @@ class Settings(BaseSettings):
     @property
     def gateway(self) -> GatewayOptions:
         """The gateway's options, without those that depend on a model."""
-        limit = getattr(self, "default_max_tokens", None) or GatewayOptions.default_max_tokens
-        return self.options(
-            GatewayOptions, model_names=(), max_model_len=0, default_max_tokens=limit
-        )
+        return self.options(GatewayOptions, model_names=(), max_model_len=0)

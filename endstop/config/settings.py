@@ -93,8 +93,7 @@ class LoraSettings(Settings, section="LoRA"):
 
 
 class RequestSettings(Settings, section=Section.REQUESTS):
-    default_max_tokens: Count | None = None
-    """The most tokens in a reply to a request that has no `max_tokens`."""
+    pass
 
 
 class ConstraintSettings(Settings, section=Section.CONSTRAINTS):
@@ -129,8 +128,6 @@ class StoreSettings(Settings, section=Section.STORE):
 
 
 class ListenerSettings(Settings, section=Section.SERVER):
-    host: str = "127.0.0.1"
-    """The address to listen on. 0.0.0.0 is every interface."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on. 0 takes any free port."""
     ssl_certfile: _Optional = None

@@ -24,7 +24,7 @@ SEND_ERROR_SECONDS = 2
 def listen(settings: ListenerSettings) -> socket.socket:
     """Call this before the model loads, so that a port in use is reported at once."""
     check_certificate(settings)
-    host, port = settings.host, settings.port
+    host, port = settings.gateway.host, settings.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)

@@ -22,7 +22,7 @@ def fit_context(
     params: RequestParams, prompt: list[int], param: str, options: GatewayOptions
 ) -> tuple[TokenPrompt, int]:
     """The prompt, truncated if the caller allows it, and the reply's `max_tokens`."""
-    context, default = options.max_model_len, options.default_max_tokens
+    context, default = options.max_model_len, options.reply_limit
     budget, budget_param = params.max_tokens, params.max_tokens_param
     if budget == 0 and not params.echo:
         raise BadRequest(f"{budget_param} must be at least 1, unless echo is set.", budget_param)

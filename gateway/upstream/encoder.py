@@ -57,7 +57,7 @@ class ForwardingEncoder:
     vocabulary = BYTES
 
     def __init__(self, options: GatewayOptions, pool: UpstreamPool, media: MediaGuard) -> None:
-        self._default_max_tokens = options.default_max_tokens
+        self._default_max_tokens = options.reply_limit
         self._variables = options.default_chat_template_kwargs or {}
         self._pool = pool
         self._media = media

@@ -78,7 +78,8 @@ class Puppet(Rig):
         self.say, self.requests, self.source, self.masked = say, [], self, None
         self.tokenizer, self.grammars = real_tokenizer(vocabulary), grammars_for(vocabulary)
         self.metrics, self.aggregator = Metrics(), Aggregator("endstop_")
-        options = GatewayOptions(**{"model_names": ("tiny",), "max_model_len": 65_536} | options)
+        defaults = {"model_names": ("tiny",), "max_model_len": 65_536, "host": ""}
+        options = GatewayOptions(**defaults | options)
         tokenizer = AsyncTokenizer(self.tokenizer)
         template = ChatTemplate(tokenizer, template, options.tool_call_parser)
         self.encoder = TokenEncoder(options, tokenizer, template, self.grammars.vocabulary)

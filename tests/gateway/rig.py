@@ -122,7 +122,7 @@ class Rig:
     def __init__(self, say="{}", ending=None, tokenizer=None, chat_template=TEMPLATE, **options):
         self.source = ScriptedSource(say if callable(say) else lambda *_: say, ending or {})
         self.grammars = ScriptedGrammars()
-        defaults = {"model_names": ("tiny", "org/alias")}
+        defaults = {"model_names": ("tiny", "org/alias"), "host": ""}
         options = GatewayOptions(**{"max_model_len": CONTEXT} | defaults | options)
         self.metrics, self.aggregator = Metrics(), Aggregator("endstop_")
         tokens = read_vocabulary(tokenizer, frozenset({EOS})) if tokenizer else vocabulary()
