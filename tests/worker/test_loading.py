@@ -29,6 +29,7 @@ def granite4(**fields):
     return tiny_config("granitemoehybrid", **GRANITE4 | fields)
 
 
+@pytest.mark.slow
 def test_a_cpu_without_avx2_falls_back_to_torch_and_says_the_same(tiny_llama):
     result = subprocess.run(
         [sys.executable, "-c", ON_ANOTHER_CPU, tiny_llama],

@@ -160,6 +160,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_stuck_step_fails_health_and_the_json_log_holds_no_key_or_prompt():
     flags = "--step-timeout 1 --log-format json --api-key hunter2 --metrics-prefix acme_"
     flags += " --cpu-threads 1"

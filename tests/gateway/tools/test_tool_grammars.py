@@ -67,7 +67,9 @@ def test_empty_properties_mean_no_arguments_only_at_the_root():
 
 
 @every_syntax
-@pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("xgrammar", marks=pytest.mark.slow), "llguidance"]
+)
 def test_text_is_free_until_a_call_opens_and_each_tool_keeps_its_own_defs(syntax, backend):
     allowed = allows(toolset(syntax), backend=backend)
     for call in (LAMP, FAN, RING):
