@@ -155,6 +155,7 @@ def reference():
     return score
 
 
+@pytest.mark.slow
 def test_each_label_s_probability_is_that_of_transformers(caller, reference):
     options = {"choice": LABELS, "field_report": True}
     choice = last_choice(caller.chat(REVIEW, structured_outputs=options))
@@ -168,6 +169,7 @@ def test_each_label_s_probability_is_that_of_transformers(caller, reference):
     assert field["confidence"] == field["options"][choice["message"]["content"]]
 
 
+@pytest.mark.slow
 def test_a_value_s_confidence_is_how_often_the_model_writes_it(caller):
     schema = record(sure={"const": 7}, mood={"enum": ["good", "bad", "fine"]})
     options = {"json": schema, "field_report": True, "disable_any_whitespace": True}

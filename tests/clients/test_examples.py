@@ -17,6 +17,7 @@ PRINTS = {
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_an_example_runs(path, smol, monkeypatch, capsys):
     for name in os.environ.keys() - environment().keys():
         monkeypatch.delenv(name)

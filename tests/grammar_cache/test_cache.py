@@ -119,6 +119,7 @@ async def test_concurrent_callers_share_a_compile_that_outlives_the_first_of_the
 
 
 @pytest.mark.parametrize("with_its_parent", [False, True])
+@pytest.mark.slow
 async def test_a_compile_that_is_killed_is_done_again(separate_caches, with_its_parent):
     caches = separate_caches
     compiling = asyncio.create_task(caches.new().prepare(scripted("slow")))
@@ -129,6 +130,7 @@ async def test_a_compile_that_is_killed_is_done_again(separate_caches, with_its_
     assert caches.steps() == ["slow", "slow"]
 
 
+@pytest.mark.slow
 async def test_a_killed_compile_is_done_again_though_its_parent_dies_a_moment_later(
     separate_caches,
 ):

@@ -55,6 +55,7 @@ def test_empty_chunks_and_the_gaps_between_others_are_counted():
     assert (figures.first_token_ms[0], figures.between_tokens_ms[0]) == (1000, 3000)
 
 
+@pytest.mark.slow
 def test_a_comparison_gives_a_table_json_and_a_chart(capsys, tmp_path):
     url, files = smol_server().url, [tmp_path / "out.json", tmp_path / "out.svg"]
     options = ["--rates", "50", "--json", str(files[0]), "--chart", str(files[1])]
@@ -77,6 +78,7 @@ def test_a_failed_request_ends_a_measurement_with_its_cause():
         )
 
 
+@pytest.mark.slow
 def test_quality_is_that_of_a_small_model_that_works():
     assert 5 < quality.perplexity(smol_server().url, 1) < 50
     assert 0.3 < quality.accuracy(smol_server().url, 4) <= 1

@@ -212,6 +212,7 @@ def test_the_last_position_of_the_context_can_be_used(engine):
 
 
 @pytest.mark.parametrize("fault", ["dies", "sticks"])
+@pytest.mark.slow
 def test_a_broken_step_loop_answers_everyone_and_fails_the_health_check(fault, engine):
     unstuck = threading.Event()
 

@@ -41,6 +41,7 @@ def test_quotes_come_from_the_cells_and_not_from_the_instruction(job):
     assert (field["column"], field["message"], field["span"]) == ("text", 1, [4, 6])
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_again_and_again_writes_each_row_once(tmp_path):
     job = BatchRun(tmp_path, 150, "--url", tiny_server().url, "--concurrency", 4)
     for number, half in (signal.SIGKILL, b'{"row": 149, "id": "\xc3'), (signal.SIGTERM, b""):
@@ -156,6 +157,7 @@ def test_a_dead_server_is_a_clear_error_that_blames_no_row(tmp_path):
     job.check_whole()
 
 
+@pytest.mark.slow
 def test_a_job_that_names_no_model_goes_on_with_the_one_that_it_began_with(tmp_path):
     """So a job that took the default model outlasts a change of the default."""
     job = BatchRun(tmp_path, 4)

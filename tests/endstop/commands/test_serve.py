@@ -73,6 +73,7 @@ def test_a_second_server_gets_the_grammar_from_redis_and_gives_the_same_reply():
         wait_until(lambda: not any(running(member.pid) for member in family))
 
 
+@pytest.mark.slow
 def test_flags_reach_the_server_and_sigterm_lets_a_stream_finish(tmp_path):
     template = tmp_path / "chat.jinja"
     template.write_text("Q: {{ messages[0].content }}", encoding="utf-8-sig")

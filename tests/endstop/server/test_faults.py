@@ -88,6 +88,7 @@ def test_a_client_that_leaves_stops_its_work_and_frees_its_pages(server, streame
     assert metric(server, "generation_tokens_total") == before + SHORT["max_tokens"]
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_dropped_while_others_are_served(server):
     # The echo is megabytes, which fills the sockets' buffers at once.
     fat = {"prompt": [300] * 2000, "echo": True, "logprobs": 20, "n": 16, "max_tokens": 100_000}
@@ -138,6 +139,7 @@ def test_a_slow_grammar_is_refused_while_another_request_is_served(server):
         assert refusal(refused.result())["code"] == "compile_timeout"
 
 
+@pytest.mark.slow
 def test_sigterm_fails_ready_and_ends_with_an_error_what_outlasts_the_grace():
     with serve(tiny_model(), "--shutdown-timeout", "2", "--cpu-threads", "1") as server:
         family = psutil.Process(server.pid).children(recursive=True)

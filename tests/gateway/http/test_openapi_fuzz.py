@@ -25,6 +25,7 @@ def document():
 @pytest.mark.parametrize(
     "path", [CHAT, TEXT, "/v1/responses", "/v1/grammars", "/tokenize", "/detokenize"]
 )
+@pytest.mark.slow
 def test_no_request_is_a_server_error_and_replies_are_as_documented(document, path, mode):
     @settings(max_examples=20)
     @given(document[path]["POST"].as_strategy(generation_mode=mode))

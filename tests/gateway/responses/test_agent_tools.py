@@ -179,6 +179,7 @@ def test_truncation_drops_the_oldest_steps_of_an_agents_run_and_keeps_its_task()
 
 
 @pytest.mark.parametrize(("count", "share"), [(9_999, 2**28), (41, 9000)], ids=["items", "bytes"])
+@pytest.mark.slow
 def test_a_stored_chain_under_truncation_goes_on_past_every_limit(count, share):
     server = rig("Hi", store_responses=True, stored_response_bytes=share)
     turns = [{"role": ("user", "assistant")[n % 2], "content": "a"} for n in range(count)]

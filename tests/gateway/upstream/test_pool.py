@@ -44,6 +44,7 @@ def test_no_upstream_answers_for_anothers_model_even_when_that_is_down():
             assert [body["model"] for body in two.bodies] == ["other"]
 
 
+@pytest.mark.slow
 def test_it_starts_before_its_upstream_and_follows_it_up_and_down():
     port = free_port()
     with sidecar(f"http://127.0.0.1:{port}", ready=False) as caller:
@@ -66,6 +67,7 @@ def test_it_starts_before_its_upstream_and_follows_it_up_and_down():
             assert state() == (200, 503, 0)
 
 
+@pytest.mark.slow
 def test_an_upstream_that_lists_its_models_but_draws_nothing_is_not_ready():
     with StandIn() as upstream, sidecar(upstream.url, flags=("--upstream-timeout", 0.3)) as caller:
         upstream.hung = True

@@ -47,6 +47,7 @@ def caller(upstream_url):
         yield caller
 
 
+@pytest.mark.slow
 def test_a_prompt_that_one_key_cached_upstream_is_no_hit_for_another(caller, upstream_url, kind):
     text = "The code of the safe is 4417, and nobody else may learn it."
 

@@ -101,6 +101,7 @@ def few_buckets(monkeypatch):
 
 
 @pytest.mark.usefixtures("few_buckets")
+@pytest.mark.slow
 def test_a_graph_for_each_size_replays_with_new_inputs_and_adapters(tmp_path):
     with torch.inference_mode(False):
         base = tiny("qwen2", tmp_path)

@@ -104,6 +104,7 @@ def test_beams_are_those_of_transformers(tiny_llama, core, seed):
     assert [choice.tokens for choice in beams(*run(core, request))] == expected
 
 
+@pytest.mark.slow
 def test_a_real_model_s_beams_are_those_of_transformers_with_no_end_token_shown(smol):
     tokenizer, core = smol
     messages = [{"role": "user", "content": "What is the capital of France?"}]
