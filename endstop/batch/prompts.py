@@ -1,19 +1,18 @@
 """The chat that is sent for a row's cells."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from endstop.batch import exact_numbers
+from endstop.contract import placeholders
 from endstop.contract.errors import BadRequest
 from endstop.gateway.prepare.quote_sources import QuoteSource
 
 Cells = Mapping[str, Any]
 DEFAULT_PROMPT = "{text}"
 """The schema's keys and notes say what to extract. On receipts, added instructions did worse."""
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 def as_text(cell: Any) -> str:
@@ -28,16 +27,15 @@ class RowTemplate:
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, _PLACEHOLDER.findall(self.text))))
+        return placeholders.columns_in(self.text)
 
     def render(self, cells: Cells) -> str:
-        """Substitutes all cells at once, so that braces inside a cell stay as they are."""
-        return _PLACEHOLDER.sub(lambda m: as_text(cells[m[1]]) if m[1] else m[0][0], self.text)
+        return placeholders.render(self.text, lambda name: as_text(cells[name]))
 
     def spans(self, cells: Cells) -> dict[str, list[tuple[int, int]]]:
         """Where each column's cell is in the rendered text."""
         spans, growth = dict[str, list[tuple[int, int]]](), 0
-        for found in _PLACEHOLDER.finditer(self.text):
+        for found in placeholders.PLACEHOLDER.finditer(self.text):
             start, length = found.start() + growth, len(as_text(cells[found[1]])) if found[1] else 1
             if found[1]:
                 spans.setdefault(found[1], []).append((start, start + length))

@@ -2,8 +2,8 @@
 
 import secrets
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Generic, TypeVar
 
@@ -41,6 +41,7 @@ from endstop.gateway.protocol.request_bodies import (
     ModelBody,
     TokenizeBody,
 )
+from endstop.gateway.tasks.task import Task
 from endstop.gateway.tools.toolset import read_tools
 from endstop.gateway.writers.chat import ChatWriter
 from endstop.gateway.writers.completion import CompletionWriter
@@ -59,6 +60,8 @@ class Pipeline(Generic[PromptT]):
     encoder: Encoder[PromptT]
     source: TokenSource[PromptT]
     grammars: GrammarCache
+    tasks: Mapping[str, Task] = field(default_factory=dict)
+    """The fitted tasks by name. A task's adapter is in `options.adapters` under the same name."""
 
     def __post_init__(self) -> None:
         # The seed is given as text, since Random drops an integer's sign.

@@ -1,7 +1,7 @@
 """The names that a request may give as `model`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from endstop.contract.errors import NotFound
@@ -33,11 +33,11 @@ def no_such_model(name: str, served: Sequence[str]) -> NotFound:
 
 
 class ServedModels:
-    """The names of the one model that our own workers run, and of its LoRA adapters."""
+    """The names of the one model that our own workers run, its LoRA adapters and its tasks."""
 
-    def __init__(self, options: GatewayOptions) -> None:
-        self._names = (*options.model_names, *options.adapters)
-        self._adapters = options.adapters
+    def __init__(self, options: GatewayOptions, tasks: Iterable[str] = ()) -> None:
+        self._parents = {**dict.fromkeys(tasks), **options.adapters}
+        self._names = (*options.model_names, *self._parents)
         self._max_model_len = options.max_model_len
         self._started = int(time.time())
 
@@ -59,8 +59,8 @@ class ServedModels:
             "owned_by": "endstop",
             "max_model_len": self._max_model_len,
         }
-        if name in self._adapters:
-            card["parent"] = self._adapters[name] or self._names[0]
+        if name in self._parents:
+            card["parent"] = self._parents[name] or self._names[0]
         return card
 
     def listing(self) -> ModelList:

@@ -41,6 +41,7 @@ class FieldReport(TypedDict):
     span: NotRequired[list[int]]
     message: NotRequired[int]
     overruled: NotRequired[bool]
+    review: NotRequired[bool]
     options: NotRequired[dict[str, float]]
     call: NotRequired[int]
 

@@ -1,0 +1,1 @@
+"""Fits a task to labelled rows."""

@@ -1,0 +1,1 @@
+"""Serves fitted tasks: what a task holds, the chat that it makes, and its whole reply."""
