@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Generic, TypeVar
 
-from endstop.contract.constraint import Plan
+from endstop.contract.constraint import JsonSchema, Plan
 from endstop.contract.errors import BadRequest
 from endstop.contract.events import TokenSource
 from endstop.contract.request import MatchPrefix, PromptT, Request
 from endstop.gateway.generate.output_parser import OutputParser
 from endstop.gateway.generate.redraws import RedrawingSource
 from endstop.gateway.generate.replies import Generation, Reply
+from endstop.gateway.generate.task_replies import TaskReplies
 from endstop.gateway.metrics.tracing import span
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.options import GatewayOptions
@@ -31,6 +32,7 @@ from endstop.gateway.prepare.models import Models
 from endstop.gateway.prepare.notes.show_schema import with_schema_shown
 from endstop.gateway.prepare.params import RequestParams, check_limits, read_logprobs, read_params
 from endstop.gateway.prepare.quote_sources import SOURCE, QuoteSource, chat_source, prompt_source
+from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import LARGE_BYTES, offload, request_bytes
 from endstop.gateway.protocol.reply_bodies import Detokenized, Json, Tokenized
 from endstop.gateway.protocol.request_bodies import (
@@ -41,6 +43,7 @@ from endstop.gateway.protocol.request_bodies import (
     ModelBody,
     TokenizeBody,
 )
+from endstop.gateway.tasks.chats import task_chat, task_messages, with_nulls_omitted
 from endstop.gateway.tasks.task import Task
 from endstop.gateway.tools.toolset import read_tools
 from endstop.gateway.writers.chat import ChatWriter
@@ -74,13 +77,38 @@ class Pipeline(Generic[PromptT]):
 
     async def prepare_chat(self, body: ChatBody) -> Generation:
         """Any API that has conversations reads them into a `ChatBody`, and adds its own writer."""
-        body, params = await self._read(body, prompts=1)
+        if task := self.tasks.get(body.model or ""):
+            return await self._prepare_task(task, body)
+        return await self._prepare_chat(*await self._read(body, prompts=1), body.messages)
+
+    async def _prepare_task(self, task: Task, asked: ChatBody) -> Generation:
+        chat = await offload(lambda: task_chat(task, asked, self.options))
+        chat, params = await self._read(chat, prompts=1)
+        whole = params.constraint
+        assert whole
+        requested, omissible = await offload(lambda: with_nulls_omitted(task, whole))
+        if omissible and asked.logprobs:
+            raise BadRequest(
+                "This task has no logprobs, since its nulls are filled in and have no tokens. "
+                "Each value's confidence is in the choice's `fields`.",
+                "logprobs",
+            )
+        params = replace(params, constraint=requested)
+        generation = await self._prepare_chat(chat, params, asked.messages)
+        is_json = isinstance(requested.constraint.shape, JsonSchema)
+        replies = TaskReplies(generation.generate, task, omissible, is_json, generation.vocabulary)
+        return replace(generation, generate=replies.generate)
+
+    async def _prepare_chat(
+        self, body: ChatBody, params: RequestParams, quotable: Sequence[Message]
+    ) -> Generation:
+        """`quotable` has the caller's own messages, without a task's prompt and examples."""
         encoded = await self._encode_chat(body, params)
         grammar = await self._compile(params.constraint)
         source, prefix, last = QuoteSource(), None, body.messages[-1]
         if grammar and grammar.plan.quotes:
             given = params.structured_outputs.source
-            source = await offload(lambda: chat_source(given, body.messages))
+            source = await offload(lambda: chat_source(given, quotable))
         if params.continues_prompt and params.constraint and grammar and not encoded.thinking:
             prefix = await self._prefix_in(last.text, params.constraint, grammar.plan, source.text)
         if params.echo and (last.role == "assistant" or params.continues_prompt):
@@ -88,6 +116,10 @@ class Pipeline(Generic[PromptT]):
         return await self._generation("chatcmpl", params, grammar, [encoded], [source], prefix)
 
     async def complete(self, body: CompletionBody) -> Reply:
+        if body.model in self.tasks:
+            raise BadRequest(
+                f"{body.model} is a task, which takes a chat. Use /v1/chat/completions.", "model"
+            )
         body, params = await self._read(body, len(body.prompts))
         prompts = await self.encoder.encode_completion(body, params)
         grammar = await self._compile(params.constraint)
@@ -98,6 +130,8 @@ class Pipeline(Generic[PromptT]):
         return Reply(generation, CompletionWriter(generation, texts))
 
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
+        if (task := self.tasks.get(body.model or "")) and body.messages:
+            body = body.model_copy(update={"messages": task_messages(task, body.messages)})
         return await self.encoder.tokenize(await self._with_model(body))
 
     async def detokenize(self, body: DetokenizeBody) -> Detokenized:

@@ -126,7 +126,7 @@ class RedrawingSource(Generic[PromptT]):
             reports["redraws"] = request.attempt
         if not reports:
             return end
-        return Reported(**vars(replace(end, constrained_logprobs=())), reports=reports)
+        return Reported(**vars(end), reports=reports)
 
     async def _check(
         self, request: Request[PromptT], document: ReplyDocument

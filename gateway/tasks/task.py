@@ -8,6 +8,8 @@ from endstop.contract import placeholders
 from endstop.gateway.protocol.request_bodies import StructuredOutputs
 
 FORMAT_VERSION: Final = 1
+SHAPES = ("json", "regex", "choice", "grammar", "structural_tag")
+"""The keys of `structured_outputs` that may hold a task's constraint."""
 Method = Literal["unfitted", "examples", "adapter"]
 
 
@@ -73,6 +75,8 @@ class Task(BaseModel, frozen=True):
     @model_validator(mode="after")
     def _check(self) -> Self:
         StructuredOutputs.model_validate(self.structured_outputs)
+        if not any(self.structured_outputs.get(name) is not None for name in SHAPES):
+            raise ValueError("structured_outputs has no constraint")
         if not self.columns:
             raise ValueError("The prompt names no column")
         if any(len(each.texts) != len(self.columns) for each in self.examples):
