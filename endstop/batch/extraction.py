@@ -1,4 +1,4 @@
-"""The task that applies a prompt and a constraint to each row."""
+"""The operation that applies a prompt and a constraint to each row."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Any
 from endstop.batch.answers import Answer
 from endstop.batch.asking import ask
 from endstop.batch.inputs.rows import InputRow
+from endstop.batch.operations import Asker, Line, Outcome
 from endstop.batch.prompts import RowPrompt
-from endstop.batch.tasks import Asker, Line, Outcome
 from endstop.contract.errors import EndstopError
 
 

@@ -1,12 +1,12 @@
-"""The task in which each row is a whole request, in the format of OpenAI's Batch API."""
+"""The operation in which each row is a whole request, in the format of OpenAI's Batch API."""
 
 import json
 
 from endstop.batch import exact_numbers
 from endstop.batch.answers import CHAT, COMPLETIONS, RESPONSES, Answer, Send
 from endstop.batch.inputs.rows import InputRow
+from endstop.batch.operations import Line, Outcome
 from endstop.batch.prompts import Cells
-from endstop.batch.tasks import Line, Outcome
 from endstop.contract.errors import BadRequest, EndstopError
 
 _ROUTES = (CHAT, COMPLETIONS, RESPONSES)

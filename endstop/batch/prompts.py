@@ -56,6 +56,11 @@ class RowPrompt:
     schema: Any
     """The constraint's JSON Schema, or None if replies are plain text."""
 
+    @property
+    def is_choice(self) -> bool:
+        options = self.fields.get("structured_outputs") or {}
+        return "guided_choice" in self.fields or "choice" in options
+
     def body(self, cells: Cells) -> dict[str, Any]:
         if not any(as_text(cells[name]).strip() for name in self.prompt.columns):
             raise BadRequest("The prompt's cells are empty.", code="empty_row")

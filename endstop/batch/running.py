@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from endstop.batch.answers import Answer
 from endstop.batch.inputs.rows import InputRow
-from endstop.batch.tasks import Asker, Outcome
+from endstop.batch.operations import Asker, Outcome
 from endstop.contract.errors import BadRequest
 
 Record = Callable[[InputRow, Outcome], None]

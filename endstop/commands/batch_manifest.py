@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from endstop.batch.extraction import Extraction
+from endstop.batch.operations import Operation
 from endstop.batch.prompts import RowTemplate
-from endstop.batch.tasks import Task
 from endstop.commands.schema_file import read_class, read_schema_file
 from endstop.config.batch_settings import BatchSettings
 from endstop.contract.constraint import Constraint
@@ -31,20 +31,22 @@ def settings_as_begun(earlier: dict[str, Any], settings: BatchSettings) -> Batch
 
 
 def source_as_begun(
-    earlier: dict[str, Any], task: Task, settings: BatchSettings
-) -> tuple[Task, str | list[str] | None]:
-    """Returns the task to resume with, and its source of quotes as the manifest records it."""
-    if not (isinstance(task, Extraction) and task.request.quotes and settings.source is None):
-        return task, settings.source
+    earlier: dict[str, Any], operation: Operation, settings: BatchSettings
+) -> tuple[Operation, str | list[str] | None]:
+    """Returns the operation to resume with, and its source of quotes as the manifest records it."""
+    if not (
+        isinstance(operation, Extraction) and operation.request.quotes and settings.source is None
+    ):
+        return operation, settings.source
     match earlier.get("prompt"):
         case [_, _, None, *_]:
             # The job's spans count from the start of the prompt. Its source has the same offsets,
             # with nothing to quote in place of the instruction.
-            text = task.request.prompt.text
+            text = operation.request.prompt.text
             blanked = _PLACEHOLDER_OR_CHARACTER.sub(lambda found: found[1] or SOURCE_BREAK, text)
-            request = dataclasses.replace(task.request, source=RowTemplate(blanked))
-            return dataclasses.replace(task, request=request), None
-    return task, task.request.prompt.columns
+            request = dataclasses.replace(operation.request, source=RowTemplate(blanked))
+            return dataclasses.replace(operation, request=request), None
+    return operation, operation.request.prompt.columns
 
 
 def schema_text(
@@ -59,13 +61,13 @@ def schema_text(
     return text if isinstance(text, str) else json.dumps(text)
 
 
-def task_description(
-    task: Task, source: str | list[str] | None, model: str, settings: BatchSettings
+def job_description(
+    operation: Operation, source: str | list[str] | None, model: str, settings: BatchSettings
 ) -> dict[str, Any]:
     """Besides the input and the schema, this must stay the same for two runs to share a file."""
     prompt, kept = None, None
-    if isinstance(task, Extraction):
-        prompt, kept = task.request.prompt.text, list(task.kept_columns) or None
+    if isinstance(operation, Extraction):
+        prompt, kept = operation.request.prompt.text, list(operation.kept_columns) or None
     return {
         "sheet": settings.sheet,
         "prompt": [prompt, settings.system, source, settings.show_schema],

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from endstop.batch.inputs.rows import InputChanged, InputRow
+from endstop.batch.operations import Outcome
 from endstop.batch.running import Record
 from endstop.batch.state.job import Job
-from endstop.batch.tasks import Outcome
 from endstop.contract.errors import EndstopError, StartupError
 
 log = logging.getLogger("endstop")

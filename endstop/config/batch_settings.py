@@ -33,7 +33,7 @@ class RowSettings(Settings, section="What to ask of each row"):
     keep: Names = ()
     """More columns to copy to the output."""
     paths_as_text: bool = False
-    """Send cells that only name an image or a document, for a task that is about the names."""
+    """Send cells that only name an image or a document, for a job that is about the names."""
     max_tokens: Count | None = None
     """The most tokens in each reply."""
     show_schema: bool | None = None

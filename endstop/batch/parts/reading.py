@@ -190,9 +190,8 @@ class LongRow:
         return body | {"structured_outputs": options}
 
     def _merge(self) -> MergedReply:
-        fields, schema = self._prompt.fields, self._prompt.schema
-        is_choice = "guided_choice" in fields or "choice" in fields.get("structured_outputs", ())
-        outline = Outline(schema, [{"enum": []} if is_choice else schema])
+        schema = self._prompt.schema
+        outline = Outline(schema, [{"enum": []} if self._prompt.is_choice else schema])
         trees = []
         for part, choice in sorted(self.replies, key=lambda reply: reply[0].span):
             text = choice["message"]["content"] or ""

@@ -10,7 +10,7 @@ from endstop.grammar_cache.schema.formats import TEMPORAL
 from endstop.grammar_cache.schema.implied import Json, branches_of, parts_of, properties_of
 
 _UNIONS = ("anyOf", "oneOf")
-_EVERY = ("allOf", *_UNIONS)
+EVERY_BRANCH = ("allOf", *_UNIONS)
 _TYPES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 _FIT_DEPTH = 6
 _OF_THE_WHOLE = ("minItems", "minProperties", "contains", "minContains", "maxContains")
@@ -48,7 +48,7 @@ class Outline:
     def inside(self, step: str | int) -> "Outline":
         step = step if isinstance(step, str) else min(step, self.tuple_length)
         if step not in self._derived:
-            inner = [each for part in self._parts for each in _inside(part, step)]
+            inner = [each for part in self._parts for each in schemas_inside(part, step)]
             self._derived[step] = Outline(self._root, inner)
         return self._derived[step]
 
@@ -68,6 +68,10 @@ class Outline:
     @cached_property
     def required(self) -> set[str]:
         return {name for names in self._given("required", list) for name in names}
+
+    @cached_property
+    def field_names(self) -> list[str]:
+        return list({name: None for part in self._parts for name in properties_of(part)})
 
     @cached_property
     def tuple_length(self) -> int:
@@ -100,7 +104,7 @@ class Outline:
                 (each, member)
                 for step, member in _sample(value)
                 if member is not None
-                for each in _inside(part, step)
+                for each in schemas_inside(part, step)
             )
             if not (
                 _allows(part, value)
@@ -112,7 +116,9 @@ class Outline:
 
     def _keys_named(self, schema: Json, value: Any) -> int:
         named = {
-            key for part in parts_of(self._root, schema, _EVERY) for key in properties_of(part)
+            key
+            for part in parts_of(self._root, schema, EVERY_BRANCH)
+            for key in properties_of(part)
         }
         return len(named.intersection(value)) if isinstance(value, dict) else 0
 
@@ -140,7 +146,7 @@ def _tuple_of(part: Json) -> list[Any]:
     return next((each for each in given if isinstance(each, list)), [])
 
 
-def _inside(part: Json, step: str | int) -> list[Any]:
+def schemas_inside(part: Json, step: str | int) -> list[Any]:
     if isinstance(step, int):
         rest = part.get("additionalItems" if isinstance(part.get("items"), list) else "items")
         return _tuple_of(part)[step : step + 1] or [rest]
@@ -167,7 +173,7 @@ def for_part(schema: Any, refusals: Sequence[str] = (), lenient: bool = False) -
     named = {id(each) for pointer, each in subschemas(root) if f"#{pointer}, " in said}
 
     def loosen(value: Any, is_required: bool, is_avoidable: bool) -> None:
-        parts = list(parts_of(root, value, _EVERY))
+        parts = list(parts_of(root, value, EVERY_BRANCH))
         may_lack = lenient and is_required and is_avoidable and _is_selective(parts)
         if any(each.get(QUOTE) and (may_lack or id(each) in named) for each in parts):
             value["nullable"] = True
@@ -206,9 +212,9 @@ def _members(part: Json, required: set[str]) -> Iterator[tuple[Any, bool]]:
 
 
 def _item_quotes(root: Any, part: Json) -> list[Json]:
-    item = list(parts_of(root, part.get("items"), _EVERY))
+    item = list(parts_of(root, part.get("items"), EVERY_BRANCH))
     members = (member for each in item for member in properties_of(each).values())
-    parts = [*item, *(each for member in members for each in parts_of(root, member, _EVERY))]
+    parts = [*item, *(each for member in members for each in parts_of(root, member, EVERY_BRANCH))]
     return [each for each in parts if each.get(QUOTE)]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from endstop.batch.files import JobFiles, has_content, reporting_os_errors
 from endstop.batch.inputs.rows import InputRow
+from endstop.batch.operations import Line, Operation, Outcome
 from endstop.batch.prompts import Cells
 from endstop.batch.running import Record
 from endstop.batch.state.job_inputs import FileRows, JobInput
@@ -15,14 +16,15 @@ from endstop.batch.state.journal import Journal
 from endstop.batch.state.manifest import FORMAT_VERSION, Manifest, check_same, earlier_job
 from endstop.batch.state.migration import finish_migration, prepare_migration
 from endstop.batch.tables.writing import Table
-from endstop.batch.tasks import Line, Outcome, Task
 from endstop.contract.errors import EndstopError
 
 
 class Job:
-    def __init__(self, files: JobFiles, rows: JobInput, task: Task, manifest: Manifest) -> None:
-        self.files, self.rows, self.task, self._manifest = files, rows, task, manifest
-        self.journal = Journal(files.journal, task, rows.numbers)
+    def __init__(
+        self, files: JobFiles, rows: JobInput, operation: Operation, manifest: Manifest
+    ) -> None:
+        self.files, self.rows, self.operation, self._manifest = files, rows, operation, manifest
+        self.journal = Journal(files.journal, operation, rows.numbers)
         self._saved: dict[str, Any] = {}
 
     def begin(self, description: Mapping[str, Any], retry_failed: bool) -> None:
@@ -32,7 +34,7 @@ class Job:
         self._saved = earlier | dict(description)
         if earlier and earlier["format_version"] < FORMAT_VERSION:
             assert isinstance(self.rows, FileRows)
-            prepare_migration(self.files, self.rows.source, self.task)
+            prepare_migration(self.files, self.rows.source, self.operation)
         self._manifest.save(self._saved)
         finish_migration(self.files)
         self._check_table_is_ours()
@@ -40,21 +42,21 @@ class Job:
         def revise(earlier: Line) -> Line | None:
             if (line := self.rows.matched(earlier)) is None:
                 return None
-            is_unfinished = self.task.error_in(line) is not None or "closed_fields" in line
-            return None if retry_failed and is_unfinished else self.task.revised(line)
+            is_unfinished = self.operation.error_in(line) is not None or "closed_fields" in line
+            return None if retry_failed and is_unfinished else self.operation.revised(line)
 
         self.journal.resume(revise)
 
     @contextmanager
     def recording(self) -> Iterator[Record]:
         def record(row: InputRow, outcome: Outcome) -> None:
-            write(self.rows.labelled(self.task.line(row, outcome)))
+            write(self.rows.labelled(self.operation.line(row, outcome)))
 
         with self.journal.appending() as write:
             yield record
         self.rows.source.check_unchanged()
         # The summary and the table come from the file, which another program may have changed.
-        self.journal = Journal(self.files.journal, self.task, self.rows.numbers)
+        self.journal = Journal(self.files.journal, self.operation, self.rows.numbers)
         self.journal.resume(lambda line: line)
         if len(self.journal.tally.done) < len(self.rows.numbers):
             raise EndstopError(f"{self.files.journal} lost lines while the job ran.")

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from endstop.batch.inputs.documents import Documents
 from endstop.batch.inputs.input_file import InputFile
 from endstop.batch.inputs.rows import InputRow
+from endstop.batch.operations import Line
 from endstop.batch.state.journal import RowSet
 from endstop.batch.state.survey import numbers_in
-from endstop.batch.tasks import Line
 from endstop.contract.errors import StartupError
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from endstop.batch import exact_numbers
 from endstop.batch.files import has_content, replace_with, reporting_os_errors
-from endstop.batch.tasks import Line, Task
+from endstop.batch.operations import Line, Operation
 from endstop.contract.errors import StartupError
 
 Revise = Callable[[Line], Line | None]
@@ -47,37 +47,37 @@ class Tally:
     review: int = 0
     first_error: str | None = None
 
-    def add(self, line: Line, task: Task) -> None:
-        self.done.add(task.row_of(line))
+    def add(self, line: Line, operation: Operation) -> None:
+        self.done.add(operation.row_of(line))
         self.review += bool(line.get("review"))
-        if (error := task.error_in(line)) is not None:
+        if (error := operation.error_in(line)) is not None:
             self.failed += 1
             self.first_error = self.first_error or error
 
 
 class Journal:
-    def __init__(self, path: Path, task: Task, rows: RowSet) -> None:
-        self.path, self._task, self._rows = path, task, rows
+    def __init__(self, path: Path, operation: Operation, rows: RowSet) -> None:
+        self.path, self._operation, self._rows = path, operation, rows
         self.tally = Tally()
 
     def resume(self, revise: Revise) -> None:
         """Leaves one line for each row that is done. An answer wins over a failure."""
         answered, is_stale = RowSet(), False
         for earlier, line in self._revised_lines(revise):
-            if line is None or self._task.row_of(line) in self.tally.done:
+            if line is None or self._operation.row_of(line) in self.tally.done:
                 is_stale = True
             else:
                 is_stale |= line != earlier
-                self.tally.add(line, self._task)
-            if line is not None and self._task.error_in(line) is None:
-                answered.add(self._task.row_of(line))
+                self.tally.add(line, self._operation)
+            if line is not None and self._operation.error_in(line) is None:
+                answered.add(self._operation.row_of(line))
 
         def kept() -> Iterator[bytes]:
             for _, line in self._revised_lines(revise):
-                if line is None or (row := self._task.row_of(line)) in self.tally.done:
+                if line is None or (row := self._operation.row_of(line)) in self.tally.done:
                     continue
-                if row not in answered or self._task.error_in(line) is None:
-                    self.tally.add(line, self._task)
+                if row not in answered or self._operation.error_in(line) is None:
+                    self.tally.add(line, self._operation)
                     yield encoded(line)
 
         if is_stale:
@@ -88,12 +88,12 @@ class Journal:
     def appending(self) -> Iterator[Callable[[Line], None]]:
         def write(line: Line) -> None:
             """A row that was computed twice, as after the loss of a worker, is written once."""
-            if self._task.row_of(line) not in self.tally.done:
+            if self._operation.row_of(line) not in self.tally.done:
                 data = encoded(line)
                 with reporting_os_errors(self.path):
                     while data:
                         data = data[file.write(data) :]
-                self.tally.add(line, self._task)
+                self.tally.add(line, self._operation)
 
         with reporting_os_errors(self.path):
             file = self.path.open("ab", buffering=0)
@@ -107,8 +107,8 @@ class Journal:
     def by_row(self) -> Iterator[Callable[[int], Line]]:
         """Yields a function that reads a row's line. Only the lines' offsets are in memory."""
         offsets = array("q")
-        for offset, line in read_lines(self.path, self._task):
-            row = self._task.row_of(line)
+        for offset, line in read_lines(self.path, self._operation):
+            row = self._operation.row_of(line)
             offsets.extend([-1] * (row + 1 - len(offsets)))
             offsets[row] = offset
 
@@ -121,14 +121,14 @@ class Journal:
             yield line_of
 
     def _revised_lines(self, revise: Revise) -> Iterator[tuple[Line, Line | None]]:
-        for _, earlier in read_lines(self.path, self._task):
+        for _, earlier in read_lines(self.path, self._operation):
             line = revise(earlier)
-            if line is not None and (row := self._task.row_of(line)) not in self._rows:
+            if line is not None and (row := self._operation.row_of(line)) not in self._rows:
                 raise no_such_row(self.path, row)
             yield earlier, line
 
 
-def read_lines(path: Path, task: Task) -> Iterator[tuple[int, Line]]:
+def read_lines(path: Path, operation: Operation) -> Iterator[tuple[int, Line]]:
     """Yields each line with its offset.
 
     This also repairs the last line, if it is half written or an editor removed its newline.
@@ -139,8 +139,8 @@ def read_lines(path: Path, task: Task) -> Iterator[tuple[int, Line]]:
         for number, data in enumerate(iter(file.readline, b""), 1):
             offset = file.tell() - len(data)
             try:
-                task.row_of(line := exact_numbers.loads(data))
-                task.error_in(line)
+                operation.row_of(line := exact_numbers.loads(data))
+                operation.error_in(line)
             except (ValueError, KeyError, TypeError, AttributeError):
                 if not data.endswith(b"\n"):
                     file.truncate(offset)

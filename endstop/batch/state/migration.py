@@ -14,16 +14,16 @@ from endstop.batch import exact_numbers
 from endstop.batch.extraction import Extraction
 from endstop.batch.files import JobFiles, replace_with, reporting_os_errors
 from endstop.batch.inputs.input_file import InputFile
+from endstop.batch.operations import Line, Operation
 from endstop.batch.state.journal import encoded, no_such_row, read_lines
-from endstop.batch.tasks import Line, Task
 from endstop.contract.errors import EndstopError
 
 log = logging.getLogger("endstop")
 
 
-def prepare_migration(files: JobFiles, file: InputFile, task: Task) -> None:
+def prepare_migration(files: JobFiles, file: InputFile, operation: Operation) -> None:
     """Writes the converted lines beside the old ones, which stay until the manifest is saved."""
-    lines = _converted(files, file, task)
+    lines = _converted(files, file, operation)
     if file.had_other_header_in_version_1():
         with reporting_os_errors(files.backup):
             shutil.copy(files.output, files.backup)
@@ -45,16 +45,16 @@ def finish_migration(files: JobFiles) -> None:
             files.migrated.replace(files.journal)
 
 
-def _converted(files: JobFiles, file: InputFile, task: Task) -> Iterator[Line]:
+def _converted(files: JobFiles, file: InputFile, operation: Operation) -> Iterator[Line]:
     numbers = array("q", (row.number for row in file))
-    for _, line in read_lines(files.output, task):
-        if not 0 <= (row := task.row_of(line)) < len(numbers):
+    for _, line in read_lines(files.output, operation):
+        if not 0 <= (row := operation.row_of(line)) < len(numbers):
             raise no_such_row(files.output, row)
-        if not isinstance(task, Extraction):
+        if not isinstance(operation, Extraction):
             yield line | {"error": None}
             continue
-        if "output" in line and task.output_schema is not None:
+        if "output" in line and operation.output_schema is not None:
             # If the class now refuses a stored reply, the reply stays as it is.
             with suppress(EndstopError):
-                line["output"] = task.read(exact_numbers.dumps(line["output"]))
+                line["output"] = operation.read(exact_numbers.dumps(line["output"]))
         yield line | {"row": numbers[row]}

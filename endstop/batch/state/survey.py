@@ -45,7 +45,7 @@ def refuse_paths(file: InputFile, columns: Sequence[str]) -> None:
         raise StartupError(
             f"The prompt's cells name files, such as {example[:60]!r}, and the model would see "
             "only those names. Images can't be read. For documents, give their folder as the "
-            "input. If the task is about the names, give --paths-as-text."
+            "input. If the job is about the names, give --paths-as-text."
         )
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any, NamedTuple
 
+from endstop.batch.operations import Line
 from endstop.batch.tables.shapes import Shape
 from endstop.batch.tables.values import cell_text
-from endstop.batch.tasks import Line
 
 JobRows = Callable[[], Iterator[tuple[Mapping[str, Any], Line]]]
 """Yields each row's copied cells and its line, from the start at each call."""

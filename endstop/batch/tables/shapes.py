@@ -56,7 +56,7 @@ def shape_of(schema: Any) -> Shape:
         shape, given, ancestors = waiting.popleft()
         seen = set[int]()
         parts = [part for each in given for part in _parts(each, specification, seen)]
-        shape.types = {name for part in parts for name in _types(part.schema)}
+        shape.types = {name for part in parts for name in types_of(part.schema)}
         fields, items, owners = dict[str, list[_Part]](), list[_Part](), set[int]()
         for part in parts:
             for name, inner in properties_of(part.schema).items():
@@ -108,7 +108,7 @@ def _parts(part: _Part, specification: Specification[Any], seen: set[int]) -> It
             yield from _parts(each, specification, seen)
 
 
-def _types(schema: dict[str, Any]) -> set[str]:
+def types_of(schema: dict[str, Any]) -> set[str]:
     members = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
     types = set(map(str, _listed(schema.get("type")))) or {
         "number" if isinstance(each, Decimal) else _TYPES.get(type(each), "null")

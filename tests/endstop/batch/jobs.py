@@ -20,11 +20,11 @@ class BatchRun:
         self.input.write_text("key,text\n" + "".join(f"k{at},see w{at}\n" for at in range(rows)))
         self.schema.write_text(json.dumps(SCHEMA))
         self.where = where
-        self.task = ("--schema", self.schema, "--prompt", "Code: {text}", "--id", "key")
+        self.flags = ("--schema", self.schema, "--prompt", "Code: {text}", "--id", "key")
 
     def start(self, *flags, before=None):
         """With `before`, it is a new interpreter, which first calls that."""
-        words = ("batch", self.input, "--output", self.output, *self.task, *self.where, *flags)
+        words = ("batch", self.input, "--output", self.output, *self.flags, *self.where, *flags)
         self.log.write_text("")
         if not before:
             return Forked(list(map(str, words)), environment(), str(self.log))

@@ -126,7 +126,7 @@ class Coded(BaseModel):
 
 def test_what_a_class_returns_is_kept_and_what_it_raises_fails_one_row(job):
     job.input.write_text(job.input.read_text().replace("see ", ""))
-    job.task = ("--schema", f"{__name__}:Coded")
+    job.flags = ("--schema", f"{__name__}:Coded")
     job.run(status=3)
     outputs = [line["output"] for line in job.lines()[::2]]
     assert outputs == [{"code": f"W{at}", "share": 1 / (5 - at)} for at in (0, 2, 4)]
@@ -192,7 +192,7 @@ def test_openai_s_batch_format_has_an_error_only_for_a_row_that_was_never_sent(j
     bodies = [{"messages": user("Hi"), "max_tokens": 2}, {"messages": []}, "Hi"]
     request = {"method": "POST", "url": "/v1/chat/completions"}
     rows = [request | {"custom_id": f"c{at}", "body": body} for at, body in enumerate(bodies)]
-    job.input, job.task = tmp_path / "requests.jsonl", ()
+    job.input, job.flags = tmp_path / "requests.jsonl", ()
     job.input.write_text("\n".join(map(json.dumps, [*rows, rows[1]])))
     assert "Requests 2 and 4 both have the custom_id 'c1'" in job.run(status=1)
     job.input.write_text("\n".join(map(json.dumps, rows)))

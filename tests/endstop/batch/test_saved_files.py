@@ -33,7 +33,7 @@ def test_openai_s_format_may_have_a_bom_and_blank_lines(job, url):
         return json.dumps({"custom_id": label, "method": "POST", "url": url, "body": body})
 
     save(job, "in.jsonl", f"\ufeff{row('left')}\r\n\r\n{row('right')}\r\n\r\n")
-    job.task = ()
+    job.flags = ()
     job.run()
     replies = {line["custom_id"]: line["response"]["body"]["choices"][0] for line in job.lines()}
     texts = {name: choice["message"]["content"] for name, choice in replies.items()}
@@ -114,7 +114,7 @@ REPORTED = [case for case in read_cases("third-requests.json") if case["expect"]
 def test_a_reported_case(tmp_path, case):
     job, files = BatchRun(tmp_path, 0, "--url", smol_server().url), SHARED / "cases" / "files"
     job.input = files / case["body"]["file"]
-    job.task = [files / word if word.endswith(".json") else word for word in case["body"]["args"]]
+    job.flags = [files / word if word.endswith(".json") else word for word in case["body"]["args"]]
     status = job.start().wait(60)
     if case.get("or_refused") and status == 1:
         assert "line 2" in job.said()

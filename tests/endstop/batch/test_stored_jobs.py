@@ -98,7 +98,7 @@ def test_version_2_resumes(tmp_path):
 
 def test_version_2_resumes_from_documents_to_a_table(tmp_path):
     job = stored(tmp_path, "v2_table", "out.csv")
-    job.input, job.task = tmp_path / "in", ("--schema", job.schema)
+    job.input, job.flags = tmp_path / "in", ("--schema", job.schema)
     assert "Resuming, with 2 of 3" in job.run()
     assert list(pandas.read_csv(job.output)["code"]) == ["w0", "w1", "w2"]
 

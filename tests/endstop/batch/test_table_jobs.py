@@ -16,7 +16,7 @@ READERS = {"csv": pandas.read_csv, "xlsx": pandas.read_excel, "parquet": pandas.
 def job(tmp_path):
     """Its output lies inside the folder that it reads."""
     job = BatchRun(tmp_path, 0, "--url", tiny_server().url)
-    job.input, job.task = tmp_path / "pile", ("--schema", job.schema)
+    job.input, job.flags = tmp_path / "pile", ("--schema", job.schema)
     (job.input / "more").mkdir(parents=True)
     (job.input / "b.txt").write_text("w1")
     (job.input / "more" / "d.html").write_text("<p>w3</p>")

@@ -1,4 +1,4 @@
-"""Builds a job's task from the arguments of `endstop batch`."""
+"""Builds a job's operation from the arguments of `endstop batch`."""
 
 import json
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from endstop.batch import exact_numbers
 from endstop.batch.class_replies import ReplyClass
 from endstop.batch.extraction import Extraction
 from endstop.batch.openai_format import OpenAIBatch
+from endstop.batch.operations import Operation
 from endstop.batch.prompts import DEFAULT_PROMPT, RowPrompt, RowTemplate
-from endstop.batch.tasks import Task
 from endstop.commands.schema_file import (
     constraint_in,
     naming_in_errors,
@@ -28,9 +28,9 @@ from endstop.grammar_cache.schema.dialect import QUOTE
 _OWN_FIELDS = ("messages", "stream", "n", "tools", "model")
 
 
-def read_task(
+def read_operation(
     schema: str | None, settings: BatchSettings, is_table: bool
-) -> tuple[Task, Constraint | None]:
+) -> tuple[Operation, Constraint | None]:
     if schema is None:
         if given := RowSettings.model_fields.keys() & settings.model_fields_set:
             raise StartupError(f"{flag(min(given))} needs --schema.")
@@ -55,8 +55,8 @@ def read_task(
     request = RowPrompt(prompt, source, settings.system, fields, quotes, reply_schema)
     # A table's kept cells come straight from the input, where they have their types.
     kept = () if is_table else settings.keep
-    task = Extraction(request, settings.id, kept, settings.review_below, read, output_schema)
-    return task, constraint
+    operation = Extraction(request, settings.id, kept, settings.review_below, read, output_schema)
+    return operation, constraint
 
 
 def _request_fields(constraint: dict[str, Any], settings: BatchSettings) -> dict[str, Any]:
