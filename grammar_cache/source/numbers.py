@@ -44,23 +44,23 @@ _CODES = (
     "USD|EUR|GBP|JPY|CNY|RMB|CHF|CAD|AUD|NZD|INR|SGD|HKD|MYR|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|ZAR"
     r"|KRW|TRY|RUB|AED|IDR|THB|PHP|RM|Rs\.?|Rp\.?|kr\.?|Fr\.|zł"
 )
-_CURRENCY = rf"(?:[A-Z]{{0,2}}\p{{Sc}}|(?<!\p{{L}})(?:{_CODES}))"
+CURRENCY = rf"(?:[A-Z]{{0,2}}\p{{Sc}}|(?<!\p{{L}})(?:{_CODES}))"
 _MAY_BE_SIGNED = re.compile(rf"[{_DASHES}(（△▲]|[CD][Rr]|[mM]inus|gative")
 _LEADING = regex.compile(
-    rf"(?<![{_DASHES}])(?P<dash>[{_DASHES}])(?P<gap>{_GAP})(?:{_CURRENCY}{_GAP})?\Z"
-    rf"|(?:[△▲]|[mM]inus\s|gative\s)(?:{_CURRENCY}{_GAP})?\Z"
+    rf"(?<![{_DASHES}])(?P<dash>[{_DASHES}])(?P<gap>{_GAP})(?:{CURRENCY}{_GAP})?\Z"
+    rf"|(?:[△▲]|[mM]inus\s|gative\s)(?:{CURRENCY}{_GAP})?\Z"
 )
 _TRAILING = regex.compile(
-    rf"(?:{_GAP}{_CURRENCY})?(?P<gap>{_GAP})(?:(?P<dash>[{_DASHES}])|[CD][Rr])"
+    rf"(?:{_GAP}{CURRENCY})?(?P<gap>{_GAP})(?:(?P<dash>[{_DASHES}])|[CD][Rr])"
 )
 _GOES_ON = regex.compile(rf"[\w{_DASHES}\p{{Sc}}]|\.\d")
-_OPENING = regex.compile(rf"[(（]{_GAP}(?:{_CURRENCY}{_GAP})?\Z")
-_CLOSING = regex.compile(rf"{_GAP}(?:{_CURRENCY}|%)?{_GAP}[)）]")
-_AFTER_CURRENCY = regex.compile(rf"{_CURRENCY}{_GAP}\Z")
-_BEFORE_UNIT = regex.compile(rf"{_GAP}(?:{_CURRENCY}|%)(?!\p{{L}})")
+_OPENING = regex.compile(rf"[(（]{_GAP}(?:{CURRENCY}{_GAP})?\Z")
+_CLOSING = regex.compile(rf"{_GAP}(?:{CURRENCY}|%)?{_GAP}[)）]")
+_AFTER_CURRENCY = regex.compile(rf"{CURRENCY}{_GAP}\Z")
+_BEFORE_UNIT = regex.compile(rf"{_GAP}(?:{CURRENCY}|%)(?!\p{{L}})")
 _IN_A_ROW = re.compile(r"\S,\Z"), re.compile(r",\S")
 _AFTER_WORD = regex.compile(r"[\p{Latin}\p{Greek}\p{Cyrillic}_)]\Z")
-_AFTER_AMOUNT = regex.compile(rf"\d{_GAP}{_CURRENCY}{_GAP}\Z")
+_AFTER_AMOUNT = regex.compile(rf"\d{_GAP}{CURRENCY}{_GAP}\Z")
 _AFTER_NUMBER = re.compile(r"[\d%]\Z")
 
 
@@ -109,7 +109,9 @@ class _Reader:
         row: list[re.Match[str]] = []
         for found in scan(_NUMERAL, source):
             (start, end), numeral = found.span(), found[0]
-            values = (numeral,) if _UNAMBIGUOUS(numeral) else _values(found[1], found[2] or "")
+            values = (
+                (numeral,) if _UNAMBIGUOUS(numeral) else numeral_values(found[1], found[2] or "")
+            )
             self._add(values, start, end)
             if not values or ("," in numeral and self._may_be_a_list(found)):
                 self._add_parts(found)
@@ -139,12 +141,12 @@ class _Reader:
         for last in range(1, len(row) if len(row) <= _MAX_GROUPS else 0):
             for first in row[:last]:
                 start, end = first.start(), row[last].end()
-                self._add(_values(self._source[start:end], ""), start, end)
+                self._add(numeral_values(self._source[start:end], ""), start, end)
 
     def _add_parts(self, found: re.Match[str]) -> None:
         """A date such as 5.3.2024 is several numbers."""
         for part in _PART.finditer(self._source, *found.span(1)):
-            values = (part[0],) if _UNAMBIGUOUS(part[0]) else _values(part[0], "")[:1]
+            values = (part[0],) if _UNAMBIGUOUS(part[0]) else numeral_values(part[0], "")[:1]
             self._add(values, *part.span())
 
     def _may_be_a_list(self, found: re.Match[str]) -> bool:
@@ -157,7 +159,7 @@ class _Reader:
 
 
 @lru_cache(maxsize=4096)
-def _values(numeral: str, exponent: str) -> tuple[str, ...]:
+def numeral_values(numeral: str, exponent: str) -> tuple[str, ...]:
     """The numeral's JSON spellings, taking first a point and then a comma as the decimal mark."""
     if len(numeral) > _LONGEST:
         return ()
