@@ -6,13 +6,16 @@ the functions, so that a bad setting is reported at once.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from endstop.checkpoint import generation_config, pretrained
 from endstop.checkpoint.adapters import check_adapters, find_adapters
+from endstop.checkpoint.base_model import LoadedBase
 from endstop.checkpoint.hub import Checkpoint, find_checkpoint
+from endstop.checkpoint.tasks import read_tasks, task_adapters, with_base_model
 from endstop.checkpoint.tensor_names import check_tensor_names
 from endstop.checkpoint.tokenizers import load_tokenizer
 from endstop.config.settings import ConstraintSettings, ServeSettings
@@ -24,6 +27,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat.chat_template import Template
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer, Tokenizer
+from endstop.gateway.tasks.task import Task
 from endstop.grammar_cache.compile.whitespace import check_whitespace
 from endstop.grammar_cache.options import CacheOptions
 from endstop.worker.model.architectures import check_supported, context_length
@@ -47,6 +51,8 @@ class ModelAssets:
     template: Callable[[AsyncTokenizer], Template]
     can_chat: bool
     defaults: generation_config.GenerationDefaults
+    base: LoadedBase
+    tasks: Mapping[str, Task]
 
 
 def check_whitespace_setting(settings: ConstraintSettings) -> None:
@@ -61,6 +67,7 @@ def check_whitespace_setting(settings: ConstraintSettings) -> None:
 def open_model(settings: ServeSettings) -> ModelAssets:
     """Reads the config and tokenizer, and runs each check that needs no weights, cheapest first."""
     check_whitespace_setting(settings)
+    settings, tasks = with_base_model(settings), read_tasks(settings)
     template = settings.chat_template and pretrained.read_chat_template(settings.chat_template)
     checkpoint = find_checkpoint(
         settings.model, settings.revision, settings.trust_remote_code, settings.download_dir
@@ -78,14 +85,26 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     from endstop.worker.weights.formats import format_of
 
     format_of(config, settings.worker.quantization)
-    check_adapters(settings, config)
+    base = LoadedBase(checkpoint, settings.worker.load_format)
+    if tasks and base.is_fetched:
+        _check_base(base, tasks)
+    check_adapters(_adapters(settings, tasks), config)
     max_model_len = context_length(config, settings.worker.max_model_len)
     loaded = load_tokenizer(settings, checkpoint, config.model_type, settings.gateway, template)
+    if tasks and not loaded.can_chat:
+        raise StartupError(f"{settings.model} has no chat template, which a task needs.")
     vocabulary = pretrained.load_vocabulary(loaded, config, defaults.eos)
     check_tensor_names(settings, checkpoint, config)
     generation_config.warn_of_ignored(defaults.ignored, max_model_len)
     return ModelAssets(
-        checkpoint, loaded.tokenizer, vocabulary, loaded.template, loaded.can_chat, defaults
+        checkpoint,
+        loaded.tokenizer,
+        vocabulary,
+        loaded.template,
+        loaded.can_chat,
+        defaults,
+        base,
+        tasks,
     )
 
 
@@ -102,9 +121,10 @@ def start_engine(
     from endstop.worker.engine import shorten_switch_interval
     from endstop.worker.loading import choose_backend, load_engine
 
-    options = settings.options(WorkerOptions, adapters=find_adapters(settings))
+    options = settings.options(WorkerOptions, adapters=_adapters(settings, model.tasks))
     choose_backend(options)
     model.checkpoint.fetch_weights(settings.worker.load_format)
+    _check_base(model.base, model.tasks)
     log.info("Loading the weights")
     engine = load_engine(model.checkpoint.folder, model.vocabulary, grammars, options)
     log.info("%s", engine.summary)
@@ -124,9 +144,12 @@ def make_pipeline(
     from endstop.gateway.prepare.models import ServedModels
     from endstop.gateway.prepare.token_encoder import TokenEncoder
 
+    adapters = {each.name: each.base_model_name for each in settings.lora_modules}
+    adapters |= {name: None for name, task in model.tasks.items() if task.method == "adapter"}
     options = settings.options(
         GatewayOptions,
-        adapters={each.name: each.base_model_name for each in settings.lora_modules},
+        model_names=settings.served_model_name or (model.checkpoint.name,),
+        adapters=adapters,
         max_model_len=max_model_len,
         sampling=model.defaults.sampling,
         stop_strings=model.defaults.stop_strings,
@@ -136,4 +159,14 @@ def make_pipeline(
     encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)
     if model.can_chat:
         encoder.renderer.log_summary()
-    return Pipeline(options, ServedModels(options), encoder, source, grammars)
+    models = ServedModels(options, model.tasks)
+    return Pipeline(options, models, encoder, source, grammars, model.tasks)
+
+
+def _adapters(settings: ServeSettings, tasks: Mapping[str, Task]) -> tuple[tuple[str, Path], ...]:
+    return find_adapters(settings) + task_adapters(settings, tasks)
+
+
+def _check_base(base: LoadedBase, tasks: Mapping[str, Task]) -> None:
+    for name, task in tasks.items():
+        base.check(name, task)

@@ -1,5 +1,6 @@
 """The LoRA adapters that the settings name, from folders or the hub."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,16 @@ def find_adapters(settings: ServeSettings) -> tuple[tuple[str, Path], ...]:
     return tuple((module.name, _fetch(module, settings)) for module in settings.lora_modules)
 
 
-def check_adapters(settings: ServeSettings, config: Any) -> None:
+def check_adapters(adapters: Sequence[tuple[str, Path]], config: Any) -> None:
     """Refuses any adapter that the worker would refuse, without the base model's weights."""
-    if not settings.lora_modules:
+    if not adapters:
         return
 
     from endstop.worker.weights.adapters import read_adapter
     from endstop.worker.weights.reader import WeightReader, meta_model_of
 
     outline = meta_model_of(text_model_config(config), "eager")
-    for name, folder in find_adapters(settings):
+    for name, folder in adapters:
         # The reader's constructor matches each adapter to the model's layers.
         WeightReader(outline, {}, outline.dtype, adapters=[read_adapter(name, folder)])
 

@@ -3,6 +3,7 @@
 import asyncio
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
+from endstop.checkpoint.tasks import with_base_model
 from endstop.config.base import flag
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
@@ -12,6 +13,7 @@ from endstop.server.listening import listen
 
 
 def serve(settings: ServeSettings) -> None:
+    settings = with_base_model(settings)
     if settings.on_ray:
         from endstop.cluster.launch import serve_on_ray
 

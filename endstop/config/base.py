@@ -77,6 +77,8 @@ class Settings(BaseSettings):
         defer_build=True,
     )
     heading: ClassVar[str | None] = None
+    refused: ClassVar[dict[str, str]] = {}
+    """The settings of other commands that this one refuses, each with the reason."""
 
     def __init_subclass__(cls, section: str | None = None) -> None:
         """Python calls this before Pydantic collects the class's fields."""

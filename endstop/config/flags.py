@@ -21,6 +21,7 @@ _ARITIES: dict[Arity, dict[str, Any]] = {
 }
 _LONG = {short: flag(name) for name, short in SHORT.items()}
 _DOTTED = re.compile(r"(--?[a-zA-Z][\w-]*)(\.[\w.+-]+)")
+_PAIR = re.compile(r"[^-=][^=]*=")
 _ONE_DASH = re.compile(r"-[hnr]\S+")
 # Errors repeat only words of this form. Any other may be a value, and so a secret.
 _FLAG_NAME = re.compile(r"--[a-zA-Z][a-zA-Z0-9-]*|-[a-zA-Z]{1,3}")
@@ -48,7 +49,8 @@ class Parser(argparse.ArgumentParser):
                 for name, field in section.model_fields.items():
                     self._add(group, name, _syntax(name, field) | {"help": _help(name, field)})
         for name, row in vllm_flags_of(settings).items():
-            self._add(self, name, _ARITIES[row.arity] | {"help": argparse.SUPPRESS})
+            if name not in settings.model_fields:
+                self._add(self, name, _ARITIES[row.arity] | {"help": argparse.SUPPRESS})
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Keeps unknown flags, so that `read_settings` can report them with the other mistakes."""
@@ -87,6 +89,8 @@ class Parser(argparse.ArgumentParser):
                 word = f"--{STRAY}"  # argparse would read a value such as -hunter as -h.
             elif has_model and result[-2:-1] == ["--api-key"] and not word.startswith("-"):
                 result.append("--api-key")
+            elif result[-2:-1] == ["--task"] and all(map(_PAIR.match, (result[-1], word))):
+                result.append("--task")
             result.append(word)
         return result
 
@@ -116,6 +120,9 @@ def _syntax(name: str, field: FieldInfo) -> dict[str, Any]:
     if name.endswith("api_key") and get_origin(kind) is tuple:
         # If the flag took several values, a MODEL that followed it would become a key.
         return {"action": "append", "metavar": "KEY" if name == "api_key" else "NAME=KEY"}
+    if name == "task" and get_origin(kind) is tuple:
+        # A MODEL may follow the flag, as in vLLM's `--task generate MODEL`.
+        return {"action": "append", "metavar": "NAME=FOLDER"}
     if FromJson in field.metadata:
         return {"metavar": "JSON"}
     if get_origin(kind) is tuple:

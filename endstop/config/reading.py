@@ -108,6 +108,9 @@ class _Reader(Generic[S]):
             file = self._named(read_config_file(path, self._json), f" in {path}")
             if CONFIG in file:
                 self.mistakes.append(f"--config in {path}: one file can't name another")
+        for name, reason in self._kind.refused.items():
+            if not vllm_flags.asks_for_nothing(name, os.environ.get(variable(name), "")):
+                self.mistakes.append(f"{variable(name)}: {reason}")
         values = below | file | above
         values.pop(CONFIG, None)
         return values
@@ -117,7 +120,14 @@ class _Reader(Generic[S]):
         plain, no_effect = {name: each.value for name, each in values.items()}, []
         for name in plain:
             if isinstance(row := self._rows.get(name), NoOpFlag):
-                value, spelling = values.pop(name)
+                value, spelling = values[name]
+                if field := self._kind.model_fields.get(name):
+                    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+                    if not vllm_flags.is_vllms_value(name, value):
+                        continue
+                del values[name]
+                if field and os.environ.get(variable(name)):  # Pydantic would read the variable.
+                    values[name] = _Given(field.default, spelling)
                 if row.harmless(value, plain):
                     no_effect.append(spelling)
                 else:
@@ -152,7 +162,9 @@ class _Reader(Generic[S]):
                 name = name.removeprefix("no_")
                 # As in vLLM, `no-x: false` asks for nothing.
                 value = {True: False, False: None, None: value}[as_switch(value)]
-            if name not in self._known:
+            if name in self._kind.refused:
+                self.mistakes.append(f"{spelling}: {self._kind.refused[name]}")
+            elif name not in self._known:
                 name = re.sub(r"\W.*", "", name, flags=re.DOTALL)  # A secret may follow the name.
                 shown = f"-{name}" if re.match("-[^-]", head) else flag(name)
                 self.mistakes.append(self._unknown.format(flag=shown, name=name) + place)

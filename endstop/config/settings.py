@@ -6,7 +6,7 @@ options.py. The fields here are the ones that the program itself reads.
 """
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +22,7 @@ from typing_extensions import TypedDict
 
 from endstop.config.base import Settings
 from endstop.config.lora_modules import LoraModules
+from endstop.config.task_folders import TaskFolders
 from endstop.contract.constraint import DEFAULT_WHITESPACE
 from endstop.contract.errors import StartupError
 from endstop.contract.setting_types import Count, Seconds, Section
@@ -90,6 +91,11 @@ class LoraSettings(Settings, section="LoRA"):
     """Serve the adapters of --lora-modules."""
     lora_modules: LoraModules = ()
     """PEFT adapters. PATH is a folder or a hub name, and a request gives NAME as its `model`."""
+
+
+class TaskSettings(Settings, section="Tasks"):
+    task: TaskFolders = ()
+    """Tasks from `endstop fit`. A request gives NAME as its `model`. MODEL defaults to theirs."""
 
 
 class RequestSettings(Settings, section=Section.REQUESTS):
@@ -245,20 +251,36 @@ class SidecarSettings(
 ):
     """The settings of `endstop sidecar`."""
 
+    refused: ClassVar[dict[str, str]] = {
+        "task": "the sidecar can't serve a task, so run `endstop serve --task NAME=FOLDER`"
+    }
 
-class ServeSettings(ListenerSettings, InferenceSettings, StoreSettings, ClusterSettings):
+
+class ServeSettings(
+    ListenerSettings, InferenceSettings, TaskSettings, StoreSettings, ClusterSettings
+):
     """The settings of `endstop serve`."""
 
     @model_validator(mode="after")
-    def _check_adapters_and_store(self) -> Self:
+    def _check_names_and_store(self) -> Self:
         if self.lora_modules and not self.enable_lora:
             raise StartupError("--lora-modules needs --enable-lora.")
         for module in self.lora_modules:
             if module.name in self.model_names:
                 raise StartupError(f"--lora-modules: {module.name} is a name of the base model.")
+        for task in self.task:
+            if task.name in self.model_names:
+                raise StartupError(f"--task: {task.name} is a name of the base model.")
+            if any(module.name == task.name for module in self.lora_modules):
+                raise StartupError(f"--task: {task.name} is also a name in --lora-modules.")
         if self.on_ray and self.gateway.store_responses and not self.gateway.redis:
             raise StartupError("On Ray, --store-responses needs --redis, which gateways share.")
         return self
+
+    @property
+    def model_is_from_tasks(self) -> bool:
+        """Whether no model was given, so that the tasks' base model takes the default's place."""
+        return bool(self.task) and "model" not in self.model_fields_set
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Reads vllm_flags.toml, which lists vLLM's flags that aren't settings of Endstop."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -62,3 +63,15 @@ STRUCTURED_OUTPUTS = "structured_outputs_config"
 STRUCTURED_OUTPUTS_KEYS: dict[str, str] = _TABLES["structured_outputs_keys"]
 BACKEND_OPTIONS: dict[str, str] = _TABLES["backend_options"]
 SHORT: dict[str, str] = _TABLES["short"]
+_SHARED_NAMES: dict[str, str] = _TABLES["shared_names"]
+
+
+def asks_for_nothing(name: str, value: Any) -> bool:
+    """Whether this is a harmless value of vLLM's flag of that name."""
+    return isinstance(row := FLAGS.get(name), NoOpFlag) and row.harmless(value, {})
+
+
+def is_vllms_value(name: str, value: Any) -> bool:
+    """Whether the value of a flag that is also our setting means what it does in vLLM."""
+    is_their_word = value in _SHARED_NAMES[name].split() and not os.path.isdir(value)
+    return is_their_word or asks_for_nothing(name, value)

@@ -46,12 +46,12 @@ def test_a_public_line_parses_or_names_all_that_we_lack(recipe, tmp_path, monkey
         assert settings(*shlex.split(line)).model == model_of(recipe)
 
 
-def test_no_flag_of_vllm_is_unknown_and_none_is_also_a_setting():
+def test_no_flag_of_vllm_is_unknown_and_only_task_is_also_a_setting():
     names = (HERE / "vllm_flag_names.txt").read_text().partition("\n")[2].split()
     words = [word for name in names for word in (name, "1")]
     given = cli.build_parser().read(["serve", *words])
     assert [name for name in given if name.startswith("-")] == []
-    assert not FLAGS.keys() & ServeSettings.model_fields.keys()
+    assert FLAGS.keys() & ServeSettings.model_fields.keys() == {"task"}
     known = FLAGS.keys() | ServeSettings.model_fields.keys()
     assert {row.name for row in FLAGS.values() if isinstance(row, Alias)} <= known
 

@@ -1,0 +1,45 @@
+"""The fitted tasks that the settings name."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from endstop.checkpoint.base_model import shared_base
+from endstop.checkpoint.task_folder import read_task
+from endstop.config.settings import ServeSettings
+from endstop.contract.errors import StartupError
+from endstop.gateway.tasks.task import Task
+
+
+def task_folders(settings: ServeSettings) -> dict[str, Path]:
+    return {each.name: Path(each.path).expanduser() for each in settings.task}
+
+
+def read_tasks(settings: ServeSettings) -> dict[str, Task]:
+    return {name: read_task(folder) for name, folder in task_folders(settings).items()}
+
+
+def task_adapters(
+    settings: ServeSettings, tasks: Mapping[str, Task]
+) -> tuple[tuple[str, Path], ...]:
+    """Returns the name and folder of each task that has an adapter."""
+    folders = task_folders(settings).items()
+    return tuple((name, folder) for name, folder in folders if tasks[name].method == "adapter")
+
+
+def with_base_model(settings: ServeSettings) -> ServeSettings:
+    """Returns the settings with the tasks' base model, if they name no model themselves."""
+    if not settings.model_is_from_tasks:
+        return settings
+    tasks = read_tasks(settings)
+    base = shared_base(tasks)
+    if Path(base.name).is_absolute() and not Path(base.name).is_dir():
+        raise StartupError(
+            f"The task {next(iter(tasks))} was fitted to the folder {base.name}, which isn't here. "
+            "Give a copy of that model with --model."
+        )
+    found = {"model": base.name, "revision": settings.revision or base.revision}
+    settings = settings.model_copy(update=found)
+    for name in (*tasks, *(module.name for module in settings.lora_modules)):
+        if name in settings.model_names:
+            raise StartupError(f"{name} is a name of the base model. Choose another.")
+    return settings
