@@ -37,7 +37,7 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"endstop {version('endstop')}")
     commands = parser.add_subparsers(
-        dest="command", required=True, metavar="{serve,sidecar,batch,check,precompile}"
+        dest="command", required=True, metavar="{serve,sidecar,batch,eval,check,precompile}"
     )
 
     def add_command(name: str, usage: str, summary: str) -> Parser:
@@ -75,10 +75,29 @@ def build_parser() -> Parser:
         required=True,
         help="A .xlsx, .csv, .parquet or .jsonl file. If it exists, the job resumes.",
     )
-    batch.add_argument(
-        "--schema", metavar="FILE", help="A schema, or a Pydantic class as module:Class."
+
+    evaluate = add_command(
+        "eval", "INPUT", "Score a model, a prompt or a task against rows that have labels."
     )
-    batch.add_settings(BatchSettings)
+    evaluate.add_argument(
+        "input", metavar="INPUT", help="A CSV, Excel, JSON or Parquet file of labelled rows."
+    )
+    evaluate.add_argument(
+        "--labels",
+        metavar="COLUMN",
+        help="The column of right answers. By default each field has a column of its own name.",
+    )
+    evaluate.add_argument(
+        "--output",
+        metavar="FILE",
+        help="Keep the answers here, as `endstop batch` does. If it exists, they are used again.",
+    )
+    evaluate.add_argument("--json", action="store_true", help="Print the whole report as JSON.")
+    for job in (batch, evaluate):
+        job.add_argument(
+            "--schema", metavar="FILE", help="A schema, or a Pydantic class as module:Class."
+        )
+        job.add_settings(BatchSettings)
 
     check = add_command("check", "FILE", "Say how a schema is enforced, and what to look out for.")
     check.add_argument(
@@ -117,6 +136,8 @@ def run(arguments: Sequence[str]) -> None:
         sidecar(settings)
     elif command == "batch":
         _batch(given)
+    elif command == "eval":
+        _eval(given)
     elif command == "precompile":
         if given:
             raise StartupError("precompile takes no arguments.")
@@ -130,14 +151,39 @@ def run(arguments: Sequence[str]) -> None:
 
 def _batch(given: dict[str, Any]) -> None:
     files = given.pop("input"), given.pop("schema", None), Path(given.pop("output"))
-    reading = read_settings(BatchSettings, given)
-    start_logging("text")
-    reading.log_no_effect()
+    settings = _job_settings(given)
 
     from endstop.commands.batch import batch
 
-    if status := batch(*files, reading.settings):
+    if status := batch(*files, settings):
         sys.exit(status)
+
+
+def _eval(given: dict[str, Any]) -> None:
+    own = {name: given.pop(name, None) for name in ("schema", "labels", "output")}
+    name, as_json = given.pop("input"), given.pop("json", False)
+    settings = _job_settings(given)
+
+    from endstop.commands.batch import SOME_ROWS_FAILED
+    from endstop.commands.eval import evaluate
+    from endstop.commands.eval_report import as_json_text, as_text
+
+    report = evaluate(name, settings, **own)
+    _print(as_json_text(report) if as_json else as_text(report))
+    if report.failed:
+        sys.exit(SOME_ROWS_FAILED)
+
+
+def _job_settings(given: dict[str, Any]) -> BatchSettings:
+    reading = read_settings(BatchSettings, given)
+    start_logging("text")
+    reading.log_no_effect()
+    return reading.settings
+
+
+def _print(text: str) -> None:
+    """The output is always UTF-8, since the locale's encoding may lack the user's characters."""
+    sys.stdout.buffer.write(f"{text}\n".encode())
 
 
 def _check(given: dict[str, Any]) -> None:
@@ -146,9 +192,7 @@ def _check(given: dict[str, Any]) -> None:
 
     file, examples, as_json = given.pop("file"), given.pop("example", ()), given.pop("json", False)
     report = check(file, read_settings(CheckSettings, given).settings, examples)
-    text = json.dumps(report, ensure_ascii=False, indent=2) if as_json else as_text(report)
-    # The output is always UTF-8, since the locale's encoding may lack the schema's characters.
-    sys.stdout.buffer.write(f"{text}\n".encode())
+    _print(json.dumps(report, ensure_ascii=False, indent=2) if as_json else as_text(report))
     if not all(example["writable"] for example in report.get("examples", ())):
         sys.exit(1)
 

@@ -19,9 +19,9 @@ def loads(text: str | bytes) -> Any:
     return json.loads(text, parse_float=_finite_number)
 
 
-def dumps(value: Any) -> str:
+def dumps(value: Any, indent: int | None = None) -> str:
     """NaN and infinities are written as null, and a value such as a date as a string."""
-    text = json.dumps(finite(value), ensure_ascii=False, default=_as_string)
+    text = json.dumps(finite(value), ensure_ascii=False, indent=indent, default=_as_string)
     return _MARKED.sub(r"\1", text)
 
 

@@ -71,4 +71,4 @@ class Extraction:
     def _needs_review(self, field: dict[str, Any]) -> bool:
         # A sidecar has no confidences.
         is_low = field["confidence"] is not None and field["confidence"] < self.review_below
-        return is_low or "overruled" in field or "conflict" in field
+        return is_low or any(field.get(mark) for mark in ("overruled", "conflict", "review"))

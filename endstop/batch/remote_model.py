@@ -21,10 +21,16 @@ _ATTEMPTS = 3
 _PAUSE_SECONDS = 1
 
 
+class KeyRefused(EndstopError):
+    """The server answered 401 or 403."""
+
+
 class RemoteModel:
     def __init__(self, url: str, api_key: str | None, concurrency: int | None) -> None:
         self.concurrency = concurrency or DEFAULT_CONCURRENCY
         self._root = url.rstrip("/").removesuffix("/v1")
+        self._has_version = False
+        """True if the URL ends in another name for /v1, such as /v1beta/openai."""
         self._name = f"The server at {URL(url).with_user(None)}"
         self._answered = asyncio.Event()
         self._in_flight = asyncio.Semaphore(self.concurrency)
@@ -34,16 +40,32 @@ class RemoteModel:
             timeout=aiohttp.ClientTimeout(),
         )
 
-    async def served_name(self, wanted: str | None) -> str:
-        """Returns `wanted` if the server has it, or by default the server's first model."""
+    async def models(self) -> dict[str, dict[str, Any]]:
+        """Returns the server's model cards by name."""
         answer = await self.ask_once("/v1/models")
+        if answer.status == 404 and (bare := await self.ask_once("/models")).status == 200:
+            self._has_version, answer = True, bare
         try:
-            names: list[str] = [each["id"] for each in answer.body["data"]]
+            return {str(each["id"]): each for each in answer.body["data"]}
         except (KeyError, TypeError):
             raise StartupError(f"{self._name} lists no models: status {answer.status}.") from None
+
+    async def served_name(self, wanted: str | None) -> str:
+        """Returns `wanted` if the server has it, or by default the server's first model."""
+        names = list(await self.models())
         if not names or wanted not in (None, *names):
             raise StartupError(f"--model: the server has only {', '.join(names) or 'none'}.")
         return wanted or names[0]
+
+    async def is_endstop(self) -> bool:
+        """Only Endstop and its sidecar report on a constraint."""
+        try:
+            status, report = await self.ask_once("/v1/grammars", {"guided_regex": "a"})
+        except KeyRefused:  # A proxy may forbid the routes that it doesn't know.
+            return False
+        if status in (429, 503):
+            raise StartupError(f"{self._name} isn't ready: status {status}.")
+        return status == 200 and "keywords" in report
 
     async def ask_once(self, route: str, body: dict[str, Any] | None = None) -> Answer:
         try:
@@ -62,6 +84,9 @@ class RemoteModel:
                 answer = Answer.of(Unavailable(f"The connection failed: {error}"))
             if answer.status < 500 and answer.status not in (408, 429):
                 return answer
+            if answer.body["error"].get("code") == "insufficient_quota":
+                # OpenAI gives this a 429, but waiting doesn't help.
+                raise Unavailable(f"{self._name} says that the key's quota is used up.")
             # A failure counts against the row only once the server has answered /ready again.
             await asyncio.sleep(_PAUSE_SECONDS)
             self._answered.clear()
@@ -88,10 +113,11 @@ class RemoteModel:
 
     async def _send(self, route: str, body: dict[str, Any] | None) -> Answer:
         method = "GET" if body is None else "POST"
-        async with self._session.request(method, self._root + route, json=body) as response:
+        url = self._root + (route.removeprefix("/v1") if self._has_version else route)
+        async with self._session.request(method, url, json=body) as response:
             status, data = response.status, await response.read()
         if status in (401, 403) and route != "/ready":
-            raise EndstopError(f"{self._name} refuses the key. Give the right --api-key.")
+            raise KeyRefused(f"{self._name} refuses the key. Give the right --api-key.")
         with suppress(ValueError):
             # A proxy's error may be any JSON, or none.
             match json.loads(data):

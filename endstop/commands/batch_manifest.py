@@ -1,6 +1,7 @@
 """What a job's manifest records of its arguments, and what a resumed job takes back from it."""
 
 import dataclasses
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 from endstop.batch.extraction import Extraction
 from endstop.batch.operations import Operation
 from endstop.batch.prompts import RowTemplate
+from endstop.checkpoint.task_folder import TASK_FILE
 from endstop.commands.schema_file import read_class, read_schema_file
 from endstop.config.batch_settings import BatchSettings
 from endstop.contract.constraint import Constraint
+from endstop.contract.errors import StartupError
 from endstop.contract.request import SOURCE_BREAK
 
 _PLACEHOLDER_OR_CHARACTER = re.compile(r"\{\{|\}\}|(\{[^{}]+\})|.", re.DOTALL)
@@ -20,6 +23,8 @@ _PLACEHOLDER_OR_CHARACTER = re.compile(r"\{\{|\}\}|(\{[^{}]+\})|.", re.DOTALL)
 def settings_as_begun(earlier: dict[str, Any], settings: BatchSettings) -> BatchSettings:
     """Gives a resumed job the defaults that it began with, which a later release may change."""
     begun: dict[str, Any] = {}
+    if earlier.get("task"):
+        return settings
     match earlier.get("model"):
         case [str(name), *_] if not settings.url:
             begun["model"] = name
@@ -59,6 +64,18 @@ def schema_text(
         return None
     text, *_ = dataclasses.astuple(constraint.shape)
     return text if isinstance(text, str) else json.dumps(text)
+
+
+def task_digest(folder: Path) -> str:
+    """A task may be moved or copied, and stays the same while its files do."""
+    digest = hashlib.sha256()
+    for path in (folder / TASK_FILE, *sorted(folder.glob("adapter_*"))):
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise StartupError(f"Can't read {path}: {error.strerror}.") from None
+    return f"sha256:{digest.hexdigest()}"
 
 
 def job_description(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from endstop.batch import exact_numbers
@@ -10,6 +11,7 @@ from endstop.batch.extraction import Extraction
 from endstop.batch.openai_format import OpenAIBatch
 from endstop.batch.operations import Operation
 from endstop.batch.prompts import DEFAULT_PROMPT, RowPrompt, RowTemplate
+from endstop.batch.tasks import task_prompt
 from endstop.commands.schema_file import (
     constraint_in,
     naming_in_errors,
@@ -17,12 +19,14 @@ from endstop.commands.schema_file import (
     read_constraint_fields,
 )
 from endstop.config.base import flag
-from endstop.config.batch_settings import BatchSettings, RowSettings
+from endstop.config.batch_settings import LOCAL_TASK, BatchSettings, RowSettings
 from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.errors import BadRequest, StartupError
+from endstop.gateway.prepare.constraints import read_constraint
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.protocol.request_bodies import ChatBody, ConstraintBody
 from endstop.gateway.protocol.unknown_fields import ignored_header
+from endstop.gateway.tasks.task import Task
 from endstop.grammar_cache.schema.dialect import QUOTE
 
 _OWN_FIELDS = ("messages", "stream", "n", "tools", "model")
@@ -33,7 +37,7 @@ def read_operation(
 ) -> tuple[Operation, Constraint | None]:
     if schema is None:
         if given := RowSettings.model_fields.keys() & settings.model_fields_set:
-            raise StartupError(f"{flag(min(given))} needs --schema.")
+            raise StartupError(f"{flag(min(given))} needs --schema or --task.")
         return OpenAIBatch(), None
     prompt = RowTemplate(DEFAULT_PROMPT if settings.prompt is None else settings.prompt)
     if not prompt.columns:
@@ -43,8 +47,7 @@ def read_operation(
         constraint = constraint_in(fields, settings)
         shape = constraint.shape
         reply_schema = json.loads(shape.text) if isinstance(shape, JsonSchema) else None
-        read: Callable[[str], Any] = str if reply_schema is None else exact_numbers.loads
-        output_schema = reply_schema
+        read, output_schema = _reader(reply_schema), reply_schema
         if adapter:
             reply_class = ReplyClass(adapter)
             read, output_schema = reply_class.document, reply_class.document_schema()
@@ -53,10 +56,34 @@ def read_operation(
     source = None if settings.source is None else RowTemplate(settings.source)
     quotes = QUOTE in str(shape) and "source" not in fields["structured_outputs"]
     request = RowPrompt(prompt, source, settings.system, fields, quotes, reply_schema)
+    return _extraction(request, read, output_schema, settings, is_table), constraint
+
+
+def task_operation(task: Task, settings: BatchSettings, is_table: bool) -> Extraction:
+    request = task_prompt(task, LOCAL_TASK)
+    with naming_in_errors("--request"):
+        fields = request.fields | _request_fields(request.fields, settings)
+        if read_constraint(parse_body(ConstraintBody, settings.request or {}), settings.gateway):
+            raise BadRequest("--task has its own constraint. Leave this one out.")
+    quotes = request.quotes and "source" not in fields["structured_outputs"]
+    request = replace(request, fields=fields, quotes=quotes)
+    return _extraction(request, _reader(request.schema), request.schema, settings, is_table)
+
+
+def _reader(schema: Any) -> Callable[[str], Any]:
+    return str if schema is None else exact_numbers.loads
+
+
+def _extraction(
+    request: RowPrompt,
+    read: Callable[[str], Any],
+    output_schema: Any,
+    settings: BatchSettings,
+    is_table: bool,
+) -> Extraction:
     # A table's kept cells come straight from the input, where they have their types.
     kept = () if is_table else settings.keep
-    operation = Extraction(request, settings.id, kept, settings.review_below, read, output_schema)
-    return operation, constraint
+    return Extraction(request, settings.id, kept, settings.review_below, read, output_schema)
 
 
 def _request_fields(constraint: dict[str, Any], settings: BatchSettings) -> dict[str, Any]:

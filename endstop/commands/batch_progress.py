@@ -17,6 +17,7 @@ from endstop.contract.errors import EndstopError, StartupError
 log = logging.getLogger("endstop")
 
 _RESUME = "Run the same command to resume."
+_KEEP = "With --output, a run keeps its answers and can resume."
 
 
 @contextmanager
@@ -36,8 +37,9 @@ def progress(job: Job) -> Iterator[Record]:
 
 
 @contextmanager
-def stopping_resumably(job: Job) -> Iterator[None]:
+def stopping_resumably(job: Job, is_kept: bool = True) -> Iterator[None]:
     """Adds to whatever stops the job how far it got, and how to go on."""
+    advice, after_change = (_RESUME, job.rows.after_change) if is_kept else (_KEEP, _KEEP)
 
     def done() -> str:
         return f"{len(job.journal.tally.done)} of {len(job.rows.numbers)} rows"
@@ -45,14 +47,14 @@ def stopping_resumably(job: Job) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        log.info("Stopped, with %s done. %s", done(), _RESUME)
+        log.info("Stopped, with %s done. %s", done(), advice)
         raise SystemExit(128 + signal.SIGINT) from None
     except StartupError:
         raise
     except InputChanged as error:
-        raise EndstopError(f"{error.message} {done()} are done. {job.rows.after_change}") from None
+        raise EndstopError(f"{error.message} {done()} are done. {after_change}") from None
     except EndstopError as error:
-        raise EndstopError(f"{error.message} {done()} are done. {_RESUME}") from None
+        raise EndstopError(f"{error.message} {done()} are done. {advice}") from None
 
 
 def summary(job: Job) -> str:

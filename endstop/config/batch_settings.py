@@ -1,5 +1,6 @@
 """The settings of `endstop batch`: a job's own, and those of the model that it may load."""
 
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, HttpUrl, model_validator
@@ -10,6 +11,8 @@ from endstop.contract.errors import StartupError
 from endstop.contract.setting_types import Count
 from endstop.gateway.option_types import FromJson, Key, Names
 
+LOCAL_TASK = "of this job"
+"""The name of --task in a model that the job loads. An error reads "The task of this job ..."."""
 _Url = Annotated[str, AfterValidator(lambda url: str(HttpUrl(url)))]
 
 
@@ -63,8 +66,13 @@ class JobSettings(RaySettings, section="Job"):
     """The copies of the model on Ray Data. The default is one per GPU, or else one per node."""
 
 
-class BatchSettings(RowSettings, JobSettings, InferenceSettings):
-    """The settings of `endstop batch`."""
+class JobTaskSettings(Settings, section="A fitted task"):
+    task: str | None = Field(None, min_length=1)
+    """The folder of a task from `endstop fit`, in place of the model, the schema and the prompt."""
+
+
+class BatchSettings(RowSettings, JobTaskSettings, JobSettings, InferenceSettings):
+    """The settings of `endstop batch` and `endstop eval`."""
 
     @model_validator(mode="after")
     def _check_placement(self) -> Self:
@@ -72,12 +80,20 @@ class BatchSettings(RowSettings, JobSettings, InferenceSettings):
             raise StartupError("--url can't be used with --ray or --ray-address.")
         if (self.replicas or 1) > 1 and not self.on_ray:
             raise StartupError("--replicas above 1 needs --ray or --ray-address.")
+        for name in ("prompt", "system", "source") if self.task else ():
+            if getattr(self, name) is not None:
+                raise StartupError(f"--task has its own prompt. Leave out --{name}.")
         return self
+
+    @property
+    def task_folder(self) -> Path | None:
+        return Path(self.task).expanduser().absolute() if self.task else None
 
     @property
     def serving(self) -> ServeSettings:
         """The settings of the model that the job loads."""
-        return ServeSettings.read(**{name: getattr(self, name) for name in self._given_for_model})
+        given = {name: getattr(self, name) for name in self._given_for_model}
+        return ServeSettings.read(**given, task={LOCAL_TASK: self.task_folder} if self.task else ())
 
     def without_effect(self) -> list[str]:
         return sorted(self._given_for_model - {"model"}) if self.url else []

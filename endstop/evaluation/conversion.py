@@ -3,6 +3,7 @@
 import ast
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
@@ -12,6 +13,7 @@ from endstop.batch.parts.schemas import Outline
 from endstop.batch.prompts import as_text
 from endstop.evaluation.allowed import NUMBER_TYPES, TEXT_TYPES, Allowed
 from endstop.evaluation.meanings import (
+    Amount,
     DateOrder,
     NumberText,
     amount_in,
@@ -27,6 +29,9 @@ _BOOLEANS = {
 }
 _SEPARATORS = ("\n", ";", "|", ",")
 _GROUPED_DIGITS = re.compile(r"\d,\d{3}(?!\d)")
+_EITHER_MARK = re.compile(r"\D*[1-9]\d{0,2}([.,])\d{3}\D*")
+_DECIMAL_MARK = re.compile(r"\d([.,])(?:\d\d?|\d{4,})\D*$")
+_SWAPPED_MARKS = str.maketrans(".,", ",.")
 _MOST_DEPTH = 64
 _SHOWN = 60
 
@@ -50,11 +55,24 @@ def parsed(text: str) -> Any:
         raise BadLabel(f"{_shown(text)} is not JSON: {error}.") from None
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """How a file writes the dates and numbers that have two meanings, like 04/03/2017 and 1.250."""
+
+    date_order: DateOrder | None = None
+    decimal_comma: bool = False
+
+
 class Converter:
-    def __init__(self, date_order: DateOrder | None) -> None:
-        self._date_order = date_order
-        self.orders_shown = set[DateOrder]()
-        """The orders of day and month that the dates read so far have shown."""
+    def __init__(self, conventions: Conventions) -> None:
+        self._conventions = conventions
+        self._orders, self._marks = set[DateOrder](), set[str]()
+
+    @property
+    def conventions_shown(self) -> Conventions:
+        """The conventions on which the values that were converted so far agree."""
+        order = next(iter(self._orders)) if len(self._orders) == 1 else None
+        return Conventions(order, self._marks == {","})
 
     def convert(self, value: Any, allowed: Allowed, pointer: str = "") -> Any:
         """Gives each value the type that the schema wants, or raises `BadLabel`."""
@@ -91,15 +109,26 @@ class Converter:
             return value if "boolean" in types else text if "string" in types else None
         is_number = isinstance(value, int | float | Decimal)
         if kind := allowed.temporal:
-            self.orders_shown.update(filter(None, [order_shown_by(text)]))
-            if moment := moment_in(text, kind, self._date_order):
+            self._orders.update(filter(None, [order_shown_by(text)]))
+            if moment := moment_in(text, kind, self._conventions.date_order):
                 return moment.isoformat().replace("+00:00", "Z" if "Z" in text else "+00:00")
         wants_number = types & NUMBER_TYPES and (is_number or "string" not in types)
-        if (wants_number or types == {"decimal"}) and (amount := amount_in(text)):
+        if (wants_number or types == {"decimal"}) and (amount := self._amount(value, text, types)):
             return _number(amount.value, types) if wants_number else f"{amount.value:f}"
         if types & TEXT_TYPES:
             return NumberText(text) if is_number else text
         return _BOOLEANS.get(plain(text)) if "boolean" in types else None
+
+    def _amount(self, value: Any, text: str, types: set[str]) -> Amount | None:
+        if not isinstance(value, str):
+            return amount_in(text)
+        if not (unclear := _EITHER_MARK.fullmatch(text)):
+            self._marks.update(_DECIMAL_MARK.findall(text)[-1:])
+        elif self._conventions.decimal_comma:
+            text = text.translate(_SWAPPED_MARKS)
+        elif unclear[1] == "." and types == {"integer"}:
+            return None  # A count of 1.000 is more likely a thousand than one.
+        return amount_in(text)
 
 
 def with_nulls(value: Any, allowed: Allowed, given: Outline) -> Any:

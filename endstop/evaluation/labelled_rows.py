@@ -11,6 +11,7 @@ from endstop.batch.inputs.json_rows import JsonRows
 from endstop.batch.inputs.opening import open_input
 from endstop.batch.inputs.rows import InputRow
 from endstop.contract.errors import StartupError
+from endstop.evaluation.conversion import Conventions
 from endstop.evaluation.labels import UNLABELLED, BadLabel, Labels
 
 
@@ -88,8 +89,8 @@ def load_labelled(
     }
     labels, read = Labels(labels.column, labels.schema, **known), list(source)
     rows = [_with_label(row, labels) for row in read]
-    if order := labels.date_order:
-        labels = Labels(labels.column, labels.schema, **known, date_order=order)
+    if (shown := labels.conventions_shown) != Conventions():
+        labels = Labels(labels.column, labels.schema, **known, conventions=shown)
         rows = [_with_label(row, labels) for row in read]
     return LabelledRows(rows, labels, source)
 

@@ -10,8 +10,14 @@ from endstop.batch.parts.schemas import Outline
 from endstop.batch.prompts import Cells
 from endstop.contract.errors import StartupError
 from endstop.evaluation.allowed import TEXT_TYPES, Allowed
-from endstop.evaluation.conversion import BadLabel, Converter, is_blank, parsed, with_nulls
-from endstop.evaluation.meanings import DateOrder
+from endstop.evaluation.conversion import (
+    BadLabel,
+    Conventions,
+    Converter,
+    is_blank,
+    parsed,
+    with_nulls,
+)
 
 __all__ = ["UNLABELLED", "BadLabel", "Labels"]
 
@@ -42,11 +48,11 @@ class Labels:
         *,
         present: Sequence[str] | None = None,
         is_json: bool = False,
-        date_order: DateOrder | None = None,
+        conventions: Conventions | None = None,
     ) -> None:
         self.column, self.schema, self._is_json = column, schema, is_json
         self._allowed, self._outline = Allowed.by(schema), Outline(schema, [schema])
-        self._converter = Converter(date_order)
+        self._converter = Converter(conventions or Conventions())
         if column is None and not self._allowed.field_names:
             raise StartupError("The schema names no fields. Give the labels' column as --labels.")
         self._paths = {} if column is not None else dict(_columns(self._allowed, (), present))
@@ -67,10 +73,8 @@ class Labels:
         return list(_uncovered(self._allowed, (), list(self._paths.values())))
 
     @property
-    def date_order(self) -> DateOrder | None:
-        """The order of day and month, if the labels read so far show one and only one."""
-        shown = self._converter.orders_shown
-        return next(iter(shown)) if len(shown) == 1 else None
+    def conventions_shown(self) -> Conventions:
+        return self._converter.conventions_shown
 
     def read(self, cells: Cells) -> Any:
         """Returns `UNLABELLED` for a row with no label. Raises `BadLabel` for an unreadable one."""
@@ -108,7 +112,7 @@ class Labels:
         if not self._is_json and (text.startswith('"') or not types):
             with suppress(BadLabel):
                 return parsed(text)
-        if self.schema is not None and (self._is_null(text, allowed)):
+        if self.schema is not None and self._is_null(text, allowed):
             return None
         return parsed(text) if types == {"object"} else text
 

@@ -1,4 +1,4 @@
-"""Validates a merged document in a child process, since a schema's `pattern` may never finish."""
+"""Validates documents in a child process, since a schema's `pattern` may never finish."""
 
 from contextlib import closing
 from functools import cache
@@ -11,18 +11,28 @@ SECONDS = 30.0
 _CHARACTERS_PER_SECOND = 20_000
 
 
-async def validate(schema: str, document: str) -> None:
-    """Raises `Unsatisfied` with the cause."""
-    seconds = SECONDS + len(document) / _CHARACTERS_PER_SECOND
-    # A pool belongs to one event loop, and a program may run several in turn.
-    with closing(Pool(_fork_server(), 1, niceness=0)) as pool:
+class Checker:
+    """Checks documents against one schema. A checker belongs to one event loop."""
+
+    def __init__(self, schema: str) -> None:
+        self._schema, self._pool = schema, Pool(_fork_server(), 1, niceness=0)
+
+    async def violation(self, document: str) -> Violation | None:
+        seconds = SECONDS + len(document) / _CHARACTERS_PER_SECOND
         try:
-            found = await pool.run(seconds, _check, schema, document)
+            return await self._pool.run(seconds, _check, self._schema, document)
         except (TimeoutError, Crashed):
-            message = (
-                "The merged document couldn't be checked. Look for a `pattern` that backtracks."
-            )
+            message = "The document couldn't be checked. Look for a `pattern` that backtracks."
             raise Unsatisfied(message, code="check_failed") from None
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+async def validate(schema: str, document: str) -> None:
+    """Raises `Unsatisfied` with the cause, if a merged document is invalid."""
+    with closing(Checker(schema)) as checker:
+        found = await checker.violation(document)
     if found:
         raise Unsatisfied(
             f"The merged document doesn't satisfy the schema's `{found.keyword}` at "
@@ -33,7 +43,7 @@ async def validate(schema: str, document: str) -> None:
 
 @cache
 def _fork_server() -> ForkServer:
-    """The first long document starts the fork server, which ends with the program."""
+    """The first check starts the fork server, which ends with the program."""
     return ForkServer(_no_state)
 
 

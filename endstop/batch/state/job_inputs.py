@@ -17,13 +17,14 @@ class FileRows:
     key_columns: Sequence[str] = ()
     after_change = "To resume, put the file back as it was. For the new one, give another --output."
 
-    def __init__(self, source: InputFile) -> None:
+    def __init__(self, source: InputFile, only: RowSet | None = None) -> None:
+        """With `only`, the job leaves out the file's other rows."""
         self.source = source
-        self.numbers = numbers_in(self.source)
+        self.numbers = numbers_in(self.source) if only is None else only
         self.identity = f"sha256:{self.source.digest()}"
 
     def except_for(self, done: RowSet) -> Iterator[InputRow]:
-        return (row for row in self.source if row.number not in done)
+        return (row for row in self.source if row.number in self.numbers and row.number not in done)
 
     def labelled(self, line: Line) -> Line:
         return line

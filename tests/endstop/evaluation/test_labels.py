@@ -76,8 +76,7 @@ def read(schema, cell):
     ],
 )
 def test_a_cell_becomes_what_a_right_reply_would_be(schema, cell, label):
-    assert repr(read(schema, cell)).replace("'", "") == repr(label).replace("'", "")
-    assert read(schema, cell) == label
+    assert repr(read(schema, cell)) == repr(label)
 
 
 @pytest.mark.parametrize("cells", [{}, {"label": None}, {"label": " "}])
@@ -94,6 +93,7 @@ def test_a_blank_cell_is_no_label(cells):
         (RECEIPT, {"total": "about 12"}, '/total must be of type number, but is "about 12"'),
         (RECEIPT, {"total": True}, "/total must be of type number"),
         (RECEIPT, {"paid": "maybe"}, "/paid must be of type boolean"),
+        ({"type": "integer"}, "1.000", "must be of type integer"),
         ({"type": "integer"}, "2.5", "must be of type integer"),
         ({"type": "array", "items": {"type": "number"}}, "1,250", "one item or several"),
         ({}, "[" * 200 + "]" * 200, "nested more than"),
@@ -128,6 +128,19 @@ def test_columns_that_are_named_like_fields_are_labels_in_every_format(tmp_path)
     wanted = [{"shop": {"name": "Bakery", "city": None}} | first, EMPTY | {"day": "2017-03-13"}]
     for path in tmp_path.iterdir():
         assert [row.label for row in load(path).rows] == wanted, path.name
+
+
+@pytest.mark.parametrize(
+    ("other", "total", "day"),
+    [
+        ("2,50;13/03/2017", 1250, "2017-03-04"),
+        ("2.50;03/13/2017", 1.25, "2017-04-03"),
+        ("2;2017-03-13", 1.25, "04/03/2017"),
+    ],
+)
+def test_other_labels_decide_what_an_ambiguous_number_or_date_means(tmp_path, other, total, day):
+    (path := tmp_path / "in.csv").write_text(f"text;total;day\na;1.250;04/03/2017\nb;{other}\n")
+    assert load(path).rows[0].label == {"day": day, "total": total}
 
 
 def test_rows_are_labelled_unlabelled_or_unreadable(tmp_path):

@@ -1,0 +1,185 @@
+"""The report of `endstop eval`, for a person to read or as JSON."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import regex
+
+from endstop.batch import exact_numbers
+from endstop.evaluation.intervals import Estimate
+from endstop.evaluation.report import Mistake, NamedRow, Report
+from endstop.evaluation.review import Passed
+from endstop.evaluation.scores import Score
+
+_MOST_FIELDS, _MOST_MISTAKES, _MOST_ROWS, _MOST_CAUSES = 40, 8, 8, 3
+_VALUE_WIDTH, _TEXT_WIDTH, _CAUSE_WIDTH = 32, 44, 200
+_UNPRINTABLE = regex.compile(r"[\p{C}\p{Zl}\p{Zp}]")
+
+
+def printable(line: str) -> str:
+    """A cell may hold line breaks and a terminal's escapes. These escapes are valid in JSON too."""
+    return _UNPRINTABLE.sub(lambda found: json.dumps(found[0])[1:-1], line)
+
+
+def as_json_text(report: Report) -> str:
+    return "\n".join(map(printable, exact_numbers.dumps(asdict(report), indent=2).split("\n")))
+
+
+def as_text(report: Report) -> str:
+    parts = (_summary, _fields, _baselines, _mistakes, _review, _thresholds, _left_out, _notes)
+    sections = ("\n".join(map(printable, part(report))) for part in parts)
+    return "\n\n".join(filter(None, sections))
+
+
+def _summary(report: Report) -> Iterator[str]:
+    run, scores = report.run, report.scores
+    subject = f"The task {run.task}" if run.task else run.model
+    failed = f", of which {len(report.failed)} failed" if report.failed else ""
+    yield f"{subject} has an F1 of {_score(scores.overall.f1)} on {_rows(scores.rows)}{failed}."
+    yield f"Wholly right: {_percent(scores.rows_right)} of rows. Brackets hold 95% intervals."
+    if run.rows_per_second:
+        yield f"Speed: {run.rows_per_second:,.2f} rows a second, in {run.seconds:.1f} s."
+    if run.earlier_rows:
+        yield f"The answers to {_rows(run.earlier_rows)} are an earlier run's, from --output."
+
+
+def _fields(report: Report) -> Iterator[str]:
+    def cells(name: str, score: Score) -> list[str]:
+        return [
+            _cut(name, 2 * _VALUE_WIDTH),
+            _score(score.precision) if score.answered else "-",
+            _score(score.recall) if score.labelled else "-",
+            _score(score.f1) if score.answered or score.labelled else "-",
+            str(score.labelled),
+        ]
+
+    fields = list(report.scores.fields.items())
+    rows = [cells(_field(name), score) for name, score in fields[:_MOST_FIELDS]]
+    rows += [cells("All fields", report.scores.overall)] * (len(fields) != 1)
+    yield from _table(["Field", "Precision", "Recall", "F1", "Labels"], rows)
+    if len(fields) > _MOST_FIELDS:
+        yield f"--json has {len(fields) - _MOST_FIELDS} more fields."
+
+
+def _baselines(report: Report) -> Iterator[str]:
+    scores = report.scores
+    own = scores.overall.f1.value, scores.fields_right.value, scores.rows_right.value
+    named = {"Always null": scores.always_null, "The commonest label": scores.always_commonest}
+    figures = {"These answers": own} | {
+        name: (each.f1, each.fields_right, each.rows_right) for name, each in named.items()
+    }
+    rows = [[name, f"{f1:.2f}", f"{a:.0%}", f"{b:.0%}"] for name, (f1, a, b) in figures.items()]
+    yield from _table(["Baselines", "F1", "Fields right, with nulls", "Rows right"], rows)
+
+
+def _mistakes(report: Report) -> Iterator[str]:
+    def cells(each: Mistake) -> list[str]:
+        return [
+            _name(each),
+            _cut(_field(each.field), _VALUE_WIDTH),
+            _value(each.expected),
+            _value(each.answered),
+            "-" if each.confidence is None else f"{each.confidence:.2f}",
+            _cut(" ".join(each.text.split()), _TEXT_WIDTH),
+        ]
+
+    if shown := report.mistakes[:_MOST_MISTAKES]:
+        which = "most confident" if shown[0].confidence is not None else "first"
+        yield f"Errors, the {which} {len(shown)} of {len(report.mistakes)}:"
+        header = ["Row", "Field", "Label", "Answer", "Confidence", "Text"]
+        yield from _table(header, list(map(cells, shown)))
+
+
+def _review(report: Report) -> Iterator[str]:
+    if (review := report.review) and (report.run.task or report.review_below):
+        kinds = {"Values": review.values, "Nulls": review.nulls, "Together": review.together}
+        kinds = kinds if review.nulls.total else {"Values": review.values}
+        rows = [[name, *_passed(each)] for name, each in (kinds | {"Rows": review.rows}).items()]
+        yield from _table(["Outside `review`", "Need no review", "Of those, wrong"], rows)
+
+
+def _thresholds(report: Report) -> Iterator[str]:
+    rows = [
+        [f"{each.review_below:g}", *_passed(each.review.together), *_passed(each.review.rows)]
+        for each in report.thresholds
+    ]
+    header = ["--review-below", "Values let through", "Of those, wrong", "Rows", "Of those, wrong"]
+    yield from _table(header, rows) if rows else ()
+    if rows and report.review and (count := report.review.left_out):
+        yield f"No review can list the values that an answer left out, of which there are {count}."
+
+
+def _left_out(report: Report) -> Iterator[str]:
+    yield from _named("Failed, and scored as having no values", report.failed)
+    yield from _named("Scored, but the label breaks the schema", report.invalid_labels)
+    yield from _named("Not scored, since the row or its label can't be read", report.unreadable)
+    yield from _named("Not scored, since there is no label", report.unlabelled)
+    if fields := report.fields_without_labels:
+        yield f"Not scored, since no column labels them: {_cut(', '.join(fields), _CAUSE_WIDTH)}"
+
+
+def _notes(report: Report) -> Iterator[str]:
+    if not report.run.is_endstop:
+        yield "The server isn't Endstop, so it got a plain response_format, without `x-quote`."
+        yield "There are no confidences, and a reply that breaks the schema counts as failed."
+    elif not report.thresholds:
+        yield "The server gave no confidences, so there are no review thresholds."
+    yield "Precision, recall and F1 count the values that aren't null."
+    yield from report.comparison
+
+
+def _named(what: str, rows: Sequence[NamedRow]) -> Iterator[str]:
+    if rows:
+        yield f"{what}: {_rows(len(rows))}"
+    by_cause = defaultdict[str | None, list[str]](list)
+    for row in rows:
+        by_cause[row.cause].append(_name(row))
+    for cause, names in list(by_cause.items())[:_MOST_CAUSES]:
+        listed = ", ".join(names[:_MOST_ROWS] + ["..."] * (len(names) > _MOST_ROWS))
+        because = f": {_cut(cause, _CAUSE_WIDTH)}" if cause else ""
+        yield f"  Row{'s' * (len(names) > 1)} {listed}{because}"
+    if len(by_cause) > _MOST_CAUSES:
+        yield "  --json has the others."
+
+
+def _table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
+    lines = [list(map(printable, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  ".join(map(str.ljust, line, widths)).rstrip()
+
+
+def _passed(passed: Passed) -> list[str]:
+    errors = _percent(passed.error_rate, digits=1) if passed.passed else "-"
+    return [f"{passed.share:.0%} ({passed.passed} of {passed.total})", errors]
+
+
+def _score(estimate: Estimate) -> str:
+    return f"{estimate.value:.2f} [{estimate.low:.2f}, {estimate.high:.2f}]"
+
+
+def _percent(estimate: Estimate, digits: int = 0) -> str:
+    return f"{estimate.value:.{digits}%} [{estimate.low:.{digits}%}, {estimate.high:.{digits}%}]"
+
+
+def _rows(count: int) -> str:
+    return f"{count} row{'s' * (count != 1)}"
+
+
+def _field(name: str) -> str:
+    return name.removeprefix("/") or "The reply"
+
+
+def _name(row: NamedRow | Mistake) -> str:
+    return str(row.row) if row.id is None else f"{row.row} ({_cut(str(row.id), _VALUE_WIDTH)})"
+
+
+def _value(value: Any) -> str:
+    return _cut(exact_numbers.dumps(value), _VALUE_WIDTH)
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
