@@ -19,6 +19,7 @@ from endstop.worker.options import (
 )
 from endstop.worker.resources import free_memory, usable_cores
 from endstop.worker.schedule.layout import StateLayout
+from endstop.worker.weights.matrix import Terms
 from endstop.worker.weights.reader import WeightReader
 
 # The prefix cache grows to fill the pool, so a CPU's is kept to what a laptop can spare.
@@ -78,6 +79,10 @@ class TorchBackend:
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:
         state = TorchState(layout, pages, slots, self._linears.dtype, self.device)
         return ModuleModel(self._module, self._linears, state)
+
+    def set_adapter(self, number: int, terms: Terms) -> None:
+        """Replace the model's adapter of this number, between steps. No terms leave it empty."""
+        self._linears.set_adapter(number, terms)
 
     def sampler(self, width: int, unused: Sequence[int]) -> Sampler:
         return Sampler(width, unused, self.device)

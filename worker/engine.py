@@ -6,16 +6,19 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
-from endstop.contract.errors import BadRequest, EndstopError, NotFound, Overloaded, Unavailable
+import torch
+
+from endstop.contract.errors import BadRequest, EndstopError, Overloaded, Unavailable
 from endstop.contract.events import Accepted, Event, Finished, Health
 from endstop.contract.guide import GrammarSource
 from endstop.contract.request import Request
@@ -26,6 +29,7 @@ from endstop.worker.options import WorkerOptions
 from endstop.worker.step.core import EngineCore
 from endstop.worker.step.request_table import Outcome, RequestState
 from endstop.worker.step.throttle import run_until
+from endstop.worker.weights.adapters import read_adapter
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +54,7 @@ class LoadedModel:
     max_model_len: int
     model_vocabulary: int
     summary: str
+    adaptable_shapes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
 class Engine:
@@ -126,6 +131,19 @@ class Engine:
             if unfinished and not self._stopped.is_set():
                 self._commands.put(lambda: self.core.cancel(state))
 
+    async def add_adapter(self, name: str, folder: Path) -> None:
+        """Load an adapter under a name that no adapter has had. Running requests only pause."""
+
+        def add() -> None:
+            adapter = read_adapter(name, folder)
+            adapter.check_fits(self._loaded.adaptable_shapes)
+            self.core.adapters.add(adapter)
+
+        await self._between_steps(_in_one_slice(add))
+
+    async def remove_adapter(self, name: str) -> None:
+        await self._between_steps(_in_one_slice(partial(self.core.remove_adapter, name)))
+
     async def health(self) -> Health:
         alive = not self._stopped.is_set()
         return Health(alive=alive, ready=alive)
@@ -165,9 +183,7 @@ class Engine:
     def _check(self, request: Request) -> None:
         # The kernels index memory with token ids and positions, so no caller is trusted with them.
         prompt, size = request.prompt, self._loaded.model_vocabulary
-        if request.adapter not in self.core.adapters:
-            message = f"This worker has no LoRA adapter named {request.adapter!r}."
-            raise NotFound(message, "model", "model_not_found")
+        self.core.adapters.check(request.adapter)
         if not prompt:
             raise BadRequest("The prompt is empty. Send at least one token.", "prompt")
         if len(prompt) + request.max_tokens > self.max_model_len:
@@ -231,6 +247,12 @@ class Engine:
         for loop, items in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_post, items)
+
+
+def _in_one_slice(work: Callable[[], None]) -> Generator[None, None, None]:
+    with torch.inference_mode():
+        work()
+    yield from ()
 
 
 def _run_slice(work: Generator[None, None, T], outcome: Future[tuple[T] | None]) -> None:

@@ -87,6 +87,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
             + show_advice(smaller_weights())
         )
     backend.read_weights(weights)
+    shapes = weights.adaptable_shapes
     del weights
 
     page_bytes = backend.page_bytes(layout, dtype)
@@ -119,7 +120,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         f"(up to {show_bytes(pages * page_bytes + slots * layout.slot_bytes)})"
     )
     core = EngineCore(model, scheduler, sampler, vocabulary, drafter, backend)
-    return LoadedModel(core, max_len, width, summary)
+    return LoadedModel(core, max_len, width, summary, shapes)
 
 
 def choose_backend(options: WorkerOptions) -> TorchBackend:

@@ -18,6 +18,7 @@ from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.modules import ModuleModel, read_modules
 from endstop.worker.model.translation import can_translate, translate
 from endstop.worker.schedule.layout import StateLayout
+from endstop.worker.weights.matrix import Terms
 from endstop.worker.weights.reader import WeightReader
 
 
@@ -54,6 +55,13 @@ class KernelBackend(TorchBackend):
         if self._program:
             return ProgramModel(self._program, state)
         return ModuleModel(self._module, self._kernels, state)
+
+    def set_adapter(self, number: int, terms: Terms) -> None:
+        try:
+            self._kernels.set_adapter(number, terms)
+        finally:
+            if self._program:  # The executable has copies of the matrices' records.
+                self._program.link()
 
     def sampler(self, width: int, unused: Sequence[int]) -> Sampler:
         return KernelSampler(width, unused)

@@ -17,7 +17,7 @@ from endstop.worker.model.linears import TorchLinears
 from endstop.worker.model.program import Glu
 from endstop.worker.model.state import AttentionParams, PagedAttention
 from endstop.worker.schedule.layout import StateLayout
-from endstop.worker.weights.matrix import Projection
+from endstop.worker.weights.matrix import Projection, Terms
 
 _NO_RUNS = np.empty((0, 3), np.int64)
 
@@ -30,6 +30,7 @@ class KernelLinears(TorchLinears):
         self.max_tokens, self._bfloat16_dot = max_tokens, bfloat16_dot
         self.work = aligned_zeros((threads, workspace_floats(0)), np.float32)
         self.lora: Lora = (_NO_RUNS, aligned_zeros((0, max_tokens, STRIDE), np.float32))
+        self._packed: list[PackedProjection] = []
 
     def begin(self, batch: Batch) -> None:
         runs = _adapter_runs(batch) if batch.adapters.any() else _NO_RUNS
@@ -41,10 +42,18 @@ class KernelLinears(TorchLinears):
 
     def pack(self, projection: Projection, glu: Glu | None = None) -> PackedProjection:
         self.need_scratch(workspace_floats(projection.matrix.shape[1]))
-        rank = max((len(term.down) for term in projection.adapters if term), default=0)
+        packed = self._track(PackedProjection(projection, glu, self._bfloat16_dot), projection)
+        self._packed.append(packed)
+        self._need_ranks(packed.rank)
+        return packed
+
+    def set_adapter(self, number: int, terms: Terms) -> None:
+        super().set_adapter(number, terms)
+        self._need_ranks(max(packed.rank for packed in self._packed))
+
+    def _need_ranks(self, rank: int) -> None:
         if (slabs := -(-rank // SLAB)) > len(self.lora[1]):
             self.lora = (_NO_RUNS, aligned_zeros((slabs, self.max_tokens, STRIDE), np.float32))
-        return PackedProjection(projection, glu, self._bfloat16_dot)
 
     def linear(self, projection: Projection) -> torch.nn.Module:
         return _KernelLinear(projection, self)

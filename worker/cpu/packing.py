@@ -41,19 +41,19 @@ from endstop.worker.cpu.kernels.slabs import multiply_slab
 from endstop.worker.cpu.kernels.tile import COLUMNS, SLAB
 from endstop.worker.cpu.kernels.vectors import LANES
 from endstop.worker.model.program import Glu
-from endstop.worker.weights.matrix import GROUP_STEP, Matrix, Projection, Quantised
+from endstop.worker.weights.matrix import GROUP_STEP, LowRank, Matrix, Projection, Quantised
 from endstop.worker.weights.rounding import SHORT_SCALE_BIAS, short_scales
 
 _PLAIN = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 _CHUNK_WEIGHTS = 2**21
 
 
-def _interleaved(projection: Projection) -> Projection:
+def _interleaved_rows(outputs: int) -> torch.Tensor:
     """Interleave the gate and up outputs, so that each panel holds matching halves of both."""
-    half = projection.matrix.shape[0] // 2
+    half = outputs // 2
     # Padding repeats the last output. Nothing reads those results.
     gate = torch.arange(-(-half // LANES) * LANES).clamp(max=half - 1).view(-1, LANES)
-    return projection.select(torch.stack((gate, gate + half), 1).flatten())
+    return torch.stack((gate, gate + half), 1).flatten()
 
 
 class PackedProjection:
@@ -61,23 +61,41 @@ class PackedProjection:
 
     def __init__(self, projection: Projection, glu: Glu | None, bfloat16_dot: bool) -> None:
         self._plain = _PLAIN | ({torch.bfloat16: BFLOAT16_DOT} if bfloat16_dot else {})
-        self._memory: list[NDArray[Any]] = []
-        projection = _interleaved(projection) if glu else projection
-        self.records = np.zeros(1 + 2 * len(projection.adapters), MATRIX)
-        """The matrix, then each adapter's `down` and `up`. An absent term has 0 inputs."""
+        self._memory: dict[int, list[NDArray[Any]]] = {0: []}
+        """The arrays of each adapter, by its number, and of the matrix itself under 0."""
+        self._gated = bool(glu)
+        matrix, bias = projection.matrix, projection.bias
+        if glu:
+            rows = _interleaved_rows(matrix.shape[0])
+            matrix, bias, *_ = Projection(matrix, bias).select(rows)
         fields: dict[str, float] = {"gated": True, **glu._asdict()} if glu else {}
-        if (bias := projection.bias) is not None:
-            fields["bias"] = self._keep(_by_panel(bias.float()[:, None]).numpy())
-        self.records[:1] = record(MATRIX, **self._pack(projection.matrix), **fields)
-        for index, term in enumerate(projection.adapters):
-            for half, matrix in enumerate(term or (), 1):
-                self.records[2 * index + half] = record(MATRIX, **self._pack(matrix))[0]
+        if bias is not None:
+            fields["bias"] = self._keep(_by_panel(bias.float()[:, None]).numpy(), 0)
+        self.records = record(MATRIX, **self._pack(matrix, 0), **fields)
+        """The matrix, then each adapter's `down` and `up`. An absent term has 0 inputs."""
+        for number, term in enumerate(projection.adapters, 1):
+            self.set_term(number, term)
 
-    def _keep(self, array: NDArray[Any]) -> int:
-        self._memory.append(array)
+    @property
+    def rank(self) -> int:
+        """The highest rank of any adapter's term, or 0 if there is none."""
+        return int(self.records["inputs"][2::2].max(initial=0))
+
+    def set_term(self, number: int, term: LowRank | None) -> None:
+        records = np.zeros(max(len(self.records), 1 + 2 * number), MATRIX)
+        records[: len(self.records)] = self.records
+        records[2 * number - 1 : 2 * number + 1] = np.zeros(2, MATRIX)
+        self.records, self._memory[number] = records, []
+        if term:
+            up = term.up[_interleaved_rows(len(term.up))] if self._gated else term.up
+            for index, matrix in enumerate((term.down, up), 2 * number - 1):
+                records[index] = record(MATRIX, **self._pack(matrix, number))[0]
+
+    def _keep(self, array: NDArray[Any], owner: int) -> int:
+        self._memory[owner].append(array)
         return array.ctypes.data
 
-    def _pack(self, matrix: Matrix) -> dict[str, int]:
+    def _pack(self, matrix: Matrix, owner: int) -> dict[str, int]:
         outputs, inputs = matrix.shape
         order = group = 0
         if isinstance(matrix, Quantised):
@@ -85,7 +103,7 @@ class PackedProjection:
             layout = LAYOUTS[storage]
             slab_words = SLAB // layout.inputs * COLUMNS + SLAB // group * layout.scale_words
             if matrix.order is not None:
-                order = self._keep(matrix.order.int().contiguous().numpy())
+                order = self._keep(matrix.order.int().contiguous().numpy(), owner)
         else:
             storage, slab_words = self._plain[matrix.dtype], SLAB * COLUMNS * matrix.itemsize // 4
 
@@ -103,7 +121,7 @@ class PackedProjection:
                 packed = aligned_zeros((panels, words.shape[1]), np.int32)
             packed[first : first + step] = words.numpy()
         return {
-            "address": self._keep(packed),
+            "address": self._keep(packed, owner),
             "multiply": multiply_slab().address,
             "storage": storage,
             "inputs": inputs,

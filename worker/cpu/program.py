@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any, assert_never
 
 import numpy as np
@@ -22,7 +23,10 @@ from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.weights.matrix import Projection
 
 _Fields = dict[str, Any]
-"""A record's fields. A `Buffer` stands for its column, until every buffer's width is known."""
+"""A record's fields. A `Buffer` stands for its column, until every buffer's width is known.
+
+`matrices` is an index among the packed projections, until each one's number of records is known.
+"""
 
 
 class PackedProgram:
@@ -36,7 +40,7 @@ class PackedProgram:
         self._widths: defaultdict[str, int] = defaultdict(int)
         self._packed: list[PackedProjection] = []
         self._constants: list[torch.Tensor] = []
-        self._matrix_count = self._constant_count = 0
+        self._constant_count = 0
         self._angles: dict[ops.Rope, ops.Buffer] = {}
         self._pairs = (0, 0, 0)  # the most experts for a token, and the widths of their rows
         for operation in operations:
@@ -44,7 +48,7 @@ class PackedProgram:
             for buffer in vars(operation).values():
                 if isinstance(buffer, ops.Buffer):
                     self._use(buffer)
-        self.executable = self._link()
+        self.link()
 
     def column(self, buffer: ops.Buffer) -> int:
         return self._starts[buffer.name] + buffer.start
@@ -59,11 +63,9 @@ class PackedProgram:
             case ops.Embed():
                 self.embeds.append(op)
             case ops.Linear():
-                first = self._pack(op.projection, op.glu)
-                fields: _Fields = {"matrices": first, "matrix_count": self._matrix_count - first}
+                fields: _Fields = {"matrices": self._pack(op.projection, op.glu)}
                 fields |= {"x": op.x, "out": op.out, "add": op.add, **self._norm(op.norm)}
-                if any(op.projection.adapters):
-                    self._step("reduce", **fields)
+                self._step("reduce", **fields)
                 self._step("linear", **fields)
             case ops.RMSNorm():
                 norm = self._norm(op.norm)
@@ -127,7 +129,7 @@ class PackedProgram:
         )
 
     def _experts(self, op: ops.Experts) -> None:
-        routing, first = op.routing._asdict(), self._matrix_count
+        routing, first = op.routing._asdict(), len(self._packed)
         for gate_up, down in op.experts:
             self._pack(gate_up, op.glu)
             self._pack(down)
@@ -147,9 +149,8 @@ class PackedProgram:
         self._widths[buffer.name] = max(self._widths[buffer.name], buffer.start + buffer.width)
 
     def _pack(self, projection: Projection, glu: ops.Glu | None = None) -> int:
-        self._packed.append(packed := self.kernels.pack(projection, glu))
-        self._matrix_count += len(packed.records)
-        return self._matrix_count - len(packed.records)
+        self._packed.append(self.kernels.pack(projection, glu))
+        return len(self._packed) - 1
 
     def _constant(self, tensor: torch.Tensor) -> int:
         self._constants.append(tensor.float().flatten())
@@ -162,7 +163,8 @@ class PackedProgram:
         gains, epsilon = norm
         return {"gains": self._constant(gains), "gain_count": len(gains), "epsilon": epsilon}
 
-    def _link(self) -> Executable:
+    def link(self) -> None:
+        """Write `executable`, which must be done again whenever the adapters have changed."""
         self._starts, stride = dict[str, int](), 0
         for name, width in self._widths.items():
             # A buffer starts on a cache line, and has room for a `Linear`'s last panel to overrun.
@@ -170,11 +172,17 @@ class PackedProgram:
         stride += 16  # An odd number of cache lines spreads the rows over the cache's sets.
 
         records: defaultdict[str, list[Records]] = defaultdict(list)
-        steps = []
+        steps, firsts = [], [0, *accumulate(len(each.records) for each in self._packed)]
         for kind, given in self._steps:
             fields = {
                 k: self.column(v) if isinstance(v, ops.Buffer) else v for k, v in given.items()
             }
+            if (index := fields.get("matrices")) is not None:
+                if kind == "reduce" and not self._packed[index].rank:
+                    continue
+                fields["matrices"] = firsts[index]
+                if kind != "experts":
+                    fields["matrix_count"] = len(self._packed[index].records)
             steps.append((Operations._fields.index(kind), len(records[kind])))
             records[kind].append(
                 attend_record(self._layout, **fields)
@@ -182,7 +190,7 @@ class PackedProgram:
                 else record(getattr(Operations(), kind).dtype, **fields)
             )
         tokens, (top_k, outer, inner) = self.kernels.max_tokens, self._pairs
-        return Executable(
+        self.executable = Executable(
             np.array(steps, np.int64),
             Operations(**{kind: _joined(each) for kind, each in records.items()}),
             _joined([packed.records for packed in self._packed]),

@@ -24,6 +24,7 @@ from endstop.worker.model.translation import can_translate, translate
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import pages_for
 from endstop.worker.schedule.scheduler import most_outputs
+from endstop.worker.weights.matrix import Terms
 from endstop.worker.weights.reader import WeightReader
 
 _HIGHEST_SHARE = 0.95  # The graphs and CUDA itself need the rest.
@@ -107,10 +108,22 @@ class TritonBackend(TorchBackend):
 
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:
         torch.cuda.empty_cache()  # The pool can't use the profiling run's cached blocks.
-        model = self.uncaptured_model(layout, pages, slots)
-        model.prepare(None if self.options.enforce_eager else GraphCapturer())
+        self._model = model = self.uncaptured_model(layout, pages, slots)
+        self._capture()
         self.description = f"CUDA with Triton kernels and {len(model.graphs)} graphs"
         return model
+
+    def set_adapter(self, number: int, terms: Terms) -> None:
+        """A graph holds the addresses and ranks of the adapters, so each is captured again."""
+        self.wait()  # A pass that was launched ahead may still be replaying a graph.
+        self._model.graphs.clear()
+        try:
+            super().set_adapter(number, terms)
+        finally:
+            self._capture()
+
+    def _capture(self) -> None:
+        self._model.prepare(None if self.options.enforce_eager else GraphCapturer())
 
     def uncaptured_model(self, layout: StateLayout, pages: int, slots: int) -> GraphModel:
         """A model with no graphs, whose kernels are compiled as they are needed."""

@@ -1,7 +1,7 @@
 """Linear layers and experts in plain torch, over any matrix, with a LoRA term for each row."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -9,10 +9,19 @@ from torch.nn.functional import linear
 
 from endstop.worker.model.batch import Batch
 from endstop.worker.model.inspection import experts_glu
+from endstop.worker.model.stacked_terms import StackedTerms, restacked
 from endstop.worker.model.transfer import upload
-from endstop.worker.weights.matrix import Projection, Quantised
+from endstop.worker.weights.matrix import LowRank, Projection, Quantised, TermFinder, Terms
 
 _CHUNK_WEIGHTS = 2**22
+
+
+class Adaptable(Protocol):
+    def set_term(self, number: int, term: LowRank | None) -> None:
+        """Replace the layer's term for the adapter with this number."""
+
+
+Layer = TypeVar("Layer", bound=Adaptable)
 
 
 class TorchLinears:
@@ -24,6 +33,7 @@ class TorchLinears:
         self.row_adapters = torch.zeros(max_tokens, dtype=torch.int32, device=device)
         """Each token's `TokenSpan.adapter` in the current forward pass."""
         self._adapted = False
+        self._adaptable: list[tuple[TermFinder, Adaptable]] = []
 
     def begin(self, batch: Batch) -> None:
         """Record each token's adapter. Call this before each forward pass."""
@@ -33,12 +43,23 @@ class TorchLinears:
 
     def linear(self, projection: Projection) -> torch.nn.Module:
         self._adapted |= any(projection.adapters)
-        return TorchLinear(projection, self)
+        return self._track(TorchLinear(projection, self), projection)
+
+    def set_adapter(self, number: int, terms: Terms) -> None:
+        """Give every layer these terms in place of that adapter's. Call this between passes."""
+        self._adapted = True
+        for term_in, layer in self._adaptable:
+            layer.set_term(number, term_in(terms))
 
     def experts(self, experts: Iterable[tuple[Projection, Projection]], layer: Any) -> Any:
         """`layer` is transformers' module of stacked experts, on the meta device."""
         glu: Any = experts_glu(layer) or (lambda gate, up: layer.act_fn(gate) * up)
         return TorchExperts([(self.linear(a), self.linear(b)) for a, b in experts], glu)
+
+    def _track(self, layer: Layer, projection: Projection) -> Layer:
+        if projection.term_in:
+            self._adaptable.append((projection.term_in, layer))
+        return layer
 
 
 def dequantised_product(
@@ -56,7 +77,13 @@ class TorchLinear(torch.nn.Module):
     def __init__(self, projection: Projection, linears: TorchLinears) -> None:
         super().__init__()
         self._matrix, self._bias = projection.matrix, projection.bias
-        self._lora = _Lora(projection, linears) if any(projection.adapters) else None
+        self._linears = linears
+        stacked = StackedTerms.of(projection)
+        self._lora = stacked and _Lora(stacked, linears)
+
+    def set_term(self, number: int, term: LowRank | None) -> None:
+        stacked = restacked(self._lora.stacked if self._lora else None, number, term)
+        self._lora = stacked and _Lora(stacked, self._linears)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows, matrix = x.reshape(-1, x.shape[-1]), self._matrix
@@ -69,26 +96,18 @@ class TorchLinear(torch.nn.Module):
         return out.view(*x.shape[:-1], out.shape[1])
 
 
-def stacked_adapters(projection: Projection, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Return all the adapters' `down`s as one matrix, their `up`s, and each rank's adapter."""
-    terms = {number: term for number, term in enumerate(projection.adapters, 1) if term}
-    downs, ups = zip(*terms.values(), strict=True)
-    owners = [number for number, term in terms.items() for _ in term.down]
-    numbers = torch.tensor(owners, dtype=torch.int32, device=device)
-    return torch.cat(downs), torch.cat(ups, 1), numbers
-
-
 class _Lora:
     """Multiplies by all the adapters at once, and zeroes the ranks that aren't a row's own."""
 
-    def __init__(self, projection: Projection, linears: TorchLinears) -> None:
-        down, up, self._owners = stacked_adapters(projection, linears.device)
-        self._down, self._up = (each.to(linears.device, linears.dtype) for each in (down, up))
+    def __init__(self, stacked: StackedTerms, linears: TorchLinears) -> None:
+        down, up = (each.to(linears.device, linears.dtype) for each in stacked[:2])
+        self.stacked = StackedTerms(down, up, stacked.owners.to(linears.device))
         self._row_adapters = linears.row_adapters
 
     def add_to(self, out: torch.Tensor, x: torch.Tensor) -> None:
-        others = self._row_adapters[: len(x), None] != self._owners
-        out.addmm_(linear(x, self._down).masked_fill_(others, 0), self._up.T)
+        down, up, owners = self.stacked
+        others = self._row_adapters[: len(x), None] != owners
+        out.addmm_(linear(x, down).masked_fill_(others, 0), up.T)
 
 
 class TorchExperts(torch.nn.Module):

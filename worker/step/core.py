@@ -15,6 +15,7 @@ from endstop.worker.decode.sampler import Sampler
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.model.batch import Model
 from endstop.worker.schedule.scheduler import Scheduler
+from endstop.worker.step.adapter_table import no_such_adapter
 from endstop.worker.step.beams import BeamDecoding
 from endstop.worker.step.decoding import Decoding, Submitted
 from endstop.worker.step.model_runner import Drafts, ForwardPass, ModelRunner, Work
@@ -75,6 +76,7 @@ class EngineCore:
             self._overlap.note_idle()
         with self._requests.isolating(state):
             request = state.request
+            self.adapters.check(request.adapter)
             state.decodings = decodings = self.decodings_for(request)
             state.allows_drafts = all(each.allows_drafts for each in decodings)
             state.needs_all_logits = any(each.needs_all_logits(request) for each in decodings)
@@ -88,6 +90,13 @@ class EngineCore:
 
     def cancel(self, state: RequestState) -> None:
         self._requests.cancel(state)
+
+    def remove_adapter(self, name: str) -> None:
+        """Any request that still uses the adapter fails."""
+        for state in {*self._requests.live.values()}:
+            if state.request.adapter == name:
+                self._requests.fail(state, no_such_adapter(name))
+        self.adapters.remove(name)
 
     @torch.inference_mode()
     def step(self) -> list[Outcome]:

@@ -12,6 +12,7 @@ from endstop.worker.backend import TorchBackend
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.model.batch import Batch, Model, PendingTokens, TokenSpan
+from endstop.worker.step.adapter_table import AdapterTable
 from endstop.worker.step.request_table import RequestTable
 from endstop.worker.step.throttle import Throttle
 
@@ -50,9 +51,7 @@ class ModelRunner:
         self._throttle = throttle
         self._masks_first = not backend.asynchronous
         """If the host would wait for the pass anyway, masks come first and let it skip logits."""
-        names = ["", *(name for name, _ in backend.options.adapters)]
-        self.adapters = {name: number for number, name in enumerate(names)}
-        """Maps `Request.adapter` to `TokenSpan.adapter`."""
+        self.adapters = AdapterTable(backend)
         self._model, self._live, self._cache = model, requests.live, requests.scheduler.cache
 
     def launch(self, work: Work, drafts: Drafts, sampled: Sampled | None = None) -> ForwardPass:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from endstop.contract.errors import StartupError, Unservable
 from endstop.worker.weights.files import plain_name
-from endstop.worker.weights.matrix import LowRank
+from endstop.worker.weights.matrix import LowRank, Terms
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -38,8 +38,7 @@ _LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 @dataclass(frozen=True)
 class Adapter:
     name: str
-    terms: Mapping[str, LowRank]
-    """The keys are the layers' `plain_name`s."""
+    terms: Terms
     base_model: str = ""
     """The base model that its config names. Only errors use it, since a copy may have any name."""
 

@@ -1,6 +1,6 @@
 """One description of a matrix. Each file format is read into it, and each device packs from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
@@ -72,6 +72,11 @@ class LowRank(NamedTuple):
     up: torch.Tensor  # [outputs, rank]
 
 
+Terms = Mapping[str, LowRank]
+"""An adapter's terms. The keys are the layers' `plain_name`s."""
+TermFinder = Callable[[Terms], LowRank | None]
+
+
 class Projection(NamedTuple):
     """A linear layer's weights: its matrix, bias and LoRA terms."""
 
@@ -79,12 +84,16 @@ class Projection(NamedTuple):
     bias: torch.Tensor | None = None
     adapters: tuple[LowRank | None, ...] = ()
     """There is an entry for each served adapter, which is None if it skips this layer."""
+    term_in: TermFinder | None = None
+    """Makes this layer's term for an adapter that is added later. None if it can't be adapted."""
 
     def select(self, rows: torch.Tensor) -> "Projection":
         """Return the layer with only these outputs, in this order."""
         bias = None if self.bias is None else self.bias[rows]
-        terms = (term and LowRank(term.down, term.up[rows]) for term in self.adapters)
-        return Projection(self.matrix[rows], bias, tuple(terms))
+        terms = tuple(_select_term(term, rows) for term in self.adapters)
+        find = self.term_in  # The closure mustn't hold `self`, and with it the unpacked matrix.
+        later = (lambda terms: _select_term(find(terms), rows)) if find else None
+        return Projection(self.matrix[rows], bias, terms, later)
 
 
 class CannotJoin(Exception):
@@ -107,7 +116,13 @@ def join(parts: Sequence[Projection]) -> Projection:
     sizes = [part.matrix.shape[0] for part in parts]
     terms = zip(*(part.adapters for part in parts), strict=True)
     adapters = tuple(_join_terms(each, sizes) for each in terms)
-    return Projection(matrix, torch.cat(biases) if biases else None, adapters)
+    finders = [part.term_in for part in parts]
+
+    def term_in(terms: Terms) -> LowRank | None:
+        return _join_terms([find(terms) if find else None for find in finders], sizes)
+
+    bias = torch.cat(biases) if biases else None
+    return Projection(matrix, bias, adapters, term_in if any(finders) else None)
 
 
 def join_matrices(parts: Sequence[Matrix]) -> Matrix:
@@ -131,6 +146,10 @@ def _alike(a: Quantised, b: Quantised) -> bool:
     else:
         same_order = torch.equal(a.order, b.order)
     return same_order and (a.kind, a.group, a.exact) == (b.kind, b.group, b.exact)
+
+
+def _select_term(term: LowRank | None, rows: torch.Tensor) -> LowRank | None:
+    return term and LowRank(term.down, term.up[rows])
 
 
 def _join_terms(terms: Sequence[LowRank | None], sizes: Sequence[int]) -> LowRank | None:

@@ -51,6 +51,7 @@ class WeightReader:
         self._in_use: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
         shapes = {self._names[layer]: shape_of(layer) for _, layer in self.linear_layers()}
         del shapes[self._names[model.get_output_embeddings()]]
+        self.adaptable_shapes = shapes
         for adapter in self.adapters:
             adapter.check_fits(shapes)
 
@@ -107,7 +108,8 @@ class WeightReader:
         bias = None if layer.bias is None else self._tensor(name, "bias", shape[:1])
         if layer is not self.module.get_output_embeddings():
             matrix = self._matrix(self._tensors, name, shape, isinstance(layer, Conv1D))
-            return Projection(matrix, bias, tuple(each.terms.get(name) for each in self.adapters))
+            terms = tuple(each.terms.get(name) for each in self.adapters)
+            return Projection(matrix, bias, terms, lambda later: later.get(name))
         if self._is_quantised(name):
             return Projection(self._matrix(self._tensors, name, shape), bias)
         weight = self._tensor(name, "weight", shape)

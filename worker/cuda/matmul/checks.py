@@ -93,12 +93,12 @@ class Checks:
 
 
 def _sample(projection: Projection) -> Projection:
-    matrix, bias, _ = projection
+    matrix, bias, *_ = projection
     return Projection(matrix[:_OUTPUTS], None if bias is None else bias[:_OUTPUTS])
 
 
 def _reference(x: torch.Tensor, projection: Projection) -> torch.Tensor:
-    matrix, bias, _ = projection
+    matrix, bias, *_ = projection
     weight = matrix.dequantise() if isinstance(matrix, Quantised) else matrix.float()
     out: torch.Tensor = linear(x.float(), weight, None if bias is None else bias.float())
     return out

@@ -9,8 +9,9 @@ from endstop.worker.cuda.kernels.elementwise import keep_own_ranks
 from endstop.worker.cuda.matmul.checks import Checks
 from endstop.worker.cuda.matmul.products import product
 from endstop.worker.cuda.matmul.stack import Stack
-from endstop.worker.model.linears import TorchLinears, dequantised_product, stacked_adapters
-from endstop.worker.weights.matrix import Projection, Quantised
+from endstop.worker.model.linears import TorchLinears, dequantised_product
+from endstop.worker.model.stacked_terms import StackedTerms, restacked
+from endstop.worker.weights.matrix import LowRank, Projection, Quantised
 
 PLAIN = "in plain torch, which is far slower"
 
@@ -23,24 +24,26 @@ class TritonLinears(TorchLinears):
         self.checks = Checks(dtype, device)
 
     def linear(self, projection: Projection) -> "TritonLinear":
-        matrix, bias, adapters = projection
-        lora = _Lora(projection, self) if any(adapters) else None
+        matrix, bias, *_ = projection
         checks = self.checks
         if not isinstance(matrix, Quantised) or checks.passes(checks.linear, projection, PLAIN):
-            return TritonLinear.of(Stack.of(projection, self.dtype, self.device), lora)
-        return TritonLinear(
-            partial(_plain_product, matrix=matrix, bias=bias), matrix.shape[0], lora
-        )
+            layer = TritonLinear.of(Stack.of(projection, self.dtype, self.device))
+        else:
+            layer = TritonLinear(partial(_plain_product, matrix=matrix, bias=bias), matrix.shape[0])
+        if projection.term_in or any(projection.adapters):
+            layer.lora = self._track(_Lora(StackedTerms.of(projection), self), projection)
+        return layer
 
 
 class TritonLinear(torch.nn.Module):
-    def __init__(self, multiply: Callable[..., None], outputs: int, lora: "_Lora | None") -> None:
+    def __init__(self, multiply: Callable[..., None], outputs: int) -> None:
         super().__init__()
-        self._multiply, self.outputs, self._lora = multiply, outputs, lora
+        self._multiply, self.outputs = multiply, outputs
+        self.lora: _Lora | None = None
 
     @classmethod
-    def of(cls, stack: Stack, lora: "_Lora | None" = None) -> "TritonLinear":
-        return cls(partial(product, stack=stack), stack.layout.outputs, lora)
+    def of(cls, stack: Stack) -> "TritonLinear":
+        return cls(partial(product, stack=stack), stack.layout.outputs)
 
     def forward(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = x.new_empty(*x.shape[:-1], self.outputs, dtype=dtype)
@@ -51,8 +54,8 @@ class TritonLinear(torch.nn.Module):
     def write(self, x: torch.Tensor, out: torch.Tensor, add: bool = False) -> None:
         """`x` and `out` may be column slices. `out` has `x`'s dtype, or is float32."""
         self._multiply(x, out=out, add=add)
-        if self._lora:
-            self._lora.add_to(out, x)
+        if self.lora:
+            self.lora.add_to(out, x)
 
 
 def _plain_product(
@@ -68,13 +71,27 @@ class _Lora:
     No shape depends on which adapters are in the batch, so a graph can replay it.
     """
 
-    def __init__(self, projection: Projection, linears: TritonLinears) -> None:
-        down, up, self._owners = stacked_adapters(projection, linears.device)
-        self._down, self._up = (linears.linear(Projection(each)) for each in (down, up))
+    def __init__(self, stacked: StackedTerms | None, linears: TritonLinears) -> None:
         self._linears = linears
+        self._upload(stacked)
+
+    def set_term(self, number: int, term: LowRank | None) -> None:
+        """This moves the layer's terms, so any graph that was captured with them must go."""
+        self._upload(restacked(self._on_host, number, term))
 
     def add_to(self, out: torch.Tensor, x: torch.Tensor) -> None:
-        ranks = x.new_empty(len(x), len(self._owners))
-        self._down.write(x, ranks)
-        keep_own_ranks(ranks, self._linears.row_adapters, self._owners)
-        self._up.write(ranks, out, add=True)
+        if self._on_device:
+            down, up, owners = self._on_device
+            ranks = x.new_empty(len(x), len(owners))
+            down.write(x, ranks)
+            keep_own_ranks(ranks, self._linears.row_adapters, owners)
+            up.write(ranks, out, add=True)
+
+    def _upload(self, stacked: StackedTerms | None) -> None:
+        linears = self._linears
+        self._on_device = stacked and (
+            linears.linear(Projection(stacked.down)),
+            linears.linear(Projection(stacked.up)),
+            stacked.owners.to(linears.device),
+        )
+        self._on_host = stacked

@@ -75,7 +75,7 @@ class Stack:
 
     @classmethod
     def of(cls, projection: Projection, dtype: torch.dtype, device: torch.device) -> "Stack":
-        matrix, bias, _ = projection
+        matrix, bias, *_ = projection
         if isinstance(matrix, Quantised):
             stack = cls(StackLayout.of(projection), 1, dtype, device)
             stack.fill(0, projection)
