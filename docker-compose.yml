@@ -27,6 +27,7 @@ services:
     environment:
       ENDSTOP_REDIS: redis://redis:6379
       ENDSTOP_MODEL: ${ENDSTOP_MODEL:-}
+      ENDSTOP_TASK: ${ENDSTOP_TASK:-}
       ENDSTOP_REPLICAS: ${ENDSTOP_REPLICAS:-}
       ENDSTOP_API_KEY: ${ENDSTOP_API_KEY:-}
       # The container listens on every interface, but its port is published on loopback.
@@ -35,7 +36,8 @@ services:
       ENDSTOP_STORE_RESPONSES: ${ENDSTOP_STORE_RESPONSES:-}
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["models:/models", "metrics-key:/run/endstop"]
+    # TASKS_FOLDER is a folder of the host's, such as ./tasks. Without it, /tasks is an empty volume.
+    volumes: ["models:/models", "metrics-key:/run/endstop", "${TASKS_FOLDER:-tasks}:/tasks:ro"]
     init: true
     shm_size: 1gb
     stop_grace_period: 45s
@@ -96,6 +98,7 @@ services:
 
 volumes:
   models:
+  tasks:
   redis:
   metrics:
   metrics-key:

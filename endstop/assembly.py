@@ -5,9 +5,11 @@ A worker needs the first two and `start_engine`. The modules that import torch a
 the functions, so that a bad setting is reported at once.
 """
 
+import asyncio
 import logging
+import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +17,7 @@ from endstop.checkpoint import generation_config, pretrained
 from endstop.checkpoint.adapters import check_adapters, find_adapters
 from endstop.checkpoint.base_model import LoadedBase
 from endstop.checkpoint.hub import Checkpoint, find_checkpoint
+from endstop.checkpoint.task_folder import read_task
 from endstop.checkpoint.tasks import read_tasks, task_adapters, with_base_model
 from endstop.checkpoint.tensor_names import check_tensor_names
 from endstop.checkpoint.tokenizers import load_tokenizer
@@ -87,7 +90,7 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     format_of(config, settings.worker.quantization)
     base = LoadedBase(checkpoint, settings.worker.load_format)
     if tasks and base.is_fetched:
-        _check_base(base, tasks)
+        base.check(tasks)
     check_adapters(_adapters(settings, tasks), config)
     max_model_len = context_length(config, settings.worker.max_model_len)
     loaded = load_tokenizer(settings, checkpoint, config.model_type, settings.gateway, template)
@@ -124,7 +127,7 @@ def start_engine(
     options = settings.options(WorkerOptions, adapters=_adapters(settings, model.tasks))
     choose_backend(options)
     model.checkpoint.fetch_weights(settings.worker.load_format)
-    _check_base(model.base, model.tasks)
+    model.base.check(model.tasks)
     log.info("Loading the weights")
     engine = load_engine(model.checkpoint.folder, model.vocabulary, grammars, options)
     log.info("%s", engine.summary)
@@ -163,10 +166,38 @@ def make_pipeline(
     return Pipeline(options, models, encoder, source, grammars, model.tasks)
 
 
+async def add_task(
+    model: ModelAssets, engine: "Engine", pipeline: "Pipeline[TokenPrompt]", folder: Path
+) -> str:
+    """Serves one more task while requests run, and returns the `model` that a request gives for it.
+
+    Each call makes a new name, so a task that was fitted again shares no cache with its old self.
+    The folder isn't read again afterwards.
+    """
+    task, name = read_task(folder), f"{folder.name}-{secrets.token_hex(4)}"
+    await asyncio.to_thread(model.base.check, {str(folder): task})
+    if task.method == "adapter":
+        await engine.add_adapter(name, folder)
+        adapters = {**pipeline.options.adapters, name: None}
+        pipeline.options = replace(pipeline.options, adapters=adapters)
+    _serve_tasks(pipeline, {**pipeline.tasks, name: task})
+    return name
+
+
+async def remove_task(engine: "Engine", pipeline: "Pipeline[TokenPrompt]", name: str) -> None:
+    """Frees a task that `add_task` added. Call this once its requests have ended."""
+    adapters = {key: parent for key, parent in pipeline.options.adapters.items() if key != name}
+    pipeline.options, removed = replace(pipeline.options, adapters=adapters), pipeline.tasks[name]
+    _serve_tasks(pipeline, {key: task for key, task in pipeline.tasks.items() if key != name})
+    if removed.method == "adapter":
+        await engine.remove_adapter(name)
+
+
+def _serve_tasks(pipeline: "Pipeline[TokenPrompt]", tasks: Mapping[str, Task]) -> None:
+    from endstop.gateway.prepare.models import ServedModels
+
+    pipeline.tasks, pipeline.models = tasks, ServedModels(pipeline.options, tasks)
+
+
 def _adapters(settings: ServeSettings, tasks: Mapping[str, Task]) -> tuple[tuple[str, Path], ...]:
     return find_adapters(settings) + task_adapters(settings, tasks)
-
-
-def _check_base(base: LoadedBase, tasks: Mapping[str, Task]) -> None:
-    for name, task in tasks.items():
-        base.check(name, task)

@@ -22,6 +22,12 @@ lora:
   modules: []
   # A claim of yours, mounted read-only at /adapters in each pod that holds the model.
   existingClaim: ""
+# Tasks from `endstop fit`, in the ray and server modes. `model` must be their base model, or a copy.
+tasks:
+  # Each is {name: NAME, path: PATH}. A request gives NAME as its model. PATH is a folder under /tasks.
+  folders: []
+  # A claim of yours, mounted read-only at /tasks in each pod that holds the model.
+  existingClaim: ""
 # Seconds that running requests get when a pod stops.
 shutdownTimeout: 60
 

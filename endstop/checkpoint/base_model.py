@@ -51,10 +51,13 @@ class LoadedBase:
         files = (layout.files(folder) for layout in LAYOUTS[self.load_format])
         return any(paths and all(path.exists() for path in paths) for paths in files)
 
-    def check(self, name: str, task: Task) -> None:
+    def check(self, tasks: Mapping[str, Task]) -> None:
         """Refuses a task that was fitted to other weights. Random weights take any task."""
-        if self.load_format == "dummy" or _has_commit(task.model, self.checkpoint.commit):
-            return
+        for name, task in tasks.items():
+            if self.load_format != "dummy" and not _has_commit(task.model, self.checkpoint.commit):
+                self._compare(name, task)
+
+    def _compare(self, name: str, task: Task) -> None:
         if task.model.weights_digest != self._described.weights_digest:
             fitted, loaded = _shown(task.model), _shown(self._described)
             if fitted == loaded:

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from endstop.assembly import ModelAssets, open_model
 from endstop.checkpoint.adapters import find_adapters
 from endstop.checkpoint.hub import first_line
+from endstop.checkpoint.tasks import with_absolute_folders
 from endstop.cluster import require_ray
 from endstop.cluster.local_ray import (
     FAST_PATH_ENV,
@@ -57,7 +58,7 @@ def serve_on_ray(settings: ServeSettings) -> None:
             raise StartupError("--port can't be 0 with --ray-address: every node uses the port.")
         check_certificate(settings)
         check_reachable(settings.ray_address)
-        model = open_model(settings)
+        model, settings = open_model(settings), with_absolute_folders(settings)
         stop = _SignalCounter()
         runtime_env = {"env_vars": FAST_PATH_ENV | PLAIN_LOGS_ENV}
         with joined_ray(settings.ray_address, runtime_env=runtime_env), _owning_application():
@@ -80,13 +81,14 @@ def fetch_for_replicas(settings: ServeSettings, model: ModelAssets) -> ServeSett
     """Downloads the weights and adapters, so that replicas on this machine can run offline."""
     folders = dict(find_adapters(settings))
     model.checkpoint.fetch_weights(settings.worker.load_format)
+    model.base.check(model.tasks)
     os.environ["HF_HUB_OFFLINE"] = "1"
     modules = tuple(
         each.model_copy(update={"path": str(folders[each.name].absolute())})
         for each in settings.lora_modules
     )
     found = {"revision": model.checkpoint.commit, "lora_modules": modules}
-    return settings.model_copy(update=found)
+    return with_absolute_folders(settings).model_copy(update=found)
 
 
 class _SignalCounter:

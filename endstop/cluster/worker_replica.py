@@ -28,7 +28,9 @@ class Worker(ReportingReplica):
         self._engine = await asyncio.to_thread(start_engine, settings, model, grammars)
         await grammars.warm_up()
         self._source = TracedSource(self._engine, "worker.generate", "SERVER")
-        self._model = WorkerModel.of(settings, model, self._engine.max_model_len)
+        self._model = await asyncio.to_thread(
+            WorkerModel.of, settings, model, self._engine.max_model_len
+        )
         self.start_reporting(aggregator.report_worker, name, self._engine.stats)
         gc.freeze()  # A garbage collection over the loaded objects would stall streams.
 

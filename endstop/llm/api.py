@@ -15,9 +15,10 @@ from typing import Any, Literal, Self, TypeVar, overload
 from endstop.contract.errors import EndstopError
 from endstop.llm.callers import AsyncCaller, BlockingCaller, block, in_thread
 from endstop.llm.calls import run_call, until_loaded
-from endstop.llm.extraction import ExtractMethod, WithReport
+from endstop.llm.extraction import WithReport
 from endstop.llm.replies import ChatMethod, CompleteMethod
 from endstop.llm.runtime import Runtime
+from endstop.llm.task_extraction import extract_method
 
 T = TypeVar("T")
 
@@ -169,11 +170,14 @@ class LLM:
     ) -> list[WithReport[T] | EndstopError]: ...
     @overload
     def extract(self, texts: object, schema: object, **fields: Any) -> Any: ...
+    @overload
+    def extract(self, texts: object, *, task: str | PathLike[str], **fields: Any) -> Any: ...
     def extract(
         self,
         texts: Any,
-        schema: Any,
+        schema: Any = None,
         *,
+        task: str | PathLike[str] | None = None,
         prompt: str | None = None,
         system: str | None = None,
         report: bool = False,
@@ -184,12 +188,14 @@ class LLM:
 
         `prompt` is an instruction that follows the text, or a template with `{text}` in it. With
         `report=True`, each result is a `WithReport`. `fields` are those of a chat request.
+
+        `task` is a folder from `endstop fit`, which gives the schema and the prompt. Each result is
+        then the task's document, which `schema` only parses if it is given.
         """
         try:
-            method = ExtractMethod(schema, prompt, system, report, fields)
-            return block(
-                run_call(self._runtime, BlockingCaller(), method, texts, return_exceptions)
-            )
+            caller, arguments = BlockingCaller(), (schema, task, prompt, system, report, fields)
+            method = block(extract_method(self._runtime, caller, *arguments))
+            return block(run_call(self._runtime, caller, method, texts, return_exceptions))
         finally:
             del self
 
@@ -339,11 +345,14 @@ class AsyncLLM:
     ) -> list[WithReport[T] | EndstopError]: ...
     @overload
     async def extract(self, texts: object, schema: object, **fields: Any) -> Any: ...
+    @overload
+    async def extract(self, texts: object, *, task: str | PathLike[str], **fields: Any) -> Any: ...
     async def extract(
         self,
         texts: Any,
-        schema: Any,
+        schema: Any = None,
         *,
+        task: str | PathLike[str] | None = None,
         prompt: str | None = None,
         system: str | None = None,
         report: bool = False,
@@ -352,8 +361,9 @@ class AsyncLLM:
     ) -> Any:
         """See `LLM.extract`."""
         try:
-            method = ExtractMethod(schema, prompt, system, report, fields)
-            return await run_call(self._runtime, AsyncCaller(), method, texts, return_exceptions)
+            caller, arguments = AsyncCaller(), (schema, task, prompt, system, report, fields)
+            method = await extract_method(self._runtime, caller, *arguments)
+            return await run_call(self._runtime, caller, method, texts, return_exceptions)
         finally:
             del self
 

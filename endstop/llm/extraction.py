@@ -1,13 +1,14 @@
 """`extract`, which asks for each text's values as a bulk job does, and returns instances."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from endstop.batch.answers import Answer, Send
 from endstop.batch.asking import Extracted, ask
 from endstop.batch.class_replies import ReplyClass
-from endstop.batch.prompts import DEFAULT_PROMPT, RowPrompt, RowTemplate
+from endstop.batch.prompts import DEFAULT_PROMPT, Cells, RowPrompt, RowTemplate
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import BadRequest
 from endstop.gateway.protocol.request_bodies import ChatBody
@@ -19,6 +20,7 @@ from endstop.llm.items import describe
 T = TypeVar("T")
 
 _TEXT = "{text}"
+_NEEDS_REVIEW = {"review", "overruled", "conflict"}
 _FLAG = re.compile(r"(?<![^\s(])--([a-z][a-z-]*)")
 _REFUSED = {
     name: reason
@@ -28,7 +30,7 @@ _REFUSED = {
         ),
         "it makes the chat from `system`, `prompt` and the text": "messages continue_final_message",
         "each text quotes from itself": "structured_outputs.source",
-        "the class is the constraint": (
+        "the class or the task is the constraint": (
             "tools tool_choice parallel_tool_calls response_format guided_json guided_regex "
             "guided_choice guided_grammar structural_tag json_schema regex ebnf grammar format "
             "structured_outputs.json structured_outputs.regex structured_outputs.choice "
@@ -38,7 +40,7 @@ _REFUSED = {
     }.items()
     for name in names.split()
 }
-_ARGUMENTS = [*ChatBody.model_fields, "prompt", "system", "report"]
+_ARGUMENTS = [*ChatBody.model_fields, "prompt", "system", "report", "task"]
 
 
 class WithReport(NamedTuple, Generic[T]):
@@ -48,21 +50,55 @@ class WithReport(NamedTuple, Generic[T]):
     fields: list[dict[str, Any]]
     """Each scalar's `pointer` and `confidence`, and a quote's `span` in the text."""
 
+    @property
+    def review(self) -> list[str]:
+        """The pointers of the values that a person should check, as in a bulk job's lines."""
+        closed = [each["pointer"] for each in self.fields if "closed" in each]
+        flagged = [each["pointer"] for each in self.fields if each.keys() & _NEEDS_REVIEW]
+        return list(dict.fromkeys(closed + flagged))
+
 
 class ExtractMethod:
     param, noun = "texts", "text"
 
+    def __init__(self, prompt: RowPrompt, parse: Callable[[str], Any], report: bool) -> None:
+        self._prompt, self._parse, self._report = prompt, parse, report
+
+    def is_part(self, first: Any) -> bool:
+        return False
+
+    def read(self, item: Any, name: str) -> Cells:
+        if not isinstance(item, str):
+            message = f"{name} is {describe(item)}. Give a string."
+            raise BadRequest(message, self.param, "unreadable_row")
+        if not item.strip():
+            raise BadRequest(f"{name} is empty.", self.param, "empty_row")
+        return {self._prompt.prompt.columns[0]: item}
+
+    async def ask(self, cells: Cells, send: Send) -> Extracted | Answer:
+        return await ask(self._prompt, plain(dict(cells)), send)
+
+    async def result(self, outcome: Extracted | Answer, caller: Caller) -> Any:
+        if isinstance(outcome, Answer):
+            raise error_of(outcome, _in_pythons_words)
+        value = await caller.compute(partial(self._parse, outcome.text))
+        if not self._report:
+            return value
+        return WithReport(value, _reports(outcome, len(self._prompt.prompt.columns)))
+
+
+class ClassExtraction(ExtractMethod):
     def __init__(
         self, kind: Any, prompt: str | None, system: str | None, report: bool, fields: Fields
     ) -> None:
-        refuse_unknown(fields, "extract", _ARGUMENTS)
         for name, text in (("prompt", prompt), ("system", system)):
             if not isinstance(text, str | None):
                 raise BadRequest(f"{name} is {describe(text)}. Give a string.", name)
-        words = plain({"prompt": prompt, "system": system})
-        self._class, self._report = ReplyClass(kind), report
-        fields = _request_fields(fields, self._class.schema, report)
-        self._prompt = RowPrompt(
+        words, reply_class = plain({"prompt": prompt, "system": system}), ReplyClass(kind)
+        fields = request_fields(
+            fields, {"temperature": 0, "guided_json": reply_class.schema}, report
+        )
+        row_prompt = RowPrompt(
             prompt=_template(words["prompt"]),
             source=None,
             system=words["system"],
@@ -70,29 +106,11 @@ class ExtractMethod:
             quotes=has_quotes(fields["guided_json"]),
             schema=fields["guided_json"],
         )
-
-    def is_part(self, first: Any) -> bool:
-        return False
-
-    def read(self, item: Any, name: str) -> str:
-        if not isinstance(item, str):
-            message = f"{name} is {describe(item)}. Give a string."
-            raise BadRequest(message, self.param, "unreadable_row")
-        if not item.strip():
-            raise BadRequest(f"{name} is empty.", self.param, "empty_row")
-        return item
-
-    async def ask(self, text: str, send: Send) -> Extracted | Answer:
-        return await ask(self._prompt, plain({"text": text}), send)
-
-    async def result(self, outcome: Extracted | Answer, caller: Caller) -> Any:
-        if isinstance(outcome, Answer):
-            raise error_of(outcome, _in_pythons_words)
-        value = await caller.compute(partial(self._class.validate, outcome.text))
-        return WithReport(value, _reports(outcome)) if self._report else value
+        super().__init__(row_prompt, reply_class.validate, report)
 
 
-def _request_fields(given: Fields, schema: Any, report: bool) -> Fields:
+def request_fields(given: Fields, defaults: Fields, report: bool) -> Fields:
+    refuse_unknown(given, "extract", _ARGUMENTS)
     given = {name: value for name, value in given.items() if value is not None}
     options = given.get("structured_outputs", {})
     if not isinstance(options, dict):
@@ -107,8 +125,7 @@ def _request_fields(given: Fields, schema: Any, report: bool) -> Fields:
     options = {"field_report": True} | options
     if report and options["field_report"] is False:
         raise BadRequest("report=True needs field_report.", "structured_outputs.field_report")
-    fields = {"temperature": 0, **given, "guided_json": schema, "structured_outputs": options}
-    return checked(fields, ChatBody)
+    return checked(defaults | given | {"structured_outputs": options}, ChatBody)
 
 
 def _template(prompt: str | None) -> RowTemplate:
@@ -123,13 +140,14 @@ def _template(prompt: str | None) -> RowTemplate:
     return RowTemplate(_TEXT.join(re.sub("[{}]", r"\g<0>\g<0>", s) for s in prompt.split(_TEXT)))
 
 
-def _reports(outcome: Extracted) -> list[dict[str, Any]]:
-    """Leaves out a job's keys for the column, and marks the values that closing cut or filled."""
+def _reports(outcome: Extracted, columns: int) -> list[dict[str, Any]]:
+    """Names a quote's column only if there are several, and marks what closing cut or filled."""
+    left_out = {"message"} if columns > 1 else {"message", "column"}
     closed = dict.fromkeys(outcome.closed_fields)
     reported = {each["pointer"] for each in outcome.fields}
     filled = [{"pointer": each, "confidence": None} for each in closed if each not in reported]
     return [
-        {key: value for key, value in each.items() if key not in ("column", "message")}
+        {key: value for key, value in each.items() if key not in left_out}
         | ({"closed": True} if each["pointer"] in closed else {})
         for each in (*outcome.fields, *filled)
     ]

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeVar
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
@@ -17,7 +18,8 @@ from endstop.batch.answers import Answer, Send
 from endstop.batch.local_model import whole_reply
 from endstop.config.reading import read_settings
 from endstop.config.settings import ClusterSettings, ListenerSettings, ServeSettings
-from endstop.contract.errors import EndstopError, Unavailable
+from endstop.contract.errors import BadRequest, EndstopError, StartupError, Unavailable
+from endstop.llm.loaded_tasks import LoadedTasks, TaskLease
 
 T = TypeVar("T")
 Work = Callable[[Send], Coroutine[Any, Any, T]]
@@ -70,6 +72,10 @@ class Runtime:
         refused.set_exception(Unavailable(_CLOSED))
         return refused
 
+    def lease_task(self, folder: Path) -> Future[TaskLease | Answer]:
+        """Loads what is in the folder now, unless that is loaded. An error is an `Answer`."""
+        return self.submit(lambda _: self._lease_task(folder))
+
     def stop(self) -> None:
         """Starts to close, and waits for nothing, so the garbage collector may call this."""
         with self._lock:
@@ -91,6 +97,8 @@ class Runtime:
         resources.callback(engine.close)
         self._pipeline = make_pipeline(settings, model, engine.max_model_len, engine, grammars)
         resources.callback(delattr, self, "_pipeline")
+        self._tasks = LoadedTasks(model, engine, self._pipeline)
+        resources.callback(delattr, self, "_tasks")
         # This many requests keep the batch full, and never overflow the engine's queue.
         concurrency = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
         self._semaphore = asyncio.Semaphore(concurrency)
@@ -110,6 +118,15 @@ class Runtime:
             async with self._semaphore:
                 self.check_open()
                 return Answer(200, await whole_reply(self._pipeline, route, body))
+        except EndstopError as error:
+            return Answer.of(error)
+
+    async def _lease_task(self, folder: Path) -> TaskLease | Answer:
+        try:
+            self.check_open()
+            return await self._tasks.lease(folder)
+        except StartupError as error:
+            return Answer.of(BadRequest(error.message, "task"))
         except EndstopError as error:
             return Answer.of(error)
 

@@ -86,10 +86,21 @@ securityContext: {{ include "endstop.restricted" . }}
 {{ merge (deepCopy (index . 1)) $gpus | toJson }}
 {{- end }}
 
-{{/* Takes the name of the adapters' claim, which may be empty. */}}
+{{/* Takes the values in a pod that holds the model, and "" in any other. */}}
 {{- define "endstop.mounts" -}}
 [{name: models, mountPath: /models}, {name: shm, mountPath: /dev/shm}
-{{- if . }}, {name: adapters, mountPath: /adapters, readOnly: true}{{ end }}]
+{{- with . }}
+{{- if .lora.existingClaim }}, {name: adapters, mountPath: /adapters, readOnly: true}{{ end }}
+{{- with (.tasks).existingClaim }}, {name: {{ ternary "adapters" "tasks" (eq . $.lora.existingClaim) }}, mountPath: /tasks, readOnly: true}{{ end }}
+{{- end }}]
+{{- end }}
+
+{{/* The setting for `tasks`, as JSON. */}}
+{{- define "endstop.taskSettings" -}}
+{{- if and (eq .Values.mode "sidecar") (or (.Values.tasks).folders (.Values.tasks).existingClaim) }}
+{{- fail "tasks need Endstop's own worker. Set mode to ray or server" }}
+{{- end }}
+{{- with (.Values.tasks).folders }}{{ dict "task" (toJson .) | toJson }}{{ else }}{}{{ end }}
 {{- end }}
 
 {{/* The settings for `lora`, as JSON. The list is JSON too, so a path may hold any character. */}}
@@ -129,8 +140,15 @@ volumes:
     {{- else }}
     emptyDir: {}
     {{- end }}
-  {{- if and $values.lora.existingClaim (not (or $pod.noModel $pod.noAdapters)) }}
+  {{- if not (or $pod.noModel $pod.noAdapters) }}
+  {{- if $values.lora.existingClaim }}
   - name: adapters
     persistentVolumeClaim: {claimName: {{ quote $values.lora.existingClaim }}, readOnly: true}
+  {{- end }}
+  {{- /* A claim that holds both the adapters and the tasks is one volume, mounted twice. */}}
+  {{- if and ($values.tasks).existingClaim (ne ($values.tasks).existingClaim $values.lora.existingClaim) }}
+  - name: tasks
+    persistentVolumeClaim: {claimName: {{ quote $values.tasks.existingClaim }}, readOnly: true}
+  {{- end }}
   {{- end }}
 {{- end }}

@@ -48,7 +48,7 @@ spec:
             - {name: serve, containerPort: 8000}
           env:
             {{- /* Kubernetes would read $(NAME) in a value as a variable, so $ is doubled. */}}
-            {{- range $name, $value := merge $settings (include "endstop.loraSettings" . | fromJson) .Values.settings }}
+            {{- range $name, $value := merge $settings (include "endstop.loraSettings" . | fromJson) (include "endstop.taskSettings" . | fromJson) .Values.settings }}
             {{- $text := ternary $value (toJson $value) (kindIs "string" $value) }}
             {{- if kindIs "slice" $value }}{{ $text = join "," $value }}{{ end }}
             - {name: ENDSTOP_{{ $name | replace "-" "_" | upper }}, value: {{ replace "$" "$$" $text | quote }}}
@@ -91,7 +91,7 @@ spec:
             preStop: {exec: {command: [sleep, {{ add .Values.shutdownTimeout 7 | quote }}]}}
           {{- end }}
           resources: {{ include "endstop.resources" (list . .Values.pod.resources (ternary .Values.vllm.gpus 1 $sidecar)) }}
-          volumeMounts: {{ include "endstop.mounts" .Values.lora.existingClaim }}
+          volumeMounts: {{ include "endstop.mounts" .Values }}
 ---
 apiVersion: v1
 kind: Service

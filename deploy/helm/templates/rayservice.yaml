@@ -38,7 +38,7 @@ preStop:
 {{- $args := dict "model" .Values.model "device" .Values.device "shutdown_timeout" .Values.shutdownTimeout }}
 {{- $settings := dict }}
 {{- range $name, $value := .Values.settings }}{{ $_ := set $settings (replace "-" "_" $name) $value }}{{ end }}
-{{- $args = merge $args (include "endstop.loraSettings" . | fromJson) (omit $settings "target_ongoing_requests") }}
+{{- $args = merge $args (include "endstop.loraSettings" . | fromJson) (include "endstop.taskSettings" . | fromJson) (omit $settings "target_ongoing_requests") }}
 {{- $sequences := $settings.max_num_seqs | default (ternary 256 64 (eq .Values.device "cuda")) }}
 {{- if and (eq .Values.device "cpu") (not $args.cpu_threads) }}
 {{- fail "With device cpu, set settings.cpu_threads to the cores of a worker pod" }}
@@ -126,7 +126,7 @@ spec:
                   - {name: serve, containerPort: 8000}
                 env: {{ include "endstop.rayEnv" $ | fromYamlArray | toJson }}
                 resources: {{ include "endstop.resources" (list $ $pod.resources 1) }}
-                volumeMounts: {{ include "endstop.mounts" $.Values.lora.existingClaim }}
+                volumeMounts: {{ include "endstop.mounts" $.Values }}
                 lifecycle:
                   {{- include "endstop.drain" $ | nindent 18 }}
       {{- end }}

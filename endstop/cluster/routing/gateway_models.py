@@ -5,7 +5,7 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from endstop.assembly import ModelAssets, make_pipeline, open_model, start_grammars
 from endstop.cluster.routing.remote_workers import WAIT_SECONDS, RemoteWorkers
@@ -48,8 +48,9 @@ class GatewayModels:
 
     async def start(self) -> Served:
         """Opens the model in the gateway's own settings, and waits for the first worker."""
-        model, grammars = await _open(self._settings)
-        self._opened[WorkerModel.of(self._settings, model).identity] = model, grammars
+        if not self._settings.model_is_from_tasks:  # Only a worker reads the tasks' folders.
+            model, grammars = await _open(self._settings)
+            self._opened[WorkerModel.of(self._settings, model).assets_key] = model, grammars
         await self._workers.connect()
         self._following = asyncio.create_task(self._follow())
         while not self._served:
@@ -108,13 +109,14 @@ class GatewayModels:
 
     async def _serve(self, theirs: WorkerModel) -> Served:
         settings = theirs.over(self._settings)
-        opened = self._opened.pop(theirs.identity, None)
+        opened = self._opened.pop(theirs.assets_key, None)
         model, grammars = opened or await _open(settings)
         if model.vocabulary.fingerprint != theirs.vocabulary:
             await grammars.aclose()
             raise StartupError(
                 f"{settings.model} has different vocabularies in gateway and worker."
             )
+        model = replace(model, tasks=theirs.read_tasks())
         source = TracedSource(self._workers.of(theirs.identity), "worker.call", "CLIENT")
         pipeline = await asyncio.to_thread(
             make_pipeline, settings, model, theirs.max_model_len, source, grammars
@@ -123,8 +125,9 @@ class GatewayModels:
 
 
 async def _open(settings: ServeSettings) -> tuple[ModelAssets, GrammarCache]:
-    # A gateway needs only the adapters' names, so its node may lack their files.
-    model = await asyncio.to_thread(open_model, settings.model_copy(update={"lora_modules": ()}))
+    # A gateway's node may lack the files of the adapters and the tasks.
+    settings = settings.model_copy(update={"lora_modules": (), "task": ()})
+    model = await asyncio.to_thread(open_model, settings)
     grammars = await asyncio.to_thread(start_grammars, settings, model)
     await grammars.warm_up()
     return model, grammars
