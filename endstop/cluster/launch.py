@@ -58,11 +58,11 @@ def serve_on_ray(settings: ServeSettings) -> None:
             raise StartupError("--port can't be 0 with --ray-address: every node uses the port.")
         check_certificate(settings)
         check_reachable(settings.ray_address)
-        model, settings = open_model(settings), with_absolute_folders(settings)
+        model = open_model(settings)
         stop = _SignalCounter()
         runtime_env = {"env_vars": FAST_PATH_ENV | PLAIN_LOGS_ENV}
         with joined_ray(settings.ray_address, runtime_env=runtime_env), _owning_application():
-            _run(settings, resources_on_cluster(settings), model, stop)
+            _run(with_absolute_folders(settings), resources_on_cluster(settings), model, stop)
         return
 
     with listen(settings) as listener:

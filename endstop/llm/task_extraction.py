@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,7 @@ class TaskExtraction(ExtractMethod):
         prompt = task_prompt(lease.task, lease.name)
         options = prompt.fields["structured_outputs"] | fields["structured_outputs"]
         fields = prompt.fields | fields | {"structured_outputs": options}
-        parse = reply_class.validate if reply_class else json.loads
-        if prompt.schema is None:  # A choice, a regex or a grammar gives plain text.
-            parse = (lambda text: reply_class.validate(json.dumps(text))) if reply_class else str
+        parse = partial(_parsed, reply_class, is_json=prompt.schema is not None)
         super().__init__(replace(prompt, fields=fields), parse, report)
 
     def read(self, item: Any, name: str) -> Cells:
@@ -44,6 +43,12 @@ class TaskExtraction(ExtractMethod):
         if missing := [column for column in columns if column not in item]:
             raise BadRequest(f"{name} has no {missing[0]}.", self.param, "unreadable_row")
         return plain({column: item[column] for column in columns})
+
+
+def _parsed(reply_class: ReplyClass | None, reply: str, is_json: bool) -> Any:
+    """A task with a choice, a regex or a grammar replies in plain text."""
+    document = reply if is_json else json.dumps(reply)
+    return reply_class.validate(document) if reply_class else json.loads(document)
 
 
 async def extract_method(

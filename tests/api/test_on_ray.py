@@ -27,6 +27,10 @@ from tests.api.test_stops import (
     test_a_long_stop_string_neither_delays_a_chunk_nor_makes_an_empty_one,
     test_characters_split_over_tokens_arrive_whole_with_their_logprobs,
 )
+from tests.api.test_tasks import (
+    test_in_a_mixed_batch_and_streamed_a_task_gives_what_it_gives_alone,
+    test_the_tasks_are_listed_under_their_base_model,
+)
 from tests.api.test_tools import test_a_response_streams_a_call_in_the_order_that_the_sdk_expects
 from tests.api.test_values import (
     reference,
@@ -35,6 +39,7 @@ from tests.api.test_values import (
 )
 from tests.conftest import SMOL
 from tests.endstop.cluster.clusters import check_confined, on_ray, sabotaged, serve_on_ray
+from tests.tasks import save_tasks
 from tests.worker.engines import hub_model
 
 pytestmark = [
@@ -50,10 +55,16 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def tasks(folder):
+    return save_tasks(hub_model(SMOL), folder)
+
+
+@pytest.fixture(scope="module")
+def server(folder, tasks):
     # With no interval a stream's chunks are those of one process, unless it falls behind.
     flags = ("--stream-interval", 0, "--cpu-threads", 1)
-    with serve_on_ray(hub_model(SMOL), *flags, env=sabotaged(folder)) as server:
+    pairs = (f"{name}={path}" for name, path in tasks.items())
+    with serve_on_ray("--task", *pairs, *flags, env=sabotaged(folder)) as server:
         yield server
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.gateway.wire import collected, events
 from tests.models import tiny_model
 from tests.servers import serve
 from tests.tasks import save_tasks
@@ -29,17 +30,17 @@ def test_the_tasks_are_listed_under_their_base_model(http, tasks):
 
 def test_in_a_mixed_batch_and_streamed_a_task_gives_what_it_gives_alone(caller, model, tasks):
     def ask(name, **fields):
-        if name == model:
-            return caller.choice("To Oslo", model=name, max_tokens=8, **fields)["text"], []
-        choice = caller.choice("To Oslo", model=name, **fields)
-        return json.loads(choice["text"]), [each["confidence"] for each in choice["fields"]]
+        reply = caller.chat("To Oslo", model=name, max_tokens=4 if name == model else None, **fields)
+        [whole], parts = collected(reply), events(reply) if fields else [reply.json()]
+        reports = [each for part in parts for each in part["choices"][0].get("fields", ())]
+        return whole["text"], [each["confidence"] for each in reports]
 
     names = [model, *tasks]
     alone = [ask(name) for name in names]
     with ThreadPoolExecutor(len(names)) as pool:
         mixed = list(pool.map(lambda name: ask(name, stream=True, cache_salt="mixed"), names))
     assert mixed == [(value, pytest.approx(chances, abs=1e-3)) for value, chances in alone]
-    assert all(document.keys() == {"city", "urgent"} for document, _ in alone[1:])
+    assert all(json.loads(text).keys() == {"city", "urgent"} for text, _ in alone[1:])
     assert len({round(chances[0], 4) for _, chances in alone[1:]}) == len(tasks)
 
 

@@ -42,8 +42,7 @@ def letter_task(folder, **adapter):
 
 
 def chance_of_a(llm, folder):
-    value, [field] = llm.extract(TEXT, task=folder, report=True)
-    return field["confidence"] if value == "a" else 1 - field["confidence"]
+    return llm.extract(TEXT, task=folder, report=True).fields[0]["options"]["a"]
 
 
 def pefts_chance_of_a(folder):
@@ -52,8 +51,10 @@ def pefts_chance_of_a(folder):
     prompt = tokenizer.apply_chat_template(
         messages, chat_template=template, add_generation_prompt=True, return_dict=False
     )
-    logprobs = Reference(load_base(tiny_model()), {"task": folder}).table("task", prompt)[-1]
-    return torch.softmax(logprobs[tokenizer.convert_tokens_to_ids(["a", "b"])], 0)[0].item()
+    reference = Reference(load_base(tiny_model()), {"task": folder})
+    replies = (tokenizer.convert_tokens_to_ids([letter, "</s>"]) for letter in "ab")
+    logprobs = [reference.logprobs("task", prompt, reply).sum() for reply in replies]
+    return torch.tensor(logprobs).softmax(0)[0].item()
 
 
 def adapters_in(llm):
@@ -64,7 +65,7 @@ def test_tasks_that_load_beside_running_calls_agree_with_peft_and_disturb_none(l
     folders = [letter_task(tmp_path / f"rank-{rank}", r=rank) for rank in (1, 4, 20)]
 
     def long_reply():
-        return llm.complete(TEXT, max_tokens=300, ignore_eos=True, temperature=0)["choices"]
+        return llm.complete(TEXT, max_tokens=200, ignore_eos=True, temperature=0)["choices"]
 
     with ThreadPoolExecutor(8) as pool:
         running = pool.submit(long_reply)
@@ -87,8 +88,8 @@ def test_a_task_that_is_fitted_again_replaces_the_old_one_but_not_inside_a_call(
         assert chance_of_a(llm, folder) == pytest.approx(new, abs=1e-3)
         yield TEXT
 
-    for value, [field] in llm.extract(texts(), task=folder, report=True):
-        assert field["confidence"] == pytest.approx(old if value == "a" else 1 - old, abs=1e-3)
+    for _, [field] in llm.extract(texts(), task=folder, report=True):
+        assert field["options"]["a"] == pytest.approx(old, abs=1e-3)
     (folder / "task.json").touch()
     assert chance_of_a(llm, folder) == pytest.approx(new, abs=1e-3)
     assert sum(name.startswith("again-") for name in adapters_in(llm)) == 1

@@ -59,7 +59,8 @@ def test_a_tied_head_may_be_stored_or_left_out(tmp_path):
 
 
 def test_a_published_models_digest_stays_what_stored_tasks_hold():
-    assert digest(hub_model(SMOL)) == "PINNED"
+    stored = "836ae24876cd90637c1a4d4fd0e54d9466c40fa5d13cd14e0ed5f6dbf1b88ef6"
+    assert digest(hub_model(SMOL)) == stored
 
 
 @pytest.mark.parametrize("kept", [0, 5, 50, -1])
