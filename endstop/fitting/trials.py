@@ -1,0 +1,84 @@
+"""Tries candidate tasks on held-out rows, through the gateway and engine that will serve them."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tqdm import tqdm
+
+from endstop.batch import exact_numbers
+from endstop.batch.asking import Extracted, ask
+from endstop.batch.local_model import EngineModel
+from endstop.batch.tasks import TaskPrompt, task_prompt
+from endstop.checkpoint.task_folder import write_task
+from endstop.evaluation.comparing import Comparison, compare, unanswered
+from endstop.evaluation.scores import Scores, score
+from endstop.fitting.rows import Row
+from endstop.fitting.thresholds import Judged
+from endstop.gateway.tasks.task import Task
+
+
+@dataclass
+class Trial:
+    """How one candidate did."""
+
+    task: Task
+    comparisons: list[list[Comparison]] = field(default_factory=list)
+    values: list[Judged] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    """The message of each row that failed."""
+
+    @property
+    def scores(self) -> Scores:
+        return score(self.comparisons)
+
+
+async def served(model: EngineModel, task: Task, folder: Path | None = None) -> TaskPrompt:
+    """Serves a task as it will be stored. `folder` has its adapter, if it has one."""
+    with TemporaryDirectory() as empty:
+        write_task(task, folder := folder or Path(empty))
+        return task_prompt(task, await model.add_task(folder))
+
+
+async def try_task(
+    model: EngineModel, task: Task, prompts: Sequence[TaskPrompt], rows: Sequence[Row]
+) -> Trial:
+    """Each row is asked with the prompt beside it."""
+    trial = Trial(task)
+    bar = tqdm(desc=f"Trying {task.method}", total=len(rows), unit="row", smoothing=0)
+
+    async def answered(prompt: TaskPrompt, row: Row) -> Any:
+        outcome = await ask(prompt, dict(zip(task.columns, row.texts, strict=True)), model.answer)
+        bar.update()
+        return outcome
+
+    with bar:
+        outcomes = await asyncio.gather(*map(answered, prompts, rows))
+    for row, prompt, outcome in zip(rows, prompts, outcomes, strict=True):
+        if isinstance(outcome, Extracted):
+            document = outcome.text if prompt.schema is None else exact_numbers.loads(outcome.text)
+            trial.comparisons.append(found := compare(row.label, document, prompt.schema))
+            trial.values += _judged(row, found, outcome)
+        else:
+            trial.comparisons.append(unanswered(row.label, prompt.schema))
+            trial.errors.append(str(outcome.body["error"]["message"]))
+    return trial
+
+
+def _judged(row: Row, comparisons: Sequence[Comparison], reply: Extracted) -> list[Judged]:
+    reports = {each["pointer"]: each for each in reply.fields}
+    return [
+        Judged(
+            row.number,
+            report["pointer"],
+            report["confidence"] or 0,
+            each.right,
+            is_null=each.answered is None,
+            is_flagged="review" in report or "conflict" in report,
+        )
+        for each in comparisons
+        if (report := reports.get(each.pointer))
+    ]
