@@ -12,8 +12,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
-from endstop.config.base import PREFIX, variable
+from endstop.config.base import PREFIX, Settings, variable
 from endstop.config.batch_settings import BatchSettings
+from endstop.config.fit_settings import FitSettings
 from endstop.config.flags import Parser
 from endstop.config.reading import CONFIG, LoadedSettings, read_settings
 from endstop.config.settings import CheckSettings, ListenerSettings, ServeSettings, SidecarSettings
@@ -23,6 +24,7 @@ from endstop.server.logs import start_logging
 
 log = logging.getLogger("endstop")
 
+S = TypeVar("S", bound=Settings)
 L = TypeVar("L", bound=ListenerSettings)
 
 _ADVICE = (
@@ -37,7 +39,7 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"endstop {version('endstop')}")
     commands = parser.add_subparsers(
-        dest="command", required=True, metavar="{serve,sidecar,batch,eval,check,precompile}"
+        dest="command", required=True, metavar="{serve,sidecar,batch,eval,fit,check,precompile}"
     )
 
     def add_command(name: str, usage: str, summary: str) -> Parser:
@@ -80,24 +82,33 @@ def build_parser() -> Parser:
         "eval", "INPUT", "Score a model, a prompt or a task against rows that have labels."
     )
     evaluate.add_argument(
-        "input", metavar="INPUT", help="A CSV, Excel, JSON or Parquet file of labelled rows."
-    )
-    evaluate.add_argument(
-        "--labels",
-        metavar="COLUMN",
-        help="The column of right answers. By default each field has a column of its own name.",
-    )
-    evaluate.add_argument(
         "--output",
         metavar="FILE",
         help="Keep the answers here, as `endstop batch` does. If it exists, they are used again.",
     )
     evaluate.add_argument("--json", action="store_true", help="Print the whole report as JSON.")
-    for job in (batch, evaluate):
-        job.add_argument(
-            "--schema", metavar="FILE", help="A schema, or a Pydantic class as module:Class."
+
+    fit = add_command(
+        "fit", "INPUT --schema FILE --output FOLDER", "Fit a model to rows that have labels."
+    )
+    fit.add_argument("--output", metavar="FOLDER", required=True, help="Write the task here.")
+    for scored in (evaluate, fit):
+        scored.add_argument(
+            "input", metavar="INPUT", help="A CSV, Excel, JSON or Parquet file of labelled rows."
         )
-        job.add_settings(BatchSettings)
+        scored.add_argument(
+            "--labels",
+            metavar="COLUMN",
+            help="The column of right answers. By default each field has a column of its own name.",
+        )
+    for job, settings in ((batch, BatchSettings), (evaluate, BatchSettings), (fit, FitSettings)):
+        job.add_argument(
+            "--schema",
+            metavar="FILE",
+            required=job is fit,
+            help="A schema, or a Pydantic class as module:Class.",
+        )
+        job.add_settings(settings)
 
     check = add_command("check", "FILE", "Say how a schema is enforced, and what to look out for.")
     check.add_argument(
@@ -138,6 +149,8 @@ def run(arguments: Sequence[str]) -> None:
         _batch(given)
     elif command == "eval":
         _eval(given)
+    elif command == "fit":
+        _fit(given)
     elif command == "precompile":
         if given:
             raise StartupError("precompile takes no arguments.")
@@ -151,7 +164,7 @@ def run(arguments: Sequence[str]) -> None:
 
 def _batch(given: dict[str, Any]) -> None:
     files = given.pop("input"), given.pop("schema", None), Path(given.pop("output"))
-    settings = _job_settings(given)
+    settings = _job_settings(BatchSettings, given)
 
     from endstop.commands.batch import batch
 
@@ -162,7 +175,7 @@ def _batch(given: dict[str, Any]) -> None:
 def _eval(given: dict[str, Any]) -> None:
     own = {name: given.pop(name, None) for name in ("schema", "labels", "output")}
     name, as_json = given.pop("input"), given.pop("json", False)
-    settings = _job_settings(given)
+    settings = _job_settings(BatchSettings, given)
 
     from endstop.commands.batch import SOME_ROWS_FAILED
     from endstop.commands.eval import evaluate
@@ -174,8 +187,18 @@ def _eval(given: dict[str, Any]) -> None:
         sys.exit(SOME_ROWS_FAILED)
 
 
-def _job_settings(given: dict[str, Any]) -> BatchSettings:
-    reading = read_settings(BatchSettings, given)
+def _fit(given: dict[str, Any]) -> None:
+    own = {name: given.pop(name, None) for name in ("schema", "labels", "output")}
+    name = given.pop("input")
+    settings = _job_settings(FitSettings, given)
+
+    from endstop.commands.fit import fit
+
+    _print(fit(name, settings, **own))
+
+
+def _job_settings(kind: type[S], given: dict[str, Any]) -> S:
+    reading = read_settings(kind, given)
     start_logging("text")
     reading.log_no_effect()
     return reading.settings
@@ -223,7 +246,8 @@ def main() -> None:
 
 
 def _warn_of_misspelt_variables() -> None:
-    known = ServeSettings.model_fields | SidecarSettings.model_fields | BatchSettings.model_fields
+    kinds = (ServeSettings, SidecarSettings, BatchSettings, FitSettings)
+    known = [name for kind in kinds for name in kind.model_fields]
     for name in os.environ:
         setting = name.removeprefix(PREFIX).lower()
         if name.startswith(PREFIX) and setting not in {*known, *FLAGS, CONFIG, STRUCTURED_OUTPUTS}:

@@ -40,7 +40,7 @@ def evaluate(
         plan = plan_job(schema, Path(output or Path(folder, "answers.jsonl")), settings)
         extraction = plan.operation
         assert isinstance(extraction, Extraction)
-        rows = _load(name, labels, plan, extraction)
+        rows = load_rows(name, labels, plan, extraction)
         with naming_in_errors(schema or "--task"):
             invalid = asyncio.run(_invalid_labels(rows))
         if schema and read_class(schema):
@@ -62,7 +62,9 @@ def evaluate(
     return report
 
 
-def _load(name: str, column: str | None, plan: JobPlan, extraction: Extraction) -> LabelledRows:
+def load_rows(
+    name: str, column: str | None, plan: JobPlan, extraction: Extraction, needs_labels: bool = True
+) -> LabelledRows:
     request, shape = extraction.request, plan.constraint and plan.constraint.shape
     choices = request.choices if isinstance(request, TaskPrompt) else ()
     choices = shape.options if isinstance(shape, Literals) else choices
@@ -77,8 +79,9 @@ def _load(name: str, column: str | None, plan: JobPlan, extraction: Extraction) 
             encoding=plan.settings.encoding,
             sheet=plan.settings.sheet,
             ignored=plan.files.all,
+            needs_labels=needs_labels,
         )
-    if not rows.labelled:
+    if needs_labels and not rows.labelled:
         faults = (f" Row {row.number}: {printable(row.fault or '')}" for row in rows.unreadable)
         raise StartupError(f"{name} has no row with a label that can be read.{next(faults, '')}")
     return rows

@@ -13,7 +13,7 @@ from endstop.gateway.option_types import FromJson, Key, Names
 
 LOCAL_TASK = "of this job"
 """The name of --task in a model that the job loads. An error reads "The task of this job ..."."""
-_Url = Annotated[str, AfterValidator(lambda url: str(HttpUrl(url)))]
+Url = Annotated[str, AfterValidator(lambda url: str(HttpUrl(url)))]
 
 
 def _check_encoding(name: str) -> str:
@@ -22,6 +22,9 @@ def _check_encoding(name: str) -> str:
     except LookupError:
         raise ValueError("Python has no such encoding. Give one such as utf-8 or cp1252") from None
     return name
+
+
+Encoding = Annotated[str, AfterValidator(_check_encoding)]
 
 
 class RowSettings(Settings, section="What to ask of each row"):
@@ -50,7 +53,7 @@ class RowSettings(Settings, section="What to ask of each row"):
 
 
 class JobSettings(RaySettings, section="Job"):
-    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
+    encoding: Encoding | None = None
     """The input's encoding, such as cp1251 or shift_jis. Unicode and cp1252 need none."""
     sheet: str | None = None
     """The workbook's sheet to read. By default it is the one that has the columns."""
@@ -58,7 +61,7 @@ class JobSettings(RaySettings, section="Job"):
     """Redo the rows that failed in an earlier run, and those with values that were closed."""
     concurrency: Count | None = None
     """The rows in flight for each model. The default is twice --max-num-seqs, or 64 with --url."""
-    url: _Url | None = Field(None, repr=False)
+    url: Url | None = Field(None, repr=False)
     """Send the rows to this server, and load no model."""
     api_key: Key | None = Field(None, repr=False)
     """The API key of the server at --url."""

@@ -19,7 +19,10 @@ def choose_examples(
     chosen, shown = dict[int, Example](), set[Hashable]()
     while waiting and len(chosen) < MOST_EXAMPLES:
         at = max(waiting, key=lambda each: len(waiting[each] - shown))
-        features, example = waiting.pop(at), Example(texts=targets[at].row.texts, reply=targets[at].reply)
+        features, example = (
+            waiting.pop(at),
+            Example(texts=targets[at].row.texts, reply=targets[at].reply),
+        )
         if (tokens := sum(map(tokens_in, (*example.texts, example.reply)))) <= room:
             chosen[at], room, shown = example, room - tokens, shown | features
     return tuple(chosen[at] for at in sorted(chosen))

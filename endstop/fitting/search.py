@@ -24,7 +24,7 @@ from endstop.gateway.tasks.task import Task
 from endstop.grammar_cache.cache import GrammarCache
 from endstop.worker.loading import choose_backend
 from endstop.worker.weights.formats import format_of
-from endstop.worker.weights.layouts import HF
+from endstop.worker.weights.layouts import TRANSFORMERS
 
 log = logging.getLogger("endstop")
 
@@ -131,9 +131,11 @@ class Search:
 
     def _why_not_trainable(self) -> str | None:
         checkpoint, options = self.assets.checkpoint, self.settings.worker
-        if not (checkpoint.has("config.json") and HF.is_in(checkpoint.folder)):
+        if options.load_format == "dummy":
+            return "the weights are random"
+        if not (checkpoint.has("config.json") and TRANSFORMERS.is_in(checkpoint.folder)):
             return "training needs the weights in Hugging Face's format"
-        if format_of(load_config(checkpoint, "hf", None), options.quantization):
+        if format_of(load_config(checkpoint, "hf"), options.quantization):
             return "the checkpoint is quantised. Fit its original, and serve with --quantization"
         return None
 
@@ -141,7 +143,7 @@ class Search:
         from endstop.fitting.training import CannotTrain, train
 
         _free_memory()
-        config = load_config(self.assets.checkpoint, "hf", None)
+        config = load_config(self.assets.checkpoint, "hf")
         backend = choose_backend(self.settings.worker)
         try:
             train(self.assets.checkpoint.folder, config, steps, backend, self.folder)

@@ -1,7 +1,7 @@
 """Plans an adapter's training: which rows each step has, as the tokens that serving produces."""
 
-from contextlib import suppress
 from collections.abc import Sequence
+from contextlib import suppress
 from random import Random
 
 from endstop.batch.local_model import EngineModel
@@ -61,6 +61,8 @@ async def token_row(model: EngineModel, prompt: TaskPrompt, target: Target) -> T
     if prompt.schema is None or target.reply[-1] not in '}]"':
         reply += (min(model.pipeline.encoder.vocabulary.eos),)
     if len(reply) > request.max_tokens:
-        raise BadRequest(f"The label has {len(reply)} tokens, and a reply has room for {request.max_tokens}.")
+        raise BadRequest(
+            f"The label has {len(reply)} tokens, and a reply has room for {request.max_tokens}."
+        )
     assert isinstance(request.prompt, tuple)
     return TokenRow(request.prompt, reply)

@@ -148,5 +148,5 @@ def _in_text_order(
         starts = (span[0] for pointer, span in spans.items() if f"{pointer}/".startswith(own))
         return min(starts, default=float("inf"))
 
-    for is_required, run in groupby(keys, required.__contains__):
-        yield from run if is_required else sorted(run, key=start)
+    for _, run in groupby(keys, required.__contains__):
+        yield from sorted(run, key=lambda key: 0 if key in required else start(key))

@@ -13,10 +13,11 @@ from transformers.utils.logging import disable_progress_bar
 from endstop.contract.errors import EndstopError
 from endstop.fitting.packing import Pack, TokenRow, packs_of
 from endstop.worker.backend import TorchBackend
+from endstop.worker.model.architectures import text_model_config
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
 from endstop.worker.weights.files import plain_name
-from endstop.worker.weights.reader import WeightReader
+from endstop.worker.weights.reader import WeightReader, meta_model_of
 
 RANK, ALPHA = 16, 32
 LEARNING_RATE = 1e-3
@@ -35,12 +36,13 @@ class CannotTrain(EndstopError):
 
 def train(
     checkpoint: Path,
-    outline: Any,
+    config: Any,
     steps: Sequence[Sequence[TokenRow]],
     backend: TorchBackend,
     output: Path,
 ) -> None:
-    """`outline` is the model as the worker builds it, with no weights."""
+    # The outline is the model as the worker builds it, with no weights.
+    outline = meta_model_of(text_model_config(config), "eager")
     device, layout = backend.device, state_layout(outline)
     # A pack's mask has no sliding window, and can't keep a recurrent layer's rows apart.
     windows = (shape.window for shape in layout.kv.values())
@@ -68,7 +70,7 @@ def _load(checkpoint: Path, outline: Any, backend: TorchBackend, longest: int) -
     room = backend.free_memory() - outline.num_parameters() * dtype.itemsize
     if room < 0:
         raise CannotTrain(f"the model's weights don't fit in memory as {dtype}")
-    disable_progress_bar()  # type: ignore[no-untyped-call]
+    disable_progress_bar()
     # Only eager attention has every family's sinks and soft caps.
     is_plain = outline._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
     model = AutoModelForCausalLM.from_pretrained(
@@ -101,12 +103,13 @@ def _optimise(model: Any, steps: Sequence[Sequence[Pack]], rate: float, bar: "tq
     optimiser = torch.optim.AdamW(weights, rate, betas=(0.9, 0.98), weight_decay=0, fused=True)
     rising = max(round(_WARM_UP * len(steps)), 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda at: min((at + 1) / rising, (len(steps) - at) / max(len(steps) - rising, 1))
+        optimiser,
+        lambda at: min((at + 1) / rising, (len(steps) - at) / max(len(steps) - rising, 1)),
     )
     for packs in steps:
         targets = sum(len(pack.targets) for pack in packs)
         for pack in packs:
-            (summed_loss(model, pack) / targets).backward()  # type: ignore[no-untyped-call]
+            (summed_loss(model, pack) / targets).backward()
             bar.update(len(pack.tokens))
         if not torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
             raise CannotTrain("training diverged")

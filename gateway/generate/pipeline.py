@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from random import Random
 from typing import Generic, TypeVar
 
@@ -84,9 +85,11 @@ class Pipeline(Generic[PromptT]):
     async def _prepare_task(self, task: Task, asked: ChatBody) -> Generation:
         chat = await offload(lambda: task_chat(task, asked, self.options))
         chat, params = await self._read(chat, prompts=1)
-        whole = params.constraint
-        assert whole
-        requested, omissible = await offload(lambda: with_nulls_omitted(task, whole))
+        requested, omissible = params.constraint, list[str]()
+        assert requested
+        if task.method != "unfitted":
+            sparse, omissible = await offload(partial(with_nulls_omitted, requested.constraint))
+            requested = replace(requested, constraint=sparse)
         if omissible and asked.logprobs:
             raise BadRequest(
                 "This task has no logprobs, since its nulls are filled in and have no tokens. "

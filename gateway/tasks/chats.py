@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from endstop.contract import placeholders
-from endstop.contract.constraint import JsonSchema
+from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.constraints import RequestedConstraint, read_constraint
+from endstop.gateway.prepare.constraints import read_constraint
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import ChatBody, StructuredOutputs
@@ -60,14 +60,11 @@ def task_messages(task: Task, given: Sequence[Message]) -> list[Message]:
     return [Message.model_validate({"role": role, "content": text}) for role, text in turns]
 
 
-def with_nulls_omitted(
-    task: Task, requested: RequestedConstraint
-) -> tuple[RequestedConstraint, list[str]]:
-    """The constraint that the model writes under, and the keys that it may leave out for null."""
-    shape = requested.constraint.shape
-    if task.method == "unfitted" or not isinstance(shape, JsonSchema):
-        return requested, []
-    schema = json.loads(shape.text)
+def with_nulls_omitted(constraint: Constraint) -> tuple[Constraint, list[str]]:
+    """The constraint that a fitted model writes under, and the keys that it may leave out."""
+    if not isinstance(constraint.shape, JsonSchema):
+        return constraint, []
+    schema = json.loads(constraint.shape.text)
     keys = omissible_keys(schema)
-    shape = JsonSchema(compact_json(with_optional(schema, keys), requested.param))
-    return replace(requested, constraint=replace(requested.constraint, shape=shape)), keys
+    shape = JsonSchema(compact_json(with_optional(schema, keys), "model"))
+    return replace(constraint, shape=shape), keys

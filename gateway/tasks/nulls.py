@@ -33,10 +33,8 @@ def with_optional(schema: Any, keys: list[str]) -> Any:
     if not keys:
         return schema
     omissible = set(keys)
-    required = schema.get("required", [])
-    return schema | {
-        "required": [k for k in required if not (isinstance(k, str) and k in omissible)]
-    }
+    required = [key for key in schema.get("required", []) if str(key) not in omissible]
+    return schema | {"required": required}
 
 
 def null_members(keys: Iterable[str], is_empty: bool) -> str:

@@ -30,7 +30,9 @@ def test_the_tasks_are_listed_under_their_base_model(http, tasks):
 
 def test_in_a_mixed_batch_and_streamed_a_task_gives_what_it_gives_alone(caller, model, tasks):
     def ask(name, **fields):
-        reply = caller.chat("To Oslo", model=name, max_tokens=4 if name == model else None, **fields)
+        reply = caller.chat(
+            "To Oslo", model=name, max_tokens=4 if name == model else None, **fields
+        )
         [whole], parts = collected(reply), events(reply) if fields else [reply.json()]
         reports = [each for part in parts for each in part["choices"][0].get("fields", ())]
         return whole["text"], [each["confidence"] for each in reports]
