@@ -49,8 +49,9 @@ def train(
     most_tokens = 0 if layout.recurrent else min(_PACK_TOKENS[device.type], *windows)
     packed = [list(packs_of(rows, most_tokens)) for rows in steps]
     lengths = [len(pack.tokens) for packs in packed for pack in packs]
+    torch.manual_seed(0)
+    torch.set_num_threads(backend.threads)
     try:
-        torch.manual_seed(0)
         model = _load(checkpoint, outline, backend, max(lengths))
         rate = LEARNING_RATE * min(_TUNED_WIDTH / outline.config.hidden_size, 1) ** 0.5
         bar = tqdm(desc="Training", total=sum(lengths), unit="token", mininterval=1, smoothing=0)

@@ -119,7 +119,9 @@ class ScriptedGrammars:
 
 
 class Rig:
-    def __init__(self, say="{}", ending=None, tokenizer=None, chat_template=TEMPLATE, **options):
+    def __init__(
+        self, say="{}", ending=None, tokenizer=None, chat_template=TEMPLATE, tasks=(), **options
+    ):
         self.source = ScriptedSource(say if callable(say) else lambda *_: say, ending or {})
         self.grammars = ScriptedGrammars()
         defaults = {"model_names": ("tiny", "org/alias"), "host": ""}
@@ -129,7 +131,8 @@ class Rig:
         tokenizer = AsyncTokenizer(tokenizer or sentencepiece_like())
         template = ChatTemplate(tokenizer, chat_template, options.tool_call_parser)
         encoder = TokenEncoder(options, tokenizer, template, tokens)
-        pipeline = Pipeline(options, ServedModels(options), encoder, self.source, self.grammars)
+        models = ServedModels(options, tasks)
+        pipeline = Pipeline(options, models, encoder, self.source, self.grammars, dict(tasks))
         self.app = create_app(pipeline, self.source.health, self.metrics, self._scrape)
 
     async def _scrape(self):
