@@ -35,7 +35,8 @@ def save_tasks(base, folder):
     """A task with an adapter and one with an example, by the names to serve them under."""
     example = {"texts": ["To Paris"], "reply": '{"city": "Paris"}'}
     adapter = {"target_modules": ["q_proj", "down_proj"]}
+    shown = {"method": "examples", "examples": [example]}
     return {
-        "tuned": save_task(base, folder / "first", adapter),
-        "shown": save_task(base, folder / "second", method="examples", examples=[example]),
+        "tuned": save_task(base, folder / "first", adapter, prompt="{text}"),
+        "shown": save_task(base, folder / "second", prompt="{text}", **shown),
     }

@@ -28,7 +28,7 @@ from tests.api.test_stops import (
     test_characters_split_over_tokens_arrive_whole_with_their_logprobs,
 )
 from tests.api.test_tasks import (
-    test_in_a_mixed_batch_and_streamed_a_task_gives_what_it_gives_alone,
+    test_in_a_mixed_batch_a_task_gives_what_it_gives_alone,
     test_the_tasks_are_listed_under_their_base_model,
 )
 from tests.api.test_tools import test_a_response_streams_a_call_in_the_order_that_the_sdk_expects

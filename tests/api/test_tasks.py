@@ -1,11 +1,12 @@
 """Tasks on a server. test_on_ray.py runs these too, with a server of its own."""
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 
 import pytest
 
-from tests.gateway.wire import collected, events
 from tests.models import tiny_model
 from tests.servers import serve
 from tests.tasks import save_tasks
@@ -28,20 +29,26 @@ def test_the_tasks_are_listed_under_their_base_model(http, tasks):
     assert {card["id"]: card["parent"] for card in others} == dict.fromkeys(tasks, base["id"])
 
 
-def test_in_a_mixed_batch_and_streamed_a_task_gives_what_it_gives_alone(caller, model, tasks):
+def test_in_a_mixed_batch_a_task_gives_what_it_gives_alone(caller, model, tasks):
     def ask(name, **fields):
-        reply = caller.chat("To Oslo", model=name, max_tokens=4 if name == model else None, **fields)
-        [whole], parts = collected(reply), events(reply) if fields else [reply.json()]
-        reports = [each for part in parts for each in part["choices"][0].get("fields", ())]
-        return whole["text"], [each["confidence"] for each in reports]
+        labels = {"choice": ["Paris", "Oslo"], "field_report": True}
+        reply = caller.chat("To Oslo", model=name, structured_outputs=labels, **fields)
+        [field] = reply.json()["choices"][0]["fields"]
+        return math.log(field["options"]["Paris"] / field["options"]["Oslo"])
 
     names = [model, *tasks]
     alone = [ask(name) for name in names]
     with ThreadPoolExecutor(len(names)) as pool:
-        mixed = list(pool.map(lambda name: ask(name, stream=True, cache_salt="mixed"), names))
-    assert mixed == [(value, pytest.approx(chances, abs=1e-3)) for value, chances in alone]
-    assert all(json.loads(text).keys() == {"city", "urgent"} for text, _ in alone[1:])
-    assert len({round(chances[0], 4) for _, chances in alone[1:]}) == len(tasks)
+        mixed = list(pool.map(lambda name: ask(name, cache_salt="mixed"), names))
+    assert mixed == pytest.approx(alone, abs=1e-3)
+    # The tasks' prompt is the bare text, so only the adapter or the example makes a difference.
+    assert all(abs(first - second) > 0.01 for first, second in combinations(alone, 2))
+
+
+def test_a_reply_is_the_whole_document_streamed_or_not(caller, tasks):
+    for name in tasks:
+        whole, streamed = (caller.choice("To Oslo", model=name, stream=on) for on in (False, True))
+        assert (streamed, json.loads(whole["text"]).keys()) == (whole, {"city", "urgent"})
 
 
 def test_no_request_can_name_a_path(caller, tasks):

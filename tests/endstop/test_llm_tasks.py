@@ -1,11 +1,11 @@
 import asyncio
 import json
+import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import pytest
-import torch
 from pydantic import BaseModel
 
 import endstop
@@ -41,20 +41,25 @@ def letter_task(folder, **adapter):
     return save_task(tiny_model(), folder, adapter, structured_outputs=LETTERS)
 
 
-def chance_of_a(llm, folder):
-    return llm.extract(TEXT, task=folder, report=True).fields[0]["options"]["a"]
+def log_odds_in(result):
+    options = result.fields[0]["options"]
+    return math.log(options["a"] / options["b"])
 
 
-def pefts_chance_of_a(folder):
+def log_odds(llm, folder):
+    return log_odds_in(llm.extract(TEXT, task=folder, report=True))
+
+
+def pefts_log_odds(folder):
     tokenizer, messages = sentencepiece_like(), [{"role": "user", "content": f"Read: {TEXT}"}]
     template = (tiny_model() / "chat_template.jinja").read_text()
     prompt = tokenizer.apply_chat_template(
         messages, chat_template=template, add_generation_prompt=True, return_dict=False
     )
     reference = Reference(load_base(tiny_model()), {"task": folder})
-    replies = (tokenizer.convert_tokens_to_ids([letter, "</s>"]) for letter in "ab")
-    logprobs = [reference.logprobs("task", prompt, reply).sum() for reply in replies]
-    return torch.tensor(logprobs).softmax(0)[0].item()
+    replies = (tokenizer.encode(f"{letter}</s>", add_special_tokens=False) for letter in "ab")
+    a, b = (reference.logprobs("task", prompt, reply).sum().item() for reply in replies)
+    return a - b
 
 
 def adapters_in(llm):
@@ -69,8 +74,8 @@ def test_tasks_that_load_beside_running_calls_agree_with_peft_and_disturb_none(l
 
     with ThreadPoolExecutor(8) as pool:
         running = pool.submit(long_reply)
-        found = list(pool.map(lambda folder: chance_of_a(llm, folder), folders * 2))
-    expected = [pefts_chance_of_a(folder) for folder in folders]
+        found = list(pool.map(lambda folder: log_odds(llm, folder), folders * 2))
+    expected = [pefts_log_odds(folder) for folder in folders]
     assert len({round(each, 2) for each in expected}) == 3
     assert found == pytest.approx(expected * 2, abs=1e-3)
     assert running.result() == long_reply()
@@ -79,19 +84,19 @@ def test_tasks_that_load_beside_running_calls_agree_with_peft_and_disturb_none(l
 
 def test_a_task_that_is_fitted_again_replaces_the_old_one_but_not_inside_a_call(llm, tmp_path):
     folder = letter_task(tmp_path / "again", r=4)
-    old, new = pefts_chance_of_a(folder), pefts_chance_of_a(letter_task(tmp_path / "next", r=4))
+    old, new = pefts_log_odds(folder), pefts_log_odds(letter_task(tmp_path / "next", r=4))
     assert abs(old - new) > 0.01
 
     def texts():
         yield TEXT
         shutil.copytree(tmp_path / "next", folder, dirs_exist_ok=True)
-        assert chance_of_a(llm, folder) == pytest.approx(new, abs=1e-3)
+        assert log_odds(llm, folder) == pytest.approx(new, abs=1e-3)
         yield TEXT
 
-    for _, [field] in llm.extract(texts(), task=folder, report=True):
-        assert field["options"]["a"] == pytest.approx(old, abs=1e-3)
+    found = [log_odds_in(each) for each in llm.extract(texts(), task=folder, report=True)]
+    assert found == pytest.approx([old, old], abs=1e-3)
     (folder / "task.json").touch()
-    assert chance_of_a(llm, folder) == pytest.approx(new, abs=1e-3)
+    assert log_odds(llm, folder) == pytest.approx(new, abs=1e-3)
     assert sum(name.startswith("again-") for name in adapters_in(llm)) == 1
 
 
