@@ -12,8 +12,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
-from endstop.config.base import PREFIX, variable
+from endstop.config.base import PREFIX, Settings, variable
 from endstop.config.batch_settings import BatchSettings
+from endstop.config.fit_settings import FitSettings
 from endstop.config.flags import Parser
 from endstop.config.reading import CONFIG, LoadedSettings, read_settings
 from endstop.config.settings import CheckSettings, ListenerSettings, ServeSettings, SidecarSettings
@@ -23,6 +24,7 @@ from endstop.server.logs import start_logging
 
 log = logging.getLogger("endstop")
 
+S = TypeVar("S", bound=Settings)
 L = TypeVar("L", bound=ListenerSettings)
 
 _ADVICE = (
@@ -37,7 +39,7 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"endstop {version('endstop')}")
     commands = parser.add_subparsers(
-        dest="command", required=True, metavar="{serve,sidecar,batch,check,precompile}"
+        dest="command", required=True, metavar="{serve,sidecar,batch,eval,fit,check,precompile}"
     )
 
     def add_command(name: str, usage: str, summary: str) -> Parser:
@@ -75,10 +77,38 @@ def build_parser() -> Parser:
         required=True,
         help="A .xlsx, .csv, .parquet or .jsonl file. If it exists, the job resumes.",
     )
-    batch.add_argument(
-        "--schema", metavar="FILE", help="A schema, or a Pydantic class as module:Class."
+
+    evaluate = add_command(
+        "eval", "INPUT", "Score a model, a prompt or a task against rows that have labels."
     )
-    batch.add_settings(BatchSettings)
+    evaluate.add_argument(
+        "--output",
+        metavar="FILE",
+        help="Keep the answers here, as `endstop batch` does. If it exists, they are used again.",
+    )
+    evaluate.add_argument("--json", action="store_true", help="Print the whole report as JSON.")
+
+    fit = add_command(
+        "fit", "INPUT --schema FILE --output FOLDER", "Fit a model to rows that have labels."
+    )
+    fit.add_argument("--output", metavar="FOLDER", required=True, help="Write the task here.")
+    for scored in (evaluate, fit):
+        scored.add_argument(
+            "input", metavar="INPUT", help="A CSV, Excel, JSON or Parquet file of labelled rows."
+        )
+        scored.add_argument(
+            "--labels",
+            metavar="COLUMN",
+            help="The column of right answers. By default each field has a column of its own name.",
+        )
+    for job, settings in ((batch, BatchSettings), (evaluate, BatchSettings), (fit, FitSettings)):
+        job.add_argument(
+            "--schema",
+            metavar="FILE",
+            required=job is fit,
+            help="A schema, or a Pydantic class as module:Class.",
+        )
+        job.add_settings(settings)
 
     check = add_command("check", "FILE", "Say how a schema is enforced, and what to look out for.")
     check.add_argument(
@@ -117,6 +147,10 @@ def run(arguments: Sequence[str]) -> None:
         sidecar(settings)
     elif command == "batch":
         _batch(given)
+    elif command == "eval":
+        _eval(given)
+    elif command == "fit":
+        _fit(given)
     elif command == "precompile":
         if given:
             raise StartupError("precompile takes no arguments.")
@@ -130,14 +164,49 @@ def run(arguments: Sequence[str]) -> None:
 
 def _batch(given: dict[str, Any]) -> None:
     files = given.pop("input"), given.pop("schema", None), Path(given.pop("output"))
-    reading = read_settings(BatchSettings, given)
-    start_logging("text")
-    reading.log_no_effect()
+    settings = _job_settings(BatchSettings, given)
 
     from endstop.commands.batch import batch
 
-    if status := batch(*files, reading.settings):
+    if status := batch(*files, settings):
         sys.exit(status)
+
+
+def _eval(given: dict[str, Any]) -> None:
+    own = {name: given.pop(name, None) for name in ("schema", "labels", "output")}
+    name, as_json = given.pop("input"), given.pop("json", False)
+    settings = _job_settings(BatchSettings, given)
+
+    from endstop.commands.batch import SOME_ROWS_FAILED
+    from endstop.commands.eval import evaluate
+    from endstop.commands.eval_report import as_json_text, as_text
+
+    report = evaluate(name, settings, **own)
+    _print(as_json_text(report) if as_json else as_text(report))
+    if report.failed:
+        sys.exit(SOME_ROWS_FAILED)
+
+
+def _fit(given: dict[str, Any]) -> None:
+    own = {name: given.pop(name, None) for name in ("schema", "labels", "output")}
+    name = given.pop("input")
+    settings = _job_settings(FitSettings, given)
+
+    from endstop.commands.fit import fit
+
+    _print(fit(name, settings, **own))
+
+
+def _job_settings(kind: type[S], given: dict[str, Any]) -> S:
+    reading = read_settings(kind, given)
+    start_logging("text")
+    reading.log_no_effect()
+    return reading.settings
+
+
+def _print(text: str) -> None:
+    """The output is always UTF-8, since the locale's encoding may lack the user's characters."""
+    sys.stdout.buffer.write(f"{text}\n".encode())
 
 
 def _check(given: dict[str, Any]) -> None:
@@ -146,9 +215,7 @@ def _check(given: dict[str, Any]) -> None:
 
     file, examples, as_json = given.pop("file"), given.pop("example", ()), given.pop("json", False)
     report = check(file, read_settings(CheckSettings, given).settings, examples)
-    text = json.dumps(report, ensure_ascii=False, indent=2) if as_json else as_text(report)
-    # The output is always UTF-8, since the locale's encoding may lack the schema's characters.
-    sys.stdout.buffer.write(f"{text}\n".encode())
+    _print(json.dumps(report, ensure_ascii=False, indent=2) if as_json else as_text(report))
     if not all(example["writable"] for example in report.get("examples", ())):
         sys.exit(1)
 
@@ -179,7 +246,8 @@ def main() -> None:
 
 
 def _warn_of_misspelt_variables() -> None:
-    known = ServeSettings.model_fields | SidecarSettings.model_fields | BatchSettings.model_fields
+    kinds = (ServeSettings, SidecarSettings, BatchSettings, FitSettings)
+    known = [name for kind in kinds for name in kind.model_fields]
     for name in os.environ:
         setting = name.removeprefix(PREFIX).lower()
         if name.startswith(PREFIX) and setting not in {*known, *FLAGS, CONFIG, STRUCTURED_OUTPUTS}:
