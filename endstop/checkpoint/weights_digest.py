@@ -74,7 +74,7 @@ def _sample(tensor: _Stored) -> bytes:
             file.seek(tensor.start + first * width)
             data += file.read(run * width)
     if tensor.dtype == "BF16":
-        return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).tobytes()
+        return bytes((np.frombuffer(data, "<u2").astype("<u4") << 16).data)
     if tensor.dtype == "F16":
         return np.frombuffer(data, "<f2").astype("<f4").tobytes()
     return bytes(data)
