@@ -67,16 +67,15 @@ def _load(name: str, column: str | None, plan: JobPlan, extraction: Extraction) 
     choices = request.choices if isinstance(request, TaskPrompt) else ()
     choices = shape.options if isinstance(shape, Literals) else choices
     labels = Labels(column, {"enum": list(choices)} if choices else request.schema)
-    if column in request.prompt.columns:
-        raise StartupError("The prompt has the column of --labels, so the model would see them.")
     with plan.advising_on_columns():
         rows = load_labelled(
             name,
-            extraction.columns,
+            replace(extraction, id_column=None).columns,
             labels,
             encoding=plan.settings.encoding,
             sheet=plan.settings.sheet,
             ignored=plan.files.all,
+            id_column=extraction.id_column,
         )
     if not rows.labelled:
         faults = (f" Row {row.number}: {printable(row.fault or '')}" for row in rows.unreadable)
@@ -93,7 +92,8 @@ async def _invalid_labels(rows: LabelledRows) -> dict[int, str]:
         for row in rows.labelled:
             found = await checker.violation(exact_numbers.dumps(row.label))
             if found and not (is_partial and found.keyword in ("required", "anyOf", "oneOf")):
-                invalid[row.number] = f"The label {broken_rule(found)}"
+                advice = ". Write it in its standard form." * (found.keyword == "format")
+                invalid[row.number] = f"The label {broken_rule(found)}{advice}"
     return invalid
 
 

@@ -107,8 +107,12 @@ def _thresholds(report: Report) -> Iterator[str]:
         for each in report.thresholds
     ]
     header = ["--review-below", "Values let through", "Of those, wrong", "Rows", "Of those, wrong"]
-    yield from _table(header, rows) if rows else ()
-    if rows and report.review and (count := report.review.left_out):
+    if not rows:
+        return
+    yield from _table(header, rows)
+    marked = "overruled, closed or marked by the task" if report.run.task else "overruled or closed"
+    yield f"A value that was {marked} is held back at any threshold."
+    if report.review and (count := report.review.left_out):
         yield f"No review can list the values that an answer left out, of which there are {count}."
 
 

@@ -4,7 +4,7 @@ import ast
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -32,6 +32,8 @@ _GROUPED_DIGITS = re.compile(r"\d,\d{3}(?!\d)")
 _EITHER_MARK = re.compile(r"\D*[1-9]\d{0,2}([.,])\d{3}\D*")
 _DECIMAL_MARK = re.compile(r"\d([.,])(?:\d\d?|\d{4,})\D*$")
 _SWAPPED_MARKS = str.maketrans(".,", ",.")
+_SERIAL_DATE, _SERIAL_EPOCH = re.compile(r"[2-5][0-9]{4}"), date(1899, 12, 30)
+"""A spreadsheet's cell that lost its format shows a date, from 1954 to 2064, as a count of days."""
 _MOST_DEPTH = 64
 _SHOWN = 60
 
@@ -109,6 +111,8 @@ class Converter:
             return value if "boolean" in types else text if "string" in types else None
         is_number = isinstance(value, int | float | Decimal)
         if kind := allowed.temporal:
+            if kind == "date" and _SERIAL_DATE.fullmatch(text):
+                return (_SERIAL_EPOCH + timedelta(int(text))).isoformat()
             self._orders.update(filter(None, [order_shown_by(text)]))
             if moment := moment_in(text, kind, self._conventions.date_order):
                 return moment.isoformat().replace("+00:00", "Z" if "Z" in text else "+00:00")

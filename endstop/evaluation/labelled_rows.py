@@ -54,9 +54,10 @@ def load_labelled(
     encoding: str | None = None,
     sheet: str | None = None,
     ignored: Collection[Path] = (),
+    id_column: str | None = None,
     needs_labels: bool = True,
 ) -> LabelledRows:
-    """Reads every row's `columns` and label. Raises `StartupError` as a bulk job would.
+    """Reads every row's label, id and prompt's `columns`. Raises `StartupError` as a job would.
 
     Some of the schema's fields may have no column: see `Labels.fields_without_column`. Without
     `needs_labels`, an input with no column of labels at all gives rows that are unlabelled.
@@ -66,25 +67,32 @@ def load_labelled(
         wanted = list(dict.fromkeys(wanted))
         return open_input(name, wanted, encoding=encoding, sheet=sheet, ignored=ignored)
 
+    def unprompted(names: Sequence[str]) -> list[str]:
+        """A column that the model sees is no label, even if a field has its name."""
+        return [each for each in names if each not in columns]
+
+    if labels.column in columns:
+        raise StartupError("The prompt has the column of --labels, so the model would see them.")
+    required = [*columns, *filter(None, [id_column])]
     try:
         # The labels' columns help to find the header, and the sheet.
-        source = opened([*columns, *labels.columns])
+        source = opened([*required, *labels.columns])
     except StartupError:
         if needs_labels and labels.column is not None:
             raise
-        source = opened(columns)
-    present = [each for each in labels.possible_columns if _has_column(source, each)]
+        source = opened(required)
+    present = [each for each in unprompted(labels.possible_columns) if _has_column(source, each)]
     if needs_labels and not present:
         names = ", ".join(map(repr, labels.columns[:5]))
         raise StartupError(
             f"{name} has no column that is named like one of the schema's fields, such as {names}. "
             "If one column holds the labels, give it as --labels."
         )
-    source = source.with_columns(list(dict.fromkeys((*columns, *present))))
+    source = source.with_columns(list(dict.fromkeys((*required, *present))))
     if isinstance(source, InputFile):
-        source = replace(source, optional=[each for each in present if each not in columns])
+        source = replace(source, optional=[each for each in present if each not in required])
     known: dict[str, Any] = {
-        "present": present or None,
+        "present": present or unprompted(labels.columns),
         "is_json": isinstance(source, InputFile) and isinstance(source.reader, JsonRows),
     }
     labels, read = Labels(labels.column, labels.schema, **known), list(source)

@@ -19,6 +19,7 @@ Moment = date | time | datetime
 
 _LONGEST = 100
 _NEXT_TO_PUNCTUATION = re.compile(r"(?!(?<=\d[.,]) \d|(?<=\d) [.,]\d)(?: (?!\w)|(?<!\w) )")
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，", "0123456789.,")
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?", re.ASCII)
 _CURRENCY = regex.compile(CURRENCY)
 _NUMERAL = re.compile(r"[-(]? ?(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?) ?[-)]?")
@@ -49,7 +50,7 @@ def amount_in(text: str) -> Amount | None:
 
     Where a point or a comma could be either mark, as in 1.250, the point is the decimal mark.
     """
-    if len(text := folded(text).strip()) > _LONGEST:
+    if len(text := folded(text).strip().translate(_FULL_WIDTH)) > _LONGEST:
         return None
     currencies = _CURRENCY.findall(text)
     numeral = _CURRENCY.sub("", text).strip().removeprefix("+")

@@ -63,6 +63,8 @@ def read(schema, cell):
         (record(id=TEXT), "007", {"id": "007"}),
         (record(tags={"type": "array", "items": TEXT}), "a, b; c", {"tags": ["a, b", "c"]}),
         (DATE, "Mon, 13 March 2017", "2017-03-13"),
+        (DATE, 42807, "2017-03-13"),
+        ({"type": "number"}, "７．５", 7.5),
         (DATE, "13/03/17", "2017-03-13"),
         (DATE, "2017-03-13 00:00:00", "2017-03-13"),
         (DATE, "04/03/2017", "04/03/2017"),
@@ -154,6 +156,12 @@ def test_rows_are_labelled_unlabelled_or_unreadable(tmp_path):
     assert [row.number for row in loaded.unreadable] == [3, 4]
     assert loaded.labels.fields_without_column == ["shop", "day", "paid", "tags"]
     assert loaded.labels.labelled_part(EMPTY) == {"total": None}
+
+
+def test_a_column_that_the_model_sees_is_no_label(tmp_path):
+    (path := tmp_path / "in.csv").write_text("text,code\na,1\nb,\n")
+    loaded = load(path, schema=record(text=TEXT, code=TEXT), id_column="code")
+    assert [row.label for row in loaded.rows] == [{"code": "1"}, UNLABELLED]
 
 
 def test_json_tells_a_null_label_from_a_missing_one(tmp_path):
