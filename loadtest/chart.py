@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from loadtest.scoring import Figures
 
-_COLOURS = ("#1769aa", "#9aa5b1", "#e08a1e", "#3d9970")
+COLOURS = ("#1769aa", "#9aa5b1", "#e08a1e", "#3d9970")
 
 
 def draw(results: Sequence[Figures], path: Path) -> None:
@@ -24,7 +24,7 @@ def draw(results: Sequence[Figures], path: Path) -> None:
             values = [r.headline for r in results if (r.workload, r.server) == (workload, server)]
             offset = (index - (len(servers) - 1) / 2) * 0.8 / len(servers)
             places = [row + offset for row in range(len(values))]
-            colour = _COLOURS[index % len(_COLOURS)]
+            colour = COLOURS[index % len(COLOURS)]
             bars = panel.barh(places, values, 0.75 / len(servers), label=server, color=colour)
             panel.bar_label(bars, fmt="{:,.1f}" if max(values) < 30 else "{:,.0f}", padding=3)
         panel.set(title=f"{workload}: {unit}", xticks=[], xmargin=0.15)
