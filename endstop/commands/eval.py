@@ -112,6 +112,5 @@ def _as_instance(row: LabelledRow, rows: LabelledRows, extraction: Extraction) -
 def _described(run: JobRun, settings: BatchSettings) -> Run:
     rows = len(run.job.rows.numbers) - run.earlier_rows
     rate = rows / run.seconds if rows else None
-    return Run(
-        run.model, settings.task, not run.is_plain, run.earlier_rows, rows, run.seconds, rate
-    )
+    speed = rows, run.seconds, rate, settings.on_ray
+    return Run(run.model, settings.task, not run.is_plain, run.earlier_rows, *speed)

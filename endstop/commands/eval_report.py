@@ -41,7 +41,8 @@ def _summary(report: Report) -> Iterator[str]:
     yield f"{subject} has an F1 of {_score(scores.overall.f1)} on {_rows(scores.rows)}{failed}."
     yield f"Wholly right: {_percent(scores.rows_right)} of rows. Brackets hold 95% intervals."
     if run.rows_per_second:
-        yield f"Speed: {run.rows_per_second:,.2f} rows a second, in {run.seconds:.1f} s."
+        loading = ", with the models' loading" * run.includes_loading
+        yield f"Speed: {run.rows_per_second:,.2f} rows a second, in {run.seconds:.1f} s{loading}."
     if run.earlier_rows:
         yield f"The answers to {_rows(run.earlier_rows)} are an earlier run's, from --output."
 

@@ -57,6 +57,8 @@ class Run:
     rows: int
     seconds: float
     rows_per_second: float | None
+    includes_loading: bool
+    """On Ray Data the models load after the rows have been submitted."""
 
 
 @dataclass(frozen=True)
