@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from endstop.batch.operations import Asker as Asker
 from endstop.batch.prompts import Cells, RowPrompt, RowTemplate, as_text
 from endstop.gateway.tasks.task import Task
 from endstop.grammar_cache.schema.dialect import QUOTE

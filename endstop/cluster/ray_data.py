@@ -14,10 +14,10 @@ from typing import Any
 
 from endstop.assembly import open_model
 from endstop.batch.local_model import LocalModel
+from endstop.batch.operations import Asker
 from endstop.batch.running import Record, answer_row, interruptible
 from endstop.batch.state.job_inputs import JobInput
 from endstop.batch.state.journal import RowSet
-from endstop.batch.tasks import Asker
 from endstop.cluster.launch import cause_in, check_reachable, fetch_for_replicas, joined_ray
 from endstop.cluster.local_ray import local_ray
 from endstop.cluster.resources import (

@@ -15,7 +15,7 @@ from endstop.batch.tasks import TaskPrompt
 from endstop.commands.batch_job import JobRun, finished_job
 from endstop.commands.batch_plan import JobPlan, plan_job
 from endstop.commands.eval_plain import plain_asker
-from endstop.commands.eval_report import printable
+from endstop.commands.report_text import printable
 from endstop.commands.schema_file import naming_in_errors, read_class
 from endstop.config.base import flag
 from endstop.config.batch_settings import BatchSettings

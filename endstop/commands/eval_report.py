@@ -1,27 +1,25 @@
 """The report of `endstop eval`, for a person to read or as JSON."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import regex
-
 from endstop.batch import exact_numbers
-from endstop.evaluation.intervals import Estimate
+from endstop.commands.report_text import (
+    count_of_rows,
+    cut,
+    percent,
+    printable,
+    table,
+    with_interval,
+)
 from endstop.evaluation.report import Mistake, NamedRow, Report
 from endstop.evaluation.review import Passed
 from endstop.evaluation.scores import Score
 
 _MOST_FIELDS, _MOST_MISTAKES, _MOST_ROWS, _MOST_CAUSES = 40, 8, 8, 3
 _VALUE_WIDTH, _TEXT_WIDTH, _CAUSE_WIDTH = 32, 44, 200
-_UNPRINTABLE = regex.compile(r"[\p{C}\p{Zl}\p{Zp}]")
-
-
-def printable(line: str) -> str:
-    """A cell may hold line breaks and a terminal's escapes. These escapes are valid in JSON too."""
-    return _UNPRINTABLE.sub(lambda found: json.dumps(found[0])[1:-1], line)
 
 
 def as_json_text(report: Report) -> str:
@@ -38,29 +36,29 @@ def _summary(report: Report) -> Iterator[str]:
     run, scores = report.run, report.scores
     subject = f"The task {run.task}" if run.task else run.model
     failed = f", of which {len(report.failed)} failed" if report.failed else ""
-    yield f"{subject} has an F1 of {_score(scores.overall.f1)} on {_rows(scores.rows)}{failed}."
-    yield f"Wholly right: {_percent(scores.rows_right)} of rows. Brackets hold 95% intervals."
+    yield f"{subject} has an F1 of {with_interval(scores.overall.f1)} on {count_of_rows(scores.rows)}{failed}."
+    yield f"Wholly right: {percent(scores.rows_right)} of rows. Brackets hold 95% intervals."
     if run.rows_per_second:
         loading = ", with the models' loading" * run.includes_loading
         yield f"Speed: {run.rows_per_second:,.2f} rows a second, in {run.seconds:.1f} s{loading}."
     if run.earlier_rows:
-        yield f"The answers to {_rows(run.earlier_rows)} are an earlier run's, from --output."
+        yield f"The answers to {count_of_rows(run.earlier_rows)} are an earlier run's, from --output."
 
 
 def _fields(report: Report) -> Iterator[str]:
     def cells(name: str, score: Score) -> list[str]:
         return [
-            _cut(name, 2 * _VALUE_WIDTH),
-            _score(score.precision) if score.answered else "-",
-            _score(score.recall) if score.labelled else "-",
-            _score(score.f1) if score.answered or score.labelled else "-",
+            cut(name, 2 * _VALUE_WIDTH),
+            with_interval(score.precision) if score.answered else "-",
+            with_interval(score.recall) if score.labelled else "-",
+            with_interval(score.f1) if score.answered or score.labelled else "-",
             str(score.labelled),
         ]
 
     fields = list(report.scores.fields.items())
     rows = [cells(_field(name), score) for name, score in fields[:_MOST_FIELDS]]
     rows += [cells("All fields", report.scores.overall)] * (len(fields) != 1)
-    yield from _table(["Field", "Precision", "Recall", "F1", "Labels"], rows)
+    yield from table(["Field", "Precision", "Recall", "F1", "Labels"], rows)
     if len(fields) > _MOST_FIELDS:
         yield f"--json has {len(fields) - _MOST_FIELDS} more fields."
 
@@ -73,25 +71,25 @@ def _baselines(report: Report) -> Iterator[str]:
         name: (each.f1, each.fields_right, each.rows_right) for name, each in named.items()
     }
     rows = [[name, f"{f1:.2f}", f"{a:.0%}", f"{b:.0%}"] for name, (f1, a, b) in figures.items()]
-    yield from _table(["Baselines", "F1", "Fields right, with nulls", "Rows right"], rows)
+    yield from table(["Baselines", "F1", "Fields right, with nulls", "Rows right"], rows)
 
 
 def _mistakes(report: Report) -> Iterator[str]:
     def cells(each: Mistake) -> list[str]:
         return [
             _name(each),
-            _cut(_field(each.field), _VALUE_WIDTH),
+            cut(_field(each.field), _VALUE_WIDTH),
             _value(each.expected),
             _value(each.answered),
             "-" if each.confidence is None else f"{each.confidence:.2f}",
-            _cut(" ".join(each.text.split()), _TEXT_WIDTH),
+            cut(" ".join(each.text.split()), _TEXT_WIDTH),
         ]
 
     if shown := report.mistakes[:_MOST_MISTAKES]:
         which = "most confident" if shown[0].confidence is not None else "first"
         yield f"Errors, the {which} {len(shown)} of {len(report.mistakes)}:"
         header = ["Row", "Field", "Label", "Answer", "Confidence", "Text"]
-        yield from _table(header, list(map(cells, shown)))
+        yield from table(header, list(map(cells, shown)))
 
 
 def _review(report: Report) -> Iterator[str]:
@@ -99,7 +97,7 @@ def _review(report: Report) -> Iterator[str]:
         kinds = {"Values": review.values, "Nulls": review.nulls, "Together": review.together}
         kinds = kinds if review.nulls.total else {"Values": review.values}
         rows = [[name, *_passed(each)] for name, each in (kinds | {"Rows": review.rows}).items()]
-        yield from _table(["Outside `review`", "Need no review", "Of those, wrong"], rows)
+        yield from table(["Outside `review`", "Need no review", "Of those, wrong"], rows)
 
 
 def _thresholds(report: Report) -> Iterator[str]:
@@ -110,7 +108,7 @@ def _thresholds(report: Report) -> Iterator[str]:
     header = ["--review-below", "Values let through", "Of those, wrong", "Rows", "Of those, wrong"]
     if not rows:
         return
-    yield from _table(header, rows)
+    yield from table(header, rows)
     marked = "overruled, closed or marked by the task" if report.run.task else "overruled or closed"
     yield f"A value that was {marked} is held back at any threshold."
     if report.review and (count := report.review.left_out):
@@ -123,7 +121,7 @@ def _left_out(report: Report) -> Iterator[str]:
     yield from _named("Not scored, since the row or its label can't be read", report.unreadable)
     yield from _named("Not scored, since there is no label", report.unlabelled)
     if fields := report.fields_without_labels:
-        yield f"Not scored, since no column labels them: {_cut(', '.join(fields), _CAUSE_WIDTH)}"
+        yield f"Not scored, since no column labels them: {cut(', '.join(fields), _CAUSE_WIDTH)}"
 
 
 def _notes(report: Report) -> Iterator[str]:
@@ -138,40 +136,21 @@ def _notes(report: Report) -> Iterator[str]:
 
 def _named(what: str, rows: Sequence[NamedRow]) -> Iterator[str]:
     if rows:
-        yield f"{what}: {_rows(len(rows))}"
+        yield f"{what}: {count_of_rows(len(rows))}"
     by_cause = defaultdict[str | None, list[str]](list)
     for row in rows:
         by_cause[row.cause].append(_name(row))
     for cause, names in list(by_cause.items())[:_MOST_CAUSES]:
         listed = ", ".join(names[:_MOST_ROWS] + ["..."] * (len(names) > _MOST_ROWS))
-        because = f": {_cut(cause, _CAUSE_WIDTH)}" if cause else ""
+        because = f": {cut(cause, _CAUSE_WIDTH)}" if cause else ""
         yield f"  Row{'s' * (len(names) > 1)} {listed}{because}"
     if len(by_cause) > _MOST_CAUSES:
         yield "  --json has the others."
 
 
-def _table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
-    lines = [list(map(printable, row)) for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        yield "  ".join(map(str.ljust, line, widths)).rstrip()
-
-
 def _passed(passed: Passed) -> list[str]:
-    errors = _percent(passed.error_rate, digits=1) if passed.passed else "-"
+    errors = percent(passed.error_rate, digits=1) if passed.passed else "-"
     return [f"{passed.share:.0%} ({passed.passed} of {passed.total})", errors]
-
-
-def _score(estimate: Estimate) -> str:
-    return f"{estimate.value:.2f} [{estimate.low:.2f}, {estimate.high:.2f}]"
-
-
-def _percent(estimate: Estimate, digits: int = 0) -> str:
-    return f"{estimate.value:.{digits}%} [{estimate.low:.{digits}%}, {estimate.high:.{digits}%}]"
-
-
-def _rows(count: int) -> str:
-    return f"{count} row{'s' * (count != 1)}"
 
 
 def _field(name: str) -> str:
@@ -179,12 +158,8 @@ def _field(name: str) -> str:
 
 
 def _name(row: NamedRow | Mistake) -> str:
-    return str(row.row) if row.id is None else f"{row.row} ({_cut(str(row.id), _VALUE_WIDTH)})"
+    return str(row.row) if row.id is None else f"{row.row} ({cut(str(row.id), _VALUE_WIDTH)})"
 
 
 def _value(value: Any) -> str:
-    return _cut(exact_numbers.dumps(value), _VALUE_WIDTH)
-
-
-def _cut(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 3]}..."
+    return cut(exact_numbers.dumps(value), _VALUE_WIDTH)

@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from endstop.commands.eval_report import _cut as cut
-from endstop.commands.eval_report import _percent as percent
-from endstop.commands.eval_report import _rows as count_of_rows
-from endstop.commands.eval_report import _score as with_interval
-from endstop.commands.eval_report import _table as table
-from endstop.commands.eval_report import printable
+from endstop.commands.report_text import (
+    count_of_rows,
+    cut,
+    percent,
+    printable,
+    table,
+    with_interval,
+)
 from endstop.gateway.tasks.task import Method, Task
 
 if TYPE_CHECKING:
