@@ -36,13 +36,14 @@ def _summary(report: Report) -> Iterator[str]:
     run, scores = report.run, report.scores
     subject = f"The task {run.task}" if run.task else run.model
     failed = f", of which {len(report.failed)} failed" if report.failed else ""
-    yield f"{subject} has an F1 of {with_interval(scores.overall.f1)} on {count_of_rows(scores.rows)}{failed}."
+    f1 = with_interval(scores.overall.f1)
+    yield f"{subject} has an F1 of {f1} on {count_of_rows(scores.rows)}{failed}."
     yield f"Wholly right: {percent(scores.rows_right)} of rows. Brackets hold 95% intervals."
     if run.rows_per_second:
         loading = ", with the models' loading" * run.includes_loading
         yield f"Speed: {run.rows_per_second:,.2f} rows a second, in {run.seconds:.1f} s{loading}."
     if run.earlier_rows:
-        yield f"The answers to {count_of_rows(run.earlier_rows)} are an earlier run's, from --output."
+        yield f"--output already had the answers to {count_of_rows(run.earlier_rows)}."
 
 
 def _fields(report: Report) -> Iterator[str]:
