@@ -2,12 +2,18 @@ import gc
 import os
 from pathlib import Path
 
+# This shortens the spinning of torch's idle threads, but only if it comes before torch.
+import endstop.worker  # noqa: F401
+
+# isort: split
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 # Triton reads this when it is imported.
 os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
+# Tests run two at a time, so a second thread would only wait for a core.
+torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded",
