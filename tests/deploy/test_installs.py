@@ -1,6 +1,7 @@
 """Endstop as users install it, far from the checkout. build_installs.py makes TEST_INSTALLS."""
 
 import os
+import shutil
 import subprocess
 import zipfile
 from contextlib import contextmanager
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import httpx
 import pytest
+from numba.core.caching import InTreeCacheLocator
 
+from endstop.worker.cpu.kernels.attention import write_kv
 from endstop.worker.cpu.kernels.vectors import HAS_AVX2
 from tests.api.caller import Caller
 from tests.deploy.tools import ROOT, compose, output
@@ -111,7 +114,12 @@ def test_a_script_beside_modules_with_our_names_gets_a_constrained_reply(name, p
 
 @pytest.mark.skipif(not HAS_AVX2, reason="the kernels need AVX2")
 def test_precompile_saves_its_kernels_and_a_second_run_loads_them(tmp_path):
-    env = {"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), "NUMBA_DEBUG_CACHE": "1"}
+    """`make install` has just compiled them all, so the wheel starts with all but one of those."""
+    source = site_packages("wheel") / "endstop/worker/cpu/kernels/attention.py"
+    cache = tmp_path / "kernels" / InTreeCacheLocator.get_suitable_cache_subpath(str(source))
+    left_out = shutil.ignore_patterns("*.pyc", "attention.write_kv*")
+    shutil.copytree(write_kv.stats.cache_path, cache, ignore=left_out)
+    env = {"NUMBA_CACHE_DIR": str(cache.parent), "NUMBA_DEBUG_CACHE": "1"}
     first = run("wheel", "endstop", "precompile", cwd=tmp_path, env=env)
     second = run("wheel", "endstop", "precompile", cwd=tmp_path, env=env)
     assert "data saved to" in first
@@ -126,19 +134,6 @@ def test_an_editable_install_has_no_generic_name(tmp_path):
     assert printed.split() == ["endstop"]
 
 
-@on_ray
-def test_rays_replicas_import_the_installed_package(project):
-    with serving("wheel", ["endstop", "serve", "--ray"], project, {}) as (pid, caller):
-        assert caller.choice("Hi", guided_choice=["yes"])["text"] == "yes"
-        for deployment in ("Gateway", "Worker"):
-            [replica] = replicas(pid, deployment)
-            # A replica passes its own `sys.path` to the grammars' fork server.
-            [fork_server] = replica.children()
-            paths = map(Path, fork_server.environ()["PYTHONPATH"].split(os.pathsep))
-            holders = {path for path in paths if (path / "endstop").is_dir()}
-            assert holders == {site_packages("wheel")}
-
-
 @pytest.mark.parametrize("flag", ["--version", "--help"])
 def test_version_and_help_import_no_torch(flag, tmp_path):
     code = (
@@ -150,9 +145,17 @@ def test_version_and_help_import_no_torch(flag, tmp_path):
     assert printed.endswith("False\n")
 
 
-def test_composes_command_and_variables_start_a_server_in_the_images_environment(tmp_path):
+@on_ray
+def test_composes_command_starts_replicas_that_import_the_images_package(project):
     service = compose()["endstop"]
     with redis_server() as redis:
         env = service["environment"] | {"ENDSTOP_REDIS": redis.url}
-        with serving("image", service["command"], tmp_path, env) as (_, caller):
+        with serving("image", service["command"], project, env) as (pid, caller):
             assert caller.choice("Hi", guided_choice=["yes"])["text"] == "yes"
+            for deployment in ("Gateway", "Worker"):
+                [replica] = replicas(pid, deployment)
+                # A replica passes its own `sys.path` to the grammars' fork server.
+                [fork_server] = replica.children()
+                paths = map(Path, fork_server.environ()["PYTHONPATH"].split(os.pathsep))
+                holders = {path for path in paths if (path / "endstop").is_dir()}
+                assert holders == {site_packages("image")}
