@@ -1,13 +1,12 @@
 import json
 import re
-import subprocess
-import sys
 
 import pandas
 import pytest
 
 from tests.conftest import ROOT
-from tests.servers import smol_server
+from tests.forking import Forked
+from tests.servers import environment, smol_server
 
 
 def run_example(page):
@@ -35,11 +34,13 @@ def test_links_between_pages_lead_somewhere(page):
 
 
 @pytest.mark.slow
-def test_the_command_that_opens_the_page_on_extraction_gives_its_table(tmp_path):
+def test_the_command_that_opens_the_page_on_extraction_gives_its_table(tmp_path, monkeypatch):
     page = (ROOT / "docs/extraction.md").read_text()
     _, *words, output = re.search(r"^\$ (.*)", page, re.MULTILINE)[1].split()
-    command = [sys.executable, "-m", "endstop", *words, tmp_path / output, "--cpu-threads", "1"]
-    subprocess.run(command, cwd=ROOT, check=True)
+    monkeypatch.chdir(ROOT)
+    (log := tmp_path / "log").touch()
+    job = Forked([*words, str(tmp_path / output), "--cpu-threads", "1"], environment(), log)
+    assert job.wait() == 0, log.read_text()
     for row in pandas.read_excel(tmp_path / output).itertuples():
         assert f"| {row.path} | {row.company} | {row.date:%Y-%m-%d} | {row.total:g} |" in page
     assert row.row == 2

@@ -63,8 +63,11 @@ def test_a_reported_case_gives_its_expected_result(responses, case):
 
 
 @pytest.fixture(scope="module")
-def more_responses(http):
-    return send_together(http, MORE_CASES)
+def more_responses(http, tiny):
+    """One prompt has thousands of tokens of tools, and any call that its grammar allows will do."""
+    long = [case for case in MORE_CASES if case["id"] == "tools-130"]
+    others = [case for case in MORE_CASES if case not in long]
+    return send_together(http, others) | send_together(tiny.http, long)
 
 
 @pytest.mark.parametrize("case", MORE_CASES, ids=lambda case: case["id"])

@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 from random import Random
 
 import pytest
@@ -12,8 +10,8 @@ from loadtest.client import Run, TimedReply, _read, drive
 from loadtest.harness.tokenizer import write_tiktoken
 from loadtest.scoring import judge, score
 from loadtest.shapes import SHAPES, active_bytes, config_of, made_up_vocabulary
+from loadtest.simulated import __main__ as simulated
 from loadtest.workloads import WORKLOADS, extraction, free_text
-from tests.conftest import ROOT
 from tests.servers import smol_server
 
 OBJECT = {"response_format": {"json_schema": {"schema": {"type": "object"}}}}
@@ -85,12 +83,14 @@ def test_quality_is_that_of_a_small_model_that_works():
 
 
 @pytest.mark.slow
-def test_the_simulated_device_runs_each_kind_of_work(tmp_path):
+@pytest.mark.parametrize(("part", "steps"), [("engine", 10), ("http", 80)])
+def test_the_simulated_device_runs_each_kind_of_work(part, steps, tmp_path, capsys):
     write_tiktoken(made_up_vocabulary(999).tokens[:-1], tmp_path / "tokens")
-    command = [sys.executable, "-m", "loadtest.simulated", tmp_path / "tokens", "--rounds=1"]
-    out = subprocess.check_output([*command, "--sequences=2", "--steps=80"], text=True, cwd=ROOT)
+    sizes = ["--rounds=1", "--sequences=2", f"--steps={steps}"]
+    simulated.main([str(tmp_path / "tokens"), f"--parts={part}", *sizes])
+    out = capsys.readouterr().out
     assert "SIMULATED" in out
-    assert out.count("| 2 | A grammar and penalties |") == 2
+    assert out.count("| 2 | A grammar and penalties |") == 1
 
 
 def test_a_step_reads_the_published_number_of_active_weights():

@@ -1,9 +1,12 @@
 """A real llama-server, on the weights of the model that the other tests use."""
 
+import atexit
 import contextlib
 import json
+import shutil
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -60,17 +63,21 @@ def write_gguf(folder, path):
     writer.close()
 
 
+@cache
+def smol_gguf():
+    folder = tempfile.mkdtemp(prefix="gguf-")
+    atexit.register(shutil.rmtree, folder)
+    write_gguf(hub_model(SMOL), model := Path(folder) / "smol.gguf")
+    return model
+
+
 @contextlib.contextmanager
 def llama_server(*flags):
     """Its address. It may still be loading."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(hub_model(SMOL), model := Path(folder) / "smol.gguf")
-        port = free_port()
-        command = ["llama-server", "-m", model, "--port", str(port), "-c", "2048", "-t", "1"]
-        with subprocess.Popen(
-            [*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
-        ) as run:
-            try:
-                yield f"http://127.0.0.1:{port}"
-            finally:
-                run.kill()
+    model, port = smol_gguf(), free_port()
+    command = ["llama-server", "-m", model, "--port", str(port), "-c", "2048", "-t", "1", *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
+        try:
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            run.kill()
