@@ -122,9 +122,14 @@ def test_the_template_tells_the_syntax(name):
     assert puppet(name).encoder.syntax(None).name == RENDERING[name]
 
 
-@pytest.mark.parametrize("name", RENDERING)
+def vocabularies_for(name):
+    """Masks over a large vocabulary are slow, so a syntax gets only the one nearer to its own."""
+    large = "qwen" if RENDERING[name] in ("hermes", "qwen3_coder", "gemma4", "mistral") else "llama"
+    return [(name, "smol"), pytest.param(name, large, marks=pytest.mark.slow)]
+
+
 @pytest.mark.parametrize(
-    "vocabulary", ["smol", *(pytest.param(v, marks=pytest.mark.slow) for v in ("qwen", "llama"))]
+    ("name", "vocabulary"), [pair for name in RENDERING for pair in vocabularies_for(name)]
 )
 def test_a_call_that_the_template_renders_can_be_written_and_is_read_back(name, vocabulary):
     server = Puppet(real_template(name), vocabulary=vocabulary, reasoning_parser="none")
