@@ -13,8 +13,9 @@ from tests.conftest import ROOT
 from tests.worker.cuda import machine_code
 from tests.worker.cuda.whole_starts import OTHER_KINDS, STARTS
 
-# What one block may have on an A100, an L4 and an H100. The A10 runs the A100's code in the L4's.
-SHARED_KIB = {80: 99, 89: 99, 90: 227}
+# What one block may have on an A10 or an L4, and on an H100. The L4's sm89 adds only FP8
+# instructions to sm80, and no kernel uses them.
+SHARED_KIB = {80: 99, 90: 227}
 # Each torch's CUDA build requires exactly this Triton. Its CPU build, which CI has, names none.
 TRITON_OF_TORCH = {"2.11.0": "3.6.0", "2.13.0": "3.7.1"}
 
