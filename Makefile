@@ -47,13 +47,6 @@ endif
 	$(PIP) -e ".[$*]"
 	@touch $@ $(patsubst %,.venv/%.installed,$(subst $(comma), ,$*))
 
-# This is for .ci/run. uv is several times quicker than pip, which then adds whatever is missing.
-# Pip fetches torch, since its own configuration may say which build to take.
-.venv/dependencies.fetched: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) -q --no-deps $(if $(filter cpu,$(TORCH)),$(TORCH_FROM)) torch
-	-uv pip install -q --python .venv -c constraints.txt -r pyproject.toml --all-extras
-	@touch $@
-
 .venv/kernels.compiled: .venv/client.installed $(wildcard worker/cpu/*.py worker/cpu/*/*.py)
 	@echo "Compiling the CPU kernels, once."
 	@$(BIN)/endstop precompile

@@ -51,12 +51,6 @@ def run(command, environment, cwd):
     subprocess.run(command, shell=True, cwd=cwd, env=env, check=True, stdout=subprocess.DEVNULL)
 
 
-def fetch_ahead(step, image, workdir):
-    """Where there is uv, it does most of a step in seconds. Then pip adds what it finds missing."""
-    if shutil.which("uv") and step.endswith("-r requirements.txt"):
-        run(f"uv -q {step} --python {image} || true", image, workdir)
-
-
 def share_dependencies(image, environment):
     """Hard links spare each environment a minute of installing."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
@@ -69,7 +63,6 @@ def follow_dockerfile(folder):
     subprocess.run([sys.executable, "-m", "venv", image], check=True)
     for verb, rest in dockerfile_steps():
         if verb == "RUN":
-            fetch_ahead(rest, image, workdir)
             run(rest, image, workdir)
             continue
         if rest == ". .":  # The dependencies are in by now, and Endstop is not.

@@ -27,7 +27,6 @@ def rows_of(count, random):
 
 @pytest.mark.parametrize("most_tokens", [0, 20, 500])
 def test_a_pack_has_the_loss_of_its_rows_alone(tmp_path, most_tokens):
-    torch.set_num_threads(1)
     model = load_base(save_random_model(tmp_path, TINY["llama"]()))
     rows = rows_of(6, Random(most_tokens))
     rows += [rows[-1], TokenRow(rows[-1].prompt[:1], (5,))]
