@@ -134,14 +134,13 @@ def _candidates(
     settings: FitSettings,
 ) -> Candidates:
     given = _as_request(constraint)
-    system = settings.system or instruction(given.get("json"), omissible)
 
-    def task(method: Method, system: str | None, **options: Any) -> Task:
+    def task(method: Method, own_system: str | None, **options: Any) -> Task:
         return Task(
             model=base,
             method=method,
             prompt=prompt,
-            system=system,
+            system=settings.system or own_system,
             structured_outputs=given | options,
             max_tokens=settings.max_tokens,
         )
@@ -149,10 +148,11 @@ def _candidates(
     spacing = constraint.whitespace
     own = {"whitespace_pattern": spacing} if spacing else {"disable_any_whitespace": True}
     return Candidates(
-        task("unfitted", settings.system, **({} if spacing == DEFAULT_WHITESPACE else own)),
-        task("examples", system, disable_any_whitespace=True),
-        # An adapter learns what the notes would say, and they would be most of its tokens.
-        task("adapter", system, disable_any_whitespace=True, show_schema=False),
+        task("unfitted", None, **({} if spacing == DEFAULT_WHITESPACE else own)),
+        task("examples", instruction(given.get("json"), omissible), disable_any_whitespace=True),
+        # An adapter learns what instructions and notes would say, and they would be most of its
+        # tokens. With no system message at all, many templates add a long one.
+        task("adapter", "Extract.", disable_any_whitespace=True, show_schema=False),
     )
 
 

@@ -15,12 +15,14 @@ from endstop.gateway.protocol.request_bodies import ChatBody
 
 
 def schedule(rows: int) -> tuple[int, int]:
-    """The number of epochs, and of rows in a step."""
+    """The number of epochs, and of rows in a step. With few rows, more steps teach more."""
     if rows < 40:
         return 6, 2
+    if rows < 150:
+        return 4, 2
     if rows < 2000:
         return 4, 4
-    return 2, 16
+    return 2, 8
 
 
 async def plan_steps(

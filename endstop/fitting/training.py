@@ -20,7 +20,9 @@ from endstop.worker.weights.files import plain_name
 from endstop.worker.weights.reader import WeightReader, meta_model_of
 
 RANK, ALPHA = 16, 32
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 5e-4
+_UP_RATIO = 4
+"""As in LoRA+, the up projections start at zero and so learn this many times as fast."""
 _TUNED_WIDTH = 576
 """The hidden size that `LEARNING_RATE` is for. A wider model gets a lower rate."""
 _WARM_UP = 0.1
@@ -100,8 +102,12 @@ def _load(checkpoint: Path, outline: Any, backend: TorchBackend, longest: int) -
 
 
 def _optimise(model: Any, steps: Sequence[Sequence[Pack]], rate: float, bar: "tqdm[Any]") -> None:
-    weights = [each for each in model.parameters() if each.requires_grad]
-    optimiser = torch.optim.AdamW(weights, rate, betas=(0.9, 0.98), weight_decay=0, fused=True)
+    down, up = (
+        [weight for name, weight in model.named_parameters() if half in name]
+        for half in (".lora_A.", ".lora_B.")
+    )
+    groups = [{"params": down, "lr": rate}, {"params": up, "lr": rate * _UP_RATIO}]
+    optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
     rising = max(round(_WARM_UP * len(steps)), 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser,
@@ -112,7 +118,7 @@ def _optimise(model: Any, steps: Sequence[Sequence[Pack]], rate: float, bar: "tq
         for pack in packs:
             (summed_loss(model, pack) / targets).backward()
             bar.update(len(pack.tokens))
-        if not torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
+        if not torch.nn.utils.clip_grad_norm_(down + up, 1.0, foreach=True).isfinite():
             raise CannotTrain("training diverged")
         optimiser.step()
         schedule.step()
