@@ -142,7 +142,9 @@ def make_pipeline(
     max_model_len: int,
     source: TokenSource,
     grammars: "GrammarCache",
+    logs_abilities: bool = True,
 ) -> "Pipeline[TokenPrompt]":
+    """`logs_abilities` says how the chat template writes tool calls and reasoning."""
     from endstop.gateway.generate.pipeline import Pipeline
     from endstop.gateway.prepare.models import ServedModels
     from endstop.gateway.prepare.token_encoder import TokenEncoder
@@ -160,7 +162,7 @@ def make_pipeline(
     )
     tokenizer = AsyncTokenizer(model.tokenizer)
     encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)
-    if model.can_chat:
+    if model.can_chat and logs_abilities:
         encoder.renderer.log_summary()
     models = ServedModels(options, model.tasks)
     return Pipeline(options, models, encoder, source, grammars, model.tasks)

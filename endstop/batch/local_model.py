@@ -33,10 +33,13 @@ class EngineModel:
         assets: ModelAssets,
         grammars: GrammarCache,
         concurrency: int | None = None,
+        logs_abilities: bool = True,
     ) -> None:
         self._assets = assets
         self._engine = engine = start_engine(settings, assets, grammars)
-        self.pipeline = make_pipeline(settings, assets, engine.max_model_len, engine, grammars)
+        self.pipeline = make_pipeline(
+            settings, assets, engine.max_model_len, engine, grammars, logs_abilities
+        )
         # This many requests keep the batch full, and never overflow the engine's queue.
         wanted = concurrency or 2 * engine.core.scheduler.max_sequences
         self.concurrency = min(wanted, engine.capacity)

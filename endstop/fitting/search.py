@@ -96,7 +96,7 @@ class Search:
     def _engine(self) -> Iterator[EngineModel]:
         """An engine takes most of a GPU's memory, so none is alive during training."""
         _free_memory()
-        model = EngineModel(self.settings, self.assets, self.grammars)
+        model = EngineModel(self.settings, self.assets, self.grammars, logs_abilities=False)
         try:
             yield model
         finally:

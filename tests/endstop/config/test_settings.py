@@ -5,6 +5,7 @@ import pytest
 
 from endstop.config.base import flag
 from endstop.config.batch_settings import BatchSettings
+from endstop.config.fit_settings import FitSettings
 from endstop.config.flags import shown_default
 from endstop.config.settings import CheckSettings, ServeSettings, SidecarSettings
 from endstop.contract.errors import StartupError
@@ -36,7 +37,8 @@ def test_the_docs_list_every_setting_with_its_default_and_no_other():
     rows = re.findall(r"^\| `(--[\w-]+)[^|]*\| *([^|]*?) *\|", DOCS.read_text(), re.MULTILINE)
     documented = {name: default.strip("`") for name, default in rows}
     declared = (
-        BatchSettings.model_fields
+        FitSettings.model_fields
+        | BatchSettings.model_fields
         | ServeSettings.model_fields
         | CheckSettings.model_fields
         | SidecarSettings.model_fields
