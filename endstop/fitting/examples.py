@@ -29,7 +29,7 @@ def choose_examples(
 
 
 def instruction(schema: Any, omissible: Sequence[str]) -> str:
-    """The system message of a fitted task whose user gave none."""
+    """The system message that goes before the examples, if the user gave none."""
     if not (fields := Allowed.by(schema).field_names):
         return "Answer for the text."
     leave_out = " Leave out those that the text doesn't give." * bool(omissible)

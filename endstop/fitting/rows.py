@@ -38,8 +38,8 @@ def hold_out(rows: Sequence[Row]) -> list[Row]:
     """Samples evenly across labels, and prefers the user's labels to a teacher's."""
     distinct = list({row.key: row for row in sorted(rows, key=lambda r: not r.by_teacher)}.values())
     count, own = held_out_count(len(distinct)), [row for row in distinct if not row.by_teacher]
-    # A score that mixed both kinds of label would mean neither thing.
-    pool = own if len(own) >= min(count, FEWEST_TO_HOLD_OUT) else distinct
+    has_enough_own = len(own) >= min(count, FEWEST_TO_HOLD_OUT)
+    pool = own if has_enough_own else distinct
     Random(0).shuffle(pool)
     by_label = defaultdict[str, list[Row]](list)
     for row in pool:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from endstop.assembly import ModelAssets
+from endstop.batch import exact_numbers
 from endstop.batch.local_model import EngineModel
 from endstop.checkpoint.pretrained import load_config
 from endstop.config.settings import ServeSettings
@@ -29,8 +30,9 @@ from endstop.worker.weights.layouts import TRANSFORMERS
 log = logging.getLogger("endstop")
 
 _MOST_FOR_EXAMPLES = 50
-"""With more rows than this, an adapter does so much better that examples aren't tried."""
+"""With more rows than this, examples are tried only if no adapter can be trained."""
 _EXAMPLE_TOKENS = 4096
+_LEAST_REPLY_TOKENS, _REPLY_TO_LABEL = 512, 4
 
 
 @dataclass(frozen=True)
@@ -73,24 +75,38 @@ class Search:
         self.held_out = distinct if self.is_cross_validated else hold_out(rows)
         unseen = set() if self.is_cross_validated else {row.key for row in self.held_out}
         learnt = [each for each in targets if each.row.key not in unseen]
-        steps = list[list[TokenRow]]()
+        # A small model that loops would otherwise fill the context, for each held-out row.
+        longest = max(self._tokens_in(exact_numbers.dumps(row.label)) for row in rows)
+        limit = max(_LEAST_REPLY_TOKENS, _REPLY_TO_LABEL * longest)
+        self.settings = self.settings.model_copy(update={"default_max_tokens": limit})
         with self._engine() as model:
             self._try(model, self.candidates.unfitted)
-            if not self.is_cross_validated:
-                self.no_adapter = self._why_not_trainable()
-            if not (self.is_cross_validated or self.no_adapter):
-                # With no examples, the chat is the adapter's.
-                bare = self.candidates.adapter.model_copy(update={"method": "examples"})
-                prompt = self.runner.run(served(model, bare))
-                steps, self.left_out = self.runner.run(
-                    plan_steps(model, prompt, self.checker, learnt)
-                )
-            if len(rows) <= _MOST_FOR_EXAMPLES or not steps:
+            if not (steps := self._plan(model, learnt)):
                 self._try_examples(model, learnt)
+                return
         del model
-        if steps and self._train(steps):
-            with self._engine() as model:
+        is_trained = self._train(steps)
+        with self._engine() as model:
+            if len(distinct) <= _MOST_FOR_EXAMPLES or not is_trained:
+                self._try_examples(model, learnt)
+            if is_trained:
                 self._try(model, self.candidates.adapter, self.folder)
+
+    def _plan(self, model: EngineModel, targets: Sequence[Target]) -> list[list[TokenRow]]:
+        """Returns no steps if there is to be no adapter."""
+        if self.is_cross_validated:
+            return []
+        if reason := self._why_not_trainable():
+            self.no_adapter = reason
+            return []
+        # With no examples, the chat is the adapter's.
+        bare = self.candidates.adapter.model_copy(update={"method": "examples"})
+        prompt = self.runner.run(served(model, bare))
+        steps, self.left_out = self.runner.run(plan_steps(model, prompt, self.checker, targets))
+        return steps
+
+    def _tokens_in(self, text: str) -> int:
+        return len(self.assets.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     @contextmanager
     def _engine(self) -> Iterator[EngineModel]:
@@ -109,12 +125,9 @@ class Search:
     def _try_examples(self, model: EngineModel, targets: Sequence[Target]) -> None:
         room = min(model.pipeline.options.max_model_len // 2, _EXAMPLE_TOKENS)
 
-        def tokens_in(text: str) -> int:
-            return len(self.assets.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
         def with_examples(without: Row | None) -> Task:
             others = [each for each in targets if not without or each.row.key != without.key]
-            chosen = choose_examples(others, room, tokens_in)
+            chosen = choose_examples(others, room, self._tokens_in)
             return self.candidates.examples.model_copy(update={"examples": chosen})
 
         if not (task := with_examples(None)).examples:

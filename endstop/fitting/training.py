@@ -87,14 +87,8 @@ def _load(checkpoint: Path, outline: Any, backend: TorchBackend, longest: int) -
     if kept > room / 2:
         model.gradient_checkpointing_enable()
     # The adapter changes the layers that the worker can adapt, and no others.
-    reader = WeightReader(outline, {}, dtype)
-    adaptable = {plain_name(f"{name}.") for name, _ in reader.linear_layers()}
-    head = model.get_output_embeddings()
-    layers = [
-        name
-        for name, layer in model.named_modules()
-        if plain_name(f"{name}.") in adaptable and layer is not head
-    ]
+    adaptable = WeightReader(outline, {}, dtype).adaptable_shapes
+    layers = [name for name, _ in model.named_modules() if plain_name(f"{name}.")[:-1] in adaptable]
     adapted = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=layers))
     # PEFT would record the folder in the hub's cache, which is no one else's business.
     adapted.peft_config["default"].base_model_name_or_path = ""

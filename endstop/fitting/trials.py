@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from tqdm import tqdm
 
 from endstop.batch import exact_numbers
+from endstop.batch.answers import Answer
 from endstop.batch.asking import Extracted, ask
 from endstop.batch.local_model import EngineModel
 from endstop.batch.tasks import TaskPrompt, task_prompt
@@ -48,9 +48,11 @@ async def try_task(
 ) -> Trial:
     """Each row is asked with the prompt beside it."""
     trial = Trial(task)
-    bar = tqdm(desc=f"Trying {task.method}", total=len(rows), unit="row", smoothing=0)
+    bar = tqdm(
+        desc=f"Trying {task.method}", total=len(rows), unit="row", mininterval=1, smoothing=0
+    )
 
-    async def answered(prompt: TaskPrompt, row: Row) -> Any:
+    async def answered(prompt: TaskPrompt, row: Row) -> Extracted | Answer:
         outcome = await ask(prompt, dict(zip(task.columns, row.texts, strict=True)), model.answer)
         bar.update()
         return outcome
