@@ -1,9 +1,8 @@
-"""`endstop fit` from labelled rows to a served task, and the stored task of format version 1."""
+"""`endstop fit` from labelled rows to a served task."""
 
 import json
 import signal
 from itertools import product
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -14,6 +13,7 @@ from endstop.cli import run
 from endstop.contract.errors import StartupError
 from tests.api.caller import record, user
 from tests.conftest import SMOL
+from tests.endstop.checkpoint.test_stored_tasks import STORED
 from tests.forking import Forked
 from tests.models import tiny_model
 from tests.processes import wait_until
@@ -22,7 +22,6 @@ from tests.servers import START_SECONDS, environment, serve, tiny_server
 QUOTE = {"type": ["string", "null"], "x-quote": True}
 SCHEMA = record(who=QUOTE, town=QUOTE, phone=QUOTE)
 CODE = record(code=QUOTE | {"type": "string", "pattern": r"^w\d+$"})
-STORED = Path(__file__).with_name("stored_task_1")
 
 
 def people(count):
@@ -86,7 +85,9 @@ def test_an_adapter_from_a_few_rows_is_served_with_spans_and_nulls(tmp_path):
 def test_ctrl_c_during_training_leaves_the_earlier_task_and_nothing_else(tmp_path):
     fit = Fit(tmp_path, people(24))
     fit.output.mkdir()
-    (fit.output / "task.json").write_bytes(earlier := (STORED / "task.json").read_bytes())
+    (fit.output / "task.json").write_bytes(
+        earlier := (STORED / "1/examples/task.json").read_bytes()
+    )
     process = fit.start()
     wait_until(lambda: "Training" in fit.log.read_text() or process.poll(), START_SECONDS)
     process.send_signal(signal.SIGINT)
