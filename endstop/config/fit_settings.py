@@ -66,7 +66,8 @@ class FitSettings(
     @property
     def teacher_job(self) -> BatchSettings:
         model = {"model": self.teacher_model} if self.teacher_model else {}
-        return self._job({"url": self.teacher, "api_key": self.teacher_api_key, **model})
+        server = {"url": self.teacher, "api_key": self.teacher_api_key}
+        return self._job(server | model | {"retry_failed": True})
 
     def _job(self, own: dict[str, Any]) -> BatchSettings:
         """No variable is read, since one that is meant for `endstop batch` would change the fit."""

@@ -15,8 +15,8 @@ def draw(tallies: Sequence[Tally], path: Path) -> None:
     axes = figure.subplots()
     for each in tallies:
         axes.scatter(each.rate, each.f1, 60, COLOURS[not each.is_fitted])
-        place = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center"}
-        axes.annotate(each.name, (each.rate, each.f1), fontsize=8, **place)
+        point = each.rate, each.f1
+        axes.annotate(each.name, point, (0, 7), textcoords="offset points", ha="center", size=8)
     axes.set(xlabel="Wholly right documents a second", ylabel="F1 on SNIPS", ylim=(0, 1))
     axes.set(xscale="log", xmargin=0.2)
     axes.xaxis.set_major_formatter("{x:g}")

@@ -133,6 +133,7 @@ class Rig:
         encoder = TokenEncoder(options, tokenizer, template, tokens)
         models = ServedModels(options, tasks)
         pipeline = Pipeline(options, models, encoder, self.source, self.grammars, dict(tasks))
+        self.pipeline = pipeline
         self.app = create_app(pipeline, self.source.health, self.metrics, self._scrape)
 
     async def _scrape(self):

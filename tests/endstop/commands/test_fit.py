@@ -58,10 +58,10 @@ class Fit:
 
 @pytest.mark.slow
 def test_an_adapter_from_a_few_rows_is_served_with_spans_and_nulls(tmp_path):
-    bad = {"text": "Ada called", "answer": {"who": 3}}
+    bad = {"text": "Ada called", "answer": {"who": {"name": "Ada"}}}
     fit = Fit(tmp_path, [*people(16), bad, {"text": "Who?"}], model=SMOL)
     said = fit.run("--max-error", 0.05)
-    assert "Row 16: The label breaks the schema" in said and "Row 17: No label." in said
+    assert "Row 16: /who must be" in said and "Row 17: No label." in said
     assert "too few rows to bound the error rate of values at 5%" in said
     task = read_task(fit.output)
     f1 = {method: each["overall"]["f1"]["value"] for method, each in task.report["scores"].items()}

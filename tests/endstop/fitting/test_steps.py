@@ -1,0 +1,59 @@
+"""The tokens that an adapter is trained on, against transformers' own chat templates."""
+
+import asyncio
+
+import pytest
+from transformers import AutoTokenizer
+
+from endstop.batch.tasks import task_prompt
+from endstop.contract.errors import BadRequest
+from endstop.fitting.rows import Row
+from endstop.fitting.steps import token_row
+from endstop.fitting.targets import Target
+from endstop.gateway.tasks.task import Task
+from tests.conftest import SMOL
+from tests.gateway.rig import EOS, Rig
+from tests.worker.engines import hub_model
+
+JSON, CHOICE = {"json": {}}, {"choice": ["no", "not now"]}
+THINKING = "{% for m in messages %}{{ m.content }}\n{% endfor %}<think>\n"
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(hub_model(SMOL))
+
+
+def tokens_of(tokenizer, constraint, reply, text="Hi", template=None):
+    base = {"name": "tiny", "weights_digest": "0"}
+    task = Task(model=base, method="examples", prompt="Say: {text}", structured_outputs=constraint)
+    template = template or tokenizer.chat_template
+    rig = Rig(tokenizer=tokenizer, chat_template=template, tasks={"t": task})
+    target = Target(Row(0, (text,), None), None, {}, reply)
+    return asyncio.run(token_row(rig, task_prompt(task, "t"), target))
+
+
+@pytest.mark.parametrize(
+    ("constraint", "reply", "is_ended"),
+    [(JSON, '{"a": "Zoë"}', False), (JSON, "12", True), (CHOICE, "no", True)],
+)
+def test_a_row_is_the_templates_prompt_and_the_replys_usual_tokens(
+    tokenizer, constraint, reply, is_ended
+):
+    row = tokens_of(tokenizer, constraint, reply)
+    chat = [{"role": "user", "content": "Say: Hi"}]
+    assert [*row.prompt] == tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True
+    ).input_ids
+    assert [*row.reply] == tokenizer.encode(reply) + [EOS] * is_ended
+
+
+def test_reasoning_that_the_template_opens_is_closed_first(tokenizer):
+    row = tokens_of(tokenizer, JSON, "{}", template=THINKING)
+    assert tokenizer.decode(row.reply).split() == ["</think>", "{}"]
+
+
+@pytest.mark.parametrize(("text", "reply"), [("word " * 300, "{}"), ("Hi", f"[{'1, ' * 200}1]")])
+def test_a_row_that_could_not_be_served_is_refused(tokenizer, text, reply):
+    with pytest.raises(BadRequest, match="tokens"):
+        tokens_of(tokenizer, JSON, reply, text)
