@@ -42,6 +42,8 @@ def fit(name: str, settings: FitSettings, schema: str, labels: str | None, outpu
     extraction = plan.operation
     assert isinstance(extraction, Extraction) and plan.constraint
     loaded = load_rows(name, labels, plan, extraction, needs_labels=not settings.teacher)
+    if labels and not loaded.labelled:
+        log.warning("No row has a label in the column %r, so the teacher labels them all.", labels)
     if missing := loaded.labels.fields_without_column:
         raise StartupError(
             f"{name} has no column for {', '.join(missing[:5])}, so a fit would learn that they "

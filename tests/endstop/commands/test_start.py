@@ -57,7 +57,8 @@ def test_help_and_version_need_no_heavy_import():
         (["serve", "--help"], "--max-model-len"),
         (["check", "--help"], "--whitespace-pattern"),
         (["sidecar", "--help"], "--upstream"),
-        ([], "{serve,sidecar,batch,check,precompile}"),
+        (["fit", "--help"], "--max-error"),
+        ([], "{serve,sidecar,batch,eval,fit,check,precompile}"),
     ]:
         result = python("-X", "importtime", "-m", "endstop", *arguments)
         assert (result.returncode, text in result.stdout) == (0, True)
