@@ -166,7 +166,7 @@ def _batch(given: dict[str, Any]) -> None:
     files = given.pop("input"), given.pop("schema", None), Path(given.pop("output"))
     settings = _job_settings(BatchSettings, given)
 
-    from endstop.commands.batch import batch
+    from endstop.commands.batch.command import batch
 
     if status := batch(*files, settings):
         sys.exit(status)
@@ -177,9 +177,9 @@ def _eval(given: dict[str, Any]) -> None:
     name, as_json = given.pop("input"), given.pop("json", False)
     settings = _job_settings(BatchSettings, given)
 
-    from endstop.commands.batch import SOME_ROWS_FAILED
-    from endstop.commands.eval import evaluate
-    from endstop.commands.eval_report import as_json_text, as_text
+    from endstop.commands.batch.command import SOME_ROWS_FAILED
+    from endstop.commands.eval.command import evaluate
+    from endstop.commands.eval.report import as_json_text, as_text
 
     report = evaluate(name, settings, **own)
     _print(as_json_text(report) if as_json else as_text(report))
@@ -192,7 +192,7 @@ def _fit(given: dict[str, Any]) -> None:
     name = given.pop("input")
     settings = _job_settings(FitSettings, given)
 
-    from endstop.commands.fit import fit
+    from endstop.commands.fit.command import fit
 
     _print(fit(name, settings, **own))
 
@@ -210,8 +210,8 @@ def _print(text: str) -> None:
 
 
 def _check(given: dict[str, Any]) -> None:
-    from endstop.commands.check import check
-    from endstop.commands.check_report import as_text
+    from endstop.commands.check.command import check
+    from endstop.commands.check.report import as_text
 
     file, examples, as_json = given.pop("file"), given.pop("example", ()), given.pop("json", False)
     report = check(file, read_settings(CheckSettings, given).settings, examples)

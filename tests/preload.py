@@ -6,7 +6,7 @@ import importlib
 gc.disable()
 for name in (
     "endstop.cli",
-    "endstop.commands.batch",
+    "endstop.commands.batch.command",
     "endstop.commands.serve",
     "endstop.commands.sidecar",
     "endstop.server.http_server",

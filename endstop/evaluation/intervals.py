@@ -27,7 +27,8 @@ def share(rows: Iterable[tuple[float, float]]) -> Estimate:
     if not (total := sum(whole for _, whole in counted)):
         return Estimate(0, 0, 1)
     value = sum(part for part, _ in counted) / total
-    # These are reciprocals of the effective size. At worst a row is wholly right or wholly wrong.
+    # `inverse` is 1 over the effective sample size. `worst` is what it would be if every row were
+    # wholly right or wholly wrong.
     inverse = worst = sum(whole**2 for _, whole in counted) / total**2
     if 0 < value < 1:
         variance = sum((part - value * whole) ** 2 for part, whole in counted) / total**2

@@ -66,7 +66,7 @@ class Report:
     run: Run
     scores: Scores
     mistakes: list[Mistake]
-    """Those with the highest confidence come first."""
+    """The mistakes with the highest confidence come first."""
     review_below: float
     review: Review | None
     """For the `review` that this job's own lines have. None if the server isn't Endstop."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from endstop.evaluation.allowed import Allowed
 from endstop.evaluation.comparing import compare, is_value
-from endstop.fitting.targets import Target
+from endstop.fitting.labels.targets import Target
 from endstop.gateway.tasks.task import Example
 
 MOST_EXAMPLES = 16

@@ -23,12 +23,12 @@ from endstop.contract.constraint import (
 )
 from endstop.contract.errors import EndstopError, StartupError
 from endstop.evaluation.scores import Scores
+from endstop.fitting.calibration.review import Bound, calibrate
+from endstop.fitting.calibration.thresholds import CONFIDENCE
 from endstop.fitting.examples import instruction
-from endstop.fitting.review import Bound, calibrate
-from endstop.fitting.rows import FEWEST_ROWS, Row
+from endstop.fitting.labels.rows import FEWEST_ROWS, Row
+from endstop.fitting.labels.targets import CheckedLabels, Targets
 from endstop.fitting.search import Candidates, Search
-from endstop.fitting.targets import CheckedLabels, Targets
-from endstop.fitting.thresholds import CONFIDENCE
 from endstop.gateway.tasks.chats import with_nulls_omitted
 from endstop.gateway.tasks.task import BaseCheckpoint, Method, Task
 

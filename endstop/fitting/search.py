@@ -15,11 +15,11 @@ from endstop.batch import exact_numbers
 from endstop.batch.local_model import EngineModel
 from endstop.checkpoint.pretrained import load_config
 from endstop.config.settings import ServeSettings
+from endstop.fitting.adapter.packing import TokenRow
+from endstop.fitting.adapter.steps import plan_steps
 from endstop.fitting.examples import choose_examples
-from endstop.fitting.packing import TokenRow
-from endstop.fitting.rows import FEWEST_TO_HOLD_OUT, Row, hold_out
-from endstop.fitting.steps import plan_steps
-from endstop.fitting.targets import Target, Targets
+from endstop.fitting.labels.rows import FEWEST_TO_HOLD_OUT, Row, hold_out
+from endstop.fitting.labels.targets import Target, Targets
 from endstop.fitting.trials import Trial, served, try_task
 from endstop.gateway.tasks.task import Task
 from endstop.grammar_cache.cache import GrammarCache
@@ -153,7 +153,7 @@ class Search:
         return None
 
     def _train(self, steps: Sequence[Sequence[TokenRow]]) -> bool:
-        from endstop.fitting.training import CannotTrain, train
+        from endstop.fitting.adapter.training import CannotTrain, train
 
         _free_memory()
         config = load_config(self.assets.checkpoint, "hf")

@@ -16,8 +16,8 @@ from endstop.batch.tasks import TaskPrompt, task_prompt
 from endstop.checkpoint.task_folder import write_task
 from endstop.evaluation.comparing import Comparison, compare, unanswered
 from endstop.evaluation.scores import Scores, score
-from endstop.fitting.rows import Row
-from endstop.fitting.thresholds import Judged
+from endstop.fitting.calibration.thresholds import Judged
+from endstop.fitting.labels.rows import Row
 from endstop.gateway.tasks.task import Task
 
 

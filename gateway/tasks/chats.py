@@ -18,7 +18,7 @@ from endstop.gateway.tasks.task import SHAPES, Task
 
 
 def task_chat(task: Task, body: ChatBody, options: GatewayOptions) -> ChatBody:
-    """Whatever the request sets, even a constraint, takes the place of the task's own."""
+    """A request's options, and even its constraint, take the place of the task's own."""
     for name in ("tools", "echo", "continue_final_message"):
         if getattr(body, name):
             raise BadRequest(f"{name} can't be used with a task.", name)

@@ -16,7 +16,7 @@ _PLAIN_OBJECT = {
 }
 """With only these keywords, adding a null to a valid object can't make it invalid."""
 _UNREAD = {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "oneOf", "not", "if", "const"}
-"""These keywords may refuse null. The model writes such a field's null itself."""
+"""A field with one of these keywords may refuse null, so the model writes its null itself."""
 
 
 def omissible_keys(schema: Any) -> list[str]:

@@ -8,8 +8,8 @@ import pytest
 from endstop.checkpoint.base_model import base_checkpoint
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.checkpoint.task_folder import write_task
-from endstop.commands.batch import batch
-from endstop.commands.eval import evaluate
+from endstop.commands.batch.command import batch
+from endstop.commands.eval.command import evaluate
 from endstop.config.batch_settings import BatchSettings
 from endstop.contract.errors import EndstopError
 from endstop.gateway.tasks.task import Calibration, Task

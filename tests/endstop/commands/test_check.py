@@ -4,7 +4,7 @@ import json
 import pytest
 
 from endstop.cli import run
-from endstop.commands.check import check
+from endstop.commands.check.command import check
 from endstop.commands.schema_file import read_schema_file
 from endstop.config.settings import CheckSettings
 from endstop.contract.constraint import Constraint, JsonSchema

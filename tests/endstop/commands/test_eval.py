@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 from endstop.cli import build_parser
-from endstop.commands.eval import evaluate
-from endstop.commands.eval_report import as_json_text, as_text
+from endstop.commands.eval.command import evaluate
+from endstop.commands.eval.report import as_json_text, as_text
 from endstop.config.batch_settings import BatchSettings
 from endstop.config.reading import read_settings
 from endstop.contract.errors import EndstopError

@@ -5,8 +5,8 @@ import pytest
 from scipy.stats import binom
 from sklearn.linear_model import LogisticRegression
 
-from endstop.fitting.scaling import fit_scale
-from endstop.fitting.thresholds import (
+from endstop.fitting.calibration.scaling import fit_scale
+from endstop.fitting.calibration.thresholds import (
     CONFIDENCE,
     REVIEW_ALL,
     Judged,

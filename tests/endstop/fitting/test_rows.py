@@ -9,11 +9,11 @@ from random import Random
 import pytest
 
 from endstop.contract.constraint import Constraint, JsonSchema, Literals
+from endstop.fitting.adapter.swapping import Swapper
 from endstop.fitting.examples import choose_examples
-from endstop.fitting.nearest_quote import nearest_quote
-from endstop.fitting.rows import Row, hold_out
-from endstop.fitting.swapping import Swapper
-from endstop.fitting.targets import Targets
+from endstop.fitting.labels.nearest_quote import nearest_quote
+from endstop.fitting.labels.rows import Row, hold_out
+from endstop.fitting.labels.targets import Targets
 from endstop.gateway.tasks.chats import with_nulls_omitted
 from endstop.grammar_cache.cache import GrammarCache
 from endstop.grammar_cache.compile.for_upstreams import BYTES

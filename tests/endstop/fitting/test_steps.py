@@ -7,9 +7,9 @@ from transformers import AutoTokenizer
 
 from endstop.batch.tasks import task_prompt
 from endstop.contract.errors import BadRequest
-from endstop.fitting.rows import Row
-from endstop.fitting.steps import token_row
-from endstop.fitting.targets import Target
+from endstop.fitting.adapter.steps import token_row
+from endstop.fitting.labels.rows import Row
+from endstop.fitting.labels.targets import Target
 from endstop.gateway.tasks.task import Task
 from tests.conftest import SMOL
 from tests.gateway.rig import EOS, Rig

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from endstop.fitting.packing import TokenRow, packs_of
-from endstop.fitting.training import summed_loss, train
+from endstop.fitting.adapter.packing import TokenRow, packs_of
+from endstop.fitting.adapter.training import summed_loss, train
 from endstop.worker.backend import TorchBackend
 from endstop.worker.options import WorkerOptions
 from tests.worker.engines import core_for, greedy, run, save_random_model

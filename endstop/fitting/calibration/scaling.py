@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from endstop.fitting.thresholds import Judged
+from endstop.fitting.calibration.thresholds import Judged
 from endstop.gateway.tasks.calibration import field_name, log_odds
 from endstop.gateway.tasks.task import Scale
 

@@ -12,9 +12,9 @@ from endstop.batch.extraction import Extraction
 from endstop.batch.parts.validating import Checker
 from endstop.batch.state.journal import RowSet
 from endstop.batch.tasks import TaskPrompt
-from endstop.commands.batch_job import JobRun, finished_job
-from endstop.commands.batch_plan import JobPlan, plan_job
-from endstop.commands.eval_plain import plain_asker
+from endstop.commands.batch.job import JobRun, finished_job
+from endstop.commands.batch.plan import JobPlan, plan_job
+from endstop.commands.eval.plain import plain_asker
 from endstop.commands.report_text import printable
 from endstop.commands.schema_file import naming_in_errors, read_class
 from endstop.config.base import flag

@@ -3,8 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from endstop.fitting.scaling import fit_scale
-from endstop.fitting.thresholds import REVIEW_ALL, Judged, fewest_values, review_threshold
+from endstop.fitting.calibration.scaling import fit_scale
+from endstop.fitting.calibration.thresholds import (
+    REVIEW_ALL,
+    Judged,
+    fewest_values,
+    review_threshold,
+)
 from endstop.gateway.tasks.task import Calibration
 
 

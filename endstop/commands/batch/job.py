@@ -15,9 +15,9 @@ from endstop.batch.state.job import Job
 from endstop.batch.state.job_inputs import JobInput
 from endstop.batch.state.manifest import Manifest
 from endstop.batch.tables.writing import Table
-from endstop.commands.batch_plan import JobPlan
-from endstop.commands.batch_progress import progress, stopping_resumably, summary
-from endstop.commands.batch_server import connect, served_name, warn_of_schema
+from endstop.commands.batch.plan import JobPlan
+from endstop.commands.batch.progress import progress, stopping_resumably, summary
+from endstop.commands.batch.server import connect, served_name, warn_of_schema
 from endstop.config.batch_settings import BatchSettings
 
 log = logging.getLogger("endstop")

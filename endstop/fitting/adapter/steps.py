@@ -7,9 +7,9 @@ from random import Random
 from endstop.batch.local_model import EngineModel
 from endstop.batch.tasks import TaskPrompt
 from endstop.contract.errors import BadRequest
-from endstop.fitting.packing import TokenRow
-from endstop.fitting.swapping import Swapper
-from endstop.fitting.targets import Target, Targets
+from endstop.fitting.adapter.packing import TokenRow
+from endstop.fitting.adapter.swapping import Swapper
+from endstop.fitting.labels.targets import Target, Targets
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.protocol.request_bodies import ChatBody
 

@@ -18,8 +18,14 @@ from endstop.batch.state.manifest import earlier_job
 from endstop.batch.state.survey import refuse_paths, refuse_repeated_ids
 from endstop.batch.tables.writing import TABLE_SUFFIXES
 from endstop.checkpoint.task_folder import read_task
-from endstop.commands import batch_manifest
-from endstop.commands.batch_operation import read_operation, task_operation
+from endstop.commands.batch.manifest import (
+    job_description,
+    schema_text,
+    settings_as_begun,
+    source_as_begun,
+    task_digest,
+)
+from endstop.commands.batch.operation import read_operation, task_operation
 from endstop.config.batch_settings import BatchSettings
 from endstop.contract.constraint import Constraint
 from endstop.contract.errors import StartupError
@@ -88,14 +94,14 @@ class JobPlan:
         """What must stay the same for two runs to share a file."""
         settings, folder = self.settings, self.settings.task_folder
         optional = {
-            "task": batch_manifest.task_digest(folder) if folder else None,
+            "task": task_digest(folder) if folder else None,
             "server": "plain" if is_plain else None,
         }
         return {
             "input": rows.identity,
             **{name: value for name, value in optional.items() if value or name in self.earlier},
-            "schema": batch_manifest.schema_text(self.schema, self.constraint, settings),
-            **batch_manifest.job_description(self.operation, self.quote_source, model, settings),
+            "schema": schema_text(self.schema, self.constraint, settings),
+            **job_description(self.operation, self.quote_source, model, settings),
         }
 
 
@@ -111,9 +117,9 @@ def plan_job(schema: str | None, output: Path, settings: BatchSettings) -> JobPl
         extraction = task_operation(task, settings, files.is_table)
         return JobPlan(files, earlier, settings, extraction, task=task)
     if schema is not None:
-        settings = batch_manifest.settings_as_begun(earlier, settings)
+        settings = settings_as_begun(earlier, settings)
     operation, constraint = read_operation(schema, settings, files.is_table)
-    operation, source = batch_manifest.source_as_begun(earlier, operation, settings)
+    operation, source = source_as_begun(earlier, operation, settings)
     return JobPlan(files, earlier, settings, operation, schema, constraint, source)
 
 

@@ -17,8 +17,8 @@ from endstop.commands.report_text import (
 from endstop.gateway.tasks.task import Method, Task
 
 if TYPE_CHECKING:
+    from endstop.fitting.calibration.review import Bound
     from endstop.fitting.fit import FitReport
-    from endstop.fitting.review import Bound
 
 log = logging.getLogger("endstop")
 

@@ -13,8 +13,8 @@ from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.request import SOURCE_BREAK
 from endstop.evaluation.comparing import compare
 from endstop.evaluation.plain_server import broken_rule
-from endstop.fitting.nearest_quote import nearest_quote
-from endstop.fitting.rows import Row
+from endstop.fitting.labels.nearest_quote import nearest_quote
+from endstop.fitting.labels.rows import Row
 from endstop.gateway.protocol.request_bodies import MAX_EXAMPLES
 from endstop.grammar_cache.cache import GrammarCache
 from endstop.grammar_cache.schema.dialect import QUOTE, pointer_step

@@ -12,8 +12,8 @@ from random import Random
 
 from endstop.contract.request import SOURCE_BREAK
 from endstop.evaluation.comparing import compare, is_value
-from endstop.fitting.rows import Row
-from endstop.fitting.targets import Target, strings_in
+from endstop.fitting.labels.rows import Row
+from endstop.fitting.labels.targets import Target, strings_in
 from endstop.gateway.tasks.calibration import field_name
 
 _CHANCE = 0.5

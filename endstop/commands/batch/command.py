@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from endstop.batch.inputs.opening import open_input
-from endstop.commands.batch_job import finished_job
-from endstop.commands.batch_plan import plan_job
+from endstop.commands.batch.job import finished_job
+from endstop.commands.batch.plan import plan_job
 from endstop.config.batch_settings import BatchSettings
 
 SOME_ROWS_FAILED = 3

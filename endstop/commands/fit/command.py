@@ -11,17 +11,17 @@ from endstop.batch.inputs.rows import require
 from endstop.batch.prompts import as_text
 from endstop.batch.running import interruptible
 from endstop.batch.state.journal import RowSet
-from endstop.commands.batch_job import finished_job
-from endstop.commands.batch_plan import JobPlan, plan_job
-from endstop.commands.eval import load_rows
-from endstop.commands.eval_plain import plain_asker
-from endstop.commands.fit_report import as_text as report_text
-from endstop.commands.fit_report import name_rows
+from endstop.commands.batch.job import finished_job
+from endstop.commands.batch.plan import JobPlan, plan_job
+from endstop.commands.eval.command import load_rows
+from endstop.commands.eval.plain import plain_asker
+from endstop.commands.fit.report import as_text as report_text
+from endstop.commands.fit.report import name_rows
 from endstop.config.fit_settings import FitSettings
 from endstop.contract.errors import EndstopError, StartupError
 from endstop.evaluation.labelled_rows import LabelledRow, LabelledRows
+from endstop.fitting.labels.rows import FEWEST_TO_HOLD_OUT, Row
 from endstop.fitting.output import check_output, publish, staging
-from endstop.fitting.rows import FEWEST_TO_HOLD_OUT, Row
 
 log = logging.getLogger("endstop")
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from endstop.contract.errors import EndstopError
-from endstop.fitting.packing import Pack, TokenRow, packs_of
+from endstop.fitting.adapter.packing import Pack, TokenRow, packs_of
 from endstop.worker.backend import TorchBackend
 from endstop.worker.model.architectures import text_model_config
 from endstop.worker.model.inspection import state_layout

@@ -5,8 +5,8 @@ from typing import Any
 
 from endstop.batch.extraction import Extraction
 from endstop.batch.remote_model import RemoteModel
-from endstop.commands.batch_plan import JobPlan
-from endstop.commands.check_report import warnings_as_text
+from endstop.commands.batch.plan import JobPlan
+from endstop.commands.check.report import warnings_as_text
 from endstop.commands.schema_file import naming_in_errors, read_class
 from endstop.config.batch_settings import BatchSettings
 from endstop.contract.constraint import Constraint
@@ -55,7 +55,7 @@ async def warn_of_schema(plan: JobPlan, remote: RemoteModel | None) -> None:
 
 
 async def _report(constraint: Constraint, settings: BatchSettings) -> dict[str, Any]:
-    from endstop.commands.check import report_on
+    from endstop.commands.check.command import report_on
     from endstop.grammar_cache.compile.for_upstreams import BYTES
 
     return await report_on(constraint, [], BYTES, settings)

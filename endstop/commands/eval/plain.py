@@ -7,7 +7,7 @@ from dataclasses import replace
 from endstop.batch import exact_numbers
 from endstop.batch.extraction import Extraction
 from endstop.batch.parts.validating import Checker
-from endstop.commands.batch_plan import JobPlan
+from endstop.commands.batch.plan import JobPlan
 from endstop.config.base import flag
 from endstop.contract.errors import StartupError
 from endstop.evaluation.plain_server import PlainAsker, reply_schema, response_format

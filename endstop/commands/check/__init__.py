@@ -1,0 +1,1 @@
+"""`endstop check`, and its report."""

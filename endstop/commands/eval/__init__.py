@@ -1,0 +1,1 @@
+"""`endstop eval`, and its report."""

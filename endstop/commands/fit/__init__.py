@@ -1,0 +1,1 @@
+"""`endstop fit`, and its report."""

@@ -1,0 +1,1 @@
+"""Plans the steps of a LoRA adapter, and trains it."""
