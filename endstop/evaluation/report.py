@@ -71,7 +71,7 @@ class Report:
     review: Review | None
     """For the `review` that this job's own lines have. None if the server isn't Endstop."""
     thresholds: list[Threshold]
-    """Empty if the answers have no confidences."""
+    """Each takes the place of a task's own thresholds. Empty if the answers have no confidences."""
     failed: list[NamedRow]
     unlabelled: list[NamedRow]
     unreadable: list[NamedRow]
@@ -105,10 +105,11 @@ def report_on(
         answered.append((found, line))
         mistakes += _mistakes(row, found, line, extraction)
 
-    def review_at(threshold: float) -> Review:
+    def review_at(threshold: float, lines: Sequence[tuple[list[Comparison], Line]]) -> Review:
         revised = replace(extraction, review_below=threshold).revised
-        return review_of([(found, revised(line)["review"]) for found, line in answered])
+        return review_of([(found, revised(line)["review"]) for found, line in lines])
 
+    unmarked = [(found, _without_task_marks(line)) for found, line in answered]
     confidences = (each["confidence"] for _, line in answered for each in line["fields"])
     thresholds = THRESHOLDS if any(each is not None for each in confidences) else ()
     return Report(
@@ -116,14 +117,18 @@ def report_on(
         score(every),
         sorted(mistakes, key=lambda each: 1 if each.confidence is None else -each.confidence),
         extraction.review_below,
-        review_at(extraction.review_below) if run.is_endstop else None,
-        [Threshold(each, review_at(each)) for each in thresholds],
+        review_at(extraction.review_below, answered) if run.is_endstop else None,
+        [Threshold(each, review_at(each, unmarked)) for each in thresholds],
         failed,
         [named(row, None) for row in rows.unlabelled],
         [named(row, row.fault) for row in rows.unreadable],
         [named(row, invalid[row.number]) for row in labelled if row.number in invalid],
         rows.labels.fields_without_column,
     )
+
+
+def _without_task_marks(line: Line) -> Line:
+    return line | {"fields": [each | {"review": False} for each in line["fields"]]}
 
 
 def _mistakes(

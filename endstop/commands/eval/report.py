@@ -110,8 +110,9 @@ def _thresholds(report: Report) -> Iterator[str]:
     if not rows:
         return
     yield from table(header, rows)
-    marked = "overruled, closed or marked by the task" if report.run.task else "overruled or closed"
-    yield f"A value that was {marked} is held back at any threshold."
+    yield "A value that was overruled or closed is held back at any threshold."
+    if report.run.task:
+        yield "This table omits any thresholds from the fit's --max-error, which a job adds."
     if report.review and (count := report.review.left_out):
         yield f"No review can list the values that an answer left out, of which there are {count}."
 

@@ -117,3 +117,5 @@ def test_eval_loads_a_tasks_own_model_and_reports_what_needs_review(job, task):
     assert [(each["row"], each["in_review"]) for each in report["mistakes"]] == [(1, True)]
     values, nulls = (report["review"][kind] for kind in ("values", "nulls"))
     assert (values["total"], values["passed"], nulls["total"], nulls["wrong"]) == (2, 0, 2, 0)
+    at_zero = report["thresholds"][0]["review"]["values"]
+    assert (at_zero["passed"], at_zero["wrong"]) == (2, 1)
