@@ -1,7 +1,6 @@
 """Perplexity and extraction accuracy, to compare servers of one model, such as with int8.
 
-Perplexity is on Python's language reference, which comes with the interpreter. A table follows for
-each server, of how right its values are with and without quotes and `show_schema`.
+Perplexity is on Python's language reference, which comes with the interpreter.
 """
 
 import argparse
@@ -13,7 +12,6 @@ from statistics import fmean
 
 import httpx
 
-from loadtest import values
 from loadtest.client import connection, drive
 from loadtest.scoring import judge
 from loadtest.texts import CASES
@@ -48,16 +46,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("urls", nargs="+", metavar="URL")
     parser.add_argument("--passages", type=int, default=24)
     parser.add_argument("--documents", type=int, default=150)
-    parser.add_argument("--emails", type=int, default=len(values.EMAILS), help="0 leaves them out")
     args = parser.parse_args(argv)
     print("| Server | Perplexity | Facts right |\n| --- | --- | --- |")
     for url in args.urls:
         scores = f"{perplexity(url, args.passages):.3f} | {accuracy(url, args.documents):.1%}"
         print(f"| {url} | {scores} |", flush=True)
-    for url in args.urls if args.emails else ():
-        print(f"\n{url}\n")
-        for line in values.table(url, args.emails):
-            print(line, flush=True)
 
 
 if __name__ == "__main__":
