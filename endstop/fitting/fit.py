@@ -47,8 +47,12 @@ class FitReport:
     is_scored_by_teacher: bool
     """True if the held-out labels are the teacher's, so that scores only measure agreement."""
     scores: dict[Method, Scores]
+    without_guesses: Scores | None
+    """The scores of the method that was kept, if it drops its guesses."""
     failed: dict[Method, int]
     no_adapter: str | None
+    learnt_held_out: bool
+    """True if the adapter was trained on the held-out rows too, after they were scored."""
     max_error: float | None
     confidence: float
     values: Bound | None
@@ -87,7 +91,7 @@ def fit_task(
         candidates = _candidates(base, constraint, omissible, prompt, settings)
         search = Search(serving, assets, grammars, runner, checker, candidates, folder)
         search.run(rows, checked.targets)
-    name_rows("Not trained on", search.left_out)
+    name_rows("Not trained on", search.plan.left_out)
     best = search.best
     if len(best.errors) == len(search.held_out):
         raise EndstopError(f"Every held-out row failed. The first: {best.errors[0]}")
@@ -95,6 +99,11 @@ def fit_task(
     (values, value_bound), (nulls, null_bound) = (
         calibrate([v for v in best.values if v.is_null == is_null], settings.max_error, can_bound)
         for is_null in (False, True)
+    )
+    # A threshold's guarantee is only for the very model that wrote the held-out values.
+    has_threshold = any(bound and bound.passed for bound in (value_bound, null_bound))
+    learnt_held_out = (
+        best.task.method == "adapter" and not has_threshold and search.learn_held_out()
     )
     report = FitReport(
         rows=len(rows),
@@ -104,8 +113,10 @@ def fit_task(
         teacher_rows=sum(row.by_teacher for row in rows),
         is_scored_by_teacher=any(row.by_teacher for row in search.held_out),
         scores={each.task.method: each.scores for each in search.trials},
+        without_guesses=best.scores if best.task.drops_guesses else None,
         failed={each.task.method: len(each.errors) for each in search.trials},
         no_adapter=search.no_adapter,
+        learnt_held_out=learnt_held_out,
         max_error=settings.max_error,
         confidence=CONFIDENCE,
         values=value_bound,

@@ -15,8 +15,7 @@ from endstop.batch import exact_numbers
 from endstop.batch.local_model import EngineModel
 from endstop.checkpoint.pretrained import load_config
 from endstop.config.settings import ServeSettings
-from endstop.fitting.adapter.packing import TokenRow
-from endstop.fitting.adapter.steps import plan_steps
+from endstop.fitting.adapter.steps import Plan, Steps, plan_steps
 from endstop.fitting.examples import choose_examples
 from endstop.fitting.labels.rows import FEWEST_TO_HOLD_OUT, Row, hold_out
 from endstop.fitting.labels.targets import Target, Targets
@@ -58,15 +57,14 @@ class Search:
     """The first is the unfitted model's."""
     held_out: list[Row] = field(default_factory=list)
     is_cross_validated: bool = False
-    left_out: dict[int, str] = field(default_factory=dict)
-    """Why the adapter wasn't trained on a row, by its number."""
+    plan: Plan = field(default_factory=Plan)
     no_adapter: str | None = None
     """Why no adapter could be trained."""
 
     @property
     def best(self) -> Trial:
         """A tie goes to the later method, whose prompts and replies are shorter."""
-        scored = [(each.scores, each) for each in reversed(self.trials)]
+        scored = [(each.scores, each) for each in map(Trial.at_its_best, reversed(self.trials))]
         return max(scored, key=lambda p: (p[0].overall.f1.value, p[0].fields_right.value))[1]
 
     def run(self, rows: Sequence[Row], targets: Sequence[Target]) -> None:
@@ -75,35 +73,42 @@ class Search:
         self.held_out = distinct if self.is_cross_validated else hold_out(rows)
         unseen = set() if self.is_cross_validated else {row.key for row in self.held_out}
         learnt = [each for each in targets if each.row.key not in unseen]
+        later = [each for each in targets if each.row.key in unseen]
         # A small model that loops would otherwise fill the context, for each held-out row.
         longest = max(self._tokens_in(exact_numbers.dumps(row.label)) for row in rows)
         limit = max(_LEAST_REPLY_TOKENS, _REPLY_TO_LABEL * longest)
         self.settings = self.settings.model_copy(update={"default_max_tokens": limit})
         with self._engine() as model:
             self._try(model, self.candidates.unfitted)
-            if not (steps := self._plan(model, learnt)):
+            self.plan = self._plan(model, learnt, later)
+            if not self.plan.steps:
                 self._try_examples(model, learnt)
                 return
         del model
-        is_trained = self._train(steps)
+        self.no_adapter = self._train(self.plan.steps)
         with self._engine() as model:
-            if len(distinct) <= _MOST_FOR_EXAMPLES or not is_trained:
+            if len(distinct) <= _MOST_FOR_EXAMPLES or self.no_adapter:
                 self._try_examples(model, learnt)
-            if is_trained:
+            if not self.no_adapter:
                 self._try(model, self.candidates.adapter, self.folder)
 
-    def _plan(self, model: EngineModel, targets: Sequence[Target]) -> list[list[TokenRow]]:
-        """Returns no steps if there is to be no adapter."""
+    def learn_held_out(self) -> bool:
+        """Trains the adapter further. Returns False, with the adapter as it was, if that fails."""
+        return bool(self.plan.last_steps) and self._train(self.plan.last_steps) is None
+
+    def _plan(
+        self, model: EngineModel, learnt: Sequence[Target], held_out: Sequence[Target]
+    ) -> Plan:
+        """The plan has no steps if there is to be no adapter."""
         if self.is_cross_validated:
-            return []
+            return Plan()
         if reason := self._why_not_trainable():
             self.no_adapter = reason
-            return []
+            return Plan()
         # With no examples, the chat is the adapter's.
         bare = self.candidates.adapter.model_copy(update={"method": "examples"})
         prompt = self.runner.run(served(model, bare))
-        steps, self.left_out = self.runner.run(plan_steps(model, prompt, self.checker, targets))
-        return steps
+        return self.runner.run(plan_steps(model, prompt, self.checker, learnt, held_out))
 
     def _tokens_in(self, text: str) -> int:
         return len(self.assets.tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -152,7 +157,8 @@ class Search:
             return "the checkpoint is quantised. Fit its original, and serve with --quantization"
         return None
 
-    def _train(self, steps: Sequence[Sequence[TokenRow]]) -> bool:
+    def _train(self, steps: Steps) -> str | None:
+        """Returns the cause if the training failed."""
         from endstop.fitting.adapter.training import CannotTrain, train
 
         _free_memory()
@@ -161,8 +167,8 @@ class Search:
         try:
             train(self.assets.checkpoint.folder, config, steps, backend, self.folder)
         except CannotTrain as error:
-            self.no_adapter = error.message
-        return not self.no_adapter
+            return error.message
+        return None
 
 
 def _free_memory() -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,7 +18,10 @@ from endstop.evaluation.comparing import Comparison, compare, unanswered
 from endstop.evaluation.scores import Scores, score
 from endstop.fitting.calibration.thresholds import Judged
 from endstop.fitting.labels.rows import Row
+from endstop.gateway.tasks.guesses import guessed_pointers
+from endstop.gateway.tasks.nulls import omissible_keys
 from endstop.gateway.tasks.task import Task
+from endstop.grammar_cache.schema.dialect import pointer_step
 
 
 @dataclass
@@ -30,10 +33,22 @@ class Trial:
     values: list[Judged] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     """The message of each row that failed."""
+    guesses: set[tuple[int, str]] = field(default_factory=set)
+    """The row's number and the pointer of each overruled quote that could be null."""
+    without_guesses: list[list[Comparison]] = field(default_factory=list)
+    """What `comparisons` would be if the task dropped its guesses."""
 
     @property
     def scores(self) -> Scores:
         return score(self.comparisons)
+
+    def at_its_best(self) -> "Trial":
+        """Dropping guesses delays a stream, so a task does it only if that raises its F1."""
+        if score(self.without_guesses).overall.f1.value <= self.scores.overall.f1.value:
+            return self
+        task = self.task.model_copy(update={"drops_guesses": True})
+        values = [each for each in self.values if (each.row, each.pointer) not in self.guesses]
+        return replace(self, task=task, comparisons=self.without_guesses, values=values)
 
 
 async def served(model: EngineModel, task: Task, folder: Path | None = None) -> TaskPrompt:
@@ -47,7 +62,7 @@ async def try_task(
     model: EngineModel, task: Task, prompts: Sequence[TaskPrompt], rows: Sequence[Row]
 ) -> Trial:
     """Each row is asked with the prompt beside it."""
-    trial = Trial(task)
+    trial, nullable = Trial(task), omissible_keys(task.structured_outputs.get("json"))
     bar = tqdm(
         desc=f"Trying {task.method}", total=len(rows), unit="row", mininterval=1, smoothing=0
     )
@@ -64,9 +79,14 @@ async def try_task(
             document = outcome.text if prompt.schema is None else exact_numbers.loads(outcome.text)
             trial.comparisons.append(found := compare(row.label, document, prompt.schema))
             trial.values += _judged(row, found, outcome)
+            if guesses := guessed_pointers(outcome.fields, outcome.closed_fields, nullable):
+                trial.guesses.update((row.number, pointer) for pointer in guesses)
+                nulls = {key: None for key in document if f"/{pointer_step(key)}" in guesses}
+                found = compare(row.label, document | nulls, prompt.schema)
         else:
-            trial.comparisons.append(unanswered(row.label, prompt.schema))
+            trial.comparisons.append(found := unanswered(row.label, prompt.schema))
             trial.errors.append(str(outcome.body["error"]["message"]))
+        trial.without_guesses.append(found)
     return trial
 
 

@@ -44,7 +44,7 @@ from endstop.gateway.protocol.request_bodies import (
     ModelBody,
     TokenizeBody,
 )
-from endstop.gateway.tasks.chats import task_chat, task_messages, with_nulls_omitted
+from endstop.gateway.tasks.chats import shows_fields, task_chat, task_messages, with_nulls_omitted
 from endstop.gateway.tasks.task import Task
 from endstop.gateway.tools.toolset import read_tools
 from endstop.gateway.writers.chat import ChatWriter
@@ -85,12 +85,14 @@ class Pipeline(Generic[PromptT]):
     async def _prepare_task(self, task: Task, asked: ChatBody) -> Generation:
         chat = await offload(lambda: task_chat(task, asked, self.options))
         chat, params = await self._read(chat, prompts=1)
-        requested, omissible = params.constraint, list[str]()
+        requested = params.constraint
         assert requested
-        if task.method != "unfitted":
-            sparse, omissible = await offload(partial(with_nulls_omitted, requested.constraint))
+        sparse, nullable = await offload(partial(with_nulls_omitted, requested.constraint))
+        omissible = [] if task.method == "unfitted" else nullable
+        droppable = nullable if task.drops_guesses else []
+        if omissible:
             requested = replace(requested, constraint=sparse)
-        if omissible and asked.logprobs:
+        if (omissible or droppable) and asked.logprobs:
             raise BadRequest(
                 "This task has no logprobs, since its nulls are filled in and have no tokens. "
                 "Each value's confidence is in the choice's `fields`.",
@@ -99,7 +101,15 @@ class Pipeline(Generic[PromptT]):
         params = replace(params, constraint=requested)
         generation = await self._prepare_chat(chat, params, asked.messages)
         is_json = isinstance(requested.constraint.shape, JsonSchema)
-        replies = TaskReplies(generation.generate, task, omissible, is_json, generation.vocabulary)
+        replies = TaskReplies(
+            generation.generate,
+            task,
+            omissible,
+            droppable,
+            is_json,
+            shows_fields(asked),
+            generation.vocabulary,
+        )
         return replace(generation, generate=replies.generate)
 
     async def _prepare_chat(

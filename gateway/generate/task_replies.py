@@ -1,4 +1,4 @@
-"""Makes a task's reply whole: fills in the nulls that the model left out, and calibrates."""
+"""Finishes a task's reply: fills in the nulls that were left out, drops guesses, and calibrates."""
 
 import json
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from endstop.contract.events import Delta, Event, Finished
@@ -18,6 +19,7 @@ from endstop.gateway.generate.key_confidence import Member, key_confidences
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import FieldReport
 from endstop.gateway.tasks.calibration import calibrated
+from endstop.gateway.tasks.guesses import guessed_pointers, with_nulls_at
 from endstop.gateway.tasks.nulls import null_members
 from endstop.gateway.tasks.task import Task
 from endstop.grammar_cache.schema.dialect import pointer_step
@@ -33,63 +35,77 @@ class TaskReplies:
     checked: Callable[[Request[Any]], AsyncGenerator[Event, None]]
     task: Task
     omissible: Sequence[str]
+    """The keys that the model leaves out when they are null."""
+    droppable: Sequence[str]
+    """The keys that become null if their values are guesses."""
     is_json: bool
+    shows_fields: bool
     vocabulary: Vocabulary
 
     async def generate(self, request: Request[Any]) -> AsyncGenerator[Event, None]:
-        texts, held = defaultdict[int, str](str), dict[int, Delta]()
+        sent, held = defaultdict[int, str](str), defaultdict[int, list[Delta]](list)
         async with aclosing(self.checked(request)) as events:
             async for event in events:
                 if isinstance(event, Finished):
-                    text = texts.pop(event.choice, "")
+                    start, rest = sent.pop(event.choice, ""), held.pop(event.choice, [])
+                    text = start + "".join(each.text for each in rest)
                     finish = partial(self._finish, text, event)
-                    nulls, end = await offload(finish, _WORK_FOR_A_CHARACTER * len(text))
-                    if last := held.pop(event.choice, None):
-                        yield replace(last, text=f"{last.text[:-1]}{nulls}}}")
+                    text, end = await offload(finish, _WORK_FOR_A_CHARACTER * len(text))
+                    if rest:
+                        tokens = tuple(chain.from_iterable(each.tokens for each in rest))
+                        yield Delta(event.choice, text[len(start) :], tokens)
                     yield end
                 elif isinstance(event, Delta) and not event.reasoning:
-                    texts[event.choice] += event.text
-                    if event.choice in held:
-                        yield held.pop(event.choice)
-                    # A brace may be the document's last, which the nulls must come before.
-                    if self.omissible and event.text.endswith("}"):
-                        held[event.choice] = event
-                    else:
-                        yield event
+                    (waiting := held[event.choice]).append(event)
+                    while len(waiting) > self._deltas_to_hold(waiting):
+                        sent[event.choice] += waiting[0].text
+                        yield waiting.pop(0)
                 else:
                     yield event
 
+    def _deltas_to_hold(self, waiting: Sequence[Delta]) -> int:
+        # A guess is known only at the end, when the logprobs come.
+        if self.droppable or not waiting:
+            return len(waiting)
+        # A brace may be the document's last, which the nulls must come before.
+        return int(bool(self.omissible) and waiting[-1].text.endswith("}"))
+
     def _finish(self, text: str, end: Finished) -> tuple[str, Finished]:
-        """Returns the text of the nulls, and `end` with its reports revised."""
+        """Returns the whole reply, and `end` with its reports revised."""
         data = text.encode()
         places = {at: (a, b) for at, a, b in located_values(data)} if self.is_json else {}
-        is_whole = bool(self.omissible) and "" in places and text.endswith("}")
-        written = list(json.loads(text, parse_int=str)) if is_whole else []
-        omitted = [key for key in self.omissible if key not in written] if is_whole else []
-        nulls = null_members(omitted, is_empty=not written)
+        is_whole = "" in places and text.endswith("}")
+        has_gaps = is_whole and bool(self.omissible)
+        written = list(json.loads(text, parse_int=str)) if has_gaps else []
+        omitted = [key for key in self.omissible if key not in written] if has_gaps else []
+        if omitted:
+            text = f"{text[:-1]}{null_members(omitted, is_empty=not written)}}}"
         if not isinstance(end, Reported):
-            return nulls, end
+            return text, end
         reports, filled = end.reports.copy(), list(map(_pointer, omitted))
         if end.closed_early and filled:
             # The model ran out of tokens, so it didn't choose to leave these keys out.
             reports["closed_fields"] = [*reports.get("closed_fields", ()), *filled]
-        if "fields" in reports:
-            fields = [*reports["fields"], *(FieldReport(pointer=p, confidence=1) for p in filled)]
-            if is_whole:
+        fields, closed = reports.pop("fields", None), set(reports.get("closed_fields", ()))
+        guesses = guessed_pointers(fields or (), closed, self.droppable if is_whole else ())
+        if fields is not None and self.shows_fields:
+            fields = [*fields, *(FieldReport(pointer=p, confidence=1) for p in filled)]
+            if has_gaps:
                 members = [(key, *places[_pointer(key)]) for key in written]
                 fields = self._with_keys_counted(fields, members, end)
             null_at = {at for at, (first, last) in places.items() if data[first:last] == b"null"}
             null_at.update(filled)
-            closed = set(reports.get("closed_fields", ()))
-            reports["fields"] = [
-                calibrated(
-                    each,
-                    self.task.nulls if each["pointer"] in null_at else self.task.values,
-                    each["pointer"] in closed,
-                )
-                for each in fields
-            ]
-        return nulls, replace(end, reports=reports)
+            reports["fields"] = [self._final(each, null_at, closed, guesses) for each in fields]
+        return with_nulls_at(text, map(places.__getitem__, guesses)), replace(end, reports=reports)
+
+    def _final(
+        self, report: FieldReport, null_at: set[str], closed: set[str], guesses: set[str]
+    ) -> FieldReport:
+        if (pointer := report["pointer"]) in guesses:
+            # The model didn't choose this null, so it has no confidence.
+            return FieldReport(pointer=pointer, confidence=None, overruled=True, review=True)
+        calibration = self.task.nulls if pointer in null_at else self.task.values
+        return calibrated(report, calibration, pointer in closed)
 
     def _with_keys_counted(
         self, fields: list[FieldReport], members: list[Member], end: Finished

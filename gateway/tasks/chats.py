@@ -22,12 +22,14 @@ def task_chat(task: Task, body: ChatBody, options: GatewayOptions) -> ChatBody:
     for name in ("tools", "echo", "continue_final_message"):
         if getattr(body, name):
             raise BadRequest(f"{name} can't be used with a task.", name)
-    outputs = {"field_report": True, **task.structured_outputs}
+    outputs = dict(task.structured_outputs)
     if read_constraint(body, options):
         outputs = {name: value for name, value in outputs.items() if name not in SHAPES}
     if body.structured_outputs.whitespace_pattern or body.guided_whitespace_pattern:
         outputs.pop("disable_any_whitespace", None)
     outputs |= body.structured_outputs.model_dump(by_alias=True, exclude_unset=True)
+    # Only a value's report tells whether it is a guess.
+    outputs["field_report"] = shows_fields(body) or task.drops_guesses
     defaults: dict[str, Any] = {"temperature": 0.0, "max_tokens": task.max_tokens}
     if task.method != "unfitted" and body.thinking_token_budget < 0:
         # No label has any reasoning, so neither do the examples or what an adapter has learnt.
@@ -39,6 +41,12 @@ def task_chat(task: Task, body: ChatBody, options: GatewayOptions) -> ChatBody:
             "structured_outputs": StructuredOutputs.model_validate(outputs),
         }
     )
+
+
+def shows_fields(body: ChatBody) -> bool:
+    """A task's reply has each value's report, unless the request turns that off."""
+    options = body.structured_outputs
+    return options.field_report or "field_report" not in options.model_fields_set
 
 
 def task_messages(task: Task, given: Sequence[Message]) -> list[Message]:

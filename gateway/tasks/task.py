@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, FiniteFloat, computed_field, model_valida
 from endstop.contract import placeholders
 from endstop.gateway.protocol.request_bodies import StructuredOutputs
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 SHAPES = ("json", "regex", "choice", "grammar", "structural_tag")
 """The keys of `structured_outputs` that may hold a task's constraint."""
 Method = Literal["unfitted", "examples", "adapter"]
@@ -47,7 +47,7 @@ class Calibration(BaseModel, frozen=True):
 
 
 class Task(BaseModel, frozen=True):
-    format_version: Literal[1] = FORMAT_VERSION
+    format_version: Literal[1, 2] = FORMAT_VERSION
     model: BaseCheckpoint
     method: Method
     prompt: str
@@ -57,6 +57,8 @@ class Task(BaseModel, frozen=True):
     """The user's constraint and its options, as a request would give them."""
     max_tokens: int | None = Field(None, ge=1)
     examples: tuple[Example, ...] = ()
+    drops_guesses: bool = False
+    """Whether an overruled quote becomes null, where it may be. Version 1 has no such field."""
     values: Calibration = Calibration()
     nulls: Calibration = Calibration()
     """Nulls are calibrated apart, so that many easy ones can't hide errors among other values."""

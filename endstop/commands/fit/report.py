@@ -14,6 +14,7 @@ from endstop.commands.report_text import (
     table,
     with_interval,
 )
+from endstop.evaluation.scores import Scores
 from endstop.gateway.tasks.task import Method, Task
 
 if TYPE_CHECKING:
@@ -64,26 +65,32 @@ def _methods(task: Task, report: "FitReport") -> Iterator[str]:
         else:
             yield "The held-out labels are all yours."
     yield ""
-    rows = [
-        [
-            _METHODS[method],
-            with_interval(scores.overall.f1),
-            percent(scores.rows_right),
-            "Kept" if method == task.method else f"{failed} failed" if failed else "",
-        ]
-        for (method, scores), failed in zip(
-            report.scores.items(), report.failed.values(), strict=True
-        )
-    ]
+    rows = []
+    for method, scores in report.scores.items():
+        failed = report.failed[method]
+        rows.append([_METHODS[method], *_cells(scores), f"{failed} failed" if failed else ""])
+        if method == task.method:
+            if report.without_guesses:
+                rows.append(["  with guesses as null", *_cells(report.without_guesses), ""])
+            rows[-1][-1] = "Kept"
     yield from table(["Method", "F1", "Rows wholly right", ""], rows)
     if failed := report.failed[task.method]:
         yield f"The task failed on {count_of_rows(failed)}. `endstop eval` gives the causes."
     if report.no_adapter:
         yield f"No adapter was trained, since {report.no_adapter}."
+    if report.without_guesses:
+        yield "A guess is a quote that the model took because what it wanted wasn't in the text."
+    if report.learnt_held_out:
+        yield "After it was scored, the adapter learnt the held-out rows too."
+
+
+def _cells(scores: Scores) -> list[str]:
+    return [with_interval(scores.overall.f1), percent(scores.rows_right)]
 
 
 def _fields(task: Task, report: "FitReport") -> Iterator[str]:
-    before, after = (report.scores[method].fields for method in ("unfitted", task.method))
+    before = report.scores["unfitted"].fields
+    after = (report.without_guesses or report.scores[task.method]).fields
     rows = [
         [
             cut(name.removeprefix("/"), _FIELD_WIDTH),
@@ -94,7 +101,7 @@ def _fields(task: Task, report: "FitReport") -> Iterator[str]:
         for name, score in after.items()
         if score.labelled
     ]
-    if len(after) > 1 and task.method != "unfitted":
+    if len(after) > 1 and after is not before:
         yield from table(["Field", "F1 before", "F1 after", "Labels"], rows[:_MOST_FIELDS])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from random import Random
 
 from endstop.batch.local_model import EngineModel
@@ -12,6 +13,19 @@ from endstop.fitting.adapter.swapping import Swapper
 from endstop.fitting.labels.targets import Target, Targets
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.protocol.request_bodies import ChatBody
+
+Steps = list[list[TokenRow]]
+_LAST_EPOCHS = 2
+
+
+@dataclass
+class Plan:
+    steps: Steps = field(default_factory=list)
+    """These know nothing of the held-out rows."""
+    last_steps: Steps = field(default_factory=list)
+    """These teach the held-out rows, once they have been scored."""
+    left_out: dict[int, str] = field(default_factory=dict)
+    """Why a row is in no step, by its number."""
 
 
 def schedule(rows: int) -> tuple[int, int]:
@@ -26,29 +40,41 @@ def schedule(rows: int) -> tuple[int, int]:
 
 
 async def plan_steps(
-    model: EngineModel, prompt: TaskPrompt, checker: Targets, targets: Sequence[Target]
-) -> tuple[list[list[TokenRow]], dict[int, str]]:
-    """Returns the steps, and why any row was left out, by its number."""
-    random, left_out = Random(0), dict[int, str]()
-    usable = dict[int, tuple[Target, TokenRow]]()
-    for target in targets:
+    model: EngineModel,
+    prompt: TaskPrompt,
+    checker: Targets,
+    learnt: Sequence[Target],
+    held_out: Sequence[Target],
+) -> Plan:
+    random, plan, plain = Random(0), Plan(), dict[int, TokenRow]()
+    for target in (*learnt, *held_out):
         try:
-            usable[target.row.number] = target, await token_row(model, prompt, target)
+            plain[target.row.number] = await token_row(model, prompt, target)
         except BadRequest as error:
-            left_out[target.row.number] = error.message
-    swapper = Swapper([target for target, _ in usable.values()], random)
-    (epochs, size), steps = schedule(len(usable)), list[list[TokenRow]]()
-    for epoch in range(epochs):
-        rows = {number: tokens for number, (_, tokens) in usable.items()}
-        # The first epoch has the rows as they are.
-        swapped = [swapper.swapped(target) for target, _ in usable.values() if epoch]
-        changed = [row for row in swapped if row.texts != usable[row.number][0].row.texts]
+            plan.left_out[target.row.number] = error.message
+    learnt, held_out = ([t for t in some if t.row.number in plain] for some in (learnt, held_out))
+    epochs, size = schedule(len(learnt))
+
+    async def epoch_of(targets: Sequence[Target], swapper: Swapper | None) -> Steps:
+        rows = {each.row.number: plain[each.row.number] for each in targets}
+        swapped = [(swapper.swapped(each), each) for each in targets] if swapper else []
+        changed = [row for row, target in swapped if row.texts != target.row.texts]
         for target in (await checker.check(changed)).targets:
             with suppress(BadRequest):
                 rows[target.row.number] = await token_row(model, prompt, target)
         shuffled = random.sample(list(rows.values()), len(rows))
-        steps += (shuffled[at : at + size] for at in range(0, len(shuffled), size))
-    return steps, left_out
+        return [shuffled[at : at + size] for at in range(0, len(shuffled), size)]
+
+    # The first epoch of each stage has the rows as they are.
+    swapper = Swapper(learnt, random)
+    for epoch in range(epochs):
+        plan.steps += await epoch_of(learnt, swapper if epoch else None)
+    swapper = Swapper([*learnt, *held_out], random)
+    for epoch in range(_LAST_EPOCHS):
+        # As many old rows come with the new ones, so that the model doesn't forget them.
+        replayed = random.sample(learnt, min(len(held_out), len(learnt)))
+        plan.last_steps += await epoch_of([*held_out, *replayed], swapper if epoch else None)
+    return plan
 
 
 async def token_row(model: EngineModel, prompt: TaskPrompt, target: Target) -> TokenRow:

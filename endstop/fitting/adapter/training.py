@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
@@ -25,6 +26,7 @@ _UP_RATIO = 4
 """As in LoRA+, the up projections start at zero and so learn this many times as fast."""
 _TUNED_WIDTH = 576
 """The hidden size that `LEARNING_RATE` is for. A wider model gets a lower rate."""
+_RESUMED_RATE = 0.4
 _WARM_UP = 0.1
 _PACK_TOKENS = {"cpu": 512, "cuda": 4096}
 """Attention over a pack costs the square of its length."""
@@ -43,6 +45,7 @@ def train(
     backend: TorchBackend,
     output: Path,
 ) -> None:
+    """If `output` already has an adapter, the training goes on from it, at a lower rate."""
     # The outline is the model as the worker builds it, with no weights.
     outline = meta_model_of(text_model_config(config), "eager")
     device, layout = backend.device, state_layout(outline)
@@ -56,6 +59,9 @@ def train(
     try:
         model = _load(checkpoint, outline, backend, max(lengths))
         rate = LEARNING_RATE * min(_TUNED_WIDTH / outline.config.hidden_size, 1) ** 0.5
+        if (output / WEIGHTS_FILE).exists():
+            set_peft_model_state_dict(model, load_file(output / WEIGHTS_FILE))
+            rate *= _RESUMED_RATE
         bar = tqdm(desc="Training", total=sum(lengths), unit="token", mininterval=1, smoothing=0)
         with bar:
             _optimise(model, packed, rate, bar)

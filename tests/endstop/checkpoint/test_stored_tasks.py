@@ -1,6 +1,7 @@
 """Tasks that earlier releases wrote. Never change these files: add a folder for a new version.
 
-`endstop fit` wrote them from examples/orders.csv, and the adapter was then cut to one matrix.
+`endstop fit` wrote version 1 from examples/orders.csv, and the adapter was then cut to one matrix.
+It wrote version 2 from eight rows of SNIPS (Coucke et al., 2018, CC0).
 """
 
 import json
@@ -28,7 +29,8 @@ def test_the_current_format_has_a_fixture():
 @pytest.mark.parametrize("method", ["adapter", "examples"])
 def test_version_1_opens_whole_and_knows_a_copy_of_its_model(method):
     task = read_task(folder := STORED / "1" / method)
-    assert task.model_dump(mode="json") == json.loads((folder / "task.json").read_text())
+    stored = json.loads((folder / "task.json").read_text())
+    assert task.model_dump(mode="json") == stored | {"drops_guesses": False}
     assert (task.method, task.holds_training_rows) == (method, method == "examples")
     copy = LoadedBase(Checkpoint("a copy", hub_model(SMOL)), "auto")
     copy.check({method: task})
@@ -43,6 +45,12 @@ def test_version_1_keeps_its_adapter_and_the_meaning_of_its_calibration():
     assert (term.down.shape, term.up.shape) == ((16, 576), (192, 16))
     scale = read_task(STORED / "1/adapter").values.scale
     assert scaled(scale, "/city", 0.9) == pytest.approx(0.709, abs=0.001)
+
+
+def test_version_2_opens_whole():
+    task = read_task(folder := STORED / "2/examples")
+    assert task.model_dump(mode="json") == json.loads((folder / "task.json").read_text())
+    assert task.drops_guesses
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,7 @@ def test_an_adapter_from_a_few_rows_is_served_with_spans_and_nulls(tmp_path):
     said = fit.run("--max-error", 0.05)
     assert "Row 16: /who must be" in said and "Row 17: No label." in said
     assert "too few rows to bound the error rate of values at 5%" in said
+    assert "the adapter learnt the held-out rows too" in said
     task = read_task(fit.output)
     f1 = {method: each["overall"]["f1"]["value"] for method, each in task.report["scores"].items()}
     assert (task.method, task.holds_training_rows, task.model.name) == ("adapter", False, SMOL)

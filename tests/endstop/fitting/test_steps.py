@@ -1,15 +1,19 @@
 """The tokens that an adapter is trained on, against transformers' own chat templates."""
 
 import asyncio
+import json
+import re
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
 
 from endstop.batch.tasks import task_prompt
 from endstop.contract.errors import BadRequest
-from endstop.fitting.adapter.steps import token_row
+from endstop.fitting.adapter.steps import plan_steps, token_row
 from endstop.fitting.labels.rows import Row
-from endstop.fitting.labels.targets import Target
+from endstop.fitting.labels.targets import CheckedLabels, Target
 from endstop.gateway.tasks.task import Task
 from tests.conftest import SMOL
 from tests.gateway.rig import EOS, Rig
@@ -24,13 +28,38 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(hub_model(SMOL))
 
 
-def tokens_of(tokenizer, constraint, reply, text="Hi", template=None):
+def served(tokenizer, constraint, template=None):
     base = {"name": "tiny", "weights_digest": "0"}
     task = Task(model=base, method="examples", prompt="Say: {text}", structured_outputs=constraint)
     template = template or tokenizer.chat_template
     rig = Rig(tokenizer=tokenizer, chat_template=template, tasks={"t": task})
+    return rig, task_prompt(task, "t")
+
+
+def tokens_of(tokenizer, constraint, reply, text="Hi", template=None):
     target = Target(Row(0, (text,), None), None, {}, reply)
-    return asyncio.run(token_row(rig, task_prompt(task, "t"), target))
+    return asyncio.run(token_row(*served(tokenizer, constraint, template), target))
+
+
+def test_held_out_rows_and_their_values_are_only_in_the_last_steps(tokenizer):
+    def target(row):
+        return Target(row, row.label, {"/a": (5, 8)}, json.dumps(row.label))
+
+    async def check(rows):
+        return CheckedLabels(list(map(target, rows)), {}, {})
+
+    def words_in(steps):
+        texts = (tokenizer.decode(row.prompt + row.reply) for step in steps for row in step)
+        return Counter(word for text in texts for word in re.findall(r"\b[rv]\d\d", text))
+
+    targets = [target(Row(at, (f"r{at}: v{at}",), {"a": f"v{at}"})) for at in range(10, 30)]
+    checker = SimpleNamespace(check=check)
+    plan = asyncio.run(plan_steps(*served(tokenizer, JSON), checker, targets[:16], targets[16:]))
+    first, last = words_in(plan.steps), words_in(plan.last_steps)
+    assert first.keys() == {f"{kind}{at}" for kind in "rv" for at in range(10, 26)}
+    assert {first[f"r{at}"] for at in range(10, 26)} == {6}
+    assert [last[f"r{at}"] for at in range(26, 30)] == [2] * 4
+    assert sum(last[f"r{at}"] for at in range(10, 26)) == 8
 
 
 @pytest.mark.parametrize(

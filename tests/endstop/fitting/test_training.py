@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from endstop.fitting.adapter.packing import TokenRow, packs_of
@@ -54,3 +55,15 @@ def test_the_worker_serves_what_an_adapter_has_learnt(tmp_path, name):
         results = run(core, *(greedy(r.prompt, len(r.reply), adapter=adapter) for r in rows))
         replies = [tuple(each.choices[0].tokens) for each in results]
         assert (replies == [row.reply for row in rows]) == is_learnt
+
+
+def test_training_goes_on_from_the_adapter_that_is_there(tmp_path):
+    base, rows = save_random_model(tmp_path / "base", TINY["llama"]()), rows_of(3, Random(1))
+    config, backend = AutoConfig.from_pretrained(base), TorchBackend(WorkerOptions(cpu_threads=1))
+    stages = []
+    for count in (30, 1):
+        train(base, config, [rows] * count, backend, tmp_path / "out")
+        weights = load_file(tmp_path / "out/adapter_model.safetensors")
+        stages.append(torch.cat([w.flatten() for name, w in weights.items() if "lora_B" in name]))
+    first, second = stages
+    assert 0 < (second - first).norm() < first.norm() / 4

@@ -1,0 +1,45 @@
+"""Whether a fit keeps a task's guesses."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from endstop.batch.answers import Answer
+from endstop.batch.tasks import task_prompt
+from endstop.fitting.labels.rows import Row
+from endstop.fitting.trials import try_task
+from endstop.gateway.tasks.task import Task
+from tests.api.caller import record
+
+QUOTE = {"type": ["string", "null"], "x-quote": True}
+TASK = Task(
+    model={"name": "tiny", "weights_digest": "0"},
+    method="examples",
+    prompt="{text}",
+    structured_outputs={"json": record(who=QUOTE, town=QUOTE)},
+)
+
+
+async def answer(path, body):
+    fields = [
+        {"pointer": "/who", "confidence": 0.9, "span": [0, 3], "message": 0},
+        {"pointer": "/town", "confidence": 0.8, "span": [4, 8], "message": 0, "overruled": True},
+    ]
+    message = {"content": json.dumps({"who": "Ada", "town": "Oslo"})}
+    return Answer(
+        200, {"choices": [{"message": message, "finish_reason": "stop", "fields": fields}]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("towns", "drops", "f1", "judged"),
+    [([None, None], True, 1, {"/who"}), (["Oslo", None], False, 6 / 7, {"/who", "/town"})],
+)
+def test_guesses_are_dropped_only_if_that_scores_better(towns, drops, f1, judged):
+    rows = [Row(at, ("Ada Oslo",), {"who": "Ada", "town": town}) for at, town in enumerate(towns)]
+    prompts = [task_prompt(TASK, "t")] * len(rows)
+    best = asyncio.run(try_task(SimpleNamespace(answer=answer), TASK, prompts, rows)).at_its_best()
+    assert (best.task.drops_guesses, best.scores.overall.f1.value) == (drops, pytest.approx(f1))
+    assert {each.pointer for each in best.values} == judged
