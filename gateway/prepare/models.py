@@ -1,12 +1,13 @@
 """The names that a request may give as `model`."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from endstop.contract.errors import NotFound
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.protocol.reply_bodies import ModelCard, ModelList
+from endstop.gateway.tasks.task import Task
 
 
 class Models(Protocol):
@@ -35,8 +36,9 @@ def no_such_model(name: str, served: Sequence[str]) -> NotFound:
 class ServedModels:
     """The names of the one model that our own workers run, its LoRA adapters and its tasks."""
 
-    def __init__(self, options: GatewayOptions, tasks: Iterable[str] = ()) -> None:
-        self._parents = {**dict.fromkeys(tasks), **options.adapters}
+    def __init__(self, options: GatewayOptions, tasks: Mapping[str, Task] | None = None) -> None:
+        self._fingerprints = {name: task.fingerprint for name, task in (tasks or {}).items()}
+        self._parents = {**dict.fromkeys(self._fingerprints), **options.adapters}
         self._names = (*options.model_names, *self._parents)
         self._max_model_len = options.max_model_len
         self._started = int(time.time())
@@ -61,6 +63,8 @@ class ServedModels:
         }
         if name in self._parents:
             card["parent"] = self._parents[name] or self._names[0]
+        if name in self._fingerprints:
+            card["task_fingerprint"] = self._fingerprints[name]
         return card
 
     def listing(self) -> ModelList:

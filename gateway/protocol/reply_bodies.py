@@ -156,7 +156,8 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     parent: NotRequired[str]
-    """The base model, if this is a LoRA adapter."""
+    """The base model, if this is a LoRA adapter or a task."""
+    task_fingerprint: NotRequired[str]
     max_model_len: int
 
 

@@ -1,5 +1,6 @@
 """What `endstop fit` learnt, as it is stored in a task's task.json."""
 
+import hashlib
 from typing import Any, Final, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, computed_field, model_validator
@@ -73,6 +74,11 @@ class Task(BaseModel, frozen=True):
     @property
     def columns(self) -> list[str]:
         return placeholders.columns_in(self.prompt)
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells two fits apart. An adapter's weights show in it only through the calibration."""
+        return hashlib.sha256(self.model_dump_json(exclude={"report"}).encode()).hexdigest()[:16]
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -7,6 +7,7 @@ from itertools import combinations
 
 import pytest
 
+from endstop.checkpoint.task_folder import read_task
 from tests.models import tiny_model
 from tests.servers import serve
 from tests.tasks import save_tasks
@@ -27,6 +28,9 @@ def base_url(tasks):
 def test_the_tasks_are_listed_under_their_base_model(http, tasks):
     base, *others = http.get("/v1/models").json()["data"]
     assert {card["id"]: card["parent"] for card in others} == dict.fromkeys(tasks, base["id"])
+    assert [card["task_fingerprint"] for card in others] == [
+        read_task(tasks[card["id"]]).fingerprint for card in others
+    ]
 
 
 def test_in_a_mixed_batch_a_task_gives_what_it_gives_alone(caller, model, tasks):

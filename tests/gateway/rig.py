@@ -131,7 +131,7 @@ class Rig:
         tokenizer = AsyncTokenizer(tokenizer or sentencepiece_like())
         template = ChatTemplate(tokenizer, chat_template, options.tool_call_parser)
         encoder = TokenEncoder(options, tokenizer, template, tokens)
-        models = ServedModels(options, tasks)
+        models = ServedModels(options, dict(tasks))
         pipeline = Pipeline(options, models, encoder, self.source, self.grammars, dict(tasks))
         self.pipeline = pipeline
         self.app = create_app(pipeline, self.source.health, self.metrics, self._scrape)

@@ -57,7 +57,7 @@ def finished_job(
             remote = runner.run(connect(settings.url, settings))
             stack.callback(lambda: runner.run(remote.aclose()))
             is_plain = plain is not None and not runner.run(remote.is_endstop())
-            model = runner.run(served_name(remote, settings, is_plain))
+            model = runner.run(served_name(remote, plan, is_plain))
             if plain and is_plain:
                 ask = plain(model, stack, runner)
             elif isinstance(operation, Extraction):

@@ -22,17 +22,23 @@ async def connect(url: str, settings: BatchSettings) -> RemoteModel:
     return RemoteModel(url, settings.api_key, settings.concurrency)
 
 
-async def served_name(remote: RemoteModel, settings: BatchSettings, is_plain: bool) -> str:
+async def served_name(remote: RemoteModel, plan: JobPlan, is_plain: bool) -> str:
+    settings = plan.settings
     wanted = settings.model if "model" in settings.model_fields_set else None
-    if folder := settings.task_folder:
-        # A base model's card has no parent.
-        names = [name for name, card in (await remote.models()).items() if card.get("parent")]
+    if plan.task and (folder := settings.task_folder):
+        cards = await remote.models()
+        names = [name for name, card in cards.items() if "task_fingerprint" in card]
         if is_plain or not names:
             raise StartupError("--url serves no task. Run: endstop serve --task NAME=FOLDER")
         if (wanted := wanted or folder.name) not in names:
             raise StartupError(
                 f"--url serves no task named {wanted}. Give the task's name there as --model: "
                 f"it has {', '.join(names)}."
+            )
+        if cards[wanted]["task_fingerprint"] != plan.task.fingerprint:
+            raise StartupError(
+                f"The task that --url serves as {wanted} isn't the one in {folder}. If you fitted "
+                "it again, restart the server."
             )
         return wanted
     if is_plain and wanted is None and len(cards := await remote.models()) > 1:

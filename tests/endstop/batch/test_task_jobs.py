@@ -32,6 +32,7 @@ def save_task(folder, **changes):
         structured_outputs={"json": record(**SCHEMA["properties"], note=NOTHING)},
         examples=[{"texts": ["k", "see w98"], "reply": '{"code": "w98"}'}],
         values=Calibration(review_below=2),
+        nulls=Calibration(review_below=2),
     )
     write_task(task.model_copy(update=changes), folder)
     return folder
@@ -79,8 +80,11 @@ def test_a_job_resumes_with_a_copy_of_its_task_and_with_no_other(job, task, url,
         run(job, copy, url=url)
     assert run(job, copy, url=url, model="codes") == 0
     assert job.output.read_bytes() == written
+    refitted = save_task(copy, values=Calibration())
+    with pytest.raises(EndstopError, match="serves as codes isn't the one in"):
+        run(job, refitted, url=url, model="codes")
     with pytest.raises(EndstopError, match="was begun with another task"):
-        run(job, save_task(copy, values=Calibration()), url=url, model="codes")
+        run(job, refitted)
     with pytest.raises(EndstopError, match="was begun with another task"):
         batch(str(job.input), str(job.schema), job.output, BatchSettings(url=url))
 
@@ -116,6 +120,5 @@ def test_eval_loads_a_tasks_own_model_and_reports_what_needs_review(job, task):
     assert report["scores"]["fields"]["/code"]["f1"]["value"] == 0.4
     assert [(each["row"], each["in_review"]) for each in report["mistakes"]] == [(1, True)]
     values, nulls = (report["review"][kind] for kind in ("values", "nulls"))
-    assert (values["total"], values["passed"], nulls["total"], nulls["wrong"]) == (2, 0, 2, 0)
-    at_zero = report["thresholds"][0]["review"]["values"]
-    assert (at_zero["passed"], at_zero["wrong"]) == (2, 1)
+    assert (values["total"], values["passed"], nulls["total"], nulls["passed"]) == (2, 0, 2, 0)
+    assert report["thresholds"][0]["review"]["nulls"]["passed"] == 2
