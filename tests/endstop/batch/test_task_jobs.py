@@ -32,7 +32,6 @@ def save_task(folder, **changes):
         structured_outputs={"json": record(**SCHEMA["properties"], note=NOTHING)},
         examples=[{"texts": ["k", "see w98"], "reply": '{"code": "w98"}'}],
         values=Calibration(review_below=2),
-        nulls=Calibration(review_below=2),
     )
     write_task(task.model_copy(update=changes), folder)
     return folder
@@ -120,5 +119,4 @@ def test_eval_loads_a_tasks_own_model_and_reports_what_needs_review(job, task):
     assert report["scores"]["fields"]["/code"]["f1"]["value"] == 0.4
     assert [(each["row"], each["in_review"]) for each in report["mistakes"]] == [(1, True)]
     values, nulls = (report["review"][kind] for kind in ("values", "nulls"))
-    assert (values["total"], values["passed"], nulls["total"], nulls["passed"]) == (2, 0, 2, 0)
-    assert report["thresholds"][0]["review"]["nulls"]["passed"] == 2
+    assert (values["total"], values["passed"], nulls["total"], nulls["wrong"]) == (2, 0, 2, 0)

@@ -113,12 +113,13 @@ def test_the_report_scores_the_labelled_rows_and_names_the_others(run, server):
     kinds = report.review.values, report.review.nulls, report.review.together, report.review.rows
     counts = [(each.total, each.passed, each.wrong) for each in kinds]
     assert counts == [(5, 2, 1), (1, 1, 1), (6, 3, 2), (3, 0, 0)]
+    # Each threshold lets through the value that only a task's own threshold marked.
     at = {each.review_below: each.review.together for each in report.thresholds}
     assert [(at[t].passed, at[t].wrong) for t in (0, 0.7, 0.95, 0.99)] == [
-        (5, 3),
-        (4, 2),
-        (2, 1),
-        (1, 0),
+        (6, 3),
+        (5, 2),
+        (3, 1),
+        (2, 0),
     ]
     text = as_text(report)
     assert text.startswith("m has an F1 of 0.50 [")
