@@ -30,7 +30,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat.chat_template import Template
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer, Tokenizer
-from endstop.gateway.tasks.task import Task
+from endstop.gateway.tasks.task import Task, fingerprints
 from endstop.grammar_cache.compile.whitespace import check_whitespace
 from endstop.grammar_cache.options import CacheOptions
 from endstop.worker.model.architectures import check_supported, context_length
@@ -164,7 +164,7 @@ def make_pipeline(
     encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)
     if model.can_chat and logs_abilities:
         encoder.renderer.log_summary()
-    models = ServedModels(options, model.tasks)
+    models = ServedModels(options, fingerprints(model.tasks))
     return Pipeline(options, models, encoder, source, grammars, model.tasks)
 
 
@@ -198,7 +198,7 @@ async def remove_task(engine: "Engine", pipeline: "Pipeline[TokenPrompt]", name:
 def _serve_tasks(pipeline: "Pipeline[TokenPrompt]", tasks: Mapping[str, Task]) -> None:
     from endstop.gateway.prepare.models import ServedModels
 
-    pipeline.tasks, pipeline.models = tasks, ServedModels(pipeline.options, tasks)
+    pipeline.tasks, pipeline.models = tasks, ServedModels(pipeline.options, fingerprints(tasks))
 
 
 def _adapters(settings: ServeSettings, tasks: Mapping[str, Task]) -> tuple[tuple[str, Path], ...]:

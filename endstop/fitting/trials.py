@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from tqdm import tqdm
 
@@ -76,7 +77,8 @@ async def try_task(
         outcomes = await asyncio.gather(*map(answered, prompts, rows))
     for row, prompt, outcome in zip(rows, prompts, outcomes, strict=True):
         if isinstance(outcome, Extracted):
-            document = outcome.text if prompt.schema is None else exact_numbers.loads(outcome.text)
+            is_json = prompt.schema is not None
+            document: Any = exact_numbers.loads(outcome.text) if is_json else outcome.text
             trial.comparisons.append(found := compare(row.label, document, prompt.schema))
             trial.values += _judged(row, found, outcome)
             if guesses := guessed_pointers(outcome.fields, outcome.closed_fields, nullable):

@@ -7,7 +7,6 @@ from typing import Protocol
 from endstop.contract.errors import NotFound
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.protocol.reply_bodies import ModelCard, ModelList
-from endstop.gateway.tasks.task import Task
 
 
 class Models(Protocol):
@@ -36,8 +35,9 @@ def no_such_model(name: str, served: Sequence[str]) -> NotFound:
 class ServedModels:
     """The names of the one model that our own workers run, its LoRA adapters and its tasks."""
 
-    def __init__(self, options: GatewayOptions, tasks: Mapping[str, Task] | None = None) -> None:
-        self._fingerprints = {name: task.fingerprint for name, task in (tasks or {}).items()}
+    def __init__(self, options: GatewayOptions, tasks: Mapping[str, str] | None = None) -> None:
+        """`tasks` has each task's fingerprint, by its name."""
+        self._fingerprints = tasks or {}
         self._parents = {**dict.fromkeys(self._fingerprints), **options.adapters}
         self._names = (*options.model_names, *self._parents)
         self._max_model_len = options.max_model_len

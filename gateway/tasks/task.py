@@ -1,6 +1,7 @@
 """What `endstop fit` learnt, as it is stored in a task's task.json."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any, Final, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, computed_field, model_validator
@@ -90,3 +91,7 @@ class Task(BaseModel, frozen=True):
         if any(len(each.texts) != len(self.columns) for each in self.examples):
             raise ValueError("An example doesn't have one text for each of the prompt's columns")
         return self
+
+
+def fingerprints(tasks: Mapping[str, Task]) -> dict[str, str]:
+    return {name: task.fingerprint for name, task in tasks.items()}

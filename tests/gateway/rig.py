@@ -18,6 +18,7 @@ from endstop.gateway.prepare.chat.chat_template import ChatTemplate
 from endstop.gateway.prepare.models import ServedModels
 from endstop.gateway.prepare.token_encoder import TokenEncoder
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.tasks.task import fingerprints
 from endstop.grammar_cache.cache import Prepared, Violation
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 from tests.tokenizers import sentencepiece_like
@@ -131,7 +132,7 @@ class Rig:
         tokenizer = AsyncTokenizer(tokenizer or sentencepiece_like())
         template = ChatTemplate(tokenizer, chat_template, options.tool_call_parser)
         encoder = TokenEncoder(options, tokenizer, template, tokens)
-        models = ServedModels(options, dict(tasks))
+        models = ServedModels(options, fingerprints(dict(tasks)))
         pipeline = Pipeline(options, models, encoder, self.source, self.grammars, dict(tasks))
         self.pipeline = pipeline
         self.app = create_app(pipeline, self.source.health, self.metrics, self._scrape)
