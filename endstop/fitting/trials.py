@@ -44,7 +44,13 @@ class Trial:
         return score(self.comparisons)
 
     def at_its_best(self) -> "Trial":
-        """Dropping guesses delays a stream, so a task does it only if that raises its F1."""
+        """Dropping guesses delays a stream, so a task does it only if that raises its F1.
+
+        An adapter never does. Its overruled quotes are often right, because the mask has only
+        mended a slip in copying, and a few held-out rows can hide that.
+        """
+        if self.task.method == "adapter":
+            return self
         if score(self.without_guesses).overall.f1.value <= self.scores.overall.f1.value:
             return self
         task = self.task.model_copy(update={"drops_guesses": True})

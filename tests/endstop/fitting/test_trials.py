@@ -34,12 +34,17 @@ async def answer(path, body):
 
 
 @pytest.mark.parametrize(
-    ("towns", "drops", "f1", "judged"),
-    [([None, None], True, 1, {"/who"}), (["Oslo", None], False, 6 / 7, {"/who", "/town"})],
+    ("method", "towns", "drops", "f1", "judged"),
+    [
+        ("examples", [None, None], True, 1, {"/who"}),
+        ("examples", ["Oslo", None], False, 6 / 7, {"/who", "/town"}),
+        ("adapter", [None, None], False, 2 / 3, {"/who", "/town"}),
+    ],
 )
-def test_guesses_are_dropped_only_if_that_scores_better(towns, drops, f1, judged):
+def test_guesses_are_dropped_only_if_that_helps_a_prompt(method, towns, drops, f1, judged):
     rows = [Row(at, ("Ada Oslo",), {"who": "Ada", "town": town}) for at, town in enumerate(towns)]
-    prompts = [task_prompt(TASK, "t")] * len(rows)
-    best = asyncio.run(try_task(SimpleNamespace(answer=answer), TASK, prompts, rows)).at_its_best()
+    task = TASK.model_copy(update={"method": method})
+    prompts = [task_prompt(task, "t")] * len(rows)
+    best = asyncio.run(try_task(SimpleNamespace(answer=answer), task, prompts, rows)).at_its_best()
     assert (best.task.drops_guesses, best.scores.overall.f1.value) == (drops, pytest.approx(f1))
     assert {each.pointer for each in best.values} == judged
