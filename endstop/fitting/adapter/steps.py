@@ -28,15 +28,12 @@ class Plan:
     """Why a row is in no step, by its number."""
 
 
-def schedule(rows: int) -> tuple[int, int]:
-    """The number of epochs, and of rows in a step. With few rows, more steps teach more."""
-    if rows < 40:
-        return 6, 2
-    if rows < 150:
-        return 4, 2
-    if rows < 2000:
-        return 4, 4
-    return 2, 8
+def schedule(rows: int, tokens: int) -> tuple[int, int]:
+    """The number of epochs, and of rows in a step. With little data, more steps teach more."""
+    if rows >= 2000:
+        return 2, 8
+    is_little = rows < 40 or tokens < 10_000
+    return 6 if is_little else 4, 2 if rows < 150 else 4
 
 
 async def plan_steps(
@@ -53,7 +50,7 @@ async def plan_steps(
         except BadRequest as error:
             plan.left_out[target.row.number] = error.message
     learnt, held_out = ([t for t in some if t.row.number in plain] for some in (learnt, held_out))
-    epochs, size = schedule(len(learnt))
+    epochs, size = schedule(len(learnt), sum(len(plain[t.row.number]) for t in learnt))
 
     async def epoch_of(targets: Sequence[Target], swapper: Swapper | None) -> Steps:
         rows = {each.row.number: plain[each.row.number] for each in targets}
