@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadtest.accuracy.data import Row, Split
-from loadtest.client import measure
+from loadtest.client import drive
 from loadtest.workloads import Body
 
 
@@ -85,9 +85,7 @@ def race(entrants: Sequence[Entrant], splits: Sequence[Split], clients: int) -> 
             models = [split.name] if tally.is_fitted else []
             for rows in (split.train[-clients:], split.test):
                 bodies = [entrant.body(split, row) for row in rows]
-                run = measure(entrant.url, bodies, clients, stream=False, models=models)
-            if error := next((reply.error for reply in run.replies if reply.error), None):
-                raise SystemExit(f"error: {entrant.name}: {error}")
+                run = drive(entrant.url, bodies, clients, stream=False, models=models)
             tally.seconds += run.seconds
             for reply, row in zip(run.replies, split.test, strict=True):
                 tally.add(reply.text, row["answer"])

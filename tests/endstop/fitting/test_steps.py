@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from endstop.batch.tasks import task_prompt
 from endstop.contract.errors import BadRequest
-from endstop.fitting.adapter.steps import plan_steps, token_row
+from endstop.fitting.adapter.steps import plan_steps, schedule, token_row
 from endstop.fitting.labels.rows import Row
 from endstop.fitting.labels.targets import CheckedLabels, Target
 from endstop.gateway.tasks.task import Task
@@ -60,6 +60,14 @@ def test_held_out_rows_and_their_values_are_only_in_the_last_steps(tokenizer):
     assert {first[f"r{at}"] for at in range(10, 26)} == {6}
     assert [last[f"r{at}"] for at in range(26, 30)] == [2] * 4
     assert sum(last[f"r{at}"] for at in range(10, 26)) == 8
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens", "epochs"),
+    [(39, 50_000, 6), (56, 9_999, 6), (56, 10_000, 4), (1999, 90_000, 4), (2000, 9_000, 2)],
+)
+def test_less_data_gets_more_epochs(rows, tokens, epochs):
+    assert schedule(rows, tokens)[0] == epochs
 
 
 @pytest.mark.parametrize(
