@@ -13,6 +13,7 @@ from loadtest.accuracy.speed import Entrant, race
 from loadtest.harness.servers import serving
 
 _TIMED = "snips-70"
+_COLUMNS = ("Server", "F1", "Documents a second", "Wholly right ones", "The fitted tasks' lead")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -20,8 +21,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("data", type=Path, help="the folder of the data sets, as JSON Lines")
     parser.add_argument("results", type=Path, help="the folder for the tasks and their results")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
-    parser.add_argument("--examples", type=int, nargs="+", default=[8, 32], help="for each peer")
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        nargs=3,
+        metavar=("NAME", "URL", "EXAMPLES"),
+        help="a server with an unfitted model, and the number of examples in its prompt",
+    )
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--chart", type=Path, metavar="FILE")
     args = parser.parse_args(argv)
@@ -40,20 +47,15 @@ def _time_beside_peers(args: argparse.Namespace) -> None:
     splits = CASES[_TIMED].splits(args.data)
     tasks = [f"--task={each.name}={args.results / _TIMED / each.name / 'task'}" for each in splits]
     peers = [
-        Entrant(f"{name}, {count} examples", url, count)
-        for name, _, url in (each.partition("=") for each in args.peer)
-        for count in args.examples
+        Entrant(f"{name}, {count} examples", url, int(count)) for name, url, count in args.peer
     ]
     with serving(*tasks) as (url, _):
         tallies = race([Entrant("Endstop, fitted", url, None), *peers], splits, args.clients)
-    print(
-        "\n| Server | F1 | Right documents a second | The fitted tasks' lead |\n"
-        + "| --- " * 4
-        + "|"
-    )
+    print(f"\n| {' | '.join(_COLUMNS)} |\n{'| --- ' * len(_COLUMNS)}|")
     for each in tallies:
         lead = f"{tallies[0].rate / each.rate:.1f}" if each.rate and not each.is_fitted else ""
-        print(f"| {each.name} | {each.f1:.3f} | {each.rate:.2f} | {lead} |")
+        speed = sum(len(split.test) for split in splits) / each.seconds
+        print(f"| {each.name} | {each.f1:.3f} | {speed:.1f} | {each.rate:.2f} | {lead} |")
     if args.chart:
         chart.draw(tallies, args.chart)
 
