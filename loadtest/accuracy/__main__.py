@@ -50,7 +50,8 @@ def _time_beside_peers(args: argparse.Namespace) -> None:
         Entrant(f"{name}, {count} examples", url, int(count)) for name, url, count in args.peer
     ]
     with serving(*tasks) as (url, _):
-        tallies = race([Entrant("Endstop, fitted", url, None), *peers], splits, args.clients)
+        fitted = Entrant("Endstop, SmolLM2-135M, fitted", url, None)
+        tallies = race([fitted, *peers], splits, args.clients)
     print(f"\n| {' | '.join(_COLUMNS)} |\n{'| --- ' * len(_COLUMNS)}|")
     for each in tallies:
         lead = f"{tallies[0].rate / each.rate:.1f}" if each.rate and not each.is_fitted else ""

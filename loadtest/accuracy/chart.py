@@ -15,11 +15,11 @@ def draw(tallies: Sequence[Tally], path: Path) -> None:
     axes = figure.subplots()
     for each in tallies:
         axes.scatter(each.rate, each.f1, 60, COLOURS[not each.is_fitted])
+        offset, side = ((-8, 0), "right") if each.is_fitted else ((8, 0), "left")
         point = each.rate, each.f1
-        axes.annotate(each.name, point, (0, 7), textcoords="offset points", ha="center", size=8)
+        axes.annotate(each.name, point, offset, textcoords="offset points", ha=side, va="center")
     axes.set(xlabel="Wholly right documents a second", ylabel="F1 on SNIPS", ylim=(0, 1))
-    axes.set(xscale="log", xmargin=0.2)
-    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_xlim(left=0)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)
