@@ -15,7 +15,7 @@ from endstop.batch import exact_numbers
 from endstop.batch.local_model import EngineModel
 from endstop.checkpoint.pretrained import load_config
 from endstop.config.settings import ServeSettings
-from endstop.fitting.adapter.steps import Plan, Steps, plan_steps
+from endstop.fitting.adapter.steps import Steps, TrainingPlan, plan_steps
 from endstop.fitting.examples import choose_examples
 from endstop.fitting.labels.rows import FEWEST_TO_HOLD_OUT, Row, hold_out
 from endstop.fitting.labels.targets import Target, Targets
@@ -57,7 +57,7 @@ class Search:
     """The first is the unfitted model's."""
     held_out: list[Row] = field(default_factory=list)
     is_cross_validated: bool = False
-    plan: Plan = field(default_factory=Plan)
+    plan: TrainingPlan = field(default_factory=TrainingPlan)
     no_adapter: str | None = None
     """Why no adapter could be trained."""
 
@@ -98,13 +98,13 @@ class Search:
 
     def _plan(
         self, model: EngineModel, learnt: Sequence[Target], held_out: Sequence[Target]
-    ) -> Plan:
+    ) -> TrainingPlan:
         """The plan has no steps if there is to be no adapter."""
         if self.is_cross_validated:
-            return Plan()
+            return TrainingPlan()
         if reason := self._why_not_trainable():
             self.no_adapter = reason
-            return Plan()
+            return TrainingPlan()
         # With no examples, the chat is the adapter's.
         bare = self.candidates.adapter.model_copy(update={"method": "examples"})
         prompt = self.runner.run(served(model, bare))

@@ -19,7 +19,7 @@ _LAST_EPOCHS = 2
 
 
 @dataclass
-class Plan:
+class TrainingPlan:
     steps: Steps = field(default_factory=list)
     """These know nothing of the held-out rows."""
     last_steps: Steps = field(default_factory=list)
@@ -42,8 +42,8 @@ async def plan_steps(
     checker: Targets,
     learnt: Sequence[Target],
     held_out: Sequence[Target],
-) -> Plan:
-    random, plan, plain = Random(0), Plan(), dict[int, TokenRow]()
+) -> TrainingPlan:
+    random, plan, plain = Random(0), TrainingPlan(), dict[int, TokenRow]()
     for target in (*learnt, *held_out):
         try:
             plain[target.row.number] = await token_row(model, prompt, target)
