@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import pytest
@@ -70,6 +71,11 @@ class Ray:
 
     def pids(self, deployment):
         return {each.pid for each in replicas(self.process.pid, deployment)}
+
+    def order_workers(self, fault):
+        """Tell the saboteur in each worker what to do. An empty order ends the last one."""
+        for pid in self.pids("Worker"):
+            Path(self.env["SABOTEUR"], str(pid)).write_text(fault)
 
     def _ask(self, line):
         print(line, file=self.process.stdin, flush=True)
@@ -168,12 +174,15 @@ def test_the_charts_config_scales_up_and_drains_as_it_scales_down(ray, deploy, g
             for _ in range(8):
                 crowd.enter_context(client.streaming(ENDLESS))
             eventually(lambda: ray.states()["Worker"] == {"RUNNING": 2})
+            # At their usual pace, the last reply could end before Serve scales down.
+            ray.order_workers("crawl")
             # The new worker is the less busy, and the first that Serve takes away.
             last = pool.submit(client.outcome, SHORT | {"max_tokens": 800, "stream": True})
             wait_until(lambda: sorted(client.each("num_requests_running").values()) == [1, 8])
         wait_until(lambda: ray.states()["Worker"] == {"RUNNING": 1, "STOPPING": 1})
         assert client.outcome(SHORT).tokens == 5
         assert not last.done()
+        ray.order_workers("")
         assert (last.result().tokens, last.result().error) == (800, None)
         wait_until(lambda: len(replicas(ray.process.pid, "Worker")) == 1)
 

@@ -56,7 +56,9 @@ def tamper_with_steps():
         if order.exists() and (fault := order.read_text()):
             if fault == "stick":
                 threading.Event().wait()
-            raise RuntimeError("sabotage")
+            if fault != "crawl":
+                raise RuntimeError("sabotage")
+            time.sleep(10 * STEP_SECONDS)
         time.sleep(STEP_SECONDS)
         return step(self)
 
