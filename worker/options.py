@@ -58,6 +58,10 @@ class WorkerOptions:
     """The share of a GPU's memory to use."""
     kv_cache_memory_bytes: Annotated[Count | None, Section.ENGINE] = None
     """The size of the KV cache. By default it depends on how much memory is free."""
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], synonyms({"fp8_e4m3": "fp8"}), Section.ENGINE
+    ] = "auto"
+    """`fp8` keeps each key and value in one byte, which changes replies slightly."""
     enable_prefix_caching: Annotated[bool, Section.ENGINE] = True
     """Reuse the KV cache of prompts that share a prefix."""
     drafts: Annotated[bool, Section.ENGINE] = True

@@ -11,6 +11,7 @@ from endstop.worker.model.batch import Batch
 from endstop.worker.model.inspection import experts_glu
 from endstop.worker.model.stacked_terms import StackedTerms, restacked
 from endstop.worker.model.transfer import upload
+from endstop.worker.weights.blocks import Blocks
 from endstop.worker.weights.matrix import LowRank, Projection, Quantised, TermFinder, Terms
 
 _CHUNK_WEIGHTS = 2**22
@@ -63,7 +64,7 @@ class TorchLinears:
 
 
 def dequantised_product(
-    x: torch.Tensor, matrix: Quantised, bias: torch.Tensor | None
+    x: torch.Tensor, matrix: Quantised | Blocks, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """Dequantise a few rows at a time, so that the whole matrix is never unpacked."""
     outputs, inputs = matrix.shape

@@ -160,6 +160,8 @@ class Attend:
     """float32 [heads]: attention sinks, each an extra softmax score with a zero value."""
     query_growth: tuple[float, int] = (0.0, 1)
     """(beta, period): queries are scaled by `1 + beta * log(1 + rope_position // period)`."""
+    kv_scales: tuple[float, float] = (1.0, 1.0)
+    """An FP8 KV cache holds the keys and the values divided by these."""
 
 
 class DeltaWeights(NamedTuple):

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, Self
 
 import torch
 
+from endstop.worker.weights.blocks import Blocks
+
 GROUP_STEP = 16
 """A group's size is a multiple of this, unless the group is a whole row."""
 MXFP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
@@ -61,7 +63,7 @@ class Quantised:
         return weight if self.order is None else weight[:, self.order.argsort()]
 
 
-Matrix = torch.Tensor | Quantised
+Matrix = torch.Tensor | Quantised | Blocks
 """[outputs, inputs]"""
 
 
@@ -129,8 +131,11 @@ def join_matrices(parts: Sequence[Matrix]) -> Matrix:
     plain = [part for part in parts if isinstance(part, torch.Tensor)]
     if len(plain) == len(parts):
         return torch.cat(plain)
+    blocks = [part for part in parts if isinstance(part, Blocks)]
+    if len(blocks) == len(parts) and len({part.kind for part in blocks}) == 1:
+        return replace(blocks[0], data=torch.cat([part.data for part in blocks]))
     quantised = [part for part in parts if isinstance(part, Quantised)]
-    if plain or not all(_alike(quantised[0], other) for other in quantised[1:]):
+    if plain or blocks or not all(_alike(quantised[0], other) for other in quantised[1:]):
         raise CannotJoin
     return replace(
         quantised[0],
