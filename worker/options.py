@@ -19,7 +19,8 @@ LoadFormat = Literal["auto", "hf", "safetensors", "mistral", "dummy"]
 
 DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
 # A CPU is compute-bound from 32 tokens on, so a larger batch gains nothing and only stalls streams.
-DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 256, "cuda": 4096}
+# A GPU's is the size of the largest CUDA graph, so that every pass is one replay.
+DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 256, "cuda": 2048}
 
 _QUANTIZATIONS = LimitedTo(
     "int4", "int8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq",

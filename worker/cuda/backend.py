@@ -27,7 +27,7 @@ from endstop.worker.schedule.scheduler import most_outputs
 from endstop.worker.weights.matrix import Terms
 from endstop.worker.weights.reader import WeightReader
 
-_HIGHEST_SHARE = 0.95  # The graphs and CUDA itself need the rest.
+_HIGHEST_SHARE = 0.95  # CUDA needs the rest, for itself and for the graphs' launches.
 
 
 class TritonBackend(TorchBackend):
@@ -58,23 +58,25 @@ class TritonBackend(TorchBackend):
         self._heads, self._vocabulary = config.num_attention_heads, config.vocab_size
         self._linears = linears = TritonLinears(self.device, weights.dtype)
         self._layers: Layers
+        rows = padded_size(self.max_tokens)
         if can_translate(config):
-            rows = padded_size(self.max_tokens)
             self._layers = TritonProgram(translate(weights), self._layout, linears, rows)
         else:
-            self._layers = ModuleLayers(weights, linears)
+            self._layers = ModuleLayers(weights, linears, rows)
 
     def default_pool_bytes(self, free: int, one_context: int) -> int:
-        """Return our share of the GPU, less the weights and the largest step's working memory."""
+        """Return our share of the GPU, less the weights, the graphs and the largest step."""
         torch.cuda.empty_cache()
         tokens = min(self.max_tokens, self._limits.context)
         try:
-            self._try_largest_step(tokens)
+            model = self.uncaptured_model(self._layout, pages_for(tokens), 1)
+            graphs = self._graph_pool_bytes(model)
+            self._try_largest_step(model, tokens)
         except torch.OutOfMemoryError:
             return 0
         # Torch has also reserved the profiling run's pages and slot, which the pool replaces.
         pages = pages_for(tokens) * self.page_bytes(self._layout, self._linears.dtype)
-        return min(self._unreserved()) + pages + self._layout.slot_bytes
+        return min(self._unreserved()) + pages + self._layout.slot_bytes - graphs
 
     def ways_to_make_room(self) -> list[str]:
         free, share = self._unreserved()
@@ -88,10 +90,18 @@ class TritonBackend(TorchBackend):
         free, total = torch.cuda.mem_get_info(self.device)
         return free, int(total * self.options.gpu_memory_utilization) - torch.cuda.memory_reserved()
 
-    def _try_largest_step(self, tokens: int) -> None:
+    def _graph_pool_bytes(self, model: GraphModel) -> int:
+        """The graphs' working memory is a pool of their own, which nothing else can use."""
+        if self.options.enforce_eager or not self._layers.can_capture:
+            return 0
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model.run_largest_graph()
+        return torch.cuda.max_memory_allocated() - before
+
+    def _try_largest_step(self, model: GraphModel, tokens: int) -> None:
         rows = most_outputs(self.max_sequences, self.max_tokens)
         batch = Batch.dummy(tokens, len(self._layout.groups), rows)
-        model = self.uncaptured_model(self._layout, pages_for(tokens), 1)
         sampler, logits = self.sampler(self._vocabulary, ()), model.forward(batch)
         picked = logits.clone()
         samples = sampler.sample(picked, [SamplingRow(Sampling())] * len(logits))

@@ -13,6 +13,7 @@ from endstop.worker.cuda.inputs import BUCKETS, NO_SLOT, Inputs, padded_size
 from endstop.worker.cuda.state import TritonPass, TritonState
 from endstop.worker.model.batch import Batch
 from endstop.worker.model.transfer import upload
+from endstop.worker.schedule.scheduler import most_outputs
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +45,21 @@ class GraphModel:
         if record and not self._layers.can_capture:
             log.warning("Serving without CUDA graphs, since the experts can't use grouped matmuls")
             record = None
+        rows = most_outputs(self.state.limits.spans, self.state.limits.tokens)
         # The largest goes first, since the graphs share a memory pool.
         for size in sorted({min(size, self._most) for size in BUCKETS} | {self._most})[::-1]:
-            self._packed.zero_()
-            inputs = self._inputs_of(size)
-            inputs.slots.fill_(NO_SLOT)
-            self._layers.logits(self._run(inputs)[: BUCKETS[-1]].contiguous())
+            inputs = self._only_padding(size)
+            self._layers.logits(self._run(inputs)[:rows].contiguous())
             try:
                 if record and size in BUCKETS:
                     self.graphs[size] = record(partial(self._run, inputs))
             except Exception as error:
                 log.warning("Serving without CUDA graphs, since capturing one failed: %r", error)
                 self.graphs, record = {}, None
+
+    def run_largest_graph(self) -> None:
+        """Do that graph's work without capturing it. The others fit in the memory that it takes."""
+        self._run(self._only_padding(min(self._most, BUCKETS[-1])))
 
     def forward(self, batch: Batch) -> torch.Tensor:
         size = padded_size(len(batch.tokens))
@@ -64,6 +68,12 @@ class GraphModel:
         batch.fill_pending(inputs.tokens)
         hidden = self.graphs[size]() if size in self.graphs else self._run(inputs)
         return self._layers.logits(hidden.index_select(0, inputs.outputs[: len(batch.outputs)]))
+
+    def _only_padding(self, size: int) -> Inputs:
+        self._packed.zero_()
+        inputs = self._inputs_of(size)
+        inputs.slots.fill_(NO_SLOT)
+        return inputs
 
     def _inputs_of(self, size: int) -> Inputs:
         return self._inputs.get(size) or self.state.packing(size).parts(self._packed)

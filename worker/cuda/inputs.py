@@ -11,10 +11,14 @@ from endstop.worker.cuda.tiling import BLOCK_FIELDS, MERGE_FIELDS, BlockPlanner
 from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.schedule.layout import KvShape
 
-BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+BUCKETS = (
+    *(1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)),
+    *(*range(512, 1024, 64), *range(1024, 2049, 128)),
+)
 """There is a graph for each number of tokens, not of sequences, so steps with drafts replay too.
 
-A longer pass has no graph, as its arithmetic hides the cost of its launches.
+From 128 tokens on, where arithmetic starts to count, padding adds at most an eighth to a pass.
+A pass longer than the last size has no graph, and the default limit on tokens allows none.
 """
 NO_SLOT = -1
 

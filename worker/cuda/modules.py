@@ -10,9 +10,12 @@ from endstop.worker.weights.reader import WeightReader
 
 
 class ModuleLayers:
-    def __init__(self, weights: WeightReader, linears: TritonLinears) -> None:
+    def __init__(self, weights: WeightReader, linears: TritonLinears, max_tokens: int) -> None:
         self.can_capture = not weights.expert_layers()  # Experts here are a loop on the host.
         self._module, self._linears = read_modules(weights, linears), linears
+        width = weights.module.config.hidden_size
+        self._hidden = torch.empty(max_tokens, width, dtype=linears.dtype, device=linears.device)
+        """Every pass leaves its result here, or each graph would keep a result of its own."""
 
     def run(self, state: TritonPass) -> torch.Tensor:
         self._linears.row_adapters = state.inputs.adapters
@@ -22,7 +25,7 @@ class ModuleLayers:
             use_cache=False,
             endstop_pass=state,
         ).last_hidden_state
-        return hidden[0]
+        return self._hidden[: hidden.shape[1]].copy_(hidden[0])
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         config = self._module.config

@@ -19,6 +19,7 @@ from endstop.worker.schedule.layout import LOGGED_TOKENS, DeltaShape, StateLayou
 from endstop.worker.schedule.pages import PAGE, pages_for
 
 _CHANNELS = 128
+_SHORT_PASS = 512  # tokens. A longer pass is mostly prompts, whose spans are long.
 _STATE_COLUMNS = 16  # for one warp, so that no sum crosses warps
 
 
@@ -114,7 +115,7 @@ class TritonPass(TritonAttention):
             WIDTH=width,
             TAPS=shape.conv_width,
             LOG_ROWS=shape.log_rows,
-            ROWS=4 if tokens <= BUCKETS[-1] else 16,
+            ROWS=4 if tokens <= _SHORT_PASS else 16,
             BLOCK=_CHANNELS,
             num_stages=1,
         )

@@ -33,7 +33,7 @@ class Card(TorchDispatchMode):
     def __init__(self, patch, total):
         super().__init__()
         self.total, self._sizes = total, {}
-        self.held = self._floor = self._peak = 0
+        self.held = self._floor = self._peak = self._most_held = 0
         self.capturing = False
         self.captures = []
         """The stream of each graph, and whether the collector could run while it was captured."""
@@ -41,6 +41,9 @@ class Card(TorchDispatchMode):
             "is_available": lambda: True,
             "get_device_capability": lambda _=None: (8, 0),
             "memory_reserved": self.reserved,
+            "memory_allocated": lambda: self.held,
+            "max_memory_allocated": lambda: self._most_held,
+            "reset_peak_memory_stats": lambda: setattr(self, "_most_held", self.held),
             "mem_get_info": lambda _=None: (self.free(), self.total),
             "empty_cache": self.empty_cache,
             "synchronize": self._wait,
@@ -105,7 +108,7 @@ class Card(TorchDispatchMode):
                 self._sizes[id(storage)] = storage.nbytes()
                 self.held += storage.nbytes()
                 weakref.finalize(storage, self._release, id(storage))
-        self._peak = max(self._peak, self.held)
+        self._peak, self._most_held = max(self._peak, self.held), max(self._most_held, self.held)
         return result
 
     def _read(self, tensor):

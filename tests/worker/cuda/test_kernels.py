@@ -227,7 +227,7 @@ def test_a_padded_batch_finds_each_tokens_page_and_has_no_slot_for_padding(seque
     )
     count, size = len(batch.tokens), padded_size(len(batch.tokens))
     assert size in BUCKETS or size == count > BUCKETS[-1]
-    assert count <= size < count + 32
+    assert count <= size <= max(count + 15, count * 9 / 8)
     layout = StateLayout.of({0: KvShape(1, 16), 1: KvShape(1, 16, 20)}, {})
     state = TritonState(layout, 1, 0, 3, torch.float16, DEVICE, LIMITS)
     inputs, owners = (

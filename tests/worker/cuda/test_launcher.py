@@ -48,7 +48,7 @@ def test_each_model_starts_with_all_its_graphs_and_compiles_nothing_afterwards(s
     assert [start["start"] for start in starts] == [*STARTS, *OTHER_KINDS]
     for start in starts:
         assert (start["warnings"], start["compiled_late"]) == ([], []), start["start"]
-        assert "Triton kernels and 31 graphs" in start["summary"]
+        assert "Triton kernels and 47 graphs" in start["summary"]
         assert start["launches"] > 100
 
 

@@ -12,6 +12,7 @@ from endstop.worker import loading
 from endstop.worker.cuda import card
 from endstop.worker.cuda.backend import TritonBackend
 from endstop.worker.cuda.graphs import GraphCapturer
+from endstop.worker.cuda.inputs import BUCKETS
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.step.request_table import RequestState
@@ -29,7 +30,7 @@ def start(monkeypatch, tmp_path):
         config |= {"num_hidden_layers": layers} if layers else {}
         (tmp_path / "config.json").write_text(json.dumps(config))
         divert_launches(monkeypatch, lambda *_, **__: None)
-        monkeypatch.setattr("endstop.worker.cuda.graphs.BUCKETS", (1, 512))
+        monkeypatch.setattr("endstop.worker.cuda.graphs.BUCKETS", (1, BUCKETS[-1]))
         options = {"load_format": "dummy", "enforce_eager": True, "drafts": False} | options
         with start.card:
             loaded = loading.load(tmp_path, BYTES, WorkerOptions(**options))
@@ -71,6 +72,15 @@ def test_the_pool_gets_the_pages_of_the_sizing_trial(start, monkeypatch):
     finally:
         gc.enable()
     assert unpooled[0] == pytest.approx(unpooled[1], abs=2**20)
+
+
+def test_the_pool_leaves_room_for_a_graph_of_the_longest_default_pass(start, monkeypatch):
+    monkeypatch.setattr("tests.worker.cuda.card._ALLOCATOR_WASTE", 1)
+    eager = start("llama-3.1-8b", CARD_24, 1)
+    tokens = start("llama-3.1-8b", CARD_24, 1, enforce_eager=False)
+    assert max(start.core.model.graphs) == start.core.scheduler.cache.max_tokens == 2048
+    # A token's keys and values take 4 KiB. A pass holds at least its queries, at 8 KiB a token.
+    assert 2048 * 8 < (eager - tokens) * 4 < 2**18
 
 
 def test_a_seeded_request_is_made_to_repeat(start):

@@ -81,7 +81,8 @@ def save_adapter(folder, width):
 
 
 def start(name, folder, patch):
-    options = {"load_format": "dummy"}
+    # With more tokens than the default, some passes have no graph.
+    options = {"load_format": "dummy", "max_num_batched_tokens": 4096}
     if name == "dense":
         shallow("qwen3-8b", folder)
         options["adapters"] = (("tuned", save_adapter(folder / "tuned", 4096)),)
