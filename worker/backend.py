@@ -11,7 +11,7 @@ from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.batch import Model
 from endstop.worker.model.linears import TorchLinears
 from endstop.worker.model.modules import ModuleModel, read_modules
-from endstop.worker.model.state import TorchState, layer_page_size
+from endstop.worker.model.state import FP8, TorchState, layer_page_size
 from endstop.worker.options import (
     DEFAULT_MAX_NUM_BATCHED_TOKENS,
     DEFAULT_MAX_NUM_SEQS,
@@ -51,6 +51,10 @@ class TorchBackend:
         """Choose the dtype to load the weights in, given the checkpoint's."""
         return getattr(torch, self.options.dtype, torch.float32)
 
+    def kv_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Choose the dtype of the KV cache, given that of the activations."""
+        return FP8 if self.options.kv_cache_dtype == "fp8" else dtype
+
     def free_memory(self) -> int:
         return free_memory()
 
@@ -60,7 +64,7 @@ class TorchBackend:
         self._module = read_modules(weights, self._linears)
 
     def page_bytes(self, layout: StateLayout, dtype: torch.dtype) -> int:
-        return layout.page_size(layer_page_size) * dtype.itemsize
+        return layout.page_size(layer_page_size) * self.kv_dtype(dtype).itemsize
 
     def default_pool_bytes(self, free: int, one_context: int) -> int:
         """`free` is the bytes left beside the weights. A longest sequence needs `one_context`."""
@@ -77,7 +81,7 @@ class TorchBackend:
         """Given a failed step's error, raise if the device can't be used again."""
 
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:
-        state = TorchState(layout, pages, slots, self._linears.dtype, self.device)
+        state = TorchState(layout, pages, slots, self.kv_dtype(self._linears.dtype), self.device)
         return ModuleModel(self._module, self._linears, state)
 
     def set_adapter(self, number: int, terms: Terms) -> None:

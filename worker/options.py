@@ -62,7 +62,7 @@ class WorkerOptions:
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8"], synonyms({"fp8_e4m3": "fp8"}), Section.ENGINE
     ] = "auto"
-    """`fp8` keeps each key and value in one byte, which changes replies slightly."""
+    """`fp8` keeps each number of the KV cache in one byte, which changes replies."""
     enable_prefix_caching: Annotated[bool, Section.ENGINE] = True
     """Reuse the KV cache of prompts that share a prefix."""
     drafts: Annotated[bool, Section.ENGINE] = True

@@ -31,7 +31,7 @@ STRAY = "<stray>"
 # An unknown value of these settings is reported as an unsupported feature, and not as a typo.
 _FEATURE_SETTINGS = (
     *("tool_call_parser", "reasoning_parser", "tokenizer_mode"),
-    *("load_format", "quantization", "device"),
+    *("load_format", "quantization", "kv_cache_dtype", "device"),
 )
 
 

@@ -137,5 +137,6 @@ class TritonBackend(TorchBackend):
 
     def uncaptured_model(self, layout: StateLayout, pages: int, slots: int) -> GraphModel:
         """A model with no graphs, whose kernels are compiled as they are needed."""
-        like = (self._heads, self._linears.dtype, self.device, self._limits)
+        dtype = self._linears.dtype
+        like = (self._heads, dtype, self.device, self._limits, self.kv_dtype(dtype))
         return GraphModel(self._layers, TritonState(layout, pages, slots, *like))

@@ -33,9 +33,11 @@ class TritonState(TorchState):
         dtype: torch.dtype,
         device: torch.device,
         limits: Limits,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(layout, pages, 0, dtype, device)
-        self.limits = limits
+        """`dtype` is that of the queries, and by default of the KV cache too."""
+        super().__init__(layout, pages, 0, kv_dtype or dtype, device)
+        self.limits, self.dtype = limits, dtype
         self.tables = DeviceLists(
             device, len(layout.groups) * limits.spans, pages_for(limits.context)
         )
@@ -83,7 +85,7 @@ def channel_taps(weights: DeltaWeights, shape: DeltaShape) -> torch.Tensor:
 
 class TritonPass(TritonAttention):
     def __init__(self, state: TritonState, inputs: Inputs) -> None:
-        super().__init__(state, state.tables.values, inputs)
+        super().__init__(state, state.dtype, state.tables.values, inputs)
         self.inputs, self.state = inputs, state
 
     def delta_net(

@@ -1,25 +1,60 @@
 """Reads from transformers' modules what each layer caches, and how its experts are routed."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from endstop.contract.errors import StartupError
 from endstop.worker.model.delta_net import delta_shape
 from endstop.worker.model.families import FAMILIES
 from endstop.worker.model.program import Glu, Routing
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
+from endstop.worker.weights.files import Tensors, plain_name
+
+# Where checkpoints keep the KV cache's scales, under a layer's attention. `{0}` is `k` or `v`.
+_SCALE_NAMES = (
+    *("{0}_scale", "attn.{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale"),
+    *("{0}_proj.output_scale", "kv_scale"),
+)
 
 
 def state_layout(module: Any) -> StateLayout:
     kv, owners, last_of_type = {}, {}, dict[str | None, int]()
-    for index, attention in _by_layer(module, "Attention").items():
+    layers = _by_layer(module, "Attention")
+    for index, attention in layers.items():
         kind = getattr(attention, "layer_type", None)
         if not getattr(attention, "is_kv_shared_layer", False):
             kv[index], last_of_type[kind] = _kv_shape(attention, module.config), index
         owners[index] = last_of_type[kind]
     recurrent = {i: delta_shape(net) for i, net in _by_layer(module, "GatedDeltaNet").items()}
-    return replace(StateLayout.of(kv, recurrent), kv_owners=owners)
+    scales = {i: layers[i].kv_scales for i in kv if hasattr(layers[i], "kv_scales")}
+    return replace(StateLayout.of(kv, recurrent), kv_owners=owners, kv_scales=scales)
+
+
+def fill_kv_scales(module: Any, tensors: Tensors) -> None:
+    """Give each attention module the checkpoint's scales for an FP8 KV cache, or else ones."""
+    for name, each in module.named_modules():
+        if type(each).__name__.endswith("Attention"):
+            each.kv_scales = tuple(
+                _kv_scale(tensors, plain_name(f"{name}."), part) for part in "kv"
+            )
+
+
+def _kv_scale(tensors: Tensors, prefix: str, part: str) -> float:
+    names = (prefix + each.format(part) for each in _SCALE_NAMES)
+    if (name := next((each for each in names if each in tensors), None)) is None:
+        return 1.0
+    # If each head has a scale, the largest serves them all. FP8's precision is relative, so that
+    # costs the other heads only some range near zero.
+    scales = tensors[name].float()
+    if not 0 < (scale := float(scales.max()) if scales.numel() else 0.0) < math.inf:
+        raise StartupError(
+            f"{name} is {scale}, and a scale of the KV cache must be positive and finite. "
+            "Leave --kv-cache-dtype out."
+        )
+    return scale
 
 
 def experts_glu(experts: Any) -> Glu | None:

@@ -12,6 +12,10 @@ from endstop.worker.schedule.layout import KvShape, StateLayout
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.recurrence import Recurrence
 
+FP8 = torch.float8_e4m3fn
+"""The dtype of an FP8 KV cache. It has no infinity, so larger values are stored as `FP8_MAX`."""
+FP8_MAX = 448.0
+
 
 class AttentionParams(NamedTuple):
     """The fields of `program.Attend` that turn a query and a key into a weight."""
@@ -78,7 +82,10 @@ class TorchPass:
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         slots, kv = self._slots[self.state.groups[layer]], self.state.kv[layer]
-        kv[slots // PAGE, :, slots % PAGE] = torch.stack((key, value), 1).to(kv.dtype)
+        both = torch.stack((key, value), 1)
+        if kv.dtype == FP8:
+            both = (both.float() / self._scales(layer)).clamp(-FP8_MAX, FP8_MAX)
+        kv[slots // PAGE, :, slots % PAGE] = both.to(kv.dtype)
 
     def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
         window, results = self.state.layout.kv[layer].window, []
@@ -89,7 +96,10 @@ class TorchPass:
                 max(0, origin + 1 - window), origin + end - start, device=table.device
             )
             back = self._positions[start:end, None] - past
-            keys, values = self.state.kv[layer][table[past // PAGE], :, past % PAGE].unbind(1)
+            both = self.state.kv[layer][table[past // PAGE], :, past % PAGE]
+            if both.dtype == FP8:
+                both = (both.float() * self._scales(layer)).to(query.dtype)
+            keys, values = both.unbind(1)
             q, k, v = (part.transpose(0, 1) for part in (query[start:end], keys, values))
             results.append(_attend(q, k, v, (back >= 0) & (back < window), params).transpose(0, 1))
         return torch.cat(results)
@@ -104,6 +114,11 @@ class TorchPass:
             for (start, end), each in spans
         ]
         return torch.cat(outputs)
+
+    def _scales(self, layer: int) -> torch.Tensor:
+        """Return [keys or values, 1, 1]."""
+        scales = self.state.layout.scales_of(layer)
+        return torch.tensor(scales, device=self.state.pages.device).view(2, 1, 1)
 
 
 def _attend(

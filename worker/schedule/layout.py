@@ -13,6 +13,7 @@ from typing import NamedTuple
 from endstop.worker.schedule.pages import pages_for
 
 NO_WINDOW = 2**31
+UNSCALED = (1.0, 1.0)
 LOGGED_TOKENS = 12
 """How many draft tokens a recurrent slot can log, and so the longest draft for such a model."""
 # Each group costs the host a page table for each sequence, so it must save some memory.
@@ -61,6 +62,8 @@ class StateLayout:
     recurrent: Mapping[int, DeltaShape]
     kv_owners: Mapping[int, int] = field(default_factory=dict)
     """Maps each attention layer to the layer whose KV cache it reads, which is usually itself."""
+    kv_scales: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    """By layer: an FP8 KV cache holds the keys and the values divided by these. See `scales_of`."""
 
     @classmethod
     def of(cls, kv: Mapping[int, KvShape], recurrent: Mapping[int, DeltaShape]) -> "StateLayout":
@@ -80,6 +83,9 @@ class StateLayout:
 
         rooms = {sizes[layers[0]] * n for layers in kinds for n in range(1, len(layers) + 1)}
         return with_page(min((room for room in rooms if room >= max(sizes.values())), key=cost))
+
+    def scales_of(self, layer: int) -> tuple[float, float]:
+        return self.kv_scales.get(layer, UNSCALED)
 
     @cached_property
     def windows(self) -> tuple[int, ...]:

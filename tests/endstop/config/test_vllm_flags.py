@@ -46,12 +46,12 @@ def test_a_public_line_parses_or_names_all_that_we_lack(recipe, tmp_path, monkey
         assert settings(*shlex.split(line)).model == model_of(recipe)
 
 
-def test_no_flag_of_vllm_is_unknown_and_only_task_is_also_a_setting():
+def test_no_flag_of_vllm_is_unknown_and_only_two_are_also_settings():
     names = (HERE / "vllm_flag_names.txt").read_text().partition("\n")[2].split()
     words = [word for name in names for word in (name, "1")]
     given = cli.build_parser().read(["serve", *words])
     assert [name for name in given if name.startswith("-")] == []
-    assert FLAGS.keys() & ServeSettings.model_fields.keys() == {"task"}
+    assert FLAGS.keys() & ServeSettings.model_fields.keys() == {"task", "kv_cache_dtype"}
     known = FLAGS.keys() | ServeSettings.model_fields.keys()
     assert {row.name for row in FLAGS.values() if isinstance(row, Alias)} <= known
 
@@ -73,6 +73,7 @@ def test_no_flag_is_in_two_of_the_tables():
         "--no-enable-sleep-mode",
         "--kv-cache-dtype auto",
         "--kv-cache-dtype bfloat16",
+        "--kv-cache-dtype float16",
         "--num_scheduler_steps 8",
         "--swap-space 4",
         "--cpu-offload-gb 0.0",
@@ -102,7 +103,8 @@ def test_a_flag_with_no_effect_is_listed_and_leaves_the_model_after_it_alone(fla
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
-        ("--kv-cache-dtype fp8", "quantised KV cache"),
+        ("--kv-cache-dtype fp8_e5m2", "'fp8_e5m2', only 'auto' or 'fp8'"),
+        ("--kv-cache-dtype nvfp4", "'nvfp4', only 'auto' or 'fp8'"),
         ("--quantization bitsandbytes", "'bitsandbytes', only 'int4', 'int8', 'awq'"),
         ("-tp 2", "tensor parallelism"),
         ("--tensor-parallel 2", "tensor parallelism"),
@@ -122,6 +124,16 @@ def test_a_value_that_asks_for_what_we_lack_is_refused(flag, cause):
     error = refusal(f"a/b {flag}")
     assert isinstance(error, Unservable)
     assert cause in error.message
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"), [("fp8", "fp8"), ("fp8_e4m3", "fp8"), ("bfloat16", "auto")]
+)
+def test_the_kv_caches_type_is_read_from_a_flag_or_a_variable(given, meant, monkeypatch):
+    assert settings("a/b", "--kv-cache-dtype", given).worker.kv_cache_dtype == meant
+    monkeypatch.setenv("ENDSTOP_KV_CACHE_DTYPE", given)
+    assert settings("a/b").worker.kv_cache_dtype == meant
+    assert settings("a/b", "--kv-cache-dtype", "auto").worker.kv_cache_dtype == "auto"
 
 
 FAULTS = {
@@ -270,7 +282,7 @@ def test_llm_takes_the_same_names(model, given, expected, monkeypatch):
 def test_llm_and_the_builder_name_all_faults_at_once():
     from endstop.cluster import build_app
 
-    faults = {"max_len": 1, "kv_cache_dtype": "fp8", "swap_space": 4}
+    faults = {"max_len": 1, "kv_cache_dtype": "fp8_e5m2", "swap_space": 4}
     for start in (lambda: endstop.LLM("a/b", **faults), lambda: build_app(faults)):
         with pytest.raises(Unservable, match=r"^max_len is not a setting.*; --kv-cache-dtype: "):
             start()

@@ -63,7 +63,6 @@
       async-scheduling: true
       no-enable-prefix-caching: true
       max-num-batched-tokens: 8192
-  refused: [--kv-cache-dtype]
 - source: vllm-project/vllm docs/features/lora.md 029329a
   line: >-
     vllm serve meta-llama/Llama-3.2-3B-Instruct --enable-lora

@@ -1,9 +1,40 @@
-"""Paged attention. A layer's share of a page is [keys or values, PAGE, KV heads, head size]."""
+"""Paged attention. A layer's share of a page is [keys or values, PAGE, KV heads, head size].
+
+Pages of int8 hold the bits of FP8 (E4M3) numbers.
+"""
 
 # mypy: allow-untyped-decorators
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+
+@triton.jit
+def to_fp8(x: tl.tensor) -> tl.tensor:
+    """Round float32 to the nearest FP8, with ties to even, and saturate. A NaN stays one."""
+    size = tl.minimum(tl.abs(x), 448.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    # The last bit of 2**14 is worth FP8's smallest step, so the addition does the rounding.
+    subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 15
+    code = tl.where(x != x, 127, tl.where(size < 2.0**-6, subnormal, normal))
+    return (code | (x.to(tl.int32, bitcast=True) >> 24 & -128)).to(tl.int8)
+
+
+@triton.jit
+def widened(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return keys or values in the queries' dtype, which holds every FP8 number exactly."""
+    if stored.dtype != tl.int8:
+        result = stored
+    elif cuda_capability_geq(8, 9):
+        result = stored.to(tl.float8e4nv, bitcast=True).to(dtype)
+    else:
+        # With the sign, exponent and mantissa in float32's places, only the bias is left to fix.
+        bits = (stored.to(tl.int32) << 20) & -0x78100000  # 0x87F00000
+        values = bits.to(tl.float32, bitcast=True) * 2.0**120
+        result = tl.where(tl.abs(values) > 448, float("nan"), values).to(dtype)
+    return result
 
 
 @triton.jit
@@ -22,6 +53,8 @@ def write_kv(
     rope_scaling: tl.tensor,
     growth: tl.tensor,
     period: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -61,8 +94,10 @@ def write_kv(
     if KV_HEADS > 0:
         row = slot % PAGE * KV_HEADS + head - HEADS + tl.where(is_value, (PAGE - 1) * KV_HEADS, 0)
         pages += slot // PAGE * page_stride + row * SIZE + index
-        stored = tl.where(is_value, plain, x).to(pages.dtype.element_ty)
-        tl.store(pages, stored, inside & (head >= HEADS))
+        stored = tl.where(is_value, plain, x)
+        if pages.dtype.element_ty == tl.int8:
+            stored = to_fp8(stored / tl.where(is_value, value_scale, key_scale))
+        tl.store(pages, stored.to(pages.dtype.element_ty), inside & (head >= HEADS))
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -79,6 +114,7 @@ def attend(
     page_stride: tl.tensor,
     out_stride: tl.tensor,
     scale: tl.tensor,
+    value_scale: tl.tensor,
     window: tl.tensor,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -118,7 +154,7 @@ def attend(
         page = tl.load(table + past // PAGE, past < end, 0).to(tl.int64)
         place = (page * page_stride + (past % PAGE * KV_HEADS + kv_head) * SIZE)[:, None] + index
         stored = (past < end)[:, None] & (index < SIZE)
-        key = tl.load(pages + place, stored, 0.0)
+        key = widened(tl.load(pages + place, stored, 0), query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (2 / SOFTCAP)) + 1)
@@ -127,12 +163,12 @@ def attend(
         scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         rescale, probs = tl.exp(highest - higher), tl.exp(scores - higher[:, None])
-        value = tl.load(pages + PAGE * KV_HEADS * SIZE + place, stored, 0.0)
+        value = widened(tl.load(pages + PAGE * KV_HEADS * SIZE + place, stored, 0), query.dtype)
         sums = tl.dot(probs.to(value.dtype), value, sums * rescale[:, None], input_precision="ieee")
         total, highest = total * rescale + tl.sum(probs, 1), higher
 
     total = tl.where(total == 0, 1.0, total)
-    result, splits = sums / total[:, None], tl.load(block + 7)
+    result, splits = sums / total[:, None] * value_scale, tl.load(block + 7)
     if splits == 1:
         whole = out + (token * out_stride + head * SIZE)[:, None] + index
         tl.store(whole, result.to(out.dtype.element_ty), inside)
