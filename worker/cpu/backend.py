@@ -7,9 +7,9 @@ import torch
 
 from endstop.contract.errors import StartupError
 from endstop.worker.backend import TorchBackend
-from endstop.worker.cpu.kernels.attention import layer_page_size
 from endstop.worker.cpu.kernels.vectors import HAS_BFLOAT16_DOT
-from endstop.worker.cpu.modules import CpuState, KernelLinears
+from endstop.worker.cpu.modules import CpuState, KernelLinears, page_bytes
+from endstop.worker.cpu.packing import IN_BFLOAT16, IN_FLOAT32, IN_INTEGERS
 from endstop.worker.cpu.program import PackedProgram, ProgramModel
 from endstop.worker.cpu.sampler import KernelSampler
 from endstop.worker.decode.sampler import Sampler
@@ -29,6 +29,11 @@ class KernelBackend(TorchBackend):
     def dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if self.options.dtype in ("auto", "float32") else super().dtype(stored)
 
+    def kv_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Beside 16-bit weights the cache is float16, which has three more bits than bfloat16."""
+        exact = dtype == torch.float32 or self.options.dtype == "float32"
+        return super().kv_dtype(torch.float32 if exact else torch.float16)
+
     def read_weights(self, weights: WeightReader) -> None:
         if self.options.cpu_bfloat16_dot and weights.description != "bfloat16":
             raise StartupError(
@@ -38,20 +43,23 @@ class KernelBackend(TorchBackend):
         threads = min(self.threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(threads)
         self.description = f"{threads} CPU threads with tuned kernels"
-        self._kernels = KernelLinears(threads, self.max_tokens, self.options.cpu_bfloat16_dot)
+        arithmetic = IN_FLOAT32 if self.options.dtype == "float32" else IN_INTEGERS
+        arithmetic = IN_BFLOAT16 if self.options.cpu_bfloat16_dot else arithmetic
+        self._kernels = KernelLinears(threads, self.max_tokens, arithmetic)
+        self._kv_dtype = self.kv_dtype(weights.dtype)
         weights.fill_small_tensors(self.device)
         self._program = None
         if can_translate(weights.module.config):
             layout = state_layout(weights.module)
-            self._program = PackedProgram(translate(weights), layout, self._kernels)
+            self._program = PackedProgram(translate(weights), layout, self._kernels, self._kv_dtype)
         else:
             self._module = read_modules(weights, self._kernels).float()
 
     def page_bytes(self, layout: StateLayout, dtype: torch.dtype) -> int:
-        return 4 * layout.page_size(layer_page_size)
+        return page_bytes(layout, self.kv_dtype(dtype))
 
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:
-        state = CpuState(layout, pages, slots, self._kernels)
+        state = CpuState(layout, pages, slots, self._kernels, self._kv_dtype)
         if self._program:
             return ProgramModel(self._program, state)
         return ModuleModel(self._module, self._kernels, state)

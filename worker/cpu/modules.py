@@ -6,12 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from endstop.worker.cpu.kernels.attention import attend, attend_record, layer_page_size, write_kv
+from endstop.worker.cpu.kernels.attention import (
+    Spans,
+    attend,
+    attend_record,
+    shared_prefixes,
+    write_kv,
+)
 from endstop.worker.cpu.kernels.jit import aligned_zeros
+from endstop.worker.cpu.kernels.kv_pages import layer_page_size
 from endstop.worker.cpu.kernels.linear import NO_NORM, Lora, linear
 from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.tile import BLOCK, SLAB, STRIDE, workspace_floats
-from endstop.worker.cpu.packing import PackedProjection
+from endstop.worker.cpu.packing import IN_FLOAT32, Arithmetic, PackedProjection
 from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.model.linears import TorchLinears
 from endstop.worker.model.program import Glu
@@ -25,9 +32,9 @@ _NO_RUNS = np.empty((0, 3), np.int64)
 class KernelLinears(TorchLinears):
     """Packs projections, and holds the scratch memory that the largest of them needs."""
 
-    def __init__(self, threads: int, max_tokens: int, bfloat16_dot: bool = False) -> None:
+    def __init__(self, threads: int, max_tokens: int, arithmetic: Arithmetic = IN_FLOAT32) -> None:
         super().__init__(torch.device("cpu"), torch.float32, max_tokens)
-        self.max_tokens, self._bfloat16_dot = max_tokens, bfloat16_dot
+        self.max_tokens, self._arithmetic = max_tokens, arithmetic
         self.work = aligned_zeros((threads, workspace_floats(0)), np.float32)
         self.lora: Lora = (_NO_RUNS, aligned_zeros((0, max_tokens, STRIDE), np.float32))
         self._packed: list[PackedProjection] = []
@@ -42,7 +49,7 @@ class KernelLinears(TorchLinears):
 
     def pack(self, projection: Projection, glu: Glu | None = None) -> PackedProjection:
         self.need_scratch(workspace_floats(projection.matrix.shape[1]))
-        packed = self._track(PackedProjection(projection, glu, self._bfloat16_dot), projection)
+        packed = self._track(PackedProjection(projection, glu, self._arithmetic), projection)
         self._packed.append(packed)
         self._need_ranks(packed.rank)
         return packed
@@ -85,41 +92,57 @@ class _KernelLinear(torch.nn.Module):
         return torch.from_numpy(out.reshape(*x.shape[:-1], self._outputs))
 
 
+def page_bytes(layout: StateLayout, kv_dtype: torch.dtype) -> int:
+    return layout.page_size(layer_page_size) * kv_dtype.itemsize
+
+
+def spans_of(batch: Batch) -> Spans:
+    tables, origins = batch.padded_tables(), batch.positions[batch.bounds[:-1]]
+    return batch.positions, batch.bounds, tables, shared_prefixes(tables, origins)
+
+
 class CpuState:
-    def __init__(self, layout: StateLayout, pages: int, slots: int, kernels: KernelLinears) -> None:
+    def __init__(
+        self,
+        layout: StateLayout,
+        pages: int,
+        slots: int,
+        kernels: KernelLinears,
+        kv_dtype: torch.dtype,
+    ) -> None:
         self.layout = layout
         self.kernels = kernels
-        self.pages = aligned_zeros((pages, layout.page_size(layer_page_size)), np.float32)
+        self.pages = aligned_zeros((pages, page_bytes(layout, kv_dtype)), np.uint8)
         self.slots = aligned_zeros((slots, layout.slot_bytes // 4), np.float32)
-        self.records = {layer: attend_record(layout, layer) for layer in layout.kv}
+        self.records = {
+            layer: attend_record(layout, kv_dtype.itemsize, layer) for layer in layout.kv
+        }
 
     def copy_page(self, source: int, target: int) -> None:
         self.pages[target] = self.pages[source]
 
     def begin(self, batch: Batch) -> PagedAttention:
-        return _KernelPass(self, batch, batch.padded_tables())
+        return _KernelPass(self, batch, spans_of(batch))
 
 
 class _KernelPass(NamedTuple):
     state: CpuState
     batch: Batch
-    tables: Indices
+    spans: Spans
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         kv = torch.cat((key, value), 1).flatten(1).contiguous().numpy()
         write_kv(kv, self.state.records[layer], self.batch.slots, self.state.pages)
 
     def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
-        (state, batch, tables), (scale, softcap, sinks) = self, params
+        (state, _, spans), (scale, softcap, sinks) = self, params
         op, out = state.records[layer], torch.empty(query.shape)
         op["heads"], op["scale"] = query.shape[1], scale
         op["softcap"], op["has_sinks"] = softcap, sinks is not None
         attend(
             query.flatten(1).contiguous().numpy(),
             op,
-            batch.positions,
-            batch.bounds,
-            tables,
+            spans,
             state.pages,
             (torch.empty(0) if sinks is None else sinks.detach().float()).numpy(),
             out.flatten(1).numpy(),

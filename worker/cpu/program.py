@@ -15,7 +15,7 @@ from endstop.worker.cpu.kernels.interpreter import BatchArrays, Executable, Oper
 from endstop.worker.cpu.kernels.jit import Records, aligned_zeros, record
 from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.tile import COLUMNS
-from endstop.worker.cpu.modules import CpuState, KernelLinears
+from endstop.worker.cpu.modules import CpuState, KernelLinears, spans_of
 from endstop.worker.cpu.packing import PackedProjection
 from endstop.worker.model import program as ops
 from endstop.worker.model.batch import Batch
@@ -31,11 +31,15 @@ _Fields = dict[str, Any]
 
 class PackedProgram:
     def __init__(
-        self, operations: Iterable[ops.Operation], layout: StateLayout, kernels: KernelLinears
+        self,
+        operations: Iterable[ops.Operation],
+        layout: StateLayout,
+        kernels: KernelLinears,
+        kv_dtype: torch.dtype,
     ) -> None:
         self.kernels = kernels
         self.embeds: list[ops.Embed] = []
-        self._layout = layout
+        self._layout, self._kv_dtype = layout, kv_dtype
         self._steps: list[tuple[str, _Fields]] = []
         self._widths: defaultdict[str, int] = defaultdict(int)
         self._packed: list[PackedProjection] = []
@@ -185,7 +189,7 @@ class PackedProgram:
                     fields["matrix_count"] = len(self._packed[index].records)
             steps.append((Operations._fields.index(kind), len(records[kind])))
             records[kind].append(
-                attend_record(self._layout, **fields)
+                attend_record(self._layout, self._kv_dtype.itemsize, **fields)
                 if kind in ("rope", "attend")
                 else record(getattr(Operations(), kind).dtype, **fields)
             )
@@ -221,14 +225,8 @@ class ProgramModel:
             out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
             torch.mul(embed.table[tokens].float(), embed.scale, out=out)
         kernels.begin(batch)
-        spans = BatchArrays(
-            batch.positions,
-            batch.rope_positions,
-            batch.slots,
-            batch.bounds,
-            batch.padded_tables(),
-            batch.recurrences,
-        )
+        positions, *paged = spans_of(batch)
+        spans = BatchArrays(positions, batch.rope_positions, batch.slots, *paged, batch.recurrences)
         run(program.executable, spans, state.pages, state.slots, kernels.lora, kernels.work)
 
         start = program.column(program.head_input)

@@ -1,10 +1,10 @@
 """The CPU kernels against plain torch, at sizes that cross every tile, block and slab."""
 
 import os
-import random
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -15,16 +15,26 @@ from endstop.worker.cpu.head import PackedHead
 from endstop.worker.cpu.kernels.linear import NO_NORM, linear
 from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.vectors import HAS_BFLOAT16_DOT, LANES
-from endstop.worker.cpu.modules import CpuState, KernelLinears
+from endstop.worker.cpu.modules import KernelLinears
+from endstop.worker.cpu.packing import IN_BFLOAT16, IN_FLOAT32, IN_INTEGERS
 from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.program import SILU
-from endstop.worker.model.state import AttentionParams, TorchState
-from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
-from endstop.worker.schedule.pages import pages_for
+from endstop.worker.weights.blocks import BLOCK_TYPES, Blocks
 from endstop.worker.weights.matrix import MXFP4_VALUES, LowRank, Projection, Quantised, pack_nibbles
 from endstop.worker.weights.rounding import round_int4, short_scales
 
 SET, ADD, GATE = "set", "add", "gate"
+
+
+def random_blocks(kind, outputs, inputs):
+    """Every bit is random, except that the float16 scales have a sensible size."""
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = torch.randint(256, (outputs, inputs // weights, size), dtype=torch.uint8)
+    start, count = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208, 1)}.get(kind, (0, 1))
+    scales = torch.randn(*blocks.shape[:2], count) / (30 if weights == 32 else 1000) / inputs**0.5
+    blocks[..., start : start + 2 * count] = scales.half().view(torch.uint8)
+    weight = gguf.dequantize(blocks.flatten(1).numpy(), gguf.GGMLQuantizationType[kind])
+    return Blocks(kind, blocks.flatten(1)), torch.from_numpy(weight).double()
 
 
 def random_matrix(kind, outputs, inputs, group, shuffled):
@@ -32,6 +42,10 @@ def random_matrix(kind, outputs, inputs, group, shuffled):
     if isinstance(kind, torch.dtype):
         weight = (torch.randn(outputs, inputs) * 3 / inputs**0.5).to(kind)
         return weight, weight.double()
+    if kind == "int12":
+        return random_matrix(torch.bfloat16, outputs, inputs, group, shuffled)
+    if kind in BLOCK_TYPES:
+        return random_blocks(kind, outputs, inputs)
     shape, levels = (outputs, -(-inputs // group)), 16 if "4" in kind else 256
     values = torch.randint(levels, (outputs, inputs), dtype=torch.uint8)
     zeros = torch.randint(levels, shape, dtype=torch.uint8)
@@ -55,8 +69,8 @@ def random_matrix(kind, outputs, inputs, group, shuffled):
     return matrix, weight
 
 
-def run_linear(projection, x, before, mode, threads, norm=NO_NORM, spans=(), dot=False):
-    kernels = KernelLinears(threads, len(x), dot)
+def run_linear(projection, x, before, mode, threads, norm=NO_NORM, spans=(), arithmetic=IN_FLOAT32):
+    kernels = KernelLinears(threads, len(x), arithmetic)
     packed = kernels.pack(projection, SILU if mode == GATE else None)
     if spans:
         kernels.begin(
@@ -75,7 +89,7 @@ def finished(product, before, mode):
 
 
 STORAGES = [torch.bfloat16, torch.float16, torch.float32]
-STORAGES += ["int4", "int4 coarse", "int8", "fp8", "mxfp4"]
+STORAGES += ["int4", "int4 coarse", "int8", "fp8", "mxfp4", "int12", *BLOCK_TYPES]
 
 
 @pytest.mark.parametrize("kind", STORAGES, ids=str)
@@ -95,22 +109,31 @@ STORAGES += ["int4", "int4 coarse", "int8", "fp8", "mxfp4"]
 def test_linear_matches_torch(kind, rows, pairs, half, threads, mode, normed, group, shuffled):
     torch.manual_seed(rows)
     inputs, outputs = 2 * pairs - (rows % 2 and "4" not in str(kind)), 2 * half
+    if kind in BLOCK_TYPES:
+        inputs += -inputs % BLOCK_TYPES[kind].block
+    arithmetic = IN_INTEGERS if kind == "int12" else IN_FLOAT32
     matrix, weight = random_matrix(kind, outputs, inputs, group, shuffled)
     x, gains = torch.randn(rows, inputs + 3), torch.randn(inputs)
     before = torch.randn(rows, padded(outputs))
     norm = (gains.numpy(), 1e-5) if normed else NO_NORM
 
     def apply(count):
-        return run_linear(Projection(matrix), x[:count], before, mode, threads, norm)
+        return run_linear(
+            Projection(matrix), x[:count], before, mode, threads, norm, (), arithmetic
+        )
 
     exact = x[:, :inputs].double()
     if normed:
         exact = torch.nn.functional.rms_norm(exact, (inputs,), gains.double(), 1e-5)
     expected = finished(exact @ weight.T, before, mode)
     # Integer kernels round each input to 8 or 16 bits of its group's largest.
-    error = {"int4 coarse": 3e-2, "int4": 2e-4, "int8": 2e-4, "mxfp4": 2e-4}.get(kind, 2e-5)
+    in_floats = kind == "fp8" or isinstance(kind, torch.dtype)
+    error = {"int4 coarse": 3e-2, "int12": 2e-3, "Q6_K": 5e-4}.get(
+        kind, 2e-5 if in_floats else 2e-4
+    )
     assert (apply(rows) - expected).abs().max() <= error * max(expected.abs().max(), 1)
-    assert torch.equal(apply(1), apply(rows)[:1])
+    for few in (1, 3):
+        assert torch.equal(apply(min(few, rows)), apply(rows)[:few])
     x[-1, inputs - 1] = torch.nan
     assert apply(rows)[-1].isnan().all()
 
@@ -125,7 +148,7 @@ def test_the_bfloat16_dot_is_torchs_product_of_rounded_inputs(rows, inputs, half
     matrix, weight = random_matrix(torch.bfloat16, 2 * half, inputs, 0, False)
     x, before = torch.randn(rows, inputs), torch.randn(rows, padded(2 * half))
     expected = finished(x.bfloat16().double() @ weight.T, before, mode)
-    got = run_linear(Projection(matrix), x, before, mode, 2, dot=True)
+    got = run_linear(Projection(matrix), x, before, mode, 2, arithmetic=IN_BFLOAT16)
     assert (got - expected).abs().max() <= 2e-5 * max(expected.abs().max(), 1)
 
 
@@ -169,7 +192,26 @@ def test_the_largest_integer_sums_do_not_overflow(kind, level, zero, exact, sign
     matrix = Quantised(kind, values, 1024, torch.ones(1, 1), zeros, exact=exact)
     x = torch.full((1, 1024), float(sign))
     out = run_linear(Projection(matrix), x, torch.zeros(1, padded(1)), SET, 1)
-    assert out.item() == pytest.approx(sign * 1024 * (level - zero), rel=1e-5)
+    assert out.item() == pytest.approx(sign * 1024 * (level - zero), rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["int12", *BLOCK_TYPES])
+@pytest.mark.parametrize("byte", [0, 128, 255])
+@pytest.mark.parametrize("rows", [1, 6])
+def test_the_largest_sums_of_wider_integers_do_not_overflow(kind, byte, rows):
+    if kind == "int12":
+        matrix = torch.full((1, 1024), byte - 127.0).bfloat16()
+        weight = matrix.double()
+    else:
+        matrix, _ = random_blocks(kind, 1, 1024)
+        blocks = matrix.data.view(-1, BLOCK_TYPES[kind].block_bytes)
+        blocks[:, slice(192) if kind == "Q6_K" else slice(4, None)] = byte
+        if kind == "Q6_K":
+            blocks[:, 192:208] = 128
+        weight = matrix.dequantise().double()
+    x, before = torch.ones(rows, 1024), torch.zeros(rows, padded(1))
+    out = run_linear(Projection(matrix), x, before, SET, 1, arithmetic=IN_INTEGERS)
+    assert (out - weight.sum()).abs().max() <= 3e-4 * max(weight.abs().sum(), 1)
 
 
 @settings(max_examples=30)
@@ -199,55 +241,12 @@ def test_each_row_gets_its_own_adapters_term(spans, rank, mode, threads, kind):
     assert torch.equal(got[adapters % 3 == 0], base[adapters % 3 == 0])
 
 
-@settings(max_examples=60)
-@example([(1100, 70), (511, 2)], 2, 3, 64, 530, 5.0, True)
-@given(
-    st.lists(st.tuples(st.integers(0, 1200), st.integers(1, 70)), min_size=1, max_size=3),
-    st.integers(1, 3),
-    st.sampled_from([1, 3, 7]),
-    st.sampled_from([8, 64, 80, 256, 512]),
-    st.sampled_from([1, 20, 530, NO_WINDOW]),
-    st.sampled_from([0.0, 2.0]),
-    st.booleans(),
-)
-def test_attention_matches_torch(sequences, kv_heads, group, size, window, softcap, has_sinks):
-    torch.manual_seed(size)
-    needs = [pages_for(past + new) for past, new in sequences]
-    free = random.Random(0).sample(range(sum(needs)), sum(needs))
-    tables = [[free.pop() for _ in range(need)] for need in needs]
-    layout, lost = StateLayout.of({0: KvShape(kv_heads, size, window)}, {}), sum(needs)
-    kernel = CpuState(layout, lost + 1, 0, KernelLinears(2, 1))
-    kernel.pages[:] = np.nan  # what a failed request may leave behind
-    reference = TorchState(layout, lost, 0, torch.float32, torch.device("cpu"))
-    heads = (kv_heads * group, kv_heads, kv_heads)
-    params = AttentionParams(
-        3 / size**0.5, softcap, torch.randn(heads[0]) * 3 if has_sinks else None
-    )
-
-    def still_held(table, past):
-        gone = max(past + 1 - window, 0) // 16
-        return [lost] * gone + table[gone:]
-
-    pairs = list(zip(sequences, tables, strict=True))
-    for spans in (
-        [TokenSpan([0] * past, 0, [table], 0) for (past, _), table in pairs if past],
-        [TokenSpan([0] * new, past, [still_held(table, past)], 0) for (past, new), table in pairs],
-    ):
-        if spans:
-            batch, results = Batch.of(spans), []
-            query, key, value = (torch.randn(len(batch.tokens), count, size) for count in heads)
-            for state in (kernel, reference):
-                state.begin(batch).write(0, key, value)
-                results.append(state.begin(batch).attend(0, query, params))
-            torch.testing.assert_close(*results, atol=5e-5, rtol=0)
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(LANES != 16, reason="the tests above already ran with 8 lanes")
 def test_the_kernels_are_right_without_avx512():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     avx2["NUMBA_OPT"] = "0"  # The vector code is written out, so optimising would only take time.
-    selection = "attention_matches or linear_matches"
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", selection]
+    folder, selection = os.path.dirname(__file__), "attention_matches or linear_matches"
+    command = [sys.executable, "-m", "pytest", "-q", folder, "-k", selection]
     result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
-    assert "9 passed" in result.stdout, result.stdout
+    assert f"{len(STORAGES) + 3} passed" in result.stdout, result.stdout

@@ -1,13 +1,15 @@
 """Paged attention for a ragged batch, which reads the KV pages in place.
 
-A layer's share of a page is its keys as [KV heads, head size, PAGE], so that one load holds one
-dimension of a page's tokens, and then its values as [KV heads, PAGE, padded head size].
+A task is a block of rows and one KV head, and a row is one query head of one token. Sequences that
+begin with the same pages share a block, so those pages are read once for all of them. Each row's
+sums are taken in the same order either way, so sharing changes no bit.
 """
 
 import math
 
 import numba
 import numpy as np
+from numpy.typing import NDArray
 
 from endstop.worker.cpu.kernels.elementwise import inverse_rms
 from endstop.worker.cpu.kernels.jit import (
@@ -15,17 +17,26 @@ from endstop.worker.cpu.kernels.jit import (
     Pointer,
     Record,
     Records,
+    as_pointer,
     at,
+    call,
     kernel,
     record,
     record_type,
     routine,
     variable,
 )
+from endstop.worker.cpu.kernels.kv_pages import (
+    PAGES_AHEAD,
+    layer_page_size,
+    multiply_kv,
+    store_token,
+)
 from endstop.worker.cpu.kernels.matrix import padded
 from endstop.worker.cpu.kernels.tickets import next_ticket
-from endstop.worker.cpu.kernels.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE, multiply
+from endstop.worker.cpu.kernels.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE
 from endstop.worker.cpu.kernels.vectors import (
+    FP8_FACTOR,
     LANES,
     exp,
     lane_max,
@@ -36,27 +47,31 @@ from endstop.worker.cpu.kernels.vectors import (
     store,
 )
 from endstop.worker.model.batch import Indices
-from endstop.worker.schedule.layout import KvShape, StateLayout
+from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE
 
+Pages = NDArray[np.uint8]
+Spans = tuple[Indices, Indices, Indices, Indices]
+"""A batch's positions, bounds and padded tables, and the order from `shared_prefixes`."""
+
 _LOWEST = -1e30  # finite, so that a row with no visible key yet is rescaled by 1 and not NaN
+_TASKS_PER_THREAD = 3  # Sequences share a block only as far as that leaves this many tasks.
+_LEAST_SHARED = 2 * COLUMNS
 
 ATTEND = record_type(
     "x out angles"  # columns of the arena
     " heads kv_heads size value_width window group keys values"  # the last two: offsets in a page
+    " item_size multiply"  # `multiply` is the address of `kv_pages.multiply_kv`
     " writes pairs growth_period"
     " gains has_norm sinks has_sinks",  # `gains` and `sinks` are offsets in the constants
-    "scale softcap epsilon growth",
+    "scale softcap epsilon growth key_scale value_scale",
 )
 
 
-def layer_page_size(shape: KvShape) -> int:
-    return PAGE * shape.kv_heads * (shape.head_size + padded(shape.head_size))
-
-
-def attend_record(layout: StateLayout, layer: int, **fields: float) -> Records:
+def attend_record(layout: StateLayout, item_size: int, layer: int, **fields: float) -> Records:
     kv_heads, size, window = layout.kv[layer]
     group, start = layout.locate(layer, layer_page_size)
+    key_scale, value_scale = layout.scales_of(layer)
     return record(
         ATTEND,
         kv_heads=kv_heads,
@@ -66,8 +81,27 @@ def attend_record(layout: StateLayout, layer: int, **fields: float) -> Records:
         group=group,
         keys=start,
         values=start + PAGE * kv_heads * size,
+        item_size=item_size,
+        multiply=multiply_kv().address,
+        key_scale=key_scale,
+        value_scale=value_scale,
         **fields,
     )
+
+
+def shared_prefixes(tables: Indices, origins: Indices) -> Indices:
+    """Sort each group's spans by their pages, so that those with a common prefix are neighbours.
+
+    Return [groups, spans, 2]: the span, and how many past tokens it shares with the one before.
+    """
+    result = np.zeros((*tables.shape[:2], 2), np.int64)
+    for rows, out in zip(tables, result, strict=True) if len(origins) > 1 else ():
+        keys = [row.tobytes() for row in rows]
+        out[:, 0] = order = np.array(sorted(range(len(keys)), key=keys.__getitem__))
+        same = np.logical_and.accumulate(rows[order[1:]] == rows[order[:-1]], 1).sum(1)
+        past = np.minimum(origins[order[1:]], origins[order[:-1]])
+        out[1:, 1] = np.minimum(same * PAGE, past) // COLUMNS * COLUMNS
+    return result
 
 
 @routine
@@ -96,24 +130,15 @@ def qk_norm_and_rope(arena: Floats, op: Record, positions: Indices, constants: F
 
 
 @routine
-def store_kv(kv: Floats, op: Record, slots: Pointer, pages: Floats) -> None:
+def store_kv(kv: Floats, op: Record, slots: Pointer, pages: Pages) -> None:
     """Write a layer's new keys and values to their pages. A row of `kv` is keys, then values."""
-    size = op.size
     for token in range(len(kv)):
         page, offset = divmod(slots[token], PAGE)
-        start = at(pages, page * pages.shape[1])
-        for head in range(op.kv_heads):
-            new = at(kv, token * kv.shape[1] + head * size)
-            key = at(start, op.keys + head * size * PAGE + offset)
-            value = at(start, op.values + (head * PAGE + offset) * op.value_width)
-            for index in range(size):
-                key[index * PAGE] = new[index]
-            for index in range(size):
-                value[index] = new[op.kv_heads * size + index]
+        store_token(at(kv, token * kv.shape[1]), op, at(pages, page * pages.shape[1]), offset)
 
 
 @kernel()
-def write_kv(kv: Floats, ops: Records, slots: Indices, pages: Floats) -> None:
+def write_kv(kv: Floats, ops: Records, slots: Indices, pages: Pages) -> None:
     store_kv(kv, ops[0], at(slots, ops[0].group * slots.shape[1]), pages)
 
 
@@ -152,132 +177,182 @@ def _online_softmax(
     sums[width] = sums[width] * lane_max(rescale) + lane_sum(total)
 
 
+# A block's rows come in pieces, one for each sequence. These are a piece's fields: where its page
+# table starts, its first row and its number of rows, the first position that any of its rows sees,
+# and the position after the last.
+_TABLE, _ROW, _ROWS, _OLDEST, _END, _PIECE = range(6)
+
+
 @routine
-def _attend_block(
-    rows: int,
-    visible: tuple[int, int],
-    table: Pointer,
+def _multiply_piece(
+    piece: Pointer,
+    positions: tuple[int, int, int],
     head: int,
     op: Record,
-    pages: Floats,
+    cache: tuple[Indices, Pages],
+    work: Pointer,
+    by_keys: bool,
+) -> None:
+    """Do one of the two products for a piece's rows, between two positions of the slab's."""
+    (begin, earliest, stop), oldest, end = positions, piece[_OLDEST], piece[_END]
+    start = earliest if by_keys else max(earliest, oldest // PAGE * PAGE)
+    count = min(stop, end) - start
+    if count <= 0:
+        return
+    table, pages, top = at(cache[0], piece[_TABLE]), cache[1], piece[_ROW] * STRIDE
+    starts = as_pointer(at(work, 3 * SLAB_FLOATS), np.int64)
+    page_size, first, last = pages.shape[1] // op.item_size, oldest // PAGE, (end - 1) // PAGE
+    for index in range((count + COLUMNS) // PAGE + PAGES_AHEAD + 1):
+        # A page that has left the sliding window may belong to another sequence by now.
+        starts[index] = table[min(max(start // PAGE + index, first), last)] * page_size
+    scores = at(work, SLAB_FLOATS + top + start - begin)
+    x, out = (at(work, top), scores) if by_keys else (scores, at(work, 2 * SLAB_FLOATS + top))
+    keys, values = op.keys + head * op.size * PAGE, op.values + head * op.value_width * PAGE
+    sizes = (keys, values, piece[_ROWS], count, op.size, op.item_size, np.int64(by_keys))
+    call(op.multiply, (x, out, at(pages, 0), starts, *sizes))
+
+
+@routine
+def _attend_block(
+    pieces: Pointer,
+    count: int,
+    ends: Pointer,
+    head: int,
+    op: Record,
+    cache: tuple[Indices, Pages],
     work: Pointer,
 ) -> None:
-    """Run a block of one sequence's queries over one KV head, a slab of the context at a time."""
-    origin, first_row = visible  # row r is at position origin + (first_row + r) // group
-    group, window, size, width = op.heads // op.kv_heads, op.window, op.size, op.value_width
-    queries, scores, sums = work, at(work, SLAB_FLOATS), at(work, 2 * SLAB_FLOATS)
-    oldest = max(0, origin + first_row // group + 1 - window)
-    begin = oldest // COLUMNS * COLUMNS
-    end = origin + (first_row + rows - 1) // group + 1
+    """Run a block over one KV head, a slab of the context at a time.
 
-    def page_at(position: int) -> Pointer:
-        # A page that has left the sliding window may belong to another sequence by now.
-        return at(pages, table[min(max(position, oldest), end - 1) // PAGE] * pages.shape[1])
-
-    def key_at(position: int) -> Pointer:
-        return at(page_at(position), op.keys + head * size * PAGE + position % PAGE)
-
-    def value_at(position: int) -> Pointer:
-        return at(page_at(position), op.values + head * PAGE * width)
-
+    The first piece has all the rows, and ends where their shared prefix does. `count` more follow.
+    Each row sees the positions before its entry of `ends`.
+    """
+    shared, begin, end = pieces[_END], pieces[_OLDEST] // COLUMNS * COLUMNS, 0
+    for index in range(1, count + 1):
+        end = max(end, pieces[index * _PIECE + _END])
     while begin < end:
         stop = min(end, (begin // SLAB + 1) * SLAB)
-        for position in range(begin, stop, COLUMNS):
-            w = (key_at(position), key_at(position + LANES), variable(PAGE))
-            if position + COLUMNS < stop:
-                ahead = (key_at(position + COLUMNS), key_at(position + COLUMNS + LANES))
-            else:
-                ahead = (value_at(begin), value_at(begin + PAGE))
-            target = (at(scores, position - begin), variable(STRIDE))
-            multiply(queries, w, target, rows, size, variable(False), ahead)
-        count = (stop - begin + LANES - 1) // LANES * LANES
-        for row in range(rows):
-            seen = origin + (first_row + row) // group + 1 - begin
-            if op.softcap:
-                _cap(at(scores, row * STRIDE), count, op.softcap)
-            _online_softmax(
-                at(scores, row * STRIDE), count, seen - window, seen, at(sums, row * STRIDE), width
-            )
-        for position in range(max(begin, oldest // PAGE * PAGE), stop, PAGE):
-            page, later = value_at(position), value_at(position + 2 * PAGE)
-            for column in range(0, width, COLUMNS):
-                multiply(
-                    at(scores, position - begin),
-                    (at(page, column), at(page, column + LANES), width),
-                    (at(sums, column), variable(STRIDE)),
-                    rows,
-                    min(PAGE, stop - position),
-                    variable(True),
-                    (at(later, column), at(later, column + LANES)),
-                )
+        for phase in range(2):
+            for index in range(count + 1):
+                piece, start = at(pieces, index * _PIECE), max(begin, shared if index else 0)
+                _multiply_piece(piece, (begin, start, stop), head, op, cache, work, phase == 0)
+            for row in range(0 if phase else pieces[_ROWS]):
+                scores = at(work, SLAB_FLOATS + row * STRIDE)
+                seen, size = ends[row] - begin, (stop - begin + LANES - 1) // LANES * LANES
+                if op.softcap:
+                    _cap(scores, size, op.softcap)
+                sums = at(scores, SLAB_FLOATS)
+                _online_softmax(scores, size, seen - op.window, seen, sums, op.value_width)
         begin = stop
+
+
+@routine
+def _run_block(
+    members: Indices,
+    first_row: int,
+    head: int,
+    op: Record,
+    spans: Spans,
+    buffers: tuple[Floats, Floats, Floats],
+    pages: Pages,
+    work: Pointer,
+) -> None:
+    """Attend the rows of these spans, or up to BLOCK rows of a single one, from `first_row` on."""
+    (positions, bounds, tables, _), (qkv, out, constants) = spans, buffers
+    group, size, width, rows = op.heads // op.kv_heads, op.size, op.value_width, 0
+    ends = as_pointer(at(work, 3 * SLAB_FLOATS + SLAB), np.int64)
+    tokens, heads, pieces = at(ends, BLOCK), at(ends, 2 * BLOCK), at(ends, 3 * BLOCK)
+    shared = 0 if len(members) == 1 else op.window
+    for index in range(len(members)):
+        span, piece = members[index, 0], at(pieces, (index + 1) * _PIECE)
+        piece[_TABLE] = (op.group * tables.shape[1] + span) * tables.shape[2]
+        piece[_ROW] = rows
+        piece[_ROWS] = min((bounds[span + 1] - bounds[span]) * group - first_row, BLOCK)
+        for row in range(first_row, first_row + piece[_ROWS]):
+            tokens[rows], heads[rows] = bounds[span] + row // group, head * group + row % group
+            ends[rows] = positions[tokens[rows]] + 1
+            rows += 1
+        piece[_OLDEST], piece[_END] = max(ends[piece[_ROW]] - op.window, 0), ends[rows - 1]
+        shared = min(shared, members[index, 1]) if index else shared
+    pieces[_TABLE], pieces[_OLDEST] = pieces[_PIECE + _TABLE], pieces[_PIECE + _OLDEST]
+    pieces[_ROW], pieces[_ROWS], pieces[_END] = 0, rows, shared
+
+    is_fp8, one = op.item_size == 1, np.float32(1)
+    scale = op.scale * (np.float32(FP8_FACTOR) * op.key_scale if is_fp8 else one)
+    for row in range(rows):
+        query = at(qkv, tokens[row] * qkv.shape[1] + heads[row] * size)
+        staged, sums = at(work, row * STRIDE), at(work, 2 * SLAB_FLOATS + row * STRIDE)
+        for index in range(size):
+            staged[index] = query[index] * scale
+        for index in range(width + 1):
+            sums[index] = 0
+        sums[width + 1] = _LOWEST
+        if op.has_sinks:  # A sink is a first score, whose value is 0.
+            sums[width], sums[width + 1] = 1, constants[op.sinks + heads[row]]
+    _attend_block(pieces, len(members), ends, head, op, (tables, pages), work)
+    scale = np.float32(FP8_FACTOR) * op.value_scale if is_fp8 else one
+    for row in range(rows):
+        result = at(out, tokens[row] * out.shape[1] + heads[row] * size)
+        sums = at(work, 2 * SLAB_FLOATS + row * STRIDE)
+        share = scale / sums[width]
+        for index in range(size):
+            result[index] = sums[index] * share
 
 
 @routine
 def attend_share(
     qkv: Floats,
     ops: Records,
-    spans: tuple[Indices, Indices, Indices],
-    pages: Floats,
+    spans: Spans,
+    pages: Pages,
     constants: Floats,
     out: Floats,
     work: Pointer,
     counter: Pointer,
+    threads: int,
 ) -> None:
-    op, (positions, bounds, tables) = ops[0], spans
-    kv_heads, size, width, scale = op.kv_heads, op.size, op.value_width, op.scale
-    group = op.heads // kv_heads
-    # Each thread walks all the blocks, and runs those whose number it got from the shared counter.
-    number, ticket = -1, next_ticket(counter)
-    for span in range(len(bounds) - 1):
-        top = bounds[span]
-        span_rows = (bounds[span + 1] - top) * group
-        for first_row in range(0, span_rows, BLOCK):
-            rows = min(BLOCK, span_rows - first_row)
-            for head in range(kv_heads):
+    op, (positions, bounds, _, orders) = ops[0], spans
+    order, group = orders[op.group], op.heads // op.kv_heads
+    most_rows = min(len(positions) * op.heads // (_TASKS_PER_THREAD * threads), BLOCK)
+    # Each thread walks all the tasks, and runs those whose number it got from the shared counter.
+    number, ticket, first = -1, next_ticket(counter), 0
+    while first < len(order):
+        stop, rows, shared, last = first, 0, _LEAST_SHARED, 0
+        while stop < len(order):
+            top, end = bounds[order[stop, 0]], bounds[order[stop, 0] + 1]
+            # A span joins only if it doesn't cost the others much of what they share.
+            if stop > first and (order[stop, 1] < shared or rows + (end - top) * group > most_rows):
+                break
+            if stop > first and max(positions[end - 1], positions[last]) >= op.window:
+                break
+            shared = max(shared, order[stop, 1] // 2) if stop > first else shared
+            stop, rows, last = stop + 1, rows + (end - top) * group, end - 1
+        for first_row in range(0, rows, BLOCK):
+            for head in range(op.kv_heads):
                 number += 1
-                if number != ticket:
-                    continue
-                for row in range(rows):
-                    token, member = divmod(first_row + row, group)
-                    query = at(qkv, (top + token) * qkv.shape[1] + (head * group + member) * size)
-                    staged, sums = at(work, row * STRIDE), at(work, 2 * SLAB_FLOATS + row * STRIDE)
-                    for index in range(size):
-                        staged[index] = query[index] * np.float32(scale)
-                    for index in range(width + 1):
-                        sums[index] = 0
-                    sums[width + 1] = _LOWEST
-                    if op.has_sinks:  # A sink is a first score, whose value is 0.
-                        sums[width] = 1
-                        sums[width + 1] = constants[op.sinks + head * group + member]
-                table = at(tables, (op.group * tables.shape[1] + span) * tables.shape[2])
-                _attend_block(rows, (positions[top], first_row), table, head, op, pages, work)
-                for row in range(rows):
-                    token, member = divmod(first_row + row, group)
-                    result = at(out, (top + token) * out.shape[1] + (head * group + member) * size)
-                    sums = at(work, 2 * SLAB_FLOATS + row * STRIDE)
-                    share = np.float32(1) / sums[width]
-                    for index in range(size):
-                        result[index] = sums[index] * share
-                ticket = next_ticket(counter)
+                if number == ticket:
+                    buffers = (qkv, out, constants)
+                    _run_block(order[first:stop], first_row, head, op, spans, buffers, pages, work)
+                    ticket = next_ticket(counter)
+        first = stop
 
 
 @kernel(parallel=True)
 def attend(
     queries: Floats,
     ops: Records,
-    positions: Indices,
-    bounds: Indices,
-    tables: Indices,
-    pages: Floats,
+    spans: Spans,
+    pages: Pages,
     constants: Floats,
     out: Floats,
     work: Floats,
 ) -> None:
     """Attend each query to the last `window` stored positions, its own included."""
-    counter = np.empty(1, np.int64)
+    (positions, bounds, tables, orders), counter = spans, np.empty(1, np.int64)
     counter[0] = 0
     for thread in numba.prange(len(work)):
-        scratch = at(work, variable(thread) * work.shape[1])
-        spans = (positions, bounds, tables)
-        attend_share(queries, ops, spans, pages, constants, out, scratch, at(counter, 0))
+        scratch, own = (
+            at(work, variable(thread) * work.shape[1]),
+            (positions, bounds, tables, orders),
+        )
+        attend_share(queries, ops, own, pages, constants, out, scratch, at(counter, 0), len(work))

@@ -16,7 +16,13 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from endstop.worker.cpu.kernels.attention import ATTEND, attend_share, qk_norm_and_rope, store_kv
+from endstop.worker.cpu.kernels.attention import (
+    ATTEND,
+    Pages,
+    attend_share,
+    qk_norm_and_rope,
+    store_kv,
+)
 from endstop.worker.cpu.kernels.delta_net import DELTA_NET, delta_net_share
 from endstop.worker.cpu.kernels.elementwise import ELEMENTWISE, gate_rows, mix_rows, rms_norm_rows
 from endstop.worker.cpu.kernels.experts import EXPERTS, mix_experts
@@ -80,6 +86,7 @@ class BatchArrays(NamedTuple):
     slots: Indices
     bounds: Indices
     tables: Indices
+    orders: Indices  # from `shared_prefixes`
     recurrences: Indices
 
 
@@ -101,7 +108,7 @@ def _run_tasks(
     weights: tuple[Records, Floats],
     arena: Floats,
     batch: tuple[Indices, ...],
-    state: tuple[Floats, Floats],
+    state: tuple[Pages, Floats],
     lora: Lora,
     work: Floats,
     counters: Pointer,
@@ -110,7 +117,7 @@ def _run_tasks(
     """`counters` holds the number of finished tasks, then each step's work counter and claims."""
     reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets = ops
     (matrices, constants), (pages, slots), threads = weights, state, len(work)
-    positions, rope_positions, kv_slots, bounds, tables, recurrences = batch
+    positions, rope_positions, kv_slots, bounds, tables, orders, recurrences = batch
     for task in range(len(steps) * threads):
         step, attempt = divmod(task, threads)
         kind, index, share = steps[step, 0], steps[step, 1], (thread + attempt) % threads
@@ -150,9 +157,9 @@ def _run_tasks(
                 kv = from_column(rows, rope.x + rope.heads * rope.size)
                 store_kv(kv, rope, at(kv_slots, rope.group * len(arena) + top), pages)
         elif kind == _ATTEND:
-            layer, spans = attends[index:], (positions, bounds, tables)
+            layer, spans = attends[index:], (positions, bounds, tables, orders)
             x, out = from_column(arena, layer[0].x), from_column(arena, layer[0].out)
-            attend_share(x, layer, spans, pages, constants, out, scratch, counter)
+            attend_share(x, layer, spans, pages, constants, out, scratch, counter, threads)
         elif kind == _DELTA_NET:
             net = delta_nets[index:]
             delta_net_share(arena, net, (bounds, recurrences), slots, constants, scratch, counter)
@@ -164,14 +171,14 @@ def _run_steps(
     steps: Indices,
     program: Executable,
     batch: BatchArrays,
-    state: tuple[Floats, Floats],
+    state: tuple[Pages, Floats],
     lora: Lora,
     work: Floats,
 ) -> None:
     # Numba takes only arrays into a parallel loop, not tuples of them.
     _, ops, matrices, constants, whole_arena, _ = program
     reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets, _ = ops
-    positions, rope_positions, kv_slots, bounds, tables, recurrences = batch
+    positions, rope_positions, kv_slots, bounds, tables, orders, recurrences = batch
     (pages, slots), (runs, reduced), arena = state, lora, whole_arena[: len(positions)]
     counters = np.empty((1 + len(steps) * (len(work) + 1)) * _LINE, np.int64)
     for index in range(len(counters)):
@@ -182,7 +189,7 @@ def _run_steps(
             (reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets),
             (matrices, constants),
             arena,
-            (positions, rope_positions, kv_slots, bounds, tables, recurrences),
+            (positions, rope_positions, kv_slots, bounds, tables, orders, recurrences),
             (pages, slots),
             (runs, reduced),
             work,
@@ -193,7 +200,7 @@ def _run_steps(
 
 @kernel()
 def run(
-    program: Executable, batch: BatchArrays, pages: Floats, slots: Floats, lora: Lora, work: Floats
+    program: Executable, batch: BatchArrays, pages: Pages, slots: Floats, lora: Lora, work: Floats
 ) -> None:
     steps, ops, matrices, constants, whole_arena, pairs = program
     arena, start = whole_arena[: len(batch.positions)], 0

@@ -131,6 +131,20 @@ def as_pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @primitive
+def stack_words(_: Any, count: Any) -> Any:
+    """Reserve a constant number of words, on a cache line, in the calling function's frame."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = cgutils.alloca_once(builder, ir.IntType(32), count.literal_value)
+        words.align = 64
+        return words
+
+    return types.CPointer(types.uint32)(count), emit
+
+
+@primitive
 def call(_: Any, address: Any, arguments: Any) -> Any:
     """Call a function from `compile_apart`. The arguments must have exactly its declared types."""
 

@@ -17,16 +17,10 @@ from endstop.worker.cpu.kernels.jit import (
     variable,
 )
 from endstop.worker.cpu.kernels.matrix import BFLOAT16_DOT
-from endstop.worker.cpu.kernels.quantised import (
-    COARSE_GROUP,
-    FP8,
-    INT4_COARSE,
-    round_inputs,
-)
+from endstop.worker.cpu.kernels.quantised import round_inputs
 from endstop.worker.cpu.kernels.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE
 from endstop.worker.cpu.kernels.vectors import LANES, load, splat, store
 from endstop.worker.model.batch import Indices
-from endstop.worker.weights.matrix import GROUP_STEP
 
 NO_NORM: Norm = (np.empty(0, np.float32), 0.0)
 Lora = tuple[Indices, Floats]
@@ -42,7 +36,7 @@ def share_of(count: int, thread: int, threads: int) -> tuple[int, int]:
 def _stage(row: Pointer, norm: Norm, matrix: Record, slabs: Pointer, scratch: Pointer) -> None:
     """Copy a row of inputs into slabs: normalised, in the matrix's order, and rounded for it."""
     gain, epsilon = norm
-    depth, integers = matrix.inputs, 0 <= matrix.storage < FP8
+    depth, integers = matrix.inputs, matrix.input_bits > 0
     rounds = integers or matrix.storage == BFLOAT16_DOT
     scale = inverse_rms(row, depth, epsilon) if len(gain) else np.float32(1)
     for start in range(0, depth, SLAB):
@@ -60,12 +54,11 @@ def _stage(row: Pointer, norm: Norm, matrix: Record, slabs: Pointer, scratch: Po
             for index in range(count):
                 target[index] = source[index]
         if matrix.storage >= 0:
-            coarse = matrix.storage == INT4_COARSE
-            end = count + -count % (COARSE_GROUP if coarse else GROUP_STEP)
+            end = count + (-count & matrix.span - 1)
             for index in range(count, end):
                 target[index] = 0
             if integers:
-                round_inputs(scratch, end, matrix.group, coarse, slab)
+                round_inputs(scratch, end, matrix, slab)
         elif rounds:
             scratch[count] = 0
             bits, halves = as_pointer(scratch, np.uint32), as_pointer(slab, np.uint16)
@@ -143,7 +136,7 @@ def linear_share(
     for block in range(blocks):
         top = len(x) * block // blocks
         rows = len(x) * (block + 1) // blocks - top
-        for row in range(rows):
+        for row in range(rows if first < last else 0):
             _stage(at(x, (top + row) * x.shape[1]), norm, matrix, at(slabs, row * STRIDE), sums)
         for index in range(first, last):
             panel = index

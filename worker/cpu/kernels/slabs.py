@@ -29,11 +29,11 @@ def _multiply_slab(
     """With quantised weights, the product is added to `target` whatever `add` says."""
     out, more = (target, target_stride), add != 0
     if storage == BFLOAT16:
-        multiply(x, (w, w, variable(LANES)), out, rows, depth, more, (ahead, ahead))
+        multiply(x, (w, w, variable(LANES)), out, rows, depth, more, (ahead,))
     elif storage == FLOAT16:
         w16, ahead16 = as_pointer(w, np.uint16), as_pointer(ahead, np.uint16)
         halves16 = (w16, at(w16, LANES), variable(COLUMNS))
-        multiply(x, halves16, out, rows, depth, more, (ahead16, ahead16))
+        multiply(x, halves16, out, rows, depth, more, (ahead16,))
     elif storage == FLOAT32:
         w32, ahead32 = as_pointer(w, np.float32), as_pointer(ahead, np.float32)
         halves32 = (w32, at(w32, LANES), variable(COLUMNS))

@@ -20,6 +20,8 @@ LANES = 16 if "+avx512bw" in _FEATURES else 8
 HAS_VNNI = LANES == 16 and "+avx512vnni" in _FEATURES
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in _FEATURES
 
+FP8_FACTOR = 256.0
+
 Vector = Any  # exists only in compiled code
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(ir.IntType(32), LANES)
@@ -74,6 +76,35 @@ def _constant(value: float) -> Any:
 def emit_load(builder: Any, pointer: Any, element: Any = VECTOR.element) -> Any:
     vector = ir.VectorType(element, LANES)
     return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=2)
+
+
+def emit_load_fp8(builder: Any, pointer: Any) -> Any:
+    """Moving an FP8's fields into a float16 gives exactly its value divided by `FP8_FACTOR`."""
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    bits = builder.sext(emit_load(builder, pointer, ir.IntType(8)), shorts)
+    bits = builder.and_(builder.shl(bits, shorts([7] * LANES)), shorts([~0x4000] * LANES))
+    return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), VECTOR)
+
+
+def _emit_float16_bits(builder: Any, value: Any) -> Any:
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
+
+
+def _emit_fp8_bits(builder: Any, value: Any) -> Any:
+    """Round to the nearest FP8, with ties to even, and saturate."""
+    word, single = ir.IntType(32), value.type
+    bits = builder.bitcast(value, word)
+    size = builder.bitcast(builder.and_(bits, word(2**31 - 1)), single)
+    size = builder.select(builder.fcmp_ordered("<", size, single(448)), size, single(448))
+    # Floats near 2^14 are 2^-9 apart, as FP8's subnormals are, so the sum does the rounding.
+    subnormal = builder.bitcast(builder.fadd(size, single(2**14)), word)
+    normal = builder.bitcast(size, word)
+    odd = builder.and_(builder.lshr(normal, word(20)), word(1))
+    normal = builder.lshr(builder.add(builder.add(normal, odd), word(2**19 - 1)), word(20))
+    normal = builder.sub(normal, word(120 << 3))  # The exponents' biases are 127 and 7.
+    code = builder.select(builder.fcmp_ordered("<", size, single(2**-6)), subnormal, normal)
+    sign = builder.and_(builder.lshr(bits, word(24)), word(128))
+    return builder.trunc(builder.or_(code, sign), ir.IntType(8))
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
@@ -208,6 +239,8 @@ store = simple_primitive(emit_store, types.none, _floats, _vector)
 store_bytes = simple_primitive(_emit_store_integers(8), types.none, _floats, _vector)
 store_shorts = simple_primitive(_emit_store_integers(16), types.none, _floats, _vector)
 rounded = simple_primitive(lambda builder, x: _call(builder, "rint", VECTOR, x), _vector, _vector)
+float16_bits = simple_primitive(_emit_float16_bits, types.uint16, types.float32)
+fp8_bits = simple_primitive(_emit_fp8_bits, types.uint8, types.float32)
 splat = simple_primitive(emit_splat, _vector, types.float32)
 maximum = simple_primitive(_emit_maximum, _vector, _vector, _vector)
 exp = simple_primitive(_emit_exp, _vector, _vector)
