@@ -11,6 +11,13 @@ Body = dict[str, Any]
 _TOPICS = ("a storm", "a lost key", "an old map", "a long winter", "a broken clock", "a stray dog")
 
 
+def _long_text(random: Random) -> str:
+    return " ".join(random.choice(CASES[1:])(random).text for _ in range(42))
+
+
+_EXAMPLES = f"The user's texts are like these. {_long_text(Random(0))}"
+
+
 def asking_for(case: Case) -> Body:
     task = f"Extract {', '.join(case.schema['properties'])} from the user's text. Reply in JSON."
     return {
@@ -75,8 +82,14 @@ def free_text(random: Random) -> Body:
 def long_prompt(random: Random) -> Body:
     """Extraction from the end of about 1,400 tokens."""
     case = person(random)
-    before = " ".join(random.choice(CASES[1:])(random).text for _ in range(42))
-    return asking_for(case._replace(text=f"{before}\n\n{case.text}"))
+    return asking_for(case._replace(text=f"{_long_text(random)}\n\n{case.text}"))
+
+
+def shared_instruction(random: Random) -> Body:
+    """Extraction after an instruction of about 1,400 tokens, which every request has."""
+    system, user = (body := extraction(random))["messages"]
+    instruction = {"role": "system", "content": f"{_EXAMPLES}\n\n{system['content']}"}
+    return body | {"messages": [instruction, user]}
 
 
 def long_stop(random: Random) -> Body:
@@ -90,6 +103,7 @@ WORKLOADS: dict[str, Callable[[Random], Body]] = {
     "new-schema": new_schema,
     "tool-calls": tool_calls,
     "long-prompt": long_prompt,
+    "shared-instruction": shared_instruction,
     "long-stop": long_stop,
 }
 USUAL = ["extraction", "free-text"]

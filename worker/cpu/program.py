@@ -18,7 +18,7 @@ from endstop.worker.cpu.kernels.tile import COLUMNS
 from endstop.worker.cpu.modules import CpuState, KernelLinears, spans_of
 from endstop.worker.cpu.packing import PackedProjection
 from endstop.worker.model import program as ops
-from endstop.worker.model.batch import Batch
+from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.weights.matrix import Projection
 
@@ -188,6 +188,8 @@ class PackedProgram:
                 if kind != "experts":
                     fields["matrix_count"] = len(self._packed[index].records)
             steps.append((Operations._fields.index(kind), len(records[kind])))
+            if kind in ("attend", "delta_net"):
+                self.mixing_steps = len(steps)
             records[kind].append(
                 attend_record(self._layout, self._kv_dtype.itemsize, **fields)
                 if kind in ("rope", "attend")
@@ -218,18 +220,35 @@ class ProgramModel:
         self._program = program
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        program, kernels, state = self._program, self._program.kernels, self.state
+        program = self._program
         arena, tokens = program.executable.arena, batch.fill_pending(torch.from_numpy(batch.tokens))
         for embed in program.embeds:
             start = program.column(embed.out)
             out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
             torch.mul(embed.table[tokens].float(), embed.scale, out=out)
-        kernels.begin(batch)
         positions, *paged = spans_of(batch)
-        spans = BatchArrays(positions, batch.rope_positions, batch.slots, *paged, batch.recurrences)
-        run(program.executable, spans, state.pages, state.slots, kernels.lora, kernels.work)
+        arrays = BatchArrays(
+            positions, batch.rope_positions, batch.slots, *paged, batch.recurrences
+        )
+        steps, count = program.executable.steps, len(batch.outputs)
+        if count == len(tokens):
+            self._run(steps, batch, arrays)
+        else:
+            # After the last step that mixes tokens, only those that need logits go on.
+            self._run(steps[: program.mixing_steps], batch, arrays)
+            arena[:count] = arena[batch.outputs]
+            rest = batch._replace(bounds=np.searchsorted(batch.outputs, batch.bounds))
+            if count:
+                outputs = arrays._replace(positions=positions[batch.outputs])
+                self._run(steps[program.mixing_steps :], rest, outputs)
 
         start = program.column(program.head_input)
-        hidden = arena[batch.outputs, start : start + program.head_input.width]
+        hidden = np.ascontiguousarray(arena[:count, start : start + program.head_input.width])
         logits = torch.from_numpy(program.head.logits(hidden, batch.masks))
         return ops.finish_logits(logits, *program.logit_rule)[:, : program.vocabulary]
+
+    def _run(self, steps: Indices, batch: Batch, arrays: BatchArrays) -> None:
+        kernels, state = self._program.kernels, self.state
+        kernels.begin(batch)
+        executable = self._program.executable._replace(steps=steps)
+        run(executable, arrays, state.pages, state.slots, kernels.lora, kernels.work)

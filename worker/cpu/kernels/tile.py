@@ -32,7 +32,7 @@ _ROWS = 12 if LANES == 16 else 5
 # The left operand is copied to a thread's workspace in slabs of BLOCK rows by SLAB floats. A
 # constant stride spares the loop an instruction a row, and an odd number of cache lines spreads
 # the rows over the cache's sets.
-BLOCK = 48
+BLOCK = 64
 SLAB = 512
 STRIDE = SLAB + 16
 SLAB_FLOATS = BLOCK * STRIDE
