@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from endstop.worker.cpu.kernels.elementwise import Norm, glu, inverse_rms
+from endstop.worker.cpu.kernels.elementwise import Norm, glu
 from endstop.worker.cpu.kernels.jit import (
     Floats,
     Pointer,
@@ -16,8 +16,7 @@ from endstop.worker.cpu.kernels.jit import (
     routine,
     variable,
 )
-from endstop.worker.cpu.kernels.matrix import BFLOAT16_DOT
-from endstop.worker.cpu.kernels.quantised import round_inputs
+from endstop.worker.cpu.kernels.staging import stage
 from endstop.worker.cpu.kernels.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE
 from endstop.worker.cpu.kernels.vectors import LANES, load, splat, store
 from endstop.worker.model.batch import Indices
@@ -30,40 +29,6 @@ Lora = tuple[Indices, Floats]
 @routine
 def share_of(count: int, thread: int, threads: int) -> tuple[int, int]:
     return count * thread // threads, count * (thread + 1) // threads
-
-
-@routine
-def _stage(row: Pointer, norm: Norm, matrix: Record, slabs: Pointer, scratch: Pointer) -> None:
-    """Copy a row of inputs into slabs: normalised, in the matrix's order, and rounded for it."""
-    gain, epsilon = norm
-    depth, integers = matrix.inputs, matrix.input_bits > 0
-    rounds = integers or matrix.storage == BFLOAT16_DOT
-    scale = inverse_rms(row, depth, epsilon) if len(gain) else np.float32(1)
-    for start in range(0, depth, SLAB):
-        slab, count = at(slabs, start // SLAB * SLAB_FLOATS), min(SLAB, depth - start)
-        source, gains, target = at(row, start), at(gain, start), scratch if rounds else slab
-        if matrix.order:
-            order = at(as_pointer(matrix.order, np.int32), start)
-            for index in range(count):
-                column = order[index]
-                target[index] = row[column] * (scale * at(gain, 0)[column] if len(gain) else scale)
-        elif len(gain):
-            for index in range(count):
-                target[index] = source[index] * scale * gains[index]
-        else:
-            for index in range(count):
-                target[index] = source[index]
-        if matrix.storage >= 0:
-            end = count + (-count & matrix.span - 1)
-            for index in range(count, end):
-                target[index] = 0
-            if integers:
-                round_inputs(scratch, end, matrix, slab)
-        elif rounds:
-            scratch[count] = 0
-            bits, halves = as_pointer(scratch, np.uint32), as_pointer(slab, np.uint16)
-            for index in range(count + count % 2):  # Round to nearest, ties to even.
-                halves[index] = bits[index] + 0x7FFF + (bits[index] >> 16 & 1) >> 16
 
 
 @routine
@@ -105,7 +70,7 @@ def reduce_share(
     for run in range(thread, len(runs), len(work)):
         top, rows, down = runs[run, 0], runs[run, 1] - runs[run, 0], records[2 * runs[run, 2] - 1]
         for row in range(rows):
-            _stage(at(x, (top + row) * x.shape[1]), norm, down, at(slabs, row * STRIDE), scratch)
+            stage(at(x, (top + row) * x.shape[1]), norm, down, at(slabs, row * STRIDE), scratch)
         for panel in range(down.panels):
             slab, column = divmod(panel * COLUMNS, SLAB)
             target = (
@@ -137,7 +102,7 @@ def linear_share(
         top = len(x) * block // blocks
         rows = len(x) * (block + 1) // blocks - top
         for row in range(rows if first < last else 0):
-            _stage(at(x, (top + row) * x.shape[1]), norm, matrix, at(slabs, row * STRIDE), sums)
+            stage(at(x, (top + row) * x.shape[1]), norm, matrix, at(slabs, row * STRIDE), sums)
         for index in range(first, last):
             panel = index
             following = index + 1 if index + 1 < last else first if block + 1 < blocks else index

@@ -1,10 +1,5 @@
 """The inner loop for quantised weights, in any of the layouts of `layouts.py`.
 
-Integer weights are multiplied by integer inputs, which is quicker than float32. Each row of inputs
-is rounded with a scale for each group. Inputs normally get 16 bits, which lose no visible accuracy
-even with outliers. They get 8 bits only with weights that were rounded to 4 bits at load, whose own
-error is many times larger.
-
 For a few rows, weights are unpacked in registers as they are multiplied. For more, a slab of them
 is unpacked once, into a buffer that stays in the L1 cache. Both ways give the same bits.
 """
@@ -18,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from endstop.worker.cpu.kernels.jit import Pointer, Record, at, primitive, routine, stack_words
+from endstop.worker.cpu.kernels.jit import Pointer, at, primitive, routine, stack_words
 from endstop.worker.cpu.kernels.layouts import (
     FLOATS,
     LAYOUTS,
@@ -28,6 +23,7 @@ from endstop.worker.cpu.kernels.layouts import (
     constant,
     unpacked,
 )
+from endstop.worker.cpu.kernels.staging import STATISTICS
 from endstop.worker.cpu.kernels.tile import (
     COLUMNS,
     LINE_WORDS,
@@ -45,21 +41,14 @@ from endstop.worker.cpu.kernels.vectors import (
     emit_pair_products,
     emit_splat,
     emit_store,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    rounded,
-    splat,
-    store_bytes,
-    store_shorts,
 )
 from endstop.worker.weights.matrix import GROUP_STEP
 
 _FEW_ROWS = 4
 _ROWS = 10 if LANES == 16 else 4  # in a tile of unpacked weights
-_STATISTICS = SLAB // 2  # In a staged row, each group's scale and sums follow the integers.
 _BUFFER_WORDS = (SLAB + 2 * SLAB // GROUP_STEP) * COLUMNS
+# Unpacking and the tiles share out the prefetches, so each has at most half of a 12-bit span.
+_SHARED_FETCH = 3 * COLUMNS
 _I64 = ir.IntType(64)
 
 _PACKED = list(LAYOUTS.values())
@@ -68,38 +57,6 @@ _TILES = [(layout, rows + 1) for layout in _PACKED for rows in range(_FEW_ROWS)]
 _TILES += [(layout, rows + 1) for layout in _UNPACKED for rows in range(_ROWS)]
 """Every loop that is compiled, as its layout and its number of rows."""
 _FIRST_UNPACKED_TILE = np.array([_TILES.index((unpacked(layout), 1)) for layout in _PACKED])
-
-
-@routine
-def round_inputs(x: Pointer, count: int, matrix: Record, slab: Pointer) -> None:
-    """Stage `count` floats, which are whole spans, as one row of a slab of integers."""
-    group, summed, limit = matrix.group, matrix.summed, matrix.input_limit
-    coarse, statistics = matrix.input_bits == 8, at(slab, _STATISTICS)
-    top = np.float32(127 if coarse else 32767)
-    may_overflow = limit < top * group
-    for start in range(0, count, group):
-        stop, largest, sizes = min(start + group, count), splat(1e-30), splat(0.0)
-        for index in range(start, stop, LANES):
-            some = load(at(x, index))
-            size = maximum(some, splat(0.0) - some)
-            largest, sizes = maximum(size, largest), sizes + size
-        scale = lane_max(largest) * (np.float32(1) / top)
-        if may_overflow:
-            scale = max(scale, lane_sum(sizes) / limit)
-        factor, statistics[0] = splat(np.float32(1) / scale), scale
-        for part in range(start, stop, summed):
-            total = splat(0.0)
-            for index in range(part, min(part + summed, stop), LANES):
-                levels = rounded(load(at(x, index)) * factor)
-                total = total + levels
-                if coarse:
-                    store_bytes(at(slab, index >> 2), levels)
-                else:
-                    store_shorts(at(slab, index >> 1), levels)
-            # A NaN or an infinity among the inputs spoils their sum, and so reaches the logits.
-            statistics = at(statistics, 1)
-            statistics[0] = scale * lane_sum(total)
-        statistics = at(statistics, 1)
 
 
 class _Cursor:
@@ -139,6 +96,13 @@ def _each_span(
         yield layout.unpack(builder, weights.take(layout.span_words), header, number)
 
 
+def _emit_fetch(builder: Any, layout: Layout, ahead: _Cursor, pace: Any, words: int) -> None:
+    """Prefetch a span's share of the next weights. `pace` is the words for `GROUP_STEP` inputs."""
+    start = ahead.take(builder.mul(pace, _I64(layout.span // GROUP_STEP)))
+    for line in range(0, words, LINE_WORDS):
+        emit_prefetch(builder, builder.gep(start, [_I64(line)]))
+
+
 def _emit_group_end(
     builder: Any, layout: Layout, header: Any, sums: list[Halves], statistics: Any, out: Any
 ) -> None:
@@ -176,22 +140,17 @@ def _emit_tile(builder: Any, layout: Layout, rows: int, args: Any) -> None:
     product, (target, out_stride) = layout.product, cgutils.unpack_tuple(builder, out)
     first_ahead, pace = cgutils.unpack_tuple(builder, fetch)
     weights, inputs, ahead, statistics = (
-        _Cursor(builder, start)
-        for start in (w, x, first_ahead, builder.gep(x, [_I64(_STATISTICS)]))
+        _Cursor(builder, start) for start in (w, x, first_ahead, builder.gep(x, [_I64(STATISTICS)]))
     )
     starts = (builder.gep(target, [builder.mul(out_stride, _I64(row))]) for row in range(rows))
     places = [[start, builder.gep(start, [_I64(LANES)])] for start in starts]
-    # Unpacked weights serve at least two tiles, so each fetches at most half of 12-bit weights.
-    fetched = layout.span_words + LINE_WORDS if layout in _PACKED else 3 * COLUMNS
-    span_pace = builder.mul(pace, _I64(layout.span // GROUP_STEP))
+    fetched = layout.span_words + LINE_WORDS if layout in _PACKED else _SHARED_FETCH
 
     with _each_group(builder, layout, weights, depth, group) as (header, count):
         zero = constant(product.sums, 0)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in range(rows)]
         with _each_span(builder, layout, weights, header, count) as steps:
-            start = ahead.take(span_pace)
-            for line in range(0, fetched, LINE_WORDS):
-                emit_prefetch(builder, builder.gep(start, [_I64(line)]))
+            _emit_fetch(builder, layout, ahead, pace, fetched)
             for halves in steps:
                 column = inputs.take(1)
                 for row, row_sums in enumerate(sums):
@@ -205,8 +164,9 @@ def _emit_tile(builder: Any, layout: Layout, rows: int, args: Any) -> None:
 
 
 def _emit_unpack(builder: Any, layout: Layout, args: Any) -> None:
-    w, buffer, depth, group = args
-    weights, rows = _Cursor(builder, w), _Cursor(builder, buffer)
+    w, buffer, depth, group, fetch = args
+    first_ahead, pace = cgutils.unpack_tuple(builder, fetch)
+    weights, rows, ahead = (_Cursor(builder, start) for start in (w, buffer, first_ahead))
 
     def store_rows(vectors: Iterator[Halves]) -> None:
         for halves in vectors:
@@ -216,6 +176,7 @@ def _emit_unpack(builder: Any, layout: Layout, args: Any) -> None:
     with _each_group(builder, layout, weights, depth, group) as (header, count):
         store_rows(layout.header.read(builder, header))
         with _each_span(builder, layout, weights, header, count) as steps:
+            _emit_fetch(builder, layout, ahead, pace, _SHARED_FETCH)
             store_rows(steps)
 
 
@@ -231,13 +192,13 @@ def _tile(_: Any, number: Any, x: Any, w: Any, out: Any, depth: Any, group: Any,
 
 
 @primitive
-def _unpack(_: Any, storage: Any, w: Any, buffer: Any, depth: Any, group: Any) -> Any:
+def _unpack(_: Any, storage: Any, w: Any, buffer: Any, depth: Any, group: Any, fetch: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         cases = range(len(_PACKED))
         emit_switch(builder, args[0], cases, lambda n: _emit_unpack(builder, _PACKED[n], args[1:]))
         return context.get_dummy_value()
 
-    return types.none(types.int64, w, buffer, types.int64, types.int64), emit
+    return types.none(types.int64, w, buffer, types.int64, types.int64, fetch), emit
 
 
 @routine
@@ -255,17 +216,14 @@ def multiply_groups(
 
     `ahead` is the next `w`, and its length in words.
     """
-    first, tiles, buffer = storage * _FEW_ROWS, 1, stack_words(_BUFFER_WORDS)
-    if rows > _FEW_ROWS:
-        _unpack(storage, w, buffer, depth, group)
-        first, tiles, w = _FIRST_UNPACKED_TILE[storage], max((rows + _ROWS - 1) // _ROWS, 2), buffer
-    steps = (depth + GROUP_STEP - 1) // GROUP_STEP
-    pace, row = (ahead[1] + tiles * steps - 1) // (tiles * steps), 0
+    first, tiles, unpacks = storage * _FEW_ROWS, (rows + _ROWS - 1) // _ROWS, rows > _FEW_ROWS
+    steps, buffer, row = (depth + GROUP_STEP - 1) // GROUP_STEP, stack_words(_BUFFER_WORDS), 0
+    pace = ahead[1] // ((tiles + unpacks) * steps) + 1
+    if unpacks:
+        _unpack(storage, w, buffer, depth, group, (ahead[0], pace))
+        first, w = _FIRST_UNPACKED_TILE[storage], buffer
     for tile in range(tiles):
-        count = (rows - row) // (tiles - tile)
-        target, fetch = (
-            (at(out[0], row * out[1]), out[1]),
-            (at(ahead[0], tile * steps * pace), pace),
-        )
-        _tile(first + count - 1, at(x, row * STRIDE), w, target, depth, group, fetch)
+        count, fetch = (rows - row) // (tiles - tile), at(ahead[0], (tile + unpacks) * steps * pace)
+        target = (at(out[0], row * out[1]), out[1])
+        _tile(first + count - 1, at(x, row * STRIDE), w, target, depth, group, (fetch, pace))
         row += count
