@@ -14,7 +14,8 @@ import torch
 
 from endstop.worker.cpu.backend import KernelBackend
 from endstop.worker.options import WorkerOptions
-from loadtest.gpu import models, products, server, speed
+from endstop.worker.schedule.layout import KvShape
+from loadtest.gpu import attention, models, products, server, speed
 from loadtest.gpu.fitting import fitted_batch, fitted_config
 from loadtest.gpu.processes import in_parallel, run_part
 from loadtest.shapes import SHAPES, config_of
@@ -130,6 +131,22 @@ def test_a_packed_product_is_right_and_one_that_varies_is_caught(case, monkeypat
     monkeypatch.setattr(products.products, "product", racing)
     outcome = products.try_products(small)
     assert (outcome.differing, products.is_right(outcome, small.dtype)) == (1, False)
+
+
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_attention_is_right_and_a_lost_scale_is_caught(monkeypatch, capsys):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    case = attention.Case(3, 128, 15, 1, False, KvShape(1, 16), 2, torch.float16, device, 1)
+    attention.check_attention([case, case._replace(fp8=True)])
+    assert [(row[4], row[6]) for row in table(capsys)] == [("11, 27", "right")] * 2
+
+    def unscaled(self, layer, real=attention.TritonPass._pages):
+        return real(self, layer)[0], (1.0, 1.0)
+
+    monkeypatch.setattr(attention.TritonPass, "_pages", unscaled)
+    with pytest.raises(SystemExit, match="attention is wrong"):
+        attention.check_attention([case._replace(fp8=True)])
 
 
 def test_a_part_that_fails_is_reported(capsys):

@@ -80,12 +80,12 @@ class TritonAttention:
         inputs, shape = self._inputs, self._state.layout.kv[layer]
         pages, (key_scale, value_scale) = self._pages(layer)
         (_, heads, size), group = queries.shape, self._state.groups[layer]
-        planner, by_tiling, merges = inputs.blocks[shape]
+        planner, by_tiling, merges, readers = inputs.blocks[shape]
         weights = queries.new_empty(planner.most_parts, heads, dtype=torch.float32)
         parts = weights.new_empty(planner.most_parts, heads, size)
         for tiling, blocks in zip(planner.tilings, by_tiling, strict=True):
             kernels.attend[len(blocks), shape.kv_heads](
-                *(queries, pages, blocks, self._tables, inputs.table_starts[group]),
+                *(queries, pages, blocks, readers, self._tables, inputs.table_starts[group]),
                 *(params.sinks, out, parts, weights, pages.stride(0), out.stride(0)),
                 *(float(params.scale) * key_scale, value_scale, min(shape.window, 2**30)),
                 SOFTCAP=float(params.softcap),

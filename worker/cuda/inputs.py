@@ -1,13 +1,14 @@
 """A batch as one array, padded to a size that has a graph, so that one copy uploads it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from endstop.worker.cuda.kernels.delta_net import SPAN_FIELDS
-from endstop.worker.cuda.tiling import BLOCK_FIELDS, MERGE_FIELDS, BlockPlanner
+from endstop.worker.cuda.shared_prefixes import SharedPrefix
+from endstop.worker.cuda.tiling import BLOCK_FIELDS, MERGE_FIELDS, READER_FIELDS, BlockPlanner
 from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.schedule.layout import KvShape
 
@@ -37,6 +38,7 @@ class AttentionBlocks(NamedTuple):
     planner: BlockPlanner
     by_tiling: list[torch.Tensor]
     merges: torch.Tensor
+    readers: torch.Tensor
 
 
 class Inputs(NamedTuple):
@@ -69,6 +71,7 @@ class Packing:
         for planner in planners.values():
             self._shapes += [(count, BLOCK_FIELDS) for count in planner.most_blocks]
             self._shapes.append((planner.most_merges, MERGE_FIELDS))
+            self._shapes.append((planner.most_readers, READER_FIELDS))
         self.length = sum(rows * columns for rows, columns in self._shapes)
 
     def parts(self, packed: torch.Tensor) -> Inputs:
@@ -77,20 +80,24 @@ class Packing:
         tokens, rope_positions, adapters, outputs = by_token
         spans = next(parts)
         blocks = {
-            shape: AttentionBlocks(planner, [next(parts) for _ in planner.tilings], next(parts))
+            shape: AttentionBlocks(
+                planner, [next(parts) for _ in planner.tilings], next(parts), next(parts)
+            )
             for shape, planner in self._planners.items()
         }
         return Inputs(tokens, rope_positions, adapters, outputs, slots, table_starts, spans, blocks)
 
-    def pack(self, batch: Batch, table_starts: Indices) -> torch.Tensor:
+    def pack(
+        self, batch: Batch, table_starts: Indices, prefixes: Sequence[SharedPrefix]
+    ) -> torch.Tensor:
         """Return the batch as one int32 array on the host."""
         packed, lengths = np.zeros(self.length, np.int32), np.diff(batch.bounds)
         steps = lengths + batch.recurrences[:, 1]
         spans = (batch.bounds[:-1], np.cumsum(steps) - steps, lengths, batch.recurrences)
         values = [batch.slots, table_starts, np.column_stack(spans)]
         for planner in self._planners.values():
-            blocks, merges = planner.plan(batch)
-            values += [*blocks, merges]
+            blocks, merges, readers = planner.plan(batch, prefixes)
+            values += [*blocks, merges, readers]
         by_token, *parts = self._split(packed)
         parts[0][:] = NO_SLOT
         adapters = np.repeat(batch.adapters, lengths)

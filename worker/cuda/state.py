@@ -9,11 +9,12 @@ from triton import cdiv, next_power_of_2
 from endstop.worker.cuda.attention import TritonAttention
 from endstop.worker.cuda.inputs import BUCKETS, Inputs, Limits, Packing, padded_size
 from endstop.worker.cuda.kernels import delta_net as kernels
+from endstop.worker.cuda.shared_prefixes import shared_prefixes
 from endstop.worker.cuda.tiling import BlockPlanner
 from endstop.worker.model.batch import Batch
 from endstop.worker.model.delta_net import L2_EPSILON
 from endstop.worker.model.program import DeltaWeights
-from endstop.worker.model.state import TorchState
+from endstop.worker.model.state import FP8, TorchState
 from endstop.worker.model.transfer import DeviceLists
 from endstop.worker.schedule.layout import LOGGED_TOKENS, DeltaShape, StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
@@ -35,9 +36,11 @@ class TritonState(TorchState):
         limits: Limits,
         kv_dtype: torch.dtype | None = None,
     ) -> None:
-        """`dtype` is that of the queries, and by default of the KV cache too."""
+        """`dtype` is that of the activations, and by default of the KV cache too."""
         super().__init__(layout, pages, 0, kv_dtype or dtype, device)
-        self.limits, self.dtype = limits, dtype
+        self.limits = limits
+        self.query_dtype = torch.float16 if (kv_dtype, dtype) == (FP8, torch.bfloat16) else dtype
+        """Attention multiplies in this dtype. FP8 is cheaper to widen to float16 than bfloat16."""
         self.tables = DeviceLists(
             device, len(layout.groups) * limits.spans, pages_for(limits.context)
         )
@@ -58,7 +61,8 @@ class TritonState(TorchState):
         tables = [table for each in batch.tables for table in each]
         starts = np.array(self.tables.update(tables, firsts.repeat(groups).tolist()))
         packing = self.packing(padded_size(len(batch.tokens)))
-        return packing.pack(batch, starts.reshape(-1, groups).T)
+        prefixes = shared_prefixes(batch, self.layout.windows)
+        return packing.pack(batch, starts.reshape(-1, groups).T, prefixes)
 
 
 def _packing(
@@ -85,7 +89,7 @@ def channel_taps(weights: DeltaWeights, shape: DeltaShape) -> torch.Tensor:
 
 class TritonPass(TritonAttention):
     def __init__(self, state: TritonState, inputs: Inputs) -> None:
-        super().__init__(state, state.dtype, state.tables.values, inputs)
+        super().__init__(state, state.query_dtype, state.tables.values, inputs)
         self.inputs, self.state = inputs, state
 
     def delta_net(

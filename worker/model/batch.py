@@ -28,6 +28,7 @@ class TokenSpan(NamedTuple):
 
     Entries for pages that no token of the span can see are never read. A device may cache a
     table, so the entries before `start`'s page must not have changed since its last forward pass.
+    Spans with the same page at the same place before their starts have the same tokens up to there.
     """
     outputs: int
     """How many of the last tokens need logits."""

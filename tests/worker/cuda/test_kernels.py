@@ -234,7 +234,7 @@ def test_a_padded_batch_finds_each_tokens_page_and_has_no_slot_for_padding(seque
         begin(state, batch).inputs,
         batch.bounds.searchsorted(range(count), "right") - 1,
     )
-    blocks = [part for each in inputs.blocks.values() for part in (*each.by_tiling, each.merges)]
+    blocks = [part for _, tiled, *others in inputs.blocks.values() for part in (*tiled, *others)]
     arrays = (inputs.tokens, inputs.rope_positions, *inputs.slots, *inputs.table_starts, *blocks)
     assert all(part.data_ptr() % 16 == 0 for part in arrays)
     for group, slots in enumerate(batch.slots):

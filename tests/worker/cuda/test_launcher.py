@@ -14,7 +14,7 @@ from tests.worker.cuda import machine_code
 from tests.worker.cuda.whole_starts import OTHER_KINDS, STARTS
 
 # What one block may have on an A10 or an L4, and on an H100. The L4's sm89 adds only FP8
-# instructions to sm80, and no kernel uses them.
+# instructions to sm80, which sm90 has too.
 SHARED_KIB = {80: 99, 90: 227}
 # Each torch's CUDA build requires exactly this Triton. Its CPU build, which CI has, names none.
 TRITON_OF_TORCH = {"2.11.0": "3.6.0", "2.13.0": "3.7.1"}
@@ -63,6 +63,13 @@ def test_every_kernel_is_launched_and_fits_the_card(kernels, capability):
     kinds = {each["constants"]["KIND"] for each in its if each["name"] == "multiply"}
     assert kinds == {"dense", "int4", "int8", *(("fp8", "mxfp4") if capability == 90 else ())}
     assert max(each["shared_memory"] for each in its) <= SHARED_KIB[capability] * 1024
+
+
+@pytest.mark.slow
+def test_fp8_pages_are_read_with_the_cards_own_conversion_where_it_has_one(kernels):
+    found = {(k["name"], k["capability"], k["converts_fp8"]) for k in kernels if k["fp8_pages"]}
+    writes = {("write_kv", capability, False) for capability in SHARED_KIB}
+    assert found == {("attend", 80, False), ("attend", 90, True), *writes}
 
 
 @pytest.mark.slow

@@ -52,6 +52,7 @@ KERNELS = [
     if isinstance(each, triton.JITFunction)
 ]
 VOCABULARY = made_up_vocabulary(151_669)
+_FP8_CACHES = ("qwen3.5-122b-a10b-fp8", "packed")
 _EXPERTS = 64
 _PROMPTS = (1, 20, 33, 70, 130, 257, 513, 700, 1100, 2100, 4500)
 
@@ -83,6 +84,7 @@ def save_adapter(folder, width):
 def start(name, folder, patch):
     # With more tokens than the default, some passes have no graph.
     options = {"load_format": "dummy", "max_num_batched_tokens": 4096}
+    options["kv_cache_dtype"] = "fp8" if name in _FP8_CACHES else "auto"
     if name == "dense":
         shallow("qwen3-8b", folder)
         options["adapters"] = (("tuned", save_adapter(folder / "tuned", 4096)),)
@@ -117,6 +119,7 @@ def serve(loaded):
     lengths = [n for n in _PROMPTS if n + 12 < loaded.max_model_len]
     batches = [[greedy([n % 256] * n, 2)] for n in lengths]
     batches += [[greedy([1], 3, sampling=options, choices=tuple(range(n)))] for n in (17, 65, 200)]
+    batches.append([greedy([4] * 300, 3, choices=tuple(range(40)))])  # a shared prefix
     batches.append(
         [
             RequestState(greedy([0] * 9, 12, plan=plan), grammar),
@@ -138,6 +141,8 @@ def describe(kernel):
         "name": kernel.name,
         "capability": kernel.metadata.target.arch,
         "constants": {kernel.src.fn.arg_names[i]: v for (i,), v in kernel.src.constants.items()},
+        "fp8_pages": kernel.src.signature.get("pages") == "*i8",
+        "converts_fp8": "e4m3x2" in kernel.asm["ptx"],
         "shared_memory": kernel.metadata.shared,
         "hazards": len(machine_code.wgmma_hazards(code)),
         "loop": {name: loop.count(name) for name in ("BAR", "STS", "HMMA", "HGMMA")},

@@ -30,10 +30,11 @@ def widened(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     elif cuda_capability_geq(8, 9):
         result = stored.to(tl.float8e4nv, bitcast=True).to(dtype)
     else:
-        # With the sign, exponent and mantissa in float32's places, only the bias is left to fix.
-        bits = (stored.to(tl.int32) << 20) & -0x78100000  # 0x87F00000
-        values = bits.to(tl.float32, bitcast=True) * 2.0**120
-        result = tl.where(tl.abs(values) > 448, float("nan"), values).to(dtype)
+        # With the sign, exponent and mantissa in float16's places, only the bias is left to fix.
+        bits = (stored.to(tl.int16) << 7) & -0x4080  # 0xBF80
+        small = bits.to(tl.float16, bitcast=True)
+        # FP8's NaN reads as 1.875 here. Only that overflows the second term, and so is NaN again.
+        result = (small * 256 + small * 35_840 * 0).to(dtype)
     return result
 
 
@@ -105,6 +106,7 @@ def attend(
     queries: tl.tensor,
     pages: tl.tensor,
     blocks: tl.tensor,
+    readers: tl.tensor,
     tables: tl.tensor,
     table_starts: tl.tensor,
     sinks: tl.tensor,
@@ -136,18 +138,21 @@ def attend(
         return
     origin, table = tl.load(block + 2), tables + tl.load(table_starts + tl.load(block + 3))
     row, index = tl.arange(0, ROWS), tl.arange(0, SIZE_P2)[None, :]
-    live, position = row // GROUP < count, (origin + row // GROUP)[:, None]
-    token, head = (tl.load(block) + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
+    step, head, splits = row // GROUP, kv_head * GROUP + row % GROUP, tl.load(block + 7)
+    live, is_own, token = step < count, splits > 0, tl.load(block) + step
+    reader, is_reader = readers + token * 4, live & (splits == 0)
+    token = tl.where(is_own, token, tl.load(reader, is_reader, 0)).to(tl.int64)
+    position = tl.where(is_own, origin + step, tl.load(reader + 1, is_reader, 0))[:, None]
     flat, inside = token * KV_HEADS * GROUP + head, live[:, None] & (index < SIZE)
     query = tl.load(queries + flat[:, None] * SIZE + index, inside, 0.0)
 
     begin, end = tl.load(block + 4), tl.load(block + 5)
     # Finite, so that a row with no visible key yet is rescaled by 1 and not by NaN.
     highest, total = tl.full([ROWS], -1e30, tl.float32), tl.full([ROWS], 0, tl.float32)
-    if sinks is not None:  # The first split starts as if it had seen a key with no value.
-        is_first = begin == tl.maximum(origin + 1 - window, 0)
-        highest = tl.where(is_first, tl.load(sinks + head).to(tl.float32), highest)
-        total += is_first.to(tl.float32)
+    if sinks is not None:  # The last split starts as if it had seen a key with no value.
+        is_last = is_own & (end == origin + count)
+        highest = tl.where(is_last, tl.load(sinks + head).to(tl.float32), highest)
+        total += is_last.to(tl.float32)
     sums = tl.full([ROWS, SIZE_P2], 0, tl.float32)
     for start in range(begin, end, TILE):
         past = start + tl.arange(0, TILE)
@@ -168,12 +173,13 @@ def attend(
         total, highest = total * rescale + tl.sum(probs, 1), higher
 
     total = tl.where(total == 0, 1.0, total)
-    result, splits = sums / total[:, None] * value_scale, tl.load(block + 7)
+    result = sums / total[:, None] * value_scale
     if splits == 1:
         whole = out + (token * out_stride + head * SIZE)[:, None] + index
         tl.store(whole, result.to(out.dtype.element_ty), inside)
     else:
-        part = (tl.load(block + 6) + row // GROUP * splits) * KV_HEADS * GROUP + head
+        part = tl.load(block + 6) + step * splits + tl.load(reader + 2, is_reader, 0)
+        part = part * KV_HEADS * GROUP + head
         tl.store(parts + part[:, None] * SIZE + index, result, inside)
         tl.store(weights + part, highest + tl.log(total), live)
 
