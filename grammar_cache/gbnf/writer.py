@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from endstop.grammar_cache.gbnf.counting import CountingRules, repeats_characters
 from endstop.grammar_cache.language import expressions as ex
 from endstop.grammar_cache.language.expressions import Expr, Rules
 from endstop.grammar_cache.language.notation import (
@@ -42,8 +43,11 @@ class Gbnf:
         self._machines: dict[Expr, str | None] = {}
         self._state_rules: list[tuple[str, str]] = []
         self._writer = writer = RuleWriter("s", self._leaf, root, rules)
-        lines = [*writer.rules("root"), *writer.definitions(), *self._state_rules]
+        lines = [*writer.rules("root"), *writer.definitions(), *self._added_rules()]
         self.text = "".join(f"{name} ::= {body}\n" for name, body in lines)
+
+    def _added_rules(self) -> list[tuple[str, str]]:
+        return self._state_rules
 
     def _leaf(self, expr: Expr) -> str | None:
         match expr:
@@ -62,16 +66,21 @@ class PortableGbnf(Gbnf):
     def __init__(self, root: Expr, rules: Rules, keep_counts: bool = False) -> None:
         self.loosened = False
         self._keep_counts = keep_counts
+        self._counting = CountingRules(self._short)
+        self._counted: dict[Expr, str] = {}
         super().__init__(root, rules)
+
+    def _added_rules(self) -> list[tuple[str, str]]:
+        return self._state_rules + self._counting.rules
 
     def _leaf(self, expr: Expr) -> str | None:
         match expr:
             case ex.Lexeme():
                 return self._machine(expr, _MAX_LEXEME_STATES)
-            case ex.Repeat() if (count := max(expr.least, expr.most or 0)) > 1:
-                if count > _MAX_REPEATS and not self._keep_counts:
-                    self.loosened = True
-                    expr = ex.Repeat(expr.item, min(expr.least, _MAX_REPEATS), None)
+            case ex.Cat() | ex.Repeat() if counted := self._with_counting_rules(expr):
+                return counted
+            case ex.Repeat() if _count(expr) > 1:
+                expr = self._within_limit(expr)
                 # llama.cpp multiplies a count by the size of a group, but not of a rule.
                 return f"({self._writer.name(expr.item)}{quantifier(expr)})"
             case ex.And() | ex.Not():
@@ -82,6 +91,30 @@ class PortableGbnf(Gbnf):
                 kept = (part for part in parts if not isinstance(part, ex.Not))
                 return self._writer.name(next(kept, ex.ANY_TEXT))
         return super()._leaf(expr)
+
+    def _within_limit(self, repeat: ex.Repeat) -> ex.Repeat:
+        if _count(repeat) <= _MAX_REPEATS or self._keep_counts:
+            return repeat
+        self.loosened = True
+        return ex.Repeat(repeat.item, min(repeat.least, _MAX_REPEATS), None)
+
+    def _with_counting_rules(self, expr: Expr) -> str | None:
+        """The name of a rule for a sequence that has a repetition of a string's characters."""
+        if expr not in self._counted and len(self._counting.rules) < MAX_STATES:
+            links = ex.links(expr)
+            for at, link in enumerate(links):
+                if repeats_characters(link) and _count(self._within_limit(link)) <= _MAX_REPEATS:
+                    rest = self._counting.name(self._within_limit(link), ex.cat(*links[at + 1 :]))
+                    body = " ".join([*map(self._short, links[:at]), rest])
+                    self._counted[expr] = f"k{len(self._counted)}"
+                    self._state_rules.append((self._counted[expr], body))
+                    break
+        return self._counted.get(expr)
+
+    def _short(self, expr: Expr) -> str:
+        """A class or a short text in place, since xgrammar is quickest so. Otherwise a name."""
+        is_short = isinstance(expr, ex.Chars) or (isinstance(expr, ex.Text) and len(expr.value) < 2)
+        return self._writer.write(expr) if is_short else self._writer.name(expr)
 
     def _machine(self, expr: Expr, most_states: int) -> str | None:
         if expr not in self._machines:
@@ -94,6 +127,10 @@ class PortableGbnf(Gbnf):
                     f"{name}-0" if rules else '""' if graph else r"[^\x00-\U0010ffff]"
                 )
         return self._machines[expr]
+
+
+def _count(repeat: ex.Repeat) -> int:
+    return max(repeat.least, repeat.most or 0)
 
 
 def _escape(code: int) -> str:

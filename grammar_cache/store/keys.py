@@ -7,7 +7,7 @@ from importlib.metadata import version
 from endstop.contract.constraint import Constraint, Enforcer
 from endstop.contract.vocabulary import Vocabulary
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 """Raise this whenever a constraint would get a different plan or compiled form."""
 
 

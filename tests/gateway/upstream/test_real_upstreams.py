@@ -20,7 +20,7 @@ from tests.worker.engines import hub_model
 
 PERSON = record(name={"type": "string"}, age={"type": "integer"})
 TEXT = "As JSON: Ada is 36."
-NEWLINE, A, ONE, IM_START = "198", "81", "33", "1"
+NEWLINE, A, THE, ONE, IM_START = "198", "81", "260", "33", "1"
 KINDS = ["endstop", pytest.param("llamacpp", marks=pytest.mark.slow)]
 LONG_FORM = "TEST_VLLM_URL" in os.environ
 
@@ -83,6 +83,14 @@ def test_whitespace_is_bounded_and_chosen_for_each_request(caller, options, layo
     jsonschema.validate(strict_json(choice["text"]), PERSON)
     assert re.match(layout, choice["text"])
     assert (choice["finish_reason"], reply.headers["x-endstop-backend"]) == ("stop", "upstream")
+
+
+def test_a_long_string_ends_at_its_length_limit(caller):
+    options = {"json": {"type": "string", "minLength": 3, "maxLength": 140}}
+    reply = caller.chat(TEXT, structured_outputs=options, logit_bias={THE: 100}, max_tokens=60)
+    [choice] = collected(reply)
+    text = strict_json(choice["text"])
+    assert len(text) == 140 and text.count(" the") >= 30
 
 
 @pytest.mark.parametrize("stream", [False, True])
