@@ -9,6 +9,7 @@ from endstop.grammar_cache.decode.distinct.masking import DistinctMasks
 from endstop.grammar_cache.decode.distinct.searching import DistinctTracker
 from endstop.grammar_cache.decode.loops import LoopBreaker
 from endstop.grammar_cache.decode.masking import Cursor, Masks, TokenTables
+from endstop.grammar_cache.decode.spelling import Spelling
 from endstop.grammar_cache.decode.stepping import GrammarCore, Guide
 from endstop.grammar_cache.decode.tracking import LOST, UNTRACKED, Tracker
 
@@ -44,12 +45,15 @@ def without_repeats(tracker: Tracker) -> Tracker:
 class Replies:
     """Equips each reply's guide with early closing, loop breaking and the ban on repeats."""
 
-    def __init__(self, tokens: TokenTables, tracker: Tracker) -> None:
+    def __init__(self, tokens: TokenTables, tracker: Tracker, like: Spelling | None = None) -> None:
+        """`like` is the spelling of a text that may be the shortest here too."""
         self._tokens = tokens
         self.tracker = exact = without_repeats(tracker)
         self._masks = DistinctMasks(tokens, exact) if isinstance(exact, DistinctTracker) else None
-        self._shortest = None if exact.shortest is None else tokens.speller.spell(exact.shortest)
-        self.shortest_tokens = 0 if self._shortest is None else len(self._shortest)
+        self.shortest = (
+            None if exact.shortest is None else tokens.speller.spell(exact.shortest, like)
+        )
+        self.shortest_tokens = 0 if self.shortest is None else len(self.shortest)
 
     def guide(self, plain: Guide, budget: int | None, stop_repetition: bool) -> Guide:
         guide = DistinctGuide(plain, self._masks) if self._masks else plain
@@ -57,7 +61,7 @@ class Replies:
         return guide
 
     def _closer(self, budget: int | None) -> Closer | None:
-        shortest = self._shortest
+        shortest = self.shortest
         if budget is None or shortest is None or len(shortest) > budget:
             return None
         # If decoding drops a leading space, a closing that starts with one would lose it.

@@ -59,8 +59,8 @@ class Tracker:
     def start_task(self, work: float = 1) -> None:
         """Start a task, which may do this many times the work that one token may cause.
 
-        `step`, `moves` and `is_viable` are parts of a task, and raise `TOO_HARD` at its limit.
-        The other methods are whole tasks.
+        `step`, `moves`, `next_quotes` and `is_viable` are parts of a task, and raise `TOO_HARD` at
+        its limit. The other methods are whole tasks.
         """
         automaton = self._automaton
         if automaton.memo_bytes > _MAX_MEMO_BYTES:
@@ -103,11 +103,15 @@ class Tracker:
         moves = self._automaton.moves(state).items()
         return {after: ranges for after, ranges in moves if self.is_viable(Position(after))}
 
+    def next_quotes(self, state: Expr) -> list[SourceRun]:
+        """The quotes that can read the next character."""
+        return [part for part in self._automaton.first_parts(state) if isinstance(part, SourceRun)]
+
     def next_bytes(self, position: Position) -> Iterable[int]:
         """Every byte that may come next, and perhaps some that may not."""
         if position.partial:
             return range(0x80, 0xC0)
-        if any(isinstance(part, SourceRun) for part in self._automaton.first_parts(position.state)):
+        if self.next_quotes(position.state):
             return range(256)
         spans = [span for ranges in self.moves(position.state).values() for span in ranges]
         found = [code for low, high in spans for code in range(low, min(high + 1, 0x80))]

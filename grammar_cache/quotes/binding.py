@@ -19,8 +19,9 @@ from endstop.grammar_cache.options import MIB
 from endstop.grammar_cache.quotes.automaton import RunsByQuote, SourceAutomaton
 from endstop.grammar_cache.quotes.guides import QuotingGuide, RetractingGuide
 from endstop.grammar_cache.quotes.lists import ListAutomaton, quoting_lists
-from endstop.grammar_cache.quotes.masking import SharedMasks, SourceMasks
+from endstop.grammar_cache.quotes.masking import SourceMasks
 from endstop.grammar_cache.quotes.searching import SourceSearch
+from endstop.grammar_cache.quotes.sharing import SharedMasks
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 
 _CACHED_SOURCES = 4
@@ -122,9 +123,10 @@ class BoundGrammar:
         self, base: Grammar, shared: SharedMasks, search: SourceSearch, lists: frozenset[int]
     ) -> None:
         self._guide_class = RetractingGuide if lists else QuotingGuide
-        self.tracker = SourceTracker(shared.language, search.runs, lists, shared.tracker)
+        self.tracker = SourceTracker(shared, search.runs, lists)
         self._masks = SourceMasks(base, shared, self.tracker)
-        self.replies = Replies(base.tokens, self.tracker)
+        self.replies = Replies(base.tokens, self.tracker, shared.shortest)
+        shared.shortest = self.replies.shortest
         self.shortest_tokens = self.replies.shortest_tokens
         self.completeness = base.completeness
         self._search = search

@@ -24,7 +24,10 @@ class QuotingGuide(NarrowingGuide):
     def prepare(self, deadline: float) -> bool:
         if self._fresh or self._mask is not None:
             return True
-        return super().prepare(deadline) and self._narrow_until(deadline)
+        if not super().prepare(deadline):
+            return False
+        self._mask = self._source_masks.unquoted(self._position, self._cursor.position)
+        return self._mask is not None or self._narrow_until(deadline)
 
     def _narrowed(self) -> Generator[None, None, Mask]:
         base, base_mask = self._cursor.position, super().mask()

@@ -22,6 +22,7 @@ from endstop.grammar_cache.language.traversal import (
 )
 from endstop.grammar_cache.quotes.automaton import (
     RunsByQuote,
+    SharedSteps,
     SourceAutomaton,
     with_begun_runs,
     without_begun_runs,
@@ -78,11 +79,17 @@ def quoting_lists(rules: Rules) -> frozenset[int]:
 class ListAutomaton(SourceAutomaton):
     """`read` tracks each field's usage. `step` ignores usage, and is for the parts of a state."""
 
-    def __init__(self, language: Language, runs: RunsByQuote, lists: frozenset[int]) -> None:
+    def __init__(
+        self,
+        language: Language,
+        runs: RunsByQuote,
+        lists: frozenset[int],
+        shared: SharedSteps | None = None,
+    ) -> None:
         self._lists = lists
         self._read: dict[tuple[Expr, str], Expr] = {}
         self._runs_at: dict[Expr, list[SourceRun]] = {}
-        super().__init__(language, runs)
+        super().__init__(language, runs, shared)
 
     def forget(self) -> None:
         super().forget()
@@ -95,6 +102,17 @@ class ListAutomaton(SourceAutomaton):
             self._runs_at[state] = found
             self._count(_STATE_BYTES)
         return found
+
+    def step(self, state: Expr, char: str) -> Expr:
+        after = self._shared.after.get((state, char)) or self._steps.get((state, char))
+        if after is None and isinstance(state, ex.Cat) and isinstance(state.head, SourceRun):
+            after = self._steps[state, char] = self._step_quote(state.head, state.tail, char)
+            self._count(_STATE_BYTES)
+        elif after is None:
+            before, after = self.memo_bytes, super().step(state, char)
+            if state.regular or not (self.runs_at(state) or _is_in_a_list(state)):
+                self._shared.add(state, char, after, self.memo_bytes - before)
+        return after
 
     def read(self, state: Expr, text: str) -> Expr:
         if not self._lists:
@@ -110,7 +128,7 @@ class ListAutomaton(SourceAutomaton):
 
     def moves(self, state: Expr) -> dict[Expr, Ranges]:
         moves = super().moves(state)
-        if not self._lists or not any(isinstance(part, InList) for part in _parts(state)):
+        if not (self._lists and _is_in_a_list(state)):
             return moves
         moves = {self.read(state, chr(ranges[0][0])): ranges for ranges in moves.values()}
         return {after: ranges for after, ranges in moves.items() if after is not NOTHING}
@@ -318,6 +336,10 @@ def _parts(state: Expr) -> tuple[Expr, ...]:
     if isinstance(state, ex.Alt) and any(isinstance(each, InList) for each in state.options):
         return state.options
     return (state,)
+
+
+def _is_in_a_list(state: Expr) -> bool:
+    return any(isinstance(part, InList) for part in _parts(state))
 
 
 def _is_in_a_set(state: Expr) -> bool:

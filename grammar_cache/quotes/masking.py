@@ -7,74 +7,24 @@ leave one are verified one at a time with the automaton.
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
 from endstop.grammar_cache.backends.interface import Mask
-from endstop.grammar_cache.decode.masking import Cursor, Masks, remember, too_ambiguous
+from endstop.grammar_cache.decode.masking import remember, too_ambiguous
 from endstop.grammar_cache.decode.stepping import GrammarCore
-from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, Tracker, run_to_end
+from endstop.grammar_cache.decode.tracking import LOST, TOO_HARD, Position, run_to_end
 from endstop.grammar_cache.language import expressions as ex
-from endstop.grammar_cache.language.expressions import NOTHING, Expr, SourceRun
-from endstop.grammar_cache.language.stored import Language
-from endstop.grammar_cache.language.traversal import rewriter
+from endstop.grammar_cache.language.expressions import SourceRun
+from endstop.grammar_cache.quotes.openings import Openings, starts_with_json_quote
 from endstop.grammar_cache.quotes.runs import BegunRun, Runs
+from endstop.grammar_cache.quotes.sharing import CACHE_SIZE, Outside, SharedMasks
 from endstop.grammar_cache.quotes.tracking import SourceTracker
 from endstop.grammar_cache.source.folding import folded
 
-_CACHE_SIZE = 192
 _FEW_TOKENS = 64
-_MAX_TRIED = 4096
-"""If more tokens than this might enter a quote, all are masked. Shorter ones spell the same."""
-
-
-class SharedMasks:
-    """The masks of the tokens that read no part of a quote. These don't depend on the source."""
-
-    def __init__(self, base: Masks, language: Language) -> None:
-        self.language = language
-        self.tracker = Tracker(language)
-        self._tokens = base.tokens
-        self._masks = Masks(base.tokens, self.tracker, None, base.markers)
-        self._entering: dict[tuple[Position, Position | None], list[int]] = {}
-        self._unbounded = lru_cache(_CACHE_SIZE)(_unbounded)
-
-    @property
-    def size_bytes(self) -> int:
-        entering = 40 * sum(map(len, list(self._entering.values())))
-        return self._masks.size_bytes + self.tracker.size_bytes + entering
-
-    def fill(
-        self, position: Position, base: Position | None, base_mask: Mask
-    ) -> Generator[None, None, Mask]:
-        """`position` has no begun quote. `base` is the reply's position in the base grammar."""
-        state = position.state
-        if state is NOTHING:
-            return np.zeros_like(base_mask)
-        # In a bounded string, each length is a new state, and would cost a walk of the whole
-        # vocabulary. The base mask already enforces the bounds, so they are dropped here.
-        if base and np.count_nonzero(base_mask) > len(base_mask) // 2:
-            state = self._unbounded(state, base.state)
-        cursor = Cursor(self._tokens, Position(state, position.partial), None)
-        while (mask := self._masks.until(cursor, 0)) is None:
-            yield
-        return mask & base_mask
-
-    def entering(
-        self, position: Position, base: Position | None, base_mask: Mask, own: Mask
-    ) -> list[int]:
-        """The tokens that start outside a quote and may lead into one, sorted by their text."""
-        if (found := self._entering.get((position, base))) is None:
-            tokens, found = self._tokens, []
-            if (others := base_mask & ~own).any():
-                starting = np.isin(tokens.first_bytes, tokens.first_bytes[tokens.ids(own)])
-                ids = tokens.ids(others & tokens.mask(starting))
-                found = ids.tolist() if len(ids) <= _MAX_TRIED else []
-            found.sort(key=tokens.vocabulary.tokens.__getitem__)
-            remember(self._entering, (position, base), found, _CACHE_SIZE)
-        return found
 
 
 class SourceMasks:
@@ -83,14 +33,11 @@ class SourceMasks:
         self.tracker = tracker
         self._tokens = base.tokens
         self._shared = shared
-        self._openings: dict[tuple[Runs, str], tuple[Mask, list[int]]] = {}
         self._entered: dict[tuple[Position, Position | None], list[int]] = {}
         # A quote's first tokens may be most of the vocabulary, too many to find during a step.
         runs = tracker.quoting.runs.items()
-        for each, follower in {(each, rule.follower) for (_, rule), each in runs}:
-            inside, leaving = self._tokens_of(each.openings, follower)
-            mask = _set_bits(np.zeros_like(self._tokens.ordinary), inside)
-            self._openings[each, follower] = mask, leaving
+        kinds = {(each, rule.follower) for (_, rule), each in runs}
+        self._openings = {kind: Openings(*kind, self._tokens) for kind in kinds}
 
     @cached_property
     def first_mask(self) -> Mask:
@@ -102,34 +49,56 @@ class SourceMasks:
             return mask & self._tokens.unspaced | at(Position(ex.cat(ex.text(" "), start.state)))
         return mask
 
+    def unquoted(self, position: Position, base: Position) -> Mask | None:
+        """The mask, if an earlier reply has shown that no token reaches a quote from here."""
+        found = self._shared.known.get((position, base))
+        return found.mask if found and found.is_whole else None
+
     def fill(
         self, position: Position, base: Position | None, base_mask: Mask
     ) -> Generator[None, None, Mask]:
         """Yields wherever it can be paused."""
-        tracker, texts = self.tracker, self._tokens.vocabulary.tokens
+        tracker = self.tracker
         tracker.start_task()
         try:
             outside = tracker.outside_quotes(position)
-            mask = yield from self._shared.fill(outside, base, base_mask)
-            tracker.start_task()
             quotes, unverified = tracker.quoting.runs_at(position.state), set[int]()
-            if not any(isinstance(run, BegunRun) for run in quotes):
-                unverified.update((yield from self._entering(outside, base, base_mask, mask)))
+            if any(isinstance(run, BegunRun) for run in quotes):
+                mask = yield from self._shared.fill(outside, base, base_mask)
+                tracker.start_task()
+            else:
+                found = yield from self._shared.outside(outside, base, base_mask)
+                tracker.start_task()
+                mask, entering = (
+                    found.mask.copy(),
+                    (yield from self._entering(outside, base, found)),
+                )
+                if position == outside:
+                    _set_bits(mask, entering)
+                else:
+                    unverified.update(entering)
             for run in quotes:
                 unverified |= yield from self._fill_run(position, run, mask)
         except TOO_HARD:
             raise too_ambiguous() from None
-        tried = sorted(_allowed_by(unverified, base_mask), key=texts.__getitem__)
+        if starts_with_json_quote(position):
+            sure, unsure = self._shared.leaving(position.state).sift(tracker.quoting.runs)
+            _set_bits(mask, _allowed_by(unverified.intersection(sure), base_mask))
+            unverified.intersection_update(unsure)
+        tried = _allowed_by(unverified, base_mask & ~mask) if unverified else []
         return _set_bits(mask, (yield from self._viable(position, tried)))
 
     def _entering(
-        self, outside: Position, base: Position | None, base_mask: Mask, own: Mask
+        self, outside: Position, base: Position | None, shared: Outside
     ) -> Generator[None, None, list[int]]:
         """The tokens that lead into a quote of this source, ignoring what lists have used up."""
         if (found := self._entered.get((outside, base))) is None:
-            tried = self._shared.entering(outside, base, base_mask, own)
-            found = yield from self._viable(outside, tried)
-            remember(self._entered, (outside, base), found, _CACHE_SIZE)
+            found, tried = [], list(shared.others)
+            for entries in shared.entries:
+                sure, unsure = entries.sift(self.tracker.quoting.runs)
+                found, tried = found + sure, tried + unsure
+            found += yield from self._viable(outside, tried)
+            remember(self._entered, (outside, base), found, CACHE_SIZE)
         return found
 
     def _fill_run(
@@ -149,9 +118,9 @@ class SourceMasks:
                 if chunk:
                     yield from self.tracker.pause()
         else:
-            opening, leaving = self._openings[runs, follower]
-            own |= opening
-            unverified.update(leaving)
+            openings = self._openings[runs, follower]
+            own |= openings.inside
+            unverified.update(openings.leaving)
         if dead_ends:
             risky = self._toward_dead_ends(dead_ends, run, runs, position.partial, own)
             unverified.update(risky)
@@ -185,11 +154,11 @@ class SourceMasks:
             [token for prefix in prefixes if prefix in leaving for token in leaving[prefix]],
         )
 
-    def _viable(self, start: Position, ordered: list[int]) -> Generator[None, None, list[int]]:
-        """The tokens that the grammar accepts. They come sorted by text, to skip dead prefixes."""
+    def _viable(self, start: Position, tokens: list[int]) -> Generator[None, None, list[int]]:
+        """The tokens that the grammar accepts. They are tried in order, to skip dead prefixes."""
         tracker, dead, known = self.tracker, None, {b"": start}
         viable = []
-        for token in ordered:
+        for token in sorted(tokens, key=self._tokens.vocabulary.tokens.__getitem__):
             text = self._tokens.vocabulary.tokens[token]
             if dead and text.startswith(dead):
                 continue
@@ -222,20 +191,3 @@ def _set_bits(mask: Mask, tokens: list[int]) -> Mask:
 def _allowed_by(tokens: Iterable[int], mask: Mask) -> list[int]:
     words = mask.data
     return [token for token in tokens if words[token >> 5] >> (token & 31) & 1]
-
-
-def _unbounded(state: Expr, base: Expr) -> Expr:
-    """Drop the repetition bounds in the state's first part, if `base` starts with that part."""
-
-    def widen(expr: Expr) -> Expr | None:
-        if isinstance(expr, ex.Repeat) and expr.most != 1:
-            return ex.repeat(rewrite(expr.item))
-        return expr if isinstance(expr, ex.Not) else None
-
-    while isinstance(base, ex.Cat | ex.Delimited):
-        base = base.head if isinstance(base, ex.Cat) else base.item
-    if isinstance(state, ex.Cat) and state.head is base and base.regular:
-        rewrite = rewriter(widen)
-        with suppress(RecursionError):
-            return ex.cat(rewrite(base), state.tail)
-    return state

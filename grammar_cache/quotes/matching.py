@@ -62,7 +62,8 @@ class _CharClassMatcher:
         for low, high in chars.ranges:
             self._holds[low : high + 1] = True
         self._holds[ord(SOURCE_BREAK)] = False
-        inside = self._holds[index.codes]
+        is_any = chars is ex.ANY_CHAR
+        inside = index.codes != ord(SOURCE_BREAK) if is_any else self._holds.take(index.codes)
         self._stops = (np.flatnonzero(inside[:-1] > inside[1:]) + 1).astype(np.int32)
         self._stops = np.append(self._stops, np.int32(len(inside) - 1))
         self._each_holds, self._each_stop = self._holds.data, self._stops.data
@@ -83,9 +84,9 @@ class _CharClassMatcher:
     def far_ends(
         self, at: Offsets, state: int, low: Offsets, high: Offsets, far: Offsets
     ) -> Offsets:
-        stops = self._stops[self._stops.searchsorted(at)]
-        stops = np.where(self._holds[self._index.codes[at]], stops, at)
-        ends = self._index.last_ends[np.minimum(high, stops)]
+        index, stops = self._index, self._stops.take(self._stops.searchsorted(at))
+        stops = np.where(self._holds.take(index.codes.take(at)), stops, at)
+        ends = index.ends.take(index.ends.searchsorted(np.minimum(high, stops), "right") - 1)
         return np.where(ends >= low, ends, -1)
 
 

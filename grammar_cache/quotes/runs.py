@@ -1,7 +1,9 @@
 """Tracks which runs of an index a quote can still become, as its characters are written."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from time import thread_time
 
@@ -12,8 +14,10 @@ from endstop.grammar_cache.language.derivatives import Overworked
 from endstop.grammar_cache.language.escaping import ESCAPED
 from endstop.grammar_cache.language.expressions import QuoteRule, SourceRun
 from endstop.grammar_cache.language.ranges import starting_with
-from endstop.grammar_cache.quotes.encoded_index import EncodedIndex, Prefixes
+from endstop.grammar_cache.quotes.encoded_index import EncodedIndex
 from endstop.grammar_cache.quotes.matching import START, RunMatcher
+from endstop.grammar_cache.quotes.prefix_trie import Indices
+from endstop.grammar_cache.source.characters import Flags
 from endstop.grammar_cache.source.index import Offsets
 
 Cursors = tuple[int, ...] | Offsets
@@ -52,11 +56,11 @@ class Runs:
         self._matcher = matcher
         self._least = min(max(rule.least, 1), len(index.text))
         self._most = len(index.text) if rule.most is None else min(rule.most, len(index.text))
-        texts, which, lengths = encoded.openings
+        trie, nodes = encoded.trie, encoded.openings
         self.starts = index.starts[:0]
         """The starts known to have a run. After `_MAX_LISTED`, the rest stay in `_unlisted`."""
         self._unlisted = index.starts[:0]
-        longest = np.zeros(len(texts), np.int32)
+        reached = np.zeros(len(trie.parents), bool)
         # Once enough starts are listed, a start is tried only if it can lengthen its prefix.
         for at in range(0, len(index.starts), CHUNK):
             if thread_time() > deadline:
@@ -65,14 +69,53 @@ class Runs:
             if lists_more := len(self.starts) < _MAX_LISTED:
                 self._unlisted = index.starts[at + CHUNK :]
             else:
-                part = at + np.flatnonzero(longest[which[part]] < lengths[part])
-            prefixes = Prefixes(texts, which[part], lengths[part])
-            found = self._measure(index.starts[part], START, 0, 0, prefixes, longest)
+                part = at + np.flatnonzero(~reached[nodes[part]])
+            found = self._measure(index.starts[part], START, 0, 0, nodes[part], reached)
             self.starts = np.append(self.starts, found) if lists_more else self.starts
-        self.openings = _truncated(texts, longest)
-        """A token may begin a quote if it is a prefix of one of these."""
-        self._first_bytes = {text[0] for text in self.openings}
-        self.size_bytes = self.starts.nbytes + 80 * len(self.openings)
+        self.openings = trie.with_prefixes(reached)
+        """The trie's nodes with which a quote may begin, in order."""
+        firsts = self.openings[: trie.depths[self.openings[:256]].searchsorted(2)]
+        self.first_bytes = {text[0] for text in trie.texts(firsts)}
+        self._padded_openings = np.append(self.openings, -1)
+        self._has: dict[str, bool] = {}
+        self.size_bytes = self.starts.nbytes + self.openings.nbytes
+
+    @cached_property
+    def shortest(self) -> str | None:
+        """One of the shortest runs, or None if there is no run."""
+        found = None
+        for at, end in islice(self._first_spans(self._viable_starts(), START, 0), _COMPARED**2):
+            if found is None or end - at < len(found):
+                found = self.index.text[at:end]
+            if len(found) == self._least:
+                break
+        return found
+
+    def opens_with(self, node: int) -> bool:
+        return _holds(self.openings, node)
+
+    def open_with(self, nodes: Indices) -> Flags:
+        at = self.openings.searchsorted(nodes)
+        return self._padded_openings.take(at) == nodes
+
+    def surely_has(self, value: str) -> bool:
+        """Whether one of the value's first few copies in the index is a whole run."""
+        if (found := self._has.get(value)) is None:
+            found = self._has[value] = self._is_at_an_early_copy(value)
+        return found
+
+    def _is_at_an_early_copy(self, value: str) -> bool:
+        state, at, index = START, -1, self.index
+        for char in value:
+            state = state and self._matcher.step(state, char)
+        if not (state and self._matcher.accepts(state) and self._least <= len(value) <= self._most):
+            return False
+        for _ in range(_COMPARED):
+            if (at := index.text.find(value, at + 1)) < 0:
+                break
+            if index.end_bytes[at + len(value)] and _holds(index.starts, at):
+                return True
+        return False
 
     def after(self, run: SourceRun, char: str) -> BegunRun | None:
         """The run after one more unescaped character, or None if the run can't go on."""
@@ -116,7 +159,7 @@ class Runs:
     def next_bytes(self, run: SourceRun, partial: bytes) -> Iterable[int]:
         """The bytes that may come next in the run. Some may be dead ends."""
         if not (isinstance(run, BegunRun) or partial):
-            return self._first_bytes
+            return self.first_bytes
         start = run.escape.encode() + partial
         at = self.encoded.offsets[np.asarray(self._unpacked(run, start)[0], np.int32)]
         data = np.frombuffer(self.encoded.data, np.uint8)
@@ -128,15 +171,12 @@ class Runs:
             begun, state, length = self._unpacked(run, run.escape.encode())
             cursors = self._viable_cursors(begun, state, length)
         else:
-            state, length = START, 0
-            cursors = chain(self.starts.data, self._viable_cursors(self._unlisted, state, length))
-        text, skipped = self.index.text, int(bool(run.escape))
-        firsts = ((at, self._first_end(at, state, length, at + skipped)) for at in cursors)
-        spans = (span for span in firsts if span[1] >= 0)
+            state, length, cursors = START, 0, self._viable_starts()
+        spans = self._first_spans(cursors, state, length, bool(run.escape))
         compared = islice(spans, short_first * (_COMPARED if length else _COMPARED**2))
         for at, end in chain(sorted(compared, key=lambda span: span[1] - span[0]), spans):
             while end >= 0:
-                yield text[at:end]
+                yield self.index.text[at:end]
                 end = self._first_end(at, state, length, end + 1)
 
     def ahead(self, run: SourceRun, partial: bytes) -> Iterator[tuple[set[bytes], set[bytes]]]:
@@ -151,10 +191,10 @@ class Runs:
             return
         for at in range(0, len(cursors), CHUNK):
             chunk = cursors[at : at + CHUNK]
-            prefixes = self.encoded.prefixes(self.encoded.offsets[chunk] + len(start))
-            longest = np.zeros(len(prefixes.texts), np.int32)
-            self._measure(chunk, state, length, len(start), prefixes, longest)
-            yield _truncated(prefixes.texts, longest), set()
+            reached = np.zeros(len(self.encoded.trie.parents), bool)
+            nodes = self.encoded.prefixes(chunk, len(start))
+            self._measure(chunk, state, length, len(start), nodes, reached)
+            yield self.encoded.trie.texts(np.flatnonzero(reached[1:]) + 1), set()
 
     def _ahead_of_few(
         self, cursors: tuple[int, ...], state: int, length: int, written: int
@@ -175,6 +215,16 @@ class Runs:
                     crossed = window[:size] + data[offsets[there] : offsets[there] + 16]
                     unverified.add(crossed[: len(window)])
         return sure, unverified
+
+    def _viable_starts(self) -> Iterator[int]:
+        return chain(self.starts.data, self._viable_cursors(self._unlisted, START, 0))
+
+    def _first_spans(
+        self, cursors: Iterator[int], state: int, length: int, skipped: int = 0
+    ) -> Iterator[tuple[int, int]]:
+        """Each viable cursor, with its first end after at least `skipped` characters."""
+        firsts = ((at, self._first_end(at, state, length, at + skipped)) for at in cursors)
+        return (span for span in firsts if span[1] >= 0)
 
     def _starts_with(self, char: str) -> Cursors:
         starts = self.index.starting_with(ord(char), ord(char))
@@ -221,15 +271,14 @@ class Runs:
             yield from chunk[self._far_ends(chunk, state, length, chunk) >= 0].tolist()
 
     def _measure(
-        self, at: Offsets, state: int, length: int, written: int, prefixes: Prefixes, most: Offsets
+        self, at: Offsets, state: int, length: int, written: int, nodes: Indices, reached: Flags
     ) -> Offsets:
-        """Increase `most` to the bytes of each prefix that fit in a run. Returns viable cursors."""
-        offsets = self.encoded.offsets
-        ends = self._far_ends(at, state, length, at + prefixes.lengths + bool(written))
-        viable = np.flatnonzero(ends >= 0)
-        room = offsets[ends[viable]] - offsets[at[viable]] - written
-        np.maximum.at(most, prefixes.which[viable], room)
-        return at[viable]
+        """Flag as much of each cursor's node as fits in a run. Returns the viable cursors."""
+        offsets, trie = self.encoded.offsets, self.encoded.trie
+        ends = self._far_ends(at, state, length, at + trie.depths.take(nodes) + bool(written))
+        room = offsets.take(np.maximum(ends, at)) - offsets.take(at) - written
+        reached[trie.shortened(nodes, np.maximum(room, 0))] = True
+        return at[ends >= 0]
 
     def _first_end(self, at: int, state: int, length: int, low: int = 0) -> int:
         low, high = max(low, at, at + self._least - length), at + self._most - length
@@ -247,6 +296,6 @@ class Runs:
         return self._matcher.far_ends(at, state, low, high, far)
 
 
-def _truncated(texts: list[bytes], lengths: Offsets) -> set[bytes]:
-    kept = np.flatnonzero(lengths)
-    return {texts[at][:n] for at, n in zip(kept.tolist(), lengths[kept].tolist(), strict=True)}
+def _holds(ordered: Offsets | Indices, number: int) -> bool:
+    at = bisect_left(numbers := ordered.data, number)
+    return at < len(numbers) and numbers[at] == number

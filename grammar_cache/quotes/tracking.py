@@ -6,19 +6,17 @@ from contextlib import suppress
 from endstop.grammar_cache.decode.tracking import TOO_HARD, Position, Tracker
 from endstop.grammar_cache.language.expressions import NOTHING, Expr
 from endstop.grammar_cache.language.ranges import Ranges
-from endstop.grammar_cache.language.stored import Language
 from endstop.grammar_cache.quotes.automaton import RunsByQuote
 from endstop.grammar_cache.quotes.lists import ListAutomaton
+from endstop.grammar_cache.quotes.sharing import SharedMasks
 
 
 class SourceTracker(Tracker):
-    def __init__(
-        self, language: Language, runs: RunsByQuote, lists: frozenset[int], shared: Tracker
-    ) -> None:
+    def __init__(self, shared: SharedMasks, runs: RunsByQuote, lists: frozenset[int]) -> None:
         """`lists` are the rules that `quoting_lists` gives."""
-        self.quoting = ListAutomaton(language, runs, lists)
-        self._shared = shared
-        super().__init__(language, self.quoting)
+        self.quoting = ListAutomaton(shared.language, runs, lists, shared.steps)
+        self._shared = shared.tracker
+        super().__init__(shared.language, self.quoting)
 
     def outside_quotes(self, position: Position) -> Position:
         """The position if every begun quote ends here. It is the same for every source."""

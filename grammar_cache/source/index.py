@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endstop.contract.request import SOURCE_BREAK
+from endstop.grammar_cache.source.characters import Flags, code_points
 
 CharSpan = tuple[int, int]
 """A start and an end in the source, in code points."""
 Offsets = NDArray[np.int32]
-Flags = NDArray[np.bool_]
 
 
 class Index(ABC):
@@ -46,10 +46,9 @@ class Index(ABC):
         return self.is_end.tobytes()
 
     @cached_property
-    def last_ends(self) -> Offsets:
-        """For each offset, the last end that isn't after it, or -1."""
-        offsets = np.arange(len(self.text), dtype=np.int32)
-        return np.maximum.accumulate(np.where(self.is_end, offsets, np.int32(-1)))
+    def ends(self) -> Offsets:
+        """The offsets at which a run may end, after a -1."""
+        return np.append(-1, np.flatnonzero(self.is_end)).astype(np.int32)
 
     def starting_with(self, low: int, high: int) -> Offsets:
         """The starts whose character's code is from `low` to `high`."""
@@ -59,10 +58,12 @@ class Index(ABC):
     @cached_property
     def by_first_char(self) -> tuple[list[int], list[int], Offsets]:
         """The distinct first characters, where each one's group begins, and the grouped starts."""
-        codes = self.codes[self.starts]
-        order = np.argsort(codes, kind="stable")
-        firsts = np.flatnonzero(np.diff(codes[order], prepend=np.uint32(2**31)))
-        return codes[order[firsts]].tolist(), [*firsts.tolist(), len(order)], self.starts[order]
+        codes = self.codes.take(self.starts)
+        # NumPy has a radix sort for integers of up to 16 bits.
+        order = np.argsort(codes.astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")
+        codes = codes.take(order)
+        firsts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1])[: len(codes)])
+        return codes[firsts].tolist(), [*firsts.tolist(), len(order)], self.starts.take(order)
 
     def key(self, spelling: str) -> str:
         """The canonical form that all spellings of one value share."""
@@ -117,15 +118,3 @@ class ValueIndex(Index):
         for start, end in sorted(self._spans.get(key, ()), key=lambda span: (span[0], -span[1])):
             if start >= last:
                 yield start, (last := end)
-
-
-def code_points(text: str) -> NDArray[np.uint32]:
-    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-
-
-def unique_codes(codes: NDArray[np.uint32]) -> list[int]:
-    """Like `np.unique`, but in linear time."""
-    seen = np.zeros(int(codes.max()) + 1, bool)
-    seen[codes] = True
-    found: list[int] = np.flatnonzero(seen).tolist()
-    return found

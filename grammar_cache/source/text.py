@@ -9,15 +9,9 @@ import regex
 from numpy.typing import NDArray
 
 from endstop.contract.request import SOURCE_BREAK
+from endstop.grammar_cache.source.characters import Flags, classified, code_points, kinds_before
 from endstop.grammar_cache.source.folding import fold, folded
-from endstop.grammar_cache.source.index import (
-    CharSpan,
-    Flags,
-    Index,
-    Offsets,
-    code_points,
-    unique_codes,
-)
+from endstop.grammar_cache.source.index import CharSpan, Index, Offsets
 
 _UNSPACED = regex.compile(
     # Korean has spaces, but joins its particles to the word before them.
@@ -43,25 +37,23 @@ class TextIndex(Index):
 
     def __init__(self, source: str) -> None:
         source += SOURCE_BREAK
-        codes = code_points(source)
-        characters = unique_codes(codes)
-        is_start, is_end = _word_boundaries(codes, characters)
-        plain, changes = fold(source, map(chr, characters))
-        self._folded_length = len(plain)
-        self._source_at = len(plain) if changes else 0
-        if not changes:
+        is_start, is_end = _word_boundaries(codes := code_points(source))
+        plain, (ends, verbatim), (plain_ends, in_plain) = fold(source, codes)
+        self._folded_length = at = len(plain)
+        self._source_at = at if len(ends) else 0
+        if not len(ends):
             super().__init__(source, is_start, is_end)
             return
-        changed = np.array(changes).reshape(-1, 3)
-        verbatim, in_plain = _shared_points(len(source), changed)
-        twins = np.arange(len(plain) + len(source), dtype=np.int32)
-        twins[in_plain], twins[verbatim + len(plain)] = verbatim + len(plain), in_plain
+        twins = np.arange(at + len(source), dtype=np.int32)
+        own = twins[:at][in_plain]
+        twins[:at][in_plain] = twins[at:][verbatim]
+        twins[at:][verbatim] = own
         both = np.zeros((2, len(twins)), bool)
         for flags, edges in zip(both, (is_start, is_end), strict=True):
-            flags[in_plain] = flags[verbatim + len(plain)] = edges[verbatim]
+            flags[:at][in_plain], flags[at:] = edges[verbatim], edges & verbatim
         super().__init__(plain + source, *both)
-        self._twins, ends = twins, changed[:, 1] + len(plain)
-        self._changes.frombytes(twins[ends].tobytes() + ends.tobytes())
+        self._twins = twins
+        self._changes.frombytes(np.append(plain_ends, ends + at).astype(np.int32).tobytes())
 
     @cached_property
     def starts(self) -> Offsets:
@@ -71,7 +63,7 @@ class TextIndex(Index):
         a quote of over 512 characters may be unable to start in one of the middle copies.
         """
         starts = self.all_starts
-        if len(starts) <= _MAX_COPIES**2:
+        if len(starts) <= _MAX_COPIES**2 or not _may_have_many_copies(self.codes, starts):
             return starts
         hashes = self.codes.astype(np.uint64)
         for round_, factor in enumerate(_FACTORS):
@@ -89,9 +81,9 @@ class TextIndex(Index):
             return
         starts = self.all_starts
         starts = starts[: starts.searchsorted(np.int32(self._folded_length - len(key)))]
-        starts = starts[self.codes[starts] == ord(key[0])]
+        starts = starts[self.codes.take(starts) == ord(key[0])]
         ends = starts + len(key)
-        likely = starts[self.is_end[ends] & (self.codes[ends - 1] == ord(key[-1]))]
+        likely = starts[self.is_end.take(ends) & (self.codes.take(ends - 1) == ord(key[-1]))]
         for start in likely.data:
             if self.text.startswith(key, start):
                 yield self._in_source(start), self._in_source(start + len(key))
@@ -111,32 +103,25 @@ class TextIndex(Index):
         return offset if self._twins is None else int(self._twins[offset]) - self._source_at
 
 
-def _shared_points(
-    length: int, changes: NDArray[np.int32]
-) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The source's offsets outside any changed segment, and the same points in the folded text."""
-    starts, ends, lengths = changes.T
-    depth, growth = np.zeros(length + 1, np.int8), np.zeros(length + 1, np.int32)
-    depth[starts + 1] += 1
-    depth[ends] -= 1
-    growth[ends] = lengths - (ends - starts)
-    points = np.flatnonzero(depth[:-1].cumsum(dtype=np.int8) == 0)
-    return points, points + growth.cumsum(dtype=np.int32)[points]
+def _may_have_many_copies(codes: NDArray[np.uint32], starts: Offsets) -> bool:
+    """A quick test of 16 of the 512 characters after each start. Most sources fail it."""
+    low_bytes = codes.astype(np.uint8).tobytes() + bytes(512)
+    words = np.ndarray(len(codes) + 504, np.uint64, low_bytes, strides=1)
+    hashes = words[starts] * _FACTORS[0] + words[504:][starts] * _FACTORS[1]
+    hashes = np.sort((hashes >> 32).astype(np.uint32))
+    return bool((hashes[_MAX_COPIES:] == hashes[:-_MAX_COPIES]).any())
 
 
-def _word_boundaries(codes: NDArray[np.uint32], characters: list[int]) -> tuple[Flags, Flags]:
+def _word_boundaries(codes: NDArray[np.uint32]) -> tuple[Flags, Flags]:
     """For each offset, whether a quote may start there, and whether one may end there.
 
     A quote starts and ends at word boundaries, and not with whitespace. In a script without spaces,
     each character is a word. A combining mark stays with its base character.
     """
-    table = np.zeros(characters[-1] + 1, np.uint8)
-    table[characters] = [_kind(chr(code)) for code in characters]
-    own = np.append(np.uint8(_SPACE), table[codes])
-    bases = np.where(own == _MARK, 0, np.arange(len(own), dtype=np.int32))
-    kinds = own[np.maximum.accumulate(bases)]
+    own = classified(codes, _kind)
+    kinds = kinds_before(own, is_mark := own == _MARK, _SPACE)
     before, after = kinds[:-1], kinds[1:]
-    joined = (before == _LETTER) & (after == _LETTER) | (own[1:] == _MARK)
+    joined = (before == _LETTER) & (after == _LETTER) | is_mark
     joined[1:] |= (codes[:-1] == _JOINER) & (after[1:] != _SPACE)
     return ~joined & (after != _SPACE), ~joined & (before != _SPACE)
 

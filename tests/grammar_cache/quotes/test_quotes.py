@@ -14,8 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endstop.contract.errors import BadRequest
+from endstop.grammar_cache.decode.tracking import LOST
 from endstop.grammar_cache.quotes import runs
-from endstop.grammar_cache.source.folding import folded
+from endstop.grammar_cache.source.characters import code_points
+from endstop.grammar_cache.source.folding import fold, folded
 from endstop.grammar_cache.source.text import TextIndex
 from endstop.grammar_cache.validate.checking import Violation, find_quotes
 from loadtest.replay import allowed_tokens, follow, generate, stubborn, wandering
@@ -92,6 +94,46 @@ def test_every_run_can_be_written_in_the_tokenizers_own_spelling(backend, source
         for layout in ({}, {"indent": 2}):
             text = json.dumps({"a": run, "b": [run]}, ensure_ascii=False, **layout)
             assert smol().accepts(grammar, text), text
+
+
+CODE = 'a.b, (c) "d": [e_] __f\\n ../g. -- “h” — {}; $1!\n  <i/>... x="y"]), '
+
+
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        (record(a=QUOTE, b=QUOTE | {"maxLength": 2}), '{"a": "a.b", "b":'),
+        (record(a=QUOTE | {"pattern": "^[^.]+$", "minLength": 2}, n={"type": "integer"}), '{"a":'),
+        (record(a={"anyOf": [QUOTE, {"const": "?!"}]}), '{"a":'),
+        (record(all={"type": "array", "items": QUOTE}), '{"all": ["!",'),
+        ({"type": "array", "items": QUOTE}, "["),
+    ],
+)
+def test_around_the_start_of_a_quote_a_mask_has_the_tokens_that_the_automaton_reads(schema, start):
+    """Later sources reuse what the first ones left in the grammar's shared caches."""
+    vocabulary, shared = smol().vocabulary, smol().grammar(schema)
+    marks = {t: text for t, text in enumerate(vocabulary.tokens) if not re.search(rb"\w\w", text)}
+    marks = {t: text for t, text in marks.items() if t not in vocabulary.special}
+    for source in (CODE, "a.b, ! (x)", CODE * 70):
+        grammar = shared.bind(source)
+        tracker = grammar.tracker
+        for text in (start[:-1], start, start + " ", start + ' "'):
+            guide, position = grammar.guide(None), tracker.after(tracker.start, text.encode())
+            for token in smol().encode(text):
+                guide.advance(token)
+            steps = ((token, tracker.after(position, mark)) for token, mark in marks.items())
+            read = {t for t, after in steps if after is not LOST and tracker.is_viable(after)}
+            assert marks.keys() & set(allowed_tokens(guide)) == read, text
+
+
+@settings(max_examples=300)
+@given(st.text("ae \n\u00a0’ﬁ…\u0301\u0340\u00ad\u200b\u1100\u1161\uffff🦔", max_size=12))
+def test_a_long_text_is_folded_as_a_short_one_is(text):
+    plain, before, after = fold(text, code_points(text))
+    assert plain == folded(text)
+    # The offsets outside changed segments pair up, and each pair is the same point of the text.
+    pairs = zip(before.is_outside.nonzero()[0], after.is_outside.nonzero()[0], strict=True)
+    assert all(plain[:there] == folded(text[:here]) for here, there in pairs)
 
 
 def spellings(run):
