@@ -2,11 +2,12 @@
 
 import codecs
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from endstop.grammar_cache.language.automaton import LONGEST, Automaton
 from endstop.grammar_cache.language.derivatives import Overworked
-from endstop.grammar_cache.language.expressions import NOTHING, Expr, Rules, SourceRun
+from endstop.grammar_cache.language.expressions import NOTHING, Cat, Expr, Rules, SourceRun, Text
 from endstop.grammar_cache.language.marks import opening_marks
 from endstop.grammar_cache.language.ranges import Ranges, filler_char, overlap, starting_with
 from endstop.grammar_cache.language.stored import Language
@@ -138,16 +139,15 @@ class Tracker:
         """The text that must come next, up to `most` characters."""
         state, text = position.state, ""
         self.start_task()
-        while len(text) < most and not (position.partial or state.nullable):
-            try:
-                moves = self._automaton.moves(state)
-            except TOO_HARD:
-                break
-            spans = [span for ranges in moves.values() for span in ranges]
-            if len(spans) != 1 or spans[0][0] != spans[0][1]:
-                break
-            [state], text = moves, text + chr(spans[0][0])
-        return text.encode()
+        with suppress(*TOO_HARD):
+            while len(text) < most and not (position.partial or state.nullable):
+                if isinstance(state, Cat) and isinstance(state.head, Text):
+                    text, state = text + state.head.value[:most], state.tail
+                elif (char := self._automaton.only_char(state)) is not None:
+                    state, text = self._automaton.read(state, char), text + char
+                else:
+                    break
+        return text[:most].encode()
 
     def _ending(self, position: Position) -> bytes | None:
         if position.partial:

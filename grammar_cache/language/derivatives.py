@@ -71,6 +71,17 @@ class Derivatives:
         targets.pop(NOTHING, None)
         return {after: _union(*kinds) for after, kinds in targets.items()}
 
+    def only_char(self, state: Expr) -> str | None:
+        """The next character, if only one can come. This takes fewer steps than `moves`."""
+        found = None
+        for kind in _partition(frozenset(self._first_leaves(state))):
+            (low, high), *others = kind.ranges
+            if self.read(state, chr(low)) is not NOTHING:
+                if found is not None or others or low != high:
+                    return None
+                found = chr(low)
+        return found
+
     def _count(self, size_bytes: int) -> None:
         self.memo_bytes += size_bytes
         if self.memo_bytes > self.memo_limit:

@@ -2,7 +2,7 @@
 
 A mask is the union of the tokens that read no quote, which all sources share, and the tokens that
 this source adds. Tokens that stay inside a quote are looked up in the index. Those that enter or
-leave one are verified one at a time with the automaton.
+leave one are verified one at a time with the automaton, unless `openings.py` can tell at once.
 """
 
 from collections.abc import Generator, Iterable, Sequence
@@ -25,6 +25,7 @@ from endstop.grammar_cache.quotes.tracking import SourceTracker
 from endstop.grammar_cache.source.folding import folded
 
 _FEW_TOKENS = 64
+_FEW_TO_VERIFY = 8
 
 
 class SourceMasks:
@@ -69,10 +70,9 @@ class SourceMasks:
             else:
                 found = yield from self._shared.outside(outside, base, base_mask)
                 tracker.start_task()
-                mask, entering = (
-                    found.mask.copy(),
-                    (yield from self._entering(outside, base, found)),
-                )
+                mask = found.mask.copy()
+                entering = yield from self._entering(outside, base, found)
+                # In a list, an entering token may still lead only to values that are used up.
                 if position == outside:
                     _set_bits(mask, entering)
                 else:
@@ -81,7 +81,7 @@ class SourceMasks:
                 unverified |= yield from self._fill_run(position, run, mask)
         except TOO_HARD:
             raise too_ambiguous() from None
-        if starts_with_json_quote(position):
+        if len(unverified) > _FEW_TO_VERIFY and starts_with_json_quote(position):
             sure, unsure = self._shared.leaving(position.state).sift(tracker.quoting.runs)
             _set_bits(mask, _allowed_by(unverified.intersection(sure), base_mask))
             unverified.intersection_update(unsure)

@@ -6,7 +6,7 @@ A source has many ways to begin a quote, and each step from there moves hundreds
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -31,12 +31,15 @@ class Openings:
         allowed[runs.encoded.trie.tokens.take(runs.openings)] = True
         self.inside = tokens.mask(allowed[:-1])
         ids, nodes = _leaving(tokens, follower)
-        self.leaving: list[int] = ids[runs.open_with(nodes)].tolist()
+        self.leaving: list[int] = ids[runs.opens_with_each(nodes)].tolist()
         """The tokens that may hold a whole quote and its follower. They must be verified."""
 
 
 class Entries:
-    """Tokens that reach a quote in one state, sorted by what a source must have to allow them."""
+    """Tokens that reach a quote in one state, sorted by what a source must have to allow them.
+
+    Where a token reaches the quote, its text must open a run, as a token that starts there must.
+    """
 
     def __init__(
         self, state: Expr, rests: Mapping[int, bytes], trie: PrefixTrie, tracker: Tracker
@@ -44,6 +47,7 @@ class Entries:
         """`rests` has each token's text from where the quote starts. `tracker` has no source."""
         assert isinstance(state, ex.Cat) and isinstance(state.head, SourceRun)
         self._quote = state.head.item, state.head.rule
+        may_follow = cache(partial(_may_follow, tracker, state.tail))
         staying, leaving = list[tuple[int, int]](), list[tuple[int, int]]()
         self._values: dict[int, str] = {}
         self._others: list[tuple[int, int, int]] = []
@@ -54,9 +58,9 @@ class Entries:
                 self._others.append((token, rest[0], trie.find(rest)))
             elif not plain[2]:
                 staying.append((token, node))
-            elif (may_follow := _may_follow(tracker, state.tail, plain[2])) is None:
+            elif may_follow(plain[2]) is None:
                 self._others.append((token, rest[0], 0))
-            elif may_follow:
+            elif may_follow(plain[2]):
                 leaving.append((token, node))
                 self._values[token] = plain[1].decode()
         self._ids, self._nodes = np.array(staying + leaving, np.intp).reshape(-1, 2).T
@@ -65,7 +69,7 @@ class Entries:
     def sift(self, by_quote: RunsByQuote) -> tuple[list[int], list[int]]:
         """The tokens that a source surely allows, and those that its automaton must verify."""
         runs, sure, unsure = by_quote[self._quote], list[int](), list[int]()
-        for token in self._ids[runs.open_with(self._nodes)].tolist():
+        for token in self._ids[runs.opens_with_each(self._nodes)].tolist():
             is_sure = token not in self._values or runs.surely_has(self._values[token])
             (sure if is_sure else unsure).append(token)
         for token, first, node in self._others:

@@ -27,6 +27,7 @@ FEW = 64
 CHUNK = 16_384
 """This many cursors take a few milliseconds to process."""
 _MAX_LISTED = 1024
+_MAX_SEARCHED = 100_000  # A search for a text can't be paused, so it reads only this far.
 _COMPARED = 8
 """When a short ending is wanted, the endings at this many cursors are compared."""
 
@@ -72,11 +73,11 @@ class Runs:
                 part = at + np.flatnonzero(~reached[nodes[part]])
             found = self._measure(index.starts[part], START, 0, 0, nodes[part], reached)
             self.starts = np.append(self.starts, found) if lists_more else self.starts
-        self.openings = trie.with_prefixes(reached)
+        self._padded_openings = np.append(trie.with_prefixes(reached), -1)
+        self.openings = self._padded_openings[:-1]
         """The trie's nodes with which a quote may begin, in order."""
         firsts = self.openings[: trie.depths[self.openings[:256]].searchsorted(2)]
         self.first_bytes = {text[0] for text in trie.texts(firsts)}
-        self._padded_openings = np.append(self.openings, -1)
         self._has: dict[str, bool] = {}
         self.size_bytes = self.starts.nbytes + self.openings.nbytes
 
@@ -94,9 +95,11 @@ class Runs:
     def opens_with(self, node: int) -> bool:
         return _holds(self.openings, node)
 
-    def open_with(self, nodes: Indices) -> Flags:
+    def opens_with_each(self, nodes: Indices) -> Flags:
+        """Like `opens_with`, for many nodes."""
         at = self.openings.searchsorted(nodes)
-        return self._padded_openings.take(at) == nodes
+        found: Flags = self._padded_openings.take(at) == nodes
+        return found
 
     def surely_has(self, value: str) -> bool:
         """Whether one of the value's first few copies in the index is a whole run."""
@@ -111,7 +114,7 @@ class Runs:
         if not (state and self._matcher.accepts(state) and self._least <= len(value) <= self._most):
             return False
         for _ in range(_COMPARED):
-            if (at := index.text.find(value, at + 1)) < 0:
+            if (at := index.text.find(value, at + 1, _MAX_SEARCHED)) < 0:
                 break
             if index.end_bytes[at + len(value)] and _holds(index.starts, at):
                 return True

@@ -141,7 +141,7 @@ class SharedMasks:
             self.tracker.start_task()
             if self.tracker.next_quotes(position.state):
                 break
-            if (position := self.tracker.after(position, text[at : at + 1])) is UNTRACKED:
+            if (position := self.tracker.after(position, text[at : at + 1])) in (LOST, UNTRACKED):
                 break
         return NOTHING if position is LOST else None, b""
 
