@@ -2,11 +2,12 @@
 
 import codecs
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from endstop.grammar_cache.language.automaton import LONGEST, Automaton
 from endstop.grammar_cache.language.derivatives import Overworked
-from endstop.grammar_cache.language.expressions import NOTHING, Expr, Rules, SourceRun
+from endstop.grammar_cache.language.expressions import NOTHING, Cat, Expr, Rules, SourceRun, Text
 from endstop.grammar_cache.language.marks import opening_marks
 from endstop.grammar_cache.language.ranges import Ranges, filler_char, overlap, starting_with
 from endstop.grammar_cache.language.stored import Language
@@ -59,8 +60,8 @@ class Tracker:
     def start_task(self, work: float = 1) -> None:
         """Start a task, which may do this many times the work that one token may cause.
 
-        `step`, `moves` and `is_viable` are parts of a task, and raise `TOO_HARD` at its limit.
-        The other methods are whole tasks.
+        `step`, `moves`, `next_quotes` and `is_viable` are parts of a task, and raise `TOO_HARD` at
+        its limit. The other methods are whole tasks.
         """
         automaton = self._automaton
         if automaton.memo_bytes > _MAX_MEMO_BYTES:
@@ -103,11 +104,15 @@ class Tracker:
         moves = self._automaton.moves(state).items()
         return {after: ranges for after, ranges in moves if self.is_viable(Position(after))}
 
+    def next_quotes(self, state: Expr) -> list[SourceRun]:
+        """The quotes that can read the next character."""
+        return [part for part in self._automaton.first_parts(state) if isinstance(part, SourceRun)]
+
     def next_bytes(self, position: Position) -> Iterable[int]:
         """Every byte that may come next, and perhaps some that may not."""
         if position.partial:
             return range(0x80, 0xC0)
-        if any(isinstance(part, SourceRun) for part in self._automaton.first_parts(position.state)):
+        if self.next_quotes(position.state):
             return range(256)
         spans = [span for ranges in self.moves(position.state).values() for span in ranges]
         found = [code for low, high in spans for code in range(low, min(high + 1, 0x80))]
@@ -134,16 +139,15 @@ class Tracker:
         """The text that must come next, up to `most` characters."""
         state, text = position.state, ""
         self.start_task()
-        while len(text) < most and not (position.partial or state.nullable):
-            try:
-                moves = self._automaton.moves(state)
-            except TOO_HARD:
-                break
-            spans = [span for ranges in moves.values() for span in ranges]
-            if len(spans) != 1 or spans[0][0] != spans[0][1]:
-                break
-            [state], text = moves, text + chr(spans[0][0])
-        return text.encode()
+        with suppress(*TOO_HARD):
+            while len(text) < most and not (position.partial or state.nullable):
+                if isinstance(state, Cat) and isinstance(state.head, Text):
+                    text, state = text + state.head.value[:most], state.tail
+                elif (char := self._automaton.only_char(state)) is not None:
+                    state, text = self._automaton.read(state, char), text + char
+                else:
+                    break
+        return text[:most].encode()
 
     def _ending(self, position: Position) -> bytes | None:
         if position.partial:
