@@ -1,4 +1,4 @@
-"""From a folder of weights to a running engine: choose a backend, and size the KV pool."""
+"""From a folder or a GGUF file to a running engine: choose a backend, and size the KV pool."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -155,7 +155,13 @@ def open_weights(
     options, stored_format = backend.options, format_of(config, backend.options.quantization)
     meta_model = meta_model_of(text_model_config(config), ATTENTION)
     tensors: Tensors
-    if not (layout := find_layout(folder, options.load_format, str(folder))):
+    layout, is_gguf = None, folder.is_file() and options.load_format != "dummy"
+    if is_gguf:
+        from endstop.worker.weights.gguf.header import read_header
+        from endstop.worker.weights.gguf.tensors import GgufTensors
+
+        tensors = GgufTensors(read_header(folder), meta_model, backend.device)
+    elif not (layout := find_layout(folder, options.load_format, str(folder))):
         if stored_format:
             raise StartupError(
                 f"--load-format dummy can't make {stored_format.name} weights. Give it the "
@@ -169,6 +175,7 @@ def open_weights(
     rounding = None if stored_format else ROUNDINGS.get(options.quantization or "")
     adapters = [read_adapter(name, path) for name, path in options.adapters]
     weights = WeightReader(meta_model, tensors, dtype, stored_format, rounding, adapters)
+    weights.keeps_float32 = is_gguf and backend.computes_in_float32
     weights.check_names()
     return weights
 

@@ -8,7 +8,6 @@ from endstop.checkpoint.hub import Checkpoint
 from endstop.contract.errors import StartupError
 from endstop.gateway.tasks.task import BaseCheckpoint, Task
 from endstop.worker.options import LoadFormat
-from endstop.worker.weights.layouts import LAYOUTS, find_layout
 
 RANDOM_WEIGHTS = "random"
 """The digest of the weights that `--load-format dummy` makes."""
@@ -20,9 +19,13 @@ def base_checkpoint(checkpoint: Checkpoint, load_format: LoadFormat = "auto") ->
 
     folder, digest = checkpoint.folder, RANDOM_WEIGHTS
     # A folder with its weights in two layouts has one digest, whichever of them is loaded.
-    if load_format != "dummy" and (layout := find_layout(folder, "auto", checkpoint.name)):
-        digest = weights_digest(layout.files(folder))
-    name = checkpoint.name if checkpoint.commit else str(folder.resolve())
+    if load_format != "dummy":
+        if not (files := checkpoint.weight_files("auto")):
+            raise StartupError(f"{checkpoint.name} lacks some of its weights.")
+        digest = weights_digest(files)
+    # A GGUF file isn't resolved, since in the hub cache it is a link to a file with another name.
+    here = folder.resolve() / checkpoint.path.relative_to(folder)
+    name = checkpoint.name if checkpoint.commit else str(here)
     return BaseCheckpoint(name=name, revision=checkpoint.commit, weights_digest=digest)
 
 
@@ -30,7 +33,8 @@ def shared_base(tasks: Mapping[str, Task]) -> BaseCheckpoint:
     """Returns the first task's base model, and refuses tasks that were fitted to another."""
     (first, base), *others = ((name, task.model) for name, task in tasks.items())
     for name, other in others:
-        if other.weights_digest != base.weights_digest and not _has_commit(other, base.revision):
+        same = other.weights_digest == base.weights_digest
+        if not (same or _has_commit(other, base.name, base.revision)):
             raise StartupError(
                 f"The task {first} was fitted to {_shown(base)}, and the task {name} to "
                 f"{_shown(other)}, whose weights differ. A server runs one base model."
@@ -47,14 +51,13 @@ class LoadedBase:
 
     @property
     def is_fetched(self) -> bool:
-        folder = self.checkpoint.folder
-        files = (layout.files(folder) for layout in LAYOUTS[self.load_format])
-        return any(paths and all(path.exists() for path in paths) for paths in files)
+        return bool(self.checkpoint.weight_files(self.load_format))
 
     def check(self, tasks: Mapping[str, Task]) -> None:
         """Refuses a task that was fitted to other weights. Random weights take any task."""
+        loaded = (self.checkpoint.name, self.checkpoint.commit)
         for name, task in tasks.items():
-            if self.load_format != "dummy" and not _has_commit(task.model, self.checkpoint.commit):
+            if self.load_format != "dummy" and not _has_commit(task.model, *loaded):
                 self._compare(name, task)
 
     def _compare(self, name: str, task: Task) -> None:
@@ -74,9 +77,10 @@ class LoadedBase:
         return base_checkpoint(self.checkpoint, self.load_format)
 
 
-def _has_commit(base: BaseCheckpoint, commit: str | None) -> bool:
-    """One commit has one set of weights, in whichever layout they were fetched."""
-    return bool(commit) and base.revision == commit and base.weights_digest != RANDOM_WEIGHTS
+def _has_commit(base: BaseCheckpoint, name: str, commit: str | None) -> bool:
+    """One commit has one set of weights in any layout of safetensors, and one for each GGUF tag."""
+    same = base.revision == commit and base.name.partition(":")[2] == name.partition(":")[2]
+    return bool(commit) and same and base.weights_digest != RANDOM_WEIGHTS
 
 
 def _shown(base: BaseCheckpoint) -> str:

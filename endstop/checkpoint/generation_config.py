@@ -174,6 +174,5 @@ def _read(kind: type[_Values], checkpoint: Checkpoint) -> _Values:
         return kind.model_validate({key: values[key] for key in values if values[key] is not None})
     except ValidationError as invalid:
         error = invalid.errors()[0]
-        raise StartupError(
-            f"{checkpoint.folder / FILE}, {error['loc'][0]}: {error['msg']}."
-        ) from None
+        place = checkpoint.folder / FILE if checkpoint.has(FILE) else checkpoint.name
+        raise StartupError(f"{place}, {error['loc'][0]}: {error['msg']}.") from None

@@ -5,17 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from endstop.checkpoint.generation_config import token_ids
-from endstop.checkpoint.hub import Checkpoint, first_line
+from endstop.checkpoint.hub import Checkpoint, GgufCheckpoint, first_line
 from endstop.checkpoint.tokenizers import ModelTokenizer
 from endstop.contract.errors import StartupError, Unservable
 from endstop.contract.vocabulary import Vocabulary
-from endstop.worker.model.config import CONFIG_FILES, config_file, read_config
+from endstop.worker.model.config import CONFIG_FILES, config_file, gguf_config, read_config
 from endstop.worker.options import ConfigFormat
 
 
 def load_config(
     model: Checkpoint, config_format: ConfigFormat = "auto", max_model_len: int | None = None
 ) -> Any:
+    try:
+        if isinstance(model, GgufCheckpoint):
+            return gguf_config(model.header, config_format)
+        _check_config_file(model, config_format)
+        return read_config(model.folder, config_format, max_model_len)
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"Can't load the config of {model.name}: {first_line(error)}") from None
+
+
+def _check_config_file(model: Checkpoint, config_format: ConfigFormat) -> None:
     if not (file := config_file(model.folder, config_format)):
         if model.read_json("adapter_config.json"):
             raise StartupError(
@@ -37,12 +49,6 @@ def load_config(
             raise Unservable(
                 f"{model.name} has the architecture {kind!r}, which transformers lacks"
             )
-    try:
-        return read_config(model.folder, config_format, max_model_len)
-    except StartupError:
-        raise
-    except Exception as error:
-        raise StartupError(f"Can't load the config of {model.name}: {first_line(error)}") from None
 
 
 def load_vocabulary(

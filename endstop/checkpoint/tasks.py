@@ -47,9 +47,10 @@ def with_base_model(settings: ServeSettings) -> ServeSettings:
         return settings
     tasks = read_tasks(settings)
     base = shared_base(tasks)
-    if Path(base.name).is_absolute() and not Path(base.name).is_dir():
+    if Path(base.name).is_absolute() and not Path(base.name).exists():
+        kind = "file" if base.name.endswith(".gguf") else "folder"
         raise StartupError(
-            f"The task {next(iter(tasks))} was fitted to the folder {base.name}, which isn't here. "
+            f"The task {next(iter(tasks))} was fitted to the {kind} {base.name}, which isn't here. "
             "Give a copy of that model with --model."
         )
     found = {"model": base.name, "revision": settings.revision or base.revision}

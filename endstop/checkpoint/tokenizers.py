@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from endstop.checkpoint.hub import Checkpoint, find_checkpoint, first_line
+from endstop.checkpoint.hub import Checkpoint, GgufCheckpoint, find_checkpoint, first_line
 from endstop.config.settings import ModelSettings
 from endstop.contract.errors import StartupError
 from endstop.contract.vocabulary import Vocabulary
@@ -55,7 +55,11 @@ def load_tokenizer(
                 f"{flag} needs --tokenizer-mode hf: mistral-common makes its own prompts."
             )
         return _load_mistral(model, options)
-    tokenizer = _load_transformers(model, model_type, settings.trust_remote_code)
+    if isinstance(model, GgufCheckpoint):
+        tokenizer, vocabulary = _load_gguf(model)
+    else:
+        tokenizer = _load_transformers(model, model_type, settings.trust_remote_code)
+        vocabulary = partial(read_vocabulary, tokenizer)
     if chat_template:
         _check_chat_template(tokenizer, chat_template)
     elif not tokenizer.chat_template:
@@ -64,12 +68,12 @@ def load_tokenizer(
     parser = options.tool_call_parser
     template = partial(ChatTemplate, override=chat_template, tool_call_parser=parser)
     can_chat = bool(chat_template or tokenizer.chat_template)
-    return ModelTokenizer(tokenizer, partial(read_vocabulary, tokenizer), template, can_chat)
+    return ModelTokenizer(tokenizer, vocabulary, template, can_chat)
 
 
 def _has_only_mistral_files(model: Checkpoint, model_type: str | None) -> bool:
     converts = model.has(_UNVERSIONED) and model.has("tokenizer_config.json")
-    if model.has("tokenizer.json") or converts or not (file := _mistral_file(model.folder)):
+    if model.has("tokenizer.json") or converts or not (file := _mistral_file(model.path)):
         return False
     # Other families have a tokenizer.model too, and mustn't get Mistral's prompts.
     return file.name != _UNVERSIONED or model_type in ("mistral", "mixtral")
@@ -91,7 +95,7 @@ def _mistral_file(folder: Path) -> Path | None:
 
 
 def _load_mistral(model: Checkpoint, options: GatewayOptions) -> ModelTokenizer:
-    if not (file := _mistral_file(model.folder)):
+    if not (file := _mistral_file(model.path)):
         raise StartupError(
             f"{model.name} has no tekken.json or tokenizer.model for --tokenizer-mode mistral."
         )
@@ -112,6 +116,19 @@ def _load_mistral(model: Checkpoint, options: GatewayOptions) -> ModelTokenizer:
     syntax = call_syntax(tokenizer, options.tool_call_parser)
     template = partial(MistralTemplate, tokenizer, syntax)
     return ModelTokenizer(tokenizer, tokenizer.vocabulary, template, can_chat=True)
+
+
+def _load_gguf(model: GgufCheckpoint) -> tuple[Any, Callable[[frozenset[int]], Vocabulary]]:
+    from endstop.checkpoint.gguf.tokenizer import gguf_tokenizer, gguf_vocabulary
+
+    try:
+        tokenizer = gguf_tokenizer(model.header)
+    except StartupError:
+        raise
+    except Exception as error:
+        cause = repr(error) if isinstance(error, LookupError) else first_line(error)
+        raise StartupError(f"Can't load the tokenizer of {model.name}: {cause:.300}") from None
+    return tokenizer, partial(gguf_vocabulary, model.header, tokenizer)
 
 
 def _load_transformers(model: Checkpoint, model_type: str | None, trust_remote_code: bool) -> Any:

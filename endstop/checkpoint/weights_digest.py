@@ -49,7 +49,10 @@ def _tensors_in(path: Path) -> Iterator[tuple[str, _Stored]]:
     """Reads a safetensors header, since the library doesn't say where a tensor's bytes are."""
     try:
         with path.open("rb") as file:
-            length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+            if (first := file.read(8)).startswith(b"GGUF"):
+                yield from _gguf_tensors_in(path)
+                return
+            length, size = int.from_bytes(first, "little"), path.stat().st_size
             if length > size:
                 raise ValueError("it is not a safetensors file")
             header = json.loads(file.read(length))
@@ -61,6 +64,14 @@ def _tensors_in(path: Path) -> Iterator[tuple[str, _Stored]]:
             yield plain_name(name), _Stored(path, entry["dtype"], entry["shape"], start, stop)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise StartupError(f"can't read the weights in {path.name}: {error}") from None
+
+
+def _gguf_tensors_in(path: Path) -> Iterator[tuple[str, _Stored]]:
+    from endstop.worker.weights.gguf.header import read_header
+
+    for name, (part, kind, shape, start, size) in read_header(path).tensors.items():
+        if part == path:
+            yield name, _Stored(path, kind, list(shape), start, start + size)
 
 
 def _sample(tensor: _Stored) -> bytes:

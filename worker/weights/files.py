@@ -14,6 +14,9 @@ from endstop.contract.errors import StartupError
 Tensors = Mapping[str, torch.Tensor]
 """The keys are `plain_name`s."""
 
+ROPE_DIVISORS = "rotary_emb.divisors"
+"""The name of a tensor that divides RoPE's frequencies, where no config gives their scaling."""
+
 _16_BIT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _WRAPPERS = re.compile(
     r"^(?:(?:base_model|model|language_model|text_model|transformer|gpt_neox)\.)+"

@@ -4,6 +4,7 @@ The downloader uses this module too, so it must not import torch.
 """
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,13 +46,16 @@ LAYOUTS: dict[LoadFormat, tuple[FileLayout, ...]] = {
     "safetensors": (TRANSFORMERS, MISTRAL),
     "hf": (TRANSFORMERS,),
     "mistral": (MISTRAL,),
+    "gguf": (),
     "dummy": (),
 }
-"""The layouts that each --load-format accepts, in order of preference."""
+"""The layouts that each --load-format accepts in a folder, in order of preference."""
 
 
 def find_layout(folder: Path, load_format: LoadFormat, name: str) -> FileLayout | None:
     """Return None for random weights. `name` names the model in the error for a missing file."""
+    if load_format == "gguf":
+        raise StartupError(f"--load-format gguf needs a GGUF file, or REPO:TYPE, and not {name}.")
     if not (layouts := LAYOUTS[load_format]):
         return None
     layout = next((each for each in layouts if each.is_in(folder)), layouts[0])
@@ -63,3 +67,10 @@ def find_layout(folder: Path, load_format: LoadFormat, name: str) -> FileLayout 
             "with every shard present."
         )
     return layout
+
+
+def gguf_parts(name: str) -> list[str]:
+    """Name all the parts of a split GGUF file, given any of them. Another file is its only part."""
+    if not (split := re.fullmatch(r"(.*)-\d{5}(-of-(?!0{5})(\d{5})\.gguf)", name)):
+        return [name]
+    return [f"{split[1]}-{number + 1:05}{split[2]}" for number in range(int(split[3]))]

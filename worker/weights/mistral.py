@@ -35,12 +35,14 @@ class MistralTensors(UserDict[str, Any]):
 
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor = self._stored[self.data[name]]
-        # The reader reports a shape that doesn't fit the config.
-        if not name.endswith(_ROTATED) or len(tensor) % self._head_size:
-            return tensor
-        # Mistral's RoPE pairs a head's rows 2i and 2i + 1. Transformers' pairs i and i + size / 2.
-        pairs = tensor.reshape(-1, self._head_size // 2, 2, *tensor.shape[1:])
-        return pairs.transpose(1, 2).flatten(0, 2)
+        return rope_in_halves(tensor, self._head_size) if name.endswith(_ROTATED) else tensor
+
+
+def rope_in_halves(tensor: torch.Tensor, head_size: int) -> torch.Tensor:
+    """Move each head's rows 2i and 2i + 1 to i and i + size / 2, which transformers' RoPE pairs."""
+    if len(tensor) % head_size:  # The reader reports a shape that doesn't fit the config.
+        return tensor
+    return tensor.reshape(-1, head_size // 2, 2, *tensor.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 
 def _renamed(name: str) -> str:

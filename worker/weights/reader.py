@@ -17,8 +17,11 @@ from transformers.pytorch_utils import Conv1D
 
 from endstop.contract.errors import StartupError
 from endstop.worker.weights.adapters import Adapter
-from endstop.worker.weights.files import Tensors, plain_name
+from endstop.worker.weights.blocks import Blocks
+from endstop.worker.weights.embedding import PackedEmbedding
+from endstop.worker.weights.files import ROPE_DIVISORS, Tensors, plain_name
 from endstop.worker.weights.formats import StoredFormat
+from endstop.worker.weights.formats.gguf import Gguf
 from endstop.worker.weights.formats.unpacking import StoredLayer
 from endstop.worker.weights.matrix import CannotJoin, Matrix, Projection, join
 from endstop.worker.weights.rounding import ROUNDINGS, Rounding, round_int8
@@ -39,6 +42,8 @@ class WeightReader:
     _format: StoredFormat | None = None
     _rounding: Rounding | None = None
     adapters: Sequence[Adapter] = ()
+    keeps_float32: bool = False
+    """Whether a norm, a bias or a router that is stored in float32 stays so, whatever `dtype`."""
 
     def __post_init__(self) -> None:
         model, kind = self.module, self._format or self._rounding
@@ -46,6 +51,9 @@ class WeightReader:
         self._names = {each: plain_name(f"{name}.")[:-1] for name, each in model.named_modules()}
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         self._ends = [f"{self._names[end]}.weight" for end in ends]
+        # Any other format's embedding is dequantised as it is read.
+        packed = isinstance(self._format, Gguf) and self._is_quantised(self._names[ends[0]])
+        self._packed_embedding = ends[0] if packed else None
         self._saved = {plain_name(name) for name in model.state_dict()}
         # A tied LM head finds the embedding's tensor here, so that it needn't read a copy.
         self._in_use: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
@@ -77,7 +85,7 @@ class WeightReader:
         for module, name in self._names.items():
             if self._rounding and module is self.module.get_output_embeddings():
                 each = ROUNDINGS["int8"].bits
-            elif _is_linear(module):
+            elif _is_linear(module) or module is self._packed_embedding:
                 each = self._stored_bits(name) or rounded
             elif _is_experts(module):
                 each = self._expert_bits(module) or rounded
@@ -92,8 +100,16 @@ class WeightReader:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty_like(buffer, device=device))
         self.module.initialize_weights()  # This computes buffers such as RoPE's frequencies.
+        if ROPE_DIVISORS in self._tensors:
+            for frequencies in self.module.model.rotary_emb.buffers():
+                divisors = self._tensors[ROPE_DIVISORS]
+                frequencies.div_(_checked(ROPE_DIVISORS, divisors, frequencies.shape))
+        if blank := self._packed_embedding:
+            table = self._matrix(self._tensors, self._names[blank], shape_of(blank))
+            assert isinstance(table, Blocks)
+            self.module.set_input_embeddings(PackedEmbedding(table, blank, self.dtype))
         for module, prefix in self._names.items():
-            if _is_linear(module) or _is_experts(module):
+            if _is_linear(module) or _is_experts(module) or module is self._packed_embedding:
                 continue
             for name, blank in module.named_parameters(recurse=False):
                 tensor = self._tensor(prefix, name, blank.shape)
@@ -237,14 +253,16 @@ class WeightReader:
 
     def _tensor(self, prefix: str, part: str, shape: Sequence[int]) -> torch.Tensor:
         if self._format and part == "weight" and self._is_quantised(prefix):
-            # This is a router or an embedding, which no kernel reads in quantised form.
+            # This is a router or an embedding, which no kernel reads in this form.
             return self._format.read(StoredLayer(self._tensors, prefix)).dequantise().to(self.dtype)
         name = f"{prefix}.{part}"
         if name not in self._tensors:
             name = self._tied_to(name)
         if (tensor := self._in_use.get(name)) is not None:
             return tensor
-        return _checked(name, self._tensors[name], shape).to(self.dtype)
+        tensor = _checked(name, self._tensors[name], shape)
+        kept = self.keeps_float32 and tensor.dtype == torch.float32
+        return tensor if kept else tensor.to(self.dtype)
 
     def _tied_to(self, name: str) -> str:
         """With tied embeddings, a checkpoint may hold either the embedding or the LM head."""

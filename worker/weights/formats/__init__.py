@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from endstop.contract.errors import StartupError
+from endstop.worker.weights.blocks import Blocks
 from endstop.worker.weights.formats.awq import Awq
 from endstop.worker.weights.formats.compressed import CompressedTensors
 from endstop.worker.weights.formats.declared import Fields, unreadable
 from endstop.worker.weights.formats.fp8 import Fp8
+from endstop.worker.weights.formats.gguf import Gguf
 from endstop.worker.weights.formats.gptq import Gptq
 from endstop.worker.weights.formats.mxfp4 import Mxfp4
 from endstop.worker.weights.formats.unpacking import StoredLayer
@@ -31,7 +33,7 @@ class StoredFormat(Protocol):
     def needs(self, names: Container[str], layer: str) -> list[str]:
         """Name the other tensors that a quantised layer must have."""
 
-    def read(self, layer: StoredLayer) -> Quantised:
+    def read(self, layer: StoredLayer) -> Quantised | Blocks:
         """Read a layer that has all the tensors that `needs` names."""
 
 
@@ -41,6 +43,7 @@ _FORMATS: dict[str, Callable[[Fields], StoredFormat]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "mxfp4": lambda _: Mxfp4(),
+    "gguf": Gguf,
 }
 # vLLM's other values of --quantization name kernels. Each maps to the formats that it runs.
 _ALIASES = {
@@ -61,6 +64,9 @@ def format_of(config: Any, asked: str | None) -> StoredFormat | None:
         _check_agrees(asked, None)
         return None
     method = _method(fields)
+    if method == "gguf" and not fields.get("file_type"):  # All the file's tensors are floats.
+        _check_agrees(None if asked == method else asked, None)
+        return None
     if method not in _FORMATS:
         raise unreadable(f"is quantised with {method}")
     if method == "awq" and config.model_type == "gpt_neox":
