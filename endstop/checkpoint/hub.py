@@ -212,7 +212,7 @@ def _files_of(model: Checkpoint) -> tuple[list[str], str]:
 def _files_in(folder: Path) -> list[str]:
     """A repository may keep each split GGUF file in a folder of its own."""
     paths = (*folder.glob("*"), *folder.glob("*/*.gguf"))
-    return [path.relative_to(folder).as_posix() for path in paths]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def _download(

@@ -244,7 +244,8 @@ class WeightReader:
 
     def _expert_bits(self, layer: Any) -> float | None:
         if not (self._format and (stacks := self._stacks(layer))):
-            return self._stored_bits(f"{self._names[layer]}.0.down_proj")
+            parts = [self._stored_bits(f"{self._names[layer]}.0.{each}") for each in _EXPERT_PARTS]
+            return sum(filter(None, parts)) / len(parts) if all(parts) else None
         down = stacks[-1]
         return self._stored_bits(down.name) or self._format.bits(down.expert_names, down.name)
 

@@ -35,9 +35,9 @@ class GgufTensors(UserDict[str, Any]):
             layer, _, part = name.rpartition(".")
             if part in _EXPERTS:
                 for each in _EXPERTS[part]:
-                    if stack := left.pop(f"{names[f'{layer}.{each}']}.weight", None):
+                    if stack := left.pop(f"{names.get_name(f'{layer}.{each}')}.weight", None):
                         self._add_experts(layer, each, stack)
-            elif tensor := left.pop(f"{names[layer]}.{part}", None):
+            elif tensor := left.pop(f"{names.get_name(layer)}.{part}", None):
                 self._add(layer, part, tensor)
         if config.tie_word_embeddings:
             self._add("lm_head", "weight", header.tensors["token_embd.weight"])
