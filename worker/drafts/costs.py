@@ -10,6 +10,7 @@ from endstop.worker.model.batch import Batch, Model
 _TRIALS = 3
 _FEWEST_TIMED = 16
 _SLOW_SECONDS = 0.25  # The first trial may compile a kernel. Later trials stop at this total.
+_VERY_SLOW_SECONDS = 1.0  # If one token takes this long, fewer sizes are timed.
 
 
 def measure_passes(
@@ -21,7 +22,8 @@ def measure_passes(
     until they reach `largest`. From there on, each token costs the same.
     """
     sizes, seconds = [1], [_time(model, wait, 1)]
-    while (size := 2 * sizes[-1]) <= min(max_tokens, largest):
+    growth = 2 if seconds[0] < _VERY_SLOW_SECONDS else 8
+    while (size := growth * sizes[-1]) <= min(max_tokens, largest):
         if size > _FEWEST_TIMED and min(seconds[-2:]) >= 2 * min(seconds):
             break
         sizes.append(size)

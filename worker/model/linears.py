@@ -14,7 +14,7 @@ from endstop.worker.model.transfer import upload
 from endstop.worker.weights.blocks import Blocks
 from endstop.worker.weights.matrix import LowRank, Projection, Quantised, TermFinder, Terms
 
-_CHUNK_WEIGHTS = 2**22
+_CHUNK_WEIGHTS = 2**20  # so that a chunk's float32 copy stays in the CPU's cache
 
 
 class Adaptable(Protocol):
@@ -68,7 +68,7 @@ def dequantised_product(
 ) -> torch.Tensor:
     """Dequantise a few rows at a time, so that the whole matrix is never unpacked."""
     outputs, inputs = matrix.shape
-    step = -(-_CHUNK_WEIGHTS // inputs)
+    step = -(-_CHUNK_WEIGHTS * (1 if x.is_cpu else 4) // inputs)
     chunks = (matrix[top : top + step].dequantise().to(x.dtype) for top in range(0, outputs, step))
     out = torch.cat([linear(x, chunk) for chunk in chunks], 1)
     return out if bias is None else out.add_(bias)

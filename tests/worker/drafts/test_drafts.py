@@ -161,8 +161,18 @@ def test_guessing_that_never_pays_gets_a_small_share_of_the_time(core, monkeypat
 
 
 def test_one_slow_trial_at_the_start_does_not_turn_drafts_off(monkeypatch):
-    monkeypatch.setattr(costs, "_time", lambda _, __, size: 50.0 if size == 2 else max(size, 8.0))
+    monkeypatch.setattr(
+        costs, "_time", lambda _, __, size: 0.5 if size == 2 else max(size, 8) / 100
+    )
     table = costs.measure_passes(None, None, 256, 256)
+    assert [round(100 * table[size]) for size in (1, 2, 8, 16, 200)] == [8, 8, 8, 16, 200]
+
+
+def test_a_very_slow_model_is_timed_at_few_sizes(monkeypatch):
+    timed = []
+    monkeypatch.setattr(costs, "_time", lambda _, __, size: timed.append(size) or max(size, 8.0))
+    table = costs.measure_passes(None, None, 256, 256)
+    assert timed == [1, 8, 64]
     assert [round(table[size]) for size in (1, 2, 8, 16, 200)] == [8, 8, 8, 16, 200]
 
 
