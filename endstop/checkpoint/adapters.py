@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from endstop.checkpoint.hub import find_checkpoint
+from endstop.checkpoint.hub import GgufCheckpoint, find_checkpoint
 from endstop.config.lora_modules import LoraModule
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
@@ -37,6 +37,8 @@ def _fetch(module: LoraModule, settings: ServeSettings) -> Path:
         checkpoint = find_checkpoint(module.path, None, False, settings.download_dir)
     except StartupError as error:
         raise type(error)(f"the adapter {module.name}: {error.message}") from None
+    if isinstance(checkpoint, GgufCheckpoint):
+        raise StartupError(f"the adapter {module.name} must be PEFT's folder, and not GGUF.")
     read_adapter_config(module.name, checkpoint.folder)
     if checkpoint.commit and not checkpoint.has(WEIGHTS_FILE):
         checkpoint.fetch([WEIGHTS_FILE])

@@ -1,6 +1,7 @@
 """A model's files, from this machine or the Hugging Face hub, fetching only what is needed."""
 
 import logging
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from glob import escape
@@ -44,6 +45,8 @@ _SMALL_FILES = [
 ]
 # Every repository has this small file, and fetching it makes the cache record the revision.
 _ANY_FILE = [".gitattributes"]
+# With one of these, a repository is of use even if its weights are GGUF, so it isn't listed.
+_USABLE_ALONE = ("tokenizer_config.json", "tokenizer.json", "tekken.json", "adapter_config.json")
 
 
 @dataclass(frozen=True)
@@ -193,7 +196,7 @@ def find_checkpoint(
         if tag:
             file = choose_file(repository, tag, *_files_of(found))
             return GgufCheckpoint(name, folder, found.commit, download_dir, file=file)
-    if not (found.has("tokenizer_config.json") or found.has("adapter_config.json")):
+    if not any(os.path.exists(found.folder / file) for file in _USABLE_ALONE):
         refuse_untagged(name, _files_of(found)[0])
     return found
 
@@ -212,7 +215,7 @@ def _files_of(model: Checkpoint) -> tuple[list[str], str]:
 def _files_in(folder: Path) -> list[str]:
     """A repository may keep each split GGUF file in a folder of its own."""
     paths = (*folder.glob("*"), *folder.glob("*/*.gguf"))
-    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    return [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)]
 
 
 def _download(

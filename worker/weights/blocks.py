@@ -40,7 +40,7 @@ def _half(blocks: torch.Tensor, start: int) -> torch.Tensor:
 def _planes(data: torch.Tensor, run: int, bits: int) -> torch.Tensor:
     """Unpack runs of `run` bytes. The lowest bits of a run's bytes are its first values."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.unflatten(1, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(1)
+    return (data.reshape(len(data), -1, 1, run) >> shifts & 2**bits - 1).flatten(1)
 
 
 def _k_scales(blocks: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -112,7 +112,7 @@ class Blocks:
     def dequantise(self) -> torch.Tensor:
         """Return the float32 matrix."""
         values, scales, sub_scales, min_scales, mins = self.fields()
-        weight = values.unflatten(1, (-1, self.type.group)).float().sub_(self.type.zero)
+        weight = values.reshape(len(values), -1, self.type.group).float().sub_(self.type.zero)
         weight.mul_(_by_group(scales, sub_scales))
         if min_scales is not None:
             weight.sub_(_by_group(min_scales, mins))

@@ -25,4 +25,4 @@ class PackedEmbedding(torch.nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         rows = look_up(self.weight, tokens.flatten()).mul_(self.scalar_embed_scale)
-        return rows.to(self._dtype).unflatten(0, tokens.shape)
+        return rows.to(self._dtype).view(*tokens.shape, -1)

@@ -37,7 +37,7 @@ def typed_tokens(metadata: Mapping[str, Any]) -> tuple[list[str], list[int]]:
 
 
 def end_tokens(metadata: Mapping[str, Any], tokens: Sequence[str], types: list[int]) -> set[int]:
-    stated = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
+    stated = (metadata.get(f"tokenizer.ggml.{kind}_token_id", -1) for kind in ("eos", "eot", "eom"))
     return {token for token in stated if token in range(len(tokens))} | {
         token
         for token, (text, kind) in enumerate(zip(tokens, types, strict=False))

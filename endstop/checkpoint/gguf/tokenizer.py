@@ -141,7 +141,7 @@ def _sentencepiece(metadata: Mapping[str, Any], tokens: list[str], types: list[i
     merges = [merge[3:] for merge in ranked]
     backend = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     # The normalizer sees each text between two added tokens, so each gets the prefix.
-    encoding = [normalizers.Replace(" ", "▁")]
+    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if metadata.get(f"{_KEY}add_space_prefix", True):
         encoding.append(normalizers.Prepend("▁"))

@@ -44,7 +44,7 @@ class GgufTensors(UserDict[str, Any]):
         # The long factors apply only past the original context, which is never served.
         left.pop("rope_factors_long.weight", None)
         for name in left.keys() & {"rope_freqs.weight", "rope_factors_short.weight"}:
-            self._add(*ROPE_DIVISORS.split("."), left.pop(name))
+            self.data[ROPE_DIVISORS] = left.pop(name)
         if left:
             raise Unservable(
                 f"{header.name} holds {min(left)}, which the worker's {architecture} doesn't have"

@@ -92,6 +92,7 @@ def test_a_tag_that_names_no_one_file_lists_what_there_is(hub, tag, cause):
         ({"tokenizer.ggml.model": "t5"}, {}, {}, "the tokenizer 't5'"),
         ({}, {"blk.1.attn_v.weight": None}, {}, "lacks layers.1.self_attn.v_proj"),
         ({}, {}, {"load_format": "safetensors"}, "--load-format safetensors doesn't read"),
+        ({}, {}, {"enable_lora": True, "lora_modules": [f"a={REPOSITORY}:F16"]}, "and not GGUF"),
         ({}, {}, {"tokenizer_mode": "mistral"}, "for --tokenizer-mode mistral"),
     ],
 )
@@ -111,6 +112,12 @@ def test_a_tag_on_the_hub_answers_a_chat_under_a_schema(hub):
         reply = llm.chat([{"role": "user", "content": "Where?"}], guided_json=schema, seed=0)
     assert json.loads(reply["choices"][0]["message"]["content"]) == {"city": "Zürich 🦙"}
     assert reply["model"] == f"{REPOSITORY}:Q4_0"
+
+
+def test_another_tokenizer_takes_the_place_of_one_that_endstop_lacks(tmp_path):
+    path = edited(tmp_path / "model.gguf", {"tokenizer.ggml.model": "t5"})
+    with endstop.LLM(path, tokenizer=str(fixture("biased-F16")), **OPTIONS) as llm:
+        assert llm.complete("The", guided_choice=["lamp"])["choices"][0]["text"] == "lamp"
 
 
 def test_a_path_may_name_any_part_a_folder_and_a_tag_or_a_file_with_no_suffix(tmp_path):
