@@ -10,6 +10,7 @@ import torch
 
 from endstop.worker.cuda.matmul import products
 from endstop.worker.cuda.matmul.stack import Stack
+from endstop.worker.weights.blocks import BLOCK_TYPES, Blocks
 from endstop.worker.weights.matrix import Projection, Quantised
 from loadtest.gpu.processes import in_parallel, room_for
 
@@ -39,6 +40,7 @@ CASES = (
     Case("int8", 512),
     Case("fp8", 128),
     Case("mxfp4", 32),
+    *(Case(kind, each.group) for kind, each in BLOCK_TYPES.items()),
 )
 
 
@@ -67,7 +69,7 @@ def try_products(case: Case) -> Outcome:
         matrix = _random_matrix(case, outputs, inputs)
         stack, exact = Stack.of(Projection(matrix), case.dtype, device), matrix.dequantise()
         for rows in case.rows:
-            x = torch.randn(rows, inputs, device=device).to(case.dtype)
+            x = torch.randn(rows, matrix.shape[1], device=device).to(case.dtype)
             expected = x.float() @ exact.T
             for out_type in (case.dtype, torch.float32):
                 first = _product(x, stack, out_type)
@@ -84,7 +86,19 @@ def _product(x: torch.Tensor, stack: Stack, dtype: torch.dtype) -> torch.Tensor:
     return out
 
 
-def _random_matrix(case: Case, outputs: int, inputs: int) -> Quantised:
+def random_blocks(kind: str, outputs: int, inputs: int, device: str | torch.device) -> Blocks:
+    """Return a GGUF matrix of random bits, apart from its float16 scales, which are small."""
+    size, count = BLOCK_TYPES[kind].block_bytes, -(-inputs // BLOCK_TYPES[kind].block)
+    data = torch.randint(256, (outputs, count, size), dtype=torch.uint8, device=device)
+    places = {"Q4_K": slice(2), "Q5_K": slice(2), "Q6_K": slice(-1, None)}.get(kind, slice(1))
+    data.view(torch.float16)[..., places].uniform_(-2e-4, 2e-4)
+    return Blocks(kind, data.flatten(1))
+
+
+def _random_matrix(case: Case, outputs: int, inputs: int) -> Quantised | Blocks:
+    if case.kind in BLOCK_TYPES:
+        return random_blocks(case.kind, outputs, inputs, case.device)
+
     def random_bytes(end: int, width: int) -> torch.Tensor:
         return torch.randint(end, (outputs, width), dtype=torch.uint8, device=case.device)
 

@@ -13,6 +13,7 @@ import triton.language as tl
 from endstop.worker.cuda.kernels.routing import NO_EXPERT
 
 WORDS = tl.constexpr(16)
+_K_BLOCK = tl.constexpr(256)  # the inputs in a block of Q4_K, Q5_K or Q6_K
 
 
 @triton.jit
@@ -45,9 +46,51 @@ def decode(
 
 
 @triton.jit
+def half_at(words: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    return (words >> 16 * INDEX).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def byte_at(words: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    return (words << (24 - 8 * INDEX) >> 24).to(tl.float32)
+
+
+@triton.jit
+def decode_gguf(
+    words: tl.tensor,
+    highs: tl.tensor,
+    scales: tl.tensor,
+    block_scales: tl.tensor,
+    FIELD: tl.constexpr,
+    KIND: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """Do as `decode` does, for GGUF's block types. A word of `scales` serves four fields."""
+    low, half = FIELD * BITS % 16, FIELD * BITS // 16 * 16
+    extra = 0 if highs is None else highs.dtype.primitive_bitwidth // 8
+    floats = scales if block_scales is None else block_scales
+    power = ((127 + 23 - low) << 23) + (floats == -1).to(tl.int32)
+    bits = (words >> half) & ((15 if BITS == 4 else 255) << low) | power
+    if highs is not None:
+        bits |= (highs.to(tl.int32) >> FIELD * extra & (1 << extra) - 1) << BITS + low
+    zero = 0 if KIND == "Q4_K" or KIND == "Q5_K" else 1 << BITS + extra - 1
+    values = bits.to(tl.float32, bitcast=True) - ((1 << 23 - low) + zero)
+    if block_scales is None:
+        values *= half_at(floats, FIELD % 4 // 2)
+    elif KIND == "Q6_K":
+        values *= half_at(floats, 0) * byte_at(scales, FIELD % 4)
+    else:
+        values *= half_at(floats, 0) * byte_at(scales, FIELD & 2)
+        values -= half_at(floats, 1) * byte_at(scales, (FIELD & 2) + 1)
+    return values
+
+
+@triton.jit
 def read_field(
     values: tl.tensor,
+    highs: tl.tensor,
     scales: tl.tensor,
+    block_scales: tl.tensor,
     output: tl.tensor,
     step: tl.tensor,
     outputs: tl.tensor,
@@ -66,7 +109,18 @@ def read_field(
     place = (step * outputs + output) * WORDS + tl.arange(0, WORDS)[:, None]
     words = tl.load(values + place, output < outputs)
     both = tl.load(scales + group * outputs + output, output < outputs)
-    return decode(words, both, FIELD, KIND, 32 * WORDS.value // STEP)
+    BITS: tl.constexpr = 32 * WORDS.value // STEP
+    if highs is not None:
+        # With 16 bytes for a thread, Triton would pass the weights through shared memory.
+        highs = tl.load(highs + tl.max_contiguous(place, [8, 1]), output < outputs)
+    if block_scales is not None:
+        block = step * STEP // _K_BLOCK
+        block_scales = tl.load(block_scales + block * outputs + output, output < outputs)
+    if KIND[0] == "Q":  # as in the name of each of GGUF's block types
+        weights = decode_gguf(words, highs, both, block_scales, FIELD, KIND, BITS)
+    else:
+        weights = decode(words, both, FIELD, KIND, BITS)
+    return weights
 
 
 @triton.jit
@@ -92,7 +146,9 @@ def accumulate(
 def multiply(
     x: tl.tensor,
     values: tl.tensor,
+    highs: tl.tensor,
     scales: tl.tensor,
+    block_scales: tl.tensor,
     biases: tl.tensor,
     members: tl.tensor,
     experts: tl.tensor,
@@ -130,9 +186,14 @@ def multiply(
         values += expert * outputs * (inputs if KIND == "dense" else steps * WORDS)
         if scales is not None:
             scales += expert * outputs * groups
+        if highs is not None:
+            highs += expert * outputs * steps * WORDS
+        if block_scales is not None:
+            block_scales += expert * outputs * (inputs // _K_BLOCK)
         if biases is not None:
             biases += expert * outputs
 
+    matrix = (values, highs, scales, block_scales)
     bands: tl.tuple = ()
     sources: tl.tuple = ()
     sums: tl.tuple = ()
@@ -156,9 +217,7 @@ def multiply(
             sums = accumulate(sums, sources, bands, rows, column, inputs, weights)
         else:
             for field in tl.static_range(STEP // WORDS):
-                weights = read_field(
-                    values, scales, output, step, outputs, field, KIND, GROUP, SPAN, STEP
-                )
+                weights = read_field(*matrix, output, step, outputs, field, KIND, GROUP, SPAN, STEP)
                 column = step * STEP + field * WORDS + tl.arange(0, WORDS)
                 weights = weights.to(x.dtype.element_ty)
                 sums = accumulate(sums, sources, bands, rows, column, inputs, weights)
@@ -197,7 +256,9 @@ def sum_splits(
 @triton.jit(do_not_specialize=["first", "last"])
 def dequantise(
     values: tl.tensor,
+    highs: tl.tensor,
     scales: tl.tensor,
+    block_scales: tl.tensor,
     out: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
@@ -211,10 +272,9 @@ def dequantise(
 ) -> None:
     """Dequantise the matrix's rows from `first` up to `last`, into [last - first, inputs]."""
     step, row = tl.program_id(0), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    matrix = (values, highs, scales, block_scales)
     for field in tl.static_range(STEP // WORDS):
-        weights = read_field(
-            values, scales, first + row, step, outputs, field, KIND, GROUP, SPAN, STEP
-        )
+        weights = read_field(*matrix, first + row, step, outputs, field, KIND, GROUP, SPAN, STEP)
         column = step * STEP + field * WORDS + tl.arange(0, WORDS)[:, None]
         inside = (first + row < last)[None, :] & (column < inputs)
         tl.store(out + row[None, :] * inputs + column, weights.to(out.dtype.element_ty), inside)

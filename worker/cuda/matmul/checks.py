@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 from endstop.worker.cuda.matmul import products
 from endstop.worker.cuda.matmul.products import Blocks
 from endstop.worker.cuda.matmul.stack import Stack, StackLayout
-from endstop.worker.weights.matrix import Projection, Quantised
+from endstop.worker.weights.matrix import Projection
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _sample(projection: Projection) -> Projection:
 
 def _reference(x: torch.Tensor, projection: Projection) -> torch.Tensor:
     matrix, bias, *_ = projection
-    weight = matrix.dequantise() if isinstance(matrix, Quantised) else matrix.float()
+    weight = matrix.float() if isinstance(matrix, torch.Tensor) else matrix.dequantise()
     out: torch.Tensor = linear(x.float(), weight, None if bias is None else bias.float())
     return out
 

@@ -11,6 +11,7 @@ from endstop.worker.cuda.matmul.products import product
 from endstop.worker.cuda.matmul.stack import Stack
 from endstop.worker.model.linears import TorchLinears, dequantised_product
 from endstop.worker.model.stacked_terms import StackedTerms, restacked
+from endstop.worker.weights.blocks import Blocks
 from endstop.worker.weights.matrix import LowRank, Projection, Quantised
 
 PLAIN = "in plain torch, which is far slower"
@@ -26,7 +27,7 @@ class TritonLinears(TorchLinears):
     def linear(self, projection: Projection) -> "TritonLinear":
         matrix, bias, *_ = projection
         checks = self.checks
-        if not isinstance(matrix, Quantised) or checks.passes(checks.linear, projection, PLAIN):
+        if isinstance(matrix, torch.Tensor) or checks.passes(checks.linear, projection, PLAIN):
             layer = TritonLinear.of(Stack.of(projection, self.dtype, self.device))
         else:
             layer = TritonLinear(partial(_plain_product, matrix=matrix, bias=bias), matrix.shape[0])
@@ -59,7 +60,11 @@ class TritonLinear(torch.nn.Module):
 
 
 def _plain_product(
-    x: torch.Tensor, matrix: Quantised, bias: torch.Tensor | None, out: torch.Tensor, add: bool
+    x: torch.Tensor,
+    matrix: Quantised | Blocks,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    add: bool,
 ) -> None:
     result = dequantised_product(x.to(out.dtype), matrix, bias)
     (out.add_ if add else out.copy_)(result)

@@ -198,7 +198,7 @@ def _multiply(
     layout, (splits, rows, _) = stack.layout, parts.shape
     count = len(blocks.experts) if blocks else cdiv(rows, tile.rows)
     kernels.multiply[count, cdiv(layout.outputs, tile.outputs), splits](
-        *(x, stack.values, stack.scales, stack.biases),
+        *(x, *stack.packed, stack.biases),
         *((blocks.members, blocks.experts) if blocks else (None, None)),
         *(parts, x.stride(0), parts.stride(1), rows, rows // len(x), int(add)),
         steps=layout.steps,
@@ -227,7 +227,7 @@ def _multiply_widened(x: torch.Tensor, stack: Stack, out: torch.Tensor, add: boo
     for first in range(0, layout.outputs, most):
         last = min(first + most, layout.outputs)
         kernels.dequantise[layout.steps, cdiv(last - first, _WIDENED_OUTPUTS)](
-            *(stack.values, stack.scales, wide, first, last),
+            *(*stack.packed, wide, first, last),
             OUTPUTS=_WIDENED_OUTPUTS,
             **_arguments(layout),
         )
