@@ -14,12 +14,18 @@ SPAN_FIELDS = tl.constexpr(8)
 
 
 @triton.jit
-def read_span(spans: tl.tensor) -> tl.tensor:
+def read_span(spans: tl.tensor, number: tl.tensor) -> tl.tensor:
     """Load a span's first token, first row of `steps`, token count and `Recurrence`."""
-    span = spans + tl.program_id(0) * SPAN_FIELDS
+    span = spans + number * SPAN_FIELDS
     top, first_step = tl.load(span).to(tl.int64), tl.load(span + 1).to(tl.int64)
     source, target = tl.load(span + 3).to(tl.int64), tl.load(span + 5).to(tl.int64)
     return top, first_step, tl.load(span + 2), source, tl.load(span + 4), target, tl.load(span + 6)
+
+
+@triton.jit
+def chunked_steps(count: tl.tensor, draft: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    """Return how many of a span's first steps `delta_chunks.py` runs. None is in the draft."""
+    return (count - draft) // chunk * chunk
 
 
 @triton.jit
@@ -64,8 +70,8 @@ def convolve(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Convolve some channels of a span, turn `b` and `a` into beta and decay, and write its log."""
-    top, first_step, count, source, replay, target, draft = read_span(spans)
+    """Convolve a span's channels, turn `b` and `a` into beta and log decay, and write its log."""
+    top, first_step, count, source, replay, target, draft = read_span(spans, tl.program_id(0))
     if count == 0:
         return
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -85,9 +91,10 @@ def convolve(
                 token, count, log, in_log, qkv, ba, qkv_stride, ba_stride, channel, CONVOLVED, WIDTH
             )
         opened = tl.where(channel < CONVOLVED, x, 1.0) / (1 + tl.exp(-x))
-        decay = tl.exp(-rate * (tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))))
+        log_decay = -rate * (tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x))))
         place = steps + (first_step + start + row) * WIDTH + channel
-        tl.store(place, tl.where(head < 0, opened, decay), inside & (start + row < replay + count))
+        is_step = start + row < replay + count
+        tl.store(place, tl.where(head < 0, opened, log_decay), inside & is_step)
 
     # Rows only move towards the log's start, so none is overwritten before it is read.
     for start in range(0, TAPS - 1 + draft, ROWS):
@@ -120,13 +127,14 @@ def read_step(
     return query, key, value, tl.load(gates), tl.load(gates + HEADS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["chunk"])
 def delta_rule(
     steps: tl.tensor,
     spans: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    chunk: tl.tensor,
     scale: tl.tensor,
     epsilon: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -137,33 +145,34 @@ def delta_rule(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Run a span's steps on some columns of one head's state, which stay in registers."""
-    top, first_step, count, source, replay, target, draft = read_span(spans)
-    if count == 0:
+    """Run the steps after a span's chunks on some columns of one head's state, in registers."""
+    top, first_step, count, source, replay, target, draft = read_span(spans, tl.program_id(0))
+    done, total = chunked_steps(count, draft, chunk), replay + count
+    if done == total:
         return
+    source = tl.where(done > 0, target, source)
     head, index = tl.program_id(1), tl.arange(0, KEY_P2)[:, None]
     column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (index < KEY) & (column < VALUE)
     states += (head * KEY + index) * VALUE + column
     state = tl.load(states + source * (HEADS * KEY * VALUE), inside & (source >= 0), 0.0)
     out += head * VALUE + column
-    total = replay + count
     if total == draft:
         tl.store(states + target * (HEADS * KEY * VALUE), state, inside)
-    query, key, value, beta, decay = read_step(
-        steps + first_step * WIDTH, head, index, column, KEY_HEADS, HEADS, KEY, VALUE
+    query, key, value, beta, log_decay = read_step(
+        steps + (first_step + done) * WIDTH, head, index, column, KEY_HEADS, HEADS, KEY, VALUE
     )
-    for step in range(total):
+    for step in range(done, total):
         # The steps can't overlap, so the next one's inputs are on their way during this one.
         ahead = steps + (first_step + tl.minimum(step + 1, total - 1)) * WIDTH
         following = read_step(ahead, head, index, column, KEY_HEADS, HEADS, KEY, VALUE)
         key *= tl.rsqrt(tl.sum(key * key, 0, keep_dims=True) + epsilon)
         query *= tl.rsqrt(tl.sum(query * query, 0, keep_dims=True) + epsilon) * scale
-        state *= decay
+        state *= tl.exp(log_decay)
         state += key * ((value - tl.sum(key * state, 0, keep_dims=True)) * beta)
         result = tl.sum(query * state, 0, keep_dims=True).to(out.dtype.element_ty)
         token = top + step - replay
         tl.store(out + token * out_stride, result, (column < VALUE) & (token >= top))
         if step + 1 == total - draft:
             tl.store(states + target * (HEADS * KEY * VALUE), state, inside)
-        query, key, value, beta, decay = following
+        query, key, value, beta, log_decay = following
