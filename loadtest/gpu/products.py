@@ -4,11 +4,14 @@ A race inside a kernel shows only when the card is full, and not at every launch
 worker's start are too small for that.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from endstop.worker.cuda.matmul import products
+from endstop.worker.cuda.matmul import fp8, products
+from endstop.worker.cuda.matmul.checks import exact_in_fp8
 from endstop.worker.cuda.matmul.stack import Stack
 from endstop.worker.weights.blocks import BLOCK_TYPES, Blocks
 from endstop.worker.weights.matrix import Projection, Quantised
@@ -24,6 +27,7 @@ class Case(NamedTuple):
     repeats: int = 200
     dtype: torch.dtype = torch.bfloat16
     device: str = "cuda"
+    fp8_inputs: bool = False
 
 
 class Outcome(NamedTuple):
@@ -42,16 +46,20 @@ CASES = (
     Case("mxfp4", 32),
     *(Case(kind, each.group) for kind, each in BLOCK_TYPES.items()),
 )
+FP8_CASES = tuple(Case("fp8", group, fp8_inputs=True) for group in (14_336, fp8.BLOCK))
+"""Torch's products, with a scale for each row of weights and with one for each block."""
 
 
 def check_products() -> None:
     print("| Weights | Group | Worst error | Repeats | Repeats that differed | Verdict |")
     print("| --- " * 6 + "|")
-    outcomes, verdicts = in_parallel(try_products, CASES, room_for(3 * 2**30, "cuda")), []
-    for case, outcome in zip(CASES, outcomes, strict=True):
+    cases = [*CASES, *filter(_card_multiplies, FP8_CASES)]
+    outcomes, verdicts = in_parallel(try_products, cases, room_for(3 * 2**30, "cuda")), []
+    for case, outcome in zip(cases, outcomes, strict=True):
         verdicts.append("right" if is_right(outcome, case.dtype) else "WRONG")
+        kind = case.kind + " with FP8 inputs" * case.fp8_inputs
         counts = f"{outcome.launches:,} | {outcome.differing:,}"
-        print(f"| {case.kind} | {case.group} | {outcome.error:.2%} | {counts} | {verdicts[-1]} |")
+        print(f"| {kind} | {case.group} | {outcome.error:.2%} | {counts} | {verdicts[-1]} |")
     if "WRONG" in verdicts:
         raise SystemExit("error: a packed product is wrong")
 
@@ -67,23 +75,47 @@ def try_products(case: Case) -> Outcome:
     errors, differing, device = [], 0, torch.device(case.device)
     for outputs, inputs in case.shapes:
         matrix = _random_matrix(case, outputs, inputs)
-        stack, exact = Stack.of(Projection(matrix), case.dtype, device), matrix.dequantise()
+        exact = matrix.dequantise()
+        if case.fp8_inputs:
+            in_fp8 = fp8.Fp8Matrix.of(Projection(matrix))
+            multiply = partial(fp8.product, matrix=in_fp8)
+        else:
+            stack = Stack.of(Projection(matrix), case.dtype, device)
+            multiply = partial(products.product, stack=stack)
         for rows in case.rows:
-            x = torch.randn(rows, matrix.shape[1], device=device).to(case.dtype)
+            x = exact_in_fp8(rows, in_fp8) if case.fp8_inputs else torch.randn(rows, exact.shape[1])
+            x = x.to(device, case.dtype)
             expected = x.float() @ exact.T
             for out_type in (case.dtype, torch.float32):
-                first = _product(x, stack, out_type)
+                product = partial(_product, multiply, x, outputs, out_type)
+                first = product()
                 errors.append((first - expected).abs().max() / expected.abs().max())
                 # The launches follow each other with no wait, as they do in a pass.
-                same = [(_product(x, stack, out_type) == first).all() for _ in range(case.repeats)]
+                same = [(product() == first).all() for _ in range(case.repeats)]
                 differing += int((~torch.stack(same)).sum())
     return Outcome(float(torch.stack(errors).max()), len(errors) * case.repeats, differing)
 
 
-def _product(x: torch.Tensor, stack: Stack, dtype: torch.dtype) -> torch.Tensor:
-    out = x.new_full((len(x), stack.layout.outputs), torch.nan, dtype=dtype)
-    products.product(x, stack, out, False)
+def _product(
+    multiply: Callable[..., None], x: torch.Tensor, outputs: int, dtype: torch.dtype
+) -> torch.Tensor:
+    out = x.new_full((len(x), outputs), torch.nan, dtype=dtype)
+    multiply(x, out=out, add=False)
     return out
+
+
+def _card_multiplies(case: Case) -> bool:
+    matrix = random_fp8(fp8.BLOCK, case.shapes[0][1], case.group, "cpu")
+    return fp8.torch_multiplies(matrix, case.dtype, torch.device(case.device))
+
+
+def random_fp8(outputs: int, inputs: int, group: int, device: str | torch.device) -> Quantised:
+    """Return a matrix for FP8 inputs, with a scale for each row or for each square block."""
+    values = torch.randn(outputs, inputs, device=device).to(torch.float8_e4m3fn).view(torch.uint8)
+    tiles = torch.arange(outputs, device=device) // (group if group < inputs else 1)
+    scales = torch.empty(outputs, -(-inputs // group), device=device).uniform_(0.01, 0.1)[tiles]
+    zeros = torch.zeros_like(scales, dtype=torch.uint8)
+    return Quantised("fp8", values, group, scales, zeros, fp8_inputs=True)
 
 
 def random_blocks(kind: str, outputs: int, inputs: int, device: str | torch.device) -> Blocks:
@@ -98,6 +130,8 @@ def random_blocks(kind: str, outputs: int, inputs: int, device: str | torch.devi
 def _random_matrix(case: Case, outputs: int, inputs: int) -> Quantised | Blocks:
     if case.kind in BLOCK_TYPES:
         return random_blocks(case.kind, outputs, inputs, case.device)
+    if case.fp8_inputs:
+        return random_fp8(outputs, inputs, case.group, case.device)
 
     def random_bytes(end: int, width: int) -> torch.Tensor:
         return torch.randint(end, (outputs, width), dtype=torch.uint8, device=case.device)

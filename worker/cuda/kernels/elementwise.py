@@ -1,4 +1,4 @@
-"""Norms, gates and sums. Each launcher takes some columns of a buffer, in any float type."""
+"""Norms, gates, sums and rounding. A launcher takes some columns of a buffer, in any float type."""
 
 # mypy: allow-untyped-decorators
 
@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 from endstop.worker.model.program import Glu, Norm
 
 _BLOCK = 1024
+FP8_MAX = tl.constexpr(448.0)
 
 
 def normalise(x: torch.Tensor, out: torch.Tensor, norm: Norm, add: bool = False) -> None:
@@ -36,6 +37,20 @@ def mix(x: torch.Tensor, out: torch.Tensor, scale: float = 1.0, keep: float = 0.
     """`out = keep * out + scale * x`"""
     mixed[len(x), cdiv(x.shape[1], _BLOCK)](
         x, out, x.stride(0), out.stride(0), x.shape[1], float(scale), float(keep), _BLOCK
+    )
+
+
+def round_to_fp8(x: torch.Tensor, out: torch.Tensor, scales: torch.Tensor) -> None:
+    """Write the bits of float8_e4m3fn, and a scale for each run of a row. Extra rows get zeros.
+
+    `out` is contiguous, and `scales` is [rows, runs] with each of its columns contiguous.
+    """
+    runs, width = scales.shape[1], x.shape[1] // scales.shape[1]
+    width_p2 = next_power_of_2(width)
+    at_once = max(_BLOCK // width_p2, 1)
+    rounded_to_fp8[len(out), cdiv(runs, at_once)](
+        *(x, out, scales, x.stride(0), len(x), runs, width, width_p2, at_once),
+        num_warps=min(max(width_p2 // _BLOCK, 4), 16),
     )
 
 
@@ -117,6 +132,32 @@ def mixed(
     result = tl.load(x + token * x_stride + column, inside, 0.0).to(tl.float32) * scale
     result += tl.load(out, inside & (keep != 0), 0.0).to(tl.float32) * keep
     tl.store(out, result.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rounded_to_fp8(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    x_stride: tl.tensor,
+    tokens: tl.tensor,
+    runs: tl.tensor,
+    WIDTH: tl.constexpr,
+    WIDTH_P2: tl.constexpr,
+    RUNS: tl.constexpr,
+) -> None:
+    token, index = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH_P2)[None, :]
+    run = tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None]
+    column, inside = run * WIDTH + index, (run < runs) & (index < WIDTH)
+    values = tl.load(x + token * x_stride + column, inside & (token < tokens), 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-10) * (1 / FP8_MAX)
+    tl.store(scales + run * tl.num_programs(0) + token, scale, run < runs)
+    # Triton's own cast rounds twice on Ada (triton#11753). So the exponent gets FP8's bias, and
+    # the last 20 bits are rounded off, with ties to even. The `minimum` keeps a NaN a NaN.
+    bits = (values / scale * 2.0**-120).to(tl.int32, bitcast=True)
+    size = tl.minimum(bits & 0x7FFFFFFF, 0x7F << 20)
+    rounded = (size + 0x7FFFF + (size >> 20 & 1)) >> 20 | bits >> 24 & 0x80
+    tl.store(out + token * runs * WIDTH + column, rounded.to(tl.uint8), inside)
 
 
 @triton.jit

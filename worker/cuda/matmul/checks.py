@@ -10,15 +10,18 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import linear
 
-from endstop.worker.cuda.matmul import products
+from endstop.worker.cuda.kernels.elementwise import FP8_MAX
+from endstop.worker.cuda.matmul import fp8, products
 from endstop.worker.cuda.matmul.products import Blocks
 from endstop.worker.cuda.matmul.stack import Stack, StackLayout
+from endstop.worker.model.linears import dequantised_product
 from endstop.worker.weights.matrix import Projection
 
 log = logging.getLogger(__name__)
 
 _OUTPUTS = 144  # a whole tile and a part of one
 _GROUPED_ROWS = 300
+_FP8_ROWS = (1, 24, 300)
 
 
 class Checks:
@@ -32,7 +35,10 @@ class Checks:
         self, check: Callable[[Projection], None], projection: Projection, fallback: str
     ) -> bool:
         layout, order = StackLayout.of(projection), getattr(projection.matrix, "order", None)
+        variant: tuple[object, ...]
         variant = (check.__name__, layout.kind, layout.group, layout.biased, order is None)
+        if check == self.fp8_by_torch:  # Torch chooses its kernel by the shape.
+            variant += (layout.outputs, layout.inputs)
         if variant not in self._results:
             try:
                 check(projection)
@@ -59,6 +65,16 @@ class Checks:
             products.product(x, stack, out, False, splits=1)
             products.product(x, stack, out, True, splits=2)
             _compare(out, 2 * expected, self._dtype)
+
+    def fp8_by_torch(self, projection: Projection) -> None:
+        matrix = fp8.Fp8Matrix.of(projection)
+        for rows in _FP8_ROWS:
+            x = exact_in_fp8(rows, matrix).to(self._device, self._dtype)
+            expected = _reference(x, projection)
+            out = torch.full_like(expected, torch.nan, dtype=self._dtype)
+            fp8.product(x, matrix, out, False)
+            fp8.product(x, matrix, out, True)
+            _compare(out, 2 * expected, torch.bfloat16)
 
     def experts(self, projection: Projection) -> None:
         stack, samples = self._two_experts(projection)
@@ -92,6 +108,15 @@ class Checks:
         return x.to(self._device, self._dtype)
 
 
+def exact_in_fp8(rows: int, matrix: fp8.Fp8Matrix) -> torch.Tensor:
+    """Return inputs that lose nothing as they are rounded, and whose scales differ."""
+    generator, groups = torch.Generator().manual_seed(0), matrix.scales.shape[1]
+    x = torch.randn(rows, groups, matrix.values.shape[1] // groups, generator=generator)
+    x = x.mul_(64).clamp_(-FP8_MAX.value, FP8_MAX.value).to(torch.float8_e4m3fn).float()
+    x[..., 0] = FP8_MAX.value
+    return x.div_(2 ** torch.randint(6, 10, (rows, groups, 1), generator=generator)).flatten(1)
+
+
 def _sample(projection: Projection) -> Projection:
     matrix, bias, *_ = projection
     return Projection(matrix[:_OUTPUTS], None if bias is None else bias[:_OUTPUTS])
@@ -99,8 +124,9 @@ def _sample(projection: Projection) -> Projection:
 
 def _reference(x: torch.Tensor, projection: Projection) -> torch.Tensor:
     matrix, bias, *_ = projection
-    weight = matrix.float() if isinstance(matrix, torch.Tensor) else matrix.dequantise()
-    out: torch.Tensor = linear(x.float(), weight, None if bias is None else bias.float())
+    if not isinstance(matrix, torch.Tensor):
+        return dequantised_product(x.float(), matrix, bias)
+    out: torch.Tensor = linear(x.float(), matrix.float(), None if bias is None else bias.float())
     return out
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from endstop.worker.cuda.kernels.elementwise import keep_own_ranks
+from endstop.worker.cuda.matmul import fp8
 from endstop.worker.cuda.matmul.checks import Checks
 from endstop.worker.cuda.matmul.products import product
 from endstop.worker.cuda.matmul.stack import Stack
@@ -27,7 +28,12 @@ class TritonLinears(TorchLinears):
     def linear(self, projection: Projection) -> "TritonLinear":
         matrix, bias, *_ = projection
         checks = self.checks
-        if isinstance(matrix, torch.Tensor) or checks.passes(checks.linear, projection, PLAIN):
+        if fp8.torch_multiplies(matrix, self.dtype, self.device) and checks.passes(
+            checks.fp8_by_torch, projection, "with 16-bit inputs"
+        ):
+            in_fp8 = partial(fp8.product, matrix=fp8.Fp8Matrix.of(projection))
+            layer = TritonLinear(in_fp8, matrix.shape[0])
+        elif isinstance(matrix, torch.Tensor) or checks.passes(checks.linear, projection, PLAIN):
             layer = TritonLinear.of(Stack.of(projection, self.dtype, self.device))
         else:
             layer = TritonLinear(partial(_plain_product, matrix=matrix, bias=bias), matrix.shape[0])

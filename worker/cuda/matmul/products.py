@@ -2,7 +2,7 @@
 
 Torch does what it can do exactly: 16-bit matrices, and packed ones once they are widened. Its own
 packed products aren't exact. `_weight_int4pack_mm` rounds scales and zero points to bfloat16, and
-`_scaled_mm` rounds the inputs to FP8.
+`_scaled_mm` rounds the inputs to FP8, so `fp8.py` uses it only where a checkpoint asks for that.
 """
 
 from functools import cache

@@ -12,6 +12,7 @@ so the `targets` and `ignore` lists needn't be matched.
 
 import re
 from collections.abc import Container
+from dataclasses import replace
 
 import torch
 
@@ -54,6 +55,11 @@ class CompressedTensors:
             raise unreadable(f"is {_METHOD} with blocks of several sizes")
         weights = [group["weights"] for group in groups]
         self._always_has_zeros = not any(each.get("symmetric", True) for each in weights)
+        # A layer's group isn't known, so one weight-only group of FP8 makes them all so.
+        inputs = [each.get("input_activations") for each in groups if _is_float(each["weights"])]
+        self._fp8_inputs = all(
+            each and _is_float(each) and each.get("num_bits", 8) == 8 for each in inputs
+        )
         kinds = {"FP8" if _is_float(each) else f"{each.get('num_bits', 8)}-bit" for each in weights}
         self.name = f"{' and '.join(sorted(kinds))} {_METHOD}"
 
@@ -80,7 +86,8 @@ class CompressedTensors:
         else:
             values = layer.matrix(".weight", torch.int8, torch.float8_e4m3fn)
             if values.dtype != torch.int8:
-                return layer.assemble("fp8", values.view(torch.uint8), scales, 0, self._schemes)
+                matrix = layer.assemble("fp8", values.view(torch.uint8), scales, 0, self._schemes)
+                return replace(matrix, fp8_inputs=self._fp8_inputs)
             values, bits = values.view(torch.uint8) ^ 128, 8
         zeros = self._zeros(layer, bits, len(scales))
         return layer.assemble(INTEGER_KINDS[bits], values, scales, zeros, self._schemes)

@@ -1,4 +1,4 @@
-"""The `fp8` method of AutoFP8, DeepSeek and Qwen. Its scales for activations aren't used.
+"""The `fp8` method of AutoFP8, DeepSeek and Qwen. Its static scales for inputs aren't used.
 
 weight                          float8_e4m3fn [outputs, inputs]
 weight_scale, weight_scale_inv  float, for the tensor, each output or each block
@@ -7,6 +7,7 @@ Weights are multiplied by the scale under either name.
 """
 
 from collections.abc import Container
+from dataclasses import replace
 
 import torch
 
@@ -36,6 +37,7 @@ class Fp8:
         # With no block size, transformers takes 128 by 128 and vLLM takes the whole tensor.
         block = checked_tile("FP8", *fields.get("weight_block_size") or (128, 128))
         self._schemes = [Scheme(8, tile) for tile in (block, PER_TENSOR, PER_CHANNEL)]
+        self._fp8_inputs = fields.get("activation_scheme", "dynamic") in ("dynamic", "static")
 
     def bits(self, names: Container[str], layer: str) -> float | None:
         has_scale = f"{layer}.weight_scale" in names or f"{layer}.weight_scale_inv" in names
@@ -47,4 +49,5 @@ class Fp8:
     def read(self, layer: StoredLayer) -> Quantised:
         values = layer.matrix(".weight", torch.float8_e4m3fn).view(torch.uint8)
         scales = layer.scales(".weight_scale" if ".weight_scale" in layer else ".weight_scale_inv")
-        return layer.assemble("fp8", values, scales, 0, self._schemes)
+        matrix = layer.assemble("fp8", values, scales, 0, self._schemes)
+        return replace(matrix, fp8_inputs=self._fp8_inputs)
