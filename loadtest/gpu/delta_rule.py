@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from endstop.worker.cuda.delta_rule import TOLERANCE, Trial
+from endstop.worker.cuda.delta_rule import TOLERANCE, RandomPass
 from endstop.worker.schedule.layout import DeltaShape
 
 _SHAPES = {
@@ -51,15 +51,15 @@ def check_delta_rule() -> None:
 def compare_forms(
     shape: DeltaShape, prompt: int, repeats: int, dtype: torch.dtype, device: torch.device
 ) -> Outcome:
-    trial = Trial(shape, prompt, _MOST_SPANS, dtype, device)
-    error, (first, _) = trial.error(), trial.run(True)
-    same = torch.stack([(trial.run(True)[0] == first).all() for _ in range(repeats)])
+    random_pass = RandomPass(shape, prompt, _MOST_SPANS, dtype, device)
+    error, (first, _) = random_pass.error(), random_pass.run(True)
+    same = torch.stack([(random_pass.run(True)[0] == first).all() for _ in range(repeats)])
     differing = int((~same).sum())  # Each read of a value also waits for the card.
 
     def seconds(chunked: bool) -> float:
         start = time.perf_counter()
         for _ in range(repeats):
-            out = trial.run(chunked)[0]
+            out = random_pass.run(chunked)[0]
         float(out[0, 0])
         return (time.perf_counter() - start) / repeats
 

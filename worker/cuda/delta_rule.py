@@ -74,7 +74,8 @@ def can_chunk(shape: DeltaShape, most_spans: int, dtype: torch.dtype, device: to
     if dtype == torch.float32:  # Tensor cores would round float32.
         return False
     try:
-        if not (share := Trial(shape, CHUNK + 1, most_spans, dtype, device).error()) <= TOLERANCE:
+        share = RandomPass(shape, CHUNK + 1, most_spans, dtype, device).error()
+        if not share <= TOLERANCE:
             raise ArithmeticError(f"an error of {share:.1%} of the largest result")
     except (MemoryError, torch.OutOfMemoryError):
         raise
@@ -88,7 +89,7 @@ def can_chunk(shape: DeltaShape, most_spans: int, dtype: torch.dtype, device: to
     return True
 
 
-class Trial:
+class RandomPass:
     """A pass of random steps: a span that replays and drafts, and then a new prompt."""
 
     def __init__(

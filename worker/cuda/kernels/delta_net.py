@@ -1,4 +1,4 @@
-"""The gated delta net in two launches. `model/delta_net.py` is the reference.
+"""The gated delta net, a token at a time. `model/delta_net.py` is the reference.
 
 A token's inputs are a row of channels: all the queries, keys and values, then each value head's
 `b`, then its `a`. A span's steps are its replayed tokens and then its own. A program owns its

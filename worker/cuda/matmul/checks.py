@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from endstop.worker.cuda.kernels.elementwise import FP8_MAX
 from endstop.worker.cuda.matmul import fp8, products
-from endstop.worker.cuda.matmul.products import Blocks
+from endstop.worker.cuda.matmul.products import ExpertBlocks
 from endstop.worker.cuda.matmul.stack import Stack, StackLayout
 from endstop.worker.model.linears import dequantised_product
 from endstop.worker.weights.matrix import Projection
@@ -81,7 +81,7 @@ class Checks:
         for tile in (None, *products.tiles(self._dtype, stack.layout)):
             x = self._inputs(tile.rows + 1 if tile else 2, stack.layout)
             chosen = (torch.arange(len(x), device=self._device) % 3 == 0).int()
-            blocks = Blocks.sorted(chosen, 2, tile) if tile else Blocks.unsorted(chosen)
+            blocks = ExpertBlocks.sorted(chosen, 2, tile) if tile else ExpertBlocks.unsorted(chosen)
             expected = _routed_reference(x, samples, chosen)
             for splits in (1, 2):
                 _compare(products.routed_product(x, stack, blocks, splits), expected, self._dtype)

@@ -11,7 +11,7 @@ from endstop.worker.cuda.kernels import routing as kernels
 from endstop.worker.cuda.kernels.elementwise import gate
 from endstop.worker.cuda.matmul.linears import PLAIN, TritonLinear, TritonLinears
 from endstop.worker.cuda.matmul.products import (
-    Blocks,
+    ExpertBlocks,
     grouped_by_torch,
     routed_parts,
     routed_product,
@@ -66,11 +66,11 @@ class GroupedExperts:
         if self._long_by_torch and len(x) > BUCKETS[-1]:
             return self._by_torch(x, chosen)
         if len(chosen) <= self._count // 4:  # With so few pairs, experts seldom repeat.
-            blocks = Blocks.unsorted(chosen)
+            blocks = ExpertBlocks.unsorted(chosen)
         else:  # With tiles of 1.5 times the mean rows per expert, most experts are read once.
             rows = 3 * len(chosen) // (2 * self._count)
             tile = tile_for(rows, x.dtype, self._gate_up.layout, self._down.layout)
-            blocks = Blocks.sorted(chosen, self._count, tile)
+            blocks = ExpertBlocks.sorted(chosen, self._count, tile)
         inner = _gated(routed_product(x, self._gate_up, blocks), self._glu)
         return routed_parts(inner, self._down, blocks)
 

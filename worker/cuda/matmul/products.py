@@ -65,7 +65,7 @@ def tile_for(rows: int, dtype: torch.dtype, *layouts: StackLayout) -> Tile:
     return next((tile for tile in choices if tile.rows >= rows), choices[-1])
 
 
-class Blocks(NamedTuple):
+class ExpertBlocks(NamedTuple):
     """Token-expert pairs in blocks that have one expert each."""
 
     chosen: torch.Tensor  # int32 [pairs]: each one's expert
@@ -75,7 +75,7 @@ class Blocks(NamedTuple):
     experts: torch.Tensor  # int32 [blocks]
 
     @classmethod
-    def sorted(cls, chosen: torch.Tensor, count: int, tile: Tile) -> "Blocks":
+    def sorted(cls, chosen: torch.Tensor, count: int, tile: Tile) -> "ExpertBlocks":
         """The shapes depend only on the number of pairs, and hold any routing among `count`."""
         blocks = len(chosen) // tile.rows + count
         members, experts = chosen.new_empty(blocks, tile.rows), chosen.new_empty(blocks)
@@ -83,7 +83,7 @@ class Blocks(NamedTuple):
         return cls(chosen, tile, members, experts)
 
     @classmethod
-    def unsorted(cls, chosen: torch.Tensor) -> "Blocks":
+    def unsorted(cls, chosen: torch.Tensor) -> "ExpertBlocks":
         return cls(chosen, _TILES[0], None, chosen)
 
 
@@ -110,7 +110,7 @@ def product(
 
 
 def routed_product(
-    x: torch.Tensor, stack: Stack, blocks: Blocks, splits: int | None = None
+    x: torch.Tensor, stack: Stack, blocks: ExpertBlocks, splits: int | None = None
 ) -> torch.Tensor:
     """Multiply each pair by its own expert. `x` has a row for each token or for each pair."""
     splits = splits or _routed_splits(stack, blocks)
@@ -123,7 +123,7 @@ def routed_product(
 
 
 def routed_parts(
-    x: torch.Tensor, stack: Stack, blocks: Blocks, splits: int | None = None
+    x: torch.Tensor, stack: Stack, blocks: ExpertBlocks, splits: int | None = None
 ) -> torch.Tensor:
     """Return `routed_product` as float32 [splits, pairs, outputs], which the caller sums."""
     shape = (splits or _routed_splits(stack, blocks), len(blocks.chosen), stack.layout.outputs)
@@ -178,7 +178,7 @@ def _ordered(x: torch.Tensor, stack: Stack, chosen: torch.Tensor | None) -> torc
     return out
 
 
-def _routed_splits(stack: Stack, blocks: Blocks) -> int:
+def _routed_splits(stack: Stack, blocks: ExpertBlocks) -> int:
     return _splits(stack.layout, blocks.tile, min(len(blocks.chosen), len(blocks.experts)))
 
 
@@ -193,7 +193,7 @@ def _multiply(
     parts: torch.Tensor,
     tile: Tile,
     add: bool = False,
-    blocks: Blocks | None = None,
+    blocks: ExpertBlocks | None = None,
 ) -> None:
     layout, (splits, rows, _) = stack.layout, parts.shape
     count = len(blocks.experts) if blocks else cdiv(rows, tile.rows)

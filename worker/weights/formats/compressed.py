@@ -55,7 +55,7 @@ class CompressedTensors:
             raise unreadable(f"is {_METHOD} with blocks of several sizes")
         weights = [group["weights"] for group in groups]
         self._always_has_zeros = not any(each.get("symmetric", True) for each in weights)
-        # A layer's group isn't known, so one weight-only group of FP8 makes them all so.
+        # Layers aren't matched to groups, so inputs are rounded only if every FP8 group asks.
         inputs = [each.get("input_activations") for each in groups if _is_float(each["weights"])]
         self._fp8_inputs = all(
             each and _is_float(each) and each.get("num_bits", 8) == 8 for each in inputs
