@@ -37,6 +37,7 @@ from endstop.worker.model.architectures import check_supported, context_length
 from endstop.worker.options import WorkerOptions
 
 if TYPE_CHECKING:
+    from endstop.gateway.generate.grammars import Grammars
     from endstop.gateway.generate.pipeline import Pipeline
     from endstop.grammar_cache.cache import GrammarCache
     from endstop.worker.engine import Engine
@@ -45,17 +46,26 @@ log = logging.getLogger("endstop")
 
 
 @dataclass(frozen=True)
-class ModelAssets:
-    """Everything about a model except its weights."""
+class WorkerAssets:
+    """What a worker needs to know of a model. This part can be sent to another process."""
 
     checkpoint: Checkpoint
-    tokenizer: Tokenizer
     vocabulary: Vocabulary
+    base: LoadedBase
+    tasks: Mapping[str, Task]
+
+
+@dataclass(frozen=True)
+class ModelAssets(WorkerAssets):
+    """Everything about a model except its weights."""
+
+    tokenizer: Tokenizer
     template: Callable[[AsyncTokenizer], Template]
     can_chat: bool
     defaults: generation_config.GenerationDefaults
-    base: LoadedBase
-    tasks: Mapping[str, Task]
+
+    def for_worker(self) -> WorkerAssets:
+        return WorkerAssets(self.checkpoint, self.vocabulary, self.base, self.tasks)
 
 
 def check_whitespace_setting(settings: ConstraintSettings) -> None:
@@ -101,27 +111,24 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     generation_config.warn_of_ignored(defaults.ignored, max_model_len)
     return ModelAssets(
         checkpoint,
-        loaded.tokenizer,
         vocabulary,
+        base,
+        tasks,
+        loaded.tokenizer,
         loaded.template,
         loaded.can_chat,
         defaults,
-        base,
-        tasks,
     )
 
 
-def start_grammars(settings: ServeSettings, model: ModelAssets) -> "GrammarCache":
+def start_grammars(settings: ServeSettings, model: WorkerAssets) -> "GrammarCache":
     """Call this before `start_engine`, so that the fork server starts while the weights load."""
     from endstop.grammar_cache.cache import GrammarCache
 
     return GrammarCache(model.vocabulary, settings.options(CacheOptions))
 
 
-def start_engine(
-    settings: ServeSettings, model: ModelAssets, grammars: GrammarSource, own_process: bool = True
-) -> "Engine":
-    from endstop.worker.engine import shorten_switch_interval
+def start_engine(settings: ServeSettings, model: WorkerAssets, grammars: GrammarSource) -> "Engine":
     from endstop.worker.loading import choose_backend, load_engine
 
     options = settings.options(WorkerOptions, adapters=_adapters(settings, model.tasks))
@@ -131,8 +138,6 @@ def start_engine(
     log.info("Loading the weights")
     engine = load_engine(model.checkpoint.folder, model.vocabulary, grammars, options)
     log.info("%s", engine.summary)
-    if own_process:
-        shorten_switch_interval()
     return engine
 
 
@@ -141,7 +146,7 @@ def make_pipeline(
     model: ModelAssets,
     max_model_len: int,
     source: TokenSource,
-    grammars: "GrammarCache",
+    grammars: "Grammars",
     logs_abilities: bool = True,
 ) -> "Pipeline[TokenPrompt]":
     """`logs_abilities` says how the chat template writes tool calls and reasoning."""

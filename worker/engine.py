@@ -2,19 +2,18 @@
 
 import asyncio
 import logging
-import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -37,15 +36,8 @@ T = TypeVar("T")
 _SLICE_SECONDS = 0.005
 
 _EventQueue = asyncio.Queue[Event | EndstopError]
-
-
-def shorten_switch_interval() -> None:
-    """Call this only in a server's own process, since the setting applies to every thread.
-
-    A step gives up the GIL at each tensor operation. Beside a busy thread, such as one that loads a
-    large grammar, it would wait Python's default of 5 ms each time to get it back.
-    """
-    sys.setswitchinterval(0.0005)
+Deliver = Callable[[list[tuple[T, Event | EndstopError]]], None]
+"""Takes a step's events, each with the address of its request. Any thread may call it."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +63,7 @@ class Engine:
         self._grammars = grammars
         self._options = options
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._listeners: dict[RequestState, tuple[asyncio.AbstractEventLoop, _EventQueue]] = {}
+        self._listeners: dict[RequestState, tuple[Deliver[Any], object]] = {}
         self._groups: Counter[str] = Counter()
         self._step_began: float | None = None
         self._stopped = threading.Event()
@@ -95,27 +87,8 @@ class Engine:
         threading.Thread(target=self._watch, name="endstop-watchdog", daemon=True).start()
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        self._check(request)
-        plan = request.plan
-        grammar = await self._grammars.load(plan, request.source) if plan else None
-        if grammar and request.match_prefix:
-            grammar = await self._between_steps(continued(grammar, request, request.match_prefix))
-        if grammar and request.label_tokens:
-            grammar = LabelGrammar(grammar, request, self.core.vocabulary.mask_words)
-        state = RequestState(request, grammar)
-        queue = _EventQueue()
-        unfinished, group = len(request.choices), request.group or request.id
-        # Register before the check below, so that a loop that stops later still fails the request.
-        self._listeners[state] = (asyncio.get_running_loop(), queue)
-        self._groups[group] += 1
-        try:
-            if self._stopped.is_set():
-                raise Unavailable(self._why_stopped)
-            if len(self._groups) > self.capacity:
-                limit = self._options.max_queue
-                raise Overloaded(f"The queue of {limit} requests is full. Try again shortly.")
-            self._commands.put(lambda: self.core.add(state))
-            yield Accepted()
+        queue, unfinished = _EventQueue(), len(request.choices)
+        async with self.running(request, _ToLoop(asyncio.get_running_loop()), queue):
             while unfinished:
                 event = await queue.get()
                 if isinstance(event, EndstopError):
@@ -123,12 +96,41 @@ class Engine:
                 if isinstance(event, Finished):
                     unfinished = 0 if event.last else unfinished - 1
                 yield event
+
+    @asynccontextmanager
+    async def running(
+        self, request: Request, deliver: Deliver[T], address: T
+    ) -> AsyncIterator[None]:
+        """Admit the request, or raise. Leaving the block cancels whatever is unfinished.
+
+        Requests whose `deliver` is equal share one call of it in each step.
+        """
+        self._check(request)
+        plan = request.plan
+        grammar = await self._grammars.load(plan, request.source) if plan else None
+        if grammar and request.match_prefix:
+            grammar = await self._between_steps(continued(grammar, request, request.match_prefix))
+        if grammar and request.label_tokens:
+            grammar = LabelGrammar(grammar, request, self.core.vocabulary.mask_words)
+        state, group = RequestState(request, grammar), request.group or request.id
+        # Register before the check below, so that a loop that stops later still fails the request.
+        self._listeners[state] = (deliver, address)
+        self._groups[group] += 1
+        try:
+            if self._stopped.is_set():
+                raise Unavailable(self._why_stopped)
+            if len(self._groups) > self.capacity:
+                limit = self._options.max_queue
+                raise Overloaded(f"The queue of {limit} requests is full. Try again shortly.")
+            deliver([(address, Accepted())])
+            self._commands.put(lambda: self.core.add(state))
+            yield
         finally:
             del self._listeners[state]
             self._groups[group] -= 1
             if not self._groups[group]:
                 del self._groups[group]
-            if unfinished and not self._stopped.is_set():
+            if not self._stopped.is_set():
                 self._commands.put(lambda: self.core.cancel(state))
 
     async def add_adapter(self, name: str, folder: Path) -> None:
@@ -208,8 +210,10 @@ class Engine:
         try:
             while not self._stopped.is_set() and self._run_commands(loaded.core):
                 self._step_began = time.monotonic()
-                self._deliver(loaded.core.step())
+                outcomes = loaded.core.step()
                 self._step_began = None
+                self._deliver(outcomes)
+                outcomes.clear()  # An idle engine would keep them.
             self._stop("The worker is shutting down.")
         except BaseException:
             log.exception("The step loop has crashed, so this worker can serve no more requests")
@@ -236,17 +240,26 @@ class Engine:
             if command is None:
                 return False
             command()
+            del command  # An idle engine would keep its request.
         return True
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
-        # Each event loop is woken once a step, however many streams it serves.
-        by_loop = defaultdict(list)
+        batches = defaultdict(list)
         for state, event in outcomes:
             if listener := self._listeners.get(state):
-                by_loop[listener[0]].append((listener[1], event))
-        for loop, items in by_loop.items():
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_post, items)
+                batches[listener[0]].append((listener[1], event))
+        for deliver, events in batches.items():
+            deliver(events)
+
+
+class _ToLoop(NamedTuple):
+    """Wakes an event loop once a step, however many streams it serves."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __call__(self, events: list[tuple[_EventQueue, Event | EndstopError]]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(_post, events)
 
 
 def _in_one_slice(work: Callable[[], None]) -> Generator[None, None, None]:

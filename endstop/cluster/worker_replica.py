@@ -10,9 +10,10 @@ from typing import Any
 from endstop.assembly import open_model, start_engine, start_grammars
 from endstop.cluster.aggregator_replica import ReportingReplica
 from endstop.cluster.replica import start_replica
-from endstop.cluster.routing.event_batching import EventBatch, batch_events, scaled_interval
+from endstop.cluster.routing.event_batching import batch_events, scaled_interval
 from endstop.cluster.routing.worker_models import Superseded, WorkerModel
 from endstop.config.settings import ServeSettings
+from endstop.contract.batches import EventBatch
 from endstop.contract.errors import Unavailable
 from endstop.contract.request import Request
 from endstop.gateway.metrics.tracing import TracedSource

@@ -61,7 +61,7 @@ def _service(settings: SidecarSettings) -> Service:
                 await grammars.aclose()
                 raise StartupError(f"Upstream {upstream.name}: {upstream.fault.message}")
 
-    def report(aggregator: Aggregator) -> None:
+    async def report(aggregator: Aggregator) -> None:
         for number, each in enumerate(pool.upstreams, 1):
             gauges = {"num_requests_running": each.busy, "upstream_up": bool(each.dialect)}
             aggregator.report_upstream(number, each.name, dict(gauges))

@@ -92,7 +92,7 @@ class Runtime:
         model = open_model(settings)
         grammars = start_grammars(settings, model)
         resources.push_async_callback(grammars.aclose)
-        engine = start_engine(settings, model, grammars, own_process=False)
+        engine = start_engine(settings, model, grammars)
         resources.push_async_callback(_wait_for_other_tasks)
         resources.callback(engine.close)
         self._pipeline = make_pipeline(settings, model, engine.max_model_len, engine, grammars)

@@ -1,1 +1,1 @@
-"""Serves HTTP from one process: the port, the log, start-up and shutdown."""
+"""A server without Ray: the port, the log, start-up, shutdown and the engine's process."""

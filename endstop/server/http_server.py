@@ -34,7 +34,7 @@ class Service:
     metrics: Metrics
     can_chat: bool
     start: Callable[[], Awaitable[None]]
-    report: Callable[[Aggregator], None]
+    report: Callable[[Aggregator], Awaitable[None]]
     """Adds the engine's or the upstreams' metrics to a scrape."""
     abort_requests: Callable[[], Awaitable[None]]
     """Ends the unfinished requests with an error, so that no connection is just dropped."""
@@ -76,8 +76,8 @@ class _Server(uvicorn.Server):
         return Health(health.alive, health.ready and not self._draining)
 
     async def _scrape(self) -> bytes:
+        await self._service.report(self._aggregator)
         self._aggregator.report_gateway("local", self._service.metrics.snapshot())
-        self._service.report(self._aggregator)
         return self._aggregator.render(caller.get())
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

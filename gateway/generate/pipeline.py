@@ -12,6 +12,7 @@ from endstop.contract.constraint import JsonSchema, Plan
 from endstop.contract.errors import BadRequest
 from endstop.contract.events import TokenSource
 from endstop.contract.request import MatchPrefix, PromptT, Request
+from endstop.gateway.generate.grammars import Grammars
 from endstop.gateway.generate.output_parser import OutputParser
 from endstop.gateway.generate.redraws import RedrawingSource
 from endstop.gateway.generate.replies import Generation, Reply
@@ -49,7 +50,7 @@ from endstop.gateway.tasks.task import Task
 from endstop.gateway.tools.toolset import read_tools
 from endstop.gateway.writers.chat import ChatWriter
 from endstop.gateway.writers.completion import CompletionWriter
-from endstop.grammar_cache.cache import GrammarCache, Prepared
+from endstop.grammar_cache.cache import Prepared
 
 G = TypeVar("G", ChatBody, CompletionBody)
 B = TypeVar("B", bound=ModelBody)
@@ -63,7 +64,7 @@ class Pipeline(Generic[PromptT]):
     models: Models
     encoder: Encoder[PromptT]
     source: TokenSource[PromptT]
-    grammars: GrammarCache
+    grammars: Grammars
     tasks: Mapping[str, Task] = field(default_factory=dict)
     """The fitted tasks by name. A task's adapter is in `options.adapters` under the same name."""
 

@@ -13,13 +13,13 @@ from endstop.contract.request import PromptT, Request
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.generate.documents import ReplyDocument, documents_in
 from endstop.gateway.generate.field_reports import Reported, report_values
+from endstop.gateway.generate.grammars import Grammars
 from endstop.gateway.metrics.tracing import span
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.prepare.constraints import RequestedConstraint, with_error_param
 from endstop.gateway.prepare.quote_sources import QuoteSource
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import ValueReports
-from endstop.grammar_cache.cache import GrammarCache
 from endstop.grammar_cache.validate.checking import CharSpans, Violation
 
 _WIDEST_RETRY = 32
@@ -30,7 +30,7 @@ class RedrawingSource(Generic[PromptT]):
     """Wraps a source for one API call, so that a choice finishes only if valid or cut off."""
 
     source: TokenSource[PromptT]
-    grammars: GrammarCache
+    grammars: Grammars
     vocabulary: Vocabulary
     max_redraws: int
     requested: RequestedConstraint

@@ -1,5 +1,4 @@
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -36,10 +35,6 @@ def test_a_reply_is_the_one_that_a_server_gives(llm):
     served = httpx.post(f"{smol_server().url}/v1/completions", json=fields, timeout=60).json()
     ours = llm.complete(**fields)
     assert (ours.keys(), ours["choices"]) == (served.keys(), served["choices"])
-
-
-def test_it_leaves_its_callers_switch_interval_alone(llm):
-    assert sys.getswitchinterval() == 0.005
 
 
 def test_a_pydantic_class_is_a_response_format(llm):

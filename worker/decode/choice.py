@@ -157,8 +157,9 @@ class Choice(Sequence):
             return self._end(True)
         return events + self.end_if_spent()
 
-    def stream_deltas(self, credit: float = 1.0) -> list[Event]:
-        return self.output.next_chunk(self.index, credit) if self.request.stream else []
+    def stream_deltas(self) -> list[Event]:
+        delta = self.output.detokenizer.take(self.index) if self.request.stream else None
+        return [delta] if delta else []
 
     def end_if_spent(self) -> list[Event]:
         """End the choice if `max_tokens` or its grammar allows no more tokens."""

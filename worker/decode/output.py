@@ -1,12 +1,11 @@
 """What a choice sends to its caller: text, logprobs, scores and timings."""
 
-import secrets
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from endstop.contract.events import LOWEST_LOGPROB, Event, Logprob
+from endstop.contract.events import LOWEST_LOGPROB, Logprob
 from endstop.contract.guide import Guide
 from endstop.worker.decode.detokenizer import Detokenizer
 
@@ -37,8 +36,6 @@ class ChoiceOutput:
         self.withheld: _Tokens = ()
         """The tokens of an item that the guide will take back if it is a repeat."""
         self._constrained: _Link | None = None
-        self._chunk_credit = 1 + secrets.randbits(8) / 256
-        """A chunk costs 1, so the first is sent at once. The random part staggers the streams."""
 
     def fork(self) -> Self:
         clone = copy(self)
@@ -98,14 +95,6 @@ class ChoiceOutput:
             found.append(link.last)
             link = link.before
         return tuple(reversed(found))
-
-    def next_chunk(self, index: int, credit: float) -> list[Event]:
-        """Return the text to stream now. With a `credit` of 1/n, every nth call sends a chunk."""
-        self._chunk_credit += credit
-        if self._chunk_credit < 1 or not (delta := self.detokenizer.take(index)):
-            return []
-        self._chunk_credit %= 1
-        return [delta]
 
     def flush(self, armed: bool, shows_held: bool) -> None:
         """Detokenise all that was held back, because the choice has ended."""

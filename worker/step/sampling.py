@@ -23,11 +23,6 @@ from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.step.decoding import Decoding, Submitted
 from endstop.worker.step.request_table import ChoiceToSample, RequestState
 
-_CHUNKS_A_SECOND = 2000
-"""The limit for all streams together, beyond which a chunk holds several tokens. Sending a chunk
-takes as long as all the other work on a token, under the same GIL."""
-_FEW_STREAMS = 16  # Up to this many streams get a chunk in every step, however quick it is.
-
 
 @dataclass(eq=False)
 class SampledDecoding(Decoding):
@@ -152,9 +147,7 @@ class SampledDecoding(Decoding):
             if self.drafter:
                 self.drafter.learn(choice, new_tokens)
         self._throttle.charge_tokens(item.state, perf_counter() - began, len(tokens))
-        streams = len(self._requests.live)
-        credit = (gap or 0) * _CHUNKS_A_SECOND / streams if streams > _FEW_STREAMS else 1
-        self._report(item.state, choice, events + choice.stream_deltas(credit))
+        self._report(item.state, choice, events + choice.stream_deltas())
 
     def _report(self, state: RequestState, choice: Choice, events: list[Event]) -> None:
         self._requests.emit(state, events)

@@ -12,9 +12,9 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.request_router import ReplicaID
 
-from endstop.cluster.routing.event_batching import BatchReader, EventBatch
 from endstop.cluster.routing.router import Dispatch, WorkerRouter
 from endstop.cluster.routing.worker_models import Superseded, WorkerModel
+from endstop.contract.batches import BatchReader, EventBatch
 from endstop.contract.errors import Overloaded, Unavailable
 from endstop.contract.events import Accepted, Event, Health, TokenSource
 from endstop.contract.request import Request

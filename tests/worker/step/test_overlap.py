@@ -88,15 +88,10 @@ def test_a_pass_never_has_more_rows_of_logits_than_the_memory_trial_had():
     assert max(rows) == core.scheduler.max_outputs == 512
 
 
-@pytest.mark.parametrize(("streams", "chunks"), [(10, 30), (100, 7)])
-def test_many_quick_streams_get_the_same_text_in_fewer_chunks(streams, chunks, monkeypatch):
-    """Steps are 10 ms apart, so 100 streams could use five times the chunks that are sent."""
+def test_each_of_many_streams_gets_a_chunk_in_every_step():
     core = hash_core(FULL, sequences=100, tokens=512, pages=500)
-    passes = core.model.passes
-    monkeypatch.setattr("endstop.worker.step.sampling.perf_counter", lambda: len(passes) / 100)
     request = replace(REQUEST, stream=True, sampling=Sampling(seed=1, logit_bias=((7, -100),)))
     [alone] = run(core, request)
-    for result in run(core, *[replace(request, id=str(n)) for n in range(streams)]):
-        deltas = result.choices[0].deltas
-        assert (deltas[0], "".join(deltas)) == (alone.choices[0].text[0], alone.choices[0].text)
-        assert abs(len(deltas) - chunks) <= 1
+    assert len(alone.choices[0].deltas) == 30
+    for result in run(core, *[replace(request, id=str(n)) for n in range(100)]):
+        assert result.choices[0].deltas == alone.choices[0].deltas

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endstop.cluster.routing import event_batching
-from endstop.cluster.routing.event_batching import BatchReader, batch_events, scaled_interval
+from endstop.cluster.routing.event_batching import batch_events, scaled_interval
+from endstop.contract.batches import BatchReader
 from endstop.contract.errors import BadRequest, Unavailable
 from endstop.contract.events import Accepted, Delta, Finished, Logprob, PromptScores
 
