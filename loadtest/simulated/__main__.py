@@ -10,14 +10,18 @@ import argparse
 import atexit
 import gc
 import json
+import os
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from unittest.mock import patch
+
+import psutil
 
 from endstop.assembly import open_model
 from endstop.config.settings import ServeSettings
@@ -28,10 +32,10 @@ from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
 from endstop.worker.step.request_table import RequestState
 from loadtest.harness.servers import serving
-from loadtest.harness.streams import full_batch_rate
+from loadtest.harness.streams import stream_together
 from loadtest.harness.tokenizer import save_tokenizer
 from loadtest.shapes import QWEN_SAMPLING, SHAPES, config_of
-from loadtest.simulated.device import SimulatedBackend, pass_seconds
+from loadtest.simulated.device import SPEEDS, SimulatedBackend
 from loadtest.simulated.scripts import PROSE, SCHEMA, Scripts
 
 _CONTEXT, _LONG_CONTEXT = 1000, 100_000
@@ -44,10 +48,10 @@ class Work(NamedTuple):
 
 
 WORK = {
-    "Free text": Work(False),
-    "A grammar": Work(True),
-    "Penalties": Work(False, True),
-    "A grammar and penalties": Work(True, True),
+    "text": ("Free text", Work(False)),
+    "grammar": ("A grammar", Work(True)),
+    "penalties": ("Penalties", Work(False, True)),
+    "both": ("A grammar and penalties", Work(True, True)),
 }
 
 
@@ -61,10 +65,10 @@ class Steps(NamedTuple):
 class Bench:
     """The engine without a gateway, stepped by this thread."""
 
-    def __init__(self, folder: Path, sequences: int) -> None:
+    def __init__(self, folder: Path, device: str, sequences: int) -> None:
         vocabulary = open_model(ServeSettings.read(model=str(folder))).vocabulary
         options = WorkerOptions(max_num_seqs=sequences, load_format="dummy")
-        self._backend = SimulatedBackend(options, Scripts(folder))
+        self._backend = SimulatedBackend(options, Scripts(folder), SPEEDS[device])
         with patch("endstop.worker.loading.choose_backend", return_value=self._backend):
             self._core = load(folder, vocabulary, options).core
         self._drafter = self._core.sampling.drafter
@@ -115,12 +119,12 @@ class Bench:
         return RequestState(request, self._grammar if work.grammar else None)
 
 
-def report_engine(folder: Path, sizes: list[int], rounds: int, steps: int) -> None:
-    bench = Bench(folder, max(sizes))
+def report_engine(folder: Path, device: str, args: argparse.Namespace) -> None:
+    bench, rounds, steps = Bench(folder, device, max(args.sequences)), args.rounds, args.steps
     print("| Sequences | Work | Idle | Host, ms a step | Rate with drafts | Host with one 100k |")
     print("| --- " * 6 + "|")
-    for size in sizes:
-        for name, work in WORK.items():
+    for size in args.sequences:
+        for name, work in map(WORK.__getitem__, args.work):
             ways = ((False, _CONTEXT), (True, _CONTEXT), (False, _LONG_CONTEXT))
             runs = [[bench.run(size, work, steps, *way) for way in ways] for _ in range(rounds)]
             idle = median(plain.idle for plain, _, _ in runs)
@@ -131,25 +135,37 @@ def report_engine(folder: Path, sizes: list[int], rounds: int, steps: int) -> No
             print(f"| {size} | {name} | {cells} |", flush=True)
 
 
-def report_http(folder: Path, sizes: list[int], rounds: int, tokens: int) -> None:
-    flags = ["--load-format=dummy", f"--max-num-seqs={max(sizes)}"]
-    constraint = {"structured_outputs": {"json": SCHEMA}}
-    with serving(str(folder), *flags, module="loadtest.simulated.server") as (url, _):
-        print("| Streams | Work | Tokens/s | Of the device's rate (range) |\n" + "| --- " * 4 + "|")
-        for size in sizes:
-            for name, work in WORK.items():
-                fields = {"max_tokens": tokens, "ignore_eos": True, **QWEN_SAMPLING}
-                fields |= (_PENALTIES if work.penalties else {}) | (
-                    constraint if work.grammar else {}
-                )
-                prompts = (f"{PROSE[: 4 * _CONTEXT]} {index}" for index in range(size))
-                bodies = [fields | {"messages": [{"role": "user", "content": p}]} for p in prompts]
-                rates = sorted(full_batch_rate(url, bodies) for _ in range(rounds))
-                middle, low, high = (
-                    rate * pass_seconds(size) / size
-                    for rate in (median(rates), rates[0], rates[-1])
-                )
-                cells = f"{median(rates):,.0f} | {middle:.0%} ({low:.0%}-{high:.0%})"
+def _chats(size: int, work: Work, tokens: int) -> list[dict[str, Any]]:
+    fields = {"max_tokens": tokens, "ignore_eos": True, **QWEN_SAMPLING}
+    fields |= _PENALTIES if work.penalties else {}
+    fields |= {"structured_outputs": {"json": SCHEMA}} if work.grammar else {}
+    prompts = (f"{PROSE[: 4 * _CONTEXT]} {index}" for index in range(size))
+    return [fields | {"messages": [{"role": "user", "content": each}]} for each in prompts]
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
+
+
+def report_http(folder: Path, device: str, args: argparse.Namespace) -> None:
+    flags = ["--load-format=dummy", "--device=cpu", f"--max-num-seqs={max(args.sequences)}"]
+    with (
+        patch.dict(os.environ, SIMULATED_DEVICE=device),
+        serving(str(folder), *flags, module="loadtest.simulated.server") as (url, pid),
+    ):
+        [engine] = (gateway := psutil.Process(pid)).children()
+        clocks = [partial(_cpu_seconds, each) for each in (engine, gateway, psutil.Process())]
+        print("| Streams | Work | Tokens/s | Of the device's rate (range) | Tokens a chunk", end="")
+        print(" | Cores: engine, gateway, clients |\n" + "| --- " * 6 + "|")
+        for size in args.sequences:
+            for name, work in map(WORK.__getitem__, args.work):
+                chats = _chats(size, work, 2 * args.steps)
+                runs = sorted(stream_together(url, chats, clocks) for _ in range(args.rounds))
+                most, middle = size / SPEEDS[device].pass_seconds(size), runs[len(runs) // 2]
+                share, low, high = (r.tokens_per_second / most for r in (middle, runs[0], runs[-1]))
+                cells = f"{middle.tokens_per_second:,.0f} | {share:.0%} ({low:.0%}-{high:.0%})"
+                cores = ", ".join(f"{each:.2f}" for each in middle.cores)
+                cells += f" | {middle.tokens_per_chunk:.2f} | {cores}"
                 print(f"| {size} | {name} | {cells} |", flush=True)
 
 
@@ -161,20 +177,24 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("vocabulary", type=Path, help="a tiktoken file")
     parser.add_argument("--sequences", type=int, nargs="+", default=[64, 256])
+    parser.add_argument("--devices", nargs="+", choices=SPEEDS, default=list(SPEEDS))
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=200, help="in each round")
     parser.add_argument(
         "--parts", nargs="+", choices=["engine", "http"], default=["engine", "http"]
     )
     args = parser.parse_args(argv)
-    print("The device is SIMULATED: a pass takes 10 ms for 64 tokens, and 20 ms for 256.\n")
     with TemporaryDirectory() as name:
         save_tokenizer(args.vocabulary, folder := Path(name))
         config_of(**SHAPES["qwen3-8b"], max_position_embeddings=2**17).save_pretrained(folder)
-        if "engine" in args.parts:
-            report_engine(folder, args.sequences, args.rounds, args.steps)
-        if "http" in args.parts:
-            report_http(folder, args.sequences, args.rounds, 2 * args.steps)
+        for device in args.devices:
+            at_64, at_256 = (f"{1e3 * each:g} ms" for each in SPEEDS[device])
+            print(f"\nThe device is SIMULATED: {at_64} a pass of 64 tokens, and {at_256} of 256.\n")
+            if "engine" in args.parts:
+                report_engine(folder, device, args)
+            if "http" in args.parts:
+                report_http(folder, device, args)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,21 @@
 """A device that computes nothing, and takes as long as a large GPU with an 8B model might.
 
 The host does all that it does for a GPU, up to the launches: it packs batches, sends page tables
-and histories, and gathers masks. The launches' own time, some tenths of a millisecond a step, is
-left out. Tokens come from scripts.
+and histories, and gathers masks. Each launch then costs it an estimate of a real one's CPU time.
+Tokens come from scripts.
 """
 
+import ctypes
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from endstop.worker.backend import TorchBackend
 from endstop.worker.cuda.graphs import GraphModel
-from endstop.worker.cuda.inputs import Limits
+from endstop.worker.cuda.inputs import BUCKETS, Limits
 from endstop.worker.cuda.sampler import TritonSampler
 from endstop.worker.cuda.state import TritonState
 from endstop.worker.decode.penalties import Penalties
@@ -28,26 +29,53 @@ from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.weights.reader import WeightReader
 from loadtest.simulated.scripts import Scripts
 
+LAUNCH_SECONDS = 40e-6
+"""An estimate for a kernel launched through Triton. Torch's own launches and copies cost less."""
+_LAUNCHES_FOR_A_LAYER = 11
+_LAUNCHES_AROUND_LAYERS = 13
+"""These upload the page tables and the batch, fill in pending tokens and compute the logits."""
+_LAUNCHES_TO_SAMPLE = 5
+_LAUNCHES_FOR_A_PENALTY = 21
 
-def pass_seconds(tokens: int) -> float:
-    """10 ms for 64 tokens, and 20 ms for 256."""
-    return 0.010 + (tokens - 64) * 0.010 / 192
+_libc = ctypes.CDLL(None)
+
+
+class Speed(NamedTuple):
+    """The seconds that a pass takes for 64 tokens and for 256. Other sizes are on the same line."""
+
+    at_64: float
+    at_256: float
+
+    def pass_seconds(self, tokens: int) -> float:
+        return self.at_64 + (tokens - 64) * (self.at_256 - self.at_64) / 192
+
+
+SPEEDS = {"slower": Speed(0.010, 0.020), "quicker": Speed(0.005, 0.010)}
+
+
+def spend_on_launches(count: int) -> None:
+    """A launch runs Python code, and then gives up the GIL for its call to the driver."""
+    began = time.thread_time()
+    for done in range(1, count + 1):
+        while time.thread_time() - began < done * LAUNCH_SECONDS:
+            pass
+        _libc.getpid()  # Every call through ctypes gives up the GIL.
 
 
 class Clock:
-    """The device runs its passes in order, each as soon as it has been launched."""
+    """The device runs its work in order, and can't finish any before its last launch."""
 
     def __init__(self) -> None:
         self.free_at = 0.0
         self.busy_seconds = 0.0
 
-    def launch(self, seconds: float) -> None:
-        self.free_at = max(self.free_at, time.perf_counter()) + seconds
+    def launch(self, launches: int, seconds: float = 0.0) -> float:
+        """Queue work, which may begin with its first launch. Return when it will end."""
+        spend_on_launches(1)
+        begins = max(self.free_at, time.perf_counter())
+        spend_on_launches(launches - 1)
+        self.free_at = max(begins + seconds, time.perf_counter())
         self.busy_seconds += seconds
-
-    def sample(self) -> float:
-        """Sampling takes no time of its own, but nothing after it can begin until it is queued."""
-        self.launch(0)
         return self.free_at
 
 
@@ -68,10 +96,15 @@ class _State(TritonState):
 
 class SimulatedModel(GraphModel):
     clock: Clock
+    speed: Speed
+    layer_count: int
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        logits = super().forward(batch)
-        self.clock.launch(pass_seconds(len(batch.tokens)))
+        logits, tokens = super().forward(batch), len(batch.tokens)
+        spend_on_launches(_LAUNCHES_AROUND_LAYERS)
+        # A pass that has a graph is launched by one replay.
+        launches = 1 if tokens <= BUCKETS[-1] else _LAUNCHES_FOR_A_LAYER * self.layer_count
+        self.clock.launch(launches, self.speed.pass_seconds(tokens))
         return logits
 
 
@@ -86,7 +119,8 @@ class _TimedDownload(Download):
 
 class _HostPenalties(Penalties):
     def _expand(self, *arguments: Any) -> Any:
-        """This is the device's work, so it is left out."""
+        """This is the device's work, so only its launches are charged."""
+        spend_on_launches(_LAUNCHES_FOR_A_PENALTY)
 
 
 class _ScriptedSampler(TritonSampler):
@@ -99,7 +133,7 @@ class _ScriptedSampler(TritonSampler):
 
     def download(self, *tensors: torch.Tensor) -> Download:
         download = _TimedDownload(*tensors)
-        download.ready_at = self.clock.sample()
+        download.ready_at = self.clock.launch(_LAUNCHES_TO_SAMPLE)
         return download
 
 
@@ -107,10 +141,10 @@ class SimulatedBackend(TorchBackend):
     description = "a SIMULATED device"
     asynchronous = True
 
-    def __init__(self, options: WorkerOptions, scripts: Scripts) -> None:
+    def __init__(self, options: WorkerOptions, scripts: Scripts, speed: Speed) -> None:
         super().__init__(options)
         self.threads, self.max_tokens = 1, DEFAULT_MAX_NUM_BATCHED_TOKENS["cuda"]
-        self.clock, self._scripts = Clock(), scripts
+        self.clock, self._scripts, self._speed = Clock(), scripts, speed
 
     def dtype(self, stored: torch.dtype) -> torch.dtype:
         return torch.bfloat16
@@ -133,7 +167,8 @@ class SimulatedBackend(TorchBackend):
         heads = self._config.num_attention_heads
         state = _State(layout, 1, 0, heads, torch.bfloat16, self.device, limits)
         model = SimulatedModel(_NoLayers(), state)
-        model.clock = self.clock
+        model.clock, model.speed = self.clock, self._speed
+        model.layer_count = self._config.num_hidden_layers
         return model
 
     def sampler(self, width: int, unused: Sequence[int]) -> Sampler:
