@@ -88,20 +88,21 @@ class Engine:
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         queue, unfinished = _EventQueue(), len(request.choices)
-        async with self.running(request, _ToLoop(asyncio.get_running_loop()), queue):
+        async with self.running(request, _ToLoop(asyncio.get_running_loop()), queue) as state:
             while unfinished:
                 event = await queue.get()
                 if isinstance(event, EndstopError):
                     raise event
                 if isinstance(event, Finished):
                     unfinished = 0 if event.last else unfinished - 1
+                    state.finished = not unfinished
                 yield event
 
     @asynccontextmanager
     async def running(
         self, request: Request, deliver: Deliver[T], address: T
-    ) -> AsyncIterator[None]:
-        """Admit the request, or raise. Leaving the block cancels whatever is unfinished.
+    ) -> AsyncIterator[RequestState]:
+        """Admit the request, or raise. Leaving the block cancels it, unless it is marked finished.
 
         Requests whose `deliver` is equal share one call of it in each step.
         """
@@ -124,13 +125,13 @@ class Engine:
                 raise Overloaded(f"The queue of {limit} requests is full. Try again shortly.")
             deliver([(address, Accepted())])
             self._commands.put(lambda: self.core.add(state))
-            yield
+            yield state
         finally:
             del self._listeners[state]
             self._groups[group] -= 1
             if not self._groups[group]:
                 del self._groups[group]
-            if not self._stopped.is_set():
+            if not (state.finished or self._stopped.is_set()):
                 self._commands.put(lambda: self.core.cancel(state))
 
     async def add_adapter(self, name: str, folder: Path) -> None:

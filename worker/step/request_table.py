@@ -43,6 +43,8 @@ class RequestState:
     held: list[Event] = field(default_factory=list)
     """Events wait here while there are scorers, since they report the scores."""
     failed: bool = False
+    finished: bool = False
+    """The caller sets this once it has had every event, and so has nothing to cancel."""
 
 
 @dataclass(slots=True)

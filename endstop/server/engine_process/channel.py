@@ -1,6 +1,7 @@
 """The messages between the two processes. Each direction has a socket of its own.
 
-The gateway sends `(number, name, arguments)` to start a call, and `(number, None, ())` to end it.
+The gateway sends `(number, name, arguments)` to start a call, and `(number, None, ())` to cancel
+one. Each message also lists the requests that have finished since the last message.
 The engine sends a list of `(number, item)`, where an item is a result, an exception or an event.
 A `Delta` with no logprobs is spelt out as `(number, choice, text, tokens, reasoning)`, since
 pickle is several times as quick on built-in types.

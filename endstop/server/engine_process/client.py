@@ -24,6 +24,8 @@ from endstop.server.engine_process.host import EngineJob
 log = logging.getLogger("endstop")
 
 _ENDED = "The worker has stopped: its process has ended."
+_LONGEST_HOLD_SECONDS = 1.0
+"""How long the engine may keep a finished request in memory, if no other call follows."""
 _FEW_STREAMS = 16
 """With more calls open than this, a stream that is behind sends its waiting text as one chunk."""
 
@@ -58,6 +60,7 @@ class EngineProcess:
 
     _loop: asyncio.AbstractEventLoop
     _writer: asyncio.WriteTransport
+    _reminder: asyncio.TimerHandle
 
     def __init__(self, job: EngineJob, device: str, listener: socket.socket) -> None:
         """Start the process, which loads the model while this one goes on."""
@@ -70,6 +73,7 @@ class EngineProcess:
         self._process = psutil.Process(pid)
         self._numbers = count()
         self._inboxes: dict[int, _Inbox] = {}
+        self._finished: list[int] = []
         self._stats = WorkerStats()
         self._has_ended = False
 
@@ -112,7 +116,10 @@ class EngineProcess:
                     yield event
         finally:
             del self._inboxes[number]
-            self._write((number, None, ()))
+            if unfinished:
+                self._write(number)
+            else:
+                self._note_finished(number)
 
     async def health(self) -> Health:
         try:
@@ -140,7 +147,7 @@ class EngineProcess:
         try:
             await inbox.wait(self._loop)
         except asyncio.CancelledError:
-            self._write((number, None, ()))
+            self._write(number)
             raise
         finally:
             del self._inboxes[number]
@@ -151,13 +158,25 @@ class EngineProcess:
     def _begin(self, number: int, name: str, arguments: tuple[object, ...]) -> _Inbox:
         if self._has_ended:
             raise Unavailable(_ENDED)
-        self._write((number, name, arguments))
+        self._write(number, name, arguments)
         inbox = self._inboxes[number] = _Inbox()
         return inbox
 
-    def _write(self, message: object) -> None:
+    def _note_finished(self, number: int) -> None:
+        """The next message takes this along, which saves waking the other process."""
+        if not self._finished:
+            self._reminder = self._loop.call_later(_LONGEST_HOLD_SECONDS, self._write, number)
+        self._finished.append(number)
+
+    def _write(
+        self, number: int, name: str | None = None, arguments: tuple[object, ...] = ()
+    ) -> None:
+        """With no name, the message cancels the call."""
         if not self._writer.is_closing():
-            self._writer.write(encode(message))
+            self._writer.write(encode((number, name, arguments, self._finished)))
+        if self._finished:
+            self._finished.clear()
+            self._reminder.cancel()
 
     def _on_answers(self, answers: list[tuple[Any, ...]]) -> None:
         find = self._inboxes.get

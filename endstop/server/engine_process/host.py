@@ -55,6 +55,7 @@ class _Host:
         self._answers = answers
         self._sending = threading.Lock()
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._finished: dict[int, asyncio.Event] = {}
 
     async def serve(self, job: EngineJob, calls: socket.socket) -> None:
         """The first answer is the model's context length, or the error that stopped its load."""
@@ -70,8 +71,10 @@ class _Host:
             self._send(self._engine.max_model_len)
         await asyncio.Event().wait()
 
-    def _on_call(self, message: tuple[int, str | None, tuple[Any, ...]]) -> None:
-        number, name, arguments = message
+    def _on_call(self, message: tuple[int, str | None, tuple[Any, ...], list[int]]) -> None:
+        number, name, arguments, finished = message
+        for each in finished:
+            self._finished[each].set()
         if name:
             task = self._tasks[number] = asyncio.create_task(self._answer(number, name, arguments))
             task.add_done_callback(lambda _: self._tasks.pop(number))
@@ -82,14 +85,20 @@ class _Host:
         owner, _, method = name.rpartition(".")
         call: Callable[..., Awaitable[object]] = getattr(self._grammars if owner else self, method)
         try:
-            self._send([(number, await call(*arguments))])
+            result = await call(*arguments)
+            if name != "generate":
+                self._send([(number, result)])
         except Exception as error:
             self._send([(number, _portable(error))])
 
     async def generate(self, number: int, request: Request) -> None:
-        """The request holds its place until the gateway ends the call, which cancels this task."""
-        async with self._engine.running(request, self._send_events, number):
-            await asyncio.Event().wait()
+        """The request holds its place until the gateway has read all of it, or cancels it."""
+        async with self._engine.running(request, self._send_events, number) as state:
+            finished = self._finished[number] = asyncio.Event()
+            try:
+                state.finished = await finished.wait()
+            finally:
+                del self._finished[number]
 
     async def warm_up(self) -> None:
         await self._grammars.warm_up()
