@@ -143,7 +143,8 @@ class SimulatedBackend(TorchBackend):
 
     def __init__(self, options: WorkerOptions, scripts: Scripts, speed: Speed) -> None:
         super().__init__(options)
-        self.threads, self.max_tokens = 1, DEFAULT_MAX_NUM_BATCHED_TOKENS["cuda"]
+        self.threads = 1
+        self.max_tokens = options.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS["cuda"]
         self.clock, self._scripts, self._speed = Clock(), scripts, speed
 
     def dtype(self, stored: torch.dtype) -> torch.dtype:

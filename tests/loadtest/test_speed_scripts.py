@@ -3,7 +3,12 @@ import re
 from random import Random
 
 import pytest
+import torch
 
+from endstop.worker.cuda.inputs import BUCKETS
+from endstop.worker.loading import load
+from endstop.worker.model.batch import Batch
+from endstop.worker.options import WorkerOptions
 from loadtest import __main__ as tool
 from loadtest import quality
 from loadtest.client import Run, TimedReply, _read, drive
@@ -11,6 +16,7 @@ from loadtest.harness.tokenizer import write_tiktoken
 from loadtest.scoring import judge, score
 from loadtest.shapes import SHAPES, active_bytes, config_of, made_up_vocabulary
 from loadtest.simulated import __main__ as simulated
+from loadtest.simulated.device import SPEEDS, SimulatedBackend
 from loadtest.workloads import WORKLOADS, extraction, free_text
 from tests.servers import smol_server
 
@@ -83,14 +89,36 @@ def test_quality_is_that_of_a_small_model_that_works():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("part", "steps"), [("engine", 10), ("http", 80)])
-def test_the_simulated_device_runs_each_kind_of_work(part, steps, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("part", "device", "steps"), [("engine", "quicker", 10), ("http", "slower", 80)]
+)
+def test_the_simulated_device_runs_each_kind_of_work(part, device, steps, tmp_path, capsys):
     write_tiktoken(made_up_vocabulary(999).tokens[:-1], tmp_path / "tokens")
     sizes = ["--rounds=1", "--sequences=2", f"--steps={steps}"]
-    simulated.main([str(tmp_path / "tokens"), f"--parts={part}", *sizes])
+    simulated.main([str(tmp_path / "tokens"), f"--parts={part}", f"--devices={device}", *sizes])
     out = capsys.readouterr().out
     assert "SIMULATED" in out
     assert out.count("| 2 | A grammar and penalties |") == 1
+
+
+def test_a_simulated_pass_costs_one_replay_or_else_every_launch(tmp_path, monkeypatch):
+    config_of(**SHAPES["qwen3-8b"], max_position_embeddings=2**14).save_pretrained(tmp_path)
+    largest, launches = BUCKETS[-1], []
+    options = WorkerOptions(load_format="dummy", drafts=False, max_num_batched_tokens=2 * largest)
+    backend = SimulatedBackend(options, None, SPEEDS["quicker"])
+    monkeypatch.setattr("endstop.worker.loading.choose_backend", lambda _: backend)
+    monkeypatch.setattr("loadtest.simulated.device.spend_on_launches", launches.append)
+    model = load(tmp_path, made_up_vocabulary(999), options).core.model
+
+    @torch.inference_mode()
+    def cost(tokens):
+        launches.clear()
+        before = backend.clock.busy_seconds
+        model.forward(Batch.dummy(tokens, outputs=1))
+        return sum(launches), pytest.approx(backend.clock.busy_seconds - before)
+
+    assert [cost(64), cost(256)] == [(14, 0.005), (14, 0.010)]
+    assert (cost(largest)[0], cost(largest + 1)[0]) == (14, 13 + 11 * 36)
 
 
 def test_a_step_reads_the_published_number_of_active_weights():

@@ -96,6 +96,8 @@ class EngineProcess:
     def close(self) -> None:
         self._has_ended = True
         self._end()
+        self._calls.close()
+        self._answers.close()
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         number, loop = next(self._numbers), self._loop

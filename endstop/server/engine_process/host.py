@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from endstop.worker.engine import Engine
 
 _PR_SET_PDEATHSIG = 1
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+"""A step of a full batch holds a few thousand new objects, and frees them without a collection."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class _Host:
         # Objects that survive start-up are permanent. Scanning them again would stall streams.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()
         start_trimming()
 

@@ -1,4 +1,4 @@
-"""A real one-process server under clients that leave, stall or crowd it, and under signals."""
+"""A real server without Ray, under clients that leave, stall or crowd it, and under signals."""
 
 import json
 import re
@@ -165,7 +165,7 @@ main()
 @pytest.mark.slow
 def test_a_stuck_step_fails_health_and_the_json_log_holds_no_key_or_prompt():
     flags = "--step-timeout 1 --log-format json --api-key hunter2 --metrics-prefix acme_"
-    flags += " --cpu-threads 1"
+    flags += " --cpu-threads 1 --device cpu"
     with serve(tiny_model(), *flags.split(), program=("-c", STICKING)) as server:
         assert status(server, "/health") == 200
         assert "acme_generation_tokens_total" in HTTP.get(f"{server.url}/metrics").text
