@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -253,7 +253,8 @@ class Engine:
             deliver(events)
 
 
-class _ToLoop(NamedTuple):
+@dataclass(frozen=True)
+class _ToLoop:
     """Wakes an event loop once a step, however many streams it serves."""
 
     loop: asyncio.AbstractEventLoop

@@ -133,10 +133,11 @@ class EngineProcess:
     async def stats(self) -> WorkerStats:
         """Once the process has ended, the counters stay as they were last read."""
         try:
-            self._stats = await self.call("stats")
+            stats: WorkerStats = await self.call("stats")
         except Unavailable:
             return replace(self._stats, running=0, waiting=0, sequences=0, kv_usage=0.0)
-        return self._stats
+        self._stats = stats
+        return stats
 
     async def stop_steps(self) -> None:
         """Unfinished requests get `Unavailable`. Finished replies can still be checked."""

@@ -31,8 +31,8 @@ class RemoteGrammars:
     async def find_quotes(
         self, schema: JsonSchema, text: str, source: str
     ) -> Violation | CharSpans:
-        found: Violation | CharSpans
-        found = await self._call("grammars.find_quotes", schema, text, source)
+        arguments = schema, text, source
+        found: Violation | CharSpans = await self._call("grammars.find_quotes", *arguments)
         return found
 
     async def explain(
