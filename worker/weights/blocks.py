@@ -40,7 +40,8 @@ def _half(blocks: torch.Tensor, start: int) -> torch.Tensor:
 def _planes(data: torch.Tensor, run: int, bits: int) -> torch.Tensor:
     """Unpack runs of `run` bytes. The lowest bits of a run's bytes are its first values."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.reshape(len(data), -1, 1, run) >> shifts & 2**bits - 1).flatten(1)
+    planes: torch.Tensor = data.unflatten(1, (-1, 1, run)) >> shifts
+    return planes.bitwise_and_(2**bits - 1).flatten(1)
 
 
 def _k_scales(blocks: torch.Tensor) -> tuple[torch.Tensor, ...]:
