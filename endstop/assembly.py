@@ -136,7 +136,7 @@ def start_engine(settings: ServeSettings, model: WorkerAssets, grammars: Grammar
     model.checkpoint.fetch_weights(settings.worker.load_format)
     model.base.check(model.tasks)
     log.info("Loading the weights")
-    engine = load_engine(model.checkpoint.folder, model.vocabulary, grammars, options)
+    engine = load_engine(model.checkpoint.path, model.vocabulary, grammars, options)
     log.info("%s", engine.summary)
     return engine
 

@@ -25,7 +25,7 @@ from endstop.worker.model.architectures import (
 )
 from endstop.worker.model.batch import Batch
 from endstop.worker.model.config import read_config
-from endstop.worker.model.inspection import state_layout
+from endstop.worker.model.inspection import fill_kv_scales, state_layout
 from endstop.worker.model.modules import ATTENTION
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.cache import CacheManager
@@ -45,10 +45,10 @@ from endstop.worker.weights.rounding import ROUNDINGS
 
 
 def load_engine(
-    folder: Path, vocabulary: Vocabulary, grammars: GrammarSource, options: WorkerOptions
+    source: Path, vocabulary: Vocabulary, grammars: GrammarSource, options: WorkerOptions
 ) -> Engine:
     try:
-        return Engine(lambda: load(folder, vocabulary, options), grammars, options)
+        return Engine(lambda: load(source, vocabulary, options), grammars, options)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(
             "ran out of memory while loading the model; free some memory, or use a smaller "
@@ -57,17 +57,17 @@ def load_engine(
 
 
 @torch.inference_mode()
-def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> LoadedModel:
-    config = read_config(folder, options.config_format, options.max_model_len)
+def load(source: Path, vocabulary: Vocabulary, options: WorkerOptions) -> LoadedModel:
+    config = read_config(source, options.config_format, options.max_model_len)
     check_supported(config)
     max_len = context_length(config, options.max_model_len)
     backend = choose_backend(options)
     torch.set_num_threads(backend.threads)
 
-    dtype = backend.dtype(_stored_dtype(folder, text_model_config(config), backend))
+    dtype = backend.dtype(_stored_dtype(source, text_model_config(config), backend))
     if dtype == torch.float16 and not backend.computes_in_float32:
         check_float16(config)
-    weights = open_weights(folder, config, dtype, backend)
+    weights = open_weights(source, config, dtype, backend)
     width = weights.module.get_input_embeddings().num_embeddings
     layout, kind = state_layout(weights.module), weights.description
     size, free = weights.size(), backend.free_memory()
@@ -76,7 +76,7 @@ def load(folder: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         if format_of(config, options.quantization) or options.quantization == "int4":
             return []
         rounding = type(backend)(replace(options, quantization="int4"))
-        rounded = open_weights(folder, config, dtype, rounding).size()
+        rounded = open_weights(source, config, dtype, rounding).size()
         if rounded >= free:
             return []
         return [f"pass --quantization int4, for weights of {show_bytes(rounded)}"]
@@ -150,18 +150,18 @@ def _backend_class(options: WorkerOptions) -> type[TorchBackend]:
 
 
 def open_weights(
-    folder: Path, config: Any, dtype: torch.dtype, backend: TorchBackend
+    source: Path, config: Any, dtype: torch.dtype, backend: TorchBackend
 ) -> WeightReader:
     options, stored_format = backend.options, format_of(config, backend.options.quantization)
     meta_model = meta_model_of(text_model_config(config), ATTENTION)
     tensors: Tensors
-    layout, is_gguf = None, folder.is_file() and options.load_format != "dummy"
+    layout, is_gguf = None, source.is_file() and options.load_format != "dummy"
     if is_gguf:
         from endstop.worker.weights.gguf.header import read_header
         from endstop.worker.weights.gguf.tensors import GgufTensors
 
-        tensors = GgufTensors(read_header(folder), meta_model, backend.device)
-    elif not (layout := find_layout(folder, options.load_format, str(folder))):
+        tensors = GgufTensors(read_header(source), meta_model, backend.device)
+    elif not (layout := find_layout(source, options.load_format, str(source))):
         if stored_format:
             raise StartupError(
                 f"--load-format dummy can't make {stored_format.name} weights. Give it the "
@@ -169,23 +169,25 @@ def open_weights(
             )
         tensors = RandomTensors(meta_model, dtype, backend.device)
     else:
-        tensors = TensorFiles(layout.files(folder), backend.device)
+        tensors = TensorFiles(layout.files(source), backend.device)
     if layout is MISTRAL:
         tensors = MistralTensors(tensors, meta_model.config.head_dim, stored_format)
     rounding = None if stored_format else ROUNDINGS.get(options.quantization or "")
     adapters = [read_adapter(name, path) for name, path in options.adapters]
+    if options.kv_cache_dtype == "fp8":
+        fill_kv_scales(meta_model, tensors)
     weights = WeightReader(meta_model, tensors, dtype, stored_format, rounding, adapters)
     weights.keeps_float32 = is_gguf and backend.computes_in_float32
     weights.check_names()
     return weights
 
 
-def _stored_dtype(folder: Path, config: Any, backend: TorchBackend) -> torch.dtype:
+def _stored_dtype(source: Path, config: Any, backend: TorchBackend) -> torch.dtype:
     """Fall back on the files' dtype if the config names none, as params.json never does."""
     if isinstance(config.dtype, torch.dtype):
         return config.dtype
-    layout = find_layout(folder, backend.options.load_format, str(folder))
-    return TensorFiles(layout.files(folder) if layout else (), backend.device).dtype()
+    layout = find_layout(source, backend.options.load_format, str(source))
+    return TensorFiles(layout.files(source) if layout else (), backend.device).dtype()
 
 
 def _size_pools(

@@ -15,7 +15,7 @@ from endstop.contract.setting_types import (
 )
 
 ConfigFormat = Literal["auto", "hf", "mistral"]
-LoadFormat = Literal["auto", "hf", "safetensors", "mistral", "dummy"]
+LoadFormat = Literal["auto", "hf", "safetensors", "mistral", "gguf", "dummy"]
 
 DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
 # A CPU is compute-bound from 32 tokens on, so a larger batch gains nothing and only stalls streams.
@@ -24,7 +24,7 @@ DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 256, "cuda": 2048}
 
 _QUANTIZATIONS = LimitedTo(
     "int4", "int8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq",
-    "moe_wna16", "compressed-tensors", "fp8", "mxfp4", "gpt_oss_mxfp4",
+    "moe_wna16", "compressed-tensors", "fp8", "mxfp4", "gpt_oss_mxfp4", "gguf",
 )  # fmt: skip
 _DTYPE_SYNONYMS = synonyms({"half": "float16", "float": "float32"})
 

@@ -1,4 +1,4 @@
-# ray: a KubeRay RayService. server: a Deployment of one-process servers.
+# ray: a KubeRay RayService. server: a Deployment of servers without Ray.
 # sidecar: a Deployment of vLLM with the sidecar beside it. The last two need no operator.
 mode: ray
 

@@ -55,11 +55,11 @@ class GenerationOverrides(TypedDict, total=False):
 
 class ModelSettings(Settings, section=Section.MODEL):
     model: str = DEFAULT_MODEL
-    """A name on the Hugging Face hub, or a folder."""
+    """A name on the Hugging Face hub, a folder, a GGUF file, or a GGUF tag such as REPO:Q4_K_M."""
     revision: str | None = None
     """The model's branch, tag or commit on the hub."""
     tokenizer: str | None = None
-    """A hub name or folder to take the tokenizer from, in place of the model's."""
+    """A hub name, folder or GGUF file to take the tokenizer from, in place of the model's."""
     tokenizer_mode: Literal["auto", "hf", "slow", "mistral"] = "auto"
     """`mistral` makes prompts with mistral-common. `auto` does if only Mistral's files exist."""
     download_dir: str | None = None
@@ -222,7 +222,7 @@ class UpstreamSettings(Settings, section="Upstreams"):
     allowed_media_domains: Hosts = ()
     """The hosts whose images, audio, video and files a request may have an upstream fetch, or *."""
     tokenizer: str = "auto"
-    """The hub name or folder of the model's tokenizer, or `none`. `auto` asks the upstreams."""
+    """The model's hub name, folder or GGUF file, or `none`. `auto` asks the upstreams."""
 
     @field_validator("upstream")
     @classmethod

@@ -12,7 +12,9 @@ from endstop.contract.errors import BadRequest
 REFUSAL_SECONDS = 30.0
 """A refusal is cached to absorb a client's retries, but briefly, since load can cause a timeout."""
 _RESIZE_SECONDS = 0.1
-"""Values grow as they are used, so a hit measures all entries again, at most this often."""
+"""Values grow as they are used, so all entries are measured again, at most this often."""
+_RESIZE_SECONDS_AN_ENTRY = 0.002
+"""A large cache is measured less often, since each entry takes microseconds under the GIL."""
 
 Value = TypeVar("Value")
 
@@ -31,7 +33,9 @@ class MemoryTier(Generic[Value]):
         self._max_bytes = max_bytes
         self._size_of = size_of
         self._entries: OrderedDict[Hashable, tuple[Value | _Refusal, int]] = OrderedDict()
-        self._trimmed_at = monotonic()
+        self._measured_at = monotonic()
+        self._known_bytes = 0
+        """The size at the last measurement, plus the entries that have been put since."""
 
     @property
     def size_bytes(self) -> int:
@@ -44,15 +48,17 @@ class MemoryTier(Generic[Value]):
         value, _ = self._entries[key]
         if not isinstance(value, _Refusal):
             self._entries.move_to_end(key)
-            if monotonic() > self._trimmed_at + _RESIZE_SECONDS:
-                self._trim()
+            self._trim()
             return value
         if monotonic() < value.expires:
             raise copy.copy(value.error)
-        del self._entries[key]
+        self._known_bytes -= self._size(*self._entries.pop(key))
         return None
 
     def put(self, key: Hashable, value: Value | _Refusal, size: int) -> None:
+        if key in self._entries:
+            self._known_bytes -= self._size(*self._entries[key])
+        self._known_bytes += self._size(value, size)
         self._entries[key] = value, size
         self._entries.move_to_end(key)
         self._trim()
@@ -65,6 +71,8 @@ class MemoryTier(Generic[Value]):
         return size if isinstance(value, _Refusal) else size + self._size_of(value)
 
     def _trim(self) -> None:
-        excess, self._trimmed_at = self.size_bytes - self._max_bytes, monotonic()
-        while excess > 0 and len(self._entries) > 1:
-            excess -= self._size(*self._entries.popitem(last=False)[1])
+        wait = max(_RESIZE_SECONDS, _RESIZE_SECONDS_AN_ENTRY * len(self._entries))
+        if (now := monotonic()) > self._measured_at + wait:
+            self._known_bytes, self._measured_at = self.size_bytes, now
+        while self._known_bytes > self._max_bytes and len(self._entries) > 1:
+            self._known_bytes -= self._size(*self._entries.popitem(last=False)[1])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from loadtest.gpu import attention, models, products, server, speed
+from loadtest.gpu import attention, delta_rule, models, products, server, speed
 from loadtest.gpu.processes import room_for, run_part
 
 _PART_SECONDS = 450
@@ -33,6 +33,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "models": models.check_models,
     "products": products.check_products,
     "attention": attention.check_attention,
+    "delta-rule": delta_rule.check_delta_rule,
     "compile": speed.compile_runs,
     **{run: partial(speed.measure_run, run) for run in speed.USUAL_RUNS},
     "http": server.measure_streams,

@@ -20,6 +20,7 @@ from endstop.worker.cpu.packing import PackedProjection
 from endstop.worker.model import program as ops
 from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.schedule.layout import StateLayout
+from endstop.worker.weights.embedding import look_up
 from endstop.worker.weights.matrix import Projection
 
 _Fields = dict[str, Any]
@@ -225,7 +226,7 @@ class ProgramModel:
         for embed in program.embeds:
             start = program.column(embed.out)
             out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
-            torch.mul(embed.table[tokens].float(), embed.scale, out=out)
+            torch.mul(look_up(embed.table, tokens).float(), embed.scale, out=out)
         positions, *paged = spans_of(batch)
         arrays = BatchArrays(
             positions, batch.rope_positions, batch.slots, *paged, batch.recurrences

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
-from torch.nn.functional import embedding
 
 from endstop.worker.cuda.kernels.elementwise import gate, mix, normalise
 from endstop.worker.cuda.matmul import experts
@@ -30,6 +29,7 @@ from endstop.worker.model.program import (
     finish_logits,
 )
 from endstop.worker.schedule.layout import StateLayout
+from endstop.worker.weights.embedding import look_up
 
 _ALIGNMENT = 16  # of a buffer's rows, in elements, so that loads are vectors
 
@@ -162,4 +162,4 @@ class TritonProgram:
 
 
 def _embed(op: Embed, state: TritonPass, out: torch.Tensor) -> None:
-    mix(embedding(state.inputs.tokens, op.table), out, op.scale)
+    mix(look_up(op.table, state.inputs.tokens), out, op.scale)

@@ -4,15 +4,15 @@ from functools import lru_cache, partial
 
 import numpy as np
 import torch
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from endstop.worker.cuda.attention import TritonAttention
+from endstop.worker.cuda.delta_rule import can_chunk, delta_rule, step_width
 from endstop.worker.cuda.inputs import BUCKETS, Inputs, Limits, Packing, padded_size
 from endstop.worker.cuda.kernels import delta_net as kernels
 from endstop.worker.cuda.shared_prefixes import shared_prefixes
 from endstop.worker.cuda.tiling import BlockPlanner
 from endstop.worker.model.batch import Batch
-from endstop.worker.model.delta_net import L2_EPSILON
 from endstop.worker.model.program import DeltaWeights
 from endstop.worker.model.state import FP8, TorchState
 from endstop.worker.model.transfer import DeviceLists
@@ -21,7 +21,6 @@ from endstop.worker.schedule.pages import PAGE, pages_for
 
 _CHANNELS = 128
 _SHORT_PASS = 512  # tokens. A longer pass is mostly prompts, whose spans are long.
-_STATE_COLUMNS = 16  # for one warp, so that no sum crosses warps
 
 
 class TritonState(TorchState):
@@ -50,10 +49,13 @@ class TritonState(TorchState):
         self.states: dict[int, torch.Tensor] = {}
         self.logs: dict[int, torch.Tensor] = {}
         """Value heads share their queries and keys here, so a slot is within `slot_bytes`."""
+        self.chunked: dict[int, bool] = {}
+        """Whether each recurrent layer reads its prompts in chunks."""
         for layer, shape in layout.recurrent.items():
+            self.chunked[layer] = can_chunk(shape, limits.spans, dtype, device)
             state = (shape.value_heads, shape.key_size, shape.value_size)
             self.states[layer] = torch.empty(slots, *state, device=device)
-            self.logs[layer] = torch.empty(slots, shape.log_rows, _width(shape), device=device)
+            self.logs[layer] = torch.empty(slots, shape.log_rows, step_width(shape), device=device)
 
     def pack(self, batch: Batch) -> torch.Tensor:
         """Bring the device's tables up to date, and return the packed batch on the host."""
@@ -71,10 +73,6 @@ def _packing(
     shapes = dict.fromkeys(layout.kv.values())
     planners = {shape: BlockPlanner(shape, heads, dtype, size, limits.spans) for shape in shapes}
     return Packing(size, len(layout.groups), planners)
-
-
-def _width(shape: DeltaShape) -> int:
-    return 2 * shape.key_heads * shape.key_size + shape.value_heads * (shape.value_size + 2)
 
 
 def channel_taps(weights: DeltaWeights, shape: DeltaShape) -> torch.Tensor:
@@ -111,7 +109,8 @@ class TritonPass(TritonAttention):
         taps: torch.Tensor,
     ) -> None:
         shape, logs = self.state.layout.recurrent[layer], self.state.logs[layer]
-        tokens, width, spans = len(qkv), _width(shape), min(len(qkv), self.state.limits.spans)
+        most_spans, chunked = self.state.limits.spans, self.state.chunked[layer]
+        tokens, width, spans = len(qkv), step_width(shape), min(len(qkv), most_spans)
         steps = logs.new_empty(tokens + LOGGED_TOKENS * spans, width)
         kernels.convolve[spans, cdiv(width, _CHANNELS)](
             *(qkv, ba, self.inputs.spans, taps, weights.decay_rates, weights.decay_biases),
@@ -125,16 +124,5 @@ class TritonPass(TritonAttention):
             BLOCK=_CHANNELS,
             num_stages=1,
         )
-        kernels.delta_rule[spans, shape.value_heads, cdiv(shape.value_size, _STATE_COLUMNS)](
-            *(steps, self.inputs.spans, self.state.states[layer], out, out.stride(0)),
-            *(shape.key_size**-0.5, L2_EPSILON),
-            KEY_HEADS=shape.key_heads,
-            HEADS=shape.value_heads,
-            KEY=shape.key_size,
-            KEY_P2=next_power_of_2(shape.key_size),
-            VALUE=shape.value_size,
-            WIDTH=width,
-            BLOCK=_STATE_COLUMNS,
-            num_warps=1,
-            num_stages=1,
-        )
+        states = self.state.states[layer]
+        delta_rule(steps, self.inputs.spans, states, out, shape, most_spans, chunked)

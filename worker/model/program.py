@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 
+from endstop.worker.weights.embedding import EmbeddingTable
 from endstop.worker.weights.matrix import Projection
 
 
@@ -92,7 +93,7 @@ class Embed:
     """`out = table[token] * scale`. Embeddings run before all other operations."""
 
     out: Buffer
-    table: torch.Tensor
+    table: EmbeddingTable
     scale: float = 1.0
 
 
@@ -160,8 +161,6 @@ class Attend:
     """float32 [heads]: attention sinks, each an extra softmax score with a zero value."""
     query_growth: tuple[float, int] = (0.0, 1)
     """(beta, period): queries are scaled by `1 + beta * log(1 + rope_position // period)`."""
-    kv_scales: tuple[float, float] = (1.0, 1.0)
-    """An FP8 KV cache holds the keys and the values divided by these."""
 
 
 class DeltaWeights(NamedTuple):

@@ -151,7 +151,6 @@ class _Translator:
             softcap=(attention.attn_logit_softcapping or 0) if kind.softcap else 0,
             sinks=attention.sinks.float() if kind.sinks else None,
             query_growth=(beta, parameters["original_max_position_embeddings"]) if beta else (0, 1),
-            kv_scales=self._layout.scales_of(owner),
         )
         if gate.width:
             yield Gate(attended, gate)

@@ -33,6 +33,8 @@ class Quantised:
     """int32 [inputs]: each column's original input, if the columns were sorted for act-order."""
     exact: bool = True
     """False if it was quantised at load. A kernel may then quantise its inputs coarsely too."""
+    fp8_inputs: bool = False
+    """True if the checkpoint was made for inputs that are rounded to FP8 too (W8A8)."""
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -145,7 +145,7 @@ FAULTS = {
     "--port": "--port hunter2",
     "--tensor-parallel-size": "-tp 8",
     "--kv-transfer-config": """--kv-transfer-config '{"password": "hunter2"}'""",
-    "--quantization": "-q gguf",
+    "--quantization": "-q bitsandbytes",
     "--reasoning-parser": "--reasoning-parser no_such_family",
 }
 FINE = ["--swap-space 4", "--enforce-eager", "--seed -1", "--async-scheduling"]

@@ -38,6 +38,15 @@ def test_a_refusal_is_raised_afresh_for_each_caller_until_it_expires(monkeypatch
     assert tier.size_bytes == 0
 
 
+def test_a_new_entry_is_measured_without_all_the_others(monkeypatch):
+    monkeypatch.setattr(memory, "monotonic", lambda: 0)
+    measured = []
+    tier = MemoryTier(1000, lambda value: measured.append(value) or 1)
+    for key in range(100):
+        tier.put(key, key, 1)
+    assert measured == list(range(100))
+
+
 def test_what_an_entry_gathers_in_use_counts_against_the_bound(monkeypatch):
     now = 0
     monkeypatch.setattr(memory, "monotonic", lambda: now)

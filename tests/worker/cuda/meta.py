@@ -21,6 +21,7 @@ def divert_launches(patch: pytest.MonkeyPatch, launch):
 
     patch.setattr(KernelInterface, "__getitem__", bind)
     patch.setattr(Checks, "passes", lambda *_: True)
+    patch.setattr("endstop.worker.cuda.state.can_chunk", lambda *_: True)
     patch.setattr(products, "torch_gives_float32", lambda *_: True)
 
 

@@ -7,11 +7,13 @@ import torch
 from endstop.worker.cuda.matmul import experts, products, stack
 from endstop.worker.cuda.matmul.linears import TritonLinears
 from endstop.worker.cuda.matmul.stack import Stack
+from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.program import SILU
 from endstop.worker.weights.blocks import BLOCK_TYPES
 from endstop.worker.weights.matrix import Projection
 from loadtest.gpu.products import random_blocks
-from tests.worker.cuda.models import DEVICE, INTERPRETED
+from tests.worker.cuda.models import DEVICE, INTERPRETED, models
+from tests.worker.weights.gguf.make_fixtures import fixture
 
 pytestmark = INTERPRETED
 every_kind = pytest.mark.parametrize("kind", BLOCK_TYPES)
@@ -70,6 +72,14 @@ def test_each_expert_reads_its_own_blocks(caplog):
     for row, result, number in zip(x.double(), got, chosen, strict=True):
         (_, gate_up), (_, down) = made[number]
         assert_close(result, down @ SILU(*(gate_up @ row).chunk(2)), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_file_from_llama_cpp_runs_on_the_packed_kernels(caplog):
+    ours, reference = models(fixture("llama-Q4_K_M"))
+    batch = Batch.of([TokenSpan([5, 9, 2], 0, [[0]], 3)])
+    assert_close(ours.forward(batch), reference.forward(batch).double(), 1e-4)
+    assert "failed its check" not in caplog.text
 
 
 @pytest.mark.parametrize("faulty", [pytest.param(False, marks=pytest.mark.slow), True])

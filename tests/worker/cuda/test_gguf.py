@@ -5,11 +5,10 @@ import pytest
 from tests.worker.cuda.models import INTERPRETED, models
 from tests.worker.cuda.test_models import check_passes
 from tests.worker.weights.gguf.make_fixtures import fixture
-from tests.worker.weights.gguf.test_logprobs import TUNED_PATHS_READ_BLOCKS
 
 pytestmark = INTERPRETED
 # Between them, these have a packed embedding, a tied head, experts and two types in one layer.
-QUANTISED = ["gemma-Q8_0", "qwen3moe-Q4_K_M"] if TUNED_PATHS_READ_BLOCKS else []
+QUANTISED = ["gemma-Q8_0", "qwen3moe-Q4_K_M"]
 
 
 @pytest.mark.slow

@@ -59,9 +59,11 @@ def test_every_kernel_is_launched_and_fits_the_card(kernels, capability):
     sources = "".join(path.read_text() for path in (ROOT / "worker/cuda/kernels").glob("*.py"))
     # The functions that return something are only called by other kernels.
     written = re.findall(r"@triton\.jit.*\ndef (\w+)\([^)]*\) -> None", sources)
-    assert {each["name"] for each in its} == set(written)
+    unused = {"rounded_to_fp8"} if capability == 80 else set()
+    assert {each["name"] for each in its} == set(written) - unused
     kinds = {each["constants"]["KIND"] for each in its if each["name"] == "multiply"}
-    assert kinds == {"dense", "int4", "int8", *(("fp8", "mxfp4") if capability == 90 else ())}
+    others = ("fp8", "mxfp4", "Q8_0", "Q5_K", "Q6_K") if capability == 90 else ()
+    assert kinds == {"dense", "int4", "int8", *others}
     assert max(each["shared_memory"] for each in its) <= SHARED_KIB[capability] * 1024
 
 

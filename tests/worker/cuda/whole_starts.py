@@ -26,28 +26,32 @@ from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.worker import loading
 from endstop.worker.cuda.kernels import (
     attention,
+    delta_chunks,
     delta_net,
     elementwise,
     products,
     routing,
     sampling,
 )
+from endstop.worker.cuda.matmul.products import _TILES
 from endstop.worker.options import WorkerOptions
 from endstop.worker.step.request_table import RequestState
 from endstop.worker.weights.rounding import ROUNDINGS, round_int4
+from loadtest.gpu.products import random_blocks
 from loadtest.shapes import made_up_vocabulary
 from tests.worker.cuda import machine_code
 from tests.worker.cuda.card import H100, Card
 from tests.worker.cuda.driver import install_driver
+from tests.worker.cuda.scaled_mm import act_as_hopper
 from tests.worker.engines import greedy, run
 from tests.worker.model.outlines import PUBLISHED, published_config, published_weights
 
-# The first four have every kernel and the widest heads. The others add MXFP4, FP8 and sinks.
+# The first four have every kernel and the widest heads. The others add sinks and more formats.
 STARTS = ("dense", "packed", "gemma-4-26b-a4b", "qwen3.6-27b")
-OTHER_KINDS = ("gpt-oss-20b", "qwen3.5-122b-a10b-fp8")
+OTHER_KINDS = ("gpt-oss-20b", "qwen3.5-122b-a10b-fp8", "gguf")
 KERNELS = [
     each
-    for module in (attention, delta_net, elementwise, products, routing, sampling)
+    for module in (attention, delta_chunks, delta_net, elementwise, products, routing, sampling)
     for each in vars(module).values()
     if isinstance(each, triton.JITFunction)
 ]
@@ -92,7 +96,15 @@ def start(name, folder, patch):
         shallow("qwen3-8b", folder)
         options["quantization"] = "int4"
         patch.setitem(ROUNDINGS, "int4", ROUNDINGS["int4"]._replace(layers=round_with_an_order))
+    elif name == "gguf":
+        shallow("qwen3-8b", folder)
+        options["quantization"] = "int4"
+        patch.setitem(ROUNDINGS, "int4", ROUNDINGS["int4"]._replace(layers=as_gguf_blocks))
+        # Each tile of each type is slow to compile, so one tile serves any number of rows.
+        patch.setattr("endstop.worker.cuda.matmul.products._TILES", _TILES[1:3])
     else:
+        if name.endswith("fp8"):
+            act_as_hopper(patch)
         patch.setitem(PUBLISHED, name, shallow(name, folder))
         # These have the checkpoint's own tensors, which may be quantised.
         patch.setattr(loading, "open_weights", lambda *_: published_weights(name, _EXPERTS)[0])
@@ -103,6 +115,13 @@ def round_with_an_order(weight):
     """As in an act-order checkpoint, whose own order would read as zeros on this card."""
     order = torch.arange(weight.shape[1], dtype=torch.int32, device=weight.device)
     return replace(round_int4(weight), order=order)
+
+
+def as_gguf_blocks(weight):
+    """These three types take every branch of the decoding."""
+    outputs, inputs = weight.shape
+    kind = "Q8_0" if outputs == inputs else "Q5_K" if outputs > inputs else "Q6_K"
+    return random_blocks(kind, outputs, inputs, weight.device)
 
 
 @cache

@@ -44,7 +44,7 @@ class CompressedTensors:
         groups = [
             each for each in (fields.get("config_groups") or {}).values() if each.get("weights")
         ]
-        if not groups:
+        if not groups and not fields.get("kv_cache_scheme"):
             raise unreadable(f"is {_METHOD} with no quantised weights")
         for group in groups:
             layout = group.get("format") or fields["format"]
@@ -61,9 +61,11 @@ class CompressedTensors:
             each and _is_float(each) and each.get("num_bits", 8) == 8 for each in inputs
         )
         kinds = {"FP8" if _is_float(each) else f"{each.get('num_bits', 8)}-bit" for each in weights}
-        self.name = f"{' and '.join(sorted(kinds))} {_METHOD}"
+        self.name = f"{' and '.join(sorted(kinds)) or 'unquantised'} {_METHOD}"
 
     def bits(self, names: Container[str], layer: str) -> float | None:
+        if not self._schemes:  # The checkpoint has scales only for the KV cache.
+            return None
         if f"{layer}.weight_packed" in names:
             return likely_scheme(self._schemes, layer).bits_in_memory
         if f"{layer}.weight_scale" in names:

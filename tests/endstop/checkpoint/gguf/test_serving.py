@@ -16,10 +16,8 @@ from tests.endstop.checkpoint.local_hub import local_hub, use_in_this_process
 from tests.models import tiny_model
 from tests.worker.weights.gguf.files import edited
 from tests.worker.weights.gguf.make_fixtures import FIXTURES, SPLIT, fixture
-from tests.worker.weights.gguf.test_logprobs import TUNED_PATHS_READ_BLOCKS
 
 OPTIONS = {"cpu_threads": 1, "drafts": False, "device": "cpu"}
-OPTIONS |= {} if TUNED_PATHS_READ_BLOCKS else {"cpu_kernels": "off"}
 REPOSITORY = "acme/tiny-GGUF"
 PARTS = {f"F32/{path.name}": path for path in sorted(FIXTURES.glob(f"{SPLIT}-*"))}
 FILES = PARTS | {

@@ -16,8 +16,6 @@ from tests.worker.model.agreement import PATHS
 from tests.worker.weights.formats.checkpoints import our_logprobs
 from tests.worker.weights.gguf.make_fixtures import FIXTURES, MODELS, TOKENS, VOCABULARY, fixture
 
-TUNED_PATHS_READ_BLOCKS = False
-BLOCK_PATHS = [path for path in PATHS if TUNED_PATHS_READ_BLOCKS or path.id == "torch"]
 NUMBERS = Vocabulary(tuple(b"%d," % i for i in range(VOCABULARY)), frozenset(), frozenset({2}))
 FLOATS = ["biased-F16", "qwen2-BF16", "qwen3-F32"]
 
@@ -28,7 +26,7 @@ def check(name, atol, **options):
     torch.testing.assert_close(ours, expected, atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("options", BLOCK_PATHS)
+@pytest.mark.parametrize("options", PATHS)
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in FLOATS])
 def test_a_quantised_file_scores_a_text_as_transformers_does(name, options):
     # The CPU kernels round their inputs to 16 bits.
