@@ -44,7 +44,7 @@ class WorkerOptions:
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], _DTYPE_SYNONYMS, Section.ENGINE
     ] = "auto"
-    """The type of weights and activations."""
+    """The type of weights and activations. On the CPU kernels, `float32` turns rounding off."""
     max_model_len: Annotated[Count | None, synonyms({"auto": None, "-1": None}), Section.ENGINE] = (
         None
     )
@@ -82,7 +82,7 @@ class WorkerOptions:
     cpu_kernels: Annotated[Literal["auto", "on", "off"], Section.ENGINE] = "auto"
     """Whether to use the tuned CPU kernels in place of torch. `auto` does on x86 with AVX2."""
     cpu_bfloat16_dot: Annotated[bool, Section.ENGINE] = False
-    """Multiply in bfloat16 on a CPU with AVX-512 BF16. That is quicker, and changes replies."""
+    """Multiply in bfloat16 on a CPU with AVX-512 BF16. The default integers are more precise."""
     cpu_threads: Annotated[Count | None, Section.ENGINE] = None
     """The number of threads that run the model on a CPU."""
     step_timeout: Annotated[Seconds, Section.ENGINE] = 120.0

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from endstop.worker.cpu.kernels.elementwise import Norm
 from endstop.worker.cpu.kernels.jit import Floats, Records
-from endstop.worker.cpu.kernels.linear import linear
-from endstop.worker.cpu.kernels.matrix import padded
+from endstop.worker.cpu.kernels.matmul.linear import linear
+from endstop.worker.cpu.kernels.matmul.matrix import padded
 from endstop.worker.cpu.kernels.tile import COLUMNS
 from endstop.worker.cpu.modules import KernelLinears
 from endstop.worker.weights.matrix import Projection

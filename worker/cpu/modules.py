@@ -10,20 +10,20 @@ from endstop.worker.cpu.kernels.attention import (
     Spans,
     attend,
     attend_record,
-    shared_prefixes,
     write_kv,
 )
 from endstop.worker.cpu.kernels.jit import aligned_zeros
 from endstop.worker.cpu.kernels.kv_pages import layer_page_size
-from endstop.worker.cpu.kernels.linear import NO_NORM, Lora, linear
-from endstop.worker.cpu.kernels.matrix import padded
-from endstop.worker.cpu.kernels.tile import BLOCK, SLAB, STRIDE, workspace_floats
+from endstop.worker.cpu.kernels.matmul.linear import NO_NORM, Lora, linear
+from endstop.worker.cpu.kernels.matmul.matrix import padded
+from endstop.worker.cpu.kernels.tile import BLOCK, COLUMNS, SLAB, STRIDE, workspace_floats
 from endstop.worker.cpu.packing import IN_FLOAT32, Arithmetic, PackedProjection
 from endstop.worker.model.batch import Batch, Indices
 from endstop.worker.model.linears import TorchLinears
 from endstop.worker.model.program import Glu
 from endstop.worker.model.state import AttentionParams, PagedAttention
 from endstop.worker.schedule.layout import StateLayout
+from endstop.worker.schedule.pages import PAGE
 from endstop.worker.weights.matrix import Projection, Terms
 
 _NO_RUNS = np.empty((0, 3), np.int64)
@@ -94,6 +94,21 @@ class _KernelLinear(torch.nn.Module):
 
 def page_bytes(layout: StateLayout, kv_dtype: torch.dtype) -> int:
     return layout.page_size(layer_page_size) * kv_dtype.itemsize
+
+
+def shared_prefixes(tables: Indices, origins: Indices) -> Indices:
+    """Sort each group's spans by their pages, so that those with a common prefix are neighbours.
+
+    Return [groups, spans, 2]: the span, and how many past tokens it shares with the one before.
+    """
+    result = np.zeros((*tables.shape[:2], 2), np.int64)
+    for rows, out in zip(tables, result, strict=True) if len(origins) > 1 else ():
+        keys = [row.tobytes() for row in rows]
+        out[:, 0] = order = np.array(sorted(range(len(keys)), key=keys.__getitem__))
+        same = np.logical_and.accumulate(rows[order[1:]] == rows[order[:-1]], 1).sum(1)
+        past = np.minimum(origins[order[1:]], origins[order[:-1]])
+        out[1:, 1] = np.minimum(same * PAGE, past) // COLUMNS * COLUMNS
+    return result
 
 
 def spans_of(batch: Batch) -> Spans:

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 
 from endstop.worker.cpu.kernels.jit import aligned_zeros, record
-from endstop.worker.cpu.kernels.layouts import COARSE_GROUP, FLOATS, LAYOUTS
-from endstop.worker.cpu.kernels.matrix import (
+from endstop.worker.cpu.kernels.matmul.layouts import COARSE_GROUP, FLOATS, LAYOUTS
+from endstop.worker.cpu.kernels.matmul.matrix import (
     BFLOAT16,
     BFLOAT16_DOT,
     FLOAT16,
@@ -22,7 +22,7 @@ from endstop.worker.cpu.kernels.matrix import (
     MATRIX,
     padded,
 )
-from endstop.worker.cpu.kernels.slabs import multiply_slab
+from endstop.worker.cpu.kernels.matmul.slabs import multiply_slab
 from endstop.worker.cpu.kernels.tile import COLUMNS, SLAB
 from endstop.worker.cpu.kernels.vectors import LANES
 from endstop.worker.cpu.panels import (

@@ -1,14 +1,14 @@
 """Arranges a matrix's rows as panels, in the layouts that the kernels read.
 
 A matrix is cut into panels of COLUMNS outputs, each of which is read once from start to end. A
-panel is a list of rows, and a row is COLUMNS words of 32 bits. `kernels/layouts.py` describes the
-panels of quantised weights.
+panel is a list of rows, and a row is COLUMNS words of 32 bits. The panels of quantised weights are
+described in `kernels/matmul/layouts.py`.
 """
 
 import torch
 
-from endstop.worker.cpu.kernels.layouts import INT12_GROUP, INT12_ZERO, MXFP4_ZERO, Layout
-from endstop.worker.cpu.kernels.matrix import BFLOAT16_DOT, padded
+from endstop.worker.cpu.kernels.matmul.layouts import INT12_GROUP, INT12_ZERO, MXFP4_ZERO, Layout
+from endstop.worker.cpu.kernels.matmul.matrix import BFLOAT16_DOT, padded
 from endstop.worker.cpu.kernels.tile import COLUMNS
 from endstop.worker.cpu.kernels.vectors import FP8_FACTOR, LANES
 from endstop.worker.weights.blocks import Blocks
@@ -70,8 +70,8 @@ def block_panels(matrix: Blocks, layout: Layout) -> torch.Tensor:
 
 def _rows(table: torch.Tensor, count: int) -> torch.Tensor:
     """Turn [outputs, entries] into [panels, entries / count, the words of `count` rows]."""
-    rows = by_panel(table, count).mT.unflatten(1, (-1, count)).flatten(2)
-    return rows.contiguous().view(torch.int32)
+    rows = by_panel(table, count).mT
+    return rows.reshape(len(rows), -1, count * COLUMNS).contiguous().view(torch.int32)
 
 
 def _spans(values: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -82,7 +82,9 @@ def _spans(values: torch.Tensor, layout: Layout) -> torch.Tensor:
     # The lanes of a word are shifted together, and a mask keeps each one's bits out of the next.
     lane, ones = (16, 0x00010001) if inputs == 2 else (8, 0x01010101)
     lanes = by_panel(values.to(torch.int16) if inputs == 2 else values, layout.span)
-    words = lanes.contiguous().view(torch.int32).unflatten(2, (-1, layout.span // inputs))
+    words = (
+        lanes.contiguous().view(torch.int32).view(len(lanes), COLUMNS, -1, layout.span // inputs)
+    )
     steps = words.permute(3, 0, 2, 1).contiguous()
     rows = steps.new_zeros(len(steps) * bits // lane, *steps.shape[1:])
     for number, step in enumerate(steps):

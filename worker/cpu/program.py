@@ -13,7 +13,7 @@ from endstop.worker.cpu.kernels.attention import attend_record
 from endstop.worker.cpu.kernels.delta_net import scratch_floats
 from endstop.worker.cpu.kernels.interpreter import BatchArrays, Executable, Operations, run
 from endstop.worker.cpu.kernels.jit import Records, aligned_zeros, record
-from endstop.worker.cpu.kernels.matrix import padded
+from endstop.worker.cpu.kernels.matmul.matrix import padded
 from endstop.worker.cpu.kernels.tile import COLUMNS
 from endstop.worker.cpu.modules import CpuState, KernelLinears, spans_of
 from endstop.worker.cpu.packing import PackedProjection
@@ -227,9 +227,9 @@ class ProgramModel:
             start = program.column(embed.out)
             out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
             torch.mul(look_up(embed.table, tokens).float(), embed.scale, out=out)
-        positions, *paged = spans_of(batch)
+        positions, bounds, tables, orders = spans_of(batch)
         arrays = BatchArrays(
-            positions, batch.rope_positions, batch.slots, *paged, batch.recurrences
+            positions, batch.rope_positions, batch.slots, bounds, tables, orders, batch.recurrences
         )
         steps, count = program.executable.steps, len(batch.outputs)
         if count == len(tokens):

@@ -8,7 +8,9 @@ import numpy as np
 from endstop.worker.model.batch import Batch, Model
 
 _TRIALS = 3
-_FEWEST_TIMED = 16
+# A token's cost goes on falling for a while after passes become compute-bound, and drafts for many
+# sequences pay only by that fall. So larger sizes are timed too, as long as that is quick.
+_FEWEST_TIMED, _FEWEST_IF_QUICK = 16, 64
 _SLOW_SECONDS = 0.25  # The first trial may compile a kernel. Later trials stop at this total.
 _VERY_SLOW_SECONDS = 1.0  # If one token takes this long, fewer sizes are timed.
 
@@ -24,7 +26,8 @@ def measure_passes(
     sizes, seconds = [1], [_time(model, wait, 1)]
     growth = 2 if seconds[0] < _VERY_SLOW_SECONDS else 8
     while (size := growth * sizes[-1]) <= min(max_tokens, largest):
-        if size > _FEWEST_TIMED and min(seconds[-2:]) >= 2 * min(seconds):
+        fewest = _FEWEST_IF_QUICK if seconds[-1] < _SLOW_SECONDS else _FEWEST_TIMED
+        if size > fewest and min(seconds[-2:]) >= 2 * min(seconds):
             break
         sizes.append(size)
         seconds.append(_time(model, wait, size))

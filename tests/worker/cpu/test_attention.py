@@ -9,8 +9,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from endstop.worker.cpu.kernels.attention import shared_prefixes
-from endstop.worker.cpu.modules import CpuState, KernelLinears
+from endstop.worker.cpu.modules import CpuState, KernelLinears, shared_prefixes
 from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.state import FP8, AttentionParams, TorchState
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout

@@ -12,8 +12,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from endstop.worker.cpu.head import PackedHead
-from endstop.worker.cpu.kernels.linear import NO_NORM, linear
-from endstop.worker.cpu.kernels.matrix import padded
+from endstop.worker.cpu.kernels.matmul.linear import NO_NORM, linear
+from endstop.worker.cpu.kernels.matmul.matrix import padded
 from endstop.worker.cpu.kernels.vectors import HAS_BFLOAT16_DOT, LANES
 from endstop.worker.cpu.modules import KernelLinears
 from endstop.worker.cpu.packing import IN_BFLOAT16, IN_FLOAT32, IN_INTEGERS

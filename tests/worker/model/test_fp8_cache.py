@@ -13,8 +13,7 @@ from endstop.contract.errors import StartupError
 from endstop.worker.backend import TorchBackend
 from endstop.worker.loading import open_weights
 from endstop.worker.model.config import read_config
-from endstop.worker.model.program import Attend
-from endstop.worker.model.translation import translate
+from endstop.worker.model.inspection import state_layout
 from endstop.worker.options import WorkerOptions
 from tests.worker.engines import core_for, greedy, run
 from tests.worker.model.agreement import random_prompts, reference_model
@@ -71,10 +70,12 @@ def error_of(core, reference, cache):
     return float((ours - table[range(39), prompt[1:]]).abs().median())
 
 
+@pytest.mark.parametrize("kernels", ["on", "off"])
 @pytest.mark.parametrize(("name", "scales"), [("llama", SCALES), ("llama", {}), ("gpt2", SCALES)])
-def test_logprobs_are_those_of_rounded_keys_and_values(name, scales, tiny_model, tmp_path):
+def test_logprobs_are_those_of_rounded_keys_and_values(name, scales, kernels, tiny_model, tmp_path):
     folder, reference = tiny_model(name), reference_model(tiny_model(name)).eval()
-    core = core_for(with_scales(folder, tmp_path / "scaled", scales), drafts=False, **FP8)
+    options = FP8 | {"cpu_kernels": kernels, "drafts": False}
+    core = core_for(with_scales(folder, tmp_path / "scaled", scales), **options)
     assert error_of(core, reference, RoundingCache(scales)) < 1e-4
     assert error_of(core, reference, DynamicCache()) > 1e-3
 
@@ -89,11 +90,11 @@ def test_without_the_flag_the_scales_are_not_read_and_a_page_takes_more(tiny_lla
     assert 0.99 * 2**20 < rounded.model.state.pages.nbytes <= 2**20
 
 
-def program_scales(folder):
+def scales_in(folder):
     backend = TorchBackend(WorkerOptions(**FP8))
     weights = open_weights(folder, read_config(folder, "auto", None), torch.float32, backend)
-    weights.fill_small_tensors(backend.device)
-    return [op.kv_scales for op in translate(weights) if isinstance(op, Attend)]
+    layout = state_layout(weights.module)
+    return [layout.scales_of(layer) for layer in layout.kv]
 
 
 @pytest.mark.parametrize(
@@ -109,14 +110,14 @@ def program_scales(folder):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_each_librarys_scales_reach_the_program(stored, scales, tiny_llama, tmp_path):
+def test_each_librarys_scales_are_read(stored, scales, tiny_llama, tmp_path):
     extra = {f"model.layers.1.self_attn.{name}": value for name, value in stored.items()}
     folder = with_tensors(tiny_llama, tmp_path / "scaled", extra)
-    assert program_scales(folder) == [(1.0, 1.0), scales]
+    assert scales_in(folder) == [(1.0, 1.0), scales]
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0, float("nan"), float("inf"), []])
 def test_a_scale_that_cannot_be_used_is_refused_by_name(scale, tiny_llama, tmp_path):
     folder = with_scales(tiny_llama, tmp_path / "scaled", {1: (1.0, scale)})
     with pytest.raises(StartupError, match=r"^layers\.1\.self_attn\.v_scale is .* positive"):
-        program_scales(folder)
+        scales_in(folder)

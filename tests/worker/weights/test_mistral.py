@@ -133,7 +133,7 @@ def test_the_kernels_keep_sixteen_bit_weights_although_params_json_names_no_type
     reference = expected(*write_model(tmp_path, torch.bfloat16))
     options = WorkerOptions(device="cpu", cpu_threads=1, cpu_kernels="on", drafts=False)
     assert load(tmp_path, BYTES, options).summary.startswith("bfloat16")
-    assert scores(tmp_path, cpu_kernels="on") == reference
+    assert scores(tmp_path, cpu_kernels="on", dtype="float32") == reference
 
 
 @pytest.mark.parametrize("indexed", [False, True])

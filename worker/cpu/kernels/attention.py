@@ -5,13 +5,10 @@ begin with the same pages share a block, so those pages are read once for all of
 sums are taken in the same order either way, so sharing changes no bit.
 """
 
-import math
-
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from endstop.worker.cpu.kernels.elementwise import inverse_rms
 from endstop.worker.cpu.kernels.jit import (
     Floats,
     Pointer,
@@ -32,7 +29,7 @@ from endstop.worker.cpu.kernels.kv_pages import (
     multiply_kv,
     store_token,
 )
-from endstop.worker.cpu.kernels.matrix import padded
+from endstop.worker.cpu.kernels.matmul.matrix import padded
 from endstop.worker.cpu.kernels.tickets import next_ticket
 from endstop.worker.cpu.kernels.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE
 from endstop.worker.cpu.kernels.vectors import (
@@ -52,11 +49,14 @@ from endstop.worker.schedule.pages import PAGE
 
 Pages = NDArray[np.uint8]
 Spans = tuple[Indices, Indices, Indices, Indices]
-"""A batch's positions, bounds and padded tables, and the order from `shared_prefixes`."""
+"""A batch's positions, bounds and padded tables, and the result of `modules.shared_prefixes`."""
 
 _LOWEST = -1e30  # finite, so that a row with no visible key yet is rescaled by 1 and not NaN
 _TASKS_PER_THREAD = 3  # Sequences share a block only as far as that leaves this many tasks.
 _LEAST_SHARED = 2 * COLUMNS
+# A thread's workspace has a slab each for the queries, the scores and the sums, and then integers.
+_PAGE_STARTS = 3 * SLAB_FLOATS
+_ROW_TABLES = _PAGE_STARTS + SLAB
 
 ATTEND = record_type(
     "x out angles"  # columns of the arena
@@ -87,46 +87,6 @@ def attend_record(layout: StateLayout, item_size: int, layer: int, **fields: flo
         value_scale=value_scale,
         **fields,
     )
-
-
-def shared_prefixes(tables: Indices, origins: Indices) -> Indices:
-    """Sort each group's spans by their pages, so that those with a common prefix are neighbours.
-
-    Return [groups, spans, 2]: the span, and how many past tokens it shares with the one before.
-    """
-    result = np.zeros((*tables.shape[:2], 2), np.int64)
-    for rows, out in zip(tables, result, strict=True) if len(origins) > 1 else ():
-        keys = [row.tobytes() for row in rows]
-        out[:, 0] = order = np.array(sorted(range(len(keys)), key=keys.__getitem__))
-        same = np.logical_and.accumulate(rows[order[1:]] == rows[order[:-1]], 1).sum(1)
-        past = np.minimum(origins[order[1:]], origins[order[:-1]])
-        out[1:, 1] = np.minimum(same * PAGE, past) // COLUMNS * COLUMNS
-    return result
-
-
-@routine
-def qk_norm_and_rope(arena: Floats, op: Record, positions: Indices, constants: Floats) -> None:
-    """Apply the QK norm and RoPE in place. The `angles` columns hold cosines and then sines."""
-    size, pairs = op.size, op.pairs
-    for token in range(len(positions)):
-        row = at(arena, token * arena.shape[1])
-        angles, growth = at(row, op.angles), np.float32(1)
-        if op.growth:
-            growth += op.growth * np.float32(math.log(1 + positions[token] // op.growth_period))
-        for head in range(op.heads + op.kv_heads * op.writes):
-            x = at(row, op.x + head * size)
-            if op.has_norm:
-                gains = at(constants, op.gains + (head >= op.heads) * size)
-                scale = inverse_rms(x, size, op.epsilon)
-                for index in range(size):
-                    x[index] *= scale * gains[index]
-            for index in range(pairs):
-                a, b, cos, sin = x[index], x[pairs + index], angles[index], angles[pairs + index]
-                x[index] = a * cos - b * sin
-                x[pairs + index] = b * cos + a * sin
-            if growth != 1 and head < op.heads:
-                for index in range(size):
-                    x[index] *= growth
 
 
 @routine
@@ -200,7 +160,7 @@ def _multiply_piece(
     if count <= 0:
         return
     table, pages, top = at(cache[0], piece[_TABLE]), cache[1], piece[_ROW] * STRIDE
-    starts = as_pointer(at(work, 3 * SLAB_FLOATS), np.int64)
+    starts = as_pointer(at(work, _PAGE_STARTS), np.int64)
     page_size, first, last = pages.shape[1] // op.item_size, oldest // PAGE, (end - 1) // PAGE
     for index in range((count + COLUMNS) // PAGE + PAGES_AHEAD + 1):
         # A page that has left the sliding window may belong to another sequence by now.
@@ -232,7 +192,7 @@ def _attend_block(
         end = max(end, pieces[index * _PIECE + _END])
     while begin < end:
         stop = min(end, (begin // SLAB + 1) * SLAB)
-        for phase in range(2):
+        for phase in range(2):  # The keys and the softmax come first, and then the values.
             for index in range(count + 1):
                 piece, start = at(pieces, index * _PIECE), max(begin, shared if index else 0)
                 _multiply_piece(piece, (begin, start, stop), head, op, cache, work, phase == 0)
@@ -260,7 +220,7 @@ def _run_block(
     """Attend the rows of these spans, or up to BLOCK rows of a single one, from `first_row` on."""
     (positions, bounds, tables, _), (qkv, out, constants) = spans, buffers
     group, size, width, rows = op.heads // op.kv_heads, op.size, op.value_width, 0
-    ends = as_pointer(at(work, 3 * SLAB_FLOATS + SLAB), np.int64)
+    ends = as_pointer(at(work, _ROW_TABLES), np.int64)
     tokens, heads, pieces = at(ends, BLOCK), at(ends, 2 * BLOCK), at(ends, 3 * BLOCK)
     shared = 0 if len(members) == 1 else op.window
     for index in range(len(members)):

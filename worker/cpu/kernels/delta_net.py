@@ -14,7 +14,7 @@ from endstop.worker.cpu.kernels.jit import (
     record_type,
     routine,
 )
-from endstop.worker.cpu.kernels.matrix import padded
+from endstop.worker.cpu.kernels.matmul.matrix import padded
 from endstop.worker.cpu.kernels.tickets import next_ticket
 from endstop.worker.cpu.kernels.tile import COLUMNS
 from endstop.worker.cpu.kernels.vectors import LANES, load, splat, store

@@ -10,7 +10,6 @@ only once the task can run, and then takes any that are unclaimed. A waiting thr
 deschedules therefore blocks no other.
 """
 
-import math
 from typing import NamedTuple
 
 import numba
@@ -20,16 +19,13 @@ from endstop.worker.cpu.kernels.attention import (
     ATTEND,
     Pages,
     attend_share,
-    qk_norm_and_rope,
     store_kv,
 )
 from endstop.worker.cpu.kernels.delta_net import DELTA_NET, delta_net_share
 from endstop.worker.cpu.kernels.elementwise import ELEMENTWISE, gate_rows, mix_rows, rms_norm_rows
-from endstop.worker.cpu.kernels.experts import EXPERTS, mix_experts
 from endstop.worker.cpu.kernels.jit import (
     Floats,
     Pointer,
-    Record,
     Records,
     as_pointer,
     at,
@@ -39,7 +35,9 @@ from endstop.worker.cpu.kernels.jit import (
     routine,
     variable,
 )
-from endstop.worker.cpu.kernels.linear import Lora, linear_share, reduce_share, share_of
+from endstop.worker.cpu.kernels.matmul.experts import EXPERTS, mix_experts
+from endstop.worker.cpu.kernels.matmul.linear import Lora, linear_share, reduce_share, share_of
+from endstop.worker.cpu.kernels.rope import qk_norm_and_rope, write_angles
 from endstop.worker.cpu.kernels.tickets import claim, next_ticket, wait_for
 from endstop.worker.model.batch import Indices
 
@@ -86,19 +84,8 @@ class BatchArrays(NamedTuple):
     slots: Indices
     bounds: Indices
     tables: Indices
-    orders: Indices  # from `shared_prefixes`
+    orders: Indices  # which spans share a prefix, as in `attention.Spans`
     recurrences: Indices
-
-
-@routine
-def _write_angles(arena: Floats, op: Record, positions: Indices, constants: Floats) -> None:
-    for token in range(len(positions)):
-        out = at(arena, token * arena.shape[1] + op.out)
-        for pair in range(op.pairs):
-            # The product is rounded to float32, as it is in training.
-            angle = np.float64(np.float32(positions[token]) * constants[op.frequencies + pair])
-            out[pair] = op.scaling * math.cos(angle)
-            out[op.pairs + pair] = op.scaling * math.sin(angle)
 
 
 @routine
@@ -149,7 +136,7 @@ def _run_tasks(
         elif kind == _MIX:
             mix_rows(rows, mixes[index])
         elif kind == _ANGLES:
-            _write_angles(rows, angles[index], rope_positions[top:end], constants)
+            write_angles(rows, angles[index], rope_positions[top:end], constants)
         elif kind == _ROPE:
             rope = ropes[index]
             qk_norm_and_rope(rows, rope, rope_positions[top:end], constants)

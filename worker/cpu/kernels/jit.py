@@ -23,7 +23,7 @@ Pointer = Any  # exists only in compiled code; indexing one has no bounds check 
 
 # Numba notices a change to a cached function's own file, but not to the code that it calls.
 _SOURCE = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 ).hexdigest()[:12]
 _OPTIONS = {
     "nogil": True,

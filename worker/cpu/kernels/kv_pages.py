@@ -20,7 +20,7 @@ from endstop.worker.cpu.kernels.jit import (
     routine,
     variable,
 )
-from endstop.worker.cpu.kernels.matrix import padded
+from endstop.worker.cpu.kernels.matmul.matrix import padded
 from endstop.worker.cpu.kernels.tile import COLUMNS, STRIDE, multiply, multiply_pages
 from endstop.worker.cpu.kernels.vectors import LANES, float16_bits, fp8_bits
 from endstop.worker.schedule.layout import KvShape

@@ -137,7 +137,8 @@ def test_a_real_model_in_four_bits_agrees_with_transformers(tmp_path):
     tokens, vocabulary = tokenizer.encode(TEXT), read_vocabulary(tokenizer, frozenset({2}))
     expected = their_logprobs(folder, tokens)
     for kernels in ("on", "off"):
-        close(our_logprobs(folder, tokens, vocabulary, cpu_kernels=kernels), expected, 2e-3)
+        ours = our_logprobs(folder, tokens, vocabulary, cpu_kernels=kernels, dtype="float32")
+        close(ours, expected, 2e-3)
 
 
 def test_an_old_checkpoint_has_its_settings_in_a_file_of_their_own(tmp_path):

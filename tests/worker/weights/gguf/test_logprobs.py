@@ -29,14 +29,14 @@ def check(name, atol, **options):
 @pytest.mark.parametrize("options", PATHS)
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in FLOATS])
 def test_a_quantised_file_scores_a_text_as_transformers_does(name, options):
-    # The CPU kernels round their inputs to 16 bits.
+    # By default the CPU kernels round their inputs, keys and values to 16 bits.
     check(name, 3e-3 if options.get("cpu_kernels") == "on" else 1e-4, **options)
 
 
 @pytest.mark.parametrize("options", PATHS)
 @pytest.mark.parametrize("name", FLOATS)
 def test_a_file_of_floats_keeps_its_norms_and_biases_exact(name, options):
-    check(name, 1e-4, **{"dtype": "auto"} | options)
+    check(name, 1e-4, **{"dtype": "float32"} | options)
 
 
 def test_a_file_of_floats_can_be_rounded_as_it_loads():

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from endstop.worker.cpu.kernels.jit import Pointer, at, primitive, routine, stack_words
-from endstop.worker.cpu.kernels.layouts import (
+from endstop.worker.cpu.kernels.matmul.layouts import (
     FLOATS,
     LAYOUTS,
     SHORTS,
@@ -23,7 +23,7 @@ from endstop.worker.cpu.kernels.layouts import (
     constant,
     unpacked,
 )
-from endstop.worker.cpu.kernels.staging import STATISTICS
+from endstop.worker.cpu.kernels.matmul.staging import STATISTICS
 from endstop.worker.cpu.kernels.tile import (
     COLUMNS,
     LINE_WORDS,

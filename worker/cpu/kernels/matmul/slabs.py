@@ -7,8 +7,8 @@ import numpy as np
 from numba import types
 
 from endstop.worker.cpu.kernels.jit import Pointer, as_pointer, at, compile_apart, variable
-from endstop.worker.cpu.kernels.matrix import BFLOAT16, BFLOAT16_DOT, FLOAT16, FLOAT32
-from endstop.worker.cpu.kernels.quantised import multiply_groups
+from endstop.worker.cpu.kernels.matmul.matrix import BFLOAT16, BFLOAT16_DOT, FLOAT16, FLOAT32
+from endstop.worker.cpu.kernels.matmul.quantised import multiply_groups
 from endstop.worker.cpu.kernels.tile import COLUMNS, multiply
 from endstop.worker.cpu.kernels.vectors import LANES
 

@@ -16,7 +16,7 @@ from endstop.worker.cpu.kernels.jit import (
     routine,
     variable,
 )
-from endstop.worker.cpu.kernels.staging import stage
+from endstop.worker.cpu.kernels.matmul.staging import stage
 from endstop.worker.cpu.kernels.tile import BLOCK, COLUMNS, SLAB, SLAB_FLOATS, STRIDE
 from endstop.worker.cpu.kernels.vectors import LANES, load, splat, store
 from endstop.worker.model.batch import Indices

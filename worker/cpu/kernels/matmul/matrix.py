@@ -1,4 +1,4 @@
-"""A packed matrix as the kernels see it. `packing.py` makes one, and describes its memory."""
+"""A packed matrix as the kernels see it. `packing.py` makes one."""
 
 from endstop.worker.cpu.kernels.jit import record_type
 from endstop.worker.cpu.kernels.tile import COLUMNS

@@ -10,8 +10,8 @@ import numpy as np
 
 from endstop.worker.cpu.kernels.elementwise import Norm, inverse_rms
 from endstop.worker.cpu.kernels.jit import Pointer, Record, as_pointer, at, routine
-from endstop.worker.cpu.kernels.layouts import COARSE_GROUP
-from endstop.worker.cpu.kernels.matrix import BFLOAT16_DOT
+from endstop.worker.cpu.kernels.matmul.layouts import COARSE_GROUP
+from endstop.worker.cpu.kernels.matmul.matrix import BFLOAT16_DOT
 from endstop.worker.cpu.kernels.tile import SLAB, SLAB_FLOATS
 from endstop.worker.cpu.kernels.vectors import (
     LANES,

@@ -17,7 +17,7 @@ from endstop.worker.cpu.kernels.jit import (
     routine,
     variable,
 )
-from endstop.worker.cpu.kernels.linear import Lora, linear_share
+from endstop.worker.cpu.kernels.matmul.linear import Lora, linear_share
 from endstop.worker.model.batch import Indices
 
 EXPERTS = record_type(

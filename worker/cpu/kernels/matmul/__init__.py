@@ -1,0 +1,1 @@
+"""Linear layers and experts, over weights in any storage."""
