@@ -16,7 +16,13 @@ from tests.tasks import save_task
 from tests.tokenizers import sentencepiece_like
 from tests.worker.peft_adapters import Reference, load_base
 
-SETTINGS = {"cpu_threads": 1, "kv_cache_memory_bytes": 2**24, "max_model_len": 512, "drafts": False}
+SETTINGS = {
+    "cpu_threads": 1,
+    "kv_cache_memory_bytes": 2**24,
+    "max_model_len": 512,
+    "drafts": False,
+    "dtype": "float32",
+}
 TEXT = "A text that is long enough to fill more than one page of the prefix cache."
 LETTERS = {"choice": ["a", "b"]}
 

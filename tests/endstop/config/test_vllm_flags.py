@@ -1,4 +1,3 @@
-import logging
 import re
 import shlex
 import tomllib
@@ -223,7 +222,6 @@ def test_the_command_logs_one_line_of_flags_with_no_effect(monkeypatch, caplog):
     started = []
     monkeypatch.setattr("endstop.commands.serve.serve", started.append)
     monkeypatch.setattr(cli, "start_logging", lambda _: None)
-    monkeypatch.setattr(logging.getLogger("endstop"), "propagate", True)
     line = "serve casperhansen/mixtral-instruct-awq --quantization awq --swap-space 4 -O3"
     cli.run(line.split())
     assert started[0].quantization == "awq"

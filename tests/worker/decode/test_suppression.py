@@ -133,7 +133,7 @@ def test_a_served_model_follows_its_generation_config_as_transformers_does(tmp_p
     config = GenerationConfig(do_sample=False, max_new_tokens=8, **lists)
     config.save_pretrained(folder)
     expected = model.generate(prompt, config)[0, 20:].tolist()
-    with endstop.LLM(str(folder), cpu_threads=1, drafts=False) as llm:
+    with endstop.LLM(str(folder), cpu_threads=1, drafts=False, dtype="float32") as llm:
         bias = {str(usual[0]): 100}
         [choice] = llm.complete(prompt[0].tolist(), logit_bias=bias, logprobs=0)["choices"]
     assert expected != usual
