@@ -59,7 +59,7 @@ def test_the_benchmark_runs_on_a_tiny_shape(run, capsys):
 def test_batches_are_cut_to_the_pages_that_there_are(capsys):
     """The pages hold 400 tokens, which is less than the context."""
     # A narrower head is padded to the CPU's vectors, so a page's size would depend on the machine.
-    config, token_bytes = tiny("llama-8b", head_dim=32), 8192
+    config, token_bytes = tiny("llama-8b", head_dim=32), 4096
     batches = [[128] * 16, [128] * 8, [4000, 128]]
     speed.measure_engine(config, "int8", batches, 8, "cpu", kv_cache_memory_bytes=400 * token_bytes)
     assert [row[0] for row in table(capsys)] == ["2 of 128 tokens", "1 of 250 tokens"]
