@@ -43,7 +43,7 @@ class WeightReader:
     _rounding: Rounding | None = None
     adapters: Sequence[Adapter] = ()
     keeps_float32: bool = False
-    """Whether a norm, a bias or a router that is stored in float32 stays so, whatever `dtype`."""
+    """Whether a tensor that is stored in float32, such as a norm, stays so, whatever `dtype`."""
 
     def __post_init__(self) -> None:
         model, kind = self.module, self._format or self._rounding
@@ -234,7 +234,7 @@ class WeightReader:
             _check_shape(name, matrix.shape, shape)
             return matrix
         weight = _checked(name, tensors[f"{name}.weight"], shape[::-1] if transposed else shape)
-        weight = (weight.T if transposed else weight).to(self.dtype)
+        weight = self._cast(weight.T if transposed else weight)
         if self._rounding and not name.endswith(_NEVER_ROUNDED):
             return self._rounding.layers(weight)
         return weight
@@ -261,7 +261,9 @@ class WeightReader:
             name = self._tied_to(name)
         if (tensor := self._in_use.get(name)) is not None:
             return tensor
-        tensor = _checked(name, self._tensors[name], shape)
+        return self._cast(_checked(name, self._tensors[name], shape))
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
         kept = self.keeps_float32 and tensor.dtype == torch.float32
         return tensor if kept else tensor.to(self.dtype)
 

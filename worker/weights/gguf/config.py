@@ -276,6 +276,7 @@ def _type_fields(header: GgufHeader) -> Fields:
     file_type = None
     if packed := [kind for kind, _ in kinds.most_common() if kind in BLOCK_TYPES]:
         file_type = _FILE_TYPES.get(header.metadata.get("general.file_type", -1), packed[0])
+        narrow = narrow or {"BF16"}  # A quantised model gains nothing from a KV cache in float32.
     return {
         "dtype": FLOAT_TYPES[narrow.pop() if len(narrow) == 1 else "F32"],
         "quantization_config": {"quant_method": "gguf", "file_type": file_type},

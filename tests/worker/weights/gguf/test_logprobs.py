@@ -12,6 +12,7 @@ from endstop.worker.loading import open_weights
 from endstop.worker.model.config import read_config
 from endstop.worker.options import WorkerOptions
 from endstop.worker.weights.blocks import BLOCK_TYPES
+from tests.worker.engines import core_for
 from tests.worker.model.agreement import PATHS
 from tests.worker.weights.formats.checkpoints import our_logprobs
 from tests.worker.weights.gguf.make_fixtures import FIXTURES, MODELS, TOKENS, VOCABULARY, fixture
@@ -30,7 +31,16 @@ def check(name, atol, **options):
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in FLOATS])
 def test_a_quantised_file_scores_a_text_as_transformers_does(name, options):
     # By default the CPU kernels round their inputs, keys and values to 16 bits.
-    check(name, 3e-3 if options.get("cpu_kernels") == "on" else 1e-4, **options)
+    check(name, 1e-2 if options.get("cpu_kernels") == "on" else 1e-4, **options)
+
+
+def test_a_quantised_file_has_a_16_bit_cache_unless_float32_is_asked_for():
+    def page_bytes(dtype):
+        options = {"cpu_kernels": "on", "drafts": False, "dtype": dtype}
+        return core_for(fixture("llama-Q4_K_M"), NUMBERS, **options).model.state.pages[0].nbytes
+
+    assert 2 * page_bytes("auto") == page_bytes("float32")
+    check("llama-Q4_K_M", 3e-3, cpu_kernels="on", dtype="float32")
 
 
 @pytest.mark.parametrize("options", PATHS)
