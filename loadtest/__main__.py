@@ -89,7 +89,7 @@ def _compare(args: argparse.Namespace) -> Iterator[list[Figures]]:
         load = f"{level:g} a second" if rate else f"{level} client{'s' * (level > 1)}"
         make = WORKLOADS[workload]
         rounds = [[make(random) for _ in range(count)] for _ in range(args.rounds)]
-        warm_up = [make(random) | {"max_tokens": 2} for _ in range(8)]
+        warm_up = [make(random) | {"max_tokens": 2} for _ in range(min(count, 8))]
         runs: dict[str, list[Run]] = {name: [] for name in servers}
         total = count * args.rounds * len(servers)
         with tqdm(desc=f"{workload}, {load}", total=total, leave=False, disable=None) as bar:

@@ -1,6 +1,7 @@
 """Perplexity and extraction accuracy, to compare servers of one model, such as with int8.
 
-Perplexity is on Python's language reference, which comes with the interpreter.
+Perplexity is on Python's language reference, which comes with the interpreter. The change in a
+logprob is from the first server's.
 """
 
 import argparse
@@ -20,13 +21,17 @@ from loadtest.workloads import asking_for
 _PASSAGE_CHARACTERS = 1500
 
 
-def perplexity(url: str, passages: int) -> float:
+def logprobs(url: str, passages: int) -> list[float]:
     texts = [text for _, text in sorted(topics.items()) if len(text) > _PASSAGE_CHARACTERS]
     prompts = [text[:_PASSAGE_CHARACTERS] for text in texts[:passages]]
     with httpx.Client(**connection(url)) as client:
         body = {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 0}
         choices = client.post("v1/completions", json=body).raise_for_status().json()["choices"]
-    return math.exp(-fmean(v for each in choices for v in each["logprobs"]["token_logprobs"][1:]))
+    return [value for each in choices for value in each["logprobs"]["token_logprobs"][1:]]
+
+
+def perplexity(values: list[float]) -> float:
+    return math.exp(-fmean(values))
 
 
 def accuracy(url: str, count: int) -> float:
@@ -47,9 +52,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--passages", type=int, default=24)
     parser.add_argument("--documents", type=int, default=150)
     args = parser.parse_args(argv)
-    print("| Server | Perplexity | Facts right |\n| --- | --- | --- |")
+    print("| Server | Perplexity | Mean change in a logprob | Facts right |\n" + "| --- " * 4 + "|")
+    first: list[float] = []
     for url in args.urls:
-        scores = f"{perplexity(url, args.passages):.3f} | {accuracy(url, args.documents):.1%}"
+        values = logprobs(url, args.passages)
+        first = first or values
+        change = fmean(abs(a - b) for a, b in zip(first, values, strict=True))
+        scores = f"{perplexity(values):.3f} | {change:.4f} | {accuracy(url, args.documents):.1%}"
         print(f"| {url} | {scores} |", flush=True)
 
 

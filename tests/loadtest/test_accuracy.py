@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from loadtest.accuracy import chart, fits
+from loadtest.accuracy import chart, fits, settings
 from loadtest.accuracy.data import CASES, Split
 from loadtest.accuracy.speed import Entrant, Tally, race
 from tests.conftest import SHARED
@@ -51,3 +51,13 @@ def test_a_peer_learns_from_the_examples_in_its_prompt():
     split = Split("trips", {"properties": {"city": {}}}, rows[:3], rows[3:])
     [tally] = race([Entrant("peer", smol_server().url, 2)], [split], clients=1)
     assert (tally.f1, tally.right_documents) == (1, 1)
+
+
+def test_servers_are_compared_reply_by_reply(tmp_path, capsys):
+    rows = [{"text": f"I live in {c}.", "answer": {"city": c}} for c in ("Oslo", "Lima")] * 51
+    (tmp_path / "receipts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    url = smol_server().url
+    settings.main([str(tmp_path), url, url, "--snips=0", "--banking77=0"])
+    first, second = capsys.readouterr().out.splitlines()[2:]
+    assert first == second
+    assert first.split(" | ")[2:5] == ["1.000", "2", "2 of 2"]

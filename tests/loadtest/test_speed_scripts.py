@@ -84,7 +84,7 @@ def test_a_failed_request_ends_a_measurement_with_its_cause():
 
 @pytest.mark.slow
 def test_quality_is_that_of_a_small_model_that_works():
-    assert 5 < quality.perplexity(smol_server().url, 1) < 50
+    assert 5 < quality.perplexity(quality.logprobs(smol_server().url, 1)) < 50
     assert 0.3 < quality.accuracy(smol_server().url, 4) <= 1
 
 
