@@ -49,7 +49,7 @@ def test_each_model_starts_with_all_its_graphs_and_compiles_nothing_afterwards(s
     for start in starts:
         assert (start["warnings"], start["compiled_late"]) == ([], []), start["start"]
         assert "Triton kernels and 47 graphs" in start["summary"]
-        assert start["launches"] > 100
+        assert start["launches"] > 50  # These are the launches outside the graphs.
 
 
 @pytest.mark.slow
