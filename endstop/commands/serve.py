@@ -41,7 +41,7 @@ def serve(settings: ServeSettings) -> None:
 def _serve_http(
     settings: ServeSettings, model: ModelAssets, engine: EngineProcess, listener: socket.socket
 ) -> None:
-    # These imports run while the other process loads the weights.
+    # The web stack is imported here, while the engine's process loads the weights.
     from endstop.gateway.metrics.aggregator import Aggregator
     from endstop.server.engine_process.grammars import RemoteGrammars
     from endstop.server.http_server import Service, run

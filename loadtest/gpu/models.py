@@ -24,7 +24,7 @@ from loadtest.shapes import SHAPES, config_of, made_up_vocabulary, random_module
 MODELS = ("qwen3-0.6b", "gemma-3-1b", "mixture-1b-a400m", "qwen3.5-0.8b")
 """Full attention, sliding windows, a mixture of experts and a hybrid."""
 _PROMPTS = (3, 40, 300, 1500)
-"""These prompt lengths fill one of the largest graphs, and make a context that attention splits."""
+"""The longest prompt fills one of the largest graphs, and attention splits its context."""
 _REPLY_TOKENS = 24
 _ALTERNATIVES = 20
 _MOST_MEDIAN_RATIO = 1.5

@@ -22,7 +22,7 @@ _SAMPLE_SECONDS = 0.1
 
 
 class FullBatch(NamedTuple):
-    """These figures cover the time from when the last stream begins until the first one ends."""
+    """A run's figures, from when the last stream begins until the first one ends."""
 
     tokens_per_second: float
     tokens_per_chunk: float

@@ -33,7 +33,7 @@ LAUNCH_SECONDS = 40e-6
 """An estimate for a kernel launched through Triton. Torch's own launches and copies cost less."""
 _LAUNCHES_FOR_A_LAYER = 11
 _LAUNCHES_AROUND_LAYERS = 13
-"""These upload the page tables and the batch, fill in pending tokens and compute the logits."""
+"""The launches that upload the page tables and batch, fill in pending tokens and make logits."""
 _LAUNCHES_TO_SAMPLE = 5
 _LAUNCHES_FOR_A_PENALTY = 21
 
