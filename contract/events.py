@@ -92,7 +92,7 @@ class Finished:
     constrained_logprobs: tuple[Logprob, ...] = ()
     """With `field_report`, each answer token's logprob, normalised over the allowed tokens."""
     options: Sequence[float] = ()
-    """The log probability of each of `Request.options`."""
+    """The log probability of each of `Request.options`, or of each query's options in turn."""
 
 
 Event = Accepted | PromptScores | Delta | Finished

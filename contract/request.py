@@ -132,6 +132,22 @@ else:
 
 
 @dataclass(frozen=True)
+class Query:
+    """Options to score after the prompt and a suffix. No query sees another's tokens."""
+
+    suffix: TokenPrompt
+    options: tuple[TokenPrompt, ...]
+    ends: tuple[int, ...] = ()
+    """An option's score includes the probability that one of these tokens follows it. With none,
+    any token may follow that doesn't lead on to a longer option."""
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that follow the prompt."""
+        return len(self.suffix) + max(map(len, self.options))
+
+
+@dataclass(frozen=True)
 class Request(Generic[Prompt_co]):
     id: str
     prompt: Prompt_co
@@ -158,6 +174,8 @@ class Request(Generic[Prompt_co]):
     """If True, the worker reports `Finished.constrained_logprobs`."""
     options: tuple[TokenPrompt, ...] = ()
     """Whole answers to score. Their logprobs are reported in `Finished.options`."""
+    queries: tuple[Query, ...] = ()
+    """A request that has these only scores them, so its `max_tokens` is 0."""
     logprobs: int | None = None
     """How many alternatives to report beside each token; None reports no logprobs."""
     score_prompt: bool = False

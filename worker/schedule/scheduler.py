@@ -116,9 +116,10 @@ class Scheduler(Generic[S]):
         offers += [(each, spare) for each in sorted(prompts, key=lambda each: each.pending)]
         for sequence, offer in offers:
             more = min(limits[sequence] - counts[sequence], offer, spare)
-            if sequence.scores_prompt:
-                more = min(more, outputs)
-                outputs -= more
+            if rows := sequence.scored(counts[sequence] + more):
+                rows -= sequence.scored(counts[sequence]) or 1
+                more -= max(rows - outputs, 0)
+                outputs -= min(rows, outputs)
             counts[sequence] += more
             spare -= more
         return list(counts.items())
@@ -140,9 +141,10 @@ class Scheduler(Generic[S]):
     def _admit(self, sequence: S, held: Counter[str]) -> bool:
         hit = self.cache.find(sequence)
         # If the next pass is full, admit the sequence later, when its prefix may be cached.
-        # Far longer prompts don't count, so that a short one never waits for them.
+        # Far longer prompts don't count, so that a short one never waits for them. Nor do a tree's
+        # branches, since more of them start as soon as there is room.
         longest = _FAR_LONGER * (len(sequence.tokens) - hit.tokens)
-        rivals = [each for each in self.running if each.pending <= longest]
+        rivals = [each for each in self.running if each.pending <= longest and not each.is_branch]
         backlog = sum(each.pending for each in rivals) + len(self.running) - len(rivals)
         if self.cache.request_prefix(sequence, hit, rivals) or backlog >= self._max_tokens:
             return False

@@ -20,6 +20,8 @@ class Sequence:
         self.scores_prompt = False
         self.scored_from = 0
         """If `scores_prompt`, tokens from here on need logits, and so skip the prefix cache."""
+        self.is_branch = False
+        """Whether the sequence is one of the many forks that score options, and sample nothing."""
         self.cached_tokens: int | None = None
         """How many tokens came from the prefix cache when the sequence first ran."""
         self.repeatable = False
@@ -57,6 +59,11 @@ class Sequence:
     def longest_hit(self) -> int:
         """The most tokens that can come from the prefix cache. The last is always computed."""
         return min(len(self.tokens) // PAGE * PAGE, len(self.tokens) - 1)
+
+    def scored(self, count: int) -> int:
+        """Return how many of the next `count` tokens need a row of logits to be scored."""
+        unscored = max(self.scored_from - self.computed, 0)
+        return max(count - unscored, 0) if self.scores_prompt else 0
 
     def fork(self) -> Self:
         """Return a sequence with the same tokens, which holds no memory yet."""

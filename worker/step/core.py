@@ -22,7 +22,7 @@ from endstop.worker.step.model_runner import Drafts, ForwardPass, ModelRunner, W
 from endstop.worker.step.overlap import Overlap
 from endstop.worker.step.request_table import ChoiceToSample, Outcome, RequestState, RequestTable
 from endstop.worker.step.sampling import SampledDecoding
-from endstop.worker.step.scoring import OptionScoring, PromptScoring
+from endstop.worker.step.scoring import OptionScoring, PromptScoring, QueryScoring
 from endstop.worker.step.throttle import Throttle
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class EngineCore:
         self.adapters = self._runner.adapters
         shared = (self._requests, sampler, self.stats, throttle)
         self.sampling = SampledDecoding(*shared, drafter)
-        self._scoring = (PromptScoring(*shared), OptionScoring(*shared))
+        self._scoring = (PromptScoring(*shared), OptionScoring(*shared), QueryScoring(*shared))
         self._generating = (self.sampling, BeamDecoding(*shared))
         self._decodings: Sequence[Decoding] = (*self._scoring, *self._generating)
         self._overlap = Overlap(scheduler, self._runner, self.sampling)
@@ -179,6 +179,8 @@ class EngineCore:
                 if choice in requests.live and not choice.pending:
                     self._suspects.discard(choice)
                     row = end - 1 - len(current.drafts.get(choice, ()))
+                    if choice.is_branch:
+                        continue
                     if choice.generated:
                         ready.append((choice, row))
                     else:

@@ -82,9 +82,7 @@ class ModelRunner:
             return TokenSpan(
                 _PLACEHOLDER, start, choice.tables, 1, adapter, self._cache.recurrence(choice, 1)
             )
-        outputs = int(count == choice.pending)
-        if choice.scores_prompt:
-            outputs = max(start + count - max(start, choice.scored_from), 0)
+        outputs = choice.scored(count) if choice.scores_prompt else int(count == choice.pending)
         return TokenSpan(
             choice.tokens[start : start + count] + draft,
             start,

@@ -49,7 +49,7 @@ class SampledDecoding(Decoding):
             if not self._throttle.is_slow(choice)
         ]
         tokens = sum(count for _, count in work)
-        room = scheduler.max_outputs - sum(n if each.scores_prompt else 1 for each, n in work)
+        room = scheduler.max_outputs - sum(each.scored(count) or 1 for each, count in work)
         drafts = drafter.propose(choices, tokens, room, scheduler.reserve)
         self._stats.draft_tokens += sum(map(len, drafts.values()))
         return drafts

@@ -1,20 +1,17 @@
-"""Decodings that score known tokens: a prompt's own, or the options of a `choice`."""
+"""Decodings that score known tokens: a prompt's own, a `choice`'s options, or a request's queries."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import torch
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.events import LOWEST_LOGPROB, Logprob, PromptScores
-from endstop.contract.request import Request
+from endstop.contract.request import Query, Request
 from endstop.worker.decode.choice import Choice
-from endstop.worker.decode.sampler import Sampler
+from endstop.worker.decode.option_tree import option_tree, query_tree
 from endstop.worker.step.decoding import Decoding, Submitted
 from endstop.worker.step.request_table import ChoiceToSample, RequestState
+from endstop.worker.step.tree_scoring import TreeScoring
 
 
 class PromptScoring(Decoding):
@@ -41,35 +38,8 @@ class PromptScoring(Decoding):
             self._requests.end_scoring(state, first)
 
 
-@dataclass(eq=False)
-class _Option:
-    tokens: tuple[int, ...]
-    deciding: Sequence[int]
-    """The tokens that, after the option, decide whether the reply ends there."""
-    continues: bool
-    """True if `deciding` holds the next tokens of longer options, and not the end tokens."""
-    scores: list[float]
-    """The scores of all the options. This one writes `scores[index]`."""
-    index: int
-    terms: dict[int, float] = field(default_factory=dict)
-    """Logprobs are keyed by offset, since a preempted fork computes its tokens again."""
-
-    def read(self, first: int, logits: torch.Tensor, sampler: Sampler) -> None:
-        """Row 0 of `logits` predicts the option's token at offset `first`."""
-        wanted = [
-            self.tokens[offset : offset + 1] or self.deciding
-            for offset in range(first, first + len(logits))
-        ]
-        for offset, found in enumerate(sampler.logprobs_of(logits, wanted), first):
-            term = float(np.logaddexp.reduce(found, initial=-math.inf))
-            if offset == len(self.tokens) and self.continues:
-                term = math.log(max(-math.expm1(term), 1e-12))
-            self.terms[offset] = term
-        self.scores[self.index] = sum(self.terms.values())
-
-
-class OptionScoring(Decoding):
-    """Scores each option in a fork from the answer's start, so the prompt is computed only once.
+class OptionScoring(TreeScoring):
+    """Scores a `choice`'s options from the answer's start, which may come after reasoning.
 
     Drafts aren't allowed, because a fork can't start from the middle of a draft.
     """
@@ -85,8 +55,7 @@ class OptionScoring(Decoding):
                 "structured_outputs.field_report",
                 "context_length_exceeded",
             )
-        if not all(0 <= token < vocab_size for option in request.options for token in option):
-            raise BadRequest("An option has a token outside the model's vocabulary.", "prompt")
+        _check_token_ids(Query((), request.options), vocab_size)
 
     def submit(self, logits: torch.Tensor, items: list[ChoiceToSample]) -> Submitted:
         scores: dict[int, list[float]] = {}  # Choices with the same row of logits share scores.
@@ -101,31 +70,46 @@ class OptionScoring(Decoding):
         return Submitted(items)
 
     def _start(self, state: RequestState, choice: Choice, logits: torch.Tensor) -> list[float]:
-        request, requests = choice.request, self._requests
-        scores = [LOWEST_LOGPROB] * len(request.options)
-        # A completion goes on after a label, so its score can't depend on an end token.
-        continues = request.continues_prompt or not requests.vocabulary.eos
-        table = logits.log_softmax(1)
+        request = choice.request
+        scores, fitting = [LOWEST_LOGPROB] * len(request.options), []
         for index, tokens in enumerate(request.options):
-            if choice.generated and choice.generated + len(tokens) > request.max_tokens:
-                continue
-            size = len(tokens)
-            longer = (each for each in request.options if each[:size] == tokens != each)
-            deciding = {each[size] for each in longer} if continues else requests.vocabulary.eos
-            option = _Option(tokens, sorted(deciding), continues, scores, index)
-            option.read(0, table, self._sampler)
-            if tokens:
-                fork = choice.fork()
-                fork.tokens += tokens
-                requests.start_scoring(state, fork, len(choice.tokens), partial(self._read, option))
-                requests.scheduler.fork(choice, fork)
+            if not choice.generated or choice.generated + len(tokens) <= request.max_tokens:
+                scores[index] = 0.0
+                fitting.append((index, tokens))
+        # A completion goes on after a label, so its score can't depend on an end token.
+        ends = [] if request.continues_prompt else sorted(self._requests.vocabulary.eos)
+        self._walk(state, choice, logits, option_tree(fitting, ends), scores)
         return scores
 
-    def _read(
-        self, option: _Option, state: RequestState, fork: Choice, logits: torch.Tensor
-    ) -> None:
-        if len(logits):
-            option.read(fork.computed - len(logits) - fork.scored_from + 1, logits, self._sampler)
-        if not fork.pending:
-            self._requests.retire(fork)
-            self._requests.end_scoring(state, fork)
+
+class QueryScoring(TreeScoring):
+    """Scores a request's queries from the end of its prompt."""
+
+    def serves(self, request: Request) -> bool:
+        return bool(request.queries)
+
+    def check(self, request: Request, max_model_len: int, vocab_size: int) -> None:
+        for query in request.queries:
+            if len(request.prompt) + query.longest > max_model_len:
+                raise BadRequest(
+                    f"An option to score doesn't fit in the context of {max_model_len} tokens.",
+                    "prompt",
+                    "context_length_exceeded",
+                )
+            _check_token_ids(query, vocab_size)
+
+    def before_prompt(self, state: RequestState, first: Choice) -> None:
+        self._requests.start_scoring(state, first, len(first.tokens) - 1, self._start)
+
+    def _start(self, state: RequestState, first: Choice, logits: torch.Tensor) -> None:
+        if not first.pending:
+            queries = state.request.queries
+            first.output.option_scores = scores = [0.0] * sum(len(q.options) for q in queries)
+            self._walk(state, first, logits, query_tree(queries), scores)
+            self._requests.end_scoring(state, first)
+
+
+def _check_token_ids(query: Query, vocab_size: int) -> None:
+    for tokens in (query.suffix, query.ends, *query.options):
+        if tokens and (min(tokens) < 0 or max(tokens) >= vocab_size):
+            raise BadRequest("An option has a token outside the model's vocabulary.", "prompt")
