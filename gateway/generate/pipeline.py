@@ -27,7 +27,7 @@ from endstop.gateway.prepare.constraints import (
     with_error_param,
 )
 from endstop.gateway.prepare.continuing import CONTINUE, possible_starts
-from endstop.gateway.prepare.encoder import Encoded, Encoder
+from endstop.gateway.prepare.encoder import Encoded, Encoder, PromptSize
 from endstop.gateway.prepare.label_tokens import LabelTokeniser
 from endstop.gateway.prepare.long_texts import TOO_LONG
 from endstop.gateway.prepare.models import Models
@@ -83,23 +83,49 @@ class Pipeline(Generic[PromptT]):
             return await self._prepare_task(task, body)
         return await self._prepare_chat(*await self._read(body, prompts=1), body.messages)
 
-    async def _prepare_task(self, task: Task, asked: ChatBody) -> Generation:
+    async def count_tokens(self, body: ChatBody) -> int:
+        """The prompt tokens that this chat's usage would report, even past the context's end."""
+        return (await self.measure_chat(body)).tokens
+
+    async def measure_chat(self, body: ChatBody) -> PromptSize:
+        """Takes the steps of `prepare_chat` that shape the prompt, and compiles nothing."""
+        # With a seed of its own, a count takes none from the sequence that --seed starts.
+        chat = body.model_copy(update={"seed": 0})
+        if task := self.tasks.get(chat.model or ""):
+            chat, params, _ = await self._read_task(task, chat)
+        else:
+            chat, params = await self._read(chat, prompts=1)
+        shown = await _with_notes(chat, params)
+        size = await self.encoder.measure_chat(shown, params)
+        if size.refused and shown is not chat and params.structured_outputs.show_schema == "auto":
+            return await self.encoder.measure_chat(chat, params)
+        return size
+
+    async def _read_task(
+        self, task: Task, asked: ChatBody
+    ) -> tuple[ChatBody, RequestParams, list[str]]:
+        """The task's chat, what it asks for, and the keys of its schema that may be null."""
         chat = await offload(lambda: task_chat(task, asked, self.options))
         chat, params = await self._read(chat, prompts=1)
         requested = params.constraint
         assert requested
         sparse, nullable = await offload(partial(with_nulls_omitted, requested.constraint))
+        if nullable and task.method != "unfitted":
+            params = replace(params, constraint=replace(requested, constraint=sparse))
+        return chat, params, nullable
+
+    async def _prepare_task(self, task: Task, asked: ChatBody) -> Generation:
+        chat, params, nullable = await self._read_task(task, asked)
+        requested = params.constraint
+        assert requested
         omissible = [] if task.method == "unfitted" else nullable
         droppable = nullable if task.drops_guesses else []
-        if omissible:
-            requested = replace(requested, constraint=sparse)
         if (omissible or droppable) and asked.logprobs:
             raise BadRequest(
                 "This task has no logprobs, since its nulls are filled in and have no tokens. "
                 "Each value's confidence is in the choice's `fields`.",
                 "logprobs",
             )
-        params = replace(params, constraint=requested)
         generation = await self._prepare_chat(chat, params, asked.messages)
         is_json = isinstance(requested.constraint.shape, JsonSchema)
         replies = TaskReplies(
@@ -200,9 +226,7 @@ class Pipeline(Generic[PromptT]):
         return read_constraint(body, self.options, tools)
 
     async def _encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[PromptT]:
-        # Finding dates costs several times as much for each byte as the other steps do.
-        size = max(request_bytes.get(), min(8 * request_bytes.get(), LARGE_BYTES))
-        shown = await offload(lambda: with_schema_shown(body, params.constraint), size)
+        shown = await _with_notes(body, params)
         try:
             return await self.encoder.encode_chat(shown, params)
         except BadRequest as error:
@@ -315,3 +339,9 @@ class Pipeline(Generic[PromptT]):
             grammar=grammar,
             ignored=[*prompts[0].ignored, *[SOURCE] * unquoted],
         )
+
+
+async def _with_notes(body: ChatBody, params: RequestParams) -> ChatBody:
+    # Finding dates costs several times as much for each byte as the other steps do.
+    size = max(request_bytes.get(), min(8 * request_bytes.get(), LARGE_BYTES))
+    return await offload(lambda: with_schema_shown(body, params.constraint), size)

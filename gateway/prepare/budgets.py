@@ -29,9 +29,8 @@ def fit_context(
     if not prompt:
         raise BadRequest("The prompt has no tokens.", param)
 
-    least = max(1, params.stops.min_tokens) if budget is None else budget
-    if (keep := params.truncate_prompt_tokens) is not None:
-        keep = max(1, context - least) if keep == -1 else keep
+    least = _shortest_reply(params)
+    if keep := kept_tokens(params, context):
         prompt = prompt[-keep:] if params.truncate_left else prompt[:keep]
 
     room = context - len(prompt)
@@ -49,6 +48,17 @@ def fit_context(
             f"min_tokens is more than the {budget} tokens that the reply may have.", "min_tokens"
         )
     return tuple(prompt), budget
+
+
+def kept_tokens(params: RequestParams, context: int) -> int | None:
+    """The most tokens of a prompt that are kept. None means all of them."""
+    keep = params.truncate_prompt_tokens
+    return max(1, context - _shortest_reply(params)) if keep == -1 else keep
+
+
+def _shortest_reply(params: RequestParams) -> int:
+    """The room that a prompt must leave."""
+    return max(1, params.stops.min_tokens) if params.max_tokens is None else params.max_tokens
 
 
 def too_long(excess: str, context: int, param: str) -> BadRequest:

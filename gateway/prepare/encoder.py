@@ -33,6 +33,16 @@ class Encoded(Generic[Prompt_co]):
     """The fields of the request body that the upstream won't act on."""
 
 
+@dataclass(frozen=True)
+class PromptSize:
+    tokens: int
+    """What a reply's usage would report for the prompt."""
+    context: int | None
+    """The tokens that the prompt and its reply may have together, if that is known."""
+    refused: bool = False
+    """True if `encode_chat` would refuse the prompt as too long."""
+
+
 class Encoder(Protocol[Prompt_co]):
     """Each method raises `BadRequest` for what its model or upstream can't do."""
 
@@ -47,6 +57,9 @@ class Encoder(Protocol[Prompt_co]):
     def read_sampling(self, body: GenerationBody) -> Sampling: ...
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[Prompt_co]: ...
+
+    async def measure_chat(self, body: ChatBody, params: RequestParams) -> PromptSize:
+        """Counts the prompt that `encode_chat` makes, even if it is too long for the context."""
 
     async def encode_completion(
         self, body: CompletionBody, params: RequestParams

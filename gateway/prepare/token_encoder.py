@@ -7,11 +7,17 @@ from endstop.contract.errors import BadRequest
 from endstop.contract.request import Sampling, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.budgets import COUNTED_EXCESS, fit_context, too_long
+from endstop.gateway.prepare.budgets import COUNTED_EXCESS, fit_context, kept_tokens, too_long
 from endstop.gateway.prepare.chat.chat_template import Template
 from endstop.gateway.prepare.chat.renderer import ChatRenderer
-from endstop.gateway.prepare.encoder import Encoded
-from endstop.gateway.prepare.long_texts import Wanted, refuse_excess
+from endstop.gateway.prepare.encoder import Encoded, PromptSize
+from endstop.gateway.prepare.long_texts import (
+    ALL_TOKENS,
+    MAX_TOKENS,
+    TOO_LONG,
+    Wanted,
+    refuse_excess,
+)
 from endstop.gateway.prepare.params import RequestParams, check_token_ids, read_sampling
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
 from endstop.gateway.protocol.offloading import offload
@@ -54,6 +60,21 @@ class TokenEncoder:
         ids = await self.renderer.encode(body, self._wanted(params, characters, "messages"))
         encoded = Encoded(*fit_context(params, ids, "messages", self._options))
         return self.renderer.with_reasoning(encoded, encoded.prompt, body, params.with_tools)
+
+    async def measure_chat(self, body: ChatBody, params: RequestParams) -> PromptSize:
+        context = self._options.max_model_len
+        keep = kept_tokens(params, context)
+        wanted = Wanted(min(keep, MAX_TOKENS), params.truncate_left) if keep else ALL_TOKENS
+        ids = await self.renderer.encode(body, wanted)
+        tokens = min(len(ids), keep or len(ids))
+        refuse_excess(tokens, "messages")
+        try:
+            fit_context(params, ids, "messages", self._options)
+        except BadRequest as error:
+            if error.code != TOO_LONG:
+                raise
+            return PromptSize(tokens, context, refused=True)
+        return PromptSize(tokens, context)
 
     async def encode_completion(
         self, body: CompletionBody, params: RequestParams

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from endstop.contract.errors import BadRequest, Overloaded, TimedOut, Unavailable
 from endstop.contract.request import ForwardedChat, ForwardedPrompt, ForwardedText, Sampling
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.budgets import too_long
+from endstop.gateway.prepare.budgets import kept_tokens, too_long
 from endstop.gateway.prepare.chat.abilities import Abilities, Turn
 from endstop.gateway.prepare.chat.conversation import adapted, read_turns, tool_definitions
 from endstop.gateway.prepare.chat.renderer import ChatRenderer
-from endstop.gateway.prepare.encoder import Encoded
-from endstop.gateway.prepare.long_texts import refuse_excess
+from endstop.gateway.prepare.encoder import Encoded, PromptSize
+from endstop.gateway.prepare.long_texts import TOO_LONG, refuse_excess
 from endstop.gateway.prepare.params import RequestParams
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.request_bodies import (
@@ -38,6 +38,7 @@ from endstop.gateway.upstream.bodies import (
 )
 from endstop.gateway.upstream.client.dialects import NO_THINKING, marks_in
 from endstop.gateway.upstream.media import MediaGuard
+from endstop.gateway.upstream.pool.counting import count_chat
 from endstop.gateway.upstream.pool.upstream_pool import NONE_READY, UpstreamPool
 from endstop.grammar_cache.compile.for_upstreams import BYTES
 
@@ -96,6 +97,28 @@ class ForwardingEncoder:
         chat = ForwardedChat(await offload(lambda: self._turns(body)), fields, marks)
         chat = await self._with_stops(chat, params)
         return Encoded(chat, self._budget(fields), ignored=self._ignored(body, in_chat=True))
+
+    async def measure_chat(self, body: ChatBody, params: RequestParams) -> PromptSize:
+        upstream, model = self._pool.choose(body.model), self._pool.named(body.model)
+        assert upstream
+        context = min(filter(None, (upstream.context(model), upstream.most_tokens)), default=None)
+        renderer = self._renderer(body.model)
+        try:
+            prompt = (await self.encode_chat(body, params)).prompt
+        except BadRequest as error:
+            if error.code != TOO_LONG or not renderer:
+                raise
+            refuse_excess(tokens := len(await renderer.encode(body)), "messages")
+            return PromptSize(tokens, context, refused=True)
+        if isinstance(prompt, ForwardedChat):
+            tokens = await count_chat(upstream, prompt, model, params.constraint is not None)
+        else:
+            tokens = len(prompt.text)
+        keep = params.truncate_prompt_tokens or tokens
+        if keep == -1 and tokens > (kept_tokens(params, context or 0) or 0):
+            what = "counting a prompt that the upstream would cut to fit"
+            raise _cannot(what, "truncate_prompt_tokens")
+        return PromptSize(min(tokens, keep) if keep > 0 else tokens, context)
 
     async def _as_ids(
         self, body: ChatBody, renderer: ChatRenderer, text: ForwardedText, with_tools: bool

@@ -46,6 +46,8 @@ class Dialect:
     """True if the server has /tokenize and /detokenize in the same shape as ours."""
     applies_template: bool = False
     """True if the server has llama.cpp's /apply-template and /tokenize."""
+    uncounted: tuple[str, ...] = ()
+    """The fields that can change a chat's prompt, but that the server's /tokenize doesn't read."""
     marks_field: str | None = None
     """The field that lists special tokens to keep in the text. With None, it is all or none."""
     with_special_tokens: Mapping[str, Any] = field(default_factory=dict)
@@ -118,6 +120,7 @@ DIALECTS: dict[str, Dialect] = {
     "vllm": Dialect(
         "vLLM",
         needs_budget=True,
+        uncounted=("reasoning_effort", "documents"),
         with_special_tokens={"spaces_between_special_tokens": False},
         extensions=VLLM,
     ),

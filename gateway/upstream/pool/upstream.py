@@ -1,9 +1,9 @@
 """One upstream, and what is known of it: its models, its tokenizer and its settings."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from endstop.contract.errors import BadGateway, BadRequest, EndstopError
 from endstop.contract.request import ForwardedChat, ForwardedPrompt
@@ -19,9 +19,10 @@ ANSWER_SECONDS = 10.0
 _MAX_CACHED_MARKS = 1024
 _PROMPT_FIELDS = (
     *("model", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
-    *("chat_template", "chat_template_kwargs"),
+    *("chat_template", "chat_template_kwargs", "reasoning_effort"),
 )
 
+T = TypeVar("T")
 Card = dict[str, Any]
 
 
@@ -110,7 +111,7 @@ class Upstream:
         fields = prompt.fields
         if not (context := self.context(fields.get("model"))):
             return None
-        if (ids := await self._ids(prompt)) is None:
+        if (ids := await _if_served(self.prompt_ids(prompt))) is None:
             return None
         kept = fields.get("truncate_prompt_tokens", -1)
         return context - (min(len(ids), kept) if kept > 0 else len(ids))
@@ -130,14 +131,15 @@ class Upstream:
         for mark in marks:
             if (mark_ids := self._mark_ids.get((tenant, mark))) is None:
                 body = {"prompt": mark, "add_special_tokens": False}
-                if (mark_ids := await self._tokenize(body)) is None:
+                if (mark_ids := await _if_served(self._tokenize(body))) is None:
                     return None
                 if len(self._mark_ids) < _MAX_CACHED_MARKS:
                     self._mark_ids[tenant, mark] = mark_ids
             found |= {mark_ids[0]: mark} if len(mark_ids) == 1 else {}
         return found
 
-    async def _ids(self, prompt: ForwardedPrompt) -> Sequence[int] | None:
+    async def prompt_ids(self, prompt: ForwardedPrompt) -> Sequence[int] | None:
+        """Return the prompt's tokens, or None if this kind of server has no route for that."""
         body = {name: prompt.fields[name] for name in _PROMPT_FIELDS if name in prompt.fields}
         if isinstance(prompt, ForwardedChat):
             body["messages"] = prompt.messages
@@ -148,15 +150,22 @@ class Upstream:
         if self.dialect and self.dialect.tokenizes:
             return await self._tokenize(body)
         if self.dialect and self.dialect.applies_template and "messages" in body:
-            with suppress(BadRequest, BadGateway), translate_errors():
-                text = (await self.client.call("apply-template", body, ANSWER_SECONDS))["prompt"]
-                body = {"model": body.get("model"), "content": text, "add_special": True}
-                return await self._tokenize(body)
+            # This route reads a body just as the chat route does.
+            whole = {**prompt.fields, **body}
+            with translate_errors():
+                text = (await self.client.call("apply-template", whole, ANSWER_SECONDS))["prompt"]
+            body = {"model": body.get("model"), "content": text, "add_special": True}
+            return await self._tokenize(body)
         return None
 
-    async def _tokenize(self, body: dict[str, Any]) -> list[int] | None:
-        # A proxy in front of the server may not forward this route.
-        with suppress(BadRequest, BadGateway), translate_errors():
+    async def _tokenize(self, body: dict[str, Any]) -> list[int]:
+        with translate_errors():
             reply = await self.client.call("tokenize", body, ANSWER_SECONDS)
             return list(map(int, reply["tokens"]))
-        return None
+
+
+async def _if_served(tokenizing: Awaitable[T]) -> T | None:
+    # A proxy in front of the server may not forward the route.
+    with suppress(BadRequest, BadGateway):
+        return await tokenizing
+    return None
