@@ -90,6 +90,7 @@ def _extremes(vocabulary: int, context: int) -> dict[str, Callable[[], tuple[str
         ),
         "8 MB to /detokenize": lambda: ("detokenize", {"tokens": ids(1_600_000)}),
         "8 MB to /v1/responses": lambda: (RESPONSES, {"input": items}),
+        "8 MB to count": lambda: (f"{RESPONSES}/input_tokens", {"input": items}),
         "Empty lists in an unknown field": lambda: _chat(unknown=[[]] * 2_000_000),
         "Numbers in an unknown field": lambda: _chat(unknown=[10**4000] * 2000),
         "500,000 unknown fields": lambda: _chat(**dict.fromkeys(words(500_000, 9), 1)),

@@ -37,10 +37,12 @@ class Encoded(Generic[Prompt_co]):
 class PromptSize:
     tokens: int
     """What a reply's usage would report for the prompt."""
-    context: int | None
-    """The tokens that the prompt and its reply may have together, if that is known."""
+    room: int | None
+    """The tokens of context that it leaves for a reply, if that is known. It may be negative."""
     refused: bool = False
     """True if `encode_chat` would refuse the prompt as too long."""
+    ignored: tuple[str, ...] = ()
+    """The fields of the request body that the upstream wouldn't act on."""
 
 
 class Encoder(Protocol[Prompt_co]):

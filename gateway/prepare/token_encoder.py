@@ -73,8 +73,8 @@ class TokenEncoder:
         except BadRequest as error:
             if error.code != TOO_LONG:
                 raise
-            return PromptSize(tokens, context, refused=True)
-        return PromptSize(tokens, context)
+            return PromptSize(tokens, context - tokens, refused=True)
+        return PromptSize(tokens, context - tokens)
 
     async def encode_completion(
         self, body: CompletionBody, params: RequestParams

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from pydantic import ConfigDict, create_model
+from pydantic import ConfigDict, Field, create_model
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.prepare.long_texts import TOO_LONG
@@ -74,6 +74,13 @@ def body_for(chat: type[ChatBody]) -> type[ResponsesBody]:
         name: (Any, None) for name in chat.model_fields if name not in ChatBody.model_fields
     }
     return create_model("SidecarResponsesBody", __base__=_OpenBody, **own)
+
+
+def count_body_for(body: type[ResponsesBody]) -> type[ResponsesBody]:
+    """The body of a request to count tokens, in which `input` is optional."""
+    given = body.model_fields["input"]
+    optional: Any = given.rebuild_annotation(), Field([], description=given.description)
+    return create_model("InputTokensBody", __base__=body, input=optional)
 
 
 def as_chat(

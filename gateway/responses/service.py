@@ -1,20 +1,30 @@
 """Serves /v1/responses: gathers the conversation, prepares the reply, and stores both."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from endstop.contract.errors import BadRequest, NotFound
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.generate.replies import Generation, Reply
+from endstop.gateway.prepare.encoder import PromptSize
 from endstop.gateway.prepare.long_texts import TOO_LONG
 from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.responses.bodies import Item, ResponsesBody
-from endstop.gateway.responses.reader import as_chat, body_for, stateless
+from endstop.gateway.responses.input_items import (
+    LOGPROBS,
+    PageQuery,
+    add_logprobs,
+    is_made_id,
+    page_of,
+    with_ids,
+)
+from endstop.gateway.responses.reader import as_chat, body_for, count_body_for, stateless
 from endstop.gateway.responses.store import ResponseStore
 from endstop.gateway.responses.toolbox import Toolbox
-from endstop.gateway.responses.truncation import oldest_part, within_bytes, within_count
+from endstop.gateway.responses.truncation import shortened, within_bytes, within_count
 from endstop.gateway.responses.writer import ResponseWriter, response_of
 
 _ITEM_BYTES = 512
@@ -26,17 +36,13 @@ class Responses:
     def __init__(self, pipeline: Pipeline[Any]) -> None:
         self._chat_body = pipeline.encoder.chat_body
         self.body = body_for(self._chat_body)
+        self.count_body = count_body_for(self.body)
         self._pipeline = pipeline
         self._store = ResponseStore(pipeline.options) if pipeline.options.store_responses else None
 
     async def create(self, body: ResponsesBody, owner: bytes) -> Reply:
-        earlier, given = await self._earlier(body, owner), await self._resolved(body.input, owner)
-        items = [*earlier, *given]
-        toolbox = await offload(lambda: Toolbox(body, items))
-        if truncates := body.truncation == "auto":
-            items = await offload(lambda: within_count(items))
-        chat = await offload(lambda: as_chat(body, items, toolbox, self._chat_body))
-        keep = None
+        given, items, toolbox, chat = await self._gathered(body, owner)
+        keep, truncates = None, body.truncation == "auto"
         if self._store and body.store:
             # A third of the share leaves room for this response beside the one before it.
             most = self._store.shares.bytes_each // 3 if truncates else None
@@ -45,6 +51,28 @@ class Responses:
         generation, sent = await self._prepared(chat, truncates)
         places = await offload(lambda: _places_in_input(given, items, chat, sent))
         return Reply(generation, ResponseWriter(body, generation, toolbox, keep, places))
+
+    async def measure(self, body: ResponsesBody, owner: bytes) -> PromptSize:
+        """The size of the prompt that `create` would send. Nothing is generated or stored."""
+        if not (body.input or body.instructions or body.previous_response_id):
+            raise BadRequest("Give input, instructions or previous_response_id to count.", "input")
+        *_, chat = await self._gathered(body, owner)
+        if body.truncation == "auto":
+            return await self._measure_truncated(chat)
+        return await self._pipeline.measure_chat(chat)
+
+    async def input_items(self, response_id: str, owner: bytes, query: PageQuery) -> Json:
+        store = self._store_for("Listing a response's input", None)
+        if (stored := await store.input_of(owner, response_id)) is None:
+            raise NotFound(_missing("response", response_id))
+        page = await offload(lambda: page_of(stored, response_id, query), _ITEM_BYTES * len(stored))
+        if LOGPROBS in query.include:
+            # Logprobs are stored only once, in the response that wrote the message.
+            messages = [item for item in page["data"] if item["type"] == "message"]
+            written = await _output_items(store, owner, (each["id"] for each in messages))
+            for message in messages:
+                add_logprobs(message, written.get(message["id"], {}))
+        return page
 
     async def fetch(self, response_id: str, owner: bytes) -> tuple[Json, Json]:
         """The response, and the record of its stream."""
@@ -58,6 +86,18 @@ class Responses:
             raise NotFound(_missing("response", response_id))
         return {"id": response_id, "object": "response", "deleted": True}
 
+    async def _gathered(
+        self, body: ResponsesBody, owner: bytes
+    ) -> tuple[list[Item], list[Item], Toolbox, ChatBody]:
+        """The request's own items, the whole conversation, its tools, and the chat they make."""
+        earlier, given = await self._earlier(body, owner), await self._resolved(body.input, owner)
+        items = [*earlier, *given]
+        toolbox = await offload(lambda: Toolbox(body, items))
+        if body.truncation == "auto":
+            items = await offload(lambda: within_count(items))
+        chat = await offload(lambda: as_chat(body, items, toolbox, self._chat_body))
+        return given, items, toolbox, chat
+
     async def _earlier(self, body: ResponsesBody, owner: bytes) -> list[Item]:
         param, wanted = "previous_response_id", body.previous_response_id
         if not wanted:
@@ -65,7 +105,7 @@ class Responses:
         if (items := await self._store_for(param, param).conversation(owner, wanted)) is None:
             raise BadRequest(_missing("response", wanted), param, "previous_response_not_found")
         request_bytes.set(request_bytes.get() + _ITEM_BYTES * len(items))
-        return await offload(lambda: list(map(Item.model_validate, items)))
+        return await offload(lambda: list(map(Item.model_validate, with_ids(items, wanted))))
 
     async def _resolved(self, items: list[Item], owner: bytes) -> list[Item]:
         """Replaces each reference with the stored item that it names."""
@@ -77,10 +117,15 @@ class Responses:
         if len(set(references.values())) < len(references):
             # A few bytes could otherwise stand for any number of copies of a long item.
             raise BadRequest("input refers to one item twice.", "input")
-        found = await store.responses(owner, list({*map(response_of, references.values())}))
-        known = {item["id"]: item for each in found if each for item in each["output"]}
+        known = await _output_items(store, owner, references.values())
         resolved = list(items)
         for index, item_id in references.items():
+            if is_made_id(item_id):
+                raise BadRequest(
+                    f"{item_id[:100]!r} is an input item's id, and a reference must name an "
+                    "output item. Send the item whole.",
+                    f"input[{index}]",
+                )
             if item_id not in known:
                 raise NotFound(_missing("item", item_id), f"input[{index}]")
             resolved[index] = Item.model_validate(known[item_id])
@@ -95,9 +140,8 @@ class Responses:
         budget = chat.max_completion_tokens or chat.max_tokens or 0
         longest = None
         while True:
-            messages = chat.messages
-            oldest = oldest_part([each.role for each in messages]) if truncates else None
-            if not (oldest or longest):
+            shorter = shortened(chat) if truncates else None
+            if not (shorter or longest):
                 return await self._pipeline.prepare_chat(chat), chat
             try:
                 generation = await self._pipeline.prepare_chat(chat)
@@ -110,16 +154,49 @@ class Responses:
             except BadRequest as error:
                 if error.code != TOO_LONG:
                     raise
-            if oldest is None:
+            if shorter is None:
                 assert longest
                 return longest
-            kept = messages[: oldest.start] + messages[oldest.stop :]
-            chat = chat.model_copy(update={"messages": kept})
+            chat = shorter
+
+    async def _measure_truncated(self, chat: ChatBody) -> PromptSize:
+        """Makes the choice that `_prepared` makes, but sends no prompt to learn if it fits."""
+        budget, longest = chat.max_completion_tokens or chat.max_tokens or 1, None
+        while shorter := shortened(chat):
+            try:
+                size = await self._pipeline.measure_chat(chat)
+            except BadRequest as error:
+                if error.code != TOO_LONG:
+                    raise
+            else:
+                if _has_room(size, budget):
+                    return size
+                longest = longest or (size if _has_room(size, 1) else None)
+            chat = shorter
+        size = await self._pipeline.measure_chat(chat)
+        return longest if longest and not _has_room(size, budget) else size
 
     def _store_for(self, subject: str, param: str | None) -> ResponseStore:
         if self._store is None:
             raise stateless(subject, param, "or start the server with --store-responses")
         return self._store
+
+
+async def _output_items(store: ResponseStore, owner: bytes, ids: Iterable[str]) -> dict[str, Json]:
+    """By id, the output items of each stored response that one of `ids` belongs to."""
+    found = await store.responses(owner, list({*map(response_of, ids)}))
+    return {item["id"]: item for each in found if each for item in each["output"]}
+
+
+def _has_room(size: PromptSize, budget: int) -> bool:
+    if size.room is None:
+        raise BadRequest(
+            "The upstream doesn't report its context length, so what truncation would drop is "
+            'unknown. Count with truncation: "disabled".',
+            "truncation",
+            "unsupported_parameter",
+        )
+    return size.room >= budget and not size.refused
 
 
 def _places_in_input(
@@ -137,4 +214,9 @@ def _places_in_input(
 
 
 def _missing(kind: str, wanted: str) -> str:
-    return f"No {kind} {wanted[:100]!r} is stored for this API key. It may have expired."
+    """The same words cover every cause, so that no key learns of another's responses."""
+    return (
+        f"No {kind} {wanted[:100]!r} is stored for this API key. A response is stored when it "
+        "ends, unless it has store: false or its client has left. It stays until it expires, "
+        "is deleted, or makes way for newer ones."
+    )

@@ -62,6 +62,10 @@ class ResponseStore:
         given, response = await self._read([key + INPUT, key])
         return [*given["value"], *response["value"]["output"]] if given and response else None
 
+    async def input_of(self, owner: bytes, response_id: str) -> list[Json] | None:
+        [entry] = await self._read([_key(owner, response_id) + INPUT])
+        return entry["value"] if entry else None
+
     async def delete(self, owner: bytes, response_id: str) -> bool:
         return await self._storage.delete(_key(owner, response_id))
 

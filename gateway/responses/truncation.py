@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from endstop.gateway.protocol.messages import MAX_MESSAGES
+from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.gateway.responses.bodies import Item
 
 
@@ -21,6 +22,14 @@ def oldest_part(roles: Sequence[str]) -> slice | None:
         steps = (index for index, (before, role) in pairs if before != role == "assistant")
         starts = [index for index in steps if not starts or index > starts[0]]
     return slice(starts[0], starts[max(len(starts) // 4, 1)]) if starts[1:] else None
+
+
+def shortened(chat: ChatBody) -> ChatBody | None:
+    """The chat without its oldest part, or None if no part of it may be dropped."""
+    messages = chat.messages
+    if not (oldest := oldest_part([each.role for each in messages])):
+        return None
+    return chat.model_copy(update={"messages": messages[: oldest.start] + messages[oldest.stop :]})
 
 
 def within_count(items: list[Item]) -> list[Item]:

@@ -38,7 +38,7 @@ from endstop.gateway.upstream.bodies import (
 )
 from endstop.gateway.upstream.client.dialects import NO_THINKING, marks_in
 from endstop.gateway.upstream.media import MediaGuard
-from endstop.gateway.upstream.pool.counting import count_chat
+from endstop.gateway.upstream.pool.counting import count_chat, room_for_reply
 from endstop.gateway.upstream.pool.upstream_pool import NONE_READY, UpstreamPool
 from endstop.grammar_cache.compile.for_upstreams import BYTES
 
@@ -101,24 +101,24 @@ class ForwardingEncoder:
     async def measure_chat(self, body: ChatBody, params: RequestParams) -> PromptSize:
         upstream, model = self._pool.choose(body.model), self._pool.named(body.model)
         assert upstream
-        context = min(filter(None, (upstream.context(model), upstream.most_tokens)), default=None)
-        renderer = self._renderer(body.model)
         try:
-            prompt = (await self.encode_chat(body, params)).prompt
+            encoded = await self.encode_chat(body, params)
         except BadRequest as error:
-            if error.code != TOO_LONG or not renderer:
+            if error.code != TOO_LONG or not (renderer := self._renderer(body.model)):
                 raise
             refuse_excess(tokens := len(await renderer.encode(body)), "messages")
-            return PromptSize(tokens, context, refused=True)
-        if isinstance(prompt, ForwardedChat):
+            room = room_for_reply(upstream, model, tokens)
+            return PromptSize(tokens, room, True, self._ignored(body, in_chat=False))
+        if isinstance(prompt := encoded.prompt, ForwardedChat):
             tokens = await count_chat(upstream, prompt, model, params.constraint is not None)
         else:
             tokens = len(prompt.text)
-        keep = params.truncate_prompt_tokens or tokens
-        if keep == -1 and tokens > (kept_tokens(params, context or 0) or 0):
+        keep = kept_tokens(params, upstream.context(model) or 0) or tokens
+        if keep < tokens and params.truncate_prompt_tokens == -1:
             what = "counting a prompt that the upstream would cut to fit"
             raise _cannot(what, "truncate_prompt_tokens")
-        return PromptSize(min(tokens, keep) if keep > 0 else tokens, context)
+        tokens = min(tokens, keep)
+        return PromptSize(tokens, room_for_reply(upstream, model, tokens), ignored=encoded.ignored)
 
     async def _as_ids(
         self, body: ChatBody, renderer: ChatRenderer, text: ForwardedText, with_tools: bool

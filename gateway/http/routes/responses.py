@@ -1,10 +1,10 @@
 """OpenAI's Responses API."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Container, Iterable
 from itertools import count, islice
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs
 
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.http.api_dialects import RESPONSES
@@ -14,10 +14,12 @@ from endstop.gateway.http.routes.route import RouteList
 from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.protocol.unknown_fields import MOST_NAMES
 from endstop.gateway.responses.events import numbered, replayed
+from endstop.gateway.responses.input_items import IMAGE_URLS, LOGPROBS, PageQuery
 from endstop.gateway.responses.reader import first_to_replay
 from endstop.gateway.responses.service import Responses
 
 _FETCH_FIELDS = ("stream", "starting_after")
+_LIST_FIELDS = ("limit", "order", "after", "include", "include[]")
 
 
 def response_routes(pipeline: Pipeline[Any]) -> RouteList:
@@ -29,12 +31,21 @@ def response_routes(pipeline: Pipeline[Any]) -> RouteList:
         body = await read_body(responses.body, exchange)
         await send_reply(responses.create(body, exchange.api_key), exchange)
 
+    summary, count_body = "Count the input tokens of a request for a response", responses.count_body
+
+    @served.add("POST", "/v1/responses/input_tokens", summary, Json, count_body, dialect=RESPONSES)
+    async def input_tokens(exchange: Exchange) -> None:
+        body = await read_body(count_body, exchange)
+        with exchange.dialect.with_own_params():
+            size = await responses.measure(body, exchange.api_key)
+        add_ignored(size.ignored, exchange)
+        await exchange.send_json({"object": "response.input_tokens", "input_tokens": size.tokens})
+
     summary = "Fetch a stored response, or with `stream=true` its events"
 
-    @served.add("GET", "/v1/responses/{id:path}", summary, Json, dialect=RESPONSES)
+    @served.add("GET", "/v1/responses/{id}", summary, Json, dialect=RESPONSES)
     async def fetch(exchange: Exchange) -> None:
-        query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
-        add_ignored(islice((n for n in query if n not in _FETCH_FIELDS), MOST_NAMES), exchange)
+        query = {name: values[-1] for name, values in _query(exchange, _FETCH_FIELDS).items()}
         first, response_id = first_to_replay(query), exchange.scope["path_params"]["id"]
         response, stream = await responses.fetch(response_id, exchange.api_key)
         if first is None:
@@ -43,12 +54,29 @@ def response_routes(pipeline: Pipeline[Any]) -> RouteList:
             events = numbered(islice(replayed(response, stream), first, None), count(first))
             await exchange.send_events(_yielding(events))
 
-    @served.add("DELETE", "/v1/responses/{id:path}", "Delete one", Json, dialect=RESPONSES)
+    @served.add("DELETE", "/v1/responses/{id}", "Delete one", Json, dialect=RESPONSES)
     async def delete(exchange: Exchange) -> None:
         response_id = exchange.scope["path_params"]["id"]
         await exchange.send_json(await responses.delete(response_id, exchange.api_key))
 
+    summary = "List a stored response's input, with `limit`, `order`, `after` and `include`"
+
+    @served.add("GET", "/v1/responses/{id}/input_items", summary, Json, dialect=RESPONSES)
+    async def input_items(exchange: Exchange) -> None:
+        query = PageQuery.read(_query(exchange, _LIST_FIELDS))
+        unknown = (each for each in query.include if each not in (IMAGE_URLS, LOGPROBS))
+        add_ignored(islice(unknown, MOST_NAMES), exchange)
+        response_id = exchange.scope["path_params"]["id"]
+        page = await responses.input_items(response_id, exchange.api_key, query)
+        await exchange.send_json(page, in_pieces=True)
+
     return served
+
+
+def _query(exchange: Exchange, known: Container[str]) -> dict[str, list[str]]:
+    query = parse_qs(exchange.scope["query_string"].decode("latin-1"))
+    add_ignored(islice((name for name in query if name not in known), MOST_NAMES), exchange)
+    return query
 
 
 async def _yielding(events: Iterable[Json]) -> AsyncIterator[Json]:

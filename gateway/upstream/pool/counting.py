@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from endstop.contract.errors import BadGateway, BadRequest, NotFound, Unavailable
+from endstop.contract.errors import BadGateway, NotFound, Unavailable
 from endstop.contract.request import ForwardedChat
 from endstop.gateway.upstream.client.dialects import NO_THINKING
 from endstop.gateway.upstream.pool.upstream import Upstream
@@ -26,7 +26,7 @@ async def count_chat(upstream: Upstream, chat: ForwardedChat, model: str, constr
     try:
         ids = await upstream.prompt_ids(replace(chat, fields=fields))
     except (BadGateway, NotFound) as error:
-        if isinstance(error, BadRequest) and error.code == "model_not_found":
+        if error.code == "model_not_found":
             raise
         # A proxy in front of the server may not forward the route.
         cause = error.message.removesuffix(".")
@@ -34,3 +34,10 @@ async def count_chat(upstream: Upstream, chat: ForwardedChat, model: str, constr
     if ids is None:
         raise dialect.cannot("has no route that counts a chat's tokens", None)
     return len(ids)
+
+
+def room_for_reply(upstream: Upstream, model: str, prompt_tokens: int) -> int | None:
+    if upstream.most_tokens and prompt_tokens >= upstream.most_tokens:
+        return 0
+    context = upstream.context(model)
+    return context - prompt_tokens if context else None

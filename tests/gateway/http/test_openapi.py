@@ -13,6 +13,7 @@ FIRST = {
     CHAT: ["messages", "model", "structured_outputs", "response_format", "max_tokens"],
     TEXT: ["prompt", "model", "structured_outputs", "response_format", "max_tokens"],
     "/v1/responses": ["input", "model", "instructions", "text", "max_output_tokens"],
+    "/v1/responses/input_tokens": ["model", "instructions", "text"],
     "/v1/grammars": ["structured_outputs", "response_format", "tools", "examples"],
     "/tokenize": ["prompt", "messages", "model"],
     "/detokenize": ["tokens", "model"],

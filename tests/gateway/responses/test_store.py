@@ -76,6 +76,8 @@ def test_no_key_reaches_anothers_and_nothing_is_kept_unasked(gateways, shared):
         for attempt in (
             lambda: client(key).retrieve(response.id),  # noqa: B023
             lambda: client(key).delete(response.id),  # noqa: B023
+            lambda: client(key).input_items.list(response.id),  # noqa: B023
+            lambda: client(key).input_tokens.count(previous_response_id=response.id),  # noqa: B023
             lambda: client(key).create(input=[{"id": response.output[0].id}]),  # noqa: B023
             lambda: client(key).create(input="Hi", previous_response_id=response.id),  # noqa: B023
         ):
@@ -121,6 +123,9 @@ def test_entries_of_version_1_open_and_those_of_a_later_one_are_not_misread(gate
         assert client().retrieve(stored["id"]).output_text == "Seen [1, 0, 0, 0, 0]"
         again = client().create(input="Berry", previous_response_id=stored["id"])
         assert again.output_text == "Seen [1, 1, 0, 0, 1]"
+        [item] = client().input_items.list(stored["id"])
+        assert (item.type, item.role, item.content[0].text) == ("message", "user", "Apple")
+        assert client().input_items.list(again.id, order="asc").data[0] == item
         *_, last = client().retrieve(stored["id"], stream=True)
         assert last.response == client().retrieve(stored["id"])
         database.mset(dict.fromkeys(stored["entries"], '{"version": 2}'))

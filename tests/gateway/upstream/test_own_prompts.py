@@ -76,3 +76,19 @@ def test_a_plain_chat_is_forwarded_and_tools_beside_an_image_are_refused(pair):
     assert caller.chat("", messages=ASKING).is_success and upstream.bodies[0]["messages"] == ASKING
     image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     assert "would remove the calls" in refusal(caller.chat(image, tools=TOOLS))["message"]
+
+
+def test_tokens_are_counted_only_in_a_prompt_that_the_sidecar_makes(pair):
+    upstream, caller = pair
+    upstream.play(saying("Hi"))
+    plain = {"input": "Hello"}
+    with_tools = plain | {"tools": [{"type": "function", **TOOLS[0]["function"]}]}
+    count = caller.http.post("/v1/responses/input_tokens", json=with_tools).json()["input_tokens"]
+    assert not upstream.bodies
+    caller.http.post("/v1/responses", json=with_tools)
+    assert count == len(upstream.bodies[0]["prompt"])
+    error = refusal(caller.http.post("/v1/responses/input_tokens", json=plain))
+    assert error["message"] == "The upstream, SGLang, has no route that counts a chat's tokens."
+    long = with_tools | {"input": [*ASKING, *ASKING], "truncation": "auto"}
+    error = refusal(caller.http.post("/v1/responses/input_tokens", json=long))
+    assert (error["param"], "context length" in error["message"]) == ("truncation", True)

@@ -143,6 +143,26 @@ def test_a_call_and_a_response(caller):
     jsonschema.validate(json.loads(call["arguments"]), parameters)
 
 
+def test_a_count_of_input_tokens_is_the_usage_that_the_upstream_reports(caller):
+    def post(path, **fields):
+        return caller.http.post(f"/v1/responses{path}", json={"max_output_tokens": 1} | fields)
+
+    described = record(age={"type": "integer", "description": "In years"})
+    # A long reply that is dropped costs the upstream nothing to read.
+    long = [*user("Hi"), {"role": "assistant", "content": "word " * 9000}, *user(TEXT)]
+    for fields in (
+        {"input": TEXT, "instructions": "Be brief.", "reasoning": {"effort": "none"}},
+        {"input": TEXT, "text": {"format": {"type": "json_schema", "schema": described}}},
+        {"input": TEXT, "tools": [{"type": "function", "name": "note", "parameters": PERSON}]},
+        {"input": long, "truncation": "auto"},
+    ):
+        used = post("", **fields).json()["usage"]["input_tokens"]
+        assert post("/input_tokens", **fields).json()["input_tokens"] == used
+    assert post("/input_tokens", input=long).json()["input_tokens"] > 9000
+    image = user([{"type": "input_image", "image_url": "data:image/png;base64,AA=="}])
+    assert "parts that aren't text" in refusal(post("/input_tokens", input=image))["message"]
+
+
 def test_a_stop_may_be_a_special_tokens_text(caller, kind):
     fields = {"logit_bias": {IM_START: 100}, "stop": "<|im_start|>", "max_tokens": 5}
     replies = [caller.http.post("/v1/completions", json=fields | {"prompt": "Hi"})]
