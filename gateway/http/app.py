@@ -10,7 +10,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
-from endstop.contract.errors import BadRequest, NotFound
 from endstop.contract.events import Health
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.http.admission import Admission, Endpoint, Guard
@@ -22,6 +21,7 @@ from endstop.gateway.http.key_shares import KeyShares
 from endstop.gateway.http.openapi import openapi_document
 from endstop.gateway.http.pages import pages
 from endstop.gateway.http.routes import Route, routes
+from endstop.gateway.http.routes.unserved import Unserved, WrongMethod
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.options import GatewayOptions
 
@@ -44,8 +44,11 @@ def app_of(
 ) -> FastAPI:
     admission = Admission(options, metrics, shares or KeyShares(options.max_requests_per_key))
 
-    async def no_route(_request: Request, error: HTTPException) -> Any:
-        return partial(_refuse_path, admission, error)  # Any ASGI app will do for a response.
+    every_route = (*served, *pages())
+    unserved = Unserved(every_route, options.root_path)
+
+    async def no_route(_request: Request, _error: HTTPException) -> Any:
+        return partial(_refuse_path, admission, unserved)  # Any ASGI app will do for a response.
 
     dialects = [(routing.compile_path(r.path)[0], r.dialect) for r in served if r.dialect != OPENAI]
 
@@ -61,7 +64,7 @@ def app_of(
         exception_handlers={HTTPException: no_route},
     )
     public = {"", "/openapi.json"}
-    for route in (*served, *pages()):
+    for route in every_route:
         endpoint = Endpoint(admission, route)
         app.router.routes.append(routing.Route(route.path, endpoint, methods=[route.method]))
         if route.probe:
@@ -80,22 +83,11 @@ def app_of(
     return app
 
 
-class _WrongMethod(BadRequest):
-    status = 405
-
-
 async def _refuse_path(
-    admission: Admission, refusal: HTTPException, scope: Scope, _receive: Receive, send: Send
+    admission: Admission, unserved: Unserved, scope: Scope, _receive: Receive, send: Send
 ) -> None:
     """Sends and logs the router's 404 or 405 like any other error."""
-    exchange, path = Exchange(scope, send), scope["path"][:200]
-    error: BadRequest
-    if allowed := (refusal.headers or {}).get("Allow"):
-        exchange.headers["allow"] = allowed
-        error = _WrongMethod(f"{path} takes {allowed}, not {scope['method']}.")
-    else:
-        error = NotFound(
-            f"There is no route {path}. An OpenAI client's base URL ends in /v1, "
-            "and /docs lists the routes."
-        )
+    exchange, error = Exchange(scope, send), unserved.error(scope["method"], route_path(scope))
+    if isinstance(error, WrongMethod):
+        exchange.headers["allow"] = error.allowed
     await admission.refuse(exchange, error)

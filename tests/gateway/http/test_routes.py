@@ -52,7 +52,7 @@ def test_the_body_limit_holds_with_or_without_a_length(chunked, size, status):
 def test_unknown_routes_methods_and_models_have_openais_shape():
     rig = Rig()
     assert "/v1" in refusal(rig.send("POST", "/chat/completions"), 404)["message"]
-    wrong_method = rig.send("GET", CHAT)
+    wrong_method = rig.send("PUT", CHAT)
     assert refusal(wrong_method, 405) and wrong_method.headers["allow"] == "POST"
     for response in (rig.chat(model="gpt"), rig.send("GET", "/v1/models/gpt")):
         assert refusal(response, 404)["param"] == "model"
