@@ -52,8 +52,8 @@ class Exchange:
         # The caller's own id is kept if it is fit for a header and a log line.
         given = header(scope, b"x-request-id")
         self.id = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
-        self.headers = {"x-request-id": self.id}
         self.dialect: ApiDialect = scope.get(DIALECT, OPENAI)
+        self.headers = dict.fromkeys(self.dialect.id_headers, self.id)
         self.caller: Caller = scope.get(CALLER, ANYONE)
         self.holder: KeyHolder | None = scope.get(KEY_HOLDER)
         self.span = SpanNotes()
@@ -98,10 +98,11 @@ class Exchange:
         in_pieces: bool = False,
         error_chunks: ErrorChunks | None = None,
     ) -> None:
-        """A `held` stream gets keep-alive comments. `error_chunks` ends a stream that fails."""
+        """A `held` stream is kept alive. `error_chunks` ends a stream that fails."""
         await self._start(200, _STREAM_HEADERS)
         self.streaming, self._held, self._error_chunks = True, held, error_chunks
-        await self.keep_alive()
+        if not self.dialect.ping:  # A ping is an event, and so mustn't come before the first one.
+            await self.keep_alive()
         named = self.dialect.named_events
         async for event in events:
             data = b"".join(await _encode_in_pieces(event)) if in_pieces else dumps(event)
@@ -109,7 +110,7 @@ class Exchange:
         await self._end_stream([])
 
     async def send_error(self, error: EndstopError) -> None:
-        self.error, body = error, self.dialect.error_body(error)
+        self.error, body = error, self.dialect.error_body(error, self.id)
         if self.streaming:
             last = await self._error_chunks(error) if self._error_chunks else [body]
             await self._end_stream(last)
@@ -118,9 +119,10 @@ class Exchange:
             await self.send_json(body, error.status)
 
     async def keep_alive(self) -> None:
-        """Send a comment on a held stream, so that no proxy closes it as idle."""
+        """Send a comment or a ping on a held stream, so that no proxy closes it as idle."""
         if self._held and not self.complete and self.writing_since is None:
-            await self._write(_KEEP_ALIVE, more=True)
+            ping = self.dialect.ping
+            await self._write(_named(ping, dumps(ping)) if ping else _KEEP_ALIVE, more=True)
 
     async def _end_stream(self, events: list[Json]) -> None:
         if self.dialect.named_events:

@@ -49,6 +49,8 @@ class RequestParams:
     max_tokens: int | None
     max_tokens_param: str
     """The field that gave `max_tokens`, for errors about it."""
+    max_tokens_is_ceiling: bool
+    """True if `max_tokens` is lowered to fit the context, instead of being refused."""
     default_max_tokens: int | None
     """The route's own default, if it has one. The server's default applies too."""
     truncate_prompt_tokens: int | None
@@ -98,6 +100,8 @@ def read_params(
         default_stops=() if has_own_stops else options.stop_strings,
         max_tokens=getattr(body, budget_param),
         max_tokens_param=budget_param,
+        # With -1, it is the prompt that is cut to fit.
+        max_tokens_is_ceiling=body.has_ceilings and body.truncate_prompt_tokens != -1,
         default_max_tokens=None if is_unlimited else _COMPLETION_MAX_TOKENS,
         truncate_prompt_tokens=body.truncate_prompt_tokens,
         truncate_left=body.truncation_side == "left",

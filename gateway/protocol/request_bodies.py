@@ -1,9 +1,9 @@
 """The request bodies: every field that is honoured, with its type and fixed range."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, cast, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, cast, get_args
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
 from endstop.gateway.options import OnLength
 from endstop.gateway.protocol.field_types import (
@@ -220,6 +220,21 @@ class GenerationBody(ConstraintBody):
     """The end from which `truncate_prompt_tokens` drops tokens."""
     cache_salt: str = Field(default="", max_length=1024)
     """Requests share cached prompts only if they have the same API key and the same salt."""
+    _has_ceilings: bool = PrivateAttr(default=False)
+
+    @property
+    def has_ceilings(self) -> bool:
+        """Whether the budgets are only upper bounds, as they are in /v1/messages.
+
+        `max_tokens` is then lowered to fit the context and may be 0, and a model that doesn't
+        reason accepts a budget for thinking.
+        """
+        return self._has_ceilings
+
+    def with_ceilings(self) -> Self:
+        body = self.model_copy()
+        body._has_ceilings = True
+        return body
 
     @model_validator(mode="before")
     @classmethod

@@ -16,7 +16,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = re.compile(
     r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(?P<lone>\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
 )
-_CONSTRAINTS = (*ConstraintBody.model_fields.keys() - {"model"}, "tools", "tool_choice", "text")
+_CONSTRAINTS = (
+    *ConstraintBody.model_fields.keys() - {"model"},
+    *("tools", "tool_choice", "text", "output_config", "output_format"),
+)
 _PROSE = ("description", "title", "$comment", "default", "examples", "example", "name", "source")
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
@@ -31,7 +34,7 @@ _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
     "row": ({"body": "request"}, "text"),
     "request": (
         _all(_CONSTRAINTS, "constraint")
-        | _all(("stop", "bad_words", "examples", "cache_salt"), "exact")
+        | _all(("stop", "stop_sequences", "bad_words", "examples", "cache_salt"), "exact")
         | _all(("input",), "input"),
         "text",
     ),

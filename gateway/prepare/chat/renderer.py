@@ -69,7 +69,7 @@ class ChatRenderer:
         self, encoded: Encoded[PromptT], ids: Sequence[int], body: ChatBody, with_tools: bool
     ) -> Encoded[PromptT]:
         if not self.reasoning:
-            if body.thinking_token_budget >= 0:
+            if body.thinking_token_budget >= 0 and not body.has_ceilings:
                 raise BadRequest(
                     "thinking_token_budget needs a reasoning model. If this is one, start the "
                     "server with --reasoning-parser.",

@@ -17,7 +17,7 @@ def test_a_routes_dialect_reads_its_key_and_shapes_its_errors():
         raise NotFound(exchange.api_key.decode())
 
     dialect = ApiDialect(
-        partial(header, wanted=b"x-key"), "X-Key: KEY", lambda e: {"no": e.message}
+        partial(header, wanted=b"x-key"), "X-Key: KEY", lambda e, _: {"no": e.message}
     )
     served = [
         Route(missing, "GET", "/own/{id}", "", str, dialect=dialect),

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API, served by translating it to and from a chat."""
