@@ -7,15 +7,17 @@ from typing import Any
 from pydantic import TypeAdapter
 from starlette.routing import compile_path
 
+from endstop.gateway.http.api_dialects import ANTHROPIC
 from endstop.gateway.http.routes import Route
 from endstop.gateway.protocol.field_types import Body
-from endstop.gateway.protocol.reply_bodies import ErrorReply
 
 
 def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
-    used = (kind for route in routes for kind in (route.body, route.reply, route.chunk) if kind)
+    used = (
+        kind for r in routes for kind in (r.dialect.error_type, r.body, r.reply, r.chunk) if kind
+    )
     schemas, definitions = TypeAdapter.json_schemas(
-        [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys((ErrorReply, *used))],
+        [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(used)],
         ref_template="#/components/schemas/{model}",
     )
     for body in {route.body for route in routes if route.body}:
@@ -25,8 +27,9 @@ def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
     def content(kind: Any, media_type: str = "application/json") -> dict[str, Any]:
         return {media_type: {"schema": schemas[kind, "validation"]}}
 
-    def event(kind: Any) -> dict[str, Any]:
-        either = {"anyOf": [schemas[each, "validation"] for each in (kind, ErrorReply)]}
+    def event(route: Route) -> dict[str, Any]:
+        kinds = route.chunk, route.dialect.error_type
+        either = {"anyOf": [schemas[each, "validation"] for each in kinds]}
         encoded = {"contentMediaType": "application/json", "contentSchema": either}
         data = {"type": "string", "anyOf": [{"const": "[DONE]"}, encoded]}
         return {"type": "object", "properties": {"data": data}, "required": ["data"]}
@@ -35,7 +38,7 @@ def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
     for route in routes:
         *_, parameters = compile_path(route.path)
         whole = content(route.reply, "text/plain") if route.reply is str else content(route.reply)
-        streamed = {"text/event-stream": {"schema": event(route.chunk)}} if route.chunk else {}
+        streamed = {"text/event-stream": {"schema": event(route)}} if route.chunk else {}
         operation = {
             "summary": route.summary,
             "parameters": [
@@ -44,11 +47,17 @@ def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
             ],
             "responses": {
                 "200": {"description": "Success", "content": whole | streamed},
-                "default": {"description": "An error", "content": content(ErrorReply)},
+                "default": {
+                    "description": "An error",
+                    "content": content(route.dialect.error_type),
+                },
             },
         }
         if keyed and not route.probe:
-            operation["security"] = [{"key": []}]
+            operation["security"] = [
+                {"key": []},
+                *[{"x-api-key": []}] * (route.dialect == ANTHROPIC),
+            ]
         if route.body:
             operation["requestBody"] = {"required": True, "content": content(route.body)}
         paths.setdefault(route.name, {})[route.method.lower()] = operation
@@ -62,7 +71,10 @@ def openapi_document(routes: Sequence[Route], keyed: bool) -> dict[str, Any]:
         "paths": paths,
         "components": {
             "schemas": definitions["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }
 

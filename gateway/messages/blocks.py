@@ -74,7 +74,8 @@ class ToolDefinition(InnerBody):
         return self
 
     @property
-    def searches_tools(self) -> bool:
+    def is_left_out(self) -> bool:
+        """A search for tools isn't needed, since the model is shown even the deferred ones."""
         return self.type.startswith("tool_search_tool_")
 
     def unread(self) -> Iterator[str]:

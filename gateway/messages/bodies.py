@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from difflib import get_close_matches
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -144,9 +144,7 @@ class MessagesBody(CountTokensBody):
 
 def _unread(body: Body, path: str) -> Iterator[str]:
     """The paths, without their indexes, of whatever has no effect inside a body."""
-    if isinstance(body, ContentBlock) and body.is_left_out:
-        yield body.type
-    elif isinstance(body, ToolDefinition) and body.searches_tools:
+    if isinstance(body, ContentBlock | ToolDefinition) and body.is_left_out:
         yield body.type
     elif isinstance(body, InnerBody):
         # A request may have a `cache_control` in every kind of place.

@@ -43,8 +43,8 @@ class MessagesRequest:
                 self._give("response_format", {"type": given.type, "schema": given.schema_}, own)
         self._read_thinking()
         is_told = shared & {"continue_final_message", "add_generation_prompt"}
-        if not is_told and self.transcript.has_prefill():
-            self._give("continue_final_message", True, "messages")
+        if not is_told and (prefill := self.transcript.prefill_path()):
+            self._give("continue_final_message", True, prefill)
 
     def as_chat(self, kind: type[ChatBody]) -> ChatBody:
         choice = self.body.tool_choice

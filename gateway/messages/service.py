@@ -53,7 +53,9 @@ class MessagesService:
             if error.code != TOO_LONG:
                 raise
         unbounded = chat.model_copy(update={"max_tokens": None, "max_completion_tokens": None})
-        return await self._pipeline.prepare_chat(unbounded), True
+        generation = await self._pipeline.prepare_chat(unbounded)
+        requests = [replace(generation.requests[0], max_tokens=request.max_tokens)]
+        return replace(generation, requests=requests), True
 
 
 def _unused(request: MessagesRequest, generation: Generation) -> list[str]:

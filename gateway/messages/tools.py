@@ -26,9 +26,8 @@ def offered_tools(body: CountTokensBody) -> dict[str, ToolDefinition]:
         elif (name := change.name) not in known:
             raise BadRequest(f"{path} names {name[:128]!r}, which is not in tools.", path)
         removed[name] = removes
-    # A search for tools isn't needed, since the model is shown even the deferred ones.
     return dict(
-        each for name, each in known.items() if not (removed.get(name) or each[1].searches_tools)
+        each for name, each in known.items() if not (removed.get(name) or each[1].is_left_out)
     )
 
 
@@ -55,7 +54,7 @@ def _changes(body: CountTokensBody) -> Iterator[tuple[str, ToolChange, bool]]:
 
 
 def _checked(tool: ToolDefinition, path: str) -> ToolDefinition:
-    if tool.type != "custom" and not tool.searches_tools:
+    if tool.type != "custom" and not tool.is_left_out:
         raise BadRequest(
             f"{path} has the type {tool.type}, but this server neither runs nor defines "
             "Anthropic's tools. Offer a tool of your own, with an input_schema and no type.",

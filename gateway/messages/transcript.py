@@ -94,7 +94,8 @@ class Transcript:
     def chat_messages(self) -> list[Json]:
         return [turn.as_message() for turn in self._turns]
 
-    def has_prefill(self) -> bool:
+    def prefill_path(self) -> str | None:
+        """Where the assistant's last message is, if the reply is to continue it."""
         last = self._turns[-1]
         if last.calls:
             raise BadRequest(
@@ -102,7 +103,7 @@ class Transcript:
                 "must follow.",
                 last.path,
             )
-        return last.role == "assistant"
+        return last.path if last.role == "assistant" else None
 
     def own_path(self, chat_path: str) -> str:
         """The place in the request that a path into the chat's `messages` stands for."""

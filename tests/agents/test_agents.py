@@ -46,6 +46,24 @@ def run(command, url, folder):
     return done.stdout.strip()
 
 
+ANTHROPIC_EXAMPLES = [
+    "anthropic_sdk.py",
+    "pydantic_ai_anthropic.py",
+    pytest.param("vercel_ai_anthropic.mjs", marks=needs_npm),
+]
+
+
+def run_with_anthropics_api(example, url, model, folder):
+    """The example's answer, and each turn's cached and total prompt tokens."""
+    (folder / "node_modules").symlink_to(NPM)
+    program = "node" if example.endswith(".mjs") else sys.executable
+    command = [program, shutil.copy(EXAMPLES / example, folder), url.removesuffix("/v1"), model]
+    counts = r"(\d+) of (\d+) prompt tokens were cached.\n"
+    output = run(command, url, folder)
+    turns = [(int(cached), int(total)) for cached, total in re.findall(counts, output)]
+    return re.sub(counts, "", output), turns
+
+
 TIDE = script("get_tide", "port", "Brest", r"4\.2 m at Brest")
 
 
@@ -61,6 +79,16 @@ def test_the_vercel_ai_sdk(tmp_path):
     with serving(TIDE, store_responses=True) as url:
         example = shutil.copy(EXAMPLES / "vercel_ai.mjs", tmp_path)
         assert run(["node", example, "tiny"], url, tmp_path) == ANSWER
+
+
+@pytest.mark.parametrize("example", ANTHROPIC_EXAMPLES)
+def test_anthropics_clients_send_their_thinking_back(example, tmp_path):
+    def say(prompt):
+        assert "<tool_response>" not in prompt or "I need it." in prompt
+        return TIDE(prompt)
+
+    with serving(say, model="org/tiny") as url:
+        assert run_with_anthropics_api(example, url, "org/tiny", tmp_path)[0] == ANSWER
 
 
 PATCH = "*** Begin Patch\n*** Add File: tide.txt\n+4.2 m\n*** End Patch"

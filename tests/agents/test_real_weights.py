@@ -8,6 +8,7 @@ import openai
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+from tests.agents.test_agents import ANTHROPIC_EXAMPLES, run_with_anthropics_api
 from tests.api.caller import Caller, record, user
 from tests.servers import serve
 from tests.vocabularies import GRANITE
@@ -52,6 +53,17 @@ def test_granite_completes_an_agents_loop(granite, api):
     run = agents.Runner.run_sync(agent, "How high is the tide at Brest?", run_config=untraced)
     assert asked == ["Brest"]
     assert "4.2" in run.final_output
+
+
+@pytest.mark.parametrize("example", ANTHROPIC_EXAMPLES)
+def test_granite_completes_a_loop_through_anthropics_api_and_hits_the_cache(
+    granite, example, tmp_path
+):
+    answer, turns = run_with_anthropics_api(example, granite, GRANITE, tmp_path)
+    print(example, turns, answer)
+    [(_, first_prompt), (cached, _)] = turns
+    assert "4.2" in answer
+    assert cached > first_prompt, "the first turn's prompt and its call are both reused"
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from endstop.contract.events import Health
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.http.routes.completions import completion_routes
 from endstop.gateway.http.routes.inspection import inspection_routes
+from endstop.gateway.http.routes.messages import message_routes
 from endstop.gateway.http.routes.operations import operation_routes
 from endstop.gateway.http.routes.responses import response_routes
 from endstop.gateway.http.routes.route import Route
@@ -16,6 +17,7 @@ __all__ = ["Route", "routes"]
 _APIS = (
     completion_routes,
     response_routes,
+    message_routes,
     inspection_routes,
 )
 
