@@ -5,6 +5,7 @@ from typing import Any
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.messages.bodies import CountTokensBody
+from endstop.gateway.messages.replies import NO_THREADS
 from endstop.gateway.messages.tools import as_chat_choice, as_function, offered_tools
 from endstop.gateway.messages.transcript import Transcript
 from endstop.gateway.protocol.parsing import parse_body
@@ -14,7 +15,6 @@ _UNSUPPORTED = {
     "container": "This server runs no code.",
     "mcp_servers": "This server calls no tools. List them in tools, and run them yourself.",
     "compaction": "Ask for a summary in a message.",
-    "thread": "Send the whole conversation in messages.",
 }
 _TOOL_PATH = re.compile(r"tools\[(\d+)\](?:\.function)?(.*)")
 _DEFAULT_EFFORT = "high"
@@ -86,5 +86,8 @@ def _refuse_what_chat_cannot_do(body: CountTokensBody) -> None:
     for name, advice in _UNSUPPORTED.items():
         if getattr(body, name):
             raise BadRequest(f"{name} is not supported. {advice}", name, "unsupported_parameter")
+    if body.thread:
+        message = "thread is not supported. Send the whole conversation in messages."
+        raise BadRequest(message, "thread", NO_THREADS)
     if body.n > 1:
         raise BadRequest("A message has one choice, so n must be 1.", "n")

@@ -13,6 +13,8 @@ from endstop.gateway.protocol.reply_bodies import Json, ModelCard, ModelList, Va
 StopReason = Literal[
     "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
 ]
+NO_THREADS = "thread_unsupported_request"
+"""The SDK's tool runner asks for a thread. After this code, it sends whole conversations."""
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -77,6 +79,7 @@ class AnthropicError(TypedDict):
     message: str
     param: str | None
     code: str | None
+    details: NotRequired[dict[str, str]]
 
 
 class AnthropicErrorReply(TypedDict):
@@ -87,12 +90,14 @@ class AnthropicErrorReply(TypedDict):
 
 def error_event(error: EndstopError) -> Json:
     other = "invalid_request_error" if error.status < 500 else "api_error"
-    fields = error.as_json() | {"type": _ERROR_TYPES.get(error.status, other)}
+    fields: Json = error.as_json() | {"type": _ERROR_TYPES.get(error.status, other)}
     if error.code == TOO_LONG:
         # Agents look for these words and read these numbers, to compact a conversation.
         counts = _TOKEN_COUNTS.search(error.message)
         excess = f"{counts[2]} tokens > {int(counts[1]) - 1} maximum. " if counts else ""
         fields["message"] = f"prompt is too long: {excess}{error.message}"
+    if error.code == NO_THREADS:
+        fields["details"] = {"error_code": NO_THREADS}
     return {"type": "error", "error": fields}
 
 

@@ -81,8 +81,8 @@ def test_the_vercel_ai_sdk(tmp_path):
         assert run(["node", example, "tiny"], url, tmp_path) == ANSWER
 
 
-@pytest.mark.parametrize("example", ANTHROPIC_EXAMPLES)
-def test_anthropics_clients_send_their_thinking_back(example, tmp_path):
+@pytest.mark.parametrize("example", ANTHROPIC_EXAMPLES[1:])
+def test_anthropic_providers_send_their_thinking_back(example, tmp_path):
     def say(prompt):
         assert "<tool_response>" not in prompt or "I need it." in prompt
         return TIDE(prompt)

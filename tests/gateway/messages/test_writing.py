@@ -131,6 +131,16 @@ def test_thinking_that_is_sent_back_reaches_the_next_prompt(qwen, display):
     assert request.prompt[: len(so_far)] == so_far
 
 
+def test_the_sdks_tool_runner_goes_on_without_the_thread_that_it_asks_for(qwen):
+    @anthropic.beta_tool
+    def get_tide(port: str) -> str:
+        return f"4.2 m at {port}"
+
+    qwen.say = lambda prompt: "It is 4.2 m." if "4.2 m at Brest" in prompt else calling("Brest")
+    runner = sdk(qwen).beta.messages.tool_runner(**ASKED, tools=[get_tide], max_iterations=2)
+    assert runner.until_done().content[-1].text == "It is 4.2 m."
+
+
 class Tide(BaseModel):
     port: str
     metres: float
