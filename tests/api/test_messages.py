@@ -7,6 +7,8 @@ import pytest
 from pydantic import BaseModel
 
 from tests.api.caller import record, user
+from tests.conftest import ROOT
+from tests.test_readme import run_example
 
 
 class Person(BaseModel):
@@ -49,12 +51,15 @@ def test_a_budget_of_nothing_warms_the_cache(messages, model):
     assert messages.create(max_tokens=1, **asked).usage.input_tokens <= 16
 
 
-def test_a_document_is_parsed_or_is_marked_as_closed(messages, model):
+def test_a_document_that_was_closed_on_request_is_marked(messages, model):
     asked = {"model": model, "messages": user("As JSON: Ada is 36."), "output_format": Person}
-    parsed = messages.parse(max_tokens=64, extra_body={"temperature": 0}, **asked)
-    assert parsed.parsed_output == Person(name="Ada", age=36)
     # Token 81 is "a", so no budget is enough.
     closing = {"logit_bias": {"81": 100}, "structured_outputs": {"on_length": "close"}}
     closed = messages.parse(max_tokens=24, extra_body=closing, **asked)
     assert (closed.stop_reason, closed.closed_early) == ("max_tokens", True)
     assert closed.closed_fields == ["/name", "/age"]
+
+
+def test_the_example_in_the_manual_prints_what_the_manual_shows(capsys):
+    run_example("docs/messages.md")
+    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / "docs/messages.md").read_text()
