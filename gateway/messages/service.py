@@ -9,8 +9,8 @@ from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.generate.replies import Generation, Reply
 from endstop.gateway.messages.bodies import CountTokensBody
 from endstop.gateway.messages.reader import MessagesRequest
-from endstop.gateway.messages.replies import MessageTokensCount
 from endstop.gateway.messages.writer import MessageWriter
+from endstop.gateway.prepare.encoder import PromptSize
 from endstop.gateway.prepare.long_texts import TOO_LONG
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.request_bodies import ChatBody
@@ -29,8 +29,8 @@ class MessagesService:
         generation = replace(generation, ignored=list(dict.fromkeys(ignored)))
         return Reply(generation, MessageWriter(request, generation, fills_context))
 
-    async def count(self, request: MessagesRequest) -> MessageTokensCount:
-        return {"input_tokens": await self._pipeline.count_tokens(await self._chat(request))}
+    async def measure(self, request: MessagesRequest) -> PromptSize:
+        return await self._pipeline.measure_chat(await self._chat(request))
 
     async def _chat(self, request: MessagesRequest) -> ChatBody:
         return await offload(lambda: request.as_chat(self._pipeline.encoder.chat_body))

@@ -43,6 +43,8 @@ def message_routes(pipeline: Pipeline[Any]) -> RouteList:
     async def count(exchange: Exchange) -> None:
         request = await read(CountTokensBody, exchange)
         with exchange.dialect.with_own_params():
-            await exchange.send_json(await messages.count(request))
+            size = await messages.measure(request)
+        add_ignored(map(request.own_param, size.ignored), exchange)
+        await exchange.send_json({"input_tokens": size.tokens})
 
     return served
