@@ -103,6 +103,9 @@ class Transcript:
                 "must follow.",
                 last.path,
             )
+        if last.thoughts and not last.pieces:
+            message = "The last message has only thinking, and a reply can continue only text."
+            raise BadRequest(message, last.path)
         return last.path if last.role == "assistant" else None
 
     def own_path(self, chat_path: str) -> str:

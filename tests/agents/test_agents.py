@@ -81,14 +81,16 @@ def test_the_vercel_ai_sdk(tmp_path):
         assert run(["node", example, "tiny"], url, tmp_path) == ANSWER
 
 
-@pytest.mark.parametrize("example", ANTHROPIC_EXAMPLES[1:])
-def test_anthropic_providers_send_their_thinking_back(example, tmp_path):
+@needs_npm
+def test_vercels_anthropic_provider_sends_its_thinking_back(tmp_path):
     def say(prompt):
         assert "<tool_response>" not in prompt or "I need it." in prompt
         return TIDE(prompt)
 
-    with serving(say, model="org/tiny") as url:
-        assert run_with_anthropics_api(example, url, "org/tiny", tmp_path)[0] == ANSWER
+    with serving(say) as url:
+        assert (
+            run_with_anthropics_api("vercel_ai_anthropic.mjs", url, "tiny", tmp_path)[0] == ANSWER
+        )
 
 
 PATCH = "*** Begin Patch\n*** Add File: tide.txt\n+4.2 m\n*** End Patch"

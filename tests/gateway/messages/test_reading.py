@@ -305,6 +305,7 @@ REFUSALS = [
     (one({"type": "text"}), f"{AT}[0]", "needs text"),
     (one(use("a")), f"{AT}[0].type", "user message"),
     (one(use("a"), role="assistant"), AT, "tool_result"),
+    (one({"type": "thinking", "thinking": "Hm."}, role="assistant"), AT, "only thinking"),
     (
         one({"type": "thinking", "thinking": "", "signature": "endstop:?"}, role="assistant"),
         f"{AT}[0].signature",
