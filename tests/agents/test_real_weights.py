@@ -60,7 +60,6 @@ def test_granite_completes_a_loop_through_anthropics_api_and_hits_the_cache(
     granite, example, tmp_path
 ):
     answer, turns = run_with_anthropics_api(example, granite, GRANITE, tmp_path)
-    print(example, turns, answer)
     [(_, first_prompt), (cached, _)] = turns
     assert "4.2" in answer
     assert cached > first_prompt, "the first turn's prompt and its call are both reused"
