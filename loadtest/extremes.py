@@ -72,6 +72,7 @@ def _extremes(vocabulary: int, context: int) -> dict[str, Callable[[], tuple[str
     lengths = {"type": "object", "properties": fields, "required": list(fields)}
     unique = {"uniqueItems": True}
     items = [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "x" * 700}] * 9999
+    blocks = [{"type": "text", "text": "x" * 50, "cache_control": {"type": "ephemeral"}}] * 60_000
     return {
         "8 MB of past calls": lambda: _past_calls(8, 1, {"a": _prose(900_000)}),
         "20,000 past calls": lambda: _past_calls(20, 1000, {}, **truncated),
@@ -91,6 +92,10 @@ def _extremes(vocabulary: int, context: int) -> dict[str, Callable[[], tuple[str
         "8 MB to /detokenize": lambda: ("detokenize", {"tokens": ids(1_600_000)}),
         "8 MB to /v1/responses": lambda: (RESPONSES, {"input": items}),
         "8 MB to count": lambda: (f"{RESPONSES}/input_tokens", {"input": items}),
+        "60,000 blocks to /v1/messages": lambda: (
+            "v1/messages",
+            _chat(messages=[{"role": "user", "content": blocks}], **truncated)[1],
+        ),
         "Empty lists in an unknown field": lambda: _chat(unknown=[[]] * 2_000_000),
         "Numbers in an unknown field": lambda: _chat(unknown=[10**4000] * 2000),
         "500,000 unknown fields": lambda: _chat(**dict.fromkeys(words(500_000, 9), 1)),

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from endstop.contract.events import Health
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.http.admission import Admission, Endpoint, Guard
-from endstop.gateway.http.api_dialects import OPENAI
+from endstop.gateway.http.api_dialects import OPENAI, for_caller
 from endstop.gateway.http.auth import RequireKey, route_path
 from endstop.gateway.http.browsers import RequireHost, RequireOrigin
 from endstop.gateway.http.exchange import DIALECT, Exchange
@@ -55,7 +55,8 @@ def app_of(
     def choose_dialect(scope: Scope) -> None:
         """This runs before routing, so that a guard's refusal is in the route's dialect too."""
         path = route_path(scope)
-        scope[DIALECT] = next((each for pattern, each in dialects if pattern.match(path)), OPENAI)
+        dialect = next((each for pattern, each in dialects if pattern.match(path)), OPENAI)
+        scope[DIALECT] = for_caller(dialect, scope)
 
     app = FastAPI(
         root_path=options.root_path,

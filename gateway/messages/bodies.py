@@ -98,7 +98,10 @@ class OutputConfig(InnerBody):
 class CountTokensBody(ReplyBody):
     """A request to /v1/messages, which needs no `max_tokens` when it is only counted."""
 
-    main_fields = ("model", "system", "tools", "tool_choice", "output_config", "thinking")
+    main_fields = (
+        *("model", "system", "tools", "tool_choice", "output_config", "thinking"),
+        *("stop_sequences", "temperature", "stream"),
+    )
 
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     """The conversation so far. If the last message is the assistant's, the reply continues it."""
@@ -136,8 +139,6 @@ class CountTokensBody(ReplyBody):
 
 
 class MessagesBody(CountTokensBody):
-    main_fields = (*CountTokensBody.main_fields, "stop_sequences", "temperature", "stream")
-
     max_tokens: Count
     """The most tokens that the reply may have, or fewer if the context has no room for them."""
 

@@ -25,7 +25,9 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
-_TOKEN_COUNTS = re.compile(r"context length is (\d+) tokens.* prompt has (?:at least )?(\d+)\.")
+_TOKEN_COUNTS = re.compile(
+    r"context length is (\d+) tokens.* prompt has (?:at least )?(\d+)(?:\.| and)"
+)
 
 
 class ThinkingOutput(TypedDict):
@@ -94,7 +96,8 @@ def error_event(error: EndstopError) -> Json:
     if error.code == TOO_LONG:
         # Agents look for these words and read these numbers, to compact a conversation.
         counts = _TOKEN_COUNTS.search(error.message)
-        excess = f"{counts[2]} tokens > {int(counts[1]) - 1} maximum. " if counts else ""
+        context, prompt = map(int, counts.groups()) if counts else (1, 0)
+        excess = f"{prompt} tokens > {context - 1} maximum. " if prompt >= context else ""
         fields["message"] = f"prompt is too long: {excess}{error.message}"
     if error.code == NO_THREADS:
         fields["details"] = {"error_code": NO_THREADS}

@@ -24,7 +24,7 @@ def fit_context(
     """The prompt, truncated if the caller allows it, and the reply's `max_tokens`."""
     context, default = options.max_model_len, options.reply_limit
     budget, budget_param = params.max_tokens, params.max_tokens_param
-    if budget == 0 and not params.echo:
+    if budget == 0 and not (params.echo or params.max_tokens_is_ceiling):
         raise BadRequest(f"{budget_param} must be at least 1, unless echo is set.", budget_param)
     if not prompt:
         raise BadRequest("The prompt has no tokens.", param)
@@ -40,6 +40,8 @@ def fit_context(
     if budget is None:
         default = min(default, params.default_max_tokens or default)
         budget = min(room, max(default, least))
+    elif params.max_tokens_is_ceiling:
+        budget = min(budget, room)
     elif budget > room:
         excess = f"the prompt has {len(prompt)} and {budget_param} is {budget}"
         raise too_long(excess, context, budget_param)

@@ -49,6 +49,7 @@ _ONLY_FOR_CHAT = {
     *("chat_template_kwargs", "thinking_token_budget", "reasoning_effort"),
     *("logprobs", "top_logprobs"),
 }
+_BUDGET = "thinking_token_budget"
 _FOR_ITS_OWN_TEMPLATE = {"chat_template", "documents", "include_reasoning", "use_beam_search"}
 
 
@@ -92,11 +93,16 @@ class ForwardingEncoder:
         implied = NO_THINKING if body.reasoning_effort == "none" else {}
         if variables := {**self._variables, **implied, **body.chat_template_kwargs}:
             fields["chat_template_kwargs"] = variables
+        unused = self._ignored(body, in_chat=True)
         if renderer and not renderer.reasoning:
             fields.pop("reasoning_effort", None)
+        no_budget = any(each.dialect and _BUDGET in each.dialect.lacks for each in serving)
+        no_budget |= bool(renderer and not renderer.reasoning)
+        if body.has_ceilings and no_budget and fields.pop(_BUDGET, None) is not None:
+            unused += (_BUDGET,)
         chat = ForwardedChat(await offload(lambda: self._turns(body)), fields, marks)
         chat = await self._with_stops(chat, params)
-        return Encoded(chat, self._budget(fields), ignored=self._ignored(body, in_chat=True))
+        return Encoded(chat, self._budget(fields), ignored=unused)
 
     async def measure_chat(self, body: ChatBody, params: RequestParams) -> PromptSize:
         upstream, model = self._pool.choose(body.model), self._pool.named(body.model)
@@ -135,10 +141,12 @@ class ForwardingEncoder:
         contexts = [size for size in sizes if isinstance(size, int)]
         if contexts and body.truncate_prompt_tokens is None:
             context, budget = min(contexts), fields.get("max_tokens")
+            room = min(context, *(each.most_tokens or context for each in serving)) - len(ids)
+            if budget and body.has_ceilings:
+                budget = fields["max_tokens"] = min(budget, max(room, 1))
             if len(ids) + (budget or 1) > context:
                 asked = f" and max_tokens is {budget}" if budget else ""
                 raise too_long(f"the prompt has {len(ids)}{asked}", context, "messages")
-            room = min(context, *(each.most_tokens or context for each in serving)) - len(ids)
             fields.setdefault("max_tokens", min(max(room, 1), self._default_max_tokens))
         markers = renderer.reasoning.markers if renderer.reasoning else None
         marks = text.marks + (marks_in(markers.opening + markers.end) if markers else ())

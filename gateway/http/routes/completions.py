@@ -3,9 +3,11 @@
 from typing import Any
 
 from endstop.gateway.generate.pipeline import Pipeline
+from endstop.gateway.http.api_dialects import is_from_anthropic_client
 from endstop.gateway.http.exchange import Exchange
-from endstop.gateway.http.routes.handling import read_body, send_reply
+from endstop.gateway.http.routes.handling import read_body, read_query, send_reply
 from endstop.gateway.http.routes.route import RouteList
+from endstop.gateway.messages.replies import model_info, model_page
 from endstop.gateway.protocol import reply_bodies as replies
 
 
@@ -25,10 +27,17 @@ def completion_routes(pipeline: Pipeline[Any]) -> RouteList:
 
     @served.add("GET", "/v1/models", "List the model's names", replies.ModelList)
     async def models(exchange: Exchange) -> None:
-        await exchange.send_json(pipeline.models.listing())
+        listing = pipeline.models.listing()
+        if is_from_anthropic_client(exchange.scope):
+            read_query(exchange, known=("beta",))
+            await exchange.send_json(model_page(listing))
+        else:
+            await exchange.send_json(listing)
 
     @served.add("GET", "/v1/models/{model:path}", "Describe a model", replies.ModelCard)
     async def model(exchange: Exchange) -> None:
-        await exchange.send_json(pipeline.models.card(exchange.scope["path_params"]["model"]))
+        card = pipeline.models.card(exchange.scope["path_params"]["model"])
+        is_anthropic = is_from_anthropic_client(exchange.scope)
+        await exchange.send_json(model_info(card) if is_anthropic else card)
 
     return served

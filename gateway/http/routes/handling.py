@@ -1,13 +1,15 @@
-"""What the handlers of every API share: reading a body, and sending a reply."""
+"""What the handlers of every API share: reading a body or a query, and sending a reply."""
 
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Container, Iterable
+from itertools import islice
+from urllib.parse import parse_qs
 
 from endstop.gateway.generate.replies import Reply
 from endstop.gateway.http.encoding import encoded_ahead
 from endstop.gateway.http.exchange import Exchange
 from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.parsing import B, parse_body, parse_json
-from endstop.gateway.protocol.unknown_fields import header_of, ignored_header
+from endstop.gateway.protocol.unknown_fields import MOST_NAMES, header_of, ignored_header
 
 _IGNORED = "x-endstop-ignored"
 
@@ -21,6 +23,12 @@ async def read_body(kind: type[B], exchange: Exchange) -> B:
 
     request_bytes.set(len(exchange.body))
     return await offload(read)
+
+
+def read_query(exchange: Exchange, known: Container[str]) -> dict[str, list[str]]:
+    query = parse_qs(exchange.scope["query_string"].decode("latin-1"))
+    add_ignored(islice((name for name in query if name not in known), MOST_NAMES), exchange)
+    return query
 
 
 async def send_reply(preparing: Awaitable[Reply], exchange: Exchange) -> None:

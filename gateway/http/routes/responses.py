@@ -1,15 +1,14 @@
 """OpenAI's Responses API."""
 
 import asyncio
-from collections.abc import AsyncIterator, Container, Iterable
+from collections.abc import AsyncIterator, Iterable
 from itertools import count, islice
 from typing import Any
-from urllib.parse import parse_qs
 
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.http.api_dialects import RESPONSES
 from endstop.gateway.http.exchange import Exchange
-from endstop.gateway.http.routes.handling import add_ignored, read_body, send_reply
+from endstop.gateway.http.routes.handling import add_ignored, read_body, read_query, send_reply
 from endstop.gateway.http.routes.route import RouteList
 from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.protocol.unknown_fields import MOST_NAMES
@@ -45,7 +44,7 @@ def response_routes(pipeline: Pipeline[Any]) -> RouteList:
 
     @served.add("GET", "/v1/responses/{id}", summary, Json, dialect=RESPONSES)
     async def fetch(exchange: Exchange) -> None:
-        query = {name: values[-1] for name, values in _query(exchange, _FETCH_FIELDS).items()}
+        query = {name: values[-1] for name, values in read_query(exchange, _FETCH_FIELDS).items()}
         first, response_id = first_to_replay(query), exchange.scope["path_params"]["id"]
         response, stream = await responses.fetch(response_id, exchange.api_key)
         if first is None:
@@ -63,7 +62,7 @@ def response_routes(pipeline: Pipeline[Any]) -> RouteList:
 
     @served.add("GET", "/v1/responses/{id}/input_items", summary, Json, dialect=RESPONSES)
     async def input_items(exchange: Exchange) -> None:
-        query = PageQuery.read(_query(exchange, _LIST_FIELDS))
+        query = PageQuery.read(read_query(exchange, _LIST_FIELDS))
         unknown = (each for each in query.include if each not in (IMAGE_URLS, LOGPROBS))
         add_ignored(islice(unknown, MOST_NAMES), exchange)
         response_id = exchange.scope["path_params"]["id"]
@@ -71,12 +70,6 @@ def response_routes(pipeline: Pipeline[Any]) -> RouteList:
         await exchange.send_json(page, in_pieces=True)
 
     return served
-
-
-def _query(exchange: Exchange, known: Container[str]) -> dict[str, list[str]]:
-    query = parse_qs(exchange.scope["query_string"].decode("latin-1"))
-    add_ignored(islice((name for name in query if name not in known), MOST_NAMES), exchange)
-    return query
 
 
 async def _yielding(events: Iterable[Json]) -> AsyncIterator[Json]:

@@ -5,6 +5,8 @@ const EXAMPLES = {
   "/v1/completions": { prompt: "The sky is", max_tokens: 16 },
   "/v1/responses": { input: "Name a colour.", max_output_tokens: 32 },
   "/v1/responses/input_tokens": { input: "Name a colour." },
+  "/v1/messages": { messages: [{ role: "user", content: "Name a colour." }], max_tokens: 32 },
+  "/v1/messages/count_tokens": { messages: [{ role: "user", content: "Name a colour." }] },
   "/v1/grammars": { structured_outputs: { json: { type: "boolean" } } },
   "/tokenize": { prompt: "The sky is" },
   "/detokenize": { tokens: [100, 101] },

@@ -14,6 +14,8 @@ FIRST = {
     TEXT: ["prompt", "model", "structured_outputs", "response_format", "max_tokens"],
     "/v1/responses": ["input", "model", "instructions", "text", "max_output_tokens"],
     "/v1/responses/input_tokens": ["model", "instructions", "text"],
+    "/v1/messages": ["max_tokens", "messages", "model", "system", "tools"],
+    "/v1/messages/count_tokens": ["messages", "model", "system", "tools"],
     "/v1/grammars": ["structured_outputs", "response_format", "tools", "examples"],
     "/tokenize": ["prompt", "messages", "model"],
     "/detokenize": ["tokens", "model"],

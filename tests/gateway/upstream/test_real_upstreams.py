@@ -163,6 +163,28 @@ def test_a_count_of_input_tokens_is_the_usage_that_the_upstream_reports(caller):
     assert "parts that aren't text" in refusal(post("/input_tokens", input=image))["message"]
 
 
+def test_a_message_gets_a_call_with_a_budget_that_is_larger_than_the_context(caller):
+    tool = {"name": "note", "input_schema": record(age={"enum": [36]})}
+    body = {
+        "messages": user(TEXT),
+        "tools": [tool],
+        "tool_choice": {"type": "tool", "name": "note"},
+    }
+    reply = caller.http.post("/v1/messages", json=body | {"max_tokens": 64_000}).json()
+    assert (reply["content"][0]["input"], reply["stop_reason"]) == ({"age": 36}, "tool_use")
+    used = reply["usage"]["input_tokens"] + reply["usage"]["cache_read_input_tokens"]
+    assert caller.http.post("/v1/messages/count_tokens", json=body).json() == {"input_tokens": used}
+    plain = {
+        "messages": user(TEXT),
+        "max_tokens": 64_000,
+        "structured_outputs": {"choice": ["Ada"]},
+    }
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    reply = caller.http.post("/v1/messages", json=plain | {"thinking": thinking})
+    assert reply.json()["content"][0]["text"] == "Ada"
+    assert reply.headers["x-endstop-ignored"] == "thinking.budget_tokens"
+
+
 def test_a_stop_may_be_a_special_tokens_text(caller, kind):
     fields = {"logit_bias": {IM_START: 100}, "stop": "<|im_start|>", "max_tokens": 5}
     replies = [caller.http.post("/v1/completions", json=fields | {"prompt": "Hi"})]
