@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from endstop.contract.events import Delta, Finished, Logprob
 from endstop.contract.request import MatchPrefix
-from endstop.gateway.generate.field_reports import Reported
+from endstop.gateway.generate.reports.field_reports import Reported
 from endstop.gateway.prepare.constraints import RequestedConstraint
 from endstop.gateway.protocol.reply_bodies import FinishReason
 from endstop.gateway.tools.parser import CallParser

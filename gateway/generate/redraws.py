@@ -12,8 +12,8 @@ from endstop.contract.events import Delta, Event, Finished, Logprob, TokenSource
 from endstop.contract.request import PromptT, Request
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.generate.documents import ReplyDocument, documents_in
-from endstop.gateway.generate.field_reports import Reported, report_values
 from endstop.gateway.generate.grammars import Grammars
+from endstop.gateway.generate.reports.field_reports import Reported, report_values
 from endstop.gateway.metrics.tracing import span
 from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.prepare.constraints import RequestedConstraint, with_error_param

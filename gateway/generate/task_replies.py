@@ -12,10 +12,10 @@ from typing import Any
 from endstop.contract.events import Delta, Event, Finished
 from endstop.contract.request import Request
 from endstop.contract.vocabulary import Vocabulary
-from endstop.gateway.generate.answer_tokens import AnswerTokens
-from endstop.gateway.generate.field_reports import Reported
 from endstop.gateway.generate.json_values import located_values
-from endstop.gateway.generate.key_confidence import Member, key_confidences
+from endstop.gateway.generate.reports.answer_tokens import AnswerTokens
+from endstop.gateway.generate.reports.field_reports import Reported
+from endstop.gateway.generate.reports.key_confidence import Member, key_confidences
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import FieldReport
 from endstop.gateway.tasks.calibration import calibrated

@@ -7,7 +7,7 @@ the value count together, as `"`, `",` and `"}` do at a string's end.
 import math
 
 from endstop.contract.events import TOP_CONSTRAINED_LOGPROBS
-from endstop.gateway.generate.answer_tokens import SPACE, AnswerTokens, ValueSpan
+from endstop.gateway.generate.reports.answer_tokens import SPACE, AnswerTokens, ValueSpan
 
 _IN_NUMBERS = b"0123456789.eE"
 

@@ -7,7 +7,7 @@ if it differs only in case, in whitespace or outside the value, or if it opens a
 import math
 
 from endstop.contract.events import ConstrainedLogprob
-from endstop.gateway.generate.answer_tokens import SPACE, AnswerTokens, ValueSpan
+from endstop.gateway.generate.reports.answer_tokens import SPACE, AnswerTokens, ValueSpan
 
 _LEAST_KEPT = 0.5
 _NULLS = (b"null", b"none")

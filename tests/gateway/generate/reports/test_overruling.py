@@ -3,8 +3,8 @@
 import pytest
 
 from endstop.contract.events import ConstrainedLogprob
-from endstop.gateway.generate import overruling
-from endstop.gateway.generate.answer_tokens import AnswerTokens
+from endstop.gateway.generate.reports import overruling
+from endstop.gateway.generate.reports.answer_tokens import AnswerTokens
 from tests.grammar_cache.grammars import smol
 
 

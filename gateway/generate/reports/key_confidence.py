@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 
-from endstop.gateway.generate.answer_tokens import SPACE, AnswerTokens
+from endstop.gateway.generate.reports.answer_tokens import SPACE, AnswerTokens
 
 Member = tuple[str, int, int]
 """A key of the root object, and the start and end of its value in the answer."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from endstop.contract.constraint import Literals
 from endstop.contract.events import Finished
 from endstop.contract.vocabulary import Vocabulary
-from endstop.gateway.generate.answer_tokens import AnswerTokens
-from endstop.gateway.generate.confidence import confidence
 from endstop.gateway.generate.documents import ReplyDocument, in_reply, reply_offsets
 from endstop.gateway.generate.json_values import located_values
-from endstop.gateway.generate.overruling import is_overruled
+from endstop.gateway.generate.reports.answer_tokens import AnswerTokens
+from endstop.gateway.generate.reports.confidence import confidence
+from endstop.gateway.generate.reports.overruling import is_overruled
 from endstop.gateway.prepare.constraints import RequestedConstraint
 from endstop.gateway.prepare.quote_sources import QuoteSource
 from endstop.gateway.protocol.reply_bodies import FieldReport, ValueReports

@@ -1,0 +1,1 @@
+"""What a finished reply says of its values: confidences, spans, closings and options."""
