@@ -23,6 +23,7 @@ from endstop.grammar_cache.processes import jobs
 from endstop.grammar_cache.processes.forkserver import CHILD_STACK_BYTES, MAX_CHILD_BYTES
 from endstop.grammar_cache.processes.pool import Crashed, ForkServer, Pool
 from endstop.grammar_cache.quotes.binding import BoundGrammar, QuotingGrammar
+from endstop.grammar_cache.schema.enums import Members
 from endstop.grammar_cache.store.keys import constraint_key
 from endstop.grammar_cache.store.memory import MemoryTier
 from endstop.grammar_cache.validate.checking import CharSpans, Violation
@@ -129,6 +130,12 @@ class GrammarCache:
         """Find where in `source` each quote is from. The document must have passed `check`."""
         reading = len(source) / CHARACTERS_PER_SECOND
         return await self._run_check(reading, jobs.find_quotes, schema.text, text, source)
+
+    async def find_enums(self, schema: JsonSchema, text: str, narrow: bool) -> dict[str, Members]:
+        """Find the members allowed for each enum value. `narrow` is as in `Walk.cases`."""
+        # This repeats a part of the schema's compile, and so gets the time for one.
+        walking = self._options.compile_timeout
+        return await self._run_check(walking, jobs.find_enums, schema.text, text, narrow)
 
     async def explain(
         self,
@@ -240,7 +247,9 @@ class GrammarCache:
                 code="compile_failed",
             ) from None
 
-    async def _run_check(self, extra_seconds: float, job: Callable[..., T], *arguments: str) -> T:
+    async def _run_check(
+        self, extra_seconds: float, job: Callable[..., T], *arguments: object
+    ) -> T:
         seconds = self._options.check_timeout
         try:
             return await self._checks.run(seconds + extra_seconds, job, *arguments)

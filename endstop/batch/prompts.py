@@ -1,9 +1,9 @@
 """The chat that is sent for a row's cells."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
 from endstop.batch import exact_numbers
 from endstop.contract import placeholders
@@ -60,6 +60,11 @@ class RowPrompt:
     def is_choice(self) -> bool:
         options = self.fields.get("structured_outputs") or {}
         return "guided_choice" in self.fields or "choice" in options
+
+    def without_enum_options(self) -> Self:
+        """For replies whose reports nobody sees. The caller may still ask for the options."""
+        options = {"enum_options": False} | self.fields["structured_outputs"]
+        return replace(self, fields=self.fields | {"structured_outputs": options})
 
     def body(self, cells: Cells) -> dict[str, Any]:
         if not any(as_text(cells[name]).strip() for name in self.prompt.columns):

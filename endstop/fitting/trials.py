@@ -62,7 +62,7 @@ async def served(model: EngineModel, task: Task, folder: Path | None = None) -> 
     """Serves a task as it will be stored. `folder` has its adapter, if it has one."""
     with TemporaryDirectory() as empty:
         write_task(task, folder := folder or Path(empty))
-        return task_prompt(task, await model.add_task(folder))
+        return task_prompt(task, await model.add_task(folder)).without_enum_options()
 
 
 async def try_task(

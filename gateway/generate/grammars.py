@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.contract.request import MatchPrefix
 from endstop.grammar_cache.cache import Prepared
+from endstop.grammar_cache.schema.enums import Members
 from endstop.grammar_cache.validate.checking import CharSpans, Violation
 
 
@@ -19,6 +20,10 @@ class Grammars(Protocol):
     async def find_quotes(
         self, schema: JsonSchema, text: str, source: str
     ) -> Violation | CharSpans: ...
+
+    async def find_enums(
+        self, schema: JsonSchema, text: str, narrow: bool
+    ) -> dict[str, Members]: ...
 
     async def explain(
         self,

@@ -42,3 +42,15 @@ def located_values(text: bytes) -> Iterator[tuple[str, int, int]]:
                 stack.append(_Open(pointer, found.start(), token == b"{"))
             else:
                 yield pointer, *found.span()
+
+
+def finished_part(text: str) -> str:
+    """A text that was cut off, as a JSON document that ends with its last finished value."""
+    data, closers = text.encode(), bytearray()
+    end = max((end for _, _, end in located_values(data)), default=0)
+    for token in _TOKEN.findall(data, 0, end):
+        if token in b"[{":
+            closers += b"]" if token == b"[" else b"}"
+        elif token in b"]}":
+            closers.pop()
+    return (data[:end] + closers[::-1]).decode()

@@ -16,6 +16,8 @@ from endstop.gateway.generate.grammars import Grammars
 from endstop.gateway.generate.output_parser import OutputParser
 from endstop.gateway.generate.redraws import RedrawingSource
 from endstop.gateway.generate.replies import Generation, Reply
+from endstop.gateway.generate.reports.enum_options import EnumOptions
+from endstop.gateway.generate.reports.member_tokens import MemberTokeniser
 from endstop.gateway.generate.task_replies import TaskReplies
 from endstop.gateway.metrics.tracing import span
 from endstop.gateway.metrics.usage import UsageCounter
@@ -72,6 +74,7 @@ class Pipeline(Generic[PromptT]):
         # The seed is given as text, since Random drops an integer's sign.
         self._seeds = None if self.options.seed is None else Random(str(self.options.seed))
         self._labels = LabelTokeniser(self.encoder)
+        self._members = MemberTokeniser(self.encoder)
 
     async def chat(self, body: ChatBody) -> Reply:
         generation = await self.prepare_chat(body)
@@ -320,6 +323,11 @@ class Pipeline(Generic[PromptT]):
         if requested:
             generate = RedrawingSource(
                 self.source, self.grammars, vocabulary, redraws, requested, usage, sources[0]
+            ).generate
+        if requested and requested.enum_options:
+            context = self.options.max_model_len
+            generate = EnumOptions(
+                generate, self.source, self.grammars, self._members, vocabulary, requested, context
             ).generate
         echoes = [each.text if params.echo else "" for each in prompts]
         unquoted = params.structured_outputs.source is not None and not (plan and plan.quotes)

@@ -19,7 +19,6 @@ from endstop.gateway.metrics.usage import UsageCounter
 from endstop.gateway.prepare.constraints import RequestedConstraint, with_error_param
 from endstop.gateway.prepare.quote_sources import QuoteSource
 from endstop.gateway.protocol.offloading import offload
-from endstop.gateway.protocol.reply_bodies import ValueReports
 from endstop.grammar_cache.validate.checking import CharSpans, Violation
 
 _WIDEST_RETRY = 32
@@ -118,15 +117,14 @@ class RedrawingSource(Generic[PromptT]):
                 where = found.pointer or "the root"
                 return f"{document.owner}'s `{found.keyword}` at {where}: {found.message}"
             document.quotes = found
-        reports = ValueReports()
         if self.requested.field_report or end.closed_early or end.loop_ends:
             known = (text, end, documents, self.requested, self.vocabulary, self.quoted)
-            reports = await asyncio.to_thread(report_values, *known)
+            reported = await asyncio.to_thread(report_values, *known)
+        else:
+            reported = Reported(**vars(end))
         if request.attempt:
-            reports["redraws"] = request.attempt
-        if not reports:
-            return end
-        return Reported(**vars(end), reports=reports)
+            reported.reports["redraws"] = request.attempt
+        return reported if reported.reports else end
 
     async def _check(
         self, request: Request[PromptT], document: ReplyDocument

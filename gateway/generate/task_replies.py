@@ -116,8 +116,13 @@ class TaskReplies:
         factors = {pointer_step(key): factor for key, factor in by_key.items()}
         counted = [each.copy() for each in fields]
         for each in counted:
-            factor = factors.get(each["pointer"].split("/")[1], 1)
+            _, key, *deeper = each["pointer"].split("/")
+            factor = factors.get(key, 1)
             each["confidence"] = factor * (each["confidence"] or 0)
+            if "null" in each.get("options", ()) and not deeper:
+                # Leaving the key out is how this model says null.
+                each["options"] = {name: factor * p for name, p in each["options"].items()}
+                each["options"]["null"] += 1 - factor
         return counted
 
 

@@ -52,6 +52,8 @@ class RequestedConstraint:
     """The field in which the caller gave the constraint, for errors about it."""
     tools: Toolset | None = None
     field_report: bool = False
+    enum_options: bool = False
+    """True if the report of an enum's value is to have each member's probability."""
 
     @property
     def scored_options(self) -> list[str]:
@@ -99,7 +101,10 @@ def read_constraint(
         caller.get().tenant,
     )
     on_length = options.on_length or on_length
-    return RequestedConstraint(constraint, on_length, param, tools, options.field_report)
+    scores_enums = options.field_report and options.enum_options is not False
+    return RequestedConstraint(
+        constraint, on_length, param, tools, options.field_report, scores_enums
+    )
 
 
 @contextmanager

@@ -45,19 +45,26 @@ class LabelTokeniser:
             # Such a model starts with a space or without, depending on how its prompt ends.
             spaced = [f" {text}" for text in texts if text]
             texts = spaced + [text for text in texts if not text.startswith(" ")]
-        # A tokenizer may put a space before a text, but it puts none after a line break.
-        found = await self._exact(texts, "")
-        if missing := [text for text in texts if text not in found]:
-            found |= await self._exact(missing, "\n")
+        found = await usual_tokens(self._encoder, texts)
         # A tokenizer that normalises a label has no usual tokens for it. No label may be forbidden.
         return tuple(found.values()) if len(found) == len(texts) else ()
 
-    async def _exact(self, texts: list[str], lead: str) -> dict[str, TokenPrompt]:
-        """Tokenise each text as it is after `lead`. Keep those whose tokens decode to the text."""
-        encoded = await self._encoder.encode_options([lead + text for text in ("", *texts)])
-        pieces, found = self._encoder.vocabulary.tokens, {}
-        for text, ids in zip(texts, encoded[1:], strict=False):
-            tokens = ids[len(encoded[0]) :]
-            if b"".join([pieces[token] for token in tokens]) == text.encode():
-                found[text] = tokens
-        return found
+
+async def usual_tokens(encoder: Encoder[Prompt], texts: list[str]) -> dict[str, TokenPrompt]:
+    """Each text's tokens in the middle of a reply, unless they don't decode to exactly the text."""
+    # A tokenizer may put a space before a text, but it puts none after a line break.
+    found = await _exact(encoder, texts, "")
+    if missing := [text for text in texts if text not in found]:
+        found |= await _exact(encoder, missing, "\n")
+    return found
+
+
+async def _exact(encoder: Encoder[Prompt], texts: list[str], lead: str) -> dict[str, TokenPrompt]:
+    """Tokenise each text as it is after `lead`. Keep those whose tokens decode to the text."""
+    encoded = await encoder.encode_options([lead + text for text in ("", *texts)])
+    pieces, found = encoder.vocabulary.tokens, {}
+    for text, ids in zip(texts, encoded[1:], strict=False):
+        tokens = ids[len(encoded[0]) :]
+        if b"".join([pieces[token] for token in tokens]) == text.encode():
+            found[text] = tokens
+    return found

@@ -30,6 +30,10 @@ def task_chat(task: Task, body: ChatBody, options: GatewayOptions) -> ChatBody:
     outputs |= body.structured_outputs.model_dump(by_alias=True, exclude_unset=True)
     # Only a value's report tells whether it is a guess.
     outputs["field_report"] = shows_fields(body) or task.drops_guesses
+    if not shows_fields(body):
+        if outputs.get("enum_options"):
+            raise BadRequest("enum_options needs field_report.", "structured_outputs.enum_options")
+        outputs["enum_options"] = False
     defaults: dict[str, Any] = {"temperature": 0.0, "max_tokens": task.max_tokens}
     if task.method != "unfitted" and body.thinking_token_budget < 0:
         # No label has any reasoning, so neither do the examples or what an adapter has learnt.

@@ -12,10 +12,11 @@ from endstop.grammar_cache.compile.compiler import Compiler
 from endstop.grammar_cache.compile.continuing import find_begun
 from endstop.grammar_cache.compile.explaining import explain
 from endstop.grammar_cache.compile.limits import check_compiled_size, check_depth
+from endstop.grammar_cache.schema import enums
 from endstop.grammar_cache.validate import checking
 from endstop.grammar_cache.validate.checking import CharSpans, Violation
 
-__all__ = ["check", "compile_first", "explain", "find_begun", "find_quotes"]
+__all__ = ["check", "compile_first", "explain", "find_begun", "find_enums", "find_quotes"]
 
 _SAMPLE = JsonSchema('{"type":"object","properties":{"a":{"type":"boolean"}},"required":["a"]}')
 WARM_UP = Constraint(_SAMPLE)
@@ -45,6 +46,10 @@ def compile_first(compiler: Compiler, wanted: Constraint | Plan, depth: int) -> 
 
 def check(_: Compiler, schema: str, document: str) -> Violation | None:
     return checking.find_violation(schema, document)
+
+
+def find_enums(_: Compiler, schema: str, document: str, narrow: bool) -> dict[str, enums.Members]:
+    return enums.find_enums(schema, document, narrow)
 
 
 def find_quotes(_: Compiler, schema: str, document: str, source: str) -> Violation | CharSpans:

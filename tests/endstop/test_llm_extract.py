@@ -259,3 +259,10 @@ def test_the_manuals_example_prints_what_the_manual_says(capsys):
     exec(code.replace("LLM()", "LLM(cpu_threads=1)"), names := {})
     names["llm"].close()
     assert capsys.readouterr().out == printed
+
+
+def test_an_enum_is_scored_only_for_a_report(llm, sent):
+    value, [field] = llm.extract("a", Literal["Ada", "Paris"], report=True)
+    assert list(field["options"]) == ["Ada", "Paris"]
+    assert llm.extract("a", Literal["Ada", "Paris"]) == value
+    assert [body["structured_outputs"].get("enum_options") for body in sent] == [None, False]

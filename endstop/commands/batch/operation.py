@@ -83,6 +83,7 @@ def _extraction(
 ) -> Extraction:
     # A table's kept cells come straight from the input, where they have their types.
     kept = () if is_table else settings.keep
+    request = request.without_enum_options() if is_table else request
     return Extraction(request, settings.id, kept, settings.review_below, read, output_schema)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from endstop.batch.extraction import Extraction
 from endstop.batch.files import JobFiles
@@ -53,6 +53,13 @@ class JobPlan:
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys((*self.operation.columns, *self.settings.keep)))
+
+    def without_enum_options(self) -> Self:
+        """For a job whose lines are read only for their values and confidences."""
+        operation = self.operation
+        assert isinstance(operation, Extraction)
+        request = operation.request.without_enum_options()
+        return replace(self, operation=replace(operation, request=request))
 
     @contextmanager
     def advising_on_columns(self) -> Iterator[None]:

@@ -38,6 +38,7 @@ def evaluate(
             raise StartupError(f"{flag(setting)} needs --output.")
     with TemporaryDirectory(prefix="endstop-eval-") as folder:
         plan = plan_job(schema, Path(output or Path(folder, "answers.jsonl")), settings)
+        plan = plan if output else plan.without_enum_options()
         extraction = plan.operation
         assert isinstance(extraction, Extraction)
         rows = load_rows(name, labels, plan, extraction)

@@ -39,6 +39,7 @@ def fit(name: str, settings: FitSettings, schema: str, labels: str | None, outpu
     job = settings.teacher_job if settings.teacher else settings.job
     # Only a teacher's job is run, but any plan reads the schema and the prompt as a job does.
     plan = plan_job(schema, folder.with_name(f"{folder.name}.teacher.jsonl"), job)
+    plan = plan.without_enum_options()
     extraction = plan.operation
     assert isinstance(extraction, Extraction) and plan.constraint
     loaded = load_rows(name, labels, plan, extraction, needs_labels=not settings.teacher)

@@ -12,6 +12,7 @@ from endstop.contract.constraint import Constraint, JsonSchema, Plan
 from endstop.contract.errors import Unavailable
 from endstop.contract.request import MatchPrefix
 from endstop.grammar_cache.cache import Prepared
+from endstop.grammar_cache.schema.enums import Members
 from endstop.grammar_cache.validate.checking import CharSpans, Violation
 from endstop.server.engine_process.client import EngineProcess
 
@@ -33,6 +34,10 @@ class RemoteGrammars:
     ) -> Violation | CharSpans:
         arguments = schema, text, source
         found: Violation | CharSpans = await self._call("grammars.find_quotes", *arguments)
+        return found
+
+    async def find_enums(self, schema: JsonSchema, text: str, narrow: bool) -> dict[str, Members]:
+        found: dict[str, Members] = await self._call("grammars.find_enums", schema, text, narrow)
         return found
 
     async def explain(

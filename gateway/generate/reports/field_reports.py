@@ -18,14 +18,7 @@ from endstop.gateway.protocol.reply_bodies import FieldReport, ValueReports
 
 
 @dataclass(frozen=True)
-class Reported(Finished):
-    """A `Finished` that has passed the final check, and has something to report."""
-
-    reports: ValueReports = field(default_factory=lambda: ValueReports())
-
-
-@dataclass(frozen=True)
-class _Value:
+class ReplyValue:
     document: ReplyDocument
     pointer: str
     text: bytes
@@ -39,6 +32,15 @@ class _Value:
         return not (self.document.schema and self.text[:1] in b"[{")
 
 
+@dataclass(frozen=True)
+class Reported(Finished):
+    """A `Finished` that has passed the final check, and has something to report."""
+
+    reports: ValueReports = field(default_factory=lambda: ValueReports())
+    scalars: Sequence[ReplyValue] = ()
+    """The value that each of the reports' `fields` is about."""
+
+
 def report_values(
     text: str,
     end: Finished,
@@ -46,38 +48,40 @@ def report_values(
     requested: RequestedConstraint,
     vocabulary: Vocabulary,
     source: QuoteSource,
-) -> ValueReports:
+) -> Reported:
     values, reports = list(_values(text, documents, requested)), ValueReports()
     closed_at = len(text.encode()) if end.closed_early and end.closed_at is None else end.closed_at
     if closed := [each for each in values if _was_closed(each, closed_at, end.loop_ends)]:
         reports["closed_fields"] = list(dict.fromkeys(each.pointer for each in closed))
+    scalars = [each for each in values if each.is_scalar and requested.field_report]
     if requested.field_report:
         tokens = AnswerTokens(end.constrained_logprobs, vocabulary)
-        scalars = (each for each in values if each.is_scalar)
         reports["fields"] = [_field(each, tokens, end.options, source) for each in scalars]
-    return reports
+    return Reported(**vars(end), reports=reports, scalars=scalars)
 
 
 def _values(
     text: str, documents: Sequence[ReplyDocument], requested: RequestedConstraint
-) -> Iterator[_Value]:
+) -> Iterator[ReplyValue]:
     offsets = reply_offsets(text, requested.tools) if requested.tools else []
     for document in documents:
         data = document.text.encode()
         # An answer may come after a header.
         lead = len(text.encode()) - len(data)
         if not document.schema:
-            yield _Value(document, "", data, lead, lead + len(data))
+            yield ReplyValue(document, "", data, lead, lead + len(data))
             continue
         for pointer, start, end in located_values(data):
             ends = data[start : min(start + 2, end - 1)] + data[end - 1 : end]
             if document.call is None:
-                yield _Value(document, pointer, ends, lead + start, lead + end)
+                yield ReplyValue(document, pointer, ends, lead + start, lead + end)
             else:
-                yield _Value(document, pointer, ends, *in_reply(offsets[document.call], start, end))
+                yield ReplyValue(
+                    document, pointer, ends, *in_reply(offsets[document.call], start, end)
+                )
 
 
-def _was_closed(value: _Value, closed_at: int | None, loop_ends: Sequence[int]) -> bool:
+def _was_closed(value: ReplyValue, closed_at: int | None, loop_ends: Sequence[int]) -> bool:
     if value.end in loop_ends:
         return True
     if closed_at is None:
@@ -90,7 +94,7 @@ def _was_closed(value: _Value, closed_at: int | None, loop_ends: Sequence[int]) 
 
 
 def _field(
-    value: _Value, tokens: AnswerTokens, scores: Sequence[float], source: QuoteSource
+    value: ReplyValue, tokens: AnswerTokens, scores: Sequence[float], source: QuoteSource
 ) -> FieldReport:
     document, report = value.document, FieldReport(pointer=value.pointer, confidence=None)
     if document.call is not None:

@@ -164,14 +164,20 @@ function onEdit({ target }) {
 
 const fieldName = (pointer) => pointer || "(the reply)";
 
+function likeliest(options) {
+  const ranked = Object.entries(options).sort(([, first], [, second]) => second - first);
+  return ranked.slice(0, 3).map(([member, share]) => `${member} ${Math.round(100 * share)}%`).join(", ");
+}
+
 function showValues(text, { fields = [], closed_fields: closed = [] }) {
   // Numbers keep their own digits, where the browser can.
   const parsed = JSON.parse(text, (_, value, read) => (typeof value === "number" && read ? JSON.rawJSON(read.source) : value));
-  for (const { pointer, confidence, overruled } of fields) {
+  for (const { pointer, confidence, overruled, options } of fields) {
     const steps = pointer.split("/").slice(1).map((step) => step.replaceAll("~1", "/").replaceAll("~0", "~"));
     const value = element("td", {}, JSON.stringify(steps.reduce((inner, step) => inner?.[step], parsed)));
     if (closed.includes(pointer)) value.append(" ", element("small", { className: "warning" }, "cut or filled in"));
     else if (overruled) value.append(" ", element("small", { className: "warning" }, "the model wanted something else"));
+    if (options) value.append(element("br", {}), element("small", {}, likeliest(options)));
     const meter = element("meter", { value: confidence ?? 0, low: 0.5, high: 0.8, optimum: 1 });
     const rating = confidence === null ? ["unknown"] : [meter, ` ${Math.round(100 * confidence)}%`];
     const name = element("td", {}, element("code", {}, fieldName(pointer)));

@@ -1,4 +1,4 @@
-"""Whether a fit keeps a task's guesses."""
+"""How a fit asks a task, and whether it keeps the task's guesses."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ import pytest
 from endstop.batch.answers import Answer
 from endstop.batch.tasks import task_prompt
 from endstop.fitting.labels.rows import Row
-from endstop.fitting.trials import try_task
+from endstop.fitting.trials import served, try_task
 from endstop.gateway.tasks.task import Task
 from tests.api.caller import record
 
@@ -48,3 +48,9 @@ def test_guesses_are_dropped_only_if_that_helps_a_prompt(method, towns, drops, f
     best = asyncio.run(try_task(SimpleNamespace(answer=answer), task, prompts, rows)).at_its_best()
     assert (best.task.drops_guesses, best.scores.overall.f1.value) == (drops, pytest.approx(f1))
     assert {each.pointer for each in best.values} == judged
+
+
+def test_a_trial_asks_for_confidences_and_no_options():
+    model = SimpleNamespace(add_task=lambda folder: asyncio.sleep(0, "t"))
+    options = asyncio.run(served(model, TASK)).fields["structured_outputs"]
+    assert options == {"field_report": True, "enum_options": False}

@@ -141,6 +141,8 @@ def test_the_example_gives_values_with_confidences_and_marked_quotes(page, root)
     assert reply["order_id"] == "KT-20417"
     expect(page.locator("#fields tr")).to_have_count(len(reply))
     expect(page.locator("#fields tr").nth(1)).to_contain_text('/order_id"KT-20417" 100%')
+    for member in ("broken", "late", "wrong item"):
+        expect(page.locator("#fields tr").last).to_contain_text(re.compile(rf"{member} \d+%"))
     expect(page.locator("mark:has-text('KT') + .owner").first).to_have_text("/order_id")
 
 

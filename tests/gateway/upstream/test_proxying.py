@@ -314,6 +314,13 @@ def test_a_quote_that_the_upstream_invents_is_never_a_success(caller, upstream):
     assert refusal(caller.chat("I am Adam.", structured_outputs=options), 422)
 
 
+def test_an_enum_has_no_options_and_costs_no_second_request(caller, upstream):
+    upstream.play(saying('"b"'))
+    options = {"json": {"enum": ["a", "b"]}, "field_report": True}
+    [choice] = caller.chat("Hi", structured_outputs=options).json()["choices"]
+    assert (choice["fields"], len(upstream.bodies)) == ([{"pointer": "", "confidence": None}], 1)
+
+
 def test_results_are_forwarded_in_the_order_of_their_calls(caller, upstream):
     calls = [{"id": each, "function": {"name": "f", "arguments": "{}"}} for each in "ab"]
     results = [{"role": "tool", "tool_call_id": each, "content": f"<{each}>"} for each in "ba"]
