@@ -131,11 +131,13 @@ class GrammarCache:
         reading = len(source) / CHARACTERS_PER_SECOND
         return await self._run_check(reading, jobs.find_quotes, schema.text, text, source)
 
-    async def find_enums(self, schema: JsonSchema, text: str, narrow: bool) -> dict[str, Members]:
-        """Find the members allowed for each enum value. `narrow` is as in `Walk.cases`."""
+    async def find_enums(
+        self, schema: JsonSchema, text: str, narrow: bool, most: int
+    ) -> dict[str, Members]:
+        """Find the members allowed for each value that is an enum of at most `most` members."""
         # This repeats a part of the schema's compile, and so gets the time for one.
         walking = self._options.compile_timeout
-        return await self._run_check(walking, jobs.find_enums, schema.text, text, narrow)
+        return await self._run_check(walking, jobs.find_enums, schema.text, text, narrow, most)
 
     async def explain(
         self,

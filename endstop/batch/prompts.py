@@ -62,8 +62,8 @@ class RowPrompt:
         return "guided_choice" in self.fields or "choice" in options
 
     def without_enum_options(self) -> Self:
-        """For replies whose reports nobody sees. The caller may still ask for the options."""
-        options = {"enum_options": False} | self.fields["structured_outputs"]
+        """For replies whose reports are read only for their confidences."""
+        options = self.fields["structured_outputs"] | {"max_enum_options": 0}
         return replace(self, fields=self.fields | {"structured_outputs": options})
 
     def body(self, cells: Cells) -> dict[str, Any]:

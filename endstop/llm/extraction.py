@@ -122,7 +122,7 @@ def request_fields(given: Fields, defaults: Fields, report: bool) -> Fields:
         if name in _REFUSED and not (field and value == field.default):
             message = f"extract can't take {name}, since {_REFUSED[name]}."
             raise BadRequest(message, name, "unsupported_parameter")
-    options = {"field_report": True} | ({} if report else {"enum_options": False}) | options
+    options = {"field_report": True} | ({} if report else {"max_enum_options": 0}) | options
     if report and options["field_report"] is False:
         raise BadRequest("report=True needs field_report.", "structured_outputs.field_report")
     return checked(defaults | given | {"structured_outputs": options}, ChatBody)

@@ -22,7 +22,7 @@ class Grammars(Protocol):
     ) -> Violation | CharSpans: ...
 
     async def find_enums(
-        self, schema: JsonSchema, text: str, narrow: bool
+        self, schema: JsonSchema, text: str, narrow: bool, most: int
     ) -> dict[str, Members]: ...
 
     async def explain(

@@ -324,7 +324,7 @@ class Pipeline(Generic[PromptT]):
             generate = RedrawingSource(
                 self.source, self.grammars, vocabulary, redraws, requested, usage, sources[0]
             ).generate
-        if requested and requested.enum_options:
+        if requested and requested.max_enum_options:
             context = self.options.max_model_len
             generate = EnumOptions(
                 generate, self.source, self.grammars, self._members, vocabulary, requested, context

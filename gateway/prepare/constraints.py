@@ -42,6 +42,8 @@ _BACKEND_FLAGS = ("disable-any-whitespace", "no-additional-properties", "no-fall
 _WRAPPER_KEYS = {"name", "description", "schema", "strict"}
 _OPTIONS = "structured_outputs."
 _MAX_SCORED_OPTIONS = 256
+UNASKED_ENUM_OPTIONS = 8
+"""`max_enum_options` where a task or a job turns the report on, since each member takes time."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ class RequestedConstraint:
     """The field in which the caller gave the constraint, for errors about it."""
     tools: Toolset | None = None
     field_report: bool = False
-    enum_options: bool = False
-    """True if the report of an enum's value is to have each member's probability."""
+    max_enum_options: int = 0
+    """A value's report has each member's probability if its enum has at most this many."""
 
     @property
     def scored_options(self) -> list[str]:
@@ -101,10 +103,8 @@ def read_constraint(
         caller.get().tenant,
     )
     on_length = options.on_length or on_length
-    scores_enums = options.field_report and options.enum_options is not False
-    return RequestedConstraint(
-        constraint, on_length, param, tools, options.field_report, scores_enums
-    )
+    most = options.max_enum_options if options.field_report else 0
+    return RequestedConstraint(constraint, on_length, param, tools, options.field_report, most)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from endstop.contract import placeholders
 from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.prepare.constraints import read_constraint
+from endstop.gateway.prepare.constraints import UNASKED_ENUM_OPTIONS, read_constraint
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import ChatBody, StructuredOutputs
@@ -30,10 +30,8 @@ def task_chat(task: Task, body: ChatBody, options: GatewayOptions) -> ChatBody:
     outputs |= body.structured_outputs.model_dump(by_alias=True, exclude_unset=True)
     # Only a value's report tells whether it is a guess.
     outputs["field_report"] = shows_fields(body) or task.drops_guesses
-    if not shows_fields(body):
-        if outputs.get("enum_options"):
-            raise BadRequest("enum_options needs field_report.", "structured_outputs.enum_options")
-        outputs["enum_options"] = False
+    if not body.structured_outputs.field_report:
+        outputs.setdefault("max_enum_options", UNASKED_ENUM_OPTIONS if shows_fields(body) else 0)
     defaults: dict[str, Any] = {"temperature": 0.0, "max_tokens": task.max_tokens}
     if task.method != "unfitted" and body.thinking_token_budget < 0:
         # No label has any reasoning, so neither do the examples or what an adapter has learnt.

@@ -48,8 +48,10 @@ def check(_: Compiler, schema: str, document: str) -> Violation | None:
     return checking.find_violation(schema, document)
 
 
-def find_enums(_: Compiler, schema: str, document: str, narrow: bool) -> dict[str, enums.Members]:
-    return enums.find_enums(schema, document, narrow)
+def find_enums(
+    _: Compiler, schema: str, document: str, narrow: bool, most: int
+) -> dict[str, enums.Members]:
+    return enums.find_enums(schema, document, narrow, most)
 
 
 def find_quotes(_: Compiler, schema: str, document: str, source: str) -> Violation | CharSpans:

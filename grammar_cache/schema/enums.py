@@ -15,16 +15,18 @@ from endstop.grammar_cache.schema.document import REFERENCES, Document, Subschem
 from endstop.grammar_cache.schema.forms import Arrays, Form, Node, Objects, Values, canonical_json
 from endstop.grammar_cache.schema.walk import Walk
 
-MOST_MEMBERS = 256
 MOST_ENUM_VALUES = 256
 
 Members = dict[str, tuple[str, ...]]
 """Each member's usual JSON texts, by its key in a report. The first text is the canonical one."""
 
 
-def find_enums(schema: str, document: str, narrow: bool) -> dict[str, Members]:
-    """The members for the first `MOST_ENUM_VALUES` such values, by their JSON pointers."""
-    reader = _Reader(*_walk(schema), narrow)
+def find_enums(schema: str, document: str, narrow: bool, most: int) -> dict[str, Members]:
+    """The members for the first `MOST_ENUM_VALUES` such values, by their JSON pointers.
+
+    An enum of more than `most` members is passed over. `narrow` is as in `Walk.cases`.
+    """
+    reader = _Reader(*_walk(schema), narrow, most)
     # A document that was cut off has had no check, so it may be too deep, or its numbers too large.
     with suppress(RecursionError, ValueError):
         reader.read_root(parse_json(document))
@@ -37,9 +39,9 @@ def _walk(schema: str) -> tuple[Document, Walk]:
 
 
 class _Reader:
-    def __init__(self, schema: Document, walk: Walk, narrow: bool) -> None:
+    def __init__(self, schema: Document, walk: Walk, narrow: bool, most: int) -> None:
         self.found: dict[str, Members] = {}
-        self._schema, self._walk, self._narrow = schema, walk, narrow
+        self._schema, self._walk, self._narrow, self._most = schema, walk, narrow, most
         self._forms = functools.cache(self._possible_forms)
         self._members = functools.cache(self._find_members)
 
@@ -98,7 +100,7 @@ class _Reader:
         # Which members a quote may be depends on the request's source.
         values = [form for form in allowed if isinstance(form, Values) and not form.quote]
         texts = set[str]().union(*(form.texts for form in values))
-        if len(values) < len(allowed) or len(texts) > MOST_MEMBERS:
+        if len(values) < len(allowed) or len(texts) > self._most:
             return {}
         terms = [term for node in nodes for term in node if isinstance(term, Subschema)]
         listed = list(self._listed(terms, set()))

@@ -16,7 +16,7 @@ _TOPICS = ["card", "transfer", "top up", "other"]
 def _body(text: str, members: list[str], salt: str, is_scored: bool) -> Body:
     properties = {"intent": {"enum": members}, "is_urgent": {"type": "boolean"}}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
-    options = {"json": schema, "field_report": True, "enum_options": is_scored}
+    options = {"json": schema, "field_report": True, "max_enum_options": 256 * is_scored}
     messages = [{"role": "user", "content": text}]
     return {
         "messages": messages,
@@ -31,8 +31,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     parser.add_argument("url")
     parser.add_argument("rows", type=Path, help="JSON Lines, each with a `text` and an `answer`")
+    parser.add_argument("--members", nargs="*", type=int, default=[4, 16, 77])
     parser.add_argument("--clients", nargs="*", type=int, default=[1, 16])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args(argv)
     rows = [json.loads(line) for line in args.rows.read_text().splitlines()]
     random, labels = Random(0), sorted({row["answer"] for row in rows})
@@ -48,14 +49,15 @@ def main(argv: list[str] | None = None) -> None:
 
     print("| Members | Clients | ms a row without | With | Ratio (quartiles) |")
     print("| --- | --- | --- | --- | --- |")
-    for members in (_TOPICS, labels):
+    for count in args.members:
+        members = _TOPICS if count == len(_TOPICS) else sorted(Random(0).sample(labels, count))
         seconds(members, 1)
         for clients in args.clients:
             runs = [seconds(members, clients) for _ in range(max(args.rounds, 12 // clients))]
             without, scored = (1000 * median(arm) for arm in zip(*runs, strict=True))
             low, middle, high = quantiles(second / first for first, second in runs)
             cells = f"{without:.0f} | {scored:.0f} | {middle:.2f} ({low:.2f}-{high:.2f})"
-            print(f"| {len(members)} | {clients} | {cells} |", flush=True)
+            print(f"| {count} | {clients} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -237,7 +237,7 @@ def test_a_stream_and_a_completion_have_them_and_nothing_else_changes(exact):
     whole = exact.chat("Hi", **fields, **reported(SCHEMA)).json()
     chunks = events(exact.chat("Hi", stream=True, **fields, **reported(SCHEMA)))
     last = {each["index"]: each for chunk in chunks for each in chunk["choices"]}
-    bare = exact.chat("Hi", **fields, **reported(SCHEMA, enum_options=False)).json()
+    bare = exact.chat("Hi", **fields, **reported(SCHEMA, max_enum_options=0)).json()
     assert bare["usage"]["completion_tokens"] == whole["usage"]["completion_tokens"]
     for choice, without in zip(whole["choices"], bare["choices"], strict=True):
         streamed = last[choice["index"]]["fields"]
@@ -291,6 +291,22 @@ def test_for_a_task_leaving_a_key_out_counts_as_null(exact):
     assert fitted["options"] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("options", "scored"),
+    [
+        ({}, [True, False]),
+        ({"field_report": True}, [True, True]),
+        ({"max_enum_options": 9}, [True, True]),
+    ],
+)
+def test_a_task_scores_a_large_enum_only_if_it_is_asked_to(exact, options, scored):
+    schema = record(small={"enum": [*range(8)]}, large={"enum": [*range(9)]})
+    [choice] = choices_of(
+        exact.chat("Hi", model="task", structured_outputs=options | {"json": schema})
+    )
+    assert ["options" in each for each in choice["fields"]] == scored
+
+
 def test_options_need_a_report(tiny):
-    response = tiny.chat("Hi", structured_outputs={"json": SCHEMA, "enum_options": True})
-    assert refusal(response)["param"] == "structured_outputs.enum_options"
+    response = tiny.chat("Hi", structured_outputs={"json": SCHEMA, "max_enum_options": 4})
+    assert refusal(response)["param"] == "structured_outputs.max_enum_options"

@@ -265,4 +265,4 @@ def test_an_enum_is_scored_only_for_a_report(llm, sent):
     value, [field] = llm.extract("a", Literal["Ada", "Paris"], report=True)
     assert list(field["options"]) == ["Ada", "Paris"]
     assert llm.extract("a", Literal["Ada", "Paris"]) == value
-    assert [body["structured_outputs"].get("enum_options") for body in sent] == [None, False]
+    assert [body["structured_outputs"].get("max_enum_options") for body in sent] == [None, 0]

@@ -107,7 +107,7 @@ class LongRow:
         part, schema = self._empty_part(columns), self._prompt.schema
         body = self._body(part, schema if self._row.source is None else for_no_text(schema))
         body = {name: value for name, value in body.items() if name not in (*BUDGETS, "min_tokens")}
-        no_report = {"field_report": False, "enum_options": False}
+        no_report = {"field_report": False, "max_enum_options": 0}
         body["structured_outputs"] |= {"on_length": "truncate", **no_report}
         return await self._send(CHAT, body | {"max_tokens": 1})
 

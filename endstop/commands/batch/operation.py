@@ -22,7 +22,7 @@ from endstop.config.base import flag
 from endstop.config.batch_settings import LOCAL_TASK, BatchSettings, RowSettings
 from endstop.contract.constraint import Constraint, JsonSchema
 from endstop.contract.errors import BadRequest, StartupError
-from endstop.gateway.prepare.constraints import read_constraint
+from endstop.gateway.prepare.constraints import UNASKED_ENUM_OPTIONS, read_constraint
 from endstop.gateway.protocol.parsing import parse_body
 from endstop.gateway.protocol.request_bodies import ChatBody, ConstraintBody
 from endstop.gateway.protocol.unknown_fields import ignored_header
@@ -52,7 +52,7 @@ def read_operation(
             reply_class = ReplyClass(adapter)
             read, output_schema = reply_class.document, reply_class.document_schema()
     with naming_in_errors("--request"):
-        fields = _request_fields(fields, settings)
+        fields = _request_fields(fields, settings, is_table)
     source = None if settings.source is None else RowTemplate(settings.source)
     quotes = QUOTE in str(shape) and "source" not in fields["structured_outputs"]
     request = RowPrompt(prompt, source, settings.system, fields, quotes, reply_schema)
@@ -62,7 +62,7 @@ def read_operation(
 def task_operation(task: Task, settings: BatchSettings, is_table: bool) -> Extraction:
     request = task_prompt(task, LOCAL_TASK)
     with naming_in_errors("--request"):
-        fields = request.fields | _request_fields(request.fields, settings)
+        fields = request.fields | _request_fields(request.fields, settings, is_table)
         if read_constraint(parse_body(ConstraintBody, settings.request or {}), settings.gateway):
             raise BadRequest("--task has its own constraint. Leave this one out.")
     quotes = request.quotes and "source" not in fields["structured_outputs"]
@@ -83,11 +83,12 @@ def _extraction(
 ) -> Extraction:
     # A table's kept cells come straight from the input, where they have their types.
     kept = () if is_table else settings.keep
-    request = request.without_enum_options() if is_table else request
     return Extraction(request, settings.id, kept, settings.review_below, read, output_schema)
 
 
-def _request_fields(constraint: dict[str, Any], settings: BatchSettings) -> dict[str, Any]:
+def _request_fields(
+    constraint: dict[str, Any], settings: BatchSettings, is_table: bool
+) -> dict[str, Any]:
     extra = settings.request or {}
     if own := [name for name in _OWN_FIELDS if name in extra]:
         raise BadRequest(f"The job sets {own[0]} itself. Leave it out.")
@@ -103,5 +104,7 @@ def _request_fields(constraint: dict[str, Any], settings: BatchSettings) -> dict
         **(fields.get("structured_outputs") or {}),
         **(extra.get("structured_outputs") or {}),
     }
+    is_shown = options["field_report"] and not is_table
+    options.setdefault("max_enum_options", UNASKED_ENUM_OPTIONS if is_shown else 0)
     limit = {"max_tokens": settings.max_tokens} if settings.max_tokens else {}
     return {"temperature": 0, **fields, **extra, **limit, "structured_outputs": options}

@@ -14,7 +14,7 @@ from endstop.evaluation.plain_server import PlainAsker, reply_schema, response_f
 from endstop.gateway.tasks.task import SHAPES
 
 _ONLY_FOR_ENDSTOP = ("source", "show_schema", "stop_repetition", "review_below")
-_WITHOUT_EFFECT = {*SHAPES, "json_object", "field_report", "enum_options", "show_schema"}
+_WITHOUT_EFFECT = {*SHAPES, "json_object", "field_report", "max_enum_options", "show_schema"}
 """The options that are the constraint itself, or that the job added."""
 
 

@@ -36,8 +36,12 @@ class RemoteGrammars:
         found: Violation | CharSpans = await self._call("grammars.find_quotes", *arguments)
         return found
 
-    async def find_enums(self, schema: JsonSchema, text: str, narrow: bool) -> dict[str, Members]:
-        found: dict[str, Members] = await self._call("grammars.find_enums", schema, text, narrow)
+    async def find_enums(
+        self, schema: JsonSchema, text: str, narrow: bool, most: int
+    ) -> dict[str, Members]:
+        found: dict[str, Members] = await self._call(
+            "grammars.find_enums", schema, text, narrow, most
+        )
         return found
 
     async def explain(

@@ -105,6 +105,7 @@ class EnumOptions:
     async def _enums(self, end: Reported) -> list[tuple[ReplyValue, FieldReport, Members]]:
         found, tools = list[tuple[ReplyValue, FieldReport, Members]](), self.requested.tools
         narrow = self.requested.constraint.disable_additional_properties
+        most = self.requested.max_enum_options
         pairs = zip(end.scalars, end.reports["fields"], strict=True)
         for call, group in groupby(pairs, lambda pair: pair[0].document.call):
             values = list(group)
@@ -116,7 +117,7 @@ class EnumOptions:
                 text = document.text
                 if not document.whole:
                     text = await asyncio.to_thread(finished_part, text)
-                enums = await self.grammars.find_enums(document.schema, text, narrow)
+                enums = await self.grammars.find_enums(document.schema, text, narrow, most)
                 found += [(v, each, enums[v.pointer]) for v, each in values if v.pointer in enums]
         return found[:MOST_ENUM_VALUES]
 

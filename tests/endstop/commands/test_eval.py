@@ -237,7 +237,7 @@ def test_another_server_needs_a_chosen_model_and_a_quota(run, server):
         run([{"text": spent, **ADA}], "--model", "m")
 
 
-@pytest.mark.parametrize(("output", "asked"), [(None, False), ("a.csv", False), ("a.jsonl", None)])
+@pytest.mark.parametrize(("output", "asked"), [(None, 0), ("a.csv", 0), ("a.jsonl", 8)])
 def test_enums_are_scored_only_for_lines_that_are_the_output(run, server, tmp_path, output, asked):
     run(ROWS[:1], *(("--output", tmp_path / output) if output else ()))
-    assert [body["structured_outputs"].get("enum_options") for body in server.bodies] == [asked]
+    assert [body["structured_outputs"]["max_enum_options"] for body in server.bodies] == [asked]

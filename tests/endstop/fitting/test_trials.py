@@ -53,4 +53,4 @@ def test_guesses_are_dropped_only_if_that_helps_a_prompt(method, towns, drops, f
 def test_a_trial_asks_for_confidences_and_no_options():
     model = SimpleNamespace(add_task=lambda folder: asyncio.sleep(0, "t"))
     options = asyncio.run(served(model, TASK)).fields["structured_outputs"]
-    assert options == {"field_report": True, "enum_options": False}
+    assert options == {"field_report": True, "max_enum_options": 0}

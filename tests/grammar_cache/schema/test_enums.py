@@ -8,14 +8,14 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from endstop.grammar_cache.schema.enums import MOST_ENUM_VALUES, MOST_MEMBERS, find_enums
+from endstop.grammar_cache.schema.enums import MOST_ENUM_VALUES, find_enums
 from tests.api.caller import record
 
 ABC = {"enum": ["c", "a", "b"]}
 
 
 def keys(schema, document):
-    found = find_enums(json.dumps(schema), json.dumps(document), narrow=True)
+    found = find_enums(json.dumps(schema), json.dumps(document), narrow=True, most=8)
     return {pointer: list(members) for pointer, members in found.items()}
 
 
@@ -82,7 +82,7 @@ def test_a_class_has_its_enums_and_each_branch_only_its_own_members():
 def test_the_members_are_those_that_jsonschema_accepts(schema):
     candidates = ["a", "b", "c", "bb", "z", 1, 7, None, True, False]
     valid = list(filter(jsonschema.Draft202012Validator(schema).is_valid, candidates))
-    [members] = find_enums(json.dumps(schema), json.dumps(valid[0]), narrow=True).values()
+    [members] = find_enums(json.dumps(schema), json.dumps(valid[0]), narrow=True, most=8).values()
     assert sorted(texts[0] for texts in members.values()) == sorted(map(json.dumps, valid))
 
 
@@ -110,7 +110,7 @@ def test_every_key_is_json_if_two_would_be_the_same():
 
 
 def test_a_whole_number_among_fractions_may_have_a_point():
-    found = find_enums('{"enum": [0.5, 1.0]}', "1.00", narrow=True)
+    found = find_enums('{"enum": [0.5, 1.0]}', "1.00", narrow=True, most=8)
     assert found == {"": {"0.5": ("0.5",), "1": ("1", "1.0")}}
 
 
@@ -121,7 +121,7 @@ def test_a_whole_number_among_fractions_may_have_a_point():
         {"enum": ["a", ["b"]]},
         ABC | {"x-quote": True},
         {"const": "a"},
-        {"enum": ["a", *range(MOST_MEMBERS)]},
+        {"enum": ["a", *range(8)]},
         True,
     ],
 )
