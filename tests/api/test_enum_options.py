@@ -269,6 +269,15 @@ def test_the_members_of_one_choice_are_bounded_in_bytes(tiny):
     assert ["options" in each for each in choice["fields"]] == [True] * 4 + [False]
 
 
+def test_a_value_after_a_long_gap_has_no_options(tiny):
+    fields = reported(
+        {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 1, "maxItems": 1},
+        whitespace_pattern=" {300}",
+    )
+    [field] = choices_of(tiny.chat("Hi", max_tokens=700, **fields))[0]["fields"]
+    assert field.keys() - {"overruled"} == {"pointer", "confidence"}
+
+
 def test_for_a_task_leaving_a_key_out_counts_as_null(exact):
     def mood(seed, model, **options):
         body = {
