@@ -12,10 +12,10 @@ from typing import Any
 from endstop.contract.events import Delta, Event, Finished
 from endstop.contract.request import Request
 from endstop.contract.vocabulary import Vocabulary
-from endstop.gateway.generate.answer_tokens import AnswerTokens
-from endstop.gateway.generate.field_reports import Reported
 from endstop.gateway.generate.json_values import located_values
-from endstop.gateway.generate.key_confidence import Member, key_confidences
+from endstop.gateway.generate.reports.answer_tokens import AnswerTokens
+from endstop.gateway.generate.reports.field_reports import Reported
+from endstop.gateway.generate.reports.key_confidence import Member, key_confidences
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import FieldReport
 from endstop.gateway.tasks.calibration import calibrated
@@ -116,8 +116,13 @@ class TaskReplies:
         factors = {pointer_step(key): factor for key, factor in by_key.items()}
         counted = [each.copy() for each in fields]
         for each in counted:
-            factor = factors.get(each["pointer"].split("/")[1], 1)
+            _, key, *deeper = each["pointer"].split("/")
+            factor = factors.get(key, 1)
             each["confidence"] = factor * (each["confidence"] or 0)
+            if "null" in each.get("options", ()) and not deeper:
+                # Leaving the key out is how this model says null.
+                each["options"] = {name: factor * p for name, p in each["options"].items()}
+                each["options"]["null"] += 1 - factor
         return counted
 
 
