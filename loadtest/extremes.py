@@ -135,6 +135,13 @@ def _extremes(vocabulary: int, context: int) -> dict[str, Callable[[], tuple[str
         ),
         "50,000 choices": lambda: _under(16, choice=words(50_000, 12)),
         "256 long labels, scored": lambda: _under(16, choice=words(256, 100), field_report=True),
+        "A set of 60 from 256 labels, each scored": lambda: _under(
+            400,
+            json={"items": {"enum": words(256, 6)}, "minItems": 60, "maxItems": 60} | unique,
+            disable_any_whitespace=True,
+            field_report=True,
+            max_enum_options=256,
+        ),
         "A source of 1,000,000": lambda: _under(
             60, 8, json=quote, source=_prose(1_000_000), field_report=True
         ),

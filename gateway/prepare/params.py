@@ -182,6 +182,9 @@ def _check_options_apply(
     ):
         if getattr(options, name) is True and not applies:
             raise BadRequest(f"{name} needs {needed}.", f"structured_outputs.{name}")
+    limit = "max_enum_options"
+    if limit in options.model_fields_set and options.max_enum_options and not options.field_report:
+        raise BadRequest(f"{limit} needs field_report.", f"structured_outputs.{limit}")
 
 
 def _logit_bias(given: dict[str, float], vocabulary: Vocabulary) -> tuple[tuple[int, float], ...]:

@@ -105,6 +105,8 @@ class StructuredOutputs(Body):
     """What `x-quote` quotes. Default: the user and tool messages, or the prompt."""
     field_report: bool = False
     """Adds `fields` to each choice, with each value's confidence and each quote's span."""
+    max_enum_options: int = Field(default=256, ge=0, le=256)
+    """An enum of at most this many members has each one's probability in `fields`."""
     show_schema: bool | Literal["auto"] = "auto"
     """`auto` adds notes on the fields to a chat. true adds the whole schema."""
     stop_repetition: bool = False
