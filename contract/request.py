@@ -114,6 +114,14 @@ TokenPrompt = tuple[int, ...]
 ForwardedPrompt = ForwardedChat | ForwardedText
 Prompt = TokenPrompt | ForwardedPrompt
 
+
+def shared_length(sequences: Sequence[TokenPrompt]) -> int:
+    """Return how many tokens all the sequences start with."""
+    first, last = min(sequences), max(sequences)
+    differing = (at for at, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1])
+    return next(differing, len(first))
+
+
 PromptT = TypeVar("PromptT", bound=Prompt)
 # The defaults make a bare `Request` or `TokenSource` one of tokens. Only type checkers need them,
 # and `typing` has none before Python 3.13.

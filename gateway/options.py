@@ -104,6 +104,8 @@ class GatewayOptions:
     """The largest `n`."""
     max_choices: Annotated[Count, Section.REQUESTS] = 1024
     """The most choices in one request, which is its number of prompts times `n`."""
+    max_question_tokens: Annotated[Count, Section.REQUESTS] = 65_536
+    """The most tokens in all the questions and options of one request to /v1/decisions."""
     max_logprobs: Annotated[int, InRange(ge=0), Section.REQUESTS] = 20
     """The most top logprobs that a request may ask for at each token."""
 

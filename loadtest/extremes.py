@@ -38,6 +38,12 @@ def _under(tokens: int, n: int = 1, **options: Any) -> tuple[str, Body]:
     return _chat(max_tokens=tokens, n=n, ignore_eos=True, structured_outputs=options)
 
 
+def _decide(questions: int, labels: Sequence[str]) -> tuple[str, Body]:
+    choice = {"type": "choice", "choices": [{"value": label} for label in labels]}
+    asked = [choice | {"instructions": f"{at}?"} for at in range(questions)]
+    return "v1/decisions", {"input": _prose(4000), "questions": asked}
+
+
 def _tools(count: int, parameters: int, description: str = "") -> list[Any]:
     schema = {"type": "object", "properties": {f"p{at}": _STRING for at in range(parameters)}}
     function = {"description": description, "parameters": schema}
@@ -96,6 +102,9 @@ def _extremes(vocabulary: int, context: int) -> dict[str, Callable[[], tuple[str
             "v1/messages",
             _chat(messages=[{"role": "user", "content": blocks}], **truncated)[1],
         ),
+        "400 questions of 255 options": lambda: _decide(400, words(255, 9)),
+        "400 questions of 20 options": lambda: _decide(400, words(20, 9)),
+        "35 questions of 255 options": lambda: _decide(35, words(255, 9)),
         "Empty lists in an unknown field": lambda: _chat(unknown=[[]] * 2_000_000),
         "Numbers in an unknown field": lambda: _chat(unknown=[10**4000] * 2000),
         "500,000 unknown fields": lambda: _chat(**dict.fromkeys(words(500_000, 9), 1)),

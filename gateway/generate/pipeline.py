@@ -86,10 +86,6 @@ class Pipeline(Generic[PromptT]):
             return await self._prepare_task(task, body)
         return await self._prepare_chat(*await self._read(body, prompts=1), body.messages)
 
-    async def count_tokens(self, body: ChatBody) -> int:
-        """The prompt tokens that this chat's usage would report, even past the context's end."""
-        return (await self.measure_chat(body)).tokens
-
     async def measure_chat(self, body: ChatBody) -> PromptSize:
         """Takes the steps of `prepare_chat` that shape the prompt, and compiles nothing."""
         # With a seed of its own, a count takes none from the sequence that --seed starts.

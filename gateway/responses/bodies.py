@@ -11,7 +11,7 @@ from endstop.gateway.protocol.tool_bodies import MAX_TOOLS, ToolName
 from endstop.gateway.responses.client_tools import CLIENT_TOOLS, as_function_item
 
 
-def _text_as(listed: Any) -> BeforeValidator:
+def text_as(listed: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: [listed(value)] if isinstance(value, str) else value)
 
 
@@ -60,7 +60,7 @@ class Part(Body):
 
 
 ItemParts = Annotated[
-    list[Part], Field(fail_fast=True), _text_as(lambda text: {"type": "input_text", "text": text})
+    list[Part], Field(fail_fast=True), text_as(lambda text: {"type": "input_text", "text": text})
 ]
 
 
@@ -238,7 +238,7 @@ class ResponsesBody(ReplyBody):
     input: Annotated[
         list[Item],
         Field(min_length=1, fail_fast=True),
-        _text_as(lambda text: {"role": "user", "content": text}),
+        text_as(lambda text: {"role": "user", "content": text}),
     ]
     """A user's text, or the conversation so far as a list of messages, calls and outputs."""
     instructions: str | None = None

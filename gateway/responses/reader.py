@@ -106,7 +106,9 @@ def as_chat(
     if body.reasoning.effort:
         fields["reasoning_effort"] = body.reasoning.effort
     fields |= {
-        "messages": _messages("\n\n".join(filter(None, (body.instructions, toolbox.note))), items),
+        "messages": chat_messages(
+            "\n\n".join(filter(None, (body.instructions, toolbox.note))), items
+        ),
         "tools": toolbox.functions(),
         "tool_choice": toolbox.choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
@@ -132,7 +134,7 @@ def _refuse_what_chat_cannot_do(body: ResponsesBody) -> None:
         raise BadRequest("A response has one choice, so n must be 1.", "n")
 
 
-def _messages(instructions: str, items: list[Item]) -> list[dict[str, Any]]:
+def chat_messages(instructions: str, items: list[Item]) -> list[dict[str, Any]]:
     """One turn's reasoning, text and calls are separate items, but become one message."""
     messages: list[dict[str, Any]] = []
     if instructions:

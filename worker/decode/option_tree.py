@@ -14,12 +14,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
 
-from endstop.contract.request import Query, TokenPrompt
+from endstop.contract.request import Query, TokenPrompt, shared_length
 
 Option = tuple[int, TokenPrompt]
 """An option's index among the scores, and its tokens."""
@@ -62,7 +61,7 @@ def option_tree(options: Sequence[Option], ends: Sequence[int]) -> Branch:
 def _suffix_branch(queries: list[tuple[int, Query]], start: int, end: int | None = None) -> Branch:
     """`queries` have their first scores' indices. By default the branch has all that they share."""
     if end is None:
-        end = len(commonprefix([query.suffix for _, query in queries]))
+        end = shared_length([query.suffix for _, query in queries])
     terms, children = list[Term](), list[Callable[[], Branch]]()
     longer = defaultdict[int, list[tuple[int, Query]]](list)
     for first, query in queries:

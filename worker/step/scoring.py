@@ -1,4 +1,4 @@
-"""Decodings that score known tokens: a prompt's own, a `choice`'s options, or a request's queries."""
+"""Decodings that score known tokens: a prompt's own, a `choice`'s options, or queries."""
 
 from functools import partial
 

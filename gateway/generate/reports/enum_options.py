@@ -15,17 +15,13 @@ from typing import Any, NamedTuple
 
 from endstop.contract.constraint import JsonSchema
 from endstop.contract.events import Delta, Event, Finished, TokenSource
-from endstop.contract.request import Request, TokenPrompt
+from endstop.contract.request import Request, TokenPrompt, shared_length
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.generate.grammars import Grammars
 from endstop.gateway.generate.json_values import finished_part
 from endstop.gateway.generate.merging import stop
 from endstop.gateway.generate.reports.field_reports import ReplyValue, Reported
-from endstop.gateway.generate.reports.member_tokens import (
-    MemberTokeniser,
-    SpelledMembers,
-    shared_start,
-)
+from endstop.gateway.generate.reports.member_tokens import MemberTokeniser, SpelledMembers
 from endstop.gateway.generate.reports.written_tokens import WrittenTokens
 from endstop.gateway.prepare.constraints import RequestedConstraint
 from endstop.gateway.protocol.offloading import offload
@@ -157,7 +153,7 @@ def _runs(places: Sequence[_Place]) -> Iterator[list[_Place]]:
 def _scoring(reply: Request[Any], tokens: TokenPrompt, run: Sequence[_Place]) -> Request:
     start = min(place.tokens_before for place in run)
     suffixes = [tokens[start : p.tokens_before] + p.spelled.queries[0].suffix for p in run]
-    shared = shared_start(suffixes)
+    shared = suffixes[0][: shared_length(suffixes)]
     rests = (suffix[len(shared) :] for suffix in suffixes)
     return Request(
         id=f"{reply.id}-options",

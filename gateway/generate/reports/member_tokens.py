@@ -8,12 +8,10 @@ with its *lead*, the text from a token's start to the value. It ends with any to
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 
-from endstop.contract.request import Prompt, Query, TokenPrompt
+from endstop.contract.request import Prompt, Query, TokenPrompt, shared_length
 from endstop.gateway.prepare.encoder import Encoder
 from endstop.gateway.prepare.label_tokens import usual_tokens
 from endstop.grammar_cache.schema.enums import Members
@@ -66,7 +64,8 @@ class MemberTokeniser:
         for key, text, variant in wanted:
             tokens, ending = self._split(found[variant], text.encode())
             spellings[ending][tokens] = key
-        shared = shared_start(tokens for each in spellings.values() for tokens in each)
+        every = [tokens for each in spellings.values() for tokens in each]
+        shared = every[0][: shared_length(every)]
         ends = await asyncio.to_thread(lambda: self._end_tokens)
         queries = (
             Query(shared, tuple(tokens[len(shared) :] for tokens in each), ends[ending])
@@ -96,11 +95,6 @@ class MemberTokeniser:
                     if _AFTER_A_VALUE.fullmatch(piece, at):
                         found[piece[:at]].append(token)
         return {ending: tuple(tokens) for ending, tokens in found.items()}
-
-
-def shared_start(sequences: Iterable[Sequence[int]]) -> TokenPrompt:
-    places = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*sequences, strict=False))
-    return tuple(tokens[0] for tokens in places)
 
 
 def _variants(text: str) -> list[str]:

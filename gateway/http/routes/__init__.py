@@ -6,6 +6,7 @@ from typing import Any
 from endstop.contract.events import Health
 from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.http.routes.completions import completion_routes
+from endstop.gateway.http.routes.decisions import decision_routes
 from endstop.gateway.http.routes.inspection import inspection_routes
 from endstop.gateway.http.routes.messages import message_routes
 from endstop.gateway.http.routes.operations import operation_routes
@@ -18,6 +19,7 @@ _APIS = (
     completion_routes,
     response_routes,
     message_routes,
+    decision_routes,
     inspection_routes,
 )
 

@@ -1,4 +1,4 @@
-"""`Pipeline.count_tokens`, against the usage of the same chat."""
+"""`Pipeline.measure_chat`, against the usage of the same chat."""
 
 import asyncio
 
@@ -38,7 +38,7 @@ CHATS = [
 
 def count(rig, **fields):
     body = ChatBody.model_validate({"messages": HELLO} | fields)
-    return asyncio.run(rig.pipeline.count_tokens(body))
+    return asyncio.run(rig.pipeline.measure_chat(body)).tokens
 
 
 def used(rig, **fields):

@@ -1,0 +1,1 @@
+"""/v1/decisions: probabilities for many questions about one input."""
