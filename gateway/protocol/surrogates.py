@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from endstop.gateway.protocol.request_bodies import ConstraintBody
 
-Content = Literal["text", "request", "input", "row", "constraint", "names", "exact"]
+Content = Literal["text", "request", "input", "questions", "row", "constraint", "names", "exact"]
 """What a JSON value holds. `names` is a schema's map from a property's name to its schema."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -35,7 +35,12 @@ _INSIDE: dict[Content, tuple[dict[str, Content], Content]] = {
     "request": (
         _all(_CONSTRAINTS, "constraint")
         | _all(("stop", "stop_sequences", "bad_words", "examples", "cache_salt"), "exact")
-        | _all(("input",), "input"),
+        | _all(("input",), "input")
+        | _all(("questions",), "questions"),
+        "text",
+    ),
+    "questions": (
+        _all(("choices", "levels"), "questions") | _all(("value", "label"), "exact"),
         "text",
     ),
     "input": ({"tools": "constraint"}, "text"),

@@ -104,7 +104,10 @@ def main(argv: list[str] | None = None) -> None:
     print("| Questions | Request | Median seconds (range) | Over Endstop's one | Over its 20 |")
     print("| --- " * 5 + "|")
     for kind in ("predicate", "choice"):
-        ways, times = _ways(http, peers, _questions(kind, random)), defaultdict(list)
+        ways, times = (
+            _ways(http, peers, _questions(kind, random)),
+            defaultdict[str, list[float]](list),
+        )
         for round_ in range(1 + args.rounds):
             for name, ask in ways.items():
                 text, started = _text(http, args.tokens, random), perf_counter()

@@ -9,6 +9,7 @@ from tests.api.test_constraints import (
     test_a_named_backend_enforces_a_schema_and_is_then_cached,
     test_a_set_holds_what_the_model_wrote_less_its_repeats,
 )
+from tests.api.test_decisions import test_no_answer_depends_on_the_other_questions_or_on_any_order
 from tests.api.test_enum_options import test_each_member_s_probability_is_that_of_transformers
 from tests.api.test_messages import (
     messages,

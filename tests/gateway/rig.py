@@ -42,6 +42,12 @@ def byte_tokens(text):
     return tuple(3 + byte for byte in text.encode())
 
 
+def query_scores(request):
+    """A made-up logprob for each option, which depends on every token before it and in it."""
+    pairs = ((query.suffix, option) for query in request.queries for option in query.options)
+    return tuple(-(hash(request.prompt + suffix + option) % 1000) / 200 for suffix, option in pairs)
+
+
 class ScriptedSource:
     """Draws `say(request, choice)` a character at a time. An exception in its place is raised.
 
@@ -81,7 +87,7 @@ class ScriptedSource:
                     yield Delta(choice, piece, tokens, self._scores(request, tokens))
                     await asyncio.sleep(0)
                 ending = {"reason": "stop", "completion_tokens": len(text.encode()), **self.ending}
-                yield Finished(choice, **ending)
+                yield Finished(choice, options=query_scores(request), **ending)
         finally:
             self.running -= 1
 

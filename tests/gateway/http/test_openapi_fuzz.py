@@ -24,7 +24,10 @@ def document():
 @pytest.mark.parametrize("mode", GenerationMode)
 @pytest.mark.parametrize(
     "path",
-    [CHAT, TEXT, "/v1/responses", "/v1/messages", "/v1/grammars", "/tokenize", "/detokenize"],
+    [
+        *(CHAT, TEXT, "/v1/responses", "/v1/messages", "/v1/decisions"),
+        *("/v1/grammars", "/tokenize", "/detokenize"),
+    ],
 )
 @pytest.mark.slow
 def test_no_request_is_a_server_error_and_replies_are_as_documented(document, path, mode):

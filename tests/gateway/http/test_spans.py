@@ -49,6 +49,21 @@ def test_a_span_has_the_required_attributes_and_no_text_of_the_callers(spans, li
     assert "private" not in span.to_json().lower()
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/decisions", {"questions": [{"type": "predicate", "instructions": "private"}]}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "private"}], "max_tokens": 9}),
+    ],
+)
+def test_the_span_of_a_decision_or_a_message_has_its_tokens(spans, path, body):
+    usage = Rig().post(path, input="private", **body).json()["usage"]
+    [span] = spans()
+    assert span.name == f"POST {path}"
+    assert span.attributes["gen_ai.usage.input_tokens"] == usage["input_tokens"] > 0
+    assert "private" not in span.to_json()
+
+
 def test_a_stream_that_fails_has_the_status_that_was_sent_and_an_error(spans):
     Rig(lambda *_: Unavailable("Lost.")).complete(stream=True)
     [span] = spans()

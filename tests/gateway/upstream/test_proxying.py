@@ -338,3 +338,9 @@ def test_a_key_that_an_upstream_writes_twice_is_never_a_good_reply(caller, upstr
     for options in ({"json": schema}, {"structural_tag": json.dumps(tag)}):
         upstream.play(saying('{"a":1,"b":2,"a":3}'))
         assert "twice" in refusal(caller.chat("Hi", structured_outputs=options), 422)["message"]
+
+
+def test_decisions_are_refused_by_name(caller):
+    body = {"input": "Hi", "questions": [{"type": "predicate", "instructions": "Is it?"}]}
+    error = refusal(caller.http.post("/v1/decisions", json=body))
+    assert error["message"].startswith("A sidecar doesn't support /v1/decisions")
