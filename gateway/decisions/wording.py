@@ -52,13 +52,19 @@ def wordings_of(question: Question) -> list[Wording]:
         # One fixed order means that the caller's own can't change an answer.
         options.sort(key=lambda option: (option[0].casefold(), option[0]))
     listing = f"Options:{_listing(options, are_codes or any(descriptions))}"
-    # After a list, a label's end is rarely in doubt, so its closing quote isn't worth a token.
+    # Among few labels, a label's end is rarely in doubt, so its closing quote isn't worth a token.
     answers = tuple(_escaped(label) or '"' for label in labels)
     if question.type == "score":
         return [Wording(f"{listing}\n\n{asked}", 'Answer: "', answers, prior_weight=0.6)]
     listed = Wording(f"{asked}\n{listing}", _LEAD, answers, prior_weight=0.6)
-    if len(options) <= MOST_LISTED or are_codes:
+    if are_codes:
         return [listed]
+    # A list tells the model what the rivals are, but also biases it towards some places.
+    if len(options) <= MOST_LISTED:
+        # A word is more often one token after a space than after a quote, so this costs little.
+        spaced = tuple(f" {_shown(label)}" for label in labels)
+        unlisted = Wording(asked, "Label:", spaced, prior_weight=0.75, weight=0.3)
+        return [unlisted, replace(listed, weight=0.7)]
     # With no list to go by, a model's own phrasing widens the gaps between labels about twofold.
     closed = tuple(f'{_escaped(label)}"' for label in labels)
     unlisted = Wording(asked, _LEAD, closed, prior_weight=0.75, weight=0.5)
@@ -94,10 +100,14 @@ def _are_codes(labels: Sequence[str], descriptions: Sequence[str]) -> bool:
 
 
 def _listing(options: Sequence[Labelled], one_a_line: bool) -> str:
-    shown = [(_escaped(label) or '""', description) for label, description in options]
+    shown = [(_shown(label), description) for label, description in options]
     if one_a_line or any("," in label for label, _ in shown):
         return "".join(f"\n- {label}{': ' * bool(about)}{about}" for label, about in shown)
     return " " + ", ".join(label for label, _ in shown)
+
+
+def _shown(label: str) -> str:
+    return _escaped(label) or '""'
 
 
 def _escaped(label: str) -> str:

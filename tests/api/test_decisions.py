@@ -50,10 +50,9 @@ def logprobs(text, question, lead, answers):
     return torch.stack(found)
 
 
-def expected(question, lead, answers, prior_weight, weight=1):
+def logits(question, lead, answers, prior_weight):
     prior = logprobs("", question, lead, answers) if prior_weight else 0
-    logits = weight * (logprobs(TEXT, question, lead, answers) - prior_weight * prior)
-    return pytest.approx(logits.log_softmax(0).tolist(), abs=0.05)
+    return logprobs(TEXT, question, lead, answers) - prior_weight * prior
 
 
 def logs(answer):
@@ -66,16 +65,17 @@ def logs(answer):
 @pytest.mark.slow
 def test_probabilities_are_those_of_the_same_prompts_in_transformers(client, model):
     reply = client.decisions.create(model=model, input=TEXT, questions=QUESTIONS)
-    angry, few, many, mood = map(logs, reply.answers)
-    listed = f"Question: What is it about?\nOptions: {', '.join(FEW)}"
+    about = "Question: What is it about?"
     levels = "Options:\n- calm: no anger\n- angry: much anger\n\nQuestion: What is the mood?"
-    closed = [f'{each}"' for each in MANY]
-    assert angry == expected(
-        "Question: Is the writer angry?\nYes or No?", "Answer:", [" Yes", " No"], 0
-    )
-    assert few == expected(listed, 'Label: "', FEW, 0.6)
-    assert many == expected("Question: What is the topic?", 'Label: "', closed, 0.75, 0.5)
-    assert mood == expected(levels, 'Answer: "', ["calm", "angry"], 0.6)
+    wanted = [
+        logits("Question: Is the writer angry?\nYes or No?", "Answer:", [" Yes", " No"], 0),
+        0.3 * logits(about, "Label:", [f" {x}" for x in FEW], 0.75)
+        + 0.7 * logits(f"{about}\nOptions: {', '.join(FEW)}", 'Label: "', FEW, 0.6),
+        0.5 * logits("Question: What is the topic?", 'Label: "', [f'{x}"' for x in MANY], 0.75),
+        logits(levels, 'Answer: "', ["calm", "angry"], 0.6),
+    ]
+    for answer, own in zip(reply.answers, wanted, strict=True):
+        assert logs(answer) == pytest.approx(own.log_softmax(0).tolist(), abs=0.05)
 
 
 def test_no_answer_depends_on_the_other_questions_or_on_any_order(client, model):

@@ -18,6 +18,7 @@ from endstop.gateway.prepare.chat.chat_template import ChatTemplate
 from endstop.gateway.prepare.models import ServedModels
 from endstop.gateway.prepare.token_encoder import TokenEncoder
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.protocol.callers import caller
 from endstop.gateway.tasks.task import fingerprints
 from endstop.grammar_cache.cache import Prepared, Violation
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
@@ -145,7 +146,7 @@ class Rig:
 
     async def _scrape(self):
         self.aggregator.report_gateway("rig", self.metrics.snapshot())
-        return self.aggregator.render()
+        return self.aggregator.render(caller.get())
 
     def send(self, method, path, **arguments):
         async def call():

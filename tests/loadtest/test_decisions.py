@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loadtest.decisions import accuracy, speed
-from tests.servers import smol_server, tiny_server
+from tests.servers import tiny_server
 
 
 def test_the_calibration_error_weighs_each_bins_gap_by_its_rows():
@@ -16,12 +16,12 @@ def test_the_calibration_error_weighs_each_bins_gap_by_its_rows():
 @pytest.mark.slow
 def test_the_study_counts_right_answers(tmp_path, capsys):
     texts = {"GetWeather": "Will it rain today?", "PlayMusic": "Play a song by Queen."}
-    rows = [{"task": task, "text": text} for task, text in texts.items()]
-    rows.append({"task": "GetWeather", "text": texts["PlayMusic"]})
+    # Whichever label the model gives a text, one of its two rows is right.
+    rows = [{"task": task, "text": text} for text in texts.values() for task in texts]
     (tmp_path / "snips-test.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    accuracy.main([smol_server().url, "--data", str(tmp_path), "--only", "snips"])
+    accuracy.main([tiny_server().url, "--data", str(tmp_path), "--only", "snips"])
     cells = capsys.readouterr().out.splitlines()[-1].split(" | ")
-    assert (cells[1], cells[2][:5], cells[-1]) == ("3", "66.7%", "0 of 3 change |")
+    assert (cells[1], cells[2][:5], cells[-1]) == ("4", "50.0%", "0 of 4 change |")
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ TEXT = "The lamp came broken."
 QUESTIONS = [predicate("Is it bad?"), choice("lost", "$5", "lost abroad"), score("low", "high")]
 ASKED = [
     ("Question: Is it bad?\nYes or No?", "Answer:", [" Yes", " No"]),
+    ("Question: Which?", "Label:", [" lost", " $5", " lost abroad"]),
     ("Question: Which?\nOptions: $5, lost, lost abroad", 'Label: "', ["lost", "$5", "lost abroad"]),
     ("Options: low, high\n\nQuestion: How much?", 'Answer: "', ["low", "high"]),
 ]

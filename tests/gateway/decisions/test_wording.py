@@ -35,8 +35,7 @@ def worded(question):
     ],
 )
 def test_the_model_answers_in_words(values, answers):
-    [wording] = worded(choice(*values))
-    assert list(wording.answers) == answers
+    assert list(worded(choice(*values))[-1].answers) == answers
 
 
 @given(st.lists(_VALUES, min_size=2, max_size=20, unique=True), st.booleans(), st.randoms())
@@ -67,5 +66,5 @@ def test_a_long_choice_is_asked_without_its_list_and_a_score_keeps_its_order():
 
 
 def test_a_label_with_a_comma_is_still_one_option():
-    [wording] = worded(choice("red, white", "blue"))
+    _, wording = worded(choice("red, white", "blue"))
     assert wording.question.endswith("Options:\n- blue\n- red, white")
