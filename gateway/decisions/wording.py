@@ -40,10 +40,12 @@ def about_text(text: str) -> str:
 
 def wordings_of(question: Question) -> list[Wording]:
     asked = f"{QUESTION} {text_of(question.instructions).strip()}"
-    if question.type == "predicate":
-        return [Wording(f"{asked}\nYes or No?", "Answer:", (" Yes", " No"), prior_weight=0)]
-    values = [value for value, _ in question.options]
+    values = [value for value, _ in question.options] or [True, False]
     descriptions = [" ".join(description.split()) for _, description in question.options]
+    # A plain choice between true and false is a predicate too.
+    if set(values) == {True, False} and not any(descriptions):
+        yes_or_no = tuple(" Yes" if value else " No" for value in values)
+        return [Wording(f"{asked}\nYes or No?", "Answer:", yes_or_no, prior_weight=0)]
     labels = _labels(values)
     if are_codes := _are_codes(labels, descriptions):
         labels, descriptions = descriptions, [""] * len(labels)
@@ -55,7 +57,7 @@ def wordings_of(question: Question) -> list[Wording]:
     # Among few labels, a label's end is rarely in doubt, so its closing quote isn't worth a token.
     answers = tuple(_escaped(label) or '"' for label in labels)
     if question.type == "score":
-        return [Wording(f"{listing}\n\n{asked}", 'Answer: "', answers, prior_weight=0.6)]
+        return [Wording(f"{listing}\n\n{asked}", 'Answer: "', answers, prior_weight=0)]
     listed = Wording(f"{asked}\n{listing}", _LEAD, answers, prior_weight=0.6)
     if are_codes:
         return [listed]

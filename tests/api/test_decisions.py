@@ -72,7 +72,7 @@ def test_probabilities_are_those_of_the_same_prompts_in_transformers(client, mod
         0.3 * logits(about, "Label:", [f" {x}" for x in FEW], 0.75)
         + 0.7 * logits(f"{about}\nOptions: {', '.join(FEW)}", 'Label: "', FEW, 0.6),
         0.5 * logits("Question: What is the topic?", 'Label: "', [f'{x}"' for x in MANY], 0.75),
-        logits(levels, 'Answer: "', ["calm", "angry"], 0.6),
+        logits(levels, 'Answer: "', ["calm", "angry"], 0),
     ]
     for answer, own in zip(reply.answers, wanted, strict=True):
         assert logs(answer) == pytest.approx(own.log_softmax(0).tolist(), abs=0.05)

@@ -32,6 +32,12 @@ def test_answers_come_in_order_with_their_names_and_typed_values():
         assert (sum(shares(answer)), answer.confidence) == (pytest.approx(1), max(shares(answer)))
 
 
+def test_a_choice_between_booleans_agrees_with_the_predicate():
+    either = choice(False, True, instructions="Is it urgent?")
+    chosen, urgent = decided(Rig(), either, predicate("Is it urgent?")).answers
+    assert shares(chosen) == pytest.approx([1 - urgent.probability, urgent.probability])
+
+
 def test_a_whole_prior_leaves_a_blank_input_with_no_favourite():
     [answer] = decided(Rig(), COLOURS, input="", prior_weight=1).answers
     assert shares(answer) == pytest.approx([0.25] * 4)
