@@ -29,7 +29,7 @@ _Ending = bytes
 @dataclass(frozen=True)
 class SpelledMembers:
     queries: tuple[Query, ...]
-    """They have one suffix, which is the tokens that every spelling starts with."""
+    """The queries have one suffix, which is the tokens that every spelling starts with."""
     keys: tuple[str, ...]
     """The member that each of the queries' options spells, in turn. One may have several."""
 
