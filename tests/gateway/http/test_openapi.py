@@ -16,6 +16,7 @@ FIRST = {
     "/v1/responses/input_tokens": ["model", "instructions", "text"],
     "/v1/messages": ["max_tokens", "messages", "model", "system", "tools"],
     "/v1/messages/count_tokens": ["messages", "model", "system", "tools"],
+    "/v1/decisions": ["input", "questions", "model", "prior_weight"],
     "/v1/grammars": ["structured_outputs", "response_format", "tools", "examples"],
     "/tokenize": ["prompt", "messages", "model"],
     "/detokenize": ["tokens", "model"],
