@@ -67,7 +67,7 @@ class CorrectedScorer:
 
 
 def _request(base: Request, index: int, part: Scorable) -> Request:
-    """Whatever all the queries share joins the prompt, so that the prefix cache can serve it."""
+    """Moves the tokens that start every query to the prompt, which the prefix cache serves."""
     size = shared_length([query.suffix for query in part.queries])
     return replace(
         base,
