@@ -58,6 +58,8 @@ MODEL_FILES := config.json generation_config.json model.safetensors tokenizer.js
 .venv/models.fetched: .venv/client.installed
 	$(BIN)/python -c '$(FETCH)' HuggingFaceTB/SmolLM2-135M-Instruct $(MODEL_FILES) special_tokens_map.json
 	$(BIN)/python -c '$(FETCH)' ibm-granite/granite-4.0-350m $(MODEL_FILES) special_tokens_map.json chat_template.jinja
+	$(BIN)/python -c '$(FETCH)' HuggingFaceTB/SmolVLM-256M-Instruct $(MODEL_FILES) special_tokens_map.json \
+		chat_template.json preprocessor_config.json processor_config.json
 	$(BIN)/python -c '$(FETCH)' distilbert/distilgpt2 $(MODEL_FILES)
 	@touch $@
 

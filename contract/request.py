@@ -156,11 +156,26 @@ class Query:
 
 
 @dataclass(frozen=True)
+class PromptImage:
+    """An image's file, and the part of the prompt that holds its placeholder tokens."""
+
+    data: bytes = field(repr=False)
+    digest: bytes
+    """A cryptographic hash of `data`. Placeholders look alike, so every cache key includes it."""
+    start: int
+    """The position of the first placeholder."""
+    end: int
+    """The position after the last. Other tokens may lie between, such as the ends of rows."""
+
+
+@dataclass(frozen=True)
 class Request(Generic[Prompt_co]):
     id: str
     prompt: Prompt_co
     max_tokens: int
     """The prompt plus this must fit in the context. With 0, only the prompt is computed."""
+    images: tuple[PromptImage, ...] = field(default=(), kw_only=True)
+    """The prompt's images, in order."""
     choices: tuple[int, ...] = (0,)
     """The indices of the choices to generate: `range(n)`, or those that are being retried."""
     attempt: int = 0

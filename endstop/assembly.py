@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from endstop.checkpoint import generation_config, pretrained
 from endstop.checkpoint.adapters import check_adapters, find_adapters
@@ -33,6 +33,7 @@ from endstop.gateway.prepare.tokenizer import AsyncTokenizer, Tokenizer
 from endstop.gateway.tasks.task import Task, fingerprints
 from endstop.grammar_cache.compile.whitespace import check_whitespace
 from endstop.grammar_cache.options import CacheOptions
+from endstop.images.processor import ImageProcessor, NoImages, open_processor
 from endstop.worker.model.architectures import check_supported, context_length
 from endstop.worker.options import WorkerOptions
 
@@ -63,6 +64,7 @@ class ModelAssets(WorkerAssets):
     template: Callable[[AsyncTokenizer], Template]
     can_chat: bool
     defaults: generation_config.GenerationDefaults
+    images: ImageProcessor | NoImages
 
     def for_worker(self) -> WorkerAssets:
         return WorkerAssets(self.checkpoint, self.vocabulary, self.base, self.tasks)
@@ -118,7 +120,22 @@ def open_model(settings: ServeSettings) -> ModelAssets:
         loaded.template,
         loaded.can_chat,
         defaults,
+        _image_processor(settings, checkpoint, config, loaded.tokenizer),
     )
+
+
+def _image_processor(
+    settings: ServeSettings, checkpoint: Checkpoint, config: Any, tokenizer: Tokenizer
+) -> ImageProcessor | NoImages:
+    options = settings.worker
+    images = open_processor(
+        checkpoint.path, config, options.language_model_only, options.mm_processor_kwargs
+    )
+    if isinstance(images, ImageProcessor):
+        found = tokenizer.convert_ids_to_tokens([images.token_id])
+        if found != [images.family.token]:
+            return NoImages(f"its tokenizer doesn't have {images.family.token} as {images.token_id}")
+    return images
 
 
 def start_grammars(settings: ServeSettings, model: WorkerAssets) -> "GrammarCache":

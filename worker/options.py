@@ -1,5 +1,6 @@
 """How a worker is sized and tuned. Each field with a `Section` is also a setting."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,12 +22,17 @@ DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
 # A CPU is compute-bound from 32 tokens on, so a larger batch gains nothing and only stalls streams.
 # A GPU's is the size of the largest CUDA graph, so that every pass is one replay.
 DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 256, "cuda": 2048}
+DEFAULT_IMAGE_CACHE_BYTES = {"cpu": 2**29, "cuda": 2**32}
 
 _QUANTIZATIONS = LimitedTo(
     "int4", "int8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq",
     "moe_wna16", "compressed-tensors", "fp8", "mxfp4", "gpt_oss_mxfp4", "gguf",
 )  # fmt: skip
 _DTYPE_SYNONYMS = synonyms({"half": "float16", "float": "float32"})
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
 
 
 def _method_name(value: Any) -> Any:
@@ -73,6 +79,14 @@ class WorkerOptions:
         None
     )
     """`int4` or `int8` quantises a 16-bit checkpoint. Any other must be the checkpoint's own."""
+    language_model_only: Annotated[bool, Section.ENGINE] = False
+    """Leave out the vision tower, which saves its memory. A request with an image gets a 400."""
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None, ParsedBy(_from_json), Section.ENGINE
+    ] = None
+    """JSON with settings for the model's image processor, such as Qwen's `max_pixels`."""
+    image_cache_bytes: Annotated[Count | None, Section.ENGINE] = None
+    """The host's memory for encoded images. The default is 512 MiB on a CPU, and 4 GiB on a GPU."""
     config_format: Annotated[ConfigFormat, Section.MODEL] = "auto"
     """`hf` reads config.json, and `mistral` reads params.json. `auto` tries them in that order."""
     load_format: Annotated[LoadFormat, Section.ENGINE] = "auto"

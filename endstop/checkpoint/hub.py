@@ -41,6 +41,8 @@ _SMALL_FILES = [
     "*.model.v*",
     "*.tiktoken",
     "chat_template.*",
+    "preprocessor_config.json",
+    "processor_config.json",
     "additional_chat_templates/*",
 ]
 # Every repository has this small file, and fetching it makes the cache record the revision.

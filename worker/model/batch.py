@@ -17,6 +17,19 @@ from endstop.worker.schedule.recurrence import NO_RECURRENCE, Recurrence
 Indices = NDArray[np.int64]
 
 
+class SpanImages(NamedTuple):
+    """What differs from text in a span that has tokens of an image."""
+
+    rows: Indices
+    """The placeholders' offsets in the span, in order."""
+    embeddings: torch.Tensor
+    """[rows, `ImageInputs.depth`, hidden size], on the host."""
+    rope_positions: Indices
+    """[3, tokens]: time, height and width. They differ only under M-RoPE."""
+    last_seen: Indices
+    """[tokens]: the last position that each token attends to, in the bidirectional layers."""
+
+
 class TokenSpan(NamedTuple):
     """One sequence's new tokens in a forward pass."""
 
@@ -35,6 +48,10 @@ class TokenSpan(NamedTuple):
     adapter: int = 0
     """The LoRA adapter's number, counting from 1. The base model is 0."""
     recurrence: Recurrence = NO_RECURRENCE
+    rope_shift: int = 0
+    """RoPE adds this to each position, since under M-RoPE an image has more tokens than positions.
+    It is unused if the span has `images`."""
+    images: SpanImages | None = None
 
 
 class PendingTokens(NamedTuple):
@@ -65,7 +82,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, spans: Sequence[TokenSpan], pending: PendingTokens | None = None) -> "Batch":
-        tokens, starts, tables, outputs, adapters, recurrences = zip(*spans, strict=True)
+        tokens, starts, tables, outputs, adapters, recurrences, *_ = zip(*spans, strict=True)
         origins, lengths = _array(starts), _array(list(map(len, tokens)))
         bounds = np.concatenate(([0], np.cumsum(lengths)))
         owners, index = np.repeat(np.arange(len(spans)), lengths), np.arange(bounds[-1])

@@ -1,0 +1,96 @@
+"""Transformers' own vision tower and projector, without the text model that surrounds them."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModel
+
+from endstop.contract.errors import StartupError
+from endstop.images.processor import ImageProcessor, Pixels
+from endstop.worker.vision.layers import TOWER_ATTENTION, TowerLayers
+from endstop.worker.weights.files import Tensors
+from endstop.worker.weights.formats import StoredFormat
+from endstop.worker.weights.formats.unpacking import StoredLayer
+
+
+class ImageFeatures(NamedTuple):
+    embeddings: torch.Tensor
+    """[placeholders, `ImageInputs.depth`, hidden size], on the host."""
+    columns: int = 0
+    """Under M-RoPE, the placeholders in each row of the image."""
+
+
+def meta_tower(processor: ImageProcessor) -> Any:
+    """Return transformers' model on the meta device, with only the tower's submodules."""
+    with torch.device("meta"):
+        module = AutoModel.from_config(
+            copy.deepcopy(processor.config),
+            dtype=torch.float32,
+            attn_implementation=TOWER_ATTENTION,
+            trust_remote_code=False,
+        )
+    for name in [name for name, _ in module.named_children()]:
+        if name not in processor.family.tower:
+            delattr(module, name)
+    return module.eval()
+
+
+class Tower:
+    """A tower takes no memory until `read` is called."""
+
+    def __init__(self, processor: ImageProcessor, layers: TowerLayers) -> None:
+        self.processor, self._layers = processor, layers
+        self._module = meta_tower(processor)
+        self._arguments = inspect.signature(self._module.get_image_features).parameters.keys()
+
+    def read(self, tensors: Tensors, stored_format: StoredFormat | None) -> None:
+        module, device = self._module, self._layers.device
+        for each in module.modules():
+            for name, buffer in each.named_buffers(recurse=False):
+                setattr(each, name, torch.empty_like(buffer, device=device))
+        module.initialize_weights()  # This computes buffers such as RoPE's frequencies.
+        state = {name: _tensor(tensors, stored_format, name) for name in module.state_dict()}
+        try:
+            module.load_state_dict(state, assign=True)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[1].strip()
+            raise StartupError(f"the vision tower doesn't fit config.json: {cause}") from None
+        del state
+        self._layers.adopt(module.requires_grad_(False))
+
+    def encode(self, pixels: Pixels, pause: Callable[[], None]) -> ImageFeatures:
+        """Call `pause` every few milliseconds."""
+        self._layers.pause = pause
+        embeddings = torch.cat([self._embed(part) for part in self._parts(pixels)])
+        if not self.processor.family.mrope:
+            return ImageFeatures(embeddings)
+        merged = self.processor.config.vision_config.spatial_merge_size
+        return ImageFeatures(embeddings, int(pixels["image_grid_thw"][0, 2]) // merged)
+
+    def _parts(self, pixels: Pixels) -> Iterator[Pixels]:
+        if not self.processor.family.in_tiles:
+            yield pixels
+            return
+        tiles = pixels["pixel_values"]
+        for index in range(tiles.shape[1]):
+            yield {"pixel_values": tiles[:, index : index + 1]}
+
+    def _embed(self, pixels: Pixels) -> torch.Tensor:
+        layers, inputs = self._layers, {}
+        for name in pixels.keys() & self._arguments:
+            tensor = torch.from_numpy(pixels[name]).to(layers.device)
+            inputs[name] = tensor.to(layers.dtype) if tensor.is_floating_point() else tensor
+        output = self._module.get_image_features(**inputs, return_dict=True)
+        levels = (output.pooler_output, *(output.get("deepstack_features") or ()))
+        return torch.stack([level[0] for level in levels], 1).cpu()
+
+
+def _tensor(tensors: Tensors, stored_format: StoredFormat | None, name: str) -> torch.Tensor:
+    """A tower is small beside its text model, so a quantised one is dequantised."""
+    layer, _, part = name.rpartition(".")
+    if part == "weight" and stored_format and stored_format.bits(tensors, layer):
+        return stored_format.read(StoredLayer(tensors, layer)).dequantise()
+    return tensors[name]
