@@ -11,7 +11,7 @@ from transformers import AutoModel
 from endstop.contract.errors import StartupError
 from endstop.images.processor import ImageProcessor, Pixels
 from endstop.worker.vision.layers import TOWER_ATTENTION, TowerLayers
-from endstop.worker.weights.files import Tensors
+from endstop.worker.weights.files import Tensors, plain_name
 from endstop.worker.weights.formats import StoredFormat
 from endstop.worker.weights.formats.unpacking import StoredLayer
 
@@ -52,7 +52,8 @@ class Tower:
             for name, buffer in each.named_buffers(recurse=False):
                 setattr(each, name, torch.empty_like(buffer, device=device))
         module.initialize_weights()  # This computes buffers such as RoPE's frequencies.
-        state = {name: _tensor(tensors, stored_format, name) for name in module.state_dict()}
+        names = module.state_dict()
+        state = {name: _tensor(tensors, stored_format, plain_name(name)) for name in names}
         try:
             module.load_state_dict(state, assign=True)
         except RuntimeError as error:

@@ -28,6 +28,9 @@ _RENAMES = {
     ".w1.": ".gate_proj.",
     ".w2.": ".down_proj.",
     ".w3.": ".up_proj.",
+    "vision_tower.vision_model.": "vision_tower.",
+    "vision_embedder.": "embed_vision.",
+    ".multimodal_embedder.": ".",
 }
 
 
