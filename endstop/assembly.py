@@ -10,6 +10,7 @@ import logging
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -111,16 +112,17 @@ def open_model(settings: ServeSettings) -> ModelAssets:
     vocabulary = pretrained.load_vocabulary(loaded, config, defaults.eos)
     check_tensor_names(settings, checkpoint, config)
     generation_config.warn_of_ignored(defaults.ignored, max_model_len)
+    images = _image_processor(settings, checkpoint, config, loaded.tokenizer)
     return ModelAssets(
         checkpoint,
         vocabulary,
         base,
         tasks,
         loaded.tokenizer,
-        loaded.template,
+        partial(loaded.template, images=images if isinstance(images, ImageProcessor) else None),
         loaded.can_chat,
         defaults,
-        _image_processor(settings, checkpoint, config, loaded.tokenizer),
+        images,
     )
 
 
@@ -134,7 +136,9 @@ def _image_processor(
     if isinstance(images, ImageProcessor):
         found = tokenizer.convert_ids_to_tokens([images.token_id])
         if found != [images.family.token]:
-            return NoImages(f"its tokenizer doesn't have {images.family.token} as {images.token_id}")
+            return NoImages(
+                f"its tokenizer doesn't have {images.family.token} as {images.token_id}"
+            )
     return images
 
 
@@ -183,7 +187,9 @@ def make_pipeline(
         default_max_tokens=settings.gateway.default_max_tokens or model.defaults.max_tokens,
     )
     tokenizer = AsyncTokenizer(model.tokenizer)
-    encoder = TokenEncoder(options, tokenizer, model.template(tokenizer), model.vocabulary)
+    encoder = TokenEncoder(
+        options, tokenizer, model.template(tokenizer), model.vocabulary, model.images
+    )
     if model.can_chat and logs_abilities:
         encoder.renderer.log_summary()
     models = ServedModels(options, fingerprints(model.tasks))

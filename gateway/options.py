@@ -100,6 +100,12 @@ class GatewayOptions:
     """Seconds allowed for a request body to arrive, and for a stalled client to resume reading."""
     max_body_bytes: Annotated[Count, Section.REQUESTS] = 8 * 1024 * 1024
     """The largest request body."""
+    max_images: int = 999
+    """The most images in one request. The setting is --limit-mm-per-prompt."""
+    max_image_pixels: Annotated[int, InRange(ge=1, le=2**27), Section.PROMPTS] = 2**26
+    """The most pixels in one image. A request's images together may have 8 times as many."""
+    allowed_media_domains: Annotated[Hosts, Section.PROMPTS] = ()
+    """The hosts that images may be fetched from, or *. With none, an image must be a data: URL."""
     max_n: Annotated[Count, Section.REQUESTS] = 64
     """The largest `n`."""
     max_choices: Annotated[Count, Section.REQUESTS] = 1024

@@ -18,7 +18,7 @@ from endstop.contract.errors import StartupError
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.chat.chat_template import ChatTemplate, Template
-from endstop.gateway.prepare.tokenizer import AsyncTokenizer, Tokenizer
+from endstop.gateway.prepare.tokenizer import Tokenizer
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 
 # Only its name gives the version of a SentencePiece file, as in tokenizer.model.v3.
@@ -31,7 +31,8 @@ class ModelTokenizer:
     tokenizer: Tokenizer
     vocabulary: Callable[[frozenset[int]], Vocabulary]
     """Builds the vocabulary, given the EOS token ids."""
-    template: Callable[[AsyncTokenizer], Template]
+    template: Callable[..., Template]
+    """Takes the `AsyncTokenizer`, and the image processor as `images` if the model has one."""
     can_chat: bool
 
 

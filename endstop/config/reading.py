@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from endstop.config import vllm_flags
 from endstop.config.base import Settings, as_switch, cause_of, flag, variable
 from endstop.config.config_file import read_config_file
+from endstop.config.media_limits import UNSUPPORTED
 from endstop.config.settings import WorkerSettings
 from endstop.config.vllm_flags import STRUCTURED_OUTPUTS, Alias, NoOpFlag
 from endstop.contract.errors import StartupError, Unservable
@@ -146,6 +147,8 @@ class _Reader(Generic[S]):
                     only = fault.get("ctx", {}).get("expected")
                     lacked = f"{fault['input']!r:.40}, only {only}"
                     self.lacking.append(f"{spelling}: Endstop doesn't support {lacked}")
+                elif fault["type"] == UNSUPPORTED:
+                    self.lacking.append(f"{spelling}: Endstop doesn't support {fault['msg']}")
                 else:
                     self.mistakes.append(f"{spelling}: {cause_of(fault)}")
         return None

@@ -6,6 +6,7 @@ options.py. The fields here are the ones that the program itself reads.
 """
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -22,11 +23,13 @@ from typing_extensions import TypedDict
 
 from endstop.config.base import Settings
 from endstop.config.lora_modules import LoraModules
+from endstop.config.media_limits import MediaLimits, read_limits
 from endstop.config.task_folders import TaskFolders
 from endstop.contract.constraint import DEFAULT_WHITESPACE
 from endstop.contract.errors import StartupError
 from endstop.contract.setting_types import Count, Seconds, Section
 from endstop.gateway.option_types import FromJson, Hosts, Key, Names, none_if_unset
+from endstop.gateway.options import GatewayOptions
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
@@ -69,7 +72,20 @@ class ModelSettings(Settings, section=Section.MODEL):
 
 
 class WorkerSettings(Settings, section=Section.ENGINE):
-    pass
+    limit_mm_per_prompt: MediaLimits = None
+    """The most images in one request, such as {"image": 4}. 0 is --language-model-only."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_unused_tower(cls, given: dict[str, Any]) -> dict[str, Any]:
+        with suppress(ValueError):  # The field reports its own mistakes.
+            if read_limits(given.get("limit_mm_per_prompt")).get("image") == 0:
+                return given | {"language_model_only": True}
+        return given
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", GatewayOptions.max_images)
 
 
 class PromptSettings(Settings, section=Section.PROMPTS):

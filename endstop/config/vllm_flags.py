@@ -1,7 +1,6 @@
 """Reads vllm_flags.toml, which lists vLLM's flags that aren't settings of Endstop."""
 
 import os
-import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from endstop.config.base import as_switch
-from endstop.gateway.option_types import none_if_unset
+from endstop.gateway.option_types import from_json, none_if_unset
 
 Arity = Literal["switch", "value", "list"]
 
@@ -37,9 +36,9 @@ class NoOpFlag:
             case str(words):
                 word = str(value).strip().lower().removesuffix(".0")
                 return none_if_unset(word) in (None, *words.split())
-            case {"test": "no_media"}:
-                # The value is `{"image": 0}` or, in older releases of vLLM, `image=0`.
-                return not re.search("[1-9]", str(value))
+            case {"test": "no_image_options"}:
+                options = from_json(value)
+                return isinstance(options, Mapping) and not options.get("image")
             case {"test": "same_revision"}:
                 revision = None if given.get("tokenizer") else given.get("revision")
                 return bool(value == (revision or "main"))

@@ -84,7 +84,7 @@ class Pipeline(Generic[PromptT]):
         """Any API that has conversations reads them into a `ChatBody`, and adds its own writer."""
         if task := self.tasks.get(body.model or ""):
             return await self._prepare_task(task, body)
-        return await self._prepare_chat(*await self._read(body, prompts=1), body.messages)
+        return await self._prepare_chat(*await self._read_chat(body), body.messages)
 
     async def measure_chat(self, body: ChatBody) -> PromptSize:
         """Takes the steps of `prepare_chat` that shape the prompt, and compiles nothing."""
@@ -93,12 +93,17 @@ class Pipeline(Generic[PromptT]):
         if task := self.tasks.get(chat.model or ""):
             chat, params, _ = await self._read_task(task, chat)
         else:
-            chat, params = await self._read(chat, prompts=1)
+            chat, params = await self._read_chat(chat)
         shown = await _with_notes(chat, params)
         size = await self.encoder.measure_chat(shown, params)
         if size.refused and shown is not chat and params.structured_outputs.show_schema == "auto":
             return await self.encoder.measure_chat(chat, params)
         return size
+
+    async def _read_chat(self, body: ChatBody) -> tuple[ChatBody, RequestParams]:
+        body, params = await self._read(body, prompts=1)
+        messages = await self.encoder.open_images(body.messages)
+        return body.model_copy(update={"messages": messages}), params
 
     async def _read_task(
         self, task: Task, asked: ChatBody
@@ -289,6 +294,7 @@ class Pipeline(Generic[PromptT]):
                 id=f"{reply_id}-{index}",
                 prompt=encoded.prompt,
                 max_tokens=budgets[index],
+                images=encoded.images,
                 choices=tuple(range(params.n)),
                 sampling=params.samplings[index],
                 beam_search=params.beam_search,

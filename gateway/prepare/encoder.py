@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
-from endstop.contract.request import Prompt_co, Sampling, Thinking, TokenPrompt
+from endstop.contract.request import Prompt_co, PromptImage, Sampling, Thinking, TokenPrompt
 from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.prepare.params import RequestParams
+from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
 from endstop.gateway.protocol.request_bodies import (
     ChatBody,
@@ -30,7 +31,8 @@ class Encoded(Generic[Prompt_co]):
     stops: tuple[str, ...] = ()
     """The model's own marks for the end of an answer."""
     ignored: tuple[str, ...] = ()
-    """The fields of the request body that the upstream won't act on."""
+    """The fields of the request body that have no effect."""
+    images: tuple[PromptImage, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class PromptSize:
     refused: bool = False
     """True if `encode_chat` would refuse the prompt as too long."""
     ignored: tuple[str, ...] = ()
-    """The fields of the request body that the upstream wouldn't act on."""
+    """The fields of the request body that would have no effect."""
 
 
 class Encoder(Protocol[Prompt_co]):
@@ -57,6 +59,9 @@ class Encoder(Protocol[Prompt_co]):
         """How the model writes tool calls."""
 
     def read_sampling(self, body: GenerationBody) -> Sampling: ...
+
+    async def open_images(self, messages: list[Message]) -> list[Message]:
+        """Reads or fetches each image, for the methods below. Reading twice costs nothing."""
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[Prompt_co]: ...
 

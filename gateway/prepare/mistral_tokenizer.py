@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mistral_common.tokens.tokenizers import mistral
+import numpy as np
+from mistral_common.tokens.tokenizers import image, mistral
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.vocabulary import Vocabulary
@@ -31,6 +32,14 @@ class MistralTokenizer:
 
     def has_control(self, name: str) -> bool:
         return bool(self._text.is_special(name))
+
+    def control_id(self, name: str) -> int:
+        return int(self._text.get_special_token(name))
+
+    def mark_images_with(self, token: int) -> None:
+        """Chats get this one token for each image. mistral-common's own encoder needs OpenCV."""
+        encoding = image.ImageEncoding([token], np.empty(0))
+        self.chat.instruct_tokenizer.image_encoder = lambda _: encoding
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, verbose: bool = False

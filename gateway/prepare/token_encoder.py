@@ -9,8 +9,10 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.budgets import COUNTED_EXCESS, fit_context, kept_tokens, too_long
 from endstop.gateway.prepare.chat.chat_template import Template
+from endstop.gateway.prepare.chat.image_turns import shown_images
 from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.encoder import Encoded, PromptSize
+from endstop.gateway.prepare.images.reader import NO_TOWER, ImageReader, ignored_fields
 from endstop.gateway.prepare.long_texts import (
     ALL_TOKENS,
     MAX_TOKENS,
@@ -20,6 +22,7 @@ from endstop.gateway.prepare.long_texts import (
 )
 from endstop.gateway.prepare.params import RequestParams, check_token_ids, read_sampling
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.reply_bodies import Detokenized, Tokenized
 from endstop.gateway.protocol.request_bodies import (
@@ -30,6 +33,7 @@ from endstop.gateway.protocol.request_bodies import (
     TokenizeBody,
 )
 from endstop.gateway.tools.syntax import Syntax
+from endstop.images.processor import ImageProcessor, NoImages
 
 
 class TokenEncoder:
@@ -42,7 +46,9 @@ class TokenEncoder:
         tokenizer: AsyncTokenizer,
         template: Template,
         vocabulary: Vocabulary,
+        images: ImageProcessor | NoImages = NO_TOWER,
     ) -> None:
+        self.images = ImageReader(options, images)
         self.vocabulary = vocabulary
         self._options = options
         self._tokenizer = tokenizer
@@ -55,11 +61,18 @@ class TokenEncoder:
     def read_sampling(self, body: GenerationBody) -> Sampling:
         return read_sampling(body, self._options.sampling, self.vocabulary)
 
+    async def open_images(self, messages: list[Message]) -> list[Message]:
+        return await self.images.open(messages)
+
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[TokenPrompt]:
         characters = await offload(lambda: sum(len(each.text) for each in body.messages))
         ids = await self.renderer.encode(body, self._wanted(params, characters, "messages"))
-        encoded = Encoded(*fit_context(params, ids, "messages", self._options))
-        return self.renderer.with_reasoning(encoded, encoded.prompt, body, params.with_tools)
+        prompt, budget = fit_context(params, ids, "messages", self._options)
+        files = await offload(lambda: shown_images(body.messages))
+        cut_at = None if len(prompt) == len(ids) else 0 if params.truncate_left else len(prompt)
+        images = await self.images.place(prompt, files, cut_at)
+        encoded = Encoded(prompt, budget, ignored=ignored_fields(files), images=images)
+        return self.renderer.with_reasoning(encoded, prompt, body, params.with_tools)
 
     async def measure_chat(self, body: ChatBody, params: RequestParams) -> PromptSize:
         context = self._options.max_model_len
@@ -68,13 +81,14 @@ class TokenEncoder:
         ids = await self.renderer.encode(body, wanted)
         tokens = min(len(ids), keep or len(ids))
         refuse_excess(tokens, "messages")
+        ignored = ignored_fields(await offload(lambda: shown_images(body.messages)))
         try:
             fit_context(params, ids, "messages", self._options)
         except BadRequest as error:
             if error.code != TOO_LONG:
                 raise
-            return PromptSize(tokens, context - tokens, refused=True)
-        return PromptSize(tokens, context - tokens)
+            return PromptSize(tokens, context - tokens, refused=True, ignored=ignored)
+        return PromptSize(tokens, context - tokens, ignored=ignored)
 
     async def encode_completion(
         self, body: CompletionBody, params: RequestParams
@@ -116,7 +130,8 @@ class TokenEncoder:
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         tokenizer = self._tokenizer
         if body.messages and body.prompt is None:
-            ids = await self.renderer.encode(body)
+            messages = await self.open_images(body.messages)
+            ids = await self.renderer.encode(body.model_copy(update={"messages": messages}))
         elif body.prompt is not None and not body.messages:
             ids = await tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         else:

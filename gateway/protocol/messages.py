@@ -1,14 +1,21 @@
 """A chat request's messages."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, WrapValidator, model_validator
 from typing_extensions import TypedDict
 
 from endstop.gateway.protocol.field_types import Body
+from endstop.gateway.protocol.image_parts import (
+    IMAGE_TYPES,
+    FilePart,
+    ImageFile,
+    ImagePart,
+    as_image_part,
+)
 
 MAX_MESSAGES = 10_000
-# Clients spell a part's type in many ways: image, image_url, input_image, image_embeds.
+# Clients spell a part's type in many ways: audio_url, input_audio, input_file, image_embeds.
 _MEDIA = ("image", "audio", "video", "file")
 # How clients send reasoning back: the types of its parts, the keys that hold a part's text, and
 # the fields of a message.
@@ -33,7 +40,7 @@ def as_parts(content: Any) -> Any:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     if not isinstance(content, list):
-        raise ValueError("Input should be a string or a list of text parts")
+        raise ValueError("Input should be a string or a list of parts")
     return [_as_text_part(part) for part in content]
 
 
@@ -65,7 +72,7 @@ def _thought(value: Any, depth: int = 0) -> str:
 def _refuse_media(kind: Any) -> Any:
     if isinstance(kind, str) and any(medium in kind for medium in _MEDIA):
         raise ValueError(
-            "The worker serves text only. For images, audio, video and files, "
+            "The worker reads only text and images. For audio, video, files and embeddings, "
             "run `endstop sidecar` in front of a server that reads them"
         )
     return kind
@@ -76,7 +83,22 @@ class TextPart(TypedDict):
     text: str
 
 
-Parts = Annotated[list[TextPart], Field(fail_fast=True)]
+_TEXT, _IMAGE = TypeAdapter(TextPart), TypeAdapter(ImagePart)
+
+
+def _read_part(part: Any, _: Any) -> TextPart | ImagePart:
+    """Unlike a union, this gives one error, and its path is the request's own."""
+    # vLLM lets an image leave out its type.
+    if isinstance(part, dict) and part.get("type", "image_url" in part and "image") in IMAGE_TYPES:
+        return _IMAGE.validate_python(as_image_part(part), strict=True)
+    return _TEXT.validate_python(part, strict=True)
+
+
+if TYPE_CHECKING:
+    Part = TextPart | ImagePart | FilePart
+else:
+    Part = Annotated[TextPart | ImagePart, WrapValidator(_read_part)]
+Parts = Annotated[list[Part], Field(fail_fast=True)]
 
 
 class PastFunctionCall(Body):
@@ -128,13 +150,25 @@ class Message(Body):
             raise ValueError("Only an assistant message can have tool_calls")
         return self
 
+    @model_validator(mode="after")
+    def _may_have_its_parts(self) -> "Message":
+        if self.role not in ("user", "tool") and not isinstance(self.shown, str):
+            raise ValueError("Only a user's or a tool's message can have an image")
+        return self
+
+    @property
+    def images(self) -> list[ImageFile]:
+        """The images that have been read. A sidecar reads none, and its parts may be anything."""
+        files = (part.get("file") for part in self.content)
+        return [file for file in files if isinstance(file, ImageFile)]
+
     @property
     def text(self) -> str:
         return "\n".join(part["text"] for part in self.content if part["type"] == "text")
 
     @property
     def shown(self) -> Any:
-        """The content for the prompt: text, or the parts if a sidecar has accepted other kinds."""
+        """The content for the prompt: text, or the parts if any is of another kind."""
         return self.text if all(part["type"] == "text" for part in self.content) else self.content
 
 

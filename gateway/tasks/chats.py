@@ -58,6 +58,14 @@ def task_messages(task: Task, given: Sequence[Message]) -> list[Message]:
         if len(columns) > 1:
             wanted = f"{len(columns)} user messages, with {', '.join(columns)} in that order"
         raise BadRequest(f"This task has its own prompt. Send only {wanted}.", "messages")
+    for index, message in enumerate(given):
+        if not isinstance(message.shown, str):
+            raise BadRequest(
+                "This task was fitted on text, so it can't be given an image. Send the image to "
+                "the base model, with the task's schema.",
+                f"messages[{index}].content",
+                "unsupported_parameter",
+            )
 
     def asked(texts: Sequence[str]) -> tuple[str, str]:
         cells = dict(zip(columns, texts, strict=True))

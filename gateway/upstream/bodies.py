@@ -58,7 +58,7 @@ class RichMessage(Message):
     content: _Parts = Field(default=[])  # type: ignore[assignment]
 
     @model_validator(mode="after")
-    def _parts_are_whole(self) -> "RichMessage":
+    def _may_have_its_parts(self) -> "RichMessage":
         for part in self.content:
             if not isinstance(part.get("type"), str):
                 raise ValueError("A part needs a type")

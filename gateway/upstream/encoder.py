@@ -19,6 +19,7 @@ from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.encoder import Encoded, PromptSize
 from endstop.gateway.prepare.long_texts import TOO_LONG, refuse_excess
 from endstop.gateway.prepare.params import RequestParams
+from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.request_bodies import (
     MAX_STOPS,
@@ -74,6 +75,10 @@ class ForwardingEncoder:
         return Sampling(
             0 if body.top_p == 0 else temperature, top_k=body.top_k or 0, seed=body.seed
         )
+
+    async def open_images(self, messages: list[Message]) -> list[Message]:
+        """The upstream reads them."""
+        return messages
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[ForwardedPrompt]:
         fields, with_tools = await offload(lambda: self._fields(body, params)), params.with_tools
@@ -181,6 +186,8 @@ class ForwardingEncoder:
         return None
 
     async def tokenize(self, body: TokenizeBody) -> Any:
+        if not all(isinstance(message.shown, str) for message in body.messages or ()):
+            raise _cannot("images in /tokenize", "messages")
         fields = body.model_dump(
             exclude_defaults=True, exclude={"messages", "tools", "tool_choice"}
         )

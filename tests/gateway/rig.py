@@ -7,6 +7,8 @@ from functools import cache
 import httpx
 import jsonschema
 
+from endstop.assembly import make_pipeline, open_model
+from endstop.config.settings import ServeSettings
 from endstop.contract.constraint import Plan
 from endstop.contract.events import Accepted, Delta, Finished, Health, Logprob, PromptScores
 from endstop.gateway.generate.pipeline import Pipeline
@@ -37,6 +39,11 @@ EOS = 2
 @cache
 def vocabulary():
     return read_vocabulary(sentencepiece_like(), frozenset({EOS}))
+
+
+@cache
+def _opened(model, is_blind, mode):
+    return open_model(ServeSettings(model=model, language_model_only=is_blind, tokenizer_mode=mode))
 
 
 def byte_tokens(text):
@@ -143,6 +150,15 @@ class Rig:
         pipeline = Pipeline(options, models, encoder, self.source, self.grammars, dict(tasks))
         self.pipeline = pipeline
         self.app = create_app(pipeline, self.source.health, self.metrics, self._scrape)
+
+    @classmethod
+    def serving(cls, folder, say="{}", context=4096, **flags):
+        """A rig with a checkpoint's own tokenizer, chat template and image processor."""
+        rig, settings = cls(say), ServeSettings(model=str(folder), **flags)
+        model = _opened(str(folder), settings.worker.language_model_only, settings.tokenizer_mode)
+        rig.pipeline = make_pipeline(settings, model, context, rig.source, rig.grammars, False)
+        rig.app = create_app(rig.pipeline, rig.source.health, rig.metrics, rig._scrape)
+        return rig
 
     async def _scrape(self):
         self.aggregator.report_gateway("rig", self.metrics.snapshot())

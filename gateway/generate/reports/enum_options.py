@@ -159,6 +159,7 @@ def _scoring(reply: Request[Any], tokens: TokenPrompt, run: Sequence[_Place]) ->
         id=f"{reply.id}-options",
         prompt=tokens[:start] + shared,
         max_tokens=0,
+        images=reply.images,
         # Like a redraw, this finishes a reply, so a gateway that is shutting down still sends it.
         attempt=1,
         queries=tuple(

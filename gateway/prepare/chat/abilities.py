@@ -14,6 +14,7 @@ Render = Callable[..., str]
 
 PROBE = "endstop_probe"
 USER: Turn = {"role": "user", "content": "Hello"}
+IMAGE = {"type": "image"}
 _CALL_ID = "123456789"
 _TOOL = {"name": PROBE, "description": "None.", "parameters": {"type": "object", "properties": {}}}
 
@@ -39,6 +40,7 @@ class Abilities:
     calls: Literal["objects", "strings", "written"] = "written"
     """The form of a past call's arguments. "written" puts the whole call in the message's text."""
     results: bool = False
+    images_in_results: bool = False
     system: bool = True
     later_system: bool = True
     repeated_roles: bool = True
@@ -50,8 +52,11 @@ class Abilities:
     """The template's variables that turn thinking on and off."""
 
 
-def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
-    """`knows_calls` is False if we can't parse the template's calls. Its tools then go unused."""
+def find_abilities(render: Render, source: str, knows_calls: bool, marker: str = "") -> Abilities:
+    """`knows_calls` is False if we can't parse the template's calls. Its tools then go unused.
+
+    `marker` is what the template writes for an image, if the model reads images.
+    """
 
     def shows(*turns: Turn, tool: dict[str, Any] | None = None) -> bool:
         return PROBE in render(list(turns), tool and [{"type": "function", "function": tool}])
@@ -75,12 +80,15 @@ def find_abilities(render: Render, source: str, knows_calls: bool) -> Abilities:
     elif takes(json.dumps({"a": PROBE})):
         calls, answer = "strings", calling("{}")
     results = knows_calls and shows(USER, answer, result | {"content": PROBE})
+    pictured = result | {"content": [IMAGE, {"type": "text", "text": PROBE}]}
+    with_image = render([USER, answer, pictured], None) if marker and results else ""
     reads_thinking = ".thinking" in source and "reasoning_content" not in source
     return Abilities(
         tools=tools,
         bare_tools=shows(USER, tool={"name": PROBE}),
         calls=calls,
         results=results,
+        images_in_results=PROBE in with_image and with_image.count(marker) == 1,
         system=shows(system, USER),
         later_system=render(two_systems, None).count(PROBE) == 2,
         repeated_roles=shows(USER, asking),

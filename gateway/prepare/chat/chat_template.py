@@ -3,22 +3,31 @@
 import inspect
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal, Protocol, cast
 
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
-from endstop.gateway.prepare.chat.abilities import Abilities, Turn, find_abilities
+from endstop.gateway.prepare.chat.abilities import PROBE, USER, Abilities, Turn, find_abilities
 from endstop.gateway.prepare.chat.conversation import adapted, read_turns, tool_definitions
+from endstop.gateway.prepare.chat.image_turns import (
+    check_markers,
+    shown_images,
+    with_image_parts,
+    with_text_as_part,
+    with_texts_joined,
+)
 from endstop.gateway.prepare.chat.reasoning import Markers, markers_in
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, TOO_LONG, Wanted, encode_wanted
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.protocol.image_parts import ImageFile
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import ConversationBody, TemplateBody
 from endstop.gateway.tools.syntax import HERMES, Syntax, syntax_in, syntax_of
+from endstop.images.processor import ImageProcessor
 
 log = logging.getLogger("endstop")
 
@@ -46,6 +55,7 @@ class ChatTemplate:
         async_tokenizer: AsyncTokenizer,
         override: str | None,
         tool_call_parser: ToolCallFamily | Literal["auto"] = "auto",
+        images: ImageProcessor | None = None,
     ) -> None:
         """`override` is Jinja source to use in place of the tokenizer's own template."""
         tokenizer: Any = async_tokenizer.blocking
@@ -58,10 +68,16 @@ class ChatTemplate:
         chosen = None if tool_call_parser == "auto" else syntax_of(tool_call_parser, self.text)
         syntax = chosen or syntax_in(self.text)
         self.syntax, self.is_fallback = syntax or HERMES, syntax is None
-        self.abilities = find_abilities(self._try, self.text, syntax is not None)
+        self._marker = images.family.marker if images else ""
+        # A vision model's template may look only for parts, and find no text in a string.
+        self._needs_parts, probe = False, [USER | {"content": PROBE}]
+        if PROBE not in self._try(probe, None):
+            self._needs_parts = PROBE in self._try([with_text_as_part(probe[0])], None)
+        self.abilities = find_abilities(self._try, self.text, syntax is not None, self._marker)
         own = self.markers(None)
         marks = f"{self.syntax.sample} <tool_response></tool_response> {own.end if own else ''}"
-        written = f"{self.text} {marks}"
+        # A large square has every row and column that an image can have.
+        written = f"{self.text} {marks} {self._marker} {images.spell(4096, 4096) if images else ''}"
         controls = {
             token.content
             for token in tokenizer.added_tokens_decoder.values()
@@ -93,24 +109,36 @@ class ChatTemplate:
                 f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs"
             )
 
-        def read() -> tuple[dict[str, Any], str]:
+        def read() -> tuple[dict[str, Any], list[ImageFile], str]:
+            turns = read_turns(body.messages or (), self.syntax)
+            shown = with_image_parts(turns, self.abilities.images_in_results)
             parts = {
-                "messages": read_turns(body.messages or (), self.syntax),
+                "messages": [with_texts_joined(turn, "\n") for turn in shown],
                 "tools": tool_definitions(body.shown_tools),
                 "chat_template_kwargs": body.chat_template_kwargs,
             }
-            return parts, "".join(
-                compact_json(item, param)
-                for param, part in parts.items()
-                for item in (part if isinstance(part, list) else [part])
+            return (
+                parts,
+                shown_images(body.messages or ()),
+                "".join(
+                    compact_json(item, param)
+                    for param, part in parts.items()
+                    for item in (part if isinstance(part, list) else [part])
+                ),
             )
 
-        parts, given = await offload(read)
-        ids = await self._run(len(given), lambda: self._encode(parts, body, given, wanted))
+        parts, files, given = await offload(read)
+        size = len(given) + sum(len(file.spelling) for file in files)
+        ids = await self._run(size, lambda: self._encode(parts, files, body, given, wanted))
         return self._bos + ids if body.add_special_tokens and ids[:1] != self._bos else ids
 
     def _encode(
-        self, parts: dict[str, Any], body: TemplateBody, given: str, wanted: Wanted
+        self,
+        parts: dict[str, Any],
+        files: Sequence[ImageFile],
+        body: TemplateBody,
+        given: str,
+        wanted: Wanted,
     ) -> list[int]:
         # Sanitise only when needed, since that is slower and drops its own sentinel characters.
         found = self._control.finditer(given.replace('\\"', '"'))
@@ -133,9 +161,25 @@ class ChatTemplate:
 
         try:
             text = self._render(parts["messages"], parts["tools"], options)
-            return encode_wanted(encode, text, wanted)
+            return encode_wanted(encode, self._spelled(text, files) if files else text, wanted)
+        except BadRequest:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRequest(f"The chat template failed: {error!s:.500}", "messages") from None
+
+    def _spelled(self, text: str, files: Sequence[ImageFile]) -> str:
+        """Expand markers as text, since an image's line breaks may merge with their neighbours."""
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
+        as_text = re.escape(mark_control_tokens(self._marker, self._control))
+        found = list(re.finditer(f"{as_text}|({re.escape(self._marker)})", text))
+        starts = [each.start() for each in found if each[1]]
+        check_markers(len(starts), files)
+        pieces, end = list[str](), 0
+        for start, file in zip(starts, files, strict=True):
+            pieces += text[end:start], file.spelling
+            end = start + len(self._marker)
+        return "".join([*pieces, text[end:]])
 
     def _marked(self, parts: dict[str, Any]) -> dict[str, Any]:
         """Mark control tokens in the caller's text as plain text, before we add markers of ours."""
@@ -165,6 +209,9 @@ class ChatTemplate:
             return text
 
     def _apply(self, turns: list[Turn], tools: list[Any] | None, **options: Any) -> str:
+        # By now, two texts are side by side only where turns were merged.
+        turns = [with_texts_joined(turn, "\n\n") for turn in turns]
+        turns = list(map(with_text_as_part, turns)) if self._needs_parts else turns
         rendered = self._tokenizer.apply_chat_template(
             turns, tools, chat_template=self._override, tokenize=False, **options
         )

@@ -1,5 +1,7 @@
 """Renders a conversation to token ids with mistral-common."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, cast
 
@@ -7,19 +9,22 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
 from endstop.contract.errors import BadRequest, StartupError
 from endstop.gateway.options import ReasoningStyle, ToolCallFamily
-from endstop.gateway.prepare.chat.abilities import Abilities, Turn, tool_call
+from endstop.gateway.prepare.chat.abilities import IMAGE, Abilities, Turn, tool_call
 from endstop.gateway.prepare.chat.conversation import BRIDGE, adapted, read_turns, tool_definitions
+from endstop.gateway.prepare.chat.image_turns import check_markers, shown_images, with_image_parts
 from endstop.gateway.prepare.chat.pairing import paired
 from endstop.gateway.prepare.chat.reasoning import MARKERS, Markers
 from endstop.gateway.prepare.long_texts import ALL_TOKENS, Wanted
 from endstop.gateway.prepare.mistral_tokenizer import MistralTokenizer
 from endstop.gateway.prepare.tokenizer import AsyncTokenizer
+from endstop.gateway.protocol.image_parts import ImageFile
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.parsing import compact_json
 from endstop.gateway.protocol.request_bodies import ConversationBody, TemplateBody, uses_tools
 from endstop.gateway.protocol.surrogates import replace_surrogate_escapes
 from endstop.gateway.tools.syntax import MISTRAL_ARGS, MISTRAL_LIST, Syntax, syntax_of
+from endstop.images.processor import ImageProcessor
 
 # Keys are the first tokenizer version with each syntax. A reply must be valid as its history.
 _SYNTAXES = {
@@ -28,6 +33,7 @@ _SYNTAXES = {
     7: MISTRAL_LIST,
     11: MISTRAL_ARGS,
 }
+_IMAGE_CHUNK = {"type": "image_url", "image_url": {"url": "unused"}}
 
 
 def call_syntax(tokenizer: MistralTokenizer, parser: ToolCallFamily | Literal["auto"]) -> Syntax:
@@ -44,13 +50,20 @@ def call_syntax(tokenizer: MistralTokenizer, parser: ToolCallFamily | Literal["a
 
 class MistralTemplate:
     def __init__(
-        self, tokenizer: MistralTokenizer, syntax: Syntax, async_tokenizer: AsyncTokenizer
+        self,
+        tokenizer: MistralTokenizer,
+        syntax: Syntax,
+        async_tokenizer: AsyncTokenizer,
+        images: ImageProcessor | None = None,
     ) -> None:
         self.syntax = syntax
         self.is_fallback = tokenizer.version < min(_SYNTAXES)
         self.abilities = Abilities(efforts=tokenizer.efforts)
         self._tokenizer = tokenizer
         self._run = async_tokenizer.run
+        self._placeholder = images.token_id if images else None
+        if images:
+            tokenizer.mark_images_with(images.token_id)
 
     def markers(self, chosen: ReasoningStyle | None) -> Markers | None:
         reasons = chosen or self._tokenizer.has_control("[/THINK]")
@@ -66,7 +79,22 @@ class MistralTemplate:
                 "chat_template_kwargs",
             )
         turns, shown, size = await offload(lambda: self._read(body))
-        return await self._run(size, lambda: self._render(turns, shown, body))
+        files = await offload(lambda: shown_images(body.messages or ()))
+        size += sum(file.placeholders for file in files)
+        return await self._run(size, lambda: self._spelled(self._render(turns, shown, body), files))
+
+    def _spelled(self, ids: list[int], files: Sequence[ImageFile]) -> list[int]:
+        """Replace each image's marker with its rows. No text can become a control token."""
+        if not files:
+            return ids
+        check_markers(ids.count(self._placeholder or 0), files)
+        spelled, images = list[int](), iter(files)
+        for token in ids:
+            names = (
+                re.findall(r"\[\w+\]", next(images).spelling) if token == self._placeholder else ()
+            )
+            spelled += map(self._tokenizer.control_id, names) if names else [token]
+        return spelled
 
     def _read(self, body: ConversationBody) -> tuple[list[Turn], list[Any], int]:
         messages, tools = body.messages or (), body.shown_tools
@@ -75,27 +103,33 @@ class MistralTemplate:
             turns, shown = adapted(*given, self.syntax, self.abilities)[0], []
         else:
             turns, shown = [], [tool.model_dump() for tool in tools]
-            for message in paired(messages):
+            for turn in with_image_parts([self._turn(each) for each in paired(messages)], False):
                 after_result = turns and turns[-1]["role"] == "tool"
-                if after_result and message.role not in ("tool", "assistant"):
+                if after_result and turn["role"] not in ("tool", "assistant"):
                     turns.append(BRIDGE)
-                turns.append(self._turn(message))
+                if not isinstance(parts := turn["content"], str):
+                    turn["content"] = [_IMAGE_CHUNK if part is IMAGE else part for part in parts]
+                turns.append(turn)
         size = len(compact_json(turns, "messages")) + len(compact_json(shown, "tools"))
         return turns, shown, size
 
     def _turn(self, message: Message) -> Turn:
         # Each version joins a message's parts in its own way, so several are passed on as parts.
+        is_text = len(message.content) <= 1 and not message.images
         turn: Turn = {
             "role": "system" if message.role == "developer" else message.role,
-            "content": message.content if len(message.content) > 1 else message.text,
+            "content": message.text if is_text else message.content,
         }
         # mistral-common parses arguments as JSON, and in early versions results too.
         if message.role == "tool":
             parts = [
-                part | {"text": replace_surrogate_escapes(part["text"])} for part in message.content
+                part | {"text": replace_surrogate_escapes(part["text"])}
+                if part["type"] == "text"
+                else part
+                for part in message.content
             ]
             turn |= {
-                "content": parts if len(parts) > 1 else replace_surrogate_escapes(message.text),
+                "content": replace_surrogate_escapes(message.text) if is_text else parts,
                 "tool_call_id": self.syntax.shown_id(message.tool_call_id),
                 "name": message.name,
             }

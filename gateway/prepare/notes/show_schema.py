@@ -29,14 +29,19 @@ def with_schema_shown(body: ChatBody, requested: RequestedConstraint | None) -> 
     tools, messages = requested.tools, body.messages
     answer = tools.answer if tools else requested.constraint.shape
     schema = answer.text if isinstance(answer, JsonSchema) else None
+    # A continued message has to end as the caller left it.
+    closed = len(messages) - body.continue_final_message
     if mode == "auto":
         called = [tools.schema(name).text for name in tools.schemas] if tools else []
-        # A continued message has to end as the caller left it.
-        closed = len(messages) - body.continue_final_message
         messages = _with_notes(messages[:closed], schema, called) + messages[closed:]
     elif schema:
         spaced = json.dumps(json.loads(schema), ensure_ascii=False)
-        messages = _in_system(messages, f"{_WHOLE_HEADING}\n{spaced}")
+        whole, users = f"{_WHOLE_HEADING}\n{spaced}", _users(messages[:closed])
+        if users and _has_images(messages):
+            messages = list(messages)
+            messages[users[-1]] = _extended(messages[users[-1]], whole)
+        else:
+            messages = _in_system(messages, whole)
     return body if messages == body.messages else body.model_copy(update={"messages": messages})
 
 
@@ -47,11 +52,12 @@ def _with_notes(messages: list[Message], schema: str | None, called: list[str]) 
     known = " ".join(instructions.split())
     notes = _listed([each.note(known) for each in fields])
     # Notes in the system message are cached across requests, but another schema then misses the
-    # cache for all that follows. So a long chat gets its notes at the end.
+    # cache for all that follows. So a long chat, or one with an image, gets its notes at the end.
     noted = list(messages)
-    users = [at for at, each in enumerate(messages) if each.role == "user"]
+    users = _users(messages)
     length = sum(len(each.text) for each in messages[has_system:])
-    at_end = bool(users) and length > max(_SHORT_CHAT, _SHORT_CHAT_IN_NOTES * len(notes))
+    is_long = length > max(_SHORT_CHAT, _SHORT_CHAT_IN_NOTES * len(notes))
+    at_end = bool(users) and (is_long or _has_images(messages))
     if notes and at_end:
         noted[users[-1]] = _extended(noted[users[-1]], notes)
     if any(each.date_form for each in chain(fields, *map(fields_of, called))):
@@ -63,6 +69,14 @@ def _with_notes(messages: list[Message], schema: str | None, called: list[str]) 
             for note in filter(None, (forms, dates) if dates or at == users[-1] else ()):
                 noted[at] = _extended(noted[at], note)
     return _in_system(noted, notes) if notes and messages and not at_end else noted
+
+
+def _users(messages: list[Message]) -> list[int]:
+    return [at for at, each in enumerate(messages) if each.role == "user"]
+
+
+def _has_images(messages: list[Message]) -> bool:
+    return any(each.images for each in messages)
 
 
 def _listed(notes: list[str]) -> str:

@@ -136,7 +136,7 @@ def test_a_missing_or_failing_template_is_a_clear_400(template, cause):
         ([{"role": "user", "content": 1}], "messages[0].content"),
         ([{"role": "function", "content": "1"}], "messages[0].role"),
         ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
+        ([{"role": "user", "content": [{"type": "audio_url"}]}], "messages[0].content[0].type"),
     ],
 )
 def test_a_bad_message_is_named(messages, param):
