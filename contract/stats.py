@@ -40,6 +40,9 @@ class WorkerStats:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     preemptions: int = 0
+    images: int = 0
+    """This count includes the images that were already encoded."""
+    encoded_images: int = 0
     inter_token: Durations = field(default_factory=Durations)
     mask: Durations = field(default_factory=Durations)
     """The time spent on grammars in each step that had one."""

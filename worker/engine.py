@@ -22,12 +22,15 @@ from endstop.contract.events import Accepted, Event, Finished, Health
 from endstop.contract.guide import GrammarSource
 from endstop.contract.request import Request
 from endstop.contract.stats import WorkerStats
+from endstop.images.processor import NO_TOWER, NoImages
 from endstop.worker.decode.continuing import continued
 from endstop.worker.decode.labels import LabelGrammar
 from endstop.worker.options import WorkerOptions
 from endstop.worker.step.core import EngineCore
+from endstop.worker.step.image_queue import ImageQueue
 from endstop.worker.step.request_table import Outcome, RequestState
 from endstop.worker.step.throttle import run_until
+from endstop.worker.step.time_slices import TimeSlices
 from endstop.worker.weights.adapters import read_adapter
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,11 @@ class LoadedModel:
     model_vocabulary: int
     summary: str
     adaptable_shapes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    images: ImageQueue | NoImages = NO_TOWER
+
+
+class _LoopEnded(BaseException):
+    """Unwinds the step thread, even from inside the vision tower. A crash is its cause."""
 
 
 class Engine:
@@ -107,6 +115,7 @@ class Engine:
         Requests whose `deliver` is equal share one call of it in each step.
         """
         self._check(request)
+        entrance = self._image_queue(request) if request.images else self.core
         plan = request.plan
         grammar = await self._grammars.load(plan, request.source) if plan else None
         if grammar and request.match_prefix:
@@ -124,7 +133,7 @@ class Engine:
                 limit = self._options.max_queue
                 raise Overloaded(f"The queue of {limit} requests is full. Try again shortly.")
             deliver([(address, Accepted())])
-            self._commands.put(lambda: self.core.add(state))
+            self._commands.put(lambda: entrance.add(state))
             yield state
         finally:
             del self._listeners[state]
@@ -132,7 +141,7 @@ class Engine:
             if not self._groups[group]:
                 del self._groups[group]
             if not (state.finished or self._stopped.is_set()):
-                self._commands.put(lambda: self.core.cancel(state))
+                self._commands.put(lambda: entrance.cancel(state))
 
     async def add_adapter(self, name: str, folder: Path) -> None:
         """Load an adapter under a name that no adapter has had. Running requests only pause."""
@@ -201,6 +210,12 @@ class Engine:
         for decoding in self.core.decodings_for(request):
             decoding.check(request, self.max_model_len, size)
 
+    def _image_queue(self, request: Request) -> ImageQueue:
+        if isinstance(images := self._loaded.images, NoImages):
+            raise images.refusal("messages")
+        images.check(request)
+        return images
+
     def _main(self, load: Callable[[], LoadedModel], loading: Future[LoadedModel]) -> None:
         try:
             loaded = load()
@@ -208,17 +223,43 @@ class Engine:
             loading.set_exception(error)
             return
         loading.set_result(loaded)
+        images = loaded.images if isinstance(loaded.images, ImageQueue) else None
+        if images:
+            images.on_prepared = partial(self._commands.put, lambda: None)
+        step = partial(self._step, loaded.core)
+        pause = TimeSlices(step, loaded.core.wait_for_device).pause
         try:
-            while not self._stopped.is_set() and self._run_commands(loaded.core):
-                self._step_began = time.monotonic()
-                outcomes = loaded.core.step()
-                self._step_began = None
-                self._deliver(outcomes)
-                outcomes.clear()  # An idle engine would keep them.
-            self._stop("The worker is shutting down.")
-        except BaseException:
+            while True:
+                step(waits=not (images and images.encode_next(pause)))
+        except BaseException as error:
+            if isinstance(error, _LoopEnded) and not error.__cause__:
+                self._stop("The worker is shutting down.")
+                return
             log.exception("The step loop has crashed, so this worker can serve no more requests")
             self._stop("The worker has stopped after an internal error.")
+
+    def _step(self, core: EngineCore, waits: bool = False) -> bool:
+        """Run the pending commands and a step. If the core is idle, `waits` waits for a command."""
+        try:
+            self._step_began = None
+            if waits and core.idle:
+                self._run(self._commands.get())
+            while not self._commands.empty():
+                self._run(self._commands.get())
+            if self._stopped.is_set():
+                raise _LoopEnded
+            self._step_began = time.monotonic()
+            if core.idle:
+                return False
+            self._deliver(core.step())
+            return True
+        except Exception as error:
+            raise _LoopEnded from error
+
+    def _run(self, command: Callable[[], None] | None) -> None:
+        if command is None:
+            raise _LoopEnded
+        command()
 
     def _watch(self) -> None:
         limit = self._options.step_timeout
@@ -233,16 +274,6 @@ class Engine:
         self._why_stopped = self._why_stopped or why
         self._stopped.set()
         self._deliver([(state, Unavailable(self._why_stopped)) for state in list(self._listeners)])
-
-    def _run_commands(self, core: EngineCore) -> bool:
-        """Run the pending commands, and wait for more while idle. Return False to stop."""
-        while core.idle or not self._commands.empty():
-            command = self._commands.get()
-            if command is None:
-                return False
-            command()
-            del command  # An idle engine would keep its request.
-        return True
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
         batches = defaultdict(list)

@@ -34,6 +34,7 @@ from endstop.worker.schedule.pages import PAGE
 from endstop.worker.schedule.scheduler import Scheduler
 from endstop.worker.sizing import PoolSizer, PoolSizes, show_advice, show_bytes
 from endstop.worker.step.core import EngineCore
+from endstop.worker.vision_setup import open_vision
 from endstop.worker.weights.adapters import read_adapter
 from endstop.worker.weights.files import TensorFiles, Tensors
 from endstop.worker.weights.formats import format_of
@@ -70,13 +71,17 @@ def load(source: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
     weights = open_weights(source, config, dtype, backend)
     width = weights.module.get_input_embeddings().num_embeddings
     layout, kind = state_layout(weights.module), weights.description
-    size, free = weights.size(), backend.free_memory()
+    vision = open_vision(source, config, dtype, backend)
+    size, free = weights.size() + vision.weight_bytes, backend.free_memory()
 
     def smaller_weights() -> list[str]:
+        return vision.ways_to_make_room() + rounded_weights()
+
+    def rounded_weights() -> list[str]:
         if format_of(config, options.quantization) or options.quantization == "int4":
             return []
         rounding = type(backend)(replace(options, quantization="int4"))
-        rounded = open_weights(source, config, dtype, rounding).size()
+        rounded = open_weights(source, config, dtype, rounding).size() + vision.weight_bytes
         if rounded >= free:
             return []
         return [f"pass --quantization int4, for weights of {show_bytes(rounded)}"]
@@ -86,13 +91,15 @@ def load(source: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
             f"too little memory: the weights need {show_bytes(size)} and {show_bytes(free)} is free"
             + show_advice(smaller_weights())
         )
-    backend.read_weights(weights)
+    backend.read_weights(weights, vision.read())
     shapes = weights.adaptable_shapes
     del weights
 
     page_bytes = backend.page_bytes(layout, dtype)
     sizer = PoolSizer(layout, page_bytes, max_len, backend.max_sequences, backend.max_tokens)
-    pages, slots, max_len = _size_pools(backend, free - size, sizer, smaller_weights)
+    pages, slots, max_len = _size_pools(
+        backend, free - size, vision.working_bytes, sizer, smaller_weights
+    )
     model = backend.model(layout, pages, slots)
     model.forward(Batch.dummy(1, len(layout.groups)))
 
@@ -105,7 +112,7 @@ def load(source: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         backend.max_tokens,
         options.enable_prefix_caching,
     )
-    scheduler: Scheduler[Choice] = Scheduler(cache, backend.max_sequences)
+    scheduler: Scheduler[Choice] = vision.scheduler(cache, backend.max_sequences)
     unused = [token for token, data in enumerate(vocabulary.tokens) if not data]
     sampler = backend.sampler(min(width, len(vocabulary)), unused)
     drafter = None
@@ -120,7 +127,7 @@ def load(source: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         f"(up to {show_bytes(pages * page_bytes + slots * layout.slot_bytes)})"
     )
     core = EngineCore(model, scheduler, sampler, vocabulary, drafter, backend)
-    return LoadedModel(core, max_len, width, summary, shapes)
+    return LoadedModel(core, max_len, width, summary + vision.summary, shapes, vision.queue(core))
 
 
 def choose_backend(options: WorkerOptions) -> TorchBackend:
@@ -191,9 +198,14 @@ def _stored_dtype(source: Path, config: Any, backend: TorchBackend) -> torch.dty
 
 
 def _size_pools(
-    backend: TorchBackend, free: int, sizer: PoolSizer, smaller_weights: Callable[[], list[str]]
+    backend: TorchBackend,
+    free: int,
+    reserved: int,
+    sizer: PoolSizer,
+    smaller_weights: Callable[[], list[str]],
 ) -> PoolSizes:
-    asked = backend.options.kv_cache_memory_bytes
+    """`reserved` is the part of the free memory that images will need."""
+    asked, free = backend.options.kv_cache_memory_bytes, max(free - reserved, 0)
     if asked and asked > free:
         raise StartupError(
             f"too little memory: --kv-cache-memory-bytes asks for {show_bytes(asked)} and "
@@ -202,7 +214,7 @@ def _size_pools(
     context_asked = bool(backend.options.max_model_len)
     if asked:
         return sizer.divide(asked, context_asked, lambda: ["raise --kv-cache-memory-bytes"])
-    room = backend.default_pool_bytes(free, sizer.wanted_bytes())
+    room = backend.default_pool_bytes(free, sizer.wanted_bytes(), reserved)
     return sizer.divide(
         room, context_asked, lambda: backend.ways_to_make_room() + smaller_weights()
     )

@@ -31,6 +31,8 @@ class VisionFamily(NamedTuple):
     in_tiles: bool = False
     """The processor cuts an image into tiles, each of which is encoded alone."""
     bidirectional: Callable[[Any], Bidirectional] = lambda _: "none"
+    most_tokens: Callable[[Any, Any], int] = lambda *_: 1
+    """If `bidirectional`, returns the most tokens of an image, given the processor and config."""
     mrope: bool = False
     """An image's tokens have positions in time, height and width (M-RoPE)."""
 
@@ -133,6 +135,7 @@ _GEMMA4 = VisionFamily(
     tower=("vision_tower", "embed_vision"),
     most_patches=_gemma4_patches,
     bidirectional=_if_vision("sliding"),
+    most_tokens=lambda processor, _: processor.max_soft_tokens,
 )
 
 VISION_FAMILIES = {
@@ -146,6 +149,7 @@ VISION_FAMILIES = {
         # Transformers' processor turns this off too, whatever the checkpoint says.
         settings=lambda saved, _: saved and saved | {"do_pan_and_scan": False},
         bidirectional=lambda _: "all",
+        most_tokens=lambda _, config: config.mm_tokens_per_image,
     ),
     "gemma4": _GEMMA4,
     "gemma4_unified": _GEMMA4._replace(

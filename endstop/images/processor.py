@@ -12,6 +12,8 @@ from endstop.images.families import VISION_FAMILIES, Settings, VisionFamily
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+_BYTES_PER_PIXEL = 64
+
 Pixels = Mapping[str, "NDArray[Any]"]
 """The processor's arrays for one image, by transformers' names."""
 
@@ -27,6 +29,9 @@ class NoImages:
         return BadRequest(message, param, "unsupported_parameter")
 
 
+NO_TOWER = NoImages("it has no vision tower that Endstop knows")
+
+
 @dataclass(frozen=True)
 class ImageProcessor:
     family: VisionFamily
@@ -38,8 +43,31 @@ class ImageProcessor:
         return int(self.config.image_token_id)
 
     @property
+    def pad_id(self) -> int:
+        """The token that the text model is given in a placeholder's place."""
+        text = self.config.text_config
+        return text.pad_token_id if text.pad_token_id in range(text.vocab_size) else 0
+
+    @property
+    def longest_run(self) -> int:
+        """The most tokens that must be computed in one pass."""
+        if self.family.bidirectional(self.config) == "none":
+            return 1
+        return self.family.most_tokens(self._processor, self.config)
+
+    @property
     def most_patches(self) -> int:
         return self.family.most_patches(self._processor, self.config)
+
+    @property
+    def pixel_bytes(self) -> int:
+        """A bound on the memory that `pixels` takes, which keeps a few copies as it works."""
+        processor = self._processor
+        if self.family.in_tiles:
+            area = processor.size["longest_edge"] ** 2 + processor.max_image_size["longest_edge"] ** 2
+        else:
+            area = self.most_patches * self.config.vision_config.patch_size**2
+        return int(area * _BYTES_PER_PIXEL)
 
     def spell(self, width: int, height: int) -> str:
         """Return the text that replaces the family's marker, or raise `ValueError`."""
@@ -63,7 +91,7 @@ def open_processor(
     if source.is_file():
         return NoImages("Endstop reads only the text model from a GGUF file")
     if not (family and config.vision_config):
-        return NoImages("it has no vision tower that Endstop knows")
+        return NO_TOWER
     if is_off:
         return NoImages("images are turned off by --language-model-only or --limit-mm-per-prompt")
     import transformers

@@ -111,6 +111,8 @@ def _worker_snapshot(stats: WorkerStats) -> Snapshot:
             ("prompt_tokens", (), None): stats.prompt_tokens,
             ("generation_tokens", (), None): stats.generation_tokens,
             ("prefix_cache_hits", (), None): stats.prefix_hit_tokens,
+            ("prompt_images", (), None): stats.images,
+            ("encoded_images", (), None): stats.encoded_images,
             ("spec_decode_num_draft_tokens", (), None): stats.draft_tokens,
             ("spec_decode_num_accepted_tokens", (), None): stats.accepted_draft_tokens,
             ("num_preemptions", (), None): stats.preemptions,

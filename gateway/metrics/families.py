@@ -23,6 +23,8 @@ FAMILIES = {
     "prompt_tokens": MetricFamily("counter", "Prompt tokens, cached ones included."),
     "generation_tokens": MetricFamily("counter", "Generated tokens."),
     "prefix_cache_hits": MetricFamily("counter", "Prompt tokens that came from the prefix cache."),
+    "prompt_images": MetricFamily("counter", "Images in prompts, cached ones included."),
+    "encoded_images": MetricFamily("counter", "Images that the vision tower has encoded."),
     "spec_decode_num_draft_tokens": MetricFamily("counter", "Draft tokens that were verified."),
     "spec_decode_num_accepted_tokens": MetricFamily("counter", "Draft tokens that were accepted."),
     "num_preemptions": MetricFamily("counter", "Sequences preempted for lack of KV pages."),

@@ -29,9 +29,8 @@ class Choice(Sequence):
     def __init__(
         self, request: Request, index: int, vocabulary: Vocabulary, grammar: Grammar | None
     ) -> None:
-        super().__init__(
-            request.prompt, request.cache_salt, request.group or request.id, request.adapter
-        )
+        group = request.group or request.id
+        super().__init__(request.prompt, request.cache_salt, group, request.adapter, request.images)
         self.request = request
         self.index = index
         self.finished = False

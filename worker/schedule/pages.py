@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from math import ceil
 
+from endstop.contract.request import PromptImage
+
 PAGE = 16
 _WARM_SHARE = 0.75
 
@@ -19,9 +21,12 @@ def root_digest(salt: str, adapter: str = "") -> bytes:
     return hashlib.blake2b(ascii((salt, adapter)).encode(), person=b"salt").digest()[:16]
 
 
-def next_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Hash a full page's tokens together with all the tokens before them."""
-    return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
+def next_digest(previous: bytes, tokens: Sequence[int], images: Iterable[PromptImage] = ()) -> bytes:
+    """Hash a full page's tokens, and the images that start in it, with all that came before."""
+    hashed = hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16)
+    for image in images:
+        hashed.update(image.digest + image.start.to_bytes(4))
+    return hashed.digest()
 
 
 class PagePool:

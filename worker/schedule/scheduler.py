@@ -100,17 +100,17 @@ class Scheduler(Generic[S]):
         return self.cache.reserve(sequence, extra, len(self.running))
 
     def _share_tokens(self, in_flight: set[S]) -> list[tuple[S, int]]:
-        # Every sequence gets a token, so that no prompt can stall the streams.
         # A beam that waits for its siblings has none to compute.
         limits = self.cache.begin_pass(
             [each for each in self.running if each.pending or each in in_flight]
         )
-        counts = {sequence: min(limit, 1) for sequence, limit in limits.items()}
-        spare, outputs = self._max_tokens - len(counts), self.max_outputs - len(counts)
+        counts = self._least_counts(limits)
+        spare = self._max_tokens - sum(count or 1 for count in counts.values())
+        outputs = self.max_outputs - len(counts)
         if not all(each.scores_prompt for each in counts):
             # Scoring a token costs a row of logits, which the streams would wait for.
             outputs = min(outputs, self._max_tokens // 4)
-        prompts = [sequence for sequence, limit in limits.items() if limit > 1]
+        prompts = [sequence for sequence in counts if limits[sequence] > 1]
         # The oldest prompt gets half of the spare tokens. The rest go to the shortest first.
         offers = [(oldest, spare // 2) for oldest in prompts[:1]]
         offers += [(each, spare) for each in sorted(prompts, key=lambda each: each.pending)]
@@ -123,6 +123,10 @@ class Scheduler(Generic[S]):
             counts[sequence] += more
             spare -= more
         return list(counts.items())
+
+    def _least_counts(self, limits: dict[S, int]) -> dict[S, int]:
+        """Every sequence gets a token, so that no prompt can stall the streams."""
+        return {sequence: min(limit, 1) for sequence, limit in limits.items()}
 
     def _admit_one(self) -> bool:
         held = Counter([sequence.group for sequence in self.running])

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Self, TypeAlias
 
+from endstop.contract.request import PromptImage
 from endstop.worker.schedule.pages import PAGE, next_digest, root_digest
 from endstop.worker.schedule.recurrence import NO_STATE
 
@@ -14,9 +15,15 @@ PageTable: TypeAlias = "array[int]"
 
 class Sequence:
     def __init__(
-        self, prompt: Iterable[int], salt: str = "", group: str = "", adapter: str = ""
+        self,
+        prompt: Iterable[int],
+        salt: str = "",
+        group: str = "",
+        adapter: str = "",
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
         self.tokens = list(prompt)
+        self.images = images
         self.scores_prompt = False
         self.scored_from = 0
         """If `scores_prompt`, tokens from here on need logits, and so skip the prefix cache."""
@@ -80,8 +87,13 @@ class Sequence:
     def digest(self, page: int) -> bytes:
         while (known := len(self._digests) - 1) <= page:
             tokens = self.tokens[known * PAGE : (known + 1) * PAGE]
-            self._digests.append(next_digest(self._digests[-1], tokens))
+            images = [image for image in self.images if image.start // PAGE == known]
+            self._digests.append(next_digest(self._digests[-1], tokens, images))
         return self._digests[page + 1]
+
+    def image_around(self, edge: int) -> PromptImage | None:
+        """Return the image that a chunk would cut in two if it ended before this position."""
+        return next((image for image in self.images if image.start < edge < image.end), None)
 
     def add_resume_points(self, *positions: int) -> None:
         ahead = {each for each in (*self.resume_points, *positions) if each > self.computed}

@@ -91,9 +91,19 @@ class EngineCore:
     def cancel(self, state: RequestState) -> None:
         self._requests.cancel(state)
 
+    def fail(self, state: RequestState, error: Exception) -> None:
+        self._requests.fail(state, error)
+
+    def running(self) -> set[RequestState]:
+        """Return the requests that have been added and haven't ended, queued ones included."""
+        return {*self._requests.live.values()}
+
+    def wait_for_device(self) -> None:
+        self._backend.wait()
+
     def remove_adapter(self, name: str) -> None:
         """Any request that still uses the adapter fails."""
-        for state in {*self._requests.live.values()}:
+        for state in self.running():
             if state.request.adapter == name:
                 self._requests.fail(state, no_such_adapter(name))
         self.adapters.remove(name)

@@ -59,6 +59,9 @@ class ModelRunner:
             # Adjacent rows with the same adapter share one read of its weights.
             work = sorted(work, key=lambda item: item[0].request.adapter)
         spans = [self._span(choice, count, drafts.get(choice, [])) for choice, count in work]
+        for index, (choice, _) in enumerate(work):
+            if choice.images and (images := self._live[choice].images):
+                spans[index] = images.placed_in(spans[index])
         pending = None
         if sampled and (on_device := [index for index, (_, count) in enumerate(work) if not count]):
             pending = PendingTokens(

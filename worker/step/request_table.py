@@ -16,6 +16,7 @@ from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.decode.choice import Choice
 from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.schedule.scheduler import Scheduler
+from endstop.worker.vision.prompt import EncodedImages
 
 if TYPE_CHECKING:
     from endstop.worker.step.decoding import Decoding
@@ -33,6 +34,7 @@ class RequestState:
 
     request: Request
     grammar: Grammar | None = None
+    images: EncodedImages | None = None
     decodings: Sequence["Decoding"] = ()
     """The last decoding generates the tokens. The two flags below sum up all of them."""
     allows_drafts: bool = False

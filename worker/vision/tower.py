@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -38,28 +39,42 @@ def meta_tower(processor: ImageProcessor) -> Any:
     return module.eval()
 
 
+@dataclass(eq=False)
 class Tower:
     """A tower takes no memory until `read` is called."""
 
-    def __init__(self, processor: ImageProcessor, layers: TowerLayers) -> None:
-        self.processor, self._layers = processor, layers
-        self._module = meta_tower(processor)
+    processor: ImageProcessor
+    _module: Any
+    _tensors: Tensors
+    _format: StoredFormat | None
+    _layers: TowerLayers
+
+    def __post_init__(self) -> None:
+        self.dtype = self._layers.dtype
         self._arguments = inspect.signature(self._module.get_image_features).parameters.keys()
 
-    def read(self, tensors: Tensors, stored_format: StoredFormat | None) -> None:
+    def missing(self) -> list[str]:
+        names = map(plain_name, self._module.state_dict())
+        return [name for name in names if not (name in self._tensors or self._is_quantised(name))]
+
+    def size(self, stored: torch.dtype) -> int:
+        weights = sum(each.numel() for each in self._module.parameters())
+        return int(weights * self._layers.weight_bytes(stored))
+
+    def read(self) -> None:
         module, device = self._module, self._layers.device
         for each in module.modules():
             for name, buffer in each.named_buffers(recurse=False):
                 setattr(each, name, torch.empty_like(buffer, device=device))
         module.initialize_weights()  # This computes buffers such as RoPE's frequencies.
-        names = module.state_dict()
-        state = {name: _tensor(tensors, stored_format, plain_name(name)) for name in names}
+        state = {name: self._tensor(plain_name(name)) for name in module.state_dict()}
         try:
             module.load_state_dict(state, assign=True)
         except RuntimeError as error:
             cause = str(error).splitlines()[1].strip()
             raise StartupError(f"the vision tower doesn't fit config.json: {cause}") from None
         del state
+        self._tensors = {}
         self._layers.adopt(module.requires_grad_(False))
 
     def encode(self, pixels: Pixels, pause: Callable[[], None]) -> ImageFeatures:
@@ -88,10 +103,13 @@ class Tower:
         levels = (output.pooler_output, *(output.get("deepstack_features") or ()))
         return torch.stack([level[0] for level in levels], 1).cpu()
 
+    def _is_quantised(self, name: str) -> bool:
+        layer, _, part = name.rpartition(".")
+        return bool(part == "weight" and self._format and self._format.bits(self._tensors, layer))
 
-def _tensor(tensors: Tensors, stored_format: StoredFormat | None, name: str) -> torch.Tensor:
-    """A tower is small beside its text model, so a quantised one is dequantised."""
-    layer, _, part = name.rpartition(".")
-    if part == "weight" and stored_format and stored_format.bits(tensors, layer):
-        return stored_format.read(StoredLayer(tensors, layer)).dequantise()
-    return tensors[name]
+    def _tensor(self, name: str) -> torch.Tensor:
+        """A tower is small beside its text model, so a quantised one is dequantised."""
+        if self._format and self._is_quantised(name):
+            layer = StoredLayer(self._tensors, name.removesuffix(".weight"))
+            return self._format.read(layer).dequantise()
+        return self._tensors[name]

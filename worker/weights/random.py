@@ -13,7 +13,7 @@ class RandomTensors(UserDict[str, Any]):
     def __init__(self, meta_model: Any, dtype: torch.dtype, device: torch.device) -> None:
         self.data = {plain_name(name): w.shape for name, w in meta_model.state_dict().items()}
         if getattr(meta_model.config, "tie_word_embeddings", False):
-            del self.data["lm_head.weight"]
+            self.data.pop("lm_head.weight", None)
         self._dtype = dtype
         self._device = device
 

@@ -1,6 +1,7 @@
 """Cache-aware routing, which weighs a worker's cached prefixes and grammars against its load."""
 
 import random
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,27 +14,34 @@ TOKENS_PER_REQUEST = 256
 """Recomputing this many prompt tokens is assumed to cost as much as one more request's load."""
 GRAMMAR_TOKENS = 256
 """The assumed cost of loading a grammar, in prompt tokens."""
+IMAGE_TOKENS = 1024
+"""The assumed cost of encoding an image, in prompt tokens."""
 KEYS_PER_WORKER = 4096
 
 
 @dataclass(frozen=True)
 class CacheKeys:
-    """Hashes of a request's prompt prefixes and of its grammar, the same in every process."""
+    """Hashes of a request's prompt prefixes, grammar and images, the same in every process."""
 
     prefixes: tuple[tuple[int, int], ...]
     """Each prefix's length and hash, shortest first. Each length is about 1.5 times the last."""
     grammar: int | None
+    images: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, request: Request) -> Self:
         # No page is shared between salts or between adapters.
         key = _stable_hash(ascii((request.cache_salt, request.adapter)))
+        images = [_stable_hash(ascii((request.cache_salt, each.digest))) for each in request.images]
+        starts = [each.start for each in request.images]
         prefixes, start, end = [], 0, 16
         while end <= len(request.prompt):
-            key = hash((key, request.prompt[start:end]))
+            begun = images[bisect_left(starts, start) : bisect_left(starts, end)]
+            key = hash((key, request.prompt[start:end], *begun))
             prefixes.append((end, key))
             start, end = end, end + max(16, end // 32 * 16)
-        return cls(tuple(prefixes), _stable_hash(request.plan.key) if request.plan else None)
+        grammar = _stable_hash(request.plan.key) if request.plan else None
+        return cls(tuple(prefixes), grammar, tuple(set(images)))
 
 
 class Affinity:
@@ -75,8 +83,9 @@ class Affinity:
             home = max(deepest, key=lambda worker: _stable_hash(f"{worker} {key}"))
             saved[home] += (lengths[-1] - lengths[known]) // 2
         for worker in workers:
-            if keys.grammar in self._cached.get(worker, ()):
-                saved[worker] += GRAMMAR_TOKENS
+            cached = self._cached.get(worker, ())
+            saved[worker] += GRAMMAR_TOKENS * (keys.grammar in cached)
+            saved[worker] += IMAGE_TOKENS * sum(key in cached for key in keys.images)
         return saved
 
     def _depth(self, keys: CacheKeys, worker: str) -> int:
@@ -90,7 +99,7 @@ class Affinity:
     def _remember(self, keys: CacheKeys, worker: str) -> None:
         cached = self._cached.setdefault(worker, OrderedDict())
         # Longest first, so that a prompt's longer prefixes are evicted before its shorter ones.
-        for key in (*(key for _, key in reversed(keys.prefixes)), keys.grammar):
+        for key in (*(key for _, key in reversed(keys.prefixes)), keys.grammar, *keys.images):
             if key is not None:
                 cached[key] = None
                 cached.move_to_end(key)
