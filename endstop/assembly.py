@@ -134,7 +134,9 @@ def _image_processor(
     if isinstance(images, ImageProcessor):
         found = tokenizer.convert_ids_to_tokens([images.token_id])
         if found != [images.family.token]:
-            return NoImages(f"its tokenizer doesn't have {images.family.token} as {images.token_id}")
+            return NoImages(
+                f"its tokenizer doesn't have {images.family.token} as {images.token_id}"
+            )
     return images
 
 

@@ -64,7 +64,9 @@ class ImageProcessor:
         """A bound on the memory that `pixels` takes, which keeps a few copies as it works."""
         processor = self._processor
         if self.family.in_tiles:
-            area = processor.size["longest_edge"] ** 2 + processor.max_image_size["longest_edge"] ** 2
+            area = (
+                processor.size["longest_edge"] ** 2 + processor.max_image_size["longest_edge"] ** 2
+            )
         else:
             area = self.most_patches * self.config.vision_config.patch_size**2
         return int(area * _BYTES_PER_PIXEL)

@@ -1,6 +1,7 @@
 """Small real models, and a way to run requests through the engine without a thread."""
 
 from collections import defaultdict
+from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -70,9 +71,13 @@ def hub_model(name):
 
 
 def core_for(folder, vocabulary=BYTES, **options):
+    return loaded_for(folder, vocabulary, **options).core
+
+
+def loaded_for(folder, vocabulary=BYTES, **options):
     # One thread, as tests run two at a time. test_kernels.py has the cases with several.
     options = {"device": "cpu", "cpu_threads": 1, "kv_cache_memory_bytes": 2**26} | options
-    return load(folder, vocabulary, WorkerOptions(**options)).core
+    return load(folder, vocabulary, WorkerOptions(**options))
 
 
 def empty_cache(core, pages):
@@ -124,12 +129,15 @@ class Result:
                 choice.end = event
 
 
-def run(core, *requests):
+def run(core, *requests, images=None):
     """Run requests, or their states, to their end, and check that all their memory came back."""
     states = [each if isinstance(each, RequestState) else RequestState(each) for each in requests]
     results = {state: Result() for state in states}
     for state in states:
-        core.add(state)
+        (images if state.request.images else core).add(state)
+    while images and images._waiting:
+        if not images.encode_next(lambda: None):
+            wait(images._pixels.values())
     for _ in range(10_000):
         for state, event in core.step():
             results[state].add(event)

@@ -3,7 +3,7 @@ from random import Random
 
 from endstop.cluster.routing.affinity import KEYS_PER_WORKER, Affinity, CacheKeys
 from endstop.contract.constraint import Constraint, Plan, Regex
-from endstop.contract.request import Request
+from endstop.contract.request import PromptImage, Request
 
 IDLE = dict.fromkeys("abcdefgh", 0)
 
@@ -95,3 +95,17 @@ def test_a_prompt_goes_to_the_worker_that_has_it_under_the_same_adapter():
         assert {
             name: affinity.choose(keys[name], dict.fromkeys("abc", 0)) for name in homes
         } == homes
+
+
+def test_images_of_one_size_share_no_prefix_and_a_known_image_draws_any_prompt():
+    def with_image(digest, before=20, salt=""):
+        prompt = (*tokens(before, before), *[7] * 600, 1, 2)
+        image = PromptImage(b"", digest, before, before + 600)
+        return CacheKeys.of(Request("id", prompt, 1, images=(image,), cache_salt=salt))
+
+    first = with_image(b"one")
+    assert [length for length, _ in set(first.prefixes) & set(with_image(b"two").prefixes)] == [16]
+    loads = {"a": 2, "b": 0}
+    assert having("a", first).choose(with_image(b"one", before=40), loads) == "a"
+    assert having("a", first).choose(with_image(b"two"), loads) == "b"
+    assert having("a", first).choose(with_image(b"one", salt="other"), loads) == "b"
