@@ -9,6 +9,8 @@ import torch
 
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.batch import Model
+from endstop.worker.model.image_hooks import ImageHooks
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.linears import TorchLinears
 from endstop.worker.model.modules import ModuleModel, read_modules
 from endstop.worker.model.state import FP8, TorchState, layer_page_size
@@ -58,10 +60,12 @@ class TorchBackend:
     def free_memory(self) -> int:
         return free_memory()
 
-    def read_weights(self, weights: WeightReader) -> None:
+    def read_weights(self, weights: WeightReader, images: ImageInputs | None = None) -> None:
+        """Only a model that was read with `images` may be given a span that has some."""
         weights.fill_small_tensors(self.device)
         self._linears = TorchLinears(self.device, weights.dtype, self.max_tokens)
         self._module = read_modules(weights, self._linears)
+        self._hooks = ImageHooks(self._module, images) if images else None
 
     def page_bytes(self, layout: StateLayout, dtype: torch.dtype) -> int:
         return layout.page_size(layer_page_size) * self.kv_dtype(dtype).itemsize
@@ -82,7 +86,7 @@ class TorchBackend:
 
     def model(self, layout: StateLayout, pages: int, slots: int) -> Model:
         state = TorchState(layout, pages, slots, self.kv_dtype(self._linears.dtype), self.device)
-        return ModuleModel(self._module, self._linears, state)
+        return ModuleModel(self._module, self._linears, state, self._hooks)
 
     def set_adapter(self, number: int, terms: Terms) -> None:
         """Replace the model's adapter of this number, between steps. No terms leave it empty."""

@@ -81,9 +81,9 @@ class WorkerOptions:
     """`int4` or `int8` quantises a 16-bit checkpoint. Any other must be the checkpoint's own."""
     language_model_only: Annotated[bool, Section.ENGINE] = False
     """Leave out the vision tower, which saves its memory. A request with an image gets a 400."""
-    mm_processor_kwargs: Annotated[
-        dict[str, Any] | None, ParsedBy(_from_json), Section.ENGINE
-    ] = None
+    mm_processor_kwargs: Annotated[dict[str, Any] | None, ParsedBy(_from_json), Section.ENGINE] = (
+        None
+    )
     """JSON with settings for the model's image processor, such as Qwen's `max_pixels`."""
     image_cache_bytes: Annotated[Count | None, Section.ENGINE] = None
     """The host's memory for encoded images. The default is 512 MiB on a CPU, and 4 GiB on a GPU."""

@@ -23,6 +23,7 @@ from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.architectures import context_length
 from endstop.worker.model.batch import Batch, Model
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.transfer import Download
 from endstop.worker.options import DEFAULT_MAX_NUM_BATCHED_TOKENS, WorkerOptions
 from endstop.worker.schedule.layout import StateLayout
@@ -156,7 +157,7 @@ class SimulatedBackend(TorchBackend):
     def default_pool_bytes(self, free: int, one_context: int) -> int:
         return free
 
-    def read_weights(self, weights: WeightReader) -> None:
+    def read_weights(self, weights: WeightReader, images: ImageInputs | None = None) -> None:
         self._config = weights.module.config
 
     def wait(self) -> None:

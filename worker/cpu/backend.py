@@ -14,6 +14,8 @@ from endstop.worker.cpu.program import PackedProgram, ProgramModel
 from endstop.worker.cpu.sampler import KernelSampler
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.batch import Model
+from endstop.worker.model.image_hooks import ImageHooks
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.modules import ModuleModel, read_modules
 from endstop.worker.model.translation import can_translate, translate
@@ -34,7 +36,7 @@ class KernelBackend(TorchBackend):
         exact = dtype == torch.float32 or self.options.dtype == "float32"
         return super().kv_dtype(torch.float32 if exact else torch.float16)
 
-    def read_weights(self, weights: WeightReader) -> None:
+    def read_weights(self, weights: WeightReader, images: ImageInputs | None = None) -> None:
         if self.options.cpu_bfloat16_dot and weights.description != "bfloat16":
             raise StartupError(
                 f"--cpu-bfloat16-dot needs bfloat16 weights, and these are {weights.description}. "
@@ -50,10 +52,11 @@ class KernelBackend(TorchBackend):
         weights.fill_small_tensors(self.device)
         self._program = None
         if can_translate(weights.module.config):
-            layout = state_layout(weights.module)
-            self._program = PackedProgram(translate(weights), layout, self._kernels, self._kv_dtype)
+            layout, operations = state_layout(weights.module), translate(weights, images)
+            self._program = PackedProgram(operations, layout, self._kernels, self._kv_dtype)
         else:
             self._module = read_modules(weights, self._kernels).float()
+            self._hooks = ImageHooks(self._module, images) if images else None
 
     def page_bytes(self, layout: StateLayout, dtype: torch.dtype) -> int:
         return page_bytes(layout, self.kv_dtype(dtype))
@@ -62,7 +65,7 @@ class KernelBackend(TorchBackend):
         state = CpuState(layout, pages, slots, self._kernels, self._kv_dtype)
         if self._program:
             return ProgramModel(self._program, state)
-        return ModuleModel(self._module, self._kernels, state)
+        return ModuleModel(self._module, self._kernels, state, self._hooks)
 
     def set_adapter(self, number: int, terms: Terms) -> None:
         try:

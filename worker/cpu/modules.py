@@ -113,7 +113,7 @@ def shared_prefixes(tables: Indices, origins: Indices) -> Indices:
 
 def spans_of(batch: Batch) -> Spans:
     tables, origins = batch.padded_tables(), batch.positions[batch.bounds[:-1]]
-    return batch.positions, batch.bounds, tables, shared_prefixes(tables, origins)
+    return batch.positions, batch.last_seen, batch.bounds, tables, shared_prefixes(tables, origins)
 
 
 class CpuState:
@@ -150,9 +150,9 @@ class _KernelPass(NamedTuple):
         write_kv(kv, self.state.records[layer], self.batch.slots, self.state.pages)
 
     def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
-        (state, _, spans), (scale, softcap, sinks) = self, params
+        (state, _, spans), (scale, softcap, sinks, bidirectional) = self, params
         op, out = state.records[layer], torch.empty(query.shape)
-        op["heads"], op["scale"] = query.shape[1], scale
+        op["heads"], op["scale"], op["bidirectional"] = query.shape[1], scale, bidirectional
         op["softcap"], op["has_sinks"] = softcap, sinks is not None
         attend(
             query.flatten(1).contiguous().numpy(),

@@ -19,6 +19,7 @@ from endstop.worker.cpu.modules import CpuState, KernelLinears, spans_of
 from endstop.worker.cpu.packing import PackedProjection
 from endstop.worker.model import program as ops
 from endstop.worker.model.batch import Batch, Indices
+from endstop.worker.model.images import place_images
 from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.weights.embedding import look_up
 from endstop.worker.weights.matrix import Projection
@@ -41,7 +42,7 @@ class PackedProgram:
         self.kernels = kernels
         self.embeds: list[ops.Embed] = []
         self._layout, self._kv_dtype = layout, kv_dtype
-        self._steps: list[tuple[str, _Fields]] = []
+        self._steps: list[tuple[str, _Fields] | ops.PlaceImages] = []
         self._widths: defaultdict[str, int] = defaultdict(int)
         self._packed: list[PackedProjection] = []
         self._constants: list[torch.Tensor] = []
@@ -55,7 +56,11 @@ class PackedProgram:
                     self._use(buffer)
         self.link()
 
-    def column(self, buffer: ops.Buffer) -> int:
+    def view(self, buffer: ops.Buffer, rows: int) -> torch.Tensor:
+        start = self._column(buffer)
+        return torch.from_numpy(self.executable.arena[:rows, start : start + buffer.width])
+
+    def _column(self, buffer: ops.Buffer) -> int:
         return self._starts[buffer.name] + buffer.start
 
     def _add(self, op: ops.Operation) -> None:
@@ -67,6 +72,8 @@ class PackedProgram:
                 self.logit_rule = (op.scale, op.softcap)
             case ops.Embed():
                 self.embeds.append(op)
+            case ops.PlaceImages():
+                self._steps.append(op)
             case ops.Linear():
                 fields: _Fields = {"matrices": self._pack(op.projection, op.glu)}
                 fields |= {"x": op.x, "out": op.out, "add": op.add, **self._norm(op.norm)}
@@ -101,9 +108,8 @@ class PackedProgram:
             fields |= {"has_norm": True, "gains": self._constant(gains), "epsilon": epsilon}
         if op.sinks is not None:
             fields |= {"has_sinks": True, "sinks": self._constant(op.sinks)}
-        fields |= {
-            name: getattr(op, name) for name in ("layer", "writes", "heads", "scale", "softcap")
-        }
+        names = ("layer", "writes", "heads", "scale", "softcap", "bidirectional")
+        fields |= {name: getattr(op, name) for name in names}
         for kind in ("rope", "attend"):
             self._step(kind, x=op.qkv, out=op.out, **fields)
 
@@ -111,9 +117,10 @@ class PackedProgram:
         if rope not in self._angles:
             pairs, frequencies = len(rope.frequencies), self._constant(rope.frequencies)
             self._use(out := ops.Buffer(f"angles {len(self._angles)}", 2 * pairs))
-            self._step(
-                "angles", out=out, frequencies=frequencies, pairs=pairs, scaling=rope.scaling
-            )
+            fields: _Fields = {"frequencies": frequencies, "pairs": pairs, "scaling": rope.scaling}
+            if rope.axes is not None:
+                fields |= {"has_axes": True, "axes": self._constant(rope.axes)}
+            self._step("angles", out=out, **fields)
             self._angles[rope] = out
         return self._angles[rope]
 
@@ -178,9 +185,15 @@ class PackedProgram:
 
         records: defaultdict[str, list[Records]] = defaultdict(list)
         steps, firsts = [], [0, *accumulate(len(each.records) for each in self._packed)]
-        for kind, given in self._steps:
+        self.placements: list[tuple[int, ops.PlaceImages]] = []
+        """Torch does each of these after that many steps, so a pass of text is still one call."""
+        for step in self._steps:
+            if isinstance(step, ops.PlaceImages):
+                self.placements.append((len(steps), step))
+                continue
+            kind, given = step
             fields = {
-                k: self.column(v) if isinstance(v, ops.Buffer) else v for k, v in given.items()
+                k: self._column(v) if isinstance(v, ops.Buffer) else v for k, v in given.items()
             }
             if (index := fields.get("matrices")) is not None:
                 if kind == "reduce" and not self._packed[index].rank:
@@ -224,27 +237,31 @@ class ProgramModel:
         program = self._program
         arena, tokens = program.executable.arena, batch.fill_pending(torch.from_numpy(batch.tokens))
         for embed in program.embeds:
-            start = program.column(embed.out)
-            out = torch.from_numpy(arena[: len(tokens), start : start + embed.out.width])
+            out = program.view(embed.out, len(tokens))
             torch.mul(look_up(embed.table, tokens).float(), embed.scale, out=out)
-        positions, bounds, tables, orders = spans_of(batch)
-        arrays = BatchArrays(
-            positions, batch.rope_positions, batch.slots, bounds, tables, orders, batch.recurrences
-        )
-        steps, count = program.executable.steps, len(batch.outputs)
+        positions, last_seen, bounds, tables, orders = spans_of(batch)
+        rope_positions = np.ascontiguousarray(batch.rope_axes.T)
+        by_token = (positions, last_seen, rope_positions, batch.slots)
+        arrays = BatchArrays(*by_token, bounds, tables, orders, batch.recurrences)
+        steps, count, done = program.executable.steps, len(batch.outputs), 0
+        if batch.images:
+            assert program.placements, "this model was read without images"
+            for stop, op in program.placements:
+                self._run(steps[done:stop], batch, arrays)
+                place_images(batch.images, program.view(op.out, len(tokens)), op.level, op.scale)
+                done = stop
         if count == len(tokens):
-            self._run(steps, batch, arrays)
+            self._run(steps[done:], batch, arrays)
         else:
             # After the last step that mixes tokens, only those that need logits go on.
-            self._run(steps[: program.mixing_steps], batch, arrays)
+            self._run(steps[done : program.mixing_steps], batch, arrays)
             arena[:count] = arena[batch.outputs]
             rest = batch._replace(bounds=np.searchsorted(batch.outputs, batch.bounds))
             if count:
                 outputs = arrays._replace(positions=positions[batch.outputs])
-                self._run(steps[program.mixing_steps :], rest, outputs)
+                self._run(steps[max(done, program.mixing_steps) :], rest, outputs)
 
-        start = program.column(program.head_input)
-        hidden = np.ascontiguousarray(arena[:count, start : start + program.head_input.width])
+        hidden = np.ascontiguousarray(program.view(program.head_input, count).numpy())
         logits = torch.from_numpy(program.head.logits(hidden, batch.masks))
         return ops.finish_logits(logits, *program.logit_rule)[:, : program.vocabulary]
 

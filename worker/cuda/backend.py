@@ -19,6 +19,7 @@ from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.architectures import context_length
 from endstop.worker.model.batch import Batch, Model
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.translation import can_translate, translate
 from endstop.worker.schedule.layout import StateLayout
@@ -50,7 +51,7 @@ class TritonBackend(TorchBackend):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
-    def read_weights(self, weights: WeightReader) -> None:
+    def read_weights(self, weights: WeightReader, images: ImageInputs | None = None) -> None:
         weights.fill_small_tensors(self.device)
         config, self._layout = weights.module.config, state_layout(weights.module)
         context = context_length(config, self.options.max_model_len)

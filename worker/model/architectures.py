@@ -8,7 +8,7 @@ from endstop.worker.model.families import FAMILIES
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# Qwen3-VL uses M-RoPE, whose time, height and width positions are equal for text.
+# Qwen3-VL's text model is Qwen3's but for M-RoPE and DeepStack, which `ImageInputs` describes.
 _SAME_FOR_TEXT: dict[str, dict[str, Any]] = {
     "qwen3_vl_text": {"model_type": "qwen3"},
     "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True},

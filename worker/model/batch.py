@@ -1,7 +1,7 @@
 """The input of one forward pass, and what a model must do with it."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +18,7 @@ Indices = NDArray[np.int64]
 
 
 class SpanImages(NamedTuple):
-    """What differs from text in a span that has tokens of an image."""
+    """What differs from text in a span, or a whole batch, that has tokens of an image."""
 
     rows: Indices
     """The placeholders' offsets in the span, in order."""
@@ -27,7 +27,8 @@ class SpanImages(NamedTuple):
     rope_positions: Indices
     """[3, tokens]: time, height and width. They differ only under M-RoPE."""
     last_seen: Indices
-    """[tokens]: the last position that each token attends to, in the bidirectional layers."""
+    """[tokens]: the last position that each token attends to, in the bidirectional layers.
+    It never decreases along a span, and never lies beyond the span."""
 
 
 class TokenSpan(NamedTuple):
@@ -69,7 +70,7 @@ class Batch(NamedTuple):
 
     tokens: Indices  # [tokens]
     positions: Indices  # [tokens]: each token's index in its sequence, for the causal mask
-    rope_positions: Indices  # [tokens]: transformers' `position_ids`. In text they are `positions`.
+    rope_positions: Indices  # [tokens]: transformers' `position_ids`, or M-RoPE's first axis
     slots: Indices  # [groups, tokens]: page * PAGE + the offset in the page
     bounds: Indices  # [spans + 1]: span i is tokens[bounds[i]:bounds[i + 1]]
     tables: Sequence[Sequence[Sequence[int]]]  # each span's own, not copied
@@ -79,10 +80,13 @@ class Batch(NamedTuple):
     pending: PendingTokens | None = None
     masks: Mapping[int, NDArray[np.int32]] = MappingProxyType({})
     """Token bitmasks by output row. Logits that a mask rules out need only be finite."""
+    images: SpanImages | None = None
+    """Those of every span, joined. The arrays by token cover the spans of text too."""
 
     @classmethod
     def of(cls, spans: Sequence[TokenSpan], pending: PendingTokens | None = None) -> "Batch":
-        tokens, starts, tables, outputs, adapters, recurrences, *_ = zip(*spans, strict=True)
+        fields = zip(*spans, strict=True)
+        tokens, starts, tables, outputs, adapters, recurrences, shifts, parts = fields
         origins, lengths = _array(starts), _array(list(map(len, tokens)))
         bounds = np.concatenate(([0], np.cumsum(lengths)))
         owners, index = np.repeat(np.arange(len(spans)), lengths), np.arange(bounds[-1])
@@ -95,10 +99,12 @@ class Batch(NamedTuple):
             for group in zip(*tables, strict=True)
         ]
         page_index = positions // PAGE + (np.cumsum(ends - firsts) - ends)[owners]
+        shifted = positions + _array(shifts)[owners] if any(shifts) else positions
+        images = _join_images(parts, bounds, positions, shifted) if any(parts) else None
         return cls(
             _array(list(chain.from_iterable(tokens))),
             positions,
-            positions,
+            images.rope_positions[0] if images else shifted,
             _array(pages).take(page_index, 1) * PAGE + positions % PAGE,
             bounds,
             tables,
@@ -106,6 +112,7 @@ class Batch(NamedTuple):
             _array(adapters),
             _array(list(chain.from_iterable(recurrences))).reshape(len(spans), -1),
             pending,
+            images=images,
         )
 
     @classmethod
@@ -113,6 +120,16 @@ class Batch(NamedTuple):
         """Make a one-sequence warm-up batch. Its groups of layers share their pages."""
         tables = [range(pages_for(tokens)) for _ in range(groups)]
         return cls.of([TokenSpan([0] * tokens, 0, tables, min(outputs or tokens, tokens))])
+
+    @property
+    def last_seen(self) -> Indices:
+        """The last position that each token attends to, in the bidirectional layers."""
+        return self.images.last_seen if self.images else self.positions
+
+    @property
+    def rope_axes(self) -> Indices:
+        """RoPE's positions as [3, tokens], or as [1, tokens] if the batch has no image."""
+        return self.images.rope_positions if self.images else self.rope_positions[None]
 
     def padded_tables(self) -> Indices:
         """Return the page tables as [groups, spans, the longest table's length]."""
@@ -131,6 +148,23 @@ class Batch(NamedTuple):
             # A row that failed to sample holds -1. Any token will do, since its span is dropped.
             tokens.index_copy_(0, places, samples[sources].clamp_(min=0).to(tokens.dtype))
         return tokens
+
+
+def _join_images(
+    parts: Sequence[SpanImages | None], bounds: Indices, positions: Indices, shifted: Indices
+) -> SpanImages:
+    rope_positions, last_seen = np.tile(shifted, (3, 1)), positions.copy()
+    rows, embeddings = [], []
+    for part, (start, end) in zip(parts, pairwise(bounds.tolist()), strict=True):
+        if part:
+            # The kernels check no bounds, so they would read another sequence's pages.
+            if part.last_seen.max() > positions[end - 1]:
+                raise ValueError("a span ends inside an image that attends in both directions")
+            rope_positions[:, start:end], last_seen[start:end] = part.rope_positions, part.last_seen
+            rows.append(part.rows + start)
+            embeddings.append(part.embeddings)
+    joined = torch.cat(embeddings) if len(embeddings) > 1 else embeddings[0]
+    return SpanImages(np.concatenate(rows), joined, rope_positions, last_seen)
 
 
 def _array(values: Sequence[int] | list[list[int]]) -> Indices:

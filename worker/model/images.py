@@ -2,7 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from endstop.images.families import Bidirectional, VisionFamily
+from endstop.worker.model.batch import SpanImages
+from endstop.worker.schedule.layout import NO_WINDOW, KvShape
 
 
 class ImageInputs(NamedTuple):
@@ -18,3 +22,27 @@ class ImageInputs(NamedTuple):
         section = config.text_config.rope_parameters["mrope_section"] if family.mrope else ()
         stacked = getattr(config.vision_config, "deepstack_visual_indexes", None) or ()
         return cls(1 + len(stacked), tuple(section), family.bidirectional(config))
+
+    def is_bidirectional(self, layer: KvShape) -> bool:
+        is_sliding = layer.window != NO_WINDOW
+        return self.bidirectional == "all" or (self.bidirectional == "sliding" and is_sliding)
+
+    def rope_axes(self, frequencies: torch.Tensor) -> torch.Tensor | None:
+        """Return the axis that each of RoPE's frequencies follows, or None without M-RoPE.
+
+        Time, height and width take turns. Once an axis has had its share, time takes its turns.
+        """
+        if not self.mrope_section:
+            return None
+        turns = (divmod(pair, 3) for pair in range(len(frequencies)))
+        axes = [axis if turn < self.mrope_section[axis] else 0 for turn, axis in turns]
+        return torch.tensor(axes, device=frequencies.device)
+
+
+def place_images(images: SpanImages, hidden: torch.Tensor, level: int, scale: float = 1) -> None:
+    """Do a `program.PlaceImages` on the host. `hidden` is [tokens, hidden size]."""
+    rows, embeddings = torch.from_numpy(images.rows), images.embeddings[:, level].to(hidden.dtype)
+    if level:
+        hidden.index_add_(0, rows, embeddings, alpha=scale)
+    else:
+        hidden.index_copy_(0, rows, embeddings * scale)

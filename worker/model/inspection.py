@@ -22,13 +22,13 @@ _SCALE_NAMES = (
 
 def state_layout(module: Any) -> StateLayout:
     kv, owners, last_of_type = {}, {}, dict[str | None, int]()
-    layers = _by_layer(module, "Attention")
+    layers = by_layer(module, "Attention")
     for index, attention in layers.items():
         kind = getattr(attention, "layer_type", None)
         if not getattr(attention, "is_kv_shared_layer", False):
             kv[index], last_of_type[kind] = _kv_shape(attention, module.config), index
         owners[index] = last_of_type[kind]
-    recurrent = {i: delta_shape(net) for i, net in _by_layer(module, "GatedDeltaNet").items()}
+    recurrent = {i: delta_shape(net) for i, net in by_layer(module, "GatedDeltaNet").items()}
     scales = {i: layers[i].kv_scales for i in kv if hasattr(layers[i], "kv_scales")}
     return replace(StateLayout.of(kv, recurrent), kv_owners=owners, kv_scales=scales)
 
@@ -88,5 +88,5 @@ def _kv_shape(attention: Any, config: Any) -> KvShape:
     )
 
 
-def _by_layer(module: Any, kind: str) -> dict[int, Any]:
+def by_layer(module: Any, kind: str) -> dict[int, Any]:
     return {each.layer_idx: each for each in module.modules() if type(each).__name__.endswith(kind)}

@@ -1,6 +1,7 @@
 """A forward pass through transformers' own modules, with paged attention in place of theirs."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from transformers import AttentionInterface
 from endstop.contract.errors import Unservable
 from endstop.worker.model.batch import Batch, StateStore
 from endstop.worker.model.delta_net import delta_weights
+from endstop.worker.model.image_hooks import BIDIRECTIONAL, ImageHooks
+from endstop.worker.model.images import place_images
 from endstop.worker.model.linears import TorchLinears
 from endstop.worker.model.state import AttentionParams, PagedAttention
 from endstop.worker.model.transfer import upload
@@ -47,7 +50,8 @@ def _paged_attention(
     q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
     if layer == module.layer_idx:
         pages.write(layer, k, v)
-    return pages.attend(layer, q, AttentionParams(scaling, softcap or 0.0, s_aux))[None], None
+    params = AttentionParams(scaling, softcap or 0.0, s_aux, hasattr(module, BIDIRECTIONAL))
+    return pages.attend(layer, q, params)[None], None
 
 
 def _is_set(value: Any) -> bool:
@@ -92,8 +96,17 @@ class ModuleModel:
     _module: Any
     _linears: TorchLinears
     state: StateStore
+    _hooks: ImageHooks | None = None
 
     def forward(self, batch: Batch) -> torch.Tensor:
+        if not batch.images:
+            return self._logits(batch)
+        assert self._hooks, "this model was read without images"
+        place = partial(place_images, batch.images)
+        with self._hooks.giving(place, torch.from_numpy(batch.rope_axes)):
+            return self._logits(batch)
+
+    def _logits(self, batch: Batch) -> torch.Tensor:
         self._linears.begin(batch)
         tokens, positions, outputs = (
             upload(torch.from_numpy(array), self._linears.device)

@@ -69,6 +69,13 @@ class Rope:
 
     frequencies: torch.Tensor  # float32 [pairs]
     scaling: float
+    axes: torch.Tensor | None = None
+    """int64 [pairs]: under M-RoPE, whether each pair follows time (0), height (1) or width (2)."""
+
+    def angles(self, positions: torch.Tensor) -> torch.Tensor:
+        """Return [tokens, pairs], given positions as [axes, tokens]."""
+        by_pair = positions.T if self.axes is None else positions.T.index_select(1, self.axes)
+        return by_pair * self.frequencies
 
 
 class Routing(NamedTuple):
@@ -94,6 +101,15 @@ class Embed:
 
     out: Buffer
     table: EmbeddingTable
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class PlaceImages:
+    """Level 0 puts each placeholder's embedding, scaled, in its row of `out`. Later levels add."""
+
+    out: Buffer
+    level: int
     scale: float = 1.0
 
 
@@ -161,6 +177,8 @@ class Attend:
     """float32 [heads]: attention sinks, each an extra softmax score with a zero value."""
     query_growth: tuple[float, int] = (0.0, 1)
     """(beta, period): queries are scaled by `1 + beta * log(1 + rope_position // period)`."""
+    bidirectional: bool = False
+    """A token sees up to its `last_seen`. A window still starts from the token's own position."""
 
 
 class DeltaWeights(NamedTuple):
@@ -215,4 +233,4 @@ def finish_logits(logits: torch.Tensor, scale: float, softcap: float) -> torch.T
     return logits if scale == 1 else logits.mul_(scale)
 
 
-Operation = Embed | Linear | RMSNorm | Gate | Mix | Attend | DeltaNet | Experts | Head
+Operation = Embed | PlaceImages | Linear | RMSNorm | Gate | Mix | Attend | DeltaNet | Experts | Head

@@ -23,6 +23,7 @@ class AttentionParams(NamedTuple):
     scale: float
     softcap: float = 0.0
     sinks: torch.Tensor | None = None
+    bidirectional: bool = False
 
 
 class PagedAttention(Protocol):
@@ -74,9 +75,9 @@ class TorchPass:
     def __init__(self, state: TorchState, batch: Batch) -> None:
         self.state = state
         self._batch = batch
-        self._slots, self._positions, self._tables = (
+        self._slots, self._positions, self._last_seen, self._tables = (
             torch.from_numpy(array).to(state.pages.device)
-            for array in (batch.slots, batch.positions, batch.padded_tables())
+            for array in (batch.slots, batch.positions, batch.last_seen, batch.padded_tables())
         )
         self._spans = list(pairwise(batch.bounds.tolist()))
 
@@ -90,18 +91,20 @@ class TorchPass:
     def attend(self, layer: int, query: torch.Tensor, params: AttentionParams) -> torch.Tensor:
         window, results = self.state.layout.kv[layer].window, []
         tables = self._tables[self.state.groups[layer]]
+        last_seen = self._last_seen if params.bidirectional else self._positions
         for (start, end), table in zip(self._spans, tables, strict=True):
             origin = int(self._batch.positions[start])
             past = torch.arange(
                 max(0, origin + 1 - window), origin + end - start, device=table.device
             )
-            back = self._positions[start:end, None] - past
+            in_window = self._positions[start:end, None] - past < window
+            visible = in_window & (past <= last_seen[start:end, None])
             both = self.state.kv[layer][table[past // PAGE], :, past % PAGE]
             if both.dtype == FP8:
                 both = (both.float() * self._scales(layer)).to(query.dtype)
             keys, values = both.unbind(1)
             q, k, v = (part.transpose(0, 1) for part in (query[start:end], keys, values))
-            results.append(_attend(q, k, v, (back >= 0) & (back < window), params).transpose(0, 1))
+            results.append(_attend(q, k, v, visible, params).transpose(0, 1))
         return torch.cat(results)
 
     def delta_net(
@@ -129,7 +132,7 @@ def _attend(
     params: AttentionParams,
 ) -> torch.Tensor:
     """Tensors are [heads, tokens, head size]."""
-    scale, softcap, sinks = params
+    scale, softcap, sinks, _ = params
     if not softcap and sinks is None:
         return torch.nn.functional.scaled_dot_product_attention(
             q[None], k[None], v[None], visible, scale=scale, enable_gqa=True

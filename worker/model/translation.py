@@ -8,6 +8,7 @@ import torch
 
 from endstop.worker.model import families
 from endstop.worker.model.delta_net import delta_weights
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.inspection import experts_glu, routing_of, state_layout
 from endstop.worker.model.program import (
     GELU_TANH,
@@ -23,6 +24,7 @@ from endstop.worker.model.program import (
     Mix,
     Norm,
     Operation,
+    PlaceImages,
     RMSNorm,
     Rope,
 )
@@ -38,9 +40,9 @@ def can_translate(config: Any) -> bool:
     return families.FAMILIES[config.model_type].translated and _activation(config) in ACTIVATIONS
 
 
-def translate(weights: WeightReader) -> Operations:
+def translate(weights: WeightReader, images: ImageInputs | None = None) -> Operations:
     """Call `weights.fill_small_tensors` first."""
-    return _Translator(weights).model()
+    return _Translator(weights, images).model()
 
 
 def _activation(config: Any) -> str:
@@ -53,8 +55,8 @@ class _Translator:
     A result is added to `out` if that is the hidden state, and overwrites any other buffer.
     """
 
-    def __init__(self, weights: WeightReader) -> None:
-        self._weights = weights
+    def __init__(self, weights: WeightReader, images: ImageInputs | None) -> None:
+        self._weights, self._images = weights, images
         self._config = config = weights.module.config
         self._decoder = weights.module.model
         self._family = families.FAMILIES[config.model_type]
@@ -74,7 +76,11 @@ class _Translator:
             1 / getattr(config, "logits_scaling", 1),
             getattr(config, "final_logit_softcapping", None) or 0.0,
         )
-        yield _embed(self._hidden, decoder.embed_tokens, getattr(config, "embedding_multiplier", 1))
+        # Granite's multiplier scales every input, and Gemma's scale only those from the table.
+        multiplier = getattr(config, "embedding_multiplier", 1)
+        yield _embed(self._hidden, decoder.embed_tokens, multiplier)
+        if depth := self._images.depth if self._images else 0:
+            yield PlaceImages(self._hidden, 0, multiplier)
         per_layer = family.per_layer_embeddings and config.hidden_size_per_layer_input
         if per_layer:
             yield from self._per_layer_inputs()
@@ -88,6 +94,8 @@ class _Translator:
                 yield from self._per_layer_input(index, layer)
             if (scalar := float(getattr(layer, "layer_scalar", 1))) != 1:
                 yield Mix(self._hidden, self._hidden, scalar, keep=0)
+            if index + 1 < depth:
+                yield PlaceImages(self._hidden, index + 1)
 
     def _sublayer(
         self, kind: Block, layer: Any, norm: Norm | None, after: Norm | None
@@ -114,7 +122,8 @@ class _Translator:
         self, kind: families.Attention, attention: Any, norm: Norm | None, out: Buffer
     ) -> Operations:
         heads, owner = self._config.num_attention_heads, self._layout.kv_owners[attention.layer_idx]
-        (kv_heads, size, _), writes = self._layout.kv[owner], owner == attention.layer_idx
+        shape, writes = self._layout.kv[owner], owner == attention.layer_idx
+        kv_heads, size, _ = shape
         q_width, kv_width = heads * size, kv_heads * size
         # A layer that shares another's KV cache computes only queries.
         parts = self._read(attention, *(kind.qkv if writes else kind.qkv[:1]))
@@ -151,6 +160,7 @@ class _Translator:
             softcap=(attention.attn_logit_softcapping or 0) if kind.softcap else 0,
             sinks=attention.sinks.float() if kind.sinks else None,
             query_growth=(beta, parameters["original_max_position_embeddings"]) if beta else (0, 1),
+            bidirectional=bool(self._images and self._images.is_bidirectional(shape)),
         )
         if gate.width:
             yield Gate(attended, gate)
@@ -260,7 +270,8 @@ class _Translator:
             prefix = f"{self._config.layer_types[attention.layer_idx]}_"
         frequencies = getattr(module, f"{prefix}inv_freq").float()
         scaling = float(getattr(module, f"{prefix}attention_scaling"))
-        return self._ropes.setdefault(prefix, Rope(frequencies, scaling))
+        axes = self._images.rope_axes(frequencies) if self._images else None
+        return self._ropes.setdefault(prefix, Rope(frequencies, scaling, axes))
 
 
 def _embed(out: Buffer, embedding: Any, multiplier: float = 1.0) -> Embed:

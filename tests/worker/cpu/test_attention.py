@@ -14,6 +14,7 @@ from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.model.state import FP8, AttentionParams, TorchState
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
+from tests.worker.model.images import in_images
 
 DTYPES = [torch.float32, torch.float16, FP8]
 
@@ -26,7 +27,8 @@ def kernel_state(layout, pages, dtype, threads=2):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @settings(max_examples=30)
-@example([(1100, 70), (511, 2)], 2, 3, 64, 530, 5.0, True)
+@example([(1100, 70), (511, 2)], 2, 3, 64, 530, 5.0, True, 0)
+@example([(500, 70), (3, 40)], 1, 3, 8, 20, 0.0, True, 33)
 @given(
     st.lists(st.tuples(st.integers(0, 1200), st.integers(1, 70)), min_size=1, max_size=3),
     st.integers(1, 3),
@@ -35,9 +37,10 @@ def kernel_state(layout, pages, dtype, threads=2):
     st.sampled_from([1, 20, 530, NO_WINDOW]),
     st.sampled_from([0.0, 2.0]),
     st.booleans(),
+    st.sampled_from([0, 0, 7, 70]),
 )
 def test_attention_matches_torch(
-    dtype, sequences, kv_heads, group, size, window, softcap, has_sinks
+    dtype, sequences, kv_heads, group, size, window, softcap, has_sinks, image
 ):
     torch.manual_seed(size)
     needs = [pages_for(past + new) for past, new in sequences]
@@ -48,9 +51,8 @@ def test_attention_matches_torch(
     kernel = kernel_state(layout, lost + 1, dtype)
     reference = TorchState(layout, lost, 0, FP8 if dtype == FP8 else torch.float32, "cpu")
     heads = (kv_heads * group, kv_heads, kv_heads)
-    params = AttentionParams(
-        3 / size**0.5, softcap, torch.randn(heads[0]) * 3 if has_sinks else None
-    )
+    sinks = torch.randn(heads[0]) * 3 if has_sinks else None
+    params = AttentionParams(3 / size**0.5, softcap, sinks, bidirectional=image > 0)
 
     def still_held(table, past):
         gone = max(past + 1 - window, 0) // 16
@@ -62,7 +64,7 @@ def test_attention_matches_torch(
         [TokenSpan([0] * new, past, [still_held(table, past)], 0) for (past, new), table in pairs],
     ):
         if spans:
-            batch = Batch.of(spans)
+            batch = in_images(Batch.of(spans), image or 5)
             query, *kv = (torch.randn(len(batch.tokens), count, size) for count in heads)
             kernel.begin(batch).write(0, *kv)
             rounded = (each.half().float() if dtype == torch.float16 else each for each in kv)

@@ -62,9 +62,9 @@ class Card(TorchDispatchMode):
         # Transformers' outline of a model is on the meta device too, but takes none of the card.
         self._counting, read_weights = False, TritonBackend.read_weights
 
-        def read_onto_the_card(backend, weights):
+        def read_onto_the_card(backend, *args):
             self._counting = True
-            read_weights(backend, weights)
+            read_weights(backend, *args)
 
         patch.setattr(TritonBackend, "read_weights", read_onto_the_card)
 

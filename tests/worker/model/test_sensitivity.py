@@ -30,8 +30,8 @@ def check_disagrees(folder):
     ],
 )
 def test_an_operation_that_loses_a_field_disagrees(name, kind, change, tiny_model, monkeypatch):
-    def translate(weights, whole=backend.translate):
-        return (replace(op, **change) if isinstance(op, kind) else op for op in whole(weights))
+    def translate(*args, whole=backend.translate):
+        return (replace(op, **change) if isinstance(op, kind) else op for op in whole(*args))
 
     monkeypatch.setattr(backend, "translate", translate)
     check_disagrees(tiny_model(name))

@@ -48,8 +48,8 @@ from endstop.worker.schedule.layout import StateLayout
 from endstop.worker.schedule.pages import PAGE
 
 Pages = NDArray[np.uint8]
-Spans = tuple[Indices, Indices, Indices, Indices]
-"""A batch's positions, bounds and padded tables, and the result of `modules.shared_prefixes`."""
+Spans = tuple[Indices, Indices, Indices, Indices, Indices]
+"""A batch's positions, `last_seen`, bounds and padded tables, and its `modules.shared_prefixes`."""
 
 _LOWEST = -1e30  # finite, so that a row with no visible key yet is rescaled by 1 and not NaN
 _TASKS_PER_THREAD = 3  # Sequences share a block only as far as that leaves this many tasks.
@@ -62,7 +62,7 @@ ATTEND = record_type(
     "x out angles"  # columns of the arena
     " heads kv_heads size value_width window group keys values"  # the last two: offsets in a page
     " item_size multiply"  # `multiply` is the address of `kv_pages.multiply_kv`
-    " writes pairs growth_period"
+    " writes bidirectional pairs growth_period"
     " gains has_norm sinks has_sinks",  # `gains` and `sinks` are offsets in the constants
     "scale softcap epsilon growth key_scale value_scale",
 )
@@ -176,7 +176,7 @@ def _multiply_piece(
 def _attend_block(
     pieces: Pointer,
     count: int,
-    ends: Pointer,
+    visible: tuple[Pointer, Pointer],
     head: int,
     op: Record,
     cache: tuple[Indices, Pages],
@@ -185,8 +185,9 @@ def _attend_block(
     """Run a block over one KV head, a slab of the context at a time.
 
     The first piece has all the rows, and ends where their shared prefix does. `count` more follow.
-    Each row sees the positions before its entry of `ends`.
+    `visible` has the first position that each row sees, and the one after its last.
     """
+    starts, ends = visible
     shared, begin, end = pieces[_END], pieces[_OLDEST] // COLUMNS * COLUMNS, 0
     for index in range(1, count + 1):
         end = max(end, pieces[index * _PIECE + _END])
@@ -198,11 +199,11 @@ def _attend_block(
                 _multiply_piece(piece, (begin, start, stop), head, op, cache, work, phase == 0)
             for row in range(0 if phase else pieces[_ROWS]):
                 scores = at(work, SLAB_FLOATS + row * STRIDE)
-                seen, size = ends[row] - begin, (stop - begin + LANES - 1) // LANES * LANES
+                size = (stop - begin + LANES - 1) // LANES * LANES
                 if op.softcap:
                     _cap(scores, size, op.softcap)
-                sums = at(scores, SLAB_FLOATS)
-                _online_softmax(scores, size, seen - op.window, seen, sums, op.value_width)
+                first, seen, sums = starts[row] - begin, ends[row] - begin, at(scores, SLAB_FLOATS)
+                _online_softmax(scores, size, first, seen, sums, op.value_width)
         begin = stop
 
 
@@ -218,10 +219,11 @@ def _run_block(
     work: Pointer,
 ) -> None:
     """Attend the rows of these spans, or up to BLOCK rows of a single one, from `first_row` on."""
-    (positions, bounds, tables, _), (qkv, out, constants) = spans, buffers
+    (positions, last_seen, bounds, tables, _), (qkv, out, constants) = spans, buffers
     group, size, width, rows = op.heads // op.kv_heads, op.size, op.value_width, 0
-    ends = as_pointer(at(work, _ROW_TABLES), np.int64)
-    tokens, heads, pieces = at(ends, BLOCK), at(ends, 2 * BLOCK), at(ends, 3 * BLOCK)
+    starts = as_pointer(at(work, _ROW_TABLES), np.int64)
+    ends, tokens, heads = at(starts, BLOCK), at(starts, 2 * BLOCK), at(starts, 3 * BLOCK)
+    pieces = at(starts, 4 * BLOCK)
     shared = 0 if len(members) == 1 else op.window
     for index in range(len(members)):
         span, piece = members[index, 0], at(pieces, (index + 1) * _PIECE)
@@ -230,9 +232,11 @@ def _run_block(
         piece[_ROWS] = min((bounds[span + 1] - bounds[span]) * group - first_row, BLOCK)
         for row in range(first_row, first_row + piece[_ROWS]):
             tokens[rows], heads[rows] = bounds[span] + row // group, head * group + row % group
-            ends[rows] = positions[tokens[rows]] + 1
+            position = positions[tokens[rows]]
+            starts[rows] = max(position + 1 - op.window, 0)
+            ends[rows] = (last_seen[tokens[rows]] if op.bidirectional else position) + 1
             rows += 1
-        piece[_OLDEST], piece[_END] = max(ends[piece[_ROW]] - op.window, 0), ends[rows - 1]
+        piece[_OLDEST], piece[_END] = starts[piece[_ROW]], ends[rows - 1]
         shared = min(shared, members[index, 1]) if index else shared
     pieces[_TABLE], pieces[_OLDEST] = pieces[_PIECE + _TABLE], pieces[_PIECE + _OLDEST]
     pieces[_ROW], pieces[_ROWS], pieces[_END] = 0, rows, shared
@@ -249,7 +253,7 @@ def _run_block(
         sums[width + 1] = _LOWEST
         if op.has_sinks:  # A sink is a first score, whose value is 0.
             sums[width], sums[width + 1] = 1, constants[op.sinks + heads[row]]
-    _attend_block(pieces, len(members), ends, head, op, (tables, pages), work)
+    _attend_block(pieces, len(members), (starts, ends), head, op, (tables, pages), work)
     scale = np.float32(FP8_FACTOR) * op.value_scale if is_fp8 else one
     for row in range(rows):
         result = at(out, tokens[row] * out.shape[1] + heads[row] * size)
@@ -271,7 +275,7 @@ def attend_share(
     counter: Pointer,
     threads: int,
 ) -> None:
-    op, (positions, bounds, _, orders) = ops[0], spans
+    op, (positions, _, bounds, _, orders) = ops[0], spans
     order, group = orders[op.group], op.heads // op.kv_heads
     most_rows = min(len(positions) * op.heads // (_TASKS_PER_THREAD * threads), BLOCK)
     # Each thread walks all the tasks, and runs those whose number it got from the shared counter.
@@ -307,12 +311,15 @@ def attend(
     out: Floats,
     work: Floats,
 ) -> None:
-    """Attend each query to the last `window` stored positions, its own included."""
-    (positions, bounds, tables, orders), counter = spans, np.empty(1, np.int64)
+    """Attend each query to the last `window` stored positions, its own included.
+
+    In a bidirectional layer it also attends to the later ones, up to its `last_seen`.
+    """
+    (positions, last_seen, bounds, tables, orders), counter = spans, np.empty(1, np.int64)
     counter[0] = 0
     for thread in numba.prange(len(work)):
         scratch, own = (
             at(work, variable(thread) * work.shape[1]),
-            (positions, bounds, tables, orders),
+            (positions, last_seen, bounds, tables, orders),
         )
         attend_share(queries, ops, own, pages, constants, out, scratch, at(counter, 0), len(work))

@@ -42,7 +42,7 @@ from endstop.worker.cpu.kernels.tickets import claim, next_ticket, wait_for
 from endstop.worker.model.batch import Indices
 
 LINEAR = record_type("x out matrices matrix_count add gains gain_count", "epsilon")
-ANGLES = record_type("out frequencies pairs", "scaling")
+ANGLES = record_type("out frequencies pairs axes has_axes", "scaling")
 
 
 class Operations(NamedTuple):
@@ -80,7 +80,8 @@ class BatchArrays(NamedTuple):
     """The arrays of a `Batch` that the kernels read, with its tables padded."""
 
     positions: Indices
-    rope_positions: Indices
+    last_seen: Indices
+    rope_positions: Indices  # [tokens, 1], or [tokens, 3] if the batch has images
     slots: Indices
     bounds: Indices
     tables: Indices
@@ -104,7 +105,7 @@ def _run_tasks(
     """`counters` holds the number of finished tasks, then each step's work counter and claims."""
     reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets = ops
     (matrices, constants), (pages, slots), threads = weights, state, len(work)
-    positions, rope_positions, kv_slots, bounds, tables, orders, recurrences = batch
+    positions, last_seen, rope_positions, kv_slots, bounds, tables, orders, recurrences = batch
     for task in range(len(steps) * threads):
         step, attempt = divmod(task, threads)
         kind, index, share = steps[step, 0], steps[step, 1], (thread + attempt) % threads
@@ -144,7 +145,7 @@ def _run_tasks(
                 kv = from_column(rows, rope.x + rope.heads * rope.size)
                 store_kv(kv, rope, at(kv_slots, rope.group * len(arena) + top), pages)
         elif kind == _ATTEND:
-            layer, spans = attends[index:], (positions, bounds, tables, orders)
+            layer, spans = attends[index:], (positions, last_seen, bounds, tables, orders)
             x, out = from_column(arena, layer[0].x), from_column(arena, layer[0].out)
             attend_share(x, layer, spans, pages, constants, out, scratch, counter, threads)
         elif kind == _DELTA_NET:
@@ -165,7 +166,7 @@ def _run_steps(
     # Numba takes only arrays into a parallel loop, not tuples of them.
     _, ops, matrices, constants, whole_arena, _ = program
     reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets, _ = ops
-    positions, rope_positions, kv_slots, bounds, tables, orders, recurrences = batch
+    positions, last_seen, rope_positions, kv_slots, bounds, tables, orders, recurrences = batch
     (pages, slots), (runs, reduced), arena = state, lora, whole_arena[: len(positions)]
     counters = np.empty((1 + len(steps) * (len(work) + 1)) * _LINE, np.int64)
     for index in range(len(counters)):
@@ -176,7 +177,7 @@ def _run_steps(
             (reduces, linears, norms, gates, mixes, angles, ropes, attends, delta_nets),
             (matrices, constants),
             arena,
-            (positions, rope_positions, kv_slots, bounds, tables, orders, recurrences),
+            (positions, last_seen, rope_positions, kv_slots, bounds, tables, orders, recurrences),
             (pages, slots),
             (runs, reduced),
             work,

@@ -11,11 +11,14 @@ from endstop.worker.model.batch import Indices
 
 @routine
 def write_angles(arena: Floats, op: Record, positions: Indices, constants: Floats) -> None:
+    """`positions` has a column for each axis of M-RoPE, or a single one that every pair follows."""
+    has_axes = op.has_axes != 0 and positions.shape[1] > 1
     for token in range(len(positions)):
         out = at(arena, token * arena.shape[1] + op.out)
         for pair in range(op.pairs):
+            position = positions[token, int(constants[op.axes + pair]) if has_axes else 0]
             # The product is rounded to float32, as it is in training.
-            angle = np.float64(np.float32(positions[token]) * constants[op.frequencies + pair])
+            angle = np.float64(np.float32(position) * constants[op.frequencies + pair])
             out[pair] = op.scaling * math.cos(angle)
             out[op.pairs + pair] = op.scaling * math.sin(angle)
 
@@ -28,7 +31,7 @@ def qk_norm_and_rope(arena: Floats, op: Record, positions: Indices, constants: F
         row = at(arena, token * arena.shape[1])
         angles, growth = at(row, op.angles), np.float32(1)
         if op.growth:
-            growth += op.growth * np.float32(math.log(1 + positions[token] // op.growth_period))
+            growth += op.growth * np.float32(math.log(1 + positions[token, 0] // op.growth_period))
         for head in range(op.heads + op.kv_heads * op.writes):
             x = at(row, op.x + head * size)
             if op.has_norm:
