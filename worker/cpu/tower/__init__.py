@@ -1,0 +1,1 @@
+"""A vision tower on the CPU, in 16-bit integers. Only a model that reads images imports this."""

@@ -1,0 +1,24 @@
+"""A bound on the memory that a vision tower takes for one image, beside its weights."""
+
+from typing import Any
+
+_FIXED = 2**26  # a slice's activations, the kernels' scratch memory, and small tensors
+
+
+def working_bytes(vision_config: Any, patches: int, itemsize: int) -> int:
+    """`itemsize` is that of the tower's activations. Nothing grows with the patches' square."""
+
+    def field(*names: str) -> Any:
+        return next(filter(None, (getattr(vision_config, name, 0) for name in names)), 0)
+
+    width = field("mm_embed_dim", "hidden_size")
+    pixels = 3 * field("model_patch_size", "patch_size") ** 2 * (field("temporal_patch_size") or 1)
+    # Qwen keeps features from several layers, and each is copied twice on its way out.
+    levels = 1 + len(field("deepstack_visual_indexes") or ())
+    features = levels * field("out_hidden_size") // (field("spatial_merge_size") or 1) ** 2
+    # Attention holds the residual, the positions, a norm, Q, K and V. RoPE works in float32.
+    attention = width * (6 * itemsize + (5 if itemsize == 4 else 7) * 4)
+    # A CPU runs an MLP in slices, but a GPU's slice can be the whole image.
+    mlp = (4 * width + 3 * field("intermediate_size")) * min(itemsize, 2)
+    largest = max(attention, mlp, 2 * features * itemsize)
+    return int(_FIXED + patches * (largest + (features + 2 * pixels) * itemsize))
