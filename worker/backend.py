@@ -21,6 +21,7 @@ from endstop.worker.options import (
 )
 from endstop.worker.resources import free_memory, usable_cores
 from endstop.worker.schedule.layout import StateLayout
+from endstop.worker.vision.layers import TowerLayers
 from endstop.worker.weights.matrix import Terms
 from endstop.worker.weights.reader import WeightReader
 
@@ -66,6 +67,10 @@ class TorchBackend:
         self._linears = TorchLinears(self.device, weights.dtype, self.max_tokens)
         self._module = read_modules(weights, self._linears)
         self._hooks = ImageHooks(self._module, images) if images else None
+
+    def tower_layers(self, dtype: torch.dtype) -> TowerLayers:
+        """Choose how to run a vision tower, given the dtype of the weights."""
+        return TowerLayers(self.device, dtype)
 
     def page_bytes(self, layout: StateLayout, dtype: torch.dtype) -> int:
         return layout.page_size(layer_page_size) * self.kv_dtype(dtype).itemsize

@@ -214,7 +214,9 @@ def _size_pools(
     context_asked = bool(backend.options.max_model_len)
     if asked:
         return sizer.divide(asked, context_asked, lambda: ["raise --kv-cache-memory-bytes"])
-    room = backend.default_pool_bytes(free, sizer.wanted_bytes(), reserved)
+    room = backend.default_pool_bytes(free, sizer.wanted_bytes())
+    if backend.device.type == "cuda":  # A GPU measures what is free, and ignores `free`.
+        room = max(room - reserved, 0)
     return sizer.divide(
         room, context_asked, lambda: backend.ways_to_make_room() + smaller_weights()
     )

@@ -20,6 +20,7 @@ from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.modules import ModuleModel, read_modules
 from endstop.worker.model.translation import can_translate, translate
 from endstop.worker.schedule.layout import StateLayout
+from endstop.worker.vision.layers import TowerLayers
 from endstop.worker.weights.matrix import Terms
 from endstop.worker.weights.reader import WeightReader
 
@@ -57,6 +58,13 @@ class KernelBackend(TorchBackend):
         else:
             self._module = read_modules(weights, self._kernels).float()
             self._hooks = ImageHooks(self._module, images) if images else None
+
+    def tower_layers(self, dtype: torch.dtype) -> TowerLayers:
+        if dtype == torch.float32 or self.options.dtype == "float32":
+            return TowerLayers(self.device, torch.float32)
+        from endstop.worker.cpu.tower.layers import KernelTowerLayers
+
+        return KernelTowerLayers(min(self.threads, numba.config.NUMBA_NUM_THREADS))
 
     def page_bytes(self, layout: StateLayout, dtype: torch.dtype) -> int:
         return page_bytes(layout, self.kv_dtype(dtype))
