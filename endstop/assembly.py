@@ -186,6 +186,12 @@ def make_pipeline(
         stop_strings=model.defaults.stop_strings,
         default_max_tokens=settings.gateway.default_max_tokens or model.defaults.max_tokens,
     )
+    if (
+        isinstance(model.images, ImageProcessor)
+        and "max_body_bytes" not in settings.model_fields_set
+    ):
+        # A phone's 50-megapixel photo can be 20 MB in base64.
+        options = replace(options, max_body_bytes=4 * options.max_body_bytes)
     tokenizer = AsyncTokenizer(model.tokenizer)
     encoder = TokenEncoder(
         options, tokenizer, model.template(tokenizer), model.vocabulary, model.images

@@ -99,7 +99,7 @@ class GatewayOptions:
     client_timeout: Annotated[Seconds, Section.REQUESTS] = 30.0
     """Seconds allowed for a request body to arrive, and for a stalled client to resume reading."""
     max_body_bytes: Annotated[Count, Section.REQUESTS] = 8 * 1024 * 1024
-    """The largest request body."""
+    """The largest request body. For a model that reads images, the default is 4 times as much."""
     max_images: int = 999
     """The most images in one request. The setting is --limit-mm-per-prompt."""
     max_image_pixels: Annotated[int, InRange(ge=1, le=2**27), Section.PROMPTS] = 2**26

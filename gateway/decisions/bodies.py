@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from endstop.gateway.protocol.field_types import Body, Fraction, must_be
+from endstop.gateway.protocol.image_parts import Detail
 from endstop.gateway.protocol.messages import MAX_MESSAGES
 from endstop.gateway.protocol.request_bodies import ModelBody
 from endstop.gateway.responses.bodies import MEDIA_FIELDS, NEEDED_FIELDS, text_as
@@ -15,18 +16,22 @@ MAX_OPTIONS = 255
 
 
 class EvidencePart(Body):
-    type: Literal["input_text", "output_text", "refusal", "input_json"]
+    type: Literal["input_text", "output_text", "refusal", "input_json", "input_image"]
     text: str | None = None
     refusal: str | None = None
     data: Annotated[dict[str, Any] | list[Any] | None, must_be("an object or a list")] = None
+    image_url: str | None = None
+    """A data: URL, or an address on a host in --allowed-media-domains."""
+    detail: Detail | None = None
+    """`low` has no effect, since the model's image processor picks the size."""
     prompt_cache_breakpoint: Any = None
     """This has no effect, since every prefix is cached."""
 
     @field_validator("type", mode="before")
     @classmethod
-    def _is_text(cls, kind: Any) -> Any:
-        if isinstance(kind, str) and kind in MEDIA_FIELDS:
-            raise ValueError(f"The worker serves text only, so it can't read an {kind}")
+    def _is_readable(cls, kind: Any) -> Any:
+        if isinstance(kind, str) and kind in MEDIA_FIELDS and kind != "input_image":
+            raise ValueError(f"The worker reads only text and images, so it can't read an {kind}")
         return kind
 
     @model_validator(mode="after")
@@ -37,7 +42,12 @@ class EvidencePart(Body):
 
     @property
     def _field(self) -> str:
-        return {"refusal": "refusal", "input_json": "data"}.get(self.type, "text")
+        names = {"refusal": "refusal", "input_json": "data", "input_image": "image_url"}
+        return names.get(self.type, "text")
+
+    @property
+    def is_image(self) -> bool:
+        return self.type == "input_image"
 
     @property
     def shown(self) -> str:
@@ -113,6 +123,13 @@ class Question(_Closed):
     levels: Annotated[list[ScoreLevel], _Options] = Field(default=[])
     """The levels of a score, from the lowest to the highest."""
 
+    @field_validator("instructions")
+    @classmethod
+    def _is_text(cls, parts: list[EvidencePart]) -> list[EvidencePart]:
+        if any(part.is_image for part in parts):
+            raise ValueError("A question is text. Put the image in input, for all the questions")
+        return parts
+
     @model_validator(mode="after")
     def _has_its_options(self) -> "Question":
         for kind, name in (("choice", "choices"), ("score", "levels")):
@@ -142,7 +159,7 @@ class DecisionsBody(ModelBody):
         Field(min_length=1, max_length=MAX_MESSAGES - 1, fail_fast=True),
         text_as(lambda text: {"role": "user", "content": text}),
     ]
-    """What the questions are about: a text, or a list of messages, calls and their outputs."""
+    """What the questions are about: a text, or messages, calls and outputs, images included."""
     questions: Annotated[
         list[Question], Field(min_length=1, max_length=MAX_QUESTIONS, fail_fast=True)
     ]
@@ -159,5 +176,7 @@ class DecisionsBody(ModelBody):
     @property
     def without_effect(self) -> list[str]:
         contents = (item.content or item.output or () for item in self.input)
-        marked = any(part.prompt_cache_breakpoint for parts in contents for part in parts)
-        return ["prompt_cache_breakpoint"] * marked
+        parts = [part for content in contents for part in content]
+        marked = any(part.prompt_cache_breakpoint for part in parts)
+        is_low = any(part.detail == "low" for part in parts)
+        return ["prompt_cache_breakpoint"] * marked + ["detail"] * is_low

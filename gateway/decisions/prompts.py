@@ -7,23 +7,24 @@ the first word of a question, and so shows where the input's tokens end.
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from endstop.contract.errors import BadRequest
-from endstop.contract.request import Query, TokenPrompt, shared_length
+from endstop.contract.request import PromptImage, Query, TokenPrompt, shared_length
 from endstop.gateway.decisions.bodies import Question, text_of
 from endstop.gateway.decisions.reader import Conversation
 from endstop.gateway.decisions.wording import QUESTION, Wording, about_text
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.budgets import COUNTED_EXCESS, too_long
+from endstop.gateway.prepare.chat.image_turns import shown_images
 from endstop.gateway.prepare.encoder import Encoded
 from endstop.gateway.prepare.long_texts import Wanted, refuse_excess
 from endstop.gateway.prepare.token_encoder import TokenEncoder
-from endstop.gateway.protocol.messages import Message
+from endstop.gateway.protocol.offloading import offload
 from endstop.gateway.protocol.request_bodies import ChatBody
 
-_BLANK: Conversation = ([], about_text(""))
+_BLANK = Conversation([], about_text(""))
 _CHARACTERS_FOR_A_TOKEN = 32
 """No real text has this many on average, so a longer one needn't be tokenised to be refused."""
 
@@ -34,6 +35,7 @@ class Scorable:
 
     prompt: TokenPrompt
     queries: tuple[Query, ...]
+    images: tuple[PromptImage, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -59,6 +61,7 @@ class DecisionPrompts:
     ) -> tuple[Scorable, Scorable]:
         """A query for each wording about the conversation, and the same about a blank input."""
         context, wordings = self._options.max_model_len, list(chain(*by_question))
+        await self._encoder.open_images(conversation.with_images)
         real = await self._render(conversation, QUESTION)
         if len(real) >= context:
             raise too_long(f"the input has at least {len(real)}", context, "input")
@@ -74,7 +77,8 @@ class DecisionPrompts:
             if (size := len(asked.prompt) + query.longest) > context:
                 param = f"questions[{index}]"
                 raise too_long(f"the input and {param} have at least {size}", context, param)
-        return asked, blank
+        files = await offload(lambda: shown_images(conversation.with_images))
+        return replace(asked, images=await self._encoder.images.place(asked.prompt, files)), blank
 
     async def _about_blank(self, wordings: Sequence[Wording], stub: TokenPrompt) -> Scorable:
         whole, tokens = list[Query](), 0
@@ -102,10 +106,9 @@ class DecisionPrompts:
 
     async def _render(self, conversation: Conversation, question: str) -> TokenPrompt:
         """The prompt up to where a reply's answer starts, with no thinking before it."""
-        (before, start), renderer = conversation, self._encoder.renderer
-        last = Message.model_validate({"role": "user", "content": start + question})
-        chat = ChatBody(messages=[last], reasoning_effort="none")
-        chat = chat.model_copy(update={"messages": [*before, last]})
+        messages, renderer = conversation.asking(question), self._encoder.renderer
+        chat = ChatBody(messages=messages[-1:], reasoning_effort="none")
+        chat = chat.model_copy(update={"messages": messages})
         ids = await renderer.encode(chat, Wanted(self._options.max_model_len + COUNTED_EXCESS))
         thinking = renderer.with_reasoning(Encoded((), 0), ids, chat, False).thinking
         if not thinking:

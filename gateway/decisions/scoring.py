@@ -1,6 +1,7 @@
 """Scores a decision's options on a worker, and subtracts a share of each option's prior.
 
 A prior is the option's logprob for a blank input. It depends on the question alone, so it is kept.
+The blank input has no image, even if the real one has.
 """
 
 from collections.abc import Sequence
@@ -73,6 +74,7 @@ def _request(base: Request, index: int, part: Scorable) -> Request:
         base,
         id=f"{base.id}-{index}",
         prompt=part.prompt + part.queries[0].suffix[:size],
+        images=part.images,
         queries=tuple(replace(query, suffix=query.suffix[size:]) for query in part.queries),
     )
 

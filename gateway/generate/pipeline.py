@@ -102,8 +102,8 @@ class Pipeline(Generic[PromptT]):
 
     async def _read_chat(self, body: ChatBody) -> tuple[ChatBody, RequestParams]:
         body, params = await self._read(body, prompts=1)
-        messages = await self.encoder.open_images(body.messages)
-        return body.model_copy(update={"messages": messages}), params
+        await self.encoder.open_images(body.messages)
+        return body, params
 
     async def _read_task(
         self, task: Task, asked: ChatBody

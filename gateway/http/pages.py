@@ -18,6 +18,7 @@ def pages() -> list[Route]:
             "storage.js",
             "errors.js",
             "snippets.js",
+            "image.js",
             "playground.js",
         ),
         _page("/docs", "docs.html", "common.js", "storage.js", "docs.js"),

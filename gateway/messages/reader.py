@@ -24,11 +24,13 @@ _DEFAULT_EFFORT = "high"
 class MessagesRequest:
     """A request as a chat's fields, with the caller's own name for each."""
 
-    def __init__(self, body: CountTokensBody, is_task: bool) -> None:
+    def __init__(self, body: CountTokensBody, is_task: bool, kind: type[ChatBody]) -> None:
         _refuse_what_chat_cannot_do(body)
-        self.body = body
+        self.body, self._kind = body, kind
         # A task with several columns takes a user message for each.
-        self.transcript = Transcript(body, joins_users=not is_task)
+        self.transcript = Transcript(
+            body, joins_users=not is_task, moves_media=kind is not ChatBody
+        )
         self._tools = offered_tools(body)
         shared = (ReplyBody.model_fields.keys() & body.model_fields_set) - {"stream_options"}
         self._fields = body.model_dump(include=shared, by_alias=True, exclude_unset=True)
@@ -46,7 +48,7 @@ class MessagesRequest:
         if not is_told and (prefill := self.transcript.prefill_path()):
             self._give("continue_final_message", True, prefill)
 
-    def as_chat(self, kind: type[ChatBody]) -> ChatBody:
+    def as_chat(self) -> ChatBody:
         choice = self.body.tool_choice
         conversation = {
             "messages": self.transcript.chat_messages(),
@@ -54,7 +56,7 @@ class MessagesRequest:
             "tool_choice": as_chat_choice(choice),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
         }
-        return parse_body(kind, self._fields | conversation).with_ceilings()
+        return parse_body(self._kind, self._fields | conversation).with_ceilings()
 
     def own_param(self, chat_param: str) -> str:
         """The path of a field in the caller's request, given its path in the translated chat."""

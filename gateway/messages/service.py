@@ -21,19 +21,17 @@ class MessagesService:
         self._pipeline = pipeline
 
     async def read(self, body: CountTokensBody) -> MessagesRequest:
-        return await offload(lambda: MessagesRequest(body, body.model in self._pipeline.tasks))
+        is_task, kind = body.model in self._pipeline.tasks, self._pipeline.encoder.chat_body
+        return await offload(lambda: MessagesRequest(body, is_task, kind))
 
     async def create(self, request: MessagesRequest) -> Reply:
-        generation, fills_context = await self._prepared(await self._chat(request))
+        generation, fills_context = await self._prepared(await offload(request.as_chat))
         ignored = [*map(request.own_param, generation.ignored), *_unused(request, generation)]
         generation = replace(generation, ignored=list(dict.fromkeys(ignored)))
         return Reply(generation, MessageWriter(request, generation, fills_context))
 
     async def measure(self, request: MessagesRequest) -> PromptSize:
-        return await self._pipeline.measure_chat(await self._chat(request))
-
-    async def _chat(self, request: MessagesRequest) -> ChatBody:
-        return await offload(lambda: request.as_chat(self._pipeline.encoder.chat_body))
+        return await self._pipeline.measure_chat(await offload(request.as_chat))
 
     async def _prepared(self, chat: ChatBody) -> tuple[Generation, bool]:
         """Returns the generation, and whether its budget was lowered to the rest of the context."""

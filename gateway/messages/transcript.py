@@ -69,8 +69,12 @@ class _Turn:
 
 
 class Transcript:
-    def __init__(self, body: CountTokensBody, joins_users: bool) -> None:
-        """Neighbouring messages of one role are one turn. `joins_users` can keep a user's apart."""
+    def __init__(self, body: CountTokensBody, joins_users: bool, moves_media: bool) -> None:
+        """Neighbouring messages of one role are one turn. `joins_users` can keep a user's apart.
+
+        `moves_media` is for a sidecar, in whose chats only a user's message can hold media.
+        """
+        self._moves_media = moves_media
         self.had_billing_line = False
         self._turns: list[_Turn] = []
         self._system(body.system, "system", "system prompt")
@@ -164,14 +168,14 @@ class Transcript:
                 self._turn("user", path).pieces += _pieces(block, at)
                 continue
             pieces = list(_inner_pieces(block.content, f"{at}.content", "tool_result"))
-            texts = [each for each in pieces if not each.media]
+            moved = [each for each in pieces if each.media and self._moves_media]
+            kept = [each for each in pieces if not (each.media and self._moves_media)]
             if block.is_error or block.status == "failed":
-                first = texts[0] if texts else _Piece("")
-                texts[:1] = [replace(first, label=f"Error: {first.label}")]
-            self._turns.append(_Turn("tool", at, texts, answers=block.tool_use_id))
-            # In a chat, only a user's message can hold media.
-            if media := [each for each in pieces if each.media]:
-                self._turn("user", path).pieces += media
+                first = kept.pop(0) if kept and not kept[0].media else _Piece("")
+                kept.insert(0, replace(first, label=f"Error: {first.label}"))
+            self._turns.append(_Turn("tool", at, kept, answers=block.tool_use_id))
+            if moved:
+                self._turn("user", path).pieces += moved
 
 
 def _checked(

@@ -60,8 +60,8 @@ class Encoder(Protocol[Prompt_co]):
 
     def read_sampling(self, body: GenerationBody) -> Sampling: ...
 
-    async def open_images(self, messages: list[Message]) -> list[Message]:
-        """Reads or fetches each image, for the methods below. Reading twice costs nothing."""
+    async def open_images(self, messages: Sequence[Message]) -> None:
+        """Reads or fetches each image in place, as the two methods below need."""
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[Prompt_co]: ...
 

@@ -46,6 +46,14 @@ def prompt_source(given: str | None, prompt: str) -> QuoteSource:
 
 def chat_source(given: str | None, messages: Sequence[Message]) -> QuoteSource:
     """`given`, or else the user and tool messages. If those are too long, the latest that fit."""
+    if given is None and any(each.images for each in messages):
+        # The text beside an image is most often a question, from which any quote would be wrong.
+        raise BadRequest(
+            f"`x-quote` can't quote from an image. Give the text to quote in {SOURCE}, or remove "
+            "`x-quote` from the schema.",
+            SOURCE,
+            "source_required",
+        )
     spoken = [(at, each) for at, each in enumerate(messages) if each.role in ("user", "tool")]
     if given is not None or not spoken:
         return prompt_source(given, "")

@@ -61,8 +61,8 @@ class TokenEncoder:
     def read_sampling(self, body: GenerationBody) -> Sampling:
         return read_sampling(body, self._options.sampling, self.vocabulary)
 
-    async def open_images(self, messages: list[Message]) -> list[Message]:
-        return await self.images.open(messages)
+    async def open_images(self, messages: Sequence[Message]) -> None:
+        await self.images.open(messages)
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[TokenPrompt]:
         characters = await offload(lambda: sum(len(each.text) for each in body.messages))
@@ -130,8 +130,8 @@ class TokenEncoder:
     async def tokenize(self, body: TokenizeBody) -> Tokenized:
         tokenizer = self._tokenizer
         if body.messages and body.prompt is None:
-            messages = await self.open_images(body.messages)
-            ids = await self.renderer.encode(body.model_copy(update={"messages": messages}))
+            await self.images.open(body.messages)
+            ids = await self.renderer.encode(body)
         elif body.prompt is not None and not body.messages:
             ids = await tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         else:

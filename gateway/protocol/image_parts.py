@@ -8,7 +8,8 @@ from typing_extensions import TypedDict
 
 IMAGE_TYPES = ("image_url", "input_image", "image")
 Detail = Literal["auto", "low", "high", "original"]
-NO_FILE_IDS = "This server stores no files, so give the image as a data: URL"
+TOO_MANY_IMAGES = "too_many_images"
+"""The code of an error that a request with fewer images would avoid."""
 
 
 class ImageUrl(TypedDict):
@@ -26,6 +27,12 @@ class ImagePart(TypedDict):
     uuid: NotRequired[
         Annotated[str, Field(description="It has no effect, since an image is known by its hash.")]
     ]
+
+
+class NamedImagePart(ImagePart):
+    """An API whose items don't map to a chat's messages gives each image's place itself."""
+
+    param: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +62,7 @@ def as_image_part(part: dict[str, Any]) -> dict[str, Any]:
     """Converts any client's spelling of an image to that of OpenAI's chat API."""
     given = next((part[key] for key in ("image_url", "image", "url") if part.get(key)), None)
     if given is None and part.get("file_id"):
-        raise ValueError(NO_FILE_IDS)
+        raise ValueError("This server stores no files, so give the image as a data: URL")
     if given is None:
         raise ValueError("An image needs an image_url, such as data:image/png;base64,...")
     address = {"detail": part.get("detail")} | (

@@ -1,6 +1,7 @@
 """A chat request's messages."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, Field, TypeAdapter, WrapValidator, model_validator
 from typing_extensions import TypedDict
@@ -11,6 +12,7 @@ from endstop.gateway.protocol.image_parts import (
     FilePart,
     ImageFile,
     ImagePart,
+    NamedImagePart,
     as_image_part,
 )
 
@@ -95,7 +97,7 @@ def _read_part(part: Any, _: Any) -> TextPart | ImagePart:
 
 
 if TYPE_CHECKING:
-    Part = TextPart | ImagePart | FilePart
+    Part = TextPart | ImagePart | NamedImagePart | FilePart
 else:
     Part = Annotated[TextPart | ImagePart, WrapValidator(_read_part)]
 Parts = Annotated[list[Part], Field(fail_fast=True)]
@@ -173,3 +175,12 @@ class Message(Body):
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+def name_images(messages: Sequence[Message], params: Iterable[str]) -> None:
+    """Errors then name each image by its entry in `params`, and not by its place in the chat."""
+    names = iter(params)
+    for content in (message.content for message in messages):
+        for at, part in enumerate(content):
+            if part["type"] == "image_url":
+                content[at] = cast(NamedImagePart, {**part, "param": next(names)})

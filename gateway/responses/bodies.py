@@ -42,7 +42,9 @@ class Part(Body):
     refusal: str = ""
     thinking: str = ""
     image_url: str = ""
+    """A data: URL, or an address on a host in --allowed-media-domains."""
     detail: str = "auto"
+    """`low` has no effect, since the model's image processor picks the size."""
     input_audio: dict[str, Any] = Field(default={})
     video_url: str = ""
     filename: str = ""
@@ -194,6 +196,15 @@ class Item(Body):
         if self.type.endswith("_output"):
             return "tool"
         return self.role if self.type == "message" and self.role else "assistant"
+
+    @property
+    def image_paths(self) -> list[str]:
+        """Where the item has each image that reaches the chat."""
+        name = "content" if self.type == "message" else "output"
+        parts = getattr(self, name) if self.speaker != "assistant" and not self.is_hosted else None
+        return [
+            f"{name}[{at}]" for at, part in enumerate(parts or ()) if part.type == "input_image"
+        ]
 
     @property
     def is_reference(self) -> bool:

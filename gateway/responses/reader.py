@@ -181,7 +181,7 @@ def chat_messages(instructions: str, items: list[Item]) -> list[dict[str, Any]]:
 
 
 def _content(parts: list[Part] | None) -> list[dict[str, Any]]:
-    """Media parts are kept. The chat's request body refuses them, unless it is a sidecar's."""
+    """Media parts are kept. Only a sidecar's chat accepts those that aren't images."""
     return [_chat_part(part) for part in parts or ()]
 
 

@@ -1,6 +1,6 @@
 """Serves /v1/responses: gathers the conversation, prepares the reply, and stores both."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ from endstop.gateway.generate.pipeline import Pipeline
 from endstop.gateway.generate.replies import Generation, Reply
 from endstop.gateway.prepare.encoder import PromptSize
 from endstop.gateway.prepare.long_texts import TOO_LONG
+from endstop.gateway.protocol.image_parts import TOO_MANY_IMAGES
+from endstop.gateway.protocol.messages import name_images
 from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.protocol.request_bodies import ChatBody
@@ -28,6 +30,7 @@ from endstop.gateway.responses.truncation import shortened, within_bytes, within
 from endstop.gateway.responses.writer import ResponseWriter, response_of
 
 _ITEM_BYTES = 512
+_TOO_MUCH = (TOO_LONG, TOO_MANY_IMAGES)
 
 
 class Responses:
@@ -96,6 +99,8 @@ class Responses:
         if body.truncation == "auto":
             items = await offload(lambda: within_count(items))
         chat = await offload(lambda: as_chat(body, items, toolbox, self._chat_body))
+        if self._chat_body is ChatBody:  # A sidecar forwards each part as it is.
+            await offload(lambda: name_images(chat.messages, _image_params(given, items)))
         return given, items, toolbox, chat
 
     async def _earlier(self, body: ResponsesBody, owner: bytes) -> list[Item]:
@@ -152,7 +157,7 @@ class Responses:
                 if room > 0:
                     longest = longest or (generation, chat)
             except BadRequest as error:
-                if error.code != TOO_LONG:
+                if error.code not in _TOO_MUCH:
                     raise
             if shorter is None:
                 assert longest
@@ -166,7 +171,7 @@ class Responses:
             try:
                 size = await self._pipeline.measure_chat(chat)
             except BadRequest as error:
-                if error.code != TOO_LONG:
+                if error.code not in _TOO_MUCH:
                     raise
             else:
                 if _has_room(size, budget):
@@ -211,6 +216,15 @@ def _places_in_input(
     messages = (message for message in chat.messages if message.role in roles)
     places = {id(m): index_of.get(id(item)) for m, item in zip(messages, quotable, strict=True)}
     return [places.get(id(message)) for message in sent.messages]
+
+
+def _image_params(given: list[Item], items: list[Item]) -> Iterator[str]:
+    """The place of each image in `items`. One that wasn't `given` comes from a stored response."""
+    index_of = {id(item): index for index, item in enumerate(given)}
+    for item in items:
+        index = index_of.get(id(item))
+        for path in item.image_paths:
+            yield "previous_response_id" if index is None else f"input[{index}].{path}"
 
 
 def _missing(kind: str, wanted: str) -> str:

@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from endstop.contract.errors import Unavailable
 from endstop.gateway.options import GatewayOptions
+from endstop.gateway.protocol.offloading import offload, request_bytes
 from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.responses.shares import INPUT, PREFIX, MemoryStorage, Shares, Storage, cost
 
@@ -38,7 +40,7 @@ class ResponseStore:
         self, owner: bytes, response: Json, items: list[Json], stream: Json | None = None
     ) -> bool:
         """Return whether the response was stored. The reply is sent either way."""
-        entries = _encode(response, stream), _encode(items)
+        entries = await offload(lambda: (_encode(response, stream), _encode_items(items)))
         if sum(map(cost, entries)) > self.shares.bytes_each:
             return False
         share, key = self.shares.of(owner), _key(owner, response["id"])
@@ -70,7 +72,12 @@ class ResponseStore:
         return await self._storage.delete(_key(owner, response_id))
 
     async def _read(self, keys: Sequence[str]) -> list[Json | None]:
-        entries = [json.loads(each) if each else None for each in await self._storage.get(keys)]
+        found = await self._storage.get(keys)
+        # An input with images may be far larger than the request that names it.
+        request_bytes.set(request_bytes.get() + sum(map(len, filter(None, found))))
+        # The hook changes nothing, but lets the parser release the GIL.
+        parse = partial(json.loads, object_hook=lambda fields: fields)
+        entries = await offload(lambda: [parse(each) if each else None for each in found])
         if any(entry and entry["version"] > FORMAT_VERSION for entry in entries):
             raise Unavailable(
                 "A later release stored this response. Retry once the upgrade is over."
@@ -87,3 +94,9 @@ def _key(owner: bytes, response_id: str) -> str:
 def _encode(value: Any, stream: Json | None = None) -> bytes:
     fields = {"version": FORMAT_VERSION, "value": value} | ({"stream": stream} if stream else {})
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _encode_items(items: list[Json]) -> bytes:
+    """The same as `_encode`, but it holds the GIL for only one item at a time."""
+    texts = (json.dumps(item, ensure_ascii=False, separators=(",", ":")).encode() for item in items)
+    return b"".join((_encode([]).removesuffix(b"]}"), b",".join(texts), b"]}"))

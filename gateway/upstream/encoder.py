@@ -76,9 +76,8 @@ class ForwardingEncoder:
             0 if body.top_p == 0 else temperature, top_k=body.top_k or 0, seed=body.seed
         )
 
-    async def open_images(self, messages: list[Message]) -> list[Message]:
+    async def open_images(self, messages: Sequence[Message]) -> None:
         """The upstream reads them."""
-        return messages
 
     async def encode_chat(self, body: ChatBody, params: RequestParams) -> Encoded[ForwardedPrompt]:
         fields, with_tools = await offload(lambda: self._fields(body, params)), params.with_tools

@@ -18,12 +18,17 @@ const inPageWords = (message) =>
 function explained(error, status) {
   const { message, param, code } = error ?? {};
   if (status === 401) return keyError();
+  if (status === 413 && picture) return new PageError("The image is more than this server takes at once. Choose a smaller file.", "image");
   if (status === 413) return new PageError("The text and the schema are more than this server takes at once. Shorten them.", "text");
   if (typeof message !== "string") return new PageError(`The server, or a proxy in front of it, failed with status ${status}. Try again.`);
   if (code === "context_length_exceeded") return overflow(message, param);
   if (code === "nothing_to_quote") {
     const named = message.replace(/^The source/, "The text").replaceAll("#/properties/", "/").replaceAll("/properties/", "/");
     return new PageError(named, "text");
+  }
+  if (code === "source_required") return new PageError("x-quote can't quote from an image. Enter a text to quote from, or remove x-quote from the schema.", "schema");
+  if (picture && param === "messages[0].content[0]") {
+    return new PageError(message.replace(` in ${param}`, "").replace("Send text only.", "Remove the image."), "image");
   }
   if (param === "structured_outputs.source") return new PageError("The text is too long to quote from. Shorten it.", "text");
   if (param === "max_tokens") return new PageError(BAD_BUDGET, "max_tokens");
@@ -39,6 +44,7 @@ function explained(error, status) {
 function overflow(message, param) {
   // A sidecar's upstream has its own wording, from which no numbers are taken.
   const [, context, prompt] = message.match(/length is (\d+) tokens, reply included, but the prompt has (\d+)(?:\.| and)/) ?? [];
+  if (picture && param !== "max_tokens") return new PageError("The image and the text are too long for this model. Choose a smaller image, or shorten the text.", "image");
   if (!context) return new PageError("The text is too long for this model. Shorten it, or lower the budget.", "text");
   const sizes = `With the instruction, the text takes ${prompt} of the model's ${context} tokens.`;
   if (param !== "max_tokens" || context - prompt < 1) return new PageError(`The text is too long for this model. ${sizes} Shorten it.`, "text");

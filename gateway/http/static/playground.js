@@ -4,13 +4,16 @@ let running = null;
 let checking = null;
 let hasRun = false;
 
-function currentRequest() {
+function currentRequest(url = IMAGE_URL) {
   const text = $("text").value;
-  const content = [$("instruction").value.trim(), text].filter(Boolean).join("\n\n");
+  const words = [$("instruction").value.trim(), text].filter(Boolean).join("\n\n");
+  // With the image first, another instruction finds it in the server's cache.
+  const content = picture ? [{ type: "image_url", image_url: { url } }, { type: "text", text: words }] : words;
   const switches = ["show_schema", "stop_repetition"].filter((name) => $(name).checked);
   return {
     schema: $("schema").value,
-    options: { source: text, field_report: true, ...Object.fromEntries(switches.map((name) => [name, true])) },
+    imageName: picture?.name,
+    options: { ...((text.trim() || !picture) && { source: text }), field_report: true, ...Object.fromEntries(switches.map((name) => [name, true])) },
     fields: {
       ...($("model").value && { model: $("model").value }),
       messages: [{ role: "user", content }],
@@ -109,10 +112,10 @@ async function run() {
 }
 
 async function generate(signal) {
-  const request = currentRequest();
+  const request = currentRequest(await picture?.url);
   const started = performance.now();
   requireSchema();
-  requireFilled("text", "Enter the text that the model should read.");
+  if (!picture) requireFilled("text", "Enter the text that the model should read.");
   if (!$("max_tokens").validity.valid) throw new PageError(BAD_BUDGET, "max_tokens");
   const streamed = { ...request, fields: { ...request.fields, stream: true } };
   let last = null;
@@ -127,7 +130,7 @@ async function generate(signal) {
   else if (last.closed_early) $("outcome").append(note("warning", "The budget ran out, so the reply was closed."));
   else $("outcome").append(note("", `Done in ${seconds} s.`));
   if (isWhole) showValues($("reply").textContent, last);
-  showQuotes(request.options.source, last.fields ?? []);
+  showQuotes(request.options.source ?? "", last.fields ?? []);
 }
 
 // A button that is really disabled would lose the keyboard's focus.
@@ -145,7 +148,7 @@ function revealResults() {
 }
 
 function showFault(box) {
-  for (const id of ["key", ...BOXES]) $(id).ariaInvalid = id === box ? "true" : null;
+  for (const id of ["key", "image", ...BOXES]) $(id).ariaInvalid = id === box ? "true" : null;
 }
 
 // A complaint about a box may no longer hold after an edit.

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import PromptImage, TokenPrompt
@@ -24,7 +24,7 @@ from endstop.gateway.prepare.images.fetching import Fetching
 from endstop.gateway.prepare.images.spans import place_images
 from endstop.gateway.prepare.long_texts import refuse_excess
 from endstop.gateway.protocol.callers import caller
-from endstop.gateway.protocol.image_parts import FilePart, ImageFile, ImagePart
+from endstop.gateway.protocol.image_parts import TOO_MANY_IMAGES, FilePart, ImageFile, ImagePart
 from endstop.gateway.protocol.messages import Message
 from endstop.gateway.protocol.offloading import offload
 from endstop.images.processor import ImageProcessor, NoImages
@@ -32,12 +32,20 @@ from endstop.images.processor import ImageProcessor, NoImages
 T = TypeVar("T")
 
 NO_TOWER = NoImages("it has no vision tower that Endstop knows")
-LARGEST_IN_A_REQUEST = 8
+_LARGEST_IMAGES = 8
 """A request's images together may have this many times --max-image-pixels."""
 _REMEMBERED = 16_384
 _MANY_PIXELS = 2**23
 # Large images have a thread of their own, which bounds their memory and lets small ones pass.
 _quick, _slow = ThreadPoolExecutor(2, "images"), ThreadPoolExecutor(1, "large-images")
+
+
+class _Slot(NamedTuple):
+    """Where an image is in a message's content, and in the caller's request."""
+
+    content: list[Any]
+    at: int
+    param: str
 
 
 class ImageReader:
@@ -48,24 +56,35 @@ class ImageReader:
         """The size of each image that has been decoded, by tenant and digest."""
         self._lock = threading.Lock()
 
-    async def open(self, messages: list[Message]) -> list[Message]:
-        """Return the messages with a `FilePart` for each `ImagePart`, or else the same list."""
-        if not (parts := await offload(lambda: dict(_image_parts(messages)))):
-            return messages
-        files = await self._files({_param(*place): part for place, part in parts.items()})
+    async def open(self, messages: Sequence[Message]) -> None:
+        """Replace each `ImagePart` with a `FilePart`, in place.
 
-        def with_files() -> list[Message]:
-            contents: dict[int, list[Any]] = {index: [] for index, _ in parts}
-            for index, content in contents.items():
-                for at, part in enumerate(messages[index].content):
-                    file = files.get(_param(index, at))
-                    content.append(FilePart(type="image", file=file) if file else part)
-            return [
-                each.model_copy(update={"content": contents[index]}) if index in contents else each
-                for index, each in enumerate(messages)
-            ]
-
-        return await offload(with_files)
+        A chat that is tried again, without its notes or its oldest messages, reads no image twice.
+        """
+        if not (slots := await offload(lambda: list(_slots(messages)))):
+            return
+        options, processor = self._options, self.processor
+        if isinstance(processor, NoImages):
+            raise processor.refusal(slots[0].param)
+        if len(slots) > (limit := options.max_images):
+            message = f"--limit-mm-per-prompt allows {limit} images, and there are {len(slots)}."
+            raise BadRequest(message, slots[limit].param, TOO_MANY_IMAGES)
+        fetched, tenant, pixels, tokens = await self._fetch(slots), caller.get().tenant, 0, 0
+        for content, at, param in slots:
+            if (part := content[at])["type"] == "image_url":
+                url = part["image_url"]["url"]
+                source = url if is_data_url(url) else fetched[url]
+                file = await _run(_quick, partial(self._read, processor, tenant, source, param))
+                content[at] = FilePart(type="image", file=replace(file, ignored=_ignored(part)))
+            file = content[at]["file"]
+            refuse_excess(tokens := tokens + file.placeholders, "messages")
+            if (pixels := pixels + prod(file.size)) > _LARGEST_IMAGES * options.max_image_pixels:
+                raise BadRequest(
+                    f"With {param}, the request's images have {pixels} pixels, which is over "
+                    f"{_LARGEST_IMAGES} times --max-image-pixels. Send fewer or smaller ones.",
+                    param,
+                    TOO_MANY_IMAGES,
+                )
 
     async def place(
         self, prompt: TokenPrompt, files: Sequence[ImageFile], cut_at: int | None = None
@@ -81,37 +100,17 @@ class ImageReader:
                 await _run(pool, partial(self._decode, tenant, file))
         return images
 
-    async def _files(self, parts: dict[str, ImagePart]) -> dict[str, ImageFile]:
-        options, processor, params = self._options, self.processor, list(parts)
-        if isinstance(processor, NoImages):
-            raise processor.refusal(params[0])
-        if len(parts) > (limit := options.max_images):
-            message = (
-                f"The request has {len(parts)} images, and --limit-mm-per-prompt allows {limit}."
-            )
-            raise BadRequest(message, params[limit], "too_many_images")
-        urls = {param: part["image_url"]["url"] for param, part in parts.items()}
-        fetched = {}
-        if addresses := {url: at for at, url in reversed(urls.items()) if not is_data_url(url)}:
-            domains, seconds = options.allowed_media_domains, options.client_timeout
-            fetching = Fetching(domains, options.max_body_bytes, seconds)
-            fetched = await fetching.fetch(dict(reversed(addresses.items())))
-        files, pixels, tokens = dict[str, ImageFile](), 0, 0
-        for param, url in urls.items():
-            source = url if is_data_url(url) else fetched[url]
-            read = partial(self._read, processor, caller.get().tenant, source, param)
-            file = files[param] = replace(await _run(_quick, read), ignored=_ignored(parts[param]))
-            refuse_excess(tokens := tokens + file.placeholders, "messages")
-            if (
-                pixels := pixels + prod(file.size)
-            ) > LARGEST_IN_A_REQUEST * options.max_image_pixels:
-                raise BadRequest(
-                    f"With {param}, the request's images have {pixels} pixels, which is over "
-                    f"{LARGEST_IN_A_REQUEST} times --max-image-pixels. Send fewer or smaller ones.",
-                    param,
-                    "invalid_image",
-                )
-        return files
+    async def _fetch(self, slots: Sequence[_Slot]) -> dict[str, bytes]:
+        params, options = dict[str, str](), self._options
+        for content, at, param in slots:
+            if "image_url" in content[at] and not is_data_url(
+                url := content[at]["image_url"]["url"]
+            ):
+                params.setdefault(url, param)
+        limits = options.max_body_bytes, options.client_timeout
+        return (
+            await Fetching(options.allowed_media_domains, *limits).fetch(params) if params else {}
+        )
 
     def _read(
         self, processor: ImageProcessor, tenant: str, source: str | bytes, param: str
@@ -158,15 +157,12 @@ def ignored_fields(files: Sequence[ImageFile]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for file in files for name in file.ignored))
 
 
-def _image_parts(messages: Sequence[Message]) -> Iterator[tuple[tuple[int, int], ImagePart]]:
+def _slots(messages: Sequence[Message]) -> Iterator[_Slot]:
     for index, message in enumerate(messages):
         for at, part in enumerate(message.content):
-            if part["type"] == "image_url":
-                yield (index, at), part
-
-
-def _param(message: int, part: int) -> str:
-    return f"messages[{message}].content[{part}]"
+            if part["type"] != "text":
+                named = part["file"].param if part["type"] == "image" else part.get("param")
+                yield _Slot(message.content, at, str(named or f"messages[{index}].content[{at}]"))
 
 
 def _ignored(part: ImagePart) -> tuple[str, ...]:
