@@ -121,10 +121,10 @@ class ImageQueue:
         if self._waiting[state]:
             return
         del self._waiting[state]
-        request, processor = state.request, self._tower.processor
+        request = state.request
         features = [self._cache.use(key_of(request, image)) for image in request.images]
         try:
-            state.images = EncodedImages(request, features, processor.token_id, processor.pad_id)
+            state.images = EncodedImages(request, features, self._tower.processor)
         except ValueError as error:
             self._core.fail(state, error)
         else:

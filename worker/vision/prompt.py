@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from endstop.contract.request import Request
+from endstop.images.processor import ImageProcessor
 from endstop.worker.model.batch import SpanImages, TokenSpan
 from endstop.worker.vision.tower import ImageFeatures
 
@@ -14,9 +15,9 @@ class EncodedImages:
     """A request keeps these to its end, since a preempted sequence computes its prompt again."""
 
     def __init__(
-        self, request: Request, features: Sequence[ImageFeatures], placeholder: int, pad: int
+        self, request: Request, features: Sequence[ImageFeatures], processor: ImageProcessor
     ) -> None:
-        self._pad, self._end = pad, request.images[-1].end
+        self._pad, self._end = processor.pad_id, request.images[-1].end
         prompt = np.array(request.prompt[: self._end])
         self._positions = np.tile(np.arange(self._end), (3, 1))
         self._last_seen = np.arange(self._end)
@@ -25,11 +26,12 @@ class EncodedImages:
         done = 0
         for image, (embeddings, columns) in zip(request.images, features, strict=True):
             start, end = image.start, image.end
-            places = start + np.flatnonzero(prompt[start:end] == placeholder)
+            places = start + np.flatnonzero(prompt[start:end] == processor.token_id)
             if len(places) != len(embeddings):
                 raise ValueError(f"{len(places)} placeholders for {len(embeddings)} embeddings")
             self._images.append((places, embeddings))
-            self._last_seen[start:end] = end - 1
+            if processor.longest_run > 1:
+                self._last_seen[start:end] = end - 1
             if columns:
                 self._positions[:, done:start] += self._shift
                 row, column = np.divmod(np.arange(end - start), columns)

@@ -98,7 +98,7 @@ def test_tiny_models_agree_with_transformers(name, options):
 
     [scored] = ask([prompt], 0, queries=(Query((65, 66), ((67, 68), (69,))),))
     rows = prompt.logprobs(reference, [65, 66, 67, 68])
-    expected = [rows[2, 67] + rows[3, 68], rows[2, 69]]
+    expected = [float(rows[2, 67] + rows[3, 68]), float(rows[2, 69])]
     assert list(scored.choices[0].end.options) == pytest.approx(expected, abs=error)
 
     # `generate` builds its own positions and masks, a token at a time.

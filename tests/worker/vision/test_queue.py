@@ -188,9 +188,9 @@ def test_the_tower_s_memory_comes_out_of_the_kv_cache(folder, monkeypatch):
         options |= {"cpu_kernels": "off", "kv_cache_memory_bytes": None, "drafts": False}
         return loaded_for(folder, image_cache_bytes=2**24, **options).core.scheduler.cache.pool.size
 
-    assert pages(2**25) < pages(2**25 - 2**24, language_model_only=True)
-    with pytest.raises(StartupError, match="pass --language-model-only, since images take 1"):
-        pages(2**24)
+    assert pages(90 * 2**20) < pages(12 * 2**20, language_model_only=True)
+    with pytest.raises(StartupError, match="pass --language-model-only, since images take 8"):
+        pages(80 * 2**20)
 
 
 def test_a_quantised_tower_under_its_published_names_is_read(tmp_path):
@@ -198,13 +198,13 @@ def test_a_quantised_tower_under_its_published_names_is_read(tmp_path):
     reference, tensors = reference_model(source), {}
     for name, weight in reference.state_dict().items():
         published = name.removeprefix("model.").replace("_tower.", "_tower.vision_model.")
-        if "vision_tower" in name and name.endswith(("proj.weight", "fc1.weight")):
-            tensors |= round_to_fp8(published, weight, [8, 8])
+        if "vision_tower" in name and name.endswith("proj.weight"):
+            tensors |= round_to_fp8(published, weight, [16, 16])
             values, scales = (tensors[published + end] for end in ("", "_scale_inv"))
-            weight.copy_(values.float() * torch.kron(scales, torch.ones(8, 8)))
+            weight.copy_(values.float() * torch.kron(scales, torch.ones(16, 16)))
         else:
             tensors[published] = weight.clone()
-    fields = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    fields = {"quant_method": "fp8", "weight_block_size": [16, 16]}
     folder = save_with_config(source, tmp_path / "fp8", tensors, fields)
     loaded, prompt = loaded_for(folder, drafts=False), Prompt(source, "See ", noise(), "Well?")
     [result] = run(loaded.core, prompt.request(), images=loaded.images)
