@@ -3,28 +3,40 @@
 import json
 import random
 import shutil
+import sys
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import transformers
 from PIL import Image
 from transformers import AutoConfig
+from transformers.models.gemma3.processing_gemma3 import Gemma3Processor
+from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
+from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
+from transformers.models.pixtral import image_processing_pil_pixtral
+from transformers.models.qwen3_vl.processing_qwen3_vl import Qwen3VLProcessor
 
 from endstop.contract.errors import StartupError
 from endstop.images.processor import NoImages, open_processor
 from tests.vision_models import noise, tiny_vision_model
 from tests.worker.vision.reference import processor_of
 
+# This module imports one function from its torchvision sibling, which the PIL one has too.
+_SIBLING = "transformers.models.pixtral.image_processing_pixtral"
+sys.modules[_SIBLING] = image_processing_pil_pixtral
+PixtralProcessor = import_module("transformers.models.pixtral.processing_pixtral").PixtralProcessor
+del sys.modules[_SIBLING]
+
 # Most whole processors need torchvision for video. So each one's own method is given the attributes
 # that it reads, and the arrays that the image processor really makes.
 GEMMA3_IMAGE = "\n\n<start_of_image>" + 36 * "<image_soft_token>" + "<end_of_image>\n\n"
 PROCESSORS = {
-    "idefics3": ("Idefics3Processor", {"image_seq_len": 16, "global_image_tag": "<global-img>"}),
-    "qwen3_vl": ("Qwen3VLProcessor", {}),
-    "gemma3": ("Gemma3Processor", {"full_image_sequence": GEMMA3_IMAGE}),
-    "gemma4-small": ("Gemma4Processor", {"boi_token": "<|image>", "eoi_token": "<image|>"}),
-    "mistral3": ("PixtralProcessor", {"patch_size": 4, "spatial_merge_size": 2}),
+    "idefics3": (Idefics3Processor, {"image_seq_len": 16, "global_image_tag": "<global-img>"}),
+    "qwen3_vl": (Qwen3VLProcessor, {}),
+    "gemma3": (Gemma3Processor, {"full_image_sequence": GEMMA3_IMAGE}),
+    "gemma4-small": (Gemma4Processor, {"boi_token": "<|image>", "eoi_token": "<image|>"}),
+    "mistral3": (PixtralProcessor, {"patch_size": 4, "spatial_merge_size": 2}),
 }
 TOKENS = {"fake_image_token": "<fake_token_around_image>"}
 TOKENS |= {"image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"}
@@ -46,7 +58,7 @@ def test_an_image_of_any_size_is_spelt_as_transformers_spells_it(name):
             with pytest.raises(ValueError, match=r"aspect ratio|too narrow"):
                 ours.spell(*size)
             continue
-        expected = getattr(transformers, kind).replace_image_token(theirs, arrays, 0)
+        expected = vars(kind)["replace_image_token"](theirs, arrays, 0)
         assert ours.spell(*size) == expected, size
 
 

@@ -206,6 +206,7 @@ def test_a_quantised_tower_under_its_published_names_is_read(tmp_path):
             tensors[published] = weight.clone()
     fields = {"quant_method": "fp8", "weight_block_size": [16, 16]}
     folder = save_with_config(source, tmp_path / "fp8", tensors, fields)
+    shutil.copy(source / "preprocessor_config.json", folder)
     loaded, prompt = loaded_for(folder, drafts=False), Prompt(source, "See ", noise(), "Well?")
     [result] = run(loaded.core, prompt.request(), images=loaded.images)
     choice = result.choices[0]
