@@ -28,7 +28,7 @@ class SpanImages(NamedTuple):
     """[3, tokens]: time, height and width. They differ only under M-RoPE."""
     last_seen: Indices
     """[tokens]: the last position that each token attends to, in the bidirectional layers.
-    It never decreases along a span, and never lies beyond the span."""
+    It never decreases along a span. A batch cuts it back to the span's last position."""
 
 
 class TokenSpan(NamedTuple):
@@ -157,10 +157,9 @@ def _join_images(
     rows, embeddings = [], []
     for part, (start, end) in zip(parts, pairwise(bounds.tolist()), strict=True):
         if part:
-            # The kernels check no bounds, so they would read another sequence's pages.
-            if part.last_seen.max() > positions[end - 1]:
-                raise ValueError("a span ends inside an image that attends in both directions")
-            rope_positions[:, start:end], last_seen[start:end] = part.rope_positions, part.last_seen
+            rope_positions[:, start:end] = part.rope_positions
+            # The kernels check no bounds, and the keys after the span aren't written yet.
+            last_seen[start:end] = np.minimum(part.last_seen, positions[end - 1])
             rows.append(part.rows + start)
             embeddings.append(part.embeddings)
     joined = torch.cat(embeddings) if len(embeddings) > 1 else embeddings[0]

@@ -8,6 +8,9 @@ from endstop.images.families import Bidirectional, VisionFamily
 from endstop.worker.model.batch import SpanImages
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape
 
+# Transformers' own, for a config that has none.
+_QWEN3_VL_SECTION, _QWEN3_5_SECTION = (24, 20, 20), (11, 11, 10)
+
 
 class ImageInputs(NamedTuple):
     depth: int = 1
@@ -19,7 +22,10 @@ class ImageInputs(NamedTuple):
 
     @classmethod
     def of(cls, family: VisionFamily, config: Any) -> "ImageInputs":
-        section = config.text_config.rope_parameters["mrope_section"] if family.mrope else ()
+        usual = _QWEN3_5_SECTION if config.model_type.startswith("qwen3_5") else _QWEN3_VL_SECTION
+        section = (
+            config.text_config.rope_parameters.get("mrope_section", usual) if family.mrope else ()
+        )
         stacked = getattr(config.vision_config, "deepstack_visual_indexes", None) or ()
         return cls(1 + len(stacked), tuple(section), family.bidirectional(config))
 

@@ -17,6 +17,15 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+def upload_into(target: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Queue a copy to a fixed address. Work that is already queued still reads the old values.
+
+    Torch doesn't reuse the pinned copy's memory until the device has read it.
+    """
+    staged = tensor.to(target.dtype).contiguous()
+    target.copy_(staged.pin_memory() if target.is_cuda else staged, non_blocking=True)
+
+
 def upload_values(values: Any, device: torch.device, dtype: Any = np.int64) -> torch.Tensor:
     return upload(torch.from_numpy(np.asarray(values, dtype)), device)
 

@@ -105,8 +105,12 @@ def span_of(prompt, sequence, start, end, groups, outputs):
     rows, embeddings, positions, last_seen = prompt.images
     if not (inside := (rows >= start) & (rows < end)).any():
         return span._replace(rope_shift=int(positions[0, start]) - start)
-    last_seen = np.minimum(last_seen[start:end], end - 1)
-    parts = (rows[inside] - start, embeddings[inside], positions[:, start:end], last_seen)
+    parts = (
+        rows[inside] - start,
+        embeddings[inside],
+        positions[:, start:end],
+        last_seen[start:end],
+    )
     return span._replace(images=SpanImages(*parts))
 
 

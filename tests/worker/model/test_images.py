@@ -88,7 +88,7 @@ def with_text_config(source, folder, **fields):
     return folder
 
 
-def test_a_span_that_would_see_keys_that_are_not_yet_written_is_refused():
-    images = SpanImages(np.arange(2), torch.zeros(2, 1, 8), np.zeros((3, 2)), np.array([2, 2]))
-    with pytest.raises(ValueError, match="ends inside an image"):
-        Batch.of([TokenSpan([0, 0], 0, [[0]], 1, images=images)])
+def test_no_token_sees_keys_that_are_not_yet_written():
+    images = SpanImages(np.arange(2), torch.zeros(2, 1, 8), np.zeros((3, 2)), np.array([9, 9]))
+    spans = [TokenSpan([0, 0], 4, [[0]], 1, images=images), TokenSpan([0, 0], 7, [[1]], 1)]
+    assert Batch.of(spans).last_seen.tolist() == [5, 5, 7, 8]
