@@ -26,7 +26,8 @@ class TritonAttention:
 
     def run(self, op: Attend, qkv: torch.Tensor, out: torch.Tensor) -> None:
         queries = self._write(op.layer, qkv, op.heads, op.writes, op)
-        self._attend(op.layer, queries, out, AttentionParams(op.scale, op.softcap, op.sinks))
+        params = AttentionParams(op.scale, op.softcap, op.sinks, op.bidirectional)
+        self._attend(op.layer, queries, out, params)
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         self._write(layer, torch.cat((key, value), 1).flatten(1).contiguous(), 0, True, None)
@@ -70,7 +71,7 @@ class TritonAttention:
 
     def _cosines_and_sines(self, rope: Rope) -> tuple[torch.Tensor, torch.Tensor]:
         if rope not in self._cos_sin:
-            angles = self._inputs.rope_positions[:, None] * rope.frequencies
+            angles = rope.angles(self._inputs.rope_axes)
             self._cos_sin[rope] = angles.cos(), angles.sin()
         return self._cos_sin[rope]
 
@@ -81,12 +82,14 @@ class TritonAttention:
         pages, (key_scale, value_scale) = self._pages(layer)
         (_, heads, size), group = queries.shape, self._state.groups[layer]
         planner, by_tiling, merges, readers = inputs.blocks[shape]
+        assert planner.bidirectional == params.bidirectional
+        last_seen = inputs.last_seen if params.bidirectional else None
         weights = queries.new_empty(planner.most_parts, heads, dtype=torch.float32)
         parts = weights.new_empty(planner.most_parts, heads, size)
         for tiling, blocks in zip(planner.tilings, by_tiling, strict=True):
             kernels.attend[len(blocks), shape.kv_heads](
                 *(queries, pages, blocks, readers, self._tables, inputs.table_starts[group]),
-                *(params.sinks, out, parts, weights, pages.stride(0), out.stride(0)),
+                *(last_seen, params.sinks, out, parts, weights, pages.stride(0), out.stride(0)),
                 *(float(params.scale) * key_scale, value_scale, min(shape.window, 2**30)),
                 SOFTCAP=float(params.softcap),
                 KV_HEADS=shape.kv_heads,

@@ -57,13 +57,14 @@ class TritonBackend(TorchBackend):
         context = context_length(config, self.options.max_model_len)
         self._limits = Limits(self.max_tokens, self.max_sequences, context)
         self._heads, self._vocabulary = config.num_attention_heads, config.vocab_size
+        self._images, self._hidden_size = images, config.hidden_size
         self._linears = linears = TritonLinears(self.device, weights.dtype)
         self._layers: Layers
         rows = padded_size(self.max_tokens)
         if can_translate(config):
-            self._layers = TritonProgram(translate(weights), self._layout, linears, rows)
+            self._layers = TritonProgram(translate(weights, images), self._layout, linears, rows)
         else:
-            self._layers = ModuleLayers(weights, linears, rows)
+            self._layers = ModuleLayers(weights, linears, rows, images)
 
     def default_pool_bytes(self, free: int, one_context: int) -> int:
         """Return our share of the GPU, less the weights, the graphs and the largest step."""
@@ -140,4 +141,5 @@ class TritonBackend(TorchBackend):
         """A model with no graphs, whose kernels are compiled as they are needed."""
         dtype = self._linears.dtype
         like = (self._heads, dtype, self.device, self._limits, self.kv_dtype(dtype))
-        return GraphModel(self._layers, TritonState(layout, pages, slots, *like))
+        state = TritonState(layout, pages, slots, *like, self._images, self._hidden_size)
+        return GraphModel(self._layers, state)

@@ -10,6 +10,7 @@ from endstop.worker.cuda.kernels.delta_net import SPAN_FIELDS
 from endstop.worker.cuda.shared_prefixes import SharedPrefix
 from endstop.worker.cuda.tiling import BLOCK_FIELDS, MERGE_FIELDS, READER_FIELDS, BlockPlanner
 from endstop.worker.model.batch import Batch, Indices
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.schedule.layout import KvShape
 
 BUCKETS = (
@@ -45,15 +46,20 @@ class Inputs(NamedTuple):
     """A batch on the device. Padding is token 0 with no slot, span or block, so nothing sees it."""
 
     tokens: torch.Tensor
-    rope_positions: torch.Tensor
     adapters: torch.Tensor
     outputs: torch.Tensor
+    rope_positions: torch.Tensor
+    rope_axes: torch.Tensor
+    """[1, size], or [3, size] under M-RoPE. The first row is `rope_positions`."""
     slots: torch.Tensor  # [groups, size]
     table_starts: torch.Tensor
     """[groups, size]: the offset of each span's page table in `TritonState.tables`."""
     spans: torch.Tensor
     """[size, SPAN_FIELDS], as `kernels/delta_net.py` reads them. Unused rows have no tokens."""
     blocks: dict[KvShape, AttentionBlocks]
+    image_rows: torch.Tensor | None = None
+    """Each placeholder's row of `TritonState.embeddings`, counting from 1. Other tokens have 0."""
+    last_seen: torch.Tensor | None = None
 
 
 def padded_size(tokens: int) -> int:
@@ -63,11 +69,21 @@ def padded_size(tokens: int) -> int:
 class Packing:
     """Where each part lies in the array of a pass of `size` tokens."""
 
-    def __init__(self, size: int, groups: int, planners: Mapping[KvShape, BlockPlanner]) -> None:
+    def __init__(
+        self,
+        size: int,
+        groups: int,
+        planners: Mapping[KvShape, BlockPlanner],
+        images: ImageInputs | None,
+    ) -> None:
         self._size, self._planners = size, planners
+        self._axes = 3 if images and images.mrope_section else 1
+        # A model that reads images has `image_rows`, and a bidirectional one has `last_seen` too.
+        self._for_images = 0 if not images else 1 if images.bidirectional == "none" else 2
         # Triton compiles a kernel anew for an array that doesn't start on 16 bytes.
         step = -(-size // 4) * 4
-        self._shapes = [(4, step), (groups, step), (groups, step), (size, SPAN_FIELDS.value)]
+        by_token = (3 + self._axes + self._for_images, step)
+        self._shapes = [by_token, (groups, step), (groups, step), (size, SPAN_FIELDS.value)]
         for planner in planners.values():
             self._shapes += [(count, BLOCK_FIELDS) for count in planner.most_blocks]
             self._shapes.append((planner.most_merges, MERGE_FIELDS))
@@ -77,7 +93,7 @@ class Packing:
     def parts(self, packed: torch.Tensor) -> Inputs:
         parts = iter(self._split(packed))
         by_token, slots, table_starts = (next(parts)[:, : self._size] for _ in range(3))
-        tokens, rope_positions, adapters, outputs = by_token
+        rope_axes, for_images = by_token[3:].split((self._axes, self._for_images))
         spans = next(parts)
         blocks = {
             shape: AttentionBlocks(
@@ -85,7 +101,12 @@ class Packing:
             )
             for shape, planner in self._planners.items()
         }
-        return Inputs(tokens, rope_positions, adapters, outputs, slots, table_starts, spans, blocks)
+        tokens, adapters, outputs, rope_positions = by_token[:4]
+        return Inputs(
+            *(tokens, adapters, outputs, rope_positions, rope_axes),
+            *(slots, table_starts, spans, blocks),
+            *for_images,
+        )
 
     def pack(
         self, batch: Batch, table_starts: Indices, prefixes: Sequence[SharedPrefix]
@@ -101,10 +122,19 @@ class Packing:
         by_token, *parts = self._split(packed)
         parts[0][:] = NO_SLOT
         adapters = np.repeat(batch.adapters, lengths)
-        columns = (batch.tokens, batch.rope_positions, adapters, batch.outputs)
+        columns = [batch.tokens, adapters, batch.outputs]
+        columns += self._image_columns(batch) if self._for_images else [batch.rope_positions]
         for part, value in zip([*by_token, *parts], [*columns, *values], strict=True):
             part[tuple(map(slice, value.shape))] = value
         return torch.from_numpy(packed)
+
+    def _image_columns(self, batch: Batch) -> list[Indices]:
+        """Return RoPE's axes, `image_rows` and `last_seen`, as far as the model has them."""
+        axes, rows = [batch.rope_positions] * 3, np.zeros_like(batch.tokens)
+        if batch.images:
+            axes = list(batch.images.rope_positions)
+            rows[batch.images.rows] = np.arange(1, len(batch.images.rows) + 1)
+        return axes[: self._axes] + [rows, batch.last_seen][: self._for_images]
 
     def _split(self, packed: Any) -> list[Any]:
         """`packed` may be a tensor or a NumPy array."""

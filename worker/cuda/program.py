@@ -25,6 +25,7 @@ from endstop.worker.model.program import (
     Mix,
     Norm,
     Operation,
+    PlaceImages,
     RMSNorm,
     finish_logits,
 )
@@ -87,6 +88,8 @@ class TritonProgram:
                 self._finish = partial(finish_logits, scale=op.scale, softcap=op.softcap)
             case Embed():
                 self._step(partial(_embed, op), op.out)
+            case PlaceImages(out, level, scale):
+                self._step(partial(TritonPass.place_images, level=level, scale=scale), out)
             case Linear():
                 self._linear(op)
             case RMSNorm(x, out, norm, add):

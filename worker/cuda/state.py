@@ -10,12 +10,14 @@ from endstop.worker.cuda.attention import TritonAttention
 from endstop.worker.cuda.delta_rule import can_chunk, delta_rule, step_width
 from endstop.worker.cuda.inputs import BUCKETS, Inputs, Limits, Packing, padded_size
 from endstop.worker.cuda.kernels import delta_net as kernels
+from endstop.worker.cuda.kernels.elementwise import mix
 from endstop.worker.cuda.shared_prefixes import shared_prefixes
 from endstop.worker.cuda.tiling import BlockPlanner
 from endstop.worker.model.batch import Batch
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.program import DeltaWeights
 from endstop.worker.model.state import FP8, TorchState
-from endstop.worker.model.transfer import DeviceLists
+from endstop.worker.model.transfer import DeviceLists, upload_into
 from endstop.worker.schedule.layout import LOGGED_TOKENS, DeltaShape, StateLayout
 from endstop.worker.schedule.pages import PAGE, pages_for
 
@@ -34,6 +36,8 @@ class TritonState(TorchState):
         device: torch.device,
         limits: Limits,
         kv_dtype: torch.dtype | None = None,
+        images: ImageInputs | None = None,
+        hidden_size: int = 0,
     ) -> None:
         """`dtype` is that of the activations, and by default of the KV cache too."""
         super().__init__(layout, pages, 0, kv_dtype or dtype, device)
@@ -45,7 +49,11 @@ class TritonState(TorchState):
         )
         """The page tables. A step sends only the entries that its tokens are written to."""
         # A cached method would be a reference cycle, which would keep the pages after their use.
-        self.packing = lru_cache(2 * len(BUCKETS))(partial(_packing, layout, heads, dtype, limits))
+        packing = partial(_packing, layout, heads, dtype, limits, images)
+        self.packing = lru_cache(2 * len(BUCKETS))(packing)
+        size = (limits.tokens, images.depth if images else 0, hidden_size)
+        self.embeddings = torch.empty(size, dtype=dtype, device=device)
+        """Those of a pass's placeholders, at an address that the graphs know."""
         self.states: dict[int, torch.Tensor] = {}
         self.logs: dict[int, torch.Tensor] = {}
         """Value heads share their queries and keys here, so a slot is within `slot_bytes`."""
@@ -58,7 +66,9 @@ class TritonState(TorchState):
             self.logs[layer] = torch.empty(slots, shape.log_rows, step_width(shape), device=device)
 
     def pack(self, batch: Batch) -> torch.Tensor:
-        """Bring the device's tables up to date, and return the packed batch on the host."""
+        """Bring the device's tables and embeddings up to date, and pack the batch on the host."""
+        if batch.images:
+            upload_into(self.embeddings[: len(batch.images.rows)], batch.images.embeddings)
         groups, firsts = len(self.layout.groups), batch.positions[batch.bounds[:-1]] // PAGE
         tables = [table for each in batch.tables for table in each]
         starts = np.array(self.tables.update(tables, firsts.repeat(groups).tolist()))
@@ -68,11 +78,18 @@ class TritonState(TorchState):
 
 
 def _packing(
-    layout: StateLayout, heads: int, dtype: torch.dtype, limits: Limits, size: int
+    layout: StateLayout,
+    heads: int,
+    dtype: torch.dtype,
+    limits: Limits,
+    images: ImageInputs | None,
+    size: int,
 ) -> Packing:
-    shapes = dict.fromkeys(layout.kv.values())
-    planners = {shape: BlockPlanner(shape, heads, dtype, size, limits.spans) for shape in shapes}
-    return Packing(size, len(layout.groups), planners)
+    planners = {}
+    for shape in dict.fromkeys(layout.kv.values()):
+        bidirectional = bool(images and images.is_bidirectional(shape))
+        planners[shape] = BlockPlanner(shape, heads, dtype, size, limits.spans, bidirectional)
+    return Packing(size, len(layout.groups), planners, images)
 
 
 def channel_taps(weights: DeltaWeights, shape: DeltaShape) -> torch.Tensor:
@@ -89,6 +106,10 @@ class TritonPass(TritonAttention):
     def __init__(self, state: TritonState, inputs: Inputs) -> None:
         super().__init__(state, state.query_dtype, state.tables.values, inputs)
         self.inputs, self.state = inputs, state
+
+    def place_images(self, hidden: torch.Tensor, level: int, scale: float = 1.0) -> None:
+        """Do a `program.PlaceImages`. In a pass with no image, its one launch writes nothing."""
+        mix(self.state.embeddings[:, level], hidden, scale, level > 0, self.inputs.image_rows)
 
     def delta_net(
         self, layer: int, qkv: torch.Tensor, ba: torch.Tensor, weights: DeltaWeights

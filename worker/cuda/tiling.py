@@ -97,8 +97,15 @@ class BlockPlanner:
     """
 
     def __init__(
-        self, shape: KvShape, heads: int, dtype: torch.dtype, size: int, max_spans: int
+        self,
+        shape: KvShape,
+        heads: int,
+        dtype: torch.dtype,
+        size: int,
+        max_spans: int,
+        bidirectional: bool = False,
     ) -> None:
+        self.bidirectional = bidirectional
         widths = (False, size >= _FEWEST_WIDE_TOKENS)
         self.tilings = list(dict.fromkeys(Tiling.of(shape, heads, dtype, each) for each in widths))
         self._window, self._wanted = shape.window, -(-_WANTED_PROGRAMS // shape.kv_heads)
@@ -150,7 +157,8 @@ class BlockPlanner:
         shared_ends, shared_splits = (
             (shared.ends[spans], shared.splits[spans]) if shared else (0, 0)
         )
-        firsts, ends = np.maximum(origins + 1 - self._window, shared_ends), origins + counts
+        firsts = np.maximum(origins + 1 - self._window, shared_ends)
+        ends = batch.last_seen[tops + counts - 1] + 1 if self.bidirectional else origins + counts
 
         keys = ends - firsts
         shares, own = _split(keys, int(keys.sum()), wanted, MOST_SPLITS - shared_splits, tiling)

@@ -21,7 +21,9 @@ def root_digest(salt: str, adapter: str = "") -> bytes:
     return hashlib.blake2b(ascii((salt, adapter)).encode(), person=b"salt").digest()[:16]
 
 
-def next_digest(previous: bytes, tokens: Sequence[int], images: Iterable[PromptImage] = ()) -> bytes:
+def next_digest(
+    previous: bytes, tokens: Sequence[int], images: Iterable[PromptImage] = ()
+) -> bytes:
     """Hash a full page's tokens, and the images that start in it, with all that came before."""
     hashed = hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16)
     for image in images:

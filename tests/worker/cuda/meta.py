@@ -25,7 +25,7 @@ def divert_launches(patch: pytest.MonkeyPatch, launch):
     patch.setattr(products, "torch_gives_float32", lambda *_: True)
 
 
-def meta_model(weights):
+def meta_model(weights, images=None):
     backend = TritonBackend(WorkerOptions(max_model_len=4096))
     backend.device, layout = torch.device("meta"), state_layout(weights.module)
     fill = weights.fill_small_tensors
@@ -38,7 +38,7 @@ def meta_model(weights):
                 layer.layer_scalar = torch.tensor(0.5)
 
     weights.fill_small_tensors = fill_with_scalars
-    backend.read_weights(weights)
+    backend.read_weights(weights, images)
     return backend.uncaptured_model(layout, 1024, 64)
 
 

@@ -13,6 +13,7 @@ from endstop.worker.model.batch import Batch, TokenSpan
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape
 from endstop.worker.schedule.pages import PAGE, pages_for
 from loadtest.gpu.attention import pages_read
+from tests.worker.model.images import in_images
 
 
 def table_of(number, path, past, new):
@@ -26,7 +27,7 @@ def table_of(number, path, past, new):
     return table
 
 
-def planned(sequences, kv_heads=8, group=4, window=NO_WINDOW, shares=True):
+def planned(sequences, kv_heads=8, group=4, window=NO_WINDOW, shares=True, image=0):
     """Each sequence is its cached tokens, its new tokens and the stretches of its path."""
     batch = Batch.of(
         [
@@ -34,8 +35,9 @@ def planned(sequences, kv_heads=8, group=4, window=NO_WINDOW, shares=True):
             for number, (past, new, *path) in enumerate(sequences)
         ]
     )
+    batch = in_images(batch, image) if image else batch
     shape, size = KvShape(kv_heads, 128, window), padded_size(len(batch.tokens))
-    planner = BlockPlanner(shape, kv_heads * group, torch.bfloat16, size, len(sequences))
+    planner = BlockPlanner(shape, kv_heads * group, torch.bfloat16, size, len(sequences), image > 0)
     prefixes = shared_prefixes(batch, [NO_WINDOW]) if shares else ()
     return batch, planner, *planner.plan(batch, prefixes)
 
@@ -48,17 +50,24 @@ SEQUENCES = st.builds(
 )
 
 
-@example([(10**5, 1, (0, 2000), (n % 2, 2000), (n % 4, 2000)) for n in range(16)], 1, 1, NO_WINDOW)
-@example([(999, 7, (0, 9), (n % 2, 9), (n % 128, 9)) for n in range(256)], 32, 4, NO_WINDOW)
-@example([(900 + 9 * n, 2, (0, 9), (1, 40)) for n in range(30)], 8, 4, 1024)
+@example(
+    [(10**5, 1, (0, 2000), (n % 2, 2000), (n % 4, 2000)) for n in range(16)], 1, 1, NO_WINDOW, 0
+)
+@example([(999, 7, (0, 9), (n % 2, 9), (n % 128, 9)) for n in range(256)], 32, 4, NO_WINDOW, 0)
+@example([(900 + 9 * n, 2, (0, 9), (1, 40)) for n in range(30)], 8, 4, 1024, 0)
+@example([(900, 1120), (0, 300), (903, 5)], 1, 4, 1024, 1120)
 @given(
     st.lists(SEQUENCES, min_size=1, max_size=40),
     st.sampled_from([1, 8, 32]),
     st.sampled_from([1, 4, 7, 20]),
     st.sampled_from([1, 1024, NO_WINDOW]),
+    st.sampled_from([0, 0, 256]),
 )
-def test_blocks_cover_each_context_once_within_a_graphs_bounds(sequences, kv_heads, group, window):
-    batch, planner, by_tiling, merges, readers = planned(sequences, kv_heads, group, window)
+def test_blocks_cover_each_context_once_within_a_graphs_bounds(
+    sequences, kv_heads, group, window, image
+):
+    plan = planned(sequences, kv_heads, group, window, image=image)
+    batch, planner, by_tiling, merges, readers = plan
     splits_of = [[] for _ in batch.tokens]
     for tiling, most, blocks in zip(planner.tilings, planner.most_blocks, by_tiling, strict=True):
         assert len(blocks) <= most
@@ -79,7 +88,7 @@ def test_blocks_cover_each_context_once_within_a_graphs_bounds(sequences, kv_hea
     for token, position in enumerate(batch.positions.tolist()):
         begins, ends, rows = zip(*sorted(splits_of[token]), strict=True)
         first = max(position + 1 - window, 0)
-        assert begins[0] <= first <= position < ends[-1]
+        assert begins[0] <= first <= batch.last_seen[token] < ends[-1]
         assert np.maximum(ends[:-1], first).tolist() == np.maximum(begins[1:], first).tolist()
         parts |= {} if rows == (None,) else {token: list(rows)}
     assert parts == {token: [*range(at, at + count)] for token, at, count in merges.tolist()}

@@ -44,7 +44,7 @@ def in_images(batch, length):
     ends = np.repeat(batch.positions[batch.bounds[1:] - 1], np.diff(batch.bounds))
     last_seen = np.minimum((batch.positions // length + 1) * length - 1, ends)
     rows, rope_positions = np.empty(0, np.int64), np.tile(batch.positions, (3, 1))
-    return batch._replace(images=SpanImages(rows, torch.empty(0), rope_positions, last_seen))
+    return batch._replace(images=SpanImages(rows, torch.empty(0, 1, 0), rope_positions, last_seen))
 
 
 def image_inputs(config):

@@ -109,6 +109,7 @@ def attend(
     readers: tl.tensor,
     tables: tl.tensor,
     table_starts: tl.tensor,
+    last_seen: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
@@ -131,6 +132,7 @@ def attend(
 
     A row is one query head of one token, so they all share each read of a page. A split writes to
     `parts`, which is [rows, heads, SIZE], and the log of its total weight to `weights`.
+    `last_seen` is None in a causal layer.
     """
     block, kv_head = blocks + tl.program_id(0) * 8, tl.program_id(1)
     count = tl.load(block + 1)
@@ -145,12 +147,16 @@ def attend(
     position = tl.where(is_own, origin + step, tl.load(reader + 1, is_reader, 0))[:, None]
     flat, inside = token * KV_HEADS * GROUP + head, live[:, None] & (index < SIZE)
     query = tl.load(queries + flat[:, None] * SIZE + index, inside, 0.0)
+    last, stop = position, origin + count
+    if last_seen is not None:
+        last = tl.load(last_seen + token, live, 0)[:, None]
+        stop = tl.max(last) + 1
 
     begin, end = tl.load(block + 4), tl.load(block + 5)
     # Finite, so that a row with no visible key yet is rescaled by 1 and not by NaN.
     highest, total = tl.full([ROWS], -1e30, tl.float32), tl.full([ROWS], 0, tl.float32)
     if sinks is not None:  # The last split starts as if it had seen a key with no value.
-        is_last = is_own & (end == origin + count)
+        is_last = is_own & (end == stop)
         highest = tl.where(is_last, tl.load(sinks + head).to(tl.float32), highest)
         total += is_last.to(tl.float32)
     sums = tl.full([ROWS, SIZE_P2], 0, tl.float32)
@@ -163,8 +169,7 @@ def attend(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (2 / SOFTCAP)) + 1)
-        back = position - past[None, :]
-        seen = (past < end)[None, :] & (back >= 0) & (back < window)
+        seen = (past < end)[None, :] & (past[None, :] <= last) & (position - past[None, :] < window)
         scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         rescale, probs = tl.exp(highest - higher), tl.exp(scores - higher[:, None])

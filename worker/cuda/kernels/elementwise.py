@@ -33,10 +33,19 @@ def gate(x: torch.Tensor, by: torch.Tensor, out: torch.Tensor, glu: Glu | None) 
     )
 
 
-def mix(x: torch.Tensor, out: torch.Tensor, scale: float = 1.0, keep: float = 0.0) -> None:
-    """`out = keep * out + scale * x`"""
-    mixed[len(x), cdiv(x.shape[1], _BLOCK)](
-        x, out, x.stride(0), out.stride(0), x.shape[1], float(scale), float(keep), _BLOCK
+def mix(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    scale: float = 1.0,
+    keep: float = 0.0,
+    rows: torch.Tensor | None = None,
+) -> None:
+    """`out = keep * out + scale * x`
+
+    `rows` gives each row of `out` its row of `x`, counting from 1. A 0 leaves the row as it is.
+    """
+    mixed[len(out), cdiv(x.shape[1], _BLOCK)](
+        x, out, rows, x.stride(0), out.stride(0), x.shape[1], float(scale), float(keep), _BLOCK
     )
 
 
@@ -119,6 +128,7 @@ def gated(
 def mixed(
     x: tl.tensor,
     out: tl.tensor,
+    rows: tl.tensor,
     x_stride: tl.tensor,
     out_stride: tl.tensor,
     width: tl.tensor,
@@ -127,9 +137,12 @@ def mixed(
     BLOCK: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = column < width
+    inside, row = column < width, token
+    if rows is not None:
+        row = tl.load(rows + token).to(tl.int64) - 1
+        inside &= row >= 0
     out += token * out_stride + column
-    result = tl.load(x + token * x_stride + column, inside, 0.0).to(tl.float32) * scale
+    result = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32) * scale
     result += tl.load(out, inside & (keep != 0), 0.0).to(tl.float32) * keep
     tl.store(out, result.to(out.dtype.element_ty), inside)
 
