@@ -4,13 +4,15 @@ import ast
 import inspect
 from dataclasses import fields
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, get_args, get_origin
 
 from pydantic import Field, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from endstop.contract.errors import StartupError
+from endstop.gateway.option_types import FromJson
 from endstop.gateway.options import GatewayOptions
 from endstop.grammar_cache.options import CacheOptions
 from endstop.worker.options import WorkerOptions
@@ -37,6 +39,12 @@ def as_switch(value: Any) -> bool | None:
         return TypeAdapter(bool).validate_python(value)
     except ValidationError:
         return None
+
+
+def is_json(field: FieldInfo) -> bool:
+    """Whether the setting's value is JSON, whose scalars have types."""
+    is_mapping = any(get_origin(each) is dict for each in get_args(field.annotation))
+    return is_mapping or FromJson in field.metadata
 
 
 def cause_of(error: ErrorDetails) -> str:

@@ -7,11 +7,10 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from endstop.config.base import Settings, flag
+from endstop.config.base import Settings, flag, is_json
 from endstop.config.reading import CONFIG, STRAY, vllm_flags_of
 from endstop.config.vllm_flags import SHORT, STRUCTURED_OUTPUTS, Arity
 from endstop.contract.errors import StartupError
-from endstop.gateway.option_types import FromJson
 
 _METAVARS = {"bytes": "SIZE", "timeout": "SECONDS", "ttl": "SECONDS", "redis": "URL", "key": "KEY"}
 _ARITIES: dict[Arity, dict[str, Any]] = {
@@ -123,7 +122,7 @@ def _syntax(name: str, field: FieldInfo) -> dict[str, Any]:
     if name == "task" and get_origin(kind) is tuple:
         # A MODEL may follow the flag, as in vLLM's `--task generate MODEL`.
         return {"action": "append", "metavar": "NAME=FOLDER"}
-    if FromJson in field.metadata:
+    if is_json(field):
         return {"metavar": "JSON"}
     if get_origin(kind) is tuple:
         metavar = "NAME=PATH" if name == "lora_modules" else "VALUE"

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
 
-from endstop.gateway.option_types import FromJson, from_json
+from endstop.gateway.option_types import from_json, none_if_unset
 
 UNSUPPORTED = "unsupported"
 """The type of a validation error whose message names a feature that Endstop lacks."""
@@ -17,6 +17,8 @@ _FORMS = 'The value must be like {"image": 2}, {"image": {"count": 2}} or image=
 
 
 def read_limits(value: Any) -> dict[str, int]:
+    if none_if_unset(value) is None:
+        return {}
     if isinstance(value := from_json(value), str):
         pairs = (each.partition("=") for each in value.split(","))
         value = {name.strip().lower(): from_json(count) for name, _, count in pairs}
@@ -34,6 +36,4 @@ def read_limits(value: Any) -> dict[str, int]:
     return limits
 
 
-MediaLimits = Annotated[
-    dict[str, int] | None, BeforeValidator(lambda value: value and read_limits(value)), FromJson
-]
+MediaLimits = Annotated[dict[str, int] | None, BeforeValidator(read_limits)]

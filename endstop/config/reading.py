@@ -13,13 +13,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from endstop.config import vllm_flags
-from endstop.config.base import Settings, as_switch, cause_of, flag, variable
+from endstop.config.base import Settings, as_switch, cause_of, flag, is_json, variable
 from endstop.config.config_file import read_config_file
 from endstop.config.media_limits import UNSUPPORTED
 from endstop.config.settings import WorkerSettings
 from endstop.config.vllm_flags import STRUCTURED_OUTPUTS, Alias, NoOpFlag
 from endstop.contract.errors import StartupError, Unservable
-from endstop.gateway.option_types import FromJson, from_json
+from endstop.gateway.option_types import from_json
 
 log = logging.getLogger("endstop")
 
@@ -93,7 +93,7 @@ class _Reader(Generic[S]):
         self._unknown = unknown
         self._rows = vllm_flags_of(kind)
         self._others = {*self._rows, STRUCTURED_OUTPUTS, CONFIG}
-        self._json = {name for name, each in kind.model_fields.items() if FromJson in each.metadata}
+        self._json = {name for name, each in kind.model_fields.items() if is_json(each)}
         self._known = (kind.model_fields.keys() | self._others) - set(without)
 
     def merged(self, given: Mapping[str, Any]) -> dict[str, _Given]:

@@ -65,7 +65,7 @@ def decode(data: bytes) -> Image.Image:
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Return the open frame upright, in sRGB and on white. It may be `image` itself."""
-    turn = _TURNS.get(_orientation(image))
+    given, turn = image, _TURNS.get(_orientation(image))
     image.load()
     profile = image.info.get("icc_profile")
     if image.mode == "F" or image.mode.startswith("I"):
@@ -78,7 +78,10 @@ def as_seen(image: Image.Image) -> Image.Image:
     image = _in_srgb(image, profile)
     if alpha:
         image.paste("white", mask=alpha.point(range(255, -1, -1)))
-    return image if turn is None else image.transpose(turn)
+    image = image if turn is None else image.transpose(turn)
+    if image is not given:
+        image.info = {}  # Nothing that reads the result may apply its orientation or profile again.
+    return image
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from endstop.gateway.http.routes import Route
 from endstop.gateway.metrics.families import Metrics
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.protocol.callers import caller
+from endstop.gateway.protocol.offloading import hold_bytes
 
 # The JSON log shows this name, so it must stay the same wherever the module is.
 log = logging.getLogger("gateway.admission")
@@ -76,27 +77,32 @@ class Admission:
         """Read the request body into `exchange`. Returns False if the client left first."""
         limit, seconds = self._options.max_body_bytes, self._options.client_timeout
         declared = int(header(exchange.scope, b"content-length") or 0)
-        body, size, more = bytearray(), 0, True
+        body, more, own = bytearray(), True, 0
+
+        def hold(size: int) -> None:
+            nonlocal own
+            own, self._held_bytes = own + size, self._held_bytes + size
+            if self._held_bytes > BODIES_IN_MEMORY * limit:
+                raise Overloaded("The server holds too many large requests. Retry later.")
 
         @held.callback
         def release() -> None:
-            self._held_bytes -= size
+            self._held_bytes -= own
 
+        held.callback(hold_bytes.reset, hold_bytes.set(hold))
         try:
             async with asyncio.timeout(seconds):
                 while True:
-                    if max(declared, size) > limit:
+                    if max(declared, len(body)) > limit:
                         raise TooLarge(f"The request body is over the limit of {limit} bytes.")
-                    if self._held_bytes > BODIES_IN_MEMORY * limit:
-                        raise Overloaded("The server holds too many large requests. Retry later.")
+                    hold(len(body) - own)
                     if not more:
                         break
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         return False
                     body += message.get("body", b"")
-                    self._held_bytes += len(body) - size
-                    size, more = len(body), message.get("more_body", False)
+                    more = message.get("more_body", False)
         except TimeoutError:
             raise TooSlow(f"The request body didn't arrive within {seconds:g} s.") from None
         exchange.body = bytes(body)

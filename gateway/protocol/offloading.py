@@ -17,6 +17,8 @@ _HUGE_BYTES = 512 * 1024
 """Above this size, work takes so much memory that it is done for one request at a time."""
 
 request_bytes: ContextVar[int] = ContextVar("request_bytes", default=0)
+hold_bytes: ContextVar[Callable[[int], None]] = ContextVar("hold_bytes", default=lambda _: None)
+"""Counts what a request loads with the bodies in memory, until it ends. May raise `Overloaded`."""
 
 _huge = ThreadPoolExecutor(1, "huge")
 

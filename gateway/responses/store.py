@@ -8,7 +8,7 @@ from typing import Any
 
 from endstop.contract.errors import Unavailable
 from endstop.gateway.options import GatewayOptions
-from endstop.gateway.protocol.offloading import offload, request_bytes
+from endstop.gateway.protocol.offloading import hold_bytes, offload, request_bytes
 from endstop.gateway.protocol.reply_bodies import Json
 from endstop.gateway.responses.shares import INPUT, PREFIX, MemoryStorage, Shares, Storage, cost
 
@@ -74,7 +74,8 @@ class ResponseStore:
     async def _read(self, keys: Sequence[str]) -> list[Json | None]:
         found = await self._storage.get(keys)
         # An input with images may be far larger than the request that names it.
-        request_bytes.set(request_bytes.get() + sum(map(len, filter(None, found))))
+        hold_bytes.get()(size := sum(map(len, filter(None, found))))
+        request_bytes.set(request_bytes.get() + size)
         # The hook changes nothing, but lets the parser release the GIL.
         parse = partial(json.loads, object_hook=lambda fields: fields)
         entries = await offload(lambda: [parse(each) if each else None for each in found])

@@ -19,7 +19,9 @@ from endstop.contract.errors import Unavailable
 from endstop.gateway.tasks.task import Task
 
 _GROUPS = (ModelSettings, PromptSettings, TemplateSettings, LoraSettings)
-_SETTINGS = {name for group in _GROUPS for name in group.model_fields} - {"seed"}
+_GATEWAYS_OWN = {"seed", "max_image_pixels", "allowed_media_domains"}
+_SETTINGS = {name for group in _GROUPS for name in group.model_fields} - _GATEWAYS_OWN
+_SETTINGS |= {"language_model_only", "mm_processor_kwargs"}
 _SETTINGS |= {"tool_call_parser", "max_model_len", "quantization"}
 
 

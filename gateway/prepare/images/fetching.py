@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
-from endstop.contract.errors import BadRequest
+from endstop.contract.errors import BadRequest, EndstopError
 from endstop.gateway.protocol.host_names import host_of, is_listed
+from endstop.gateway.protocol.offloading import hold_bytes
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
@@ -43,7 +44,7 @@ class Fetching:
             try:
                 async with asyncio.TaskGroup() as group:
                     tasks = [group.create_task(self._one(session, *url, deadline)) for url in urls]
-            except* BadRequest as errors:
+            except* EndstopError as errors:
                 raise errors.exceptions[0] from None
         return {url: task.result() for url, task in zip(params, tasks, strict=True)}
 
@@ -79,6 +80,7 @@ class Fetching:
             self._received += len(chunk)
             if self._received > self._most_bytes:
                 raise excess
+            hold_bytes.get()(len(chunk))
             body += chunk
         return bytes(body)
 

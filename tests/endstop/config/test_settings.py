@@ -19,7 +19,7 @@ DOCS = ROOT / "docs" / "settings.md"
 
 
 def test_every_option_of_every_package_is_a_setting_with_the_same_default():
-    derived = {"model_names", "sampling", "stop_strings", "whitespace", "adapters"}
+    derived = {"model_names", "sampling", "stop_strings", "whitespace", "adapters", "max_images"}
     for kind in (WorkerOptions, CacheOptions, GatewayOptions):
         assert {field.name for field in fields(kind)} - derived <= set(ServeSettings.model_fields)
     assert settings().options(WorkerOptions) == WorkerOptions()

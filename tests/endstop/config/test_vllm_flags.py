@@ -77,9 +77,8 @@ def test_no_flag_is_in_two_of_the_tables():
         "--swap-space 4",
         "--cpu-offload-gb 0.0",
         "--task generate",
-        "--language-model-only",
-        """--limit-mm-per-prompt '{"image": 0, "video": 0}'""",
-        "--limit-mm-per-prompt.image 0",
+        "--mm-processor-cache-gb 0",
+        "--media-io-kwargs.video.num_frames 8",
         "--hf-overrides {}",
         "--uvicorn-log-level warning",
         "--max-lora-rank 64",
@@ -109,7 +108,10 @@ def test_a_flag_with_no_effect_is_listed_and_leaves_the_model_after_it_alone(fla
         ("--tensor-parallel 2", "tensor parallelism"),
         ("--data-parallel-size 4", "--ray --replicas"),
         ("--task embed", "other than generating"),
-        ("--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video=10", "images"),
+        ("--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video=10", "audio or video"),
+        ("--media-io-kwargs.image.rgba_background_color [0,0,0]", "reading an image's file"),
+        ("--enable-tower-connector-lora", "adapters for images"),
+        ("--allowed-local-media-path /srv", "name a file"),
         ("--hf-overrides.rope_parameters.factor 4", "config.json"),
         ("--enable-sleep-mode", "sleep mode"),
         ("--no-exclude-tools-when-tool-choice-none", "tool_choice none"),
@@ -261,7 +263,8 @@ class Opened(Exception):
                 "download_dir": Path("models"),
                 "seed": 0,
             },
-            {"backend": "outlines", "download_dir": "models", "seed": 0},
+            {"backend": "outlines", "download_dir": "models", "seed": 0}
+            | {"limit_mm_per_prompt": {"image": 0}, "language_model_only": True},
         ),
     ],
 )
@@ -289,3 +292,42 @@ def test_llm_and_the_builder_name_all_faults_at_once():
 def test_a_command_that_runs_no_model_takes_no_flag_of_an_engine():
     with pytest.raises(StartupError, match="unknown flag --swap-space"):
         read_settings(SidecarSettings, {"upstream": "http://a", "swap_space": 4})
+
+
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [
+        ("", 999),
+        ("""--limit-mm-per-prompt '{"image": 2, "video": 0}'""", 2),
+        ("""--limit-mm-per-prompt '{"image": {"count": 3, "width": 512, "height": 512}}'""", 3),
+        ("--limit-mm-per-prompt image=4,audio=0", 4),
+        ("--limit-mm-per-prompt.image.count 5", 5),
+        ("--limit-mm-per-prompt.video 0", 999),
+        ("--limit-mm-per-prompt.image 0", 0),
+    ],
+)
+def test_the_limit_on_images_is_read_in_each_syntax_and_0_leaves_out_the_tower(flags, most):
+    read = reading("a/b", *shlex.split(flags))
+    assert not read.no_effect
+    assert read.settings.gateway.max_images == most
+    assert read.settings.worker.language_model_only == (most == 0)
+
+
+@pytest.mark.parametrize("value", ["2", "0", "images=2", "image=-1", "image=x", "image=true"])
+def test_a_limit_on_images_in_another_syntax_is_refused(value):
+    assert "must be like" in refusal(f"a/b --limit-mm-per-prompt {value}").message
+
+
+def test_the_image_flags_keep_their_types_in_a_config_file(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text(
+        "limit-mm-per-prompt: {image: 2}\n"
+        "mm-processor-kwargs: {do_image_splitting: false, size: {longest_edge: 512}}\n"
+        "allowed-media-domains: [cdn.example.com]\n"
+    )
+    read = reading("--config", str(file), "--mm-processor-kwargs.size.longest_edge=64").settings
+    assert (read.max_images, read.gateway.allowed_media_domains) == (2, ("cdn.example.com",))
+    assert read.worker.mm_processor_kwargs == {"size": {"longest_edge": 64}}
+    assert reading("--config", str(file)).settings.worker.mm_processor_kwargs == {
+        "do_image_splitting": False,
+        "size": {"longest_edge": 512},
+    }

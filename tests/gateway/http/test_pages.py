@@ -14,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.api.caller import record
 from tests.conftest import SMOL
+from tests.gateway.prepare.images.parts import FIRST, SECOND, seeing
 from tests.gateway.puppet import served
 from tests.gateway.rig import CHAT, HELLO, Rig
 from tests.processes import wait_until
@@ -433,3 +434,47 @@ def test_on_any_screen_the_reply_is_in_sight_and_no_word_is_broken(page, root):
         chat_route(page).locator(f"summary:has(code:text-is('{name}'))").tap()
     expect(chat_route(page)).to_contain_text("arguments")
     fits()
+
+
+GIVE_FILE = """([kind, bytes]) => {
+  const files = new DataTransfer();
+  files.items.add(new File([new Uint8Array(bytes)], `${kind}.png`, { type: "image/png" }));
+  const options = { clipboardData: files, dataTransfer: files, bubbles: true, cancelable: true };
+  const event = new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options);
+  return document.getElementById("text").dispatchEvent(event);
+}"""
+
+
+def test_an_image_is_picked_pasted_or_dropped_and_a_copied_request_reads_it(page, tmp_path):
+    rig = seeing(say='"seen"')
+    rig.grammars.explain = Scripted()._explain
+
+    def run(outcome="Done in"):
+        page.get_by_role("button", name="Run").click()
+        expect(page.locator("#outcome")).to_contain_text(outcome)
+        assert not API_WORDS.search(page.locator("#outcome").inner_text())
+        return [each.data for each in rig.source.requests[-1].images]
+
+    with served(rig) as url:
+        page.goto(url.removesuffix("/v1"))
+        page.get_by_label("Schema", exact=True).fill('{"type": "string"}')
+        page.get_by_label("Text").fill("")
+        (file := tmp_path / "it's.png").write_bytes(FIRST)
+        page.get_by_label("Image").set_input_files(file)
+        expect(page.locator("#preview")).to_have_js_property("naturalWidth", 50)
+        assert run() == [FIRST]
+        for name, program in (("curl", "sh"), ("Python", sys.executable)):
+            page.get_by_role("button", name=f"Copy as {name}").click()
+            code = page.locator("#snippet").inner_text().replace("print(choice.fields)", "")
+            assert b"seen" in subprocess.check_output([program, "-c", code], cwd=tmp_path)
+            assert [each.data for each in rig.source.requests[-1].images] == [FIRST]
+        for kind, data in (("paste", SECOND), ("drop", FIRST)):
+            assert not page.evaluate(GIVE_FILE, [kind, list(data)])
+            assert run() == [data]
+        page.evaluate(GIVE_FILE, ["drop", list(b"%PDF-1.7")])
+        run("The image can't be read: it is PDF")
+        expect(page.get_by_label("Image")).to_have_attribute("aria-invalid", "true")
+        page.get_by_role("button", name="Remove the image").click()
+        expect(page.locator("#picture")).to_be_hidden()
+        page.get_by_label("Text").fill("Words")
+        assert run() == []

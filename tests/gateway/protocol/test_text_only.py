@@ -1,4 +1,4 @@
-"""A worker's gateway refuses media, and says where it can go."""
+"""A worker's gateway refuses the media that it can't read, and says where they can go."""
 
 import pytest
 
@@ -6,14 +6,15 @@ from tests.gateway.media import MEDIA
 from tests.gateway.rig import Rig
 from tests.gateway.wire import refusal
 
-OTHER_SPELLINGS = [{"type": kind} for kind in ("image", "image_embeds", "audio_url", "video")]
+IMAGE, *UNREAD = MEDIA
+OTHER_SPELLINGS = [{"type": kind} for kind in ("image_embeds", "audio_url", "video")]
 
 
 def points_to_the_sidecar(error):
-    return "serves text only" in error["message"] and "`endstop sidecar`" in error["message"]
+    return "only text and images" in error["message"] and "`endstop sidecar`" in error["message"]
 
 
-@pytest.mark.parametrize("part", [chat for _, chat in MEDIA] + OTHER_SPELLINGS)
+@pytest.mark.parametrize("part", [chat for _, chat in UNREAD] + OTHER_SPELLINGS)
 def test_media_in_a_chat_points_to_the_sidecar(part):
     rig = Rig()
     for role in ("user", "tool"):
@@ -24,7 +25,7 @@ def test_media_in_a_chat_points_to_the_sidecar(part):
             assert error["param"] == "messages[0].content[1].type"
 
 
-@pytest.mark.parametrize("part", [part for part, _ in MEDIA])
+@pytest.mark.parametrize("part", [part for part, _ in UNREAD])
 def test_media_in_a_response_request_points_to_the_sidecar(part):
     rig = Rig()
     for item in (
@@ -40,3 +41,15 @@ def test_media_in_a_response_request_points_to_the_sidecar(part):
 def test_a_mistyped_part_is_not_sent_to_the_sidecar(kind):
     error = refusal(Rig().chat(messages=[{"role": "user", "content": [{"type": kind}]}]))
     assert "should be 'text'" in error["message"]
+
+
+def test_a_text_model_refuses_an_image_by_its_place():
+    rig, (response_part, chat_part) = Rig(), IMAGE
+    for path, name, part in (
+        ("/v1/chat/completions", "messages", chat_part),
+        ("/tokenize", "messages", chat_part),
+        ("/v1/responses", "input", response_part),
+    ):
+        error = refusal(rig.post(path, **{name: [{"role": "user", "content": [part]}]}))
+        assert "can't read images" in error["message"]
+        assert error["param"] == f"{name}[0].content[0]"

@@ -134,7 +134,7 @@ def test_fetching_a_response_says_that_none_is_stored():
         (
             {
                 "input": [
-                    {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+                    {"role": "user", "content": [{"type": "input_video", "video_url": "data:,"}]}
                 ]
             },
             "input",
