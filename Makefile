@@ -47,7 +47,7 @@ endif
 	$(PIP) -e ".[$*]"
 	@touch $@ $(patsubst %,.venv/%.installed,$(subst $(comma), ,$*))
 
-.venv/kernels.compiled: .venv/client.installed $(wildcard worker/cpu/*.py worker/cpu/*/*.py)
+.venv/kernels.compiled: .venv/client.installed $(filter worker/cpu/%,$(SOURCE))
 	@echo "Compiling the CPU kernels, once."
 	@$(BIN)/endstop precompile
 	@touch $@

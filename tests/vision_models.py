@@ -84,8 +84,13 @@ FAMILIES = {
         _VIT | {"image_size": 48, "vision_use_head": False},
         {"mm_tokens_per_image": 36, "boi_token_index": 259, "eoi_token_index": 260},
         {"size": {"height": 48, "width": 48}},
-        ["<image_soft_token>", "<start_of_image>", "<end_of_image>", "<start_of_turn>"]
-        + ["<end_of_turn>"],
+        [
+            "<image_soft_token>",
+            "<start_of_image>",
+            "<end_of_image>",
+            "<start_of_turn>",
+            "<end_of_turn>",
+        ],
         "gemma3",
     ),
     "gemma4-small": lambda: _gemma4(
@@ -108,8 +113,15 @@ FAMILIES = {
         _VIT | {"model_type": "pixtral", "image_size": 64, "head_dim": 16},
         {"tie_word_embeddings": False},
         {"size": {"longest_edge": 64}, "patch_size": 4},
-        ["[IMG]", "[IMG_BREAK]", "[IMG_END]", "[INST]", "[/INST]", "[SYSTEM_PROMPT]"]
-        + ["[/SYSTEM_PROMPT]"],
+        [
+            "[IMG]",
+            "[IMG_BREAK]",
+            "[IMG_END]",
+            "[INST]",
+            "[/INST]",
+            "[SYSTEM_PROMPT]",
+            "[/SYSTEM_PROMPT]",
+        ],
         "mistral_medium_3_5",
     ),
 }

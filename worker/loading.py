@@ -93,6 +93,7 @@ def load(source: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         )
     backend.read_weights(weights, vision.read())
     shapes = weights.adaptable_shapes
+    for_text_only = {each.name for each in weights.adapters if each.changes_tower}
     del weights
 
     page_bytes = backend.page_bytes(layout, dtype)
@@ -127,6 +128,7 @@ def load(source: Path, vocabulary: Vocabulary, options: WorkerOptions) -> Loaded
         f"(up to {show_bytes(pages * page_bytes + slots * layout.slot_bytes)})"
     )
     core = EngineCore(model, scheduler, sampler, vocabulary, drafter, backend)
+    core.adapters.for_text_only = for_text_only
     return LoadedModel(core, max_len, width, summary + vision.summary, shapes, vision.queue(core))
 
 

@@ -1,4 +1,4 @@
-"""A model's image processor: the gateway asks it for an image's tokens, and the worker for pixels."""
+"""A model's image processor, which gives the gateway tokens and the worker pixels."""
 
 import json
 from collections.abc import Mapping

@@ -16,6 +16,8 @@ class AdapterTable(UserDict[str, int]):
         names = ["", *(name for name, _ in backend.options.adapters)]
         self.data = {name: number for number, name in enumerate(names)}
         self._ever_used = set(names)
+        self.for_text_only: set[str] = set()
+        """The adapters that change the vision tower, which runs without their terms."""
 
     def check(self, name: str) -> None:
         if name not in self.data:
@@ -29,6 +31,8 @@ class AdapterTable(UserDict[str, int]):
         self._backend.set_adapter(number, adapter.terms)
         self.data[adapter.name] = number
         self._ever_used.add(adapter.name)
+        if adapter.changes_tower:
+            self.for_text_only.add(adapter.name)
 
     def remove(self, name: str) -> None:
         self._backend.set_adapter(self.data.pop(name), {})

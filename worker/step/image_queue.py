@@ -42,6 +42,13 @@ class ImageQueue:
         edges = [0, *chain(*((i.start, i.end) for i in request.images)), len(request.prompt)]
         if edges != sorted(edges):
             raise BadRequest("The images must lie in the prompt, in order.", "messages")
+        if request.adapter in self._core.adapters.for_text_only:
+            raise BadRequest(
+                f"The adapter {request.adapter} changes the vision tower, and Endstop adapts only "
+                "the text model. To use it with images, merge it into the checkpoint.",
+                "model",
+                "unsupported_parameter",
+            )
         if request.score_prompt:
             raise BadRequest("A prompt with images has no logprobs.", "prompt_logprobs")
 

@@ -27,11 +27,11 @@ _VARIANTS = (
 )
 # Other initialisations, such as PiSSA, change the base model's weights too.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
-# PEFT adapts an image or audio encoder's layers too, if their names match. No request runs those.
-_NEVER_RUN = re.compile(
-    r"(.*\.)?(vision_tower|vision_model|visual|audio_tower"
-    r"|multi_modal_projector|connector|embed_vision|embed_audio)\."
+# PEFT adapts an image or audio encoder's layers too, if their names match. Text needs neither.
+_VISION = re.compile(
+    r"(.*\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\."
 )
+_AUDIO = re.compile(r"(.*\.)?(audio_tower|embed_audio)\.")
 _LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
 
@@ -41,6 +41,8 @@ class Adapter:
     terms: Terms
     base_model: str = ""
     """The base model that its config names. Only errors use it, since a copy may have any name."""
+    changes_tower: bool = False
+    """Whether it has trained terms for the vision tower, which aren't among `terms`."""
 
     @property
     def size(self) -> int:
@@ -93,7 +95,7 @@ def read_adapter(name: str, folder: Path) -> Adapter:
     except (OSError, SafetensorError) as error:
         raise StartupError(f"can't read the adapter {name}'s {WEIGHTS_FILE}: {error}") from None
     for key, tensor in tensors.items():
-        if _NEVER_RUN.match(key):
+        if _VISION.match(key) or _AUDIO.match(key):
             continue
         if not (match := _LORA_KEY.fullmatch(key)) or tensor.ndim != 2:
             raise Unservable(
@@ -115,7 +117,10 @@ def read_adapter(name: str, folder: Path) -> Adapter:
                 f"the adapter {name} has a bad lora_alpha or alpha_pattern: {error}"
             ) from None
         terms[plain_name(f"{layer}.")[:-1]] = LowRank(pair["A"].float(), up)
-    return Adapter(name, terms, str(config.get("base_model_name_or_path") or ""))
+    # Training on text alone leaves the tower's `lora_B` at zero, and so changes nothing there.
+    in_tower = (tensors[key] for key in tensors if _VISION.match(key) and ".lora_A." not in key)
+    base_model = str(config.get("base_model_name_or_path") or "")
+    return Adapter(name, terms, base_model, any(each.any() for each in in_tower))
 
 
 def _scale(config: dict[str, Any], layer: str, rank: int) -> float:

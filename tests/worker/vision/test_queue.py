@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from endstop.contract.errors import BadRequest, EndstopError, StartupError, Unavailable
@@ -218,3 +219,26 @@ def test_dummy_weights_include_a_tower(folder):
     loaded = loaded_for(folder, load_format="dummy", drafts=False)
     one, other = run(loaded.core, about(folder, 1), about(folder, 2), images=loaded.images)
     assert one.choices[0].logprobs != other.choices[0].logprobs
+
+
+def test_an_adapter_works_with_images_unless_it_has_changed_the_tower(folder, tmp_path):
+    model = get_peft_model(reference_model(folder), LoraConfig(target_modules=["q_proj"], r=4))
+    prompt, adapters = Prompt(folder, "See ", noise(), "Well?"), {}
+    for part in ("text_model", "vision_model"):
+        for name, weight in model.named_parameters():
+            if part in name and "lora_B" in name:
+                weight.data.normal_(std=0.3)
+        model.save_pretrained(adapters.setdefault(part, tmp_path / part))
+    with engine_for(folder, adapters=tuple(adapters.items())) as engine:
+        served, refused, text = replies(
+            engine,
+            prompt.request(adapter="text_model"),
+            prompt.request(adapter="vision_model"),
+            greedy(b"Hi", adapter="vision_model"),
+        )
+    assert "changes the vision tower" in str(refused.error)
+    assert len(text.choices[0].tokens) == 8
+    theirs = PeftModel.from_pretrained(reference_model(folder), adapters["text_model"])
+    choice = served.choices[0]
+    expected = prompt.logprobs(theirs.get_base_model(), choice.tokens)[range(8), choice.tokens]
+    assert [each.value for each in choice.logprobs] == pytest.approx(expected.tolist(), abs=3e-4)
