@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+import endstop
 from tests.api.caller import record
 from tests.gateway.decisions.questions import choice, decided, predicate
 from tests.gateway.decisions.questions import post as decide
 from tests.gateway.messages.callers import COUNT, MESSAGES, result, sdk, text, use
 from tests.gateway.prepare.images.parts import FIRST, SECOND, data_url, prompt_text, said, seeing
 from tests.gateway.wire import refusal
+from tests.vision_models import noise, tiny_vision_model
 
 RESPONSES = "/v1/responses"
 CALL = {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"}
@@ -136,3 +138,13 @@ def test_quotes_beside_an_image_need_a_source_of_their_own():
     assert (error["param"], error["code"]) == ("structured_outputs.source", "source_required")
     rig.chat(messages=messages, structured_outputs={"json": schema, "source": "x"})
     assert [(each.source, files(each)) for each in rig.source.requests] == [("x", [FIRST])]
+
+
+def test_an_enums_options_are_scored_with_the_image_on_a_real_engine():
+    options = {"json": record(a={"enum": ["x", "y"]}), "disable_any_whitespace": True}
+    fields = {"structured_outputs": options | {"field_report": True}, "temperature": 0}
+    with endstop.LLM(tiny_vision_model("qwen3_vl"), max_model_len=512, cpu_kernels="off") as llm:
+        replies = [llm.chat([said(data)], **fields) for data in (FIRST, noise(seed=9))]
+    reports = [each["choices"][0]["fields"][0] for each in replies]
+    # Both prompts have the same tokens, so only the pixels can tell them apart.
+    assert reports[0]["options"]["x"] != pytest.approx(reports[1]["options"]["x"], abs=1e-4)
