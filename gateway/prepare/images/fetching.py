@@ -2,15 +2,13 @@
 
 import asyncio
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+
+import aiohttp
+from yarl import URL
 
 from endstop.contract.errors import BadRequest, EndstopError
 from endstop.gateway.protocol.host_names import host_of, is_listed
 from endstop.gateway.protocol.offloading import hold_bytes
-
-if TYPE_CHECKING:
-    from aiohttp import ClientResponse, ClientSession
-    from yarl import URL
 
 MOST_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -30,8 +28,6 @@ class Fetching:
     async def fetch(self, params: Mapping[str, str]) -> dict[str, bytes]:
         """`params` maps each address to its part. All are checked before any is fetched."""
         urls = [(self._allowed(url, param, "its"), param) for url, param in params.items()]
-        import aiohttp
-
         deadline = asyncio.get_running_loop().time() + self._seconds
         # A session reads no proxy variables and no .netrc, unless it is told to.
         async with aiohttp.ClientSession(
@@ -49,10 +45,8 @@ class Fetching:
         return {url: task.result() for url, task in zip(params, tasks, strict=True)}
 
     async def _one(
-        self, session: "ClientSession", url: "URL", param: str, deadline: float
+        self, session: aiohttp.ClientSession, url: URL, param: str, deadline: float
     ) -> bytes:
-        from aiohttp import ClientError
-
         try:
             async with asyncio.timeout_at(deadline):
                 for _ in range(MOST_REDIRECTS + 1):
@@ -62,12 +56,12 @@ class Fetching:
                         url = self._allowed(reply.headers["Location"], param, "a redirect's", url)
         except TimeoutError:
             raise _failure(param, f"it took over {self._seconds:g} seconds") from None
-        except (ClientError, OSError, ValueError) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             # The error's own text may have the address, whose query may be a secret.
             raise _failure(param, f"the connection failed ({type(error).__name__})") from None
         raise _failure(param, f"it has over {MOST_REDIRECTS} redirects")
 
-    async def _body(self, reply: "ClientResponse", param: str) -> bytes:
+    async def _body(self, reply: aiohttp.ClientResponse, param: str) -> bytes:
         if reply.status != 200:
             raise _failure(param, f"its host answered with status {reply.status}")
         if reply.headers.get("Content-Encoding", "").lower() not in ("", "identity"):
@@ -84,10 +78,8 @@ class Fetching:
             body += chunk
         return bytes(body)
 
-    def _allowed(self, address: str, param: str, whose: str, base: "URL | None" = None) -> "URL":
+    def _allowed(self, address: str, param: str, whose: str, base: URL | None = None) -> URL:
         """The host is read from the same object that aiohttp connects to."""
-        from yarl import URL
-
         try:
             # A signed address stops working if its escapes are rewritten.
             is_escaped = address.isascii() and address.isprintable() and " " not in address

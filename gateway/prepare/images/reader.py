@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
+from importlib import import_module
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +21,6 @@ from endstop.contract.errors import BadRequest
 from endstop.contract.request import PromptImage, TokenPrompt
 from endstop.gateway.options import GatewayOptions
 from endstop.gateway.prepare.images.data_urls import is_data_url, read_data_url
-from endstop.gateway.prepare.images.fetching import Fetching
 from endstop.gateway.prepare.images.spans import place_images
 from endstop.gateway.prepare.long_texts import refuse_excess
 from endstop.gateway.protocol.callers import caller
@@ -55,6 +55,10 @@ class ImageReader:
         self._proven = OrderedDict[tuple[str, bytes], tuple[int, int]]()
         """The size of each image that has been decoded, by tenant and digest."""
         self._lock = threading.Lock()
+        if isinstance(processor, ImageProcessor):
+            # A text model never needs these, and importing them later would stall streams.
+            import_module("endstop.images.decoding")
+            import_module("endstop.gateway.prepare.images.fetching")
 
     async def open(self, messages: Sequence[Message]) -> None:
         """Replace each `ImagePart` with a `FilePart`, in place.
@@ -70,12 +74,18 @@ class ImageReader:
             message = f"--limit-mm-per-prompt allows {limit} images, and there are {len(slots)}."
             raise BadRequest(message, slots[limit].param, TOO_MANY_IMAGES)
         fetched, tenant, pixels, tokens = await self._fetch(slots), caller.get().tenant, 0, 0
+        by_address = dict[str, ImageFile]()
         for content, at, param in slots:
             if (part := content[at])["type"] == "image_url":
-                url = part["image_url"]["url"]
-                source = url if is_data_url(url) else fetched[url]
-                file = await _run(_quick, partial(self._read, processor, tenant, source, param))
-                content[at] = FilePart(type="image", file=replace(file, ignored=_ignored(part)))
+                read = partial(self._read, processor, tenant, param)
+                if is_data_url(url := part["image_url"]["url"]):
+                    file = await _run(_quick, partial(read, url))
+                elif url in by_address:
+                    file = by_address[url]
+                else:
+                    file = by_address[url] = await _run(_quick, partial(read, fetched[url]))
+                file = replace(file, param=param, ignored=_ignored(part))
+                content[at] = FilePart(type="image", file=file)
             file = content[at]["file"]
             refuse_excess(tokens := tokens + file.placeholders, "messages")
             if (pixels := pixels + prod(file.size)) > _LARGEST_IMAGES * options.max_image_pixels:
@@ -101,19 +111,18 @@ class ImageReader:
         return images
 
     async def _fetch(self, slots: Sequence[_Slot]) -> dict[str, bytes]:
+        from endstop.gateway.prepare.images.fetching import Fetching
+
         params, options = dict[str, str](), self._options
         for content, at, param in slots:
-            if "image_url" in content[at] and not is_data_url(
-                url := content[at]["image_url"]["url"]
-            ):
-                params.setdefault(url, param)
-        limits = options.max_body_bytes, options.client_timeout
-        return (
-            await Fetching(options.allowed_media_domains, *limits).fetch(params) if params else {}
-        )
+            if (given := content[at].get("image_url")) and not is_data_url(given["url"]):
+                params.setdefault(given["url"], param)
+        domains, seconds = options.allowed_media_domains, options.client_timeout
+        fetching = Fetching(domains, options.max_body_bytes, seconds)
+        return await fetching.fetch(params) if params else {}
 
     def _read(
-        self, processor: ImageProcessor, tenant: str, source: str | bytes, param: str
+        self, processor: ImageProcessor, tenant: str, param: str, source: str | bytes
     ) -> ImageFile:
         from endstop.images.decoding import upright_size
 
@@ -128,9 +137,8 @@ class ImageReader:
                 )
         with _refusing(param, f"the model can't take {width} by {height} pixels: "):
             spelling = processor.spell(width, height)
-        return ImageFile(
-            data, digest, size, spelling, spelling.count(processor.family.token), param
-        )
+        placeholders = spelling.count(processor.family.token)
+        return ImageFile(data, digest, size, spelling, placeholders, param)
 
     def _decode(self, tenant: str, file: ImageFile) -> None:
         from endstop.images.decoding import decode
