@@ -21,6 +21,7 @@ class TimedReply:
     text: str = ""
     """The reply's content, or its tool call's arguments."""
     tokens: int = 0
+    prompt_tokens: int = 0
     started: float = field(default_factory=perf_counter)
     arrivals: list[float] = field(default_factory=list)
     """Seconds from the request to each chunk that had text."""
@@ -58,7 +59,9 @@ def _read(reply: TimedReply, message: dict[str, Any], seconds: float) -> None:
     if "error" in message:
         reply.error = json.dumps(message["error"])
         return
-    reply.tokens = (message.get("usage") or {}).get("completion_tokens", reply.tokens)
+    usage = message.get("usage") or {}
+    reply.tokens = usage.get("completion_tokens", reply.tokens)
+    reply.prompt_tokens = usage.get("prompt_tokens", reply.prompt_tokens)
     for choice in message["choices"][:1]:
         part = choice.get("delta") or choice.get("message") or {}
         calls = [call.get("function") or {} for call in part.get("tool_calls") or ()]
