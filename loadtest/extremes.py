@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pydoc_data.topics import topics
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
+from loadtest.images.extremes import crowd, single_chats
 from loadtest.workloads import Body
 
 CHAT, TEXT, RESPONSES = "v1/chat/completions", "v1/completions", "v1/responses"
@@ -13,6 +15,14 @@ _LARGE = 7_600_000  # Characters that still fit the body's limit once they are e
 _STRING = {"type": "string"}
 _QUOTE = _STRING | {"x-quote": True}
 _HAN = range(0x4E00, 0x9000)
+
+
+class Extreme(NamedTuple):
+    route: str
+    bodies: list[bytes]
+    """These are sent at once."""
+    patience: float | None = None
+    """The seconds after which the clients leave."""
 
 
 def _prose(characters: int) -> str:
@@ -50,23 +60,30 @@ def _tools(count: int, parameters: int, description: str = "") -> list[Any]:
     return [{"type": "function", "function": function | {"name": f"f{at}"}} for at in range(count)]
 
 
-def encoded_extremes(
-    vocabulary: int, context: int, only: Sequence[str] = ()
-) -> dict[str, tuple[str, bytes]]:
-    """Map each request's name to its route and body. `only` filters the names by words."""
-    found = {}
-    for name, make in _extremes(vocabulary, context).items():
-        if not only or any(word in name for word in only):
-            route, body = make()
-            found[name] = route, json.dumps(body).encode()
-    return found
+def _encoded(route: str, *bodies: Body, patience: float | None = None) -> Extreme:
+    return Extreme(route, [json.dumps(body).encode() for body in bodies], patience)
+
+
+def encoded_extremes(vocabulary: int, context: int, only: Sequence[str] = ()) -> dict[str, Extreme]:
+    """`only` filters the names by words. Every request with images has "image" in its name."""
+    random, recipes = Random(0), dict[str, Callable[[], Extreme]]()
+    for name, request in _extremes(vocabulary, context).items():
+        recipes[name] = partial(lambda make: _encoded(*make()), request)
+    for name, chat in single_chats(random).items():
+        recipes[name] = partial(lambda make: _encoded(CHAT, make()), chat)
+    recipes["32 images from clients that leave"] = lambda: _encoded(
+        CHAT, *crowd(random, 32), patience=2
+    )
+    recipes["32 images from clients that wait"] = lambda: _encoded(CHAT, *crowd(random, 32))
+    wanted = (name for name in recipes if not only or any(word in name for word in only))
+    return {name: recipes[name]() for name in wanted}
 
 
 def _extremes(vocabulary: int, context: int) -> dict[str, Callable[[], tuple[str, Body]]]:
     random, long = Random(0), min(context - 32, 8000)
 
     def ids(count: int) -> list[int]:
-        return random.choices(range(100, 999), k=count)
+        return random.choices(range(100, min(999, vocabulary)), k=count)
 
     def words(count: int, size: int) -> list[str]:
         return ["".join(random.choices("abcdefgh", k=size)) for _ in range(count)]

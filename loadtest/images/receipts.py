@@ -34,7 +34,10 @@ class Question(NamedTuple):
             "messages": [{"role": "user", "content": content}],
             "response_format": {
                 "type": "json_schema",
-                "json_schema": {"name": "facts", "schema": schema | {"additionalProperties": False}},
+                "json_schema": {
+                    "name": "facts",
+                    "schema": schema | {"additionalProperties": False},
+                },
             },
             "temperature": 0,
             "max_tokens": MOST_TOKENS,

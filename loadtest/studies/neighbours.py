@@ -7,6 +7,7 @@ cap. Use a tiny model, so that a pause isn't the model's own time.
 import argparse
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
 from random import Random
@@ -15,8 +16,9 @@ import httpx
 import psutil
 
 from loadtest.client import connection, measure
-from loadtest.extremes import TEXT, encoded_extremes
+from loadtest.extremes import TEXT, Extreme, encoded_extremes
 from loadtest.harness.servers import resident_bytes, serving
+from loadtest.images.extremes import crowd
 from loadtest.workloads import extraction
 
 LONGEST_PAUSE = 0.25
@@ -58,19 +60,31 @@ class Neighbour:
                 return
 
 
-def send(client: httpx.Client, route: str, body: bytes) -> int:
-    with client.stream("POST", route, content=body) as reply:
-        tail = b""
-        for piece in reply.iter_raw():
-            tail = (tail + piece[-2000:])[-2000:]
-    return 500 if b'"server_error"' in tail else reply.status_code
+def send(client: httpx.Client, extreme: Extreme) -> set[str]:
+    """Return the statuses of the replies, with "left" if a client ran out of patience."""
+
+    def status(body: bytes) -> str:
+        timeout, tail = extreme.patience or client.timeout, b""
+        try:
+            with client.stream("POST", extreme.route, content=body, timeout=timeout) as reply:
+                for piece in reply.iter_raw():
+                    tail = (tail + piece[-2000:])[-2000:]
+        except httpx.TimeoutException:
+            if not extreme.patience:
+                raise
+            return "left"
+        return "500" if b'"server_error"' in tail else str(reply.status_code)
+
+    with ThreadPoolExecutor(len(extreme.bodies)) as pool:
+        return set(pool.map(status, extreme.bodies))
 
 
 def _fill_caches(url: str, context: int) -> None:
     """Send ordinary work, so that a full batch's KV pool and buffers count before and after."""
     random = Random(0)
     measure(url, [extraction(random) for _ in range(64)], 64)
-    prompts = [random.choices(range(100, 999), k=min(context - 1, 1000)) for _ in range(64)]
+    measure(url, crowd(Random(1), 4), 4)  # A text model refuses these.
+    prompts = [random.choices(range(100, 256), k=min(context - 1, 1000)) for _ in range(64)]
     with httpx.Client(**connection(url)) as client:
         client.post(TEXT, json={"prompt": prompts, "max_tokens": 1}).raise_for_status()
     time.sleep(3)
@@ -86,17 +100,17 @@ def study(url: str, pid: int, vocabulary: int, cap: float, only: list[str]) -> b
             before = resident_bytes(pid)
             print("| Request | Status | Seconds | Longest pause, ms | Chunks/s | Peak, MB more |")
             print("| --- " * 6 + "|")
-            for name, (route, body) in requests.items():
+            for name, extreme in requests.items():
                 del neighbour.arrivals[:-1]
                 started, neighbour.peak = time.monotonic(), before
-                status, seconds = send(client, route, body), time.monotonic() - started
+                statuses, seconds = send(client, extreme), time.monotonic() - started
                 time.sleep(0.3)
                 times = [*neighbour.arrivals, time.monotonic()]
                 pause = max(later - earlier for earlier, later in pairwise(times))
                 rate, more = len(times) / (seconds + 0.3), (neighbour.peak - before) / 1e6
                 figures = f"{seconds:.1f} | {1000 * pause:.0f} | {rate:.0f} | {more:.0f}"
-                print(f"| {name} | {status} | {figures} |", flush=True)
-                passed &= status < 500 and pause <= LONGEST_PAUSE
+                print(f"| {name} | {', '.join(sorted(statuses))} | {figures} |", flush=True)
+                passed &= pause <= LONGEST_PAUSE and not any(s.startswith("5") for s in statuses)
             time.sleep(_SETTLING_SECONDS)
             after = resident_bytes(pid)
         finally:

@@ -3,7 +3,7 @@ import json
 import httpx
 import pytest
 
-from loadtest.soak import judge
+from loadtest.soak.judging import DecisionJudge, judge
 
 BODY = {
     "stream": True,
@@ -34,3 +34,16 @@ def test_each_way_that_a_stream_can_go_wrong_is_counted(events, outcome):
     stream = "".join(f"data: {event}\n\n" for event in events)
     response = httpx.Response(200, headers={"content-type": "text/event-stream"}, text=stream)
     assert judge(BODY, response) == outcome
+
+
+def test_a_decision_must_not_change_when_it_is_asked_again():
+    body, decisions = {"questions": [{"type": "predicate"}]}, DecisionJudge()
+
+    def outcome(subject, *probabilities):
+        answers = [{"type": "predicate", "probability": each} for each in probabilities]
+        return decisions.judge(body, httpx.Response(200, json={"answers": answers}), subject)
+
+    assert [outcome("a", 0.3), outcome("b", 0.6), outcome("a", 0.301)] == ["ok"] * 3
+    assert [outcome(None, 0.1), outcome(None, 0.9)] == ["ok"] * 2
+    assert outcome("a", 0.6) == "answer changed"
+    assert (outcome("c", 1.2), outcome("c")) == ("invalid probabilities", "answer missing")

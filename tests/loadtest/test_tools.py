@@ -7,8 +7,8 @@ import httpx
 import jsonschema
 import pytest
 
-from loadtest import tools
-from loadtest.tools_scoring import Call, calls_in_text, is_right
+from loadtest.tools import __main__ as tools
+from loadtest.tools.scoring import Call, calls_in_text, is_right
 from tests.conftest import SHARED, SMOL
 from tests.gateway.puppet import Puppet, served
 from tests.servers import smol_server

@@ -18,7 +18,7 @@ from typing import Any, TextIO
 import httpx
 
 from loadtest.client import connection
-from loadtest.tools_scoring import Call, Row, calls_in_text, category, is_right
+from loadtest.tools.scoring import Call, Row, calls_in_text, category, is_right
 
 Replies = dict[tuple[str, str], dict[str, Any]]
 """A server's choice or its error, by the row's id and the condition."""

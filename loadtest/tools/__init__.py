@@ -1,0 +1,1 @@
+"""Scores tool calls on the Berkeley Function Calling Leaderboard's rows."""
