@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.checkpoint.pretrained import load_config
+from endstop.worker.model.architectures import text_model_config
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
 from endstop.worker.weights.reader import WeightReader, meta_model_of, shape_of
 from loadtest.client import drive
@@ -26,7 +27,8 @@ from loadtest.workloads import free_text
 
 def save_random_adapters(model: str, folders: list[Path], rank: int) -> None:
     """Each adapter changes every linear layer but the head, too little to spoil the text."""
-    outline = meta_model_of(load_config(find_checkpoint(model, None, False)), "eager")
+    config = text_model_config(load_config(find_checkpoint(model, None, False)))
+    outline = meta_model_of(config, "eager")
     layers = WeightReader(outline, {}, outline.dtype).linear_layers()
     torch.manual_seed(0)
     for folder in folders:
@@ -38,8 +40,8 @@ def save_random_adapters(model: str, folders: list[Path], rank: int) -> None:
                 tensors[f"{key}.lora_B.weight"] = torch.randn(outputs, rank) * 0.01
         folder.mkdir()
         save_file(tensors, folder / WEIGHTS_FILE)
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
-        (folder / CONFIG_FILE).write_text(json.dumps(config))
+        settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+        (folder / CONFIG_FILE).write_text(json.dumps(settings))
 
 
 def _row(url: str, adapters: list[str], clients: int, rounds: int, tokens: int) -> str:
