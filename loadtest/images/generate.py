@@ -17,7 +17,7 @@ def generate(
     name: str, dtype: str, files: Sequence[bytes], budgets: Sequence[int], batch: int
 ) -> Run:
     """Each reply ends where the model ends it, or at its budget of tokens if that is sooner."""
-    processor: Any = AutoProcessor.from_pretrained(name, padding_side="left")  # type: ignore[no-untyped-call]
+    processor: Any = AutoProcessor.from_pretrained(name, padding_side="left")
     model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
     content = [{"type": "image"}, {"type": "text", "text": FIRST.text}]
     turn = [{"role": "user", "content": content}]

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import cycle, takewhile
+from itertools import cycle
 from random import Random
 
 import httpx
@@ -50,13 +50,14 @@ class Soak:
             if outcome not in ("ok", "hung up", "refused as expected"):
                 await asyncio.sleep(1)
 
-    async def send_extremes(self, extremes: Iterator[Extreme]) -> None:
-        for route, bodies, patience in takewhile(
-            lambda _: time.monotonic() < self.deadline, extremes
-        ):
+    async def send_extremes(self, extremes: Iterator[tuple[str, Extreme]]) -> None:
+        while time.monotonic() < self.deadline:
+            name, (route, bodies, patience) = next(extremes)
             seconds = patience or _PATIENCE_FOR_EXTREMES
             outcomes = await asyncio.gather(*(self._send(route, each, seconds) for each in bodies))
             self.outcomes.update(("extreme", outcome) for outcome in outcomes)
+            if faults := set(outcomes) - EXPECTED:
+                print(f"{name}: {', '.join(faults)}", flush=True)
             await asyncio.sleep(1)
 
     async def _send(self, route: str, body: bytes, patience: float) -> str:
@@ -123,7 +124,7 @@ async def mix_for(client: httpx.AsyncClient) -> Mix:
 async def soak(url: str, seconds: float, clients: int, pid: int | None) -> bool:
     async with httpx.AsyncClient(**connection(url)) as client:
         card = (await client.get("v1/models")).raise_for_status().json()["data"][0]
-        extremes = list(encoded_extremes(_VOCABULARY, card["max_model_len"]).values())
+        extremes = list(encoded_extremes(_VOCABULARY, card["max_model_len"]).items())
         Random().shuffle(extremes)  # A short soak doesn't get through them all.
         mix, turns = await mix_for(client), cycle(extremes)
         run = Soak(client, time.monotonic() + seconds, mix)
