@@ -41,6 +41,12 @@ _TURNS = {
 }
 """How to undo each EXIF orientation. From 5 on, the width and the height change places."""
 _MOST_THUMBNAILS = 16
+_LONGEST_SIDE = 65_535
+"""Resizing takes memory in proportion to a side, however thin the image is."""
+_MOST_SCANS, _MOST_SEGMENTS = 100, 10_000
+"""Each scan of a JPEG is a pass over all its pixels. A progressive file has about 10."""
+_SEGMENT = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")
+_SCAN, _END = b"\xda", b"\xd9"
 
 
 class BadImage(ValueError):
@@ -53,7 +59,13 @@ def upright_size(data: bytes) -> tuple[int, int]:
         if _has_more_frames(image):
             kind = "page" if image.format == "TIFF" else "frame"
             raise BadImage(f"it has more than one {kind}. Send each {kind} as an image of its own")
+        if image.format in ("JPEG", "MPO"):
+            _check_scans(data)
         width, height = image.size
+        if max(width, height) > _LONGEST_SIDE:
+            raise BadImage(
+                f"it is {width} by {height} pixels, and a side may have {_LONGEST_SIDE}"
+            )
         return (height, width) if _orientation(image) >= 5 else (width, height)
 
 
@@ -107,6 +119,18 @@ def _why_unread(data: bytes) -> str:
     if name and name.upper() in FORMATS:
         return f"its {name} file is broken, or uses a feature that Pillow can't read"
     return f"it is {f'{name}, and ' * bool(name)}not {_LISTED}"
+
+
+def _check_scans(data: bytes) -> None:
+    """The count skips metadata and stops at the image's end, where a phone may append a video."""
+    at = scans = 0
+    for _ in range(_MOST_SEGMENTS):
+        if not (found := _SEGMENT.search(data, at)) or found[1] == _END:
+            return
+        if (scans := scans + (found[1] == _SCAN)) > _MOST_SCANS:
+            break
+        at = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
+    raise BadImage(f"it has over {_MOST_SCANS} scans or {_MOST_SEGMENTS} segments. Save it again")
 
 
 def _has_more_frames(image: Image.Image) -> bool:

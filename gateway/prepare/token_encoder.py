@@ -12,7 +12,7 @@ from endstop.gateway.prepare.chat.chat_template import Template
 from endstop.gateway.prepare.chat.image_turns import shown_images
 from endstop.gateway.prepare.chat.renderer import ChatRenderer
 from endstop.gateway.prepare.encoder import Encoded, PromptSize
-from endstop.gateway.prepare.images.reader import NO_TOWER, ImageReader, ignored_fields
+from endstop.gateway.prepare.images.reader import ImageReader, ignored_fields
 from endstop.gateway.prepare.long_texts import (
     ALL_TOKENS,
     MAX_TOKENS,
@@ -33,7 +33,7 @@ from endstop.gateway.protocol.request_bodies import (
     TokenizeBody,
 )
 from endstop.gateway.tools.syntax import Syntax
-from endstop.images.processor import ImageProcessor, NoImages
+from endstop.images.processor import NO_TOWER, ImageProcessor, NoImages
 
 
 class TokenEncoder:

@@ -1,10 +1,10 @@
 """Holds each request with images until they are all encoded, and then adds it to the core.
 
-Requests take turns, an image at a time. Threads decode and resize the next few images, and the
+The oldest request takes turns with the one that has the fewest images left, so a long document
+neither starves nor holds up a single photo. Threads decode and resize the next few images, and the
 tower runs on the step thread.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
@@ -30,8 +30,9 @@ class ImageQueue:
 
     def __init__(self, core: EngineCore, tower: Tower, cache_bytes: int, threads: int) -> None:
         self._core, self._tower, self._cache = core, tower, FeatureCache(cache_bytes)
-        self._waiting: OrderedDict[RequestState, dict[ImageKey, bytes]] = OrderedDict()
+        self._waiting: dict[RequestState, dict[ImageKey, bytes]] = {}
         """Each request's images that aren't encoded yet."""
+        self._oldest_is_next = True
         self._pool = ThreadPoolExecutor(threads, "endstop-images")
         self._most_prepared = threads + 1
         self._pixels: dict[ImageKey, Future[Pixels]] = {}
@@ -63,10 +64,9 @@ class ImageQueue:
         self._waiting.pop(state, None)
         self._core.cancel(state)
 
-    @torch.inference_mode()
     def encode_next(self, pause: Callable[[], None]) -> bool:
         """Encode an image, if the next one is prepared. `pause` may add and cancel requests."""
-        if not (key := self._prepare()):
+        if not (self._waiting or self._pixels) or not (key := self._prepare()):
             return False
 
         def pause_if_wanted() -> None:
@@ -83,11 +83,10 @@ class ImageQueue:
             return True
         self._cache.add(key, features)
         self._core.stats.encoded_images += 1
+        # With a full cache, only the oldest request may take more of it.
+        self._oldest_is_next = not (self._cache.make_room(self._in_use) and self._oldest_is_next)
         for state in self._waiting_for(key):
             del self._waiting[state][key]
-            # With a full cache, turns would leave every request with only some of its images.
-            if self._cache.make_room(self._in_use):
-                self._waiting.move_to_end(state)
             self._admit(state)
         return True
 
@@ -111,11 +110,13 @@ class ImageQueue:
         return first if self._cache.make_room(self._in_use) or not may_wait else None
 
     def _in_turn(self) -> Iterator[tuple[ImageKey, bytes]]:
-        """Yield the first image of each request, and then the others."""
-        for missing in self._waiting.values():
-            yield next(iter(missing.items()))
-        for missing in self._waiting.values():
-            yield from missing.items()
+        """Yield the waiting images in about the order in which they will be encoded, twice."""
+        by_age, by_length = (
+            chain.from_iterable(missing.items() for missing in line)
+            for line in (self._waiting.values(), sorted(self._waiting.values(), key=len))
+        )
+        lines = (by_age, by_length) if self._oldest_is_next else (by_length, by_age)
+        return chain.from_iterable(zip(*lines, strict=True))
 
     def _waiting_for(self, key: ImageKey) -> list[RequestState]:
         return [state for state, missing in self._waiting.items() if key in missing]

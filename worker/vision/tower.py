@@ -77,6 +77,7 @@ class Tower:
         self._tensors = {}
         self._layers.adopt(module.requires_grad_(False))
 
+    @torch.inference_mode()
     def encode(self, pixels: Pixels, pause: Callable[[], None]) -> ImageFeatures:
         """Call `pause` every few milliseconds."""
         self._layers.pause = pause

@@ -8,7 +8,11 @@ import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.utils.logging import disable_progress_bar
 
 from endstop.contract.errors import EndstopError
@@ -57,7 +61,7 @@ def train(
     torch.manual_seed(0)
     torch.set_num_threads(backend.threads)
     try:
-        model = _load(checkpoint, outline, backend, max(lengths))
+        model = _load(checkpoint, _class_of(config), outline, backend, max(lengths))
         rate = LEARNING_RATE * min(_TUNED_WIDTH / outline.config.hidden_size, 1) ** 0.5
         if (output / WEIGHTS_FILE).exists():
             set_peft_model_state_dict(model, load_file(output / WEIGHTS_FILE))
@@ -73,7 +77,13 @@ def train(
             path.unlink()
 
 
-def _load(checkpoint: Path, outline: Any, backend: TorchBackend, longest: int) -> Any:
+def _class_of(config: Any) -> Any:
+    """Some models that read images have no class for their text alone."""
+    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForCausalLM if is_known else AutoModelForImageTextToText
+
+
+def _load(checkpoint: Path, kind: Any, outline: Any, backend: TorchBackend, longest: int) -> Any:
     is_half = backend.device.type == "cuda" and torch.cuda.is_bf16_supported()
     dtype, config = torch.bfloat16 if is_half else torch.float32, outline.config
     room = backend.free_memory() - outline.num_parameters() * dtype.itemsize
@@ -82,7 +92,7 @@ def _load(checkpoint: Path, outline: Any, backend: TorchBackend, longest: int) -
     disable_progress_bar()
     # Only eager attention has every family's sinks and soft caps.
     is_plain = outline._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
-    model = AutoModelForCausalLM.from_pretrained(
+    model = kind.from_pretrained(
         checkpoint,
         dtype=dtype,
         device_map=backend.device,

@@ -31,7 +31,6 @@ from endstop.images.processor import ImageProcessor, NoImages
 
 T = TypeVar("T")
 
-NO_TOWER = NoImages("it has no vision tower that Endstop knows")
 _LARGEST_IMAGES = 8
 """A request's images together may have this many times --max-image-pixels."""
 _REMEMBERED = 16_384

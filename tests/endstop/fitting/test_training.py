@@ -16,6 +16,7 @@ from tests.worker.model.families import TINY, mostly_slow
 from tests.worker.peft_adapters import load_base
 
 FAMILIES = ["llama", "granite4", "gemma3", "qwen3_5", "mixtral", "gpt_oss", "phi3", "gpt2"]
+FAMILIES += ["smolvlm", "qwen3_vl", "mistral-small3"]
 
 
 def rows_of(count, random):

@@ -150,3 +150,18 @@ def test_a_damaged_file_is_read_or_refused_and_raises_nothing_else(format):
         except BadImage:
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize("size", [(1, 65_536), (65_536, 1)])
+def test_a_strip_that_would_take_gigabytes_to_resize_is_refused(size):
+    with pytest.raises(BadImage, match="a side may have 65535"):
+        upright_size(saved(Image.new("1", size)))
+
+
+def test_a_jpeg_s_scans_are_limited_but_its_metadata_and_an_appended_video_are_not_counted():
+    lookalikes = b"\xff\xda\0\2" * 200
+    photo = saved(UPRIGHT, "JPEG", progressive=True, comment=lookalikes)
+    assert upright_size(photo + lookalikes) == (48, 32)
+    last_scan = photo[photo.rindex(b"\xff\xda") : -2]
+    with pytest.raises(BadImage, match="over 100 scans"):
+        upright_size(photo[:-2] + last_scan * 100 + photo[-2:])

@@ -103,6 +103,10 @@ def test_a_request_with_many_images_takes_turns_with_one_that_has_few(folder):
     loaded.core.add = lambda state: order.append(loaded.core.stats.encoded_images) or add(state)
     run(loaded.core, about(folder, 1, 2, 3, 4), about(folder, 5), images=loaded.images)
     assert order == [2, 5]
+    # Documents of one length end one after another, and not all at the end.
+    documents = (about(folder, *range(first, first + 3)) for first in (10, 20, 30))
+    run(loaded.core, *documents, images=loaded.images)
+    assert order[2:] == [8, 11, 14]
 
 
 def test_a_stream_goes_on_while_an_image_is_encoded(folder, monkeypatch):
