@@ -13,6 +13,7 @@ from endstop.batch.parts.room import (
     needs_shorter_text,
     reply_budget,
 )
+from endstop.batch.parts.scanned import PAGE_CHARACTERS, ScannedRow
 from endstop.batch.prompts import Cells, RowPrompt, as_text
 from endstop.contract.errors import BadRequest
 from endstop.gateway.options import GatewayOptions
@@ -31,6 +32,8 @@ class Extracted:
     closed_fields: list[str]
     parts: int = 1
     """The number of parts that the row was read in."""
+    unseen_pages: tuple[int, ...] = ()
+    """The pages, from 1, that have a picture which the model couldn't be shown."""
 
 
 async def ask(prompt: RowPrompt, cells: Cells, send: Send) -> Extracted | Answer:
@@ -50,7 +53,8 @@ async def ask(prompt: RowPrompt, cells: Cells, send: Send) -> Extracted | Answer
     if answer.status != 200:
         return answer
     choice, budget = answer.body["choices"][0], reply_budget(prompt.fields)
-    if needs_shorter_text(choice, longest, budget):
+    pages = len(prompt.prompt.scans(cells))
+    if needs_shorter_text(choice, longest + PAGE_CHARACTERS * pages * (pages > 1), budget):
         return await _ask_in_parts(prompt, cells, send, answer)
     if choice["finish_reason"] == "length" and not choice.get("closed_early"):
         return cut_off(budget)
@@ -61,7 +65,7 @@ async def ask(prompt: RowPrompt, cells: Cells, send: Send) -> Extracted | Answer
 async def _ask_in_parts(
     prompt: RowPrompt, cells: Cells, send: Send, whole: Answer | None
 ) -> Extracted | Answer:
-    row = LongRow(prompt, cells, send)
+    row = (ScannedRow if prompt.prompt.scans(cells) else LongRow)(prompt, cells, send)
     try:
         text, merged = await row.read(whole)
     except RowFailed as failure:

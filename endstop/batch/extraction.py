@@ -53,6 +53,8 @@ class Extraction:
             line["closed_fields"] = outcome.closed_fields
         if outcome.parts > 1:
             line["parts"] = outcome.parts
+        if outcome.unseen_pages:
+            line["unseen_pages"] = list(outcome.unseen_pages)
         return self.revised(line)
 
     def row_of(self, line: Line) -> int:

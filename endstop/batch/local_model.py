@@ -9,7 +9,6 @@ from endstop.assembly import (
     ModelAssets,
     add_task,
     make_pipeline,
-    open_model,
     start_engine,
     start_grammars,
 )
@@ -67,8 +66,9 @@ class EngineModel:
 
 
 class LocalModel(EngineModel):
-    def __init__(self, settings: ServeSettings, concurrency: int | None) -> None:
-        assets = open_model(settings)
+    def __init__(
+        self, settings: ServeSettings, assets: ModelAssets, concurrency: int | None
+    ) -> None:
         super().__init__(settings, assets, start_grammars(settings, assets), concurrency)
         gc.freeze()
         gc.enable()

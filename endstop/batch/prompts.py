@@ -6,13 +6,16 @@ from decimal import Decimal
 from typing import Any, Self
 
 from endstop.batch import exact_numbers
+from endstop.batch.inputs.scans import ScannedPage, scans_in
 from endstop.contract import placeholders
 from endstop.contract.errors import BadRequest
+from endstop.contract.request import SOURCE_BREAK
 from endstop.gateway.prepare.quote_sources import QuoteSource
 
 Cells = Mapping[str, Any]
 DEFAULT_PROMPT = "{text}"
 """The schema's keys and notes say what to extract. On receipts, added instructions did worse."""
+NO_SOURCE = "`x-quote` can't quote from an image. Take it out of the schema, or run OCR first."
 
 
 def as_text(cell: Any) -> str:
@@ -42,6 +45,21 @@ class RowTemplate:
             growth += length - len(found[0])
         return spans
 
+    def scans(self, cells: Cells) -> list[ScannedPage]:
+        return [scan for name in self.columns for scan in scans_in(cells[name])]
+
+    def content(self, cells: Cells) -> str | list[Any]:
+        """A message's content, with each `ScannedPage` where its column is first named."""
+        text = self.render(cells)
+        if not self.scans(cells):
+            return text
+        parts, start = list[str | ScannedPage](), 0
+        for name, ((cell_start, _), *_) in self.spans(cells).items():
+            for scan in scans_in(cells[name]):
+                parts += text[start : (start := cell_start + scan.offset)].strip(), scan
+        parts.append(text[start:].strip())
+        return [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts if p]
+
 
 @dataclass(frozen=True)
 class RowPrompt:
@@ -67,8 +85,13 @@ class RowPrompt:
         return replace(self, fields=self.fields | {"structured_outputs": options})
 
     def body(self, cells: Cells) -> dict[str, Any]:
-        if not any(as_text(cells[name]).strip() for name in self.prompt.columns):
+        has_scans = bool(self.prompt.scans(cells))
+        if not (has_scans or any(as_text(cells[name]).strip() for name in self.prompt.columns)):
             raise BadRequest("The prompt's cells are empty.", code="empty_row")
+        if has_scans and self.lacks_source(cells):
+            raise BadRequest(
+                f"The row has images and no text. {NO_SOURCE}", code="nothing_to_quote"
+            )
         body = self.chat(cells)
         if (source := self.source_text(cells)) is not None:
             body["structured_outputs"] = body["structured_outputs"] | {"source": source}
@@ -77,7 +100,7 @@ class RowPrompt:
     def chat(self, cells: Cells) -> dict[str, Any]:
         """The request without the row's source of quotes."""
         system = [{"role": "system", "content": self.system}] if self.system else []
-        messages = [*system, {"role": "user", "content": self.prompt.render(cells)}]
+        messages = [*system, {"role": "user", "content": self.prompt.content(cells)}]
         return self.fields | {"messages": messages}
 
     def source_text(self, cells: Cells) -> str | None:
@@ -87,6 +110,9 @@ class RowPrompt:
             return self._joined(cells).text
         given: str | None = (self.fields.get("structured_outputs") or {}).get("source")
         return given
+
+    def lacks_source(self, cells: Cells) -> bool:
+        return self.quotes and not (self.source_text(cells) or "").replace(SOURCE_BREAK, "").strip()
 
     def located(self, fields: list[dict[str, Any]], cells: Cells) -> list[dict[str, Any]]:
         """Returns the reports with each span made relative to the cell that was quoted."""

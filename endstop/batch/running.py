@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from endstop.batch.answers import Answer
+from endstop.batch.answers import Answer, Send
+from endstop.batch.images.sending import ImageSender
 from endstop.batch.inputs.rows import InputRow
 from endstop.batch.operations import Asker, Outcome
 from endstop.contract.errors import BadRequest
@@ -29,14 +30,15 @@ class BatchModel(Protocol):
         """Runs beside the requests, until it is cancelled or raises."""
 
 
-async def answer_row(row: InputRow, ask: Asker, model: BatchModel) -> Outcome:
+async def answer_row(row: InputRow, ask: Asker, send: Send) -> Outcome:
     if row.fault:
         return BadRequest(row.fault, code="unreadable_row")
-    return await ask(row.cells, model.answer)
+    return await ask(row.for_prompt, send)
 
 
 async def run_rows(rows: Iterator[InputRow], ask: Asker, model: BatchModel, record: Record) -> None:
     ready, reading = deque[InputRow](), asyncio.Lock()
+    send = ImageSender().around(model.answer)
 
     def read_some() -> None:
         deadline = time.monotonic() + _READING_SECONDS
@@ -54,7 +56,7 @@ async def run_rows(rows: Iterator[InputRow], ask: Asker, model: BatchModel, reco
 
     async def work() -> None:
         while row := await next_row():
-            record(row, await answer_row(row, ask, model))
+            record(row, await answer_row(row, ask, send))
 
     try:
         async with asyncio.TaskGroup() as group:

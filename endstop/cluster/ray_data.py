@@ -6,13 +6,15 @@ import logging
 import os
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
-from itertools import islice
 from typing import Any
 
-from endstop.assembly import open_model
+from endstop.assembly import ModelAssets, open_model
+from endstop.batch.images.sending import ImageSender
+from endstop.batch.inputs.rows import InputRow
 from endstop.batch.local_model import LocalModel
 from endstop.batch.operations import Asker
 from endstop.batch.running import Record, answer_row, interruptible
@@ -29,26 +31,33 @@ from endstop.cluster.resources import (
 from endstop.config.batch_settings import BatchSettings
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import EndstopError, StartupError
+from endstop.images.processor import ImageProcessor, NoImages
 
 log = logging.getLogger("endstop")
 
 _BLOCKS_AT_ONCE = 8
 """A model has this many blocks in flight, so that it stays busy during one block's slowest row."""
 _READ_AHEAD_BYTES = 2**25
+_FILE_BYTES_IN_BLOCK = 2**25
+"""A block carries its rows' images and scanned PDFs, and ends once it has this many bytes."""
 _Block = dict[str, Any]
 
 
 def run_on_ray(
     rows: JobInput,
     done: RowSet,
-    ask: Asker,
+    asker: Callable[[ImageProcessor | NoImages], Asker],
     recording: AbstractContextManager[Record],
     job: BatchSettings,
 ) -> None:
     if not (find_spec("ray") and find_spec("pandas")):
         raise StartupError("Ray Data is not installed. Run: pip install 'endstop[ray]'")
+    if job.ray_address:
+        check_reachable(job.ray_address)
+    assets = open_model(job.serving)
+    ask = asker(assets.images)
     with ExitStack() as stack:
-        settings, resources = _start(job, stack)
+        settings, resources = _start(job, assets, stack)
         in_flight = job.concurrency or 2 * resources.max_num_seqs(settings)
         dataset = _answers(rows, done, ask, settings, resources, in_flight)
         gc.freeze()
@@ -65,12 +74,12 @@ def run_on_ray(
             raise EndstopError(f"The job failed on Ray: {cause_in(str(error))}") from None
 
 
-def _start(job: BatchSettings, stack: ExitStack) -> tuple[ServeSettings, WorkerResources]:
+def _start(
+    job: BatchSettings, assets: ModelAssets, stack: ExitStack
+) -> tuple[ServeSettings, WorkerResources]:
     """Starts or joins Ray. The settings that are returned have the number of replicas."""
     settings = job.serving
     if job.ray_address:
-        check_reachable(job.ray_address)
-        open_model(settings)
         stack.enter_context(joined_ray(job.ray_address))
         import ray
 
@@ -84,7 +93,7 @@ def _start(job: BatchSettings, stack: ExitStack) -> tuple[ServeSettings, WorkerR
     gpus = 0 if settings.worker.device == "cpu" else local_gpus()
     settings = settings.model_copy(update={"replicas": job.replicas or gpus or 1})
     resources = resources_on_this_machine(settings)
-    settings = fetch_for_replicas(settings, open_model(settings))
+    settings = fetch_for_replicas(settings, assets)
     log.info("Starting Ray")
     with interruptible():
         stack.enter_context(local_ray(resources.cores * settings.replicas))
@@ -114,9 +123,7 @@ def _answers(
     blocks = min(_BLOCKS_AT_ONCE, in_flight)
 
     def read(_: _Block) -> Iterator[_Block]:
-        left = rows.except_for(done)
-        while some := list(islice(left, in_flight // blocks)):
-            yield _block(some)
+        yield from map(_block, _with_files(rows.except_for(done), in_flight // blocks))
 
     pool = ray.data.ActorPoolStrategy(
         size=settings.replicas,
@@ -144,16 +151,36 @@ class BatchReplica:
 
     def __init__(self, settings: ServeSettings, ask: Asker, in_flight: int) -> None:
         self._ask = ask
-        self._model = LocalModel(settings, in_flight)
+        self._model = LocalModel(settings, open_model(settings), in_flight)
+        self._send = ImageSender().around(self._model.answer)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         print(f"A model is ready in process {os.getpid()}", flush=True)
 
     def __call__(self, block: _Block) -> _Block:
         rows = [row for data in block["rows"] for row in pickle.loads(data)]
-        answering = (answer_row(row, self._ask, self._model) for row in rows)
+        answering = (answer_row(row, self._ask, self._send) for row in rows)
         answers = [asyncio.run_coroutine_threadsafe(each, self._loop) for each in answering]
-        return _block([(row, answer.result()) for row, answer in zip(rows, answers, strict=True)])
+        pairs = zip(map(_without_files, rows), answers, strict=True)
+        return _block([(row, answer.result()) for row, answer in pairs])
+
+
+def _with_files(rows: Iterable[InputRow], most_rows: int) -> Iterator[list[InputRow]]:
+    """Groups the rows into blocks. Each row takes its files along, and a replica renders them."""
+    some, size = list[InputRow](), 0
+    for row in rows:
+        loaded = {column: each.in_memory() for column, each in row.documents.items()}
+        some.append(row._replace(documents={column: each for column, (each, _) in loaded.items()}))
+        size += sum(length for _, length in loaded.values())
+        if len(some) == most_rows or size >= _FILE_BYTES_IN_BLOCK:
+            yield some
+            some, size = [], 0
+    if some:
+        yield some
+
+
+def _without_files(row: InputRow) -> InputRow:
+    return row._replace(documents={k: replace(v, scans=()) for k, v in row.documents.items()})
 
 
 def _block(items: list[Any]) -> _Block:

@@ -30,6 +30,8 @@ Encoding = Annotated[str, AfterValidator(_check_encoding)]
 class RowSettings(Settings, section="What to ask of each row"):
     prompt: str | None = None
     """The user's message, with {column} for a cell and {{ }} for braces. The default is {text}."""
+    image: Names = ()
+    """Columns whose cells name an image or a PDF to send. A path is relative to the input file."""
     system: str | None = None
     """The system message, which is the same for every row."""
     source: str | None = None
@@ -86,6 +88,8 @@ class BatchSettings(RowSettings, JobTaskSettings, JobSettings, InferenceSettings
         for name in ("prompt", "system", "source") if self.task else ():
             if getattr(self, name) is not None:
                 raise StartupError(f"--task has its own prompt. Leave out --{name}.")
+        if self.task and self.image:
+            raise StartupError("A fitted task reads only text. Leave out --image or --task.")
         return self
 
     @property

@@ -14,12 +14,14 @@ from endstop.config.settings import (
 )
 from endstop.contract.errors import StartupError
 from endstop.contract.setting_types import Count
-from endstop.gateway.option_types import Key
+from endstop.gateway.option_types import Key, Names
 
 
 class FitRowSettings(Settings, section="The rows"):
     prompt: str | None = None
     """The user's message, with {column} for a cell and {{ }} for braces. The default is {text}."""
+    image: Names = ()
+    """Refused, since a task is fitted on text only."""
     system: str | None = None
     """The system message. By default a fitted task has a short one of its own."""
     max_tokens: Count | None = None
@@ -50,6 +52,15 @@ class FitSettings(
     GrammarLimitSettings,
 ):
     """The settings of `endstop fit`."""
+
+    @model_validator(mode="after")
+    def _refuse_images(self) -> Self:
+        if self.image:
+            raise StartupError(
+                "A task is fitted on text only, so --image can't be given. `endstop batch` and "
+                "`endstop eval` take it."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_teacher(self) -> Self:

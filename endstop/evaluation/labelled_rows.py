@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from endstop.batch.inputs.documents import Documents
-from endstop.batch.inputs.input_file import InputFile
-from endstop.batch.inputs.json_rows import JsonRows
+from endstop.batch.inputs.documents.folders import Documents
 from endstop.batch.inputs.opening import open_input
 from endstop.batch.inputs.rows import InputRow
+from endstop.batch.inputs.tabular.input_file import InputFile
+from endstop.batch.inputs.tabular.json_rows import JsonRows
 from endstop.contract.errors import StartupError
 from endstop.evaluation.conversion import Conventions
 from endstop.evaluation.labels import UNLABELLED, BadLabel, Labels
@@ -116,6 +116,10 @@ def _has_column(source: InputFile | Documents, name: str) -> bool:
 def _with_label(row: InputRow, labels: Labels) -> LabelledRow:
     if row.fault:
         return LabelledRow(row.number, row.cells, UNLABELLED, row.fault)
+    for each in row.documents.values():
+        if each.without_sight:  # Only a fit takes a folder, whose rows a teacher then labels.
+            fault = f"{each.name}: {each.without_sight} A task is fitted on text only."
+            return LabelledRow(row.number, row.cells, UNLABELLED, fault)
     try:
         return LabelledRow(row.number, row.cells, labels.read(row.cells))
     except BadLabel as error:

@@ -12,6 +12,8 @@ from collections.abc import AsyncIterable, Iterable, Mapping
 from os import PathLike
 from typing import Any, Literal, Self, TypeVar, overload
 
+from PIL.Image import Image
+
 from endstop.contract.errors import EndstopError
 from endstop.llm.callers import AsyncCaller, BlockingCaller, block, in_thread
 from endstop.llm.calls import run_call, until_loaded
@@ -24,6 +26,7 @@ T = TypeVar("T")
 
 Result = dict[str, Any]
 Conversation = str | Iterable[Mapping[str, Any]]
+TextOrImage = str | PathLike[str] | Image
 TextOrTokens = str | Iterable[int]
 Items = Iterable[T] | AsyncIterable[T]
 Yes = Literal[True]
@@ -97,7 +100,7 @@ class LLM:
     @overload
     def extract(
         self,
-        texts: str,
+        texts: TextOrImage,
         schema: type[T],
         *,
         report: No = ...,
@@ -107,7 +110,7 @@ class LLM:
     @overload
     def extract(
         self,
-        texts: str,
+        texts: TextOrImage,
         schema: type[T],
         *,
         report: Yes,
@@ -137,7 +140,7 @@ class LLM:
     @overload
     def extract(
         self,
-        texts: str,
+        texts: TextOrImage,
         schema: type[T],
         *,
         report: No = ...,
@@ -146,7 +149,13 @@ class LLM:
     ) -> T | EndstopError: ...
     @overload
     def extract(
-        self, texts: str, schema: type[T], *, report: Yes, return_exceptions: bool, **fields: Any
+        self,
+        texts: TextOrImage,
+        schema: type[T],
+        *,
+        report: Yes,
+        return_exceptions: bool,
+        **fields: Any,
     ) -> WithReport[T] | EndstopError: ...
     @overload
     def extract(
@@ -185,6 +194,8 @@ class LLM:
         **fields: Any,
     ) -> Any:
         """Return an instance of the class `schema` for a text, or a list of them for many texts.
+
+        In place of a text, a `Path` gives a document, a scan or a photo, and a PIL image itself.
 
         `prompt` is an instruction that follows the text, or a template with `{text}` in it. With
         `report=True`, each result is a `WithReport`. `fields` are those of a chat request.
@@ -272,7 +283,7 @@ class AsyncLLM:
     @overload
     async def extract(
         self,
-        texts: str,
+        texts: TextOrImage,
         schema: type[T],
         *,
         report: No = ...,
@@ -282,7 +293,7 @@ class AsyncLLM:
     @overload
     async def extract(
         self,
-        texts: str,
+        texts: TextOrImage,
         schema: type[T],
         *,
         report: Yes,
@@ -312,7 +323,7 @@ class AsyncLLM:
     @overload
     async def extract(
         self,
-        texts: str,
+        texts: TextOrImage,
         schema: type[T],
         *,
         report: No = ...,
@@ -321,7 +332,13 @@ class AsyncLLM:
     ) -> T | EndstopError: ...
     @overload
     async def extract(
-        self, texts: str, schema: type[T], *, report: Yes, return_exceptions: bool, **fields: Any
+        self,
+        texts: TextOrImage,
+        schema: type[T],
+        *,
+        report: Yes,
+        return_exceptions: bool,
+        **fields: Any,
     ) -> WithReport[T] | EndstopError: ...
     @overload
     async def extract(

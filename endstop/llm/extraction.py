@@ -1,16 +1,27 @@
 """`extract`, which asks for each text's values as a bulk job does, and returns instances."""
 
+import asyncio
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
+
+from PIL.Image import Image
 
 from endstop.batch.answers import Answer, Send
 from endstop.batch.asking import Extracted, ask
 from endstop.batch.class_replies import ReplyClass
+from endstop.batch.images.blindness import BlindAsker
+from endstop.batch.inputs.documents.image_files import from_pil
+from endstop.batch.inputs.documents.reading import read_document, require_readers
+from endstop.batch.inputs.scans import DocumentContent
+from endstop.batch.inputs.stamps import StampedFile, printable, unreadable
+from endstop.batch.operations import Asker, Outcome
 from endstop.batch.prompts import DEFAULT_PROMPT, Cells, RowPrompt, RowTemplate
 from endstop.config.settings import ServeSettings
-from endstop.contract.errors import BadRequest
+from endstop.contract.errors import BadRequest, EndstopError
 from endstop.gateway.protocol.request_bodies import ChatBody
 from endstop.llm.arguments import Fields, checked, has_quotes, plain, refuse_unknown
 from endstop.llm.callers import Caller
@@ -18,6 +29,8 @@ from endstop.llm.calls import error_of
 from endstop.llm.items import describe
 
 T = TypeVar("T")
+Blindness = Callable[[], str | None]
+"""Says why the model can't see, or returns None. It is called once the model has loaded."""
 
 _TEXT = "{text}"
 _NEEDS_REVIEW = {"review", "overruled", "conflict"}
@@ -61,26 +74,49 @@ class WithReport(NamedTuple, Generic[T]):
 class ExtractMethod:
     param, noun = "texts", "text"
 
-    def __init__(self, prompt: RowPrompt, parse: Callable[[str], Any], report: bool) -> None:
+    def __init__(
+        self, prompt: RowPrompt, parse: Callable[[str], Any], report: bool, blindness: Blindness
+    ) -> None:
         self._prompt, self._parse, self._report = prompt, parse, report
+        self._blindness = blindness
 
     def is_part(self, first: Any) -> bool:
         return False
 
     def read(self, item: Any, name: str) -> Cells:
+        column = self._prompt.prompt.columns[0]
+        if isinstance(item, PathLike):
+            return {column: StampedFile.of(Path(item).expanduser())}
+        if isinstance(item, Image):
+            try:  # The pixels are copied now, since a generator may close an image that it yielded.
+                return {column: from_pil(item, name)}
+            except (OSError, ValueError) as error:
+                message = f"{name}: {unreadable(error).message}"
+                raise BadRequest(message, self.param, "unreadable_row") from None
         if not isinstance(item, str):
-            message = f"{name} is {describe(item)}. Give a string."
+            message = f"{name} is {describe(item)}. Give a string, a Path or a PIL image."
             raise BadRequest(message, self.param, "unreadable_row")
         if not item.strip():
             raise BadRequest(f"{name} is empty.", self.param, "empty_row")
-        return {self._prompt.prompt.columns[0]: item}
+        return plain({column: item})
 
-    async def ask(self, cells: Cells, send: Send) -> Extracted | Answer:
-        return await ask(self._prompt, plain(dict(cells)), send)
+    @cached_property
+    def _asker(self) -> Asker:
+        asker, blindness = partial(ask, self._prompt), self._blindness()
+        return BlindAsker(asker, blindness) if blindness else asker
 
-    async def result(self, outcome: Extracted | Answer, caller: Caller) -> Any:
-        if isinstance(outcome, Answer):
-            raise error_of(outcome, _in_pythons_words)
+    async def ask(self, cells: Cells, send: Send) -> Outcome:
+        files = {name: cell for name, cell in cells.items() if isinstance(cell, StampedFile)}
+        try:
+            read = {name: await asyncio.to_thread(_document, file) for name, file in files.items()}
+        except BadRequest as error:
+            return Answer.of(error)
+        return await self._asker({**cells, **read}, send)
+
+    async def result(self, outcome: Outcome, caller: Caller) -> Any:
+        if not isinstance(outcome, Extracted):
+            answer = Answer.of(outcome) if isinstance(outcome, EndstopError) else outcome
+            raise error_of(answer, _in_pythons_words)
         value = await caller.compute(partial(self._parse, outcome.text))
         if not self._report:
             return value
@@ -89,7 +125,13 @@ class ExtractMethod:
 
 class ClassExtraction(ExtractMethod):
     def __init__(
-        self, kind: Any, prompt: str | None, system: str | None, report: bool, fields: Fields
+        self,
+        kind: Any,
+        prompt: str | None,
+        system: str | None,
+        report: bool,
+        fields: Fields,
+        blindness: Blindness,
     ) -> None:
         for name, text in (("prompt", prompt), ("system", system)):
             if not isinstance(text, str | None):
@@ -106,7 +148,16 @@ class ClassExtraction(ExtractMethod):
             quotes=has_quotes(fields["guided_json"]),
             schema=fields["guided_json"],
         )
-        super().__init__(row_prompt, reply_class.validate, report)
+        super().__init__(row_prompt, reply_class.validate, report, blindness)
+
+
+def _document(file: StampedFile) -> DocumentContent:
+    name = printable(file.name)
+    try:
+        require_readers([Path(file.name)])
+        return read_document(file, name, None)
+    except BadRequest as error:
+        raise BadRequest(f"{name}: {error.message}", "texts", "unreadable_row") from None
 
 
 def request_fields(given: Fields, defaults: Fields, report: bool) -> Fields:

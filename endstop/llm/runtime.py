@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 from endstop.assembly import make_pipeline, open_model, start_engine, start_grammars
 from endstop.batch.answers import Answer, Send
+from endstop.batch.images.blindness import blindness_of
+from endstop.batch.images.sending import ImageSender
 from endstop.batch.local_model import whole_reply
 from endstop.config.reading import read_settings
 from endstop.config.settings import ClusterSettings, ListenerSettings, ServeSettings
@@ -90,6 +92,8 @@ class Runtime:
     def _load(self) -> int:
         settings, resources = self._settings, self._resources
         model = open_model(settings)
+        self.blindness = blindness_of(model.images)
+        self._images = ImageSender()
         grammars = start_grammars(settings, model)
         resources.push_async_callback(grammars.aclose)
         engine = start_engine(settings, model, grammars)
@@ -108,7 +112,7 @@ class Runtime:
 
     async def _run(self, work: Work[T]) -> T:
         with contextlib.suppress(asyncio.CancelledError):
-            return await work(self._send)
+            return await work(self._images.around(self._send))
         # The caller's future outlives this task. The first error's traceback holds the engine.
         raise asyncio.CancelledError
 

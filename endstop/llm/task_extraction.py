@@ -10,6 +10,7 @@ from typing import Any
 
 from endstop.batch.answers import Answer
 from endstop.batch.class_replies import ReplyClass
+from endstop.batch.images.blindness import TASKS_ARE_BLIND
 from endstop.batch.prompts import Cells
 from endstop.batch.tasks import task_prompt
 from endstop.contract.errors import BadRequest
@@ -31,7 +32,7 @@ class TaskExtraction(ExtractMethod):
         options = prompt.fields["structured_outputs"] | fields["structured_outputs"]
         fields = prompt.fields | fields | {"structured_outputs": options}
         parse = partial(_parsed, reply_class, is_json=prompt.schema is not None)
-        super().__init__(replace(prompt, fields=fields), parse, report)
+        super().__init__(replace(prompt, fields=fields), parse, report, lambda: TASKS_ARE_BLIND)
 
     def read(self, item: Any, name: str) -> Cells:
         columns = self._lease.task.columns
@@ -65,7 +66,7 @@ async def extract_method(
     if task is None:
         if kind is None:
             raise BadRequest("extract needs a class as its schema, or a task.", "schema")
-        return ClassExtraction(kind, prompt, system, report, fields)
+        return ClassExtraction(kind, prompt, system, report, fields, lambda: runtime.blindness)
     if not isinstance(task, str | PathLike):
         raise BadRequest(f"task is {describe(task)}. Give a folder from `endstop fit`.", "task")
     for name, value in {"prompt": prompt, "system": system, "model": fields.get("model")}.items():

@@ -5,17 +5,17 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from endstop.batch.inputs import document_text, documents
 from endstop.batch.inputs.archives import format_of
-from endstop.batch.inputs.csv_rows import CsvRows, is_table
-from endstop.batch.inputs.documents import Documents
-from endstop.batch.inputs.input_file import InputFile, naming_input
-from endstop.batch.inputs.json_rows import JsonRows
-from endstop.batch.inputs.parquet_rows import ParquetRows
-from endstop.batch.inputs.rows import IMAGE_SUFFIXES
-from endstop.batch.inputs.stamps import StampedFile
+from endstop.batch.inputs.documents import folders
+from endstop.batch.inputs.documents.folders import Documents
+from endstop.batch.inputs.documents.reading import SUFFIXES
+from endstop.batch.inputs.stamps import StampedFile, naming_input
+from endstop.batch.inputs.tabular.csv_rows import CsvRows, is_table
+from endstop.batch.inputs.tabular.input_file import InputFile
+from endstop.batch.inputs.tabular.json_rows import JsonRows
+from endstop.batch.inputs.tabular.parquet_rows import ParquetRows
+from endstop.batch.inputs.tabular.workbook_rows import WorkbookRows
 from endstop.batch.inputs.text_files import TextFile
-from endstop.batch.inputs.workbook_rows import WorkbookRows
 from endstop.contract.errors import BadRequest
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -43,14 +43,14 @@ def open_input(
     opened: InputFile | Documents
     with naming_input(name):
         if os.path.isdir(path):
-            root, files = path, list(documents.files_under(path))
+            root, files = path, list(folders.files_under(path))
         elif not os.path.lexists(path) and re.search(r"[*?[]", name):
-            root, files = documents.files_matching(path)
+            root, files = folders.files_matching(path)
         else:
             root, files = None, []
         if root is None:
             opened = _open_file(StampedFile.of(path), columns, encoding, sheet)
-        elif files := documents.without(files, ignored):
+        elif files := folders.without(files, ignored):
             opened = Documents.of(root, files, encoding)
         else:
             raise BadRequest("No file was found there.")
@@ -70,11 +70,11 @@ def _open_file(
             return InputFile(file, ParquetRows(path), columns, None)
         if suffix in _WORKBOOKS:
             return InputFile(file, WorkbookRows.of(path, columns, sheet), columns, None)
-        if suffix == ".txt" or suffix not in (*document_text.FORMATS, *IMAGE_SUFFIXES):
+        if suffix == ".txt" or suffix not in SUFFIXES:
             text = TextFile.of(path, encoding)
             if suffix in _JSON:
                 return InputFile(file, JsonRows.of(text), columns, text.encoding)
-            may_be_document = suffix == ".txt" and set(columns) <= set(documents.COLUMNS)
+            may_be_document = suffix == ".txt" and set(columns) <= set(folders.COLUMNS)
             if not may_be_document or is_table(text, columns):
                 return InputFile(file, CsvRows.of(text, columns), columns, text.encoding)
         return Documents.of(path.parent, [path], encoding)

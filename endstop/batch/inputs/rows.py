@@ -1,12 +1,16 @@
 """What every kind of input gives a job: rows, and the errors of reading them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from endstop.contract.errors import BadRequest, EndstopError
+from endstop.batch.inputs.scans import DocumentContent
+from endstop.contract.errors import BadRequest
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".heic")
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".gif", ".webp", ".avif", ".bmp", ".tif", ".tiff"),
+    *(".heic", ".heif"),
+)
 
 
 class InputRow(NamedTuple):
@@ -15,10 +19,12 @@ class InputRow(NamedTuple):
     cells: dict[str, Any]
     fault: str | None
     """Why the row can't be read, or None if it can."""
+    documents: Mapping[str, DocumentContent] = {}
+    """What the prompt gets in place of a cell: a document with scans, or a file that it names."""
 
-
-class InputChanged(EndstopError):
-    """A file is no longer what it was when the job opened it."""
+    @property
+    def for_prompt(self) -> dict[str, Any]:
+        return {**self.cells, **self.documents}
 
 
 def lacking(columns: Sequence[str], cells: Collection[str]) -> str | None:

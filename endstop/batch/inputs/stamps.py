@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from endstop.batch.inputs.rows import InputChanged
-from endstop.contract.errors import BadRequest, EndstopError
+from endstop.contract.errors import BadRequest, EndstopError, StartupError
 
 _Stamp = tuple[int, int, int, int] | None
+
+
+class InputChanged(EndstopError):
+    """A file is no longer what it was when the job opened it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,19 +43,30 @@ class StampedFile:
             yield Path(self.name)
         except Exception as error:  # A parser may raise anything for a broken file.
             self.check_unchanged()
-            if isinstance(error, EndstopError):
-                raise
-            if isinstance(error, OSError) and error.strerror:
-                raise BadRequest(f"{error.strerror}.") from None
-            cause = (
-                printable(str(error)).partition("\n")[0][:300].rstrip(".") or type(error).__name__
-            )
-            raise BadRequest(f"The file is broken, or isn't what its name says: {cause}.") from None
+            raise unreadable(error) from None
         self.check_unchanged()
 
     def digest(self) -> str:
         with self.reading() as path, path.open("rb") as data:
             return hashlib.file_digest(data, "sha256").hexdigest()
+
+
+def unreadable(error: Exception) -> EndstopError:
+    """Words what a parser raised as the fault of its file."""
+    if isinstance(error, EndstopError):
+        return error
+    if isinstance(error, OSError) and error.strerror:
+        return BadRequest(f"{error.strerror}.")
+    cause = printable(str(error)).partition("\n")[0][:300].rstrip(".") or type(error).__name__
+    return BadRequest(f"The file is broken, or isn't what its name says: {cause}.")
+
+
+@contextmanager
+def naming_input(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise StartupError(f"{printable(name)}: {error.message}") from None
 
 
 def printable(name: str) -> str:

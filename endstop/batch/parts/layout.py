@@ -1,8 +1,9 @@
 """Gives each character of a row one offset, and says which characters a part is shown."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from endstop.batch.inputs.scans import DocumentContent, ScannedPage
 from endstop.batch.prompts import Cells, RowPrompt, as_text
 from endstop.contract.request import SOURCE_BREAK
 from endstop.gateway.prepare.quote_sources import QuoteSource
@@ -41,18 +42,29 @@ class RowPart:
     column: str
     span: CharSpan
     """Offsets in `row.text`, like every span in this package."""
+    scans: tuple[ScannedPage, ...] = ()
+    """The cell's scans that the part is shown. Their offsets are in `row.text` too."""
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return *self.span, *(scan.page for scan in self.scans)
 
     @property
     def length(self) -> int:
         return self.span[1] - self.span[0]
 
     @property
-    def cells(self) -> dict[str, str]:
-        own = {self.column: self.row.text[slice(*self.span)]}
-        return self.row.cells | dict.fromkeys(self.long_columns, "") | own
+    def cells(self) -> Cells:
+        scans = tuple(replace(scan, offset=scan.offset - self.span[0]) for scan in self.scans)
+        own = DocumentContent(self.column, self.row.text[slice(*self.span)], scans)
+        return {**self.row.cells, **dict.fromkeys(self.long_columns, ""), self.column: own}
 
     @property
     def name(self) -> str:
+        if self.scans:
+            first, last = self.scans[0].page + 1, self.scans[-1].page + 1
+            pages = f"page {first}" if first == last else f"pages {first} to {last}"
+            return f"{pages} of `{self.column}`"
         start, end = (each - self.row.spans[self.column][0][0] for each in self.span)
         return f"the part of `{self.column}` from character {start} to {end}"
 

@@ -122,6 +122,8 @@ def _differ(view: _View, earlier: _View, name: Field) -> bool:
 def _align(before: Sequence[_View], after: Sequence[_View]) -> None:
     """Pairs items that have no place. Only those that end one list and begin the next can be from
     the text that the two parts share."""
+    if any(view.node.part.scans for view in (*before[:1], *after[:1])):
+        return  # Parts share no scan.
     tail, head = ([identity(view.node) for view in each] for each in (before, after))
     counts = range(min(len(tail), len(head)), 0, -1)
     count = next((n for n in counts if tail[-n] == head[0] and tail[-n:] == head[:n]), 0)

@@ -31,7 +31,7 @@ MAX_HALVINGS = 5
 first to fail ends the row, so a model that loops wastes only this many replies on each part."""
 _MAX_HALVINGS_IF_CLOSED = 2
 """A reply that was closed never fails its row, so every half is read."""
-_LONG_CELL = 1000
+LONG_CELL = 1000
 """If the context is unknown, a cell of more characters is read in parts."""
 _SCHEMA_FIELDS = ("response_format", "guided_json", "json_schema", "format", "json", "json_object")
 
@@ -57,10 +57,8 @@ class LongRow:
 
         `whole` is the refusal or the cut reply that the whole row got, if it was sent.
         """
-        if is_halved := bool(whole and whole.status == 200):
-            parts = self._parts(self._columns[:1], len(self._row.cells[self._columns[0]]) // 2)
-        else:
-            parts = await self._plan(whole)
+        is_halved = bool(whole and whole.status == 200)
+        parts = await self._first_parts(whole)
         schema = self._prompt.schema
         while True:
             await self._read_all(parts, int(is_halved))
@@ -81,13 +79,18 @@ class LongRow:
             raise RowFailed(Answer.of(error)) from None
         return text, merged
 
+    async def _first_parts(self, whole: Answer | None) -> list[RowPart]:
+        if whole and whole.status == 200:
+            return self._parts(self._columns[:1], len(self._row.cells[self._columns[0]]) // 2)
+        return await self._plan(whole)
+
     async def _plan(self, refusal: Answer | None) -> list[RowPart]:
         """Cuts the longest cell, and then the next, until the cells that are left are short."""
         room = Room.stated_in(refusal) if refusal else Room()
         lengths = [len(self._row.cells[name]) for name in self._columns]
         for count in range(1, sum(length > MIN_PART for length in lengths) + 1):
             following = lengths[count] if count < len(lengths) else 0
-            if room.context is None and following > _LONG_CELL:
+            if room.context is None and following > LONG_CELL:
                 continue
             empty = await self._ask_with_no_text(self._columns[:count])
             if is_too_long(empty):
@@ -113,7 +116,7 @@ class LongRow:
 
     def _parts(self, columns: list[str], size: int) -> list[RowPart]:
         wholes = (RowPart(self._row, columns, name, self._row.spans[name][0]) for name in columns)
-        parts = [part for whole in wholes for part in _split(whole, size)]
+        parts = [part for whole in wholes for part in split_part(whole, size)]
         return parts or [self._empty_part(columns)]
 
     def _empty_part(self, columns: list[str]) -> RowPart:
@@ -147,24 +150,33 @@ class LongRow:
         if is_too_long(answer) and part.length > MIN_PART:
             size = Room.stated_in(answer).part_size(part.length, self._overhead, self._budget)
             if size >= MIN_PART // 2:
-                for each in _split(part, size):
+                for each in split_part(part, size):
                     # Pieces of a half keep their count of halvings, so that the bound holds.
                     if halvings:
                         await self._read(each, halvings, waiting)
                     else:
                         waiting.put_nowait(each)
                 return
+        if self._may_halve(answer, part.length, halvings):
+            for each in split_part(part, part.length // 2):
+                await self._read(each, halvings + 1, waiting)
+        else:
+            self._keep(part, answer)
+
+    def _may_halve(self, answer: Answer, characters: int, halvings: int) -> bool:
+        if answer.status != 200:
+            return False
+        choice = answer.body["choices"][0]
+        most = _MAX_HALVINGS_IF_CLOSED if choice.get("closed_early") else MAX_HALVINGS
+        return halvings < most and needs_shorter_text(choice, characters, self._budget)
+
+    def _keep(self, part: RowPart, answer: Answer) -> None:
         if answer.status != 200:
             raise _failure(part, answer)
         choice = answer.body["choices"][0]
-        most = _MAX_HALVINGS_IF_CLOSED if choice.get("closed_early") else MAX_HALVINGS
-        if halvings < most and needs_shorter_text(choice, part.length, self._budget):
-            for each in _split(part, part.length // 2):
-                await self._read(each, halvings + 1, waiting)
-        elif choice["finish_reason"] == "length" and not choice.get("closed_early"):
+        if choice["finish_reason"] == "length" and not choice.get("closed_early"):
             raise _failure(part, cut_off(self._budget))
-        else:
-            self.replies.append((part, choice))
+        self.replies.append((part, choice))
 
     async def _ask(self, part: RowPart) -> Answer:
         """Asks again for as long as an error names another quote that the part lacks."""
@@ -194,14 +206,14 @@ class LongRow:
         schema = self._prompt.schema
         outline = Outline(schema, [{"enum": []} if self._prompt.is_choice else schema])
         trees = []
-        for part, choice in sorted(self.replies, key=lambda reply: reply[0].span):
+        for part, choice in sorted(self.replies, key=lambda reply: reply[0].order):
             text = choice["message"]["content"] or ""
             value = text if schema is None else exact_numbers.loads(text)
             trees.append(read_reply(part, value, choice, outline))
         return merge(trees)
 
 
-def _split(part: RowPart, size: int) -> list[RowPart]:
+def split_part(part: RowPart, size: int) -> list[RowPart]:
     text = part.row.text
     spans = split(text, part.span, size)
     return [replace(part, span=span) for span in spans if text[slice(*span)].strip()]

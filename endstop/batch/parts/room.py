@@ -21,12 +21,17 @@ _CONTEXT = re.compile(r"(?:context(?: length| size)?|model length)(?: is| of)? \
 _PROMPT = re.compile(
     r"(?:prompt has |prompt's |request has |(?:request|[Ii]nput(?: length)?) \()(\d+)\b(?! char)"
 )
+_IMAGE_LIMIT = re.compile(r"--limit-mm-per-prompt allows|--max-image-pixels|At most [1-9]\d* image")
+"""The request has too many images or pixels. The last wording is vLLM's."""
 
 
 def is_too_long(answer: Answer) -> bool:
     if answer.status == 200:
         return False
-    return answer.status == TooLarge.status or answer.body["error"].get("code") == TOO_LONG
+    error = answer.body["error"]
+    if answer.status == TooLarge.status or error.get("code") == TOO_LONG:
+        return True
+    return bool(_IMAGE_LIMIT.search(str(error.get("message"))))
 
 
 def reply_budget(fields: dict[str, Any]) -> int | None:

@@ -50,7 +50,7 @@ class Job:
     @contextmanager
     def recording(self) -> Iterator[Record]:
         def record(row: InputRow, outcome: Outcome) -> None:
-            write(self.rows.labelled(self.operation.line(row, outcome)))
+            write(self.rows.labelled(row, self.operation.line(row, outcome)))
 
         with self.journal.appending() as write:
             yield record

@@ -13,7 +13,7 @@ from contextlib import suppress
 from endstop.batch import exact_numbers
 from endstop.batch.extraction import Extraction
 from endstop.batch.files import JobFiles, replace_with, reporting_os_errors
-from endstop.batch.inputs.input_file import InputFile
+from endstop.batch.inputs.tabular.input_file import InputFile
 from endstop.batch.operations import Line, Operation
 from endstop.batch.state.journal import encoded, no_such_row, read_lines
 from endstop.contract.errors import EndstopError

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from endstop.batch.inputs.input_file import InputFile
 from endstop.batch.inputs.rows import IMAGE_SUFFIXES, InputRow
+from endstop.batch.inputs.tabular.input_file import InputFile
 from endstop.batch.prompts import as_text
 from endstop.batch.state.journal import RowSet
 from endstop.contract.errors import StartupError
@@ -44,8 +44,9 @@ def refuse_paths(file: InputFile, columns: Sequence[str]) -> None:
     if paths > texts:
         raise StartupError(
             f"The prompt's cells name files, such as {example[:60]!r}, and the model would see "
-            "only those names. Images can't be read. For documents, give their folder as the "
-            "input. If the job is about the names, give --paths-as-text."
+            "only those names. To send images or PDFs, give their column as --image. For other "
+            "documents, give their folder as the input. If the job is about the names, give "
+            "--paths-as-text."
         )
 
 

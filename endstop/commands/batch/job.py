@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from endstop.batch.extraction import Extraction
+from endstop.batch.images.blindness import TASKS_ARE_BLIND, blindness_of
 from endstop.batch.operations import Asker
 from endstop.batch.remote_model import RemoteModel
 from endstop.batch.running import BatchModel, Record, interruptible, run_rows
@@ -18,7 +19,9 @@ from endstop.batch.tables.writing import Table
 from endstop.commands.batch.plan import JobPlan
 from endstop.commands.batch.progress import progress, stopping_resumably, summary
 from endstop.commands.batch.server import connect, served_name, warn_of_schema
+from endstop.commands.batch.sight import asker_for, blindness_at, refuse_unquotable
 from endstop.config.batch_settings import BatchSettings
+from endstop.images.processor import ImageProcessor, NoImages
 
 log = logging.getLogger("endstop")
 
@@ -70,6 +73,12 @@ def finished_job(
                 log.info("Resuming, with %d of %d rows done", done, len(rows.numbers))
             if not is_plain:
                 runner.run(warn_of_schema(plan, remote))
+            if isinstance(operation, Extraction) and not is_plain:
+                refuse_unquotable(rows, operation.request)
+            if plan.task:
+                ask = asker_for(rows, ask, TASKS_ARE_BLIND)
+            elif remote and rows.may_have_scans:
+                ask = asker_for(rows, ask, runner.run(blindness_at(remote, model, is_plain)))
             with stopping_resumably(job, is_kept):
                 _run(run, ask, remote, runner, settings)
         if table:
@@ -89,17 +98,25 @@ def _run(
     settings: BatchSettings,
 ) -> None:
     rows, done = run.job.rows, run.job.journal.tally.done
+
+    def asker(images: ImageProcessor | NoImages) -> Asker:
+        """This is called once a model's config is read, and before its weights are."""
+        return ask if settings.task else asker_for(rows, ask, blindness_of(images))
+
     if settings.on_ray:
         from endstop.cluster.ray_data import run_on_ray
 
-        run_on_ray(rows, done, ask, _timed(run), settings)
+        run_on_ray(rows, done, asker, _timed(run), settings)
         return
     with ExitStack() as stack:
         model: BatchModel | None = remote
         if model is None:
+            from endstop.assembly import open_model
             from endstop.batch.local_model import LocalModel
 
-            model = local = LocalModel(settings.serving, settings.concurrency)
+            assets = open_model(serving := settings.serving)
+            ask = asker(assets.images)
+            model = local = LocalModel(serving, assets, settings.concurrency)
             stack.callback(lambda: runner.run(local.aclose()))
             runner.run(local.warm_up())
             log.info("Ready, for %d rows at once", local.concurrency)

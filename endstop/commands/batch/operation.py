@@ -39,9 +39,7 @@ def read_operation(
         if given := RowSettings.model_fields.keys() & settings.model_fields_set:
             raise StartupError(f"{flag(min(given))} needs --schema or --task.")
         return OpenAIBatch(), None
-    prompt = RowTemplate(DEFAULT_PROMPT if settings.prompt is None else settings.prompt)
-    if not prompt.columns:
-        raise StartupError("--prompt names no column. Put one in braces, as in {text}.")
+    prompt = _prompt(settings)
     with naming_in_errors(schema):
         fields, adapter = read_constraint_fields(schema), read_class(schema)
         constraint = constraint_in(fields, settings)
@@ -68,6 +66,22 @@ def task_operation(task: Task, settings: BatchSettings, is_table: bool) -> Extra
     quotes = request.quotes and "source" not in fields["structured_outputs"]
     request = replace(request, fields=fields, quotes=quotes)
     return _extraction(request, _reader(request.schema), request.schema, settings, is_table)
+
+
+def _prompt(settings: BatchSettings) -> RowTemplate:
+    """A column of --image goes before the prompt, unless the prompt gives it a place."""
+    default = "" if settings.image else DEFAULT_PROMPT
+    given = RowTemplate(default if settings.prompt is None else settings.prompt)
+    unplaced = [
+        f"{{{name}}}" for name in dict.fromkeys(settings.image) if name not in given.columns
+    ]
+    prompt = RowTemplate("\n\n".join(filter(None, (*unplaced, given.text))))
+    if not prompt.columns:
+        raise StartupError(
+            "--prompt names no column. Put one in braces, as in {text}, which in a folder stands "
+            "for each file's text or images."
+        )
+    return prompt
 
 
 def _reader(schema: Any) -> Callable[[str], Any]:

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from endstop.batch.extraction import Extraction
 from endstop.batch.files import JobFiles
-from endstop.batch.inputs.documents import Documents
-from endstop.batch.inputs.input_file import InputFile
+from endstop.batch.inputs.documents.folders import Documents
+from endstop.batch.inputs.tabular.input_file import InputFile
 from endstop.batch.operations import Operation
 from endstop.batch.state.job_inputs import DocumentRows, FileRows, JobInput
 from endstop.batch.state.journal import RowSet
@@ -75,8 +75,12 @@ class JobPlan:
                 names = self.task.columns
                 advice = "The task reads the columns that it was fitted on, so rename yours."
             else:
-                names = self.operation.request.prompt.columns
-                advice = "The default prompt is {text}. Name your column, as in --prompt '{body}'."
+                columns = self.operation.request.prompt.columns
+                names = [name for name in columns if name not in self.settings.image]
+                advice = (
+                    "The default prompt is {text}. Name your column, as in --prompt '{body}'. "
+                    "For a column of images, give --image."
+                )
             if self.settings.prompt is not None or not any(repr(each) in lacked for each in names):
                 raise
             raise StartupError(f"{error.message} {advice}") from None
@@ -85,17 +89,20 @@ class JobPlan:
         self, name: str, source: InputFile | Documents, only: RowSet | None = None
     ) -> JobInput:
         if isinstance(source, Documents):
+            if self.settings.image:
+                raise StartupError("A folder's images are sent with no flag. Leave out --image.")
             return DocumentRows(source)
         if self.settings.encoding is None and source.encoding not in (None, "utf-8"):
             log.info("Reading %s as %s. If that is wrong, give --encoding.", name, source.encoding)
         optional = [name for name in source.columns if name not in self.operation.columns]
         source = replace(source, optional=optional)
         is_new, operation = not self.earlier, self.operation
+        expects_paths = self.settings.paths_as_text or self.settings.image
         if is_new and not isinstance(operation, Extraction):
             refuse_repeated_ids(source)
-        elif is_new and isinstance(operation, Extraction) and not self.settings.paths_as_text:
+        elif is_new and isinstance(operation, Extraction) and not expects_paths:
             refuse_paths(source, operation.request.prompt.columns)
-        return FileRows(source, only)
+        return FileRows(source, only, self.settings.image)
 
     def description(self, rows: JobInput, model: str, is_plain: bool) -> dict[str, Any]:
         """What must stay the same for two runs to share a file."""
@@ -103,6 +110,7 @@ class JobPlan:
         optional = {
             "task": task_digest(folder) if folder else None,
             "server": "plain" if is_plain else None,
+            "image": list(settings.image) or None,
         }
         return {
             "input": rows.identity,

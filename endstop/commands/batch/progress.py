@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from endstop.batch.inputs.rows import InputChanged, InputRow
+from endstop.batch.inputs.rows import InputRow
+from endstop.batch.inputs.stamps import InputChanged
 from endstop.batch.operations import Outcome
 from endstop.batch.running import Record
 from endstop.batch.state.job import Job

@@ -80,9 +80,13 @@ def test_a_folder_s_rows_are_its_files_in_order(tmp_path):
     documents = opened(tmp_path, ["text"], ignored=[tmp_path / "out.csv"])
     documents = pickle.loads(pickle.dumps(documents))
     assert documents.paths == ["a.md", "b/c d.TXT", "caf\\xe9.txt", "z.txt.gz"]
-    expected = [(at, {"path": p, "text": " Zoë\r\n"}, None) for at, p in enumerate(documents.paths)]
+    expected = [
+        (at, {"path": p, "text": " Zoë\r\n"}, None, {}) for at, p in enumerate(documents.paths)
+    ]
     assert list(documents) == expected
-    assert list(documents.with_columns(["path"]).rows([1])) == [(1, {"path": "b/c d.TXT"}, None)]
+    assert list(documents.with_columns(["path"]).rows([1])) == [
+        (1, {"path": "b/c d.TXT"}, None, {})
+    ]
     assert documents.digest_of(2) == hashlib.sha256(" Zoë\r\n".encode()).hexdigest()
 
 
@@ -143,9 +147,6 @@ def test_a_file_that_can_t_be_read_fails_alone_by_its_name(tmp_path):
     )
     pypdfium2.PdfDocument(pdf(["Secret"])).save(plain := io.BytesIO())
     files = {
-        "scan.pdf": (pdf([None]), "is a scan"),
-        "stamped.pdf": (pdf([None, "Scanned by a phone"]), "is a scan"),
-        "partly.pdf": (pdf(["Words"], [None]), "Page 2 is a scan"),
         "blank.pdf": (pdf([]), "no text"),
         "locked.pdf": (plain.getvalue().replace(b"/Root", locked), "encrypted"),
         "cut.pdf": (b"%PDF-1.4\n", "broken"),
@@ -154,7 +155,9 @@ def test_a_file_that_can_t_be_read_fails_alone_by_its_name(tmp_path):
         "deep.html": ("<p>a</p>" + "<div>" * 2000 + "b", "nested too deeply"),
         "empty.txt": (b"", "empty"),
         "binary.txt": (bytes(9), "isn't utf-8 text"),
-        "photo.png": (b"x", "an image"),
+        "photo.png": (b"x", "broken"),
+        "empty.jpg": (b"", "empty"),
+        "phone.HEIC": (b"\0\0\0\x18ftypheic" + bytes(40), "Convert the file to JPEG"),
         "table.csv": (b"x", "not this type"),
     }
     for name, (data, _) in files.items():

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from endstop.batch.inputs.rows import InputChanged
+from endstop.batch.inputs.stamps import InputChanged
 from tests.endstop.batch.inputs.reading import opened, saved
 
 TEXT = "id,text\n1,a\n2,b\n"

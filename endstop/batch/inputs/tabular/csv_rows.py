@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Self
 
-from endstop.batch.inputs.headers import (
+from endstop.batch.inputs.rows import InputRow, lacking
+from endstop.batch.inputs.tabular.headers import (
     HEADER_WITHIN_LINES,
     HeadRow,
     find_header,
     no_header,
     stripped,
 )
-from endstop.batch.inputs.rows import InputRow, lacking
 from endstop.batch.inputs.text_files import LONGEST_TEXT, UNDECODED, TextFile
 from endstop.contract.errors import BadRequest
 

@@ -13,14 +13,14 @@ from typing import Any, Self
 
 from endstop.batch.exact_numbers import finite
 from endstop.batch.inputs.archives import check_office_file
-from endstop.batch.inputs.headers import (
+from endstop.batch.inputs.rows import InputRow, require
+from endstop.batch.inputs.tabular.headers import (
     HEADER_WITHIN_LINES,
     HeadRow,
     find_header,
     no_header,
     stripped,
 )
-from endstop.batch.inputs.rows import InputRow, require
 from endstop.contract.errors import BadRequest
 
 _MOST_XML = 2**32
@@ -73,7 +73,7 @@ class WorkbookRows:
 
 @contextmanager
 def _sheets(path: Path) -> Iterator[dict[str, Any]]:
-    from endstop.batch.inputs.shared_strings import SpoolingReader
+    from endstop.batch.inputs.tabular.shared_strings import SpoolingReader
 
     # Its warnings are about features that it would lose if it saved the workbook.
     warnings.filterwarnings("ignore", module="openpyxl")

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from endstop.batch.inputs.document_text import read_document, require_readers
-from endstop.batch.inputs.input_file import naming_input
+from endstop.batch.inputs.documents.reading import read_document, require_readers
 from endstop.batch.inputs.rows import InputRow
-from endstop.batch.inputs.stamps import StampedFile, printable
+from endstop.batch.inputs.stamps import StampedFile, naming_input, printable
 from endstop.contract.errors import BadRequest
 
 COLUMNS = ("path", "text")
@@ -38,14 +37,18 @@ class Documents:
 
     def rows(self, numbers: Iterable[int]) -> Iterator[InputRow]:
         for number in numbers:
-            cells, fault = {"path": self.paths[number]}, None
+            row = InputRow(number, {"path": (path := self.paths[number])}, None)
             try:
-                with self.files[number].reading() as path:
-                    if "text" in self.columns:
-                        cells["text"] = read_document(path, self.encoding)
+                if "text" in self.columns:
+                    document = read_document(self.files[number], path, self.encoding)
+                    row.cells["text"] = document.text
+                    row = row._replace(documents={"text": document} if document.scans else {})
+                else:
+                    with self.files[number].reading():
+                        pass
             except BadRequest as error:
-                fault = f"{cells['path']}: {error.message}"
-            yield InputRow(number, cells, fault)
+                row = row._replace(fault=f"{path}: {error.message}")
+            yield row
 
     def with_columns(self, columns: Sequence[str]) -> Self:
         with naming_input(str(self.root)):

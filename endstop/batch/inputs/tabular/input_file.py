@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self
 
-from endstop.batch.inputs.csv_rows import CsvRows
 from endstop.batch.inputs.rows import InputRow
-from endstop.batch.inputs.stamps import StampedFile, printable
-from endstop.contract.errors import BadRequest, StartupError
+from endstop.batch.inputs.stamps import StampedFile, naming_input
+from endstop.batch.inputs.tabular.csv_rows import CsvRows
 
 
 class RowReader(Protocol):
@@ -69,11 +68,3 @@ class InputFile:
     def _reading(self) -> Iterator[None]:
         with naming_input(self.file.name), self.file.reading():
             yield
-
-
-@contextmanager
-def naming_input(name: str) -> Iterator[None]:
-    try:
-        yield
-    except BadRequest as error:
-        raise StartupError(f"{printable(name)}: {error.message}") from None

@@ -1,0 +1,1 @@
+"""Reads rows from CSV, JSON, Parquet and workbooks."""
