@@ -49,10 +49,11 @@ class ImageSender:
                 return Answer.of(error)
             self._in_flight += size
         try:
-            return await send(route, body | {"messages": [*earlier, last | {"content": content}]})
+            answer = await send(route, body | {"messages": [*earlier, last | {"content": content}]})
         finally:
             self._in_flight -= size
             self._released.set()
+        return answer if answer.status == 200 else _naming_files(answer, len(earlier), parts)
 
 
 def image_part(media_type: str, data: bytes) -> dict[str, Any]:
@@ -64,13 +65,25 @@ def _count(parts: list[Any]) -> int:
     return sum(isinstance(part, ScannedPage) for part in parts)
 
 
+def _naming_files(refusal: Answer, index: int, parts: list[Any]) -> Answer:
+    """A server names an image by its place in the request, which the job's user never sees."""
+    message = str((error := refusal.body["error"]).get("message"))
+    for at, scan in enumerate(parts):
+        if isinstance(scan, ScannedPage):
+            message = message.replace(f"messages[{index}].content[{at}]", scan.name)
+    return Answer(refusal.status, {"error": error | {"message": message}})
+
+
 def _rendered(parts: list[Any]) -> tuple[list[Any], int]:
     if (count := _count(parts)) > MOST_PAGES:
         raise TooLarge(f"The row has {count} images, and one request takes {MOST_PAGES}.")
     content, size = list(parts), 0
     for at, scan in enumerate(parts):
         if isinstance(scan, ScannedPage):
-            content[at] = image_part(*_file_of(scan, _MOST_UNCONVERTED_BYTES // count))
+            try:
+                content[at] = image_part(*_file_of(scan, _MOST_UNCONVERTED_BYTES // count))
+            except BadRequest as error:
+                raise BadRequest(f"{scan.name}: {error.message}", code="unreadable_row") from None
             if (size := size + len(content[at]["image_url"]["url"])) > _MOST_BYTES:
                 raise TooLarge(f"The row's images are over {_MOST_BYTES >> 20} MiB.")
     return content, size

@@ -13,6 +13,8 @@ from endstop.batch.inputs.stamps import StampedFile, unreadable
 class ScannedPage:
     """A photo, or one page of a PDF or a TIFF."""
 
+    name: str
+    """What an error calls the file."""
     file: StampedFile | bytes
     page: int = 0
     """The page's index, from 0."""

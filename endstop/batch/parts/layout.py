@@ -64,7 +64,7 @@ class RowPart:
         if self.scans:
             first, last = self.scans[0].page + 1, self.scans[-1].page + 1
             pages = f"page {first}" if first == last else f"pages {first} to {last}"
-            return f"{pages} of `{self.column}`"
+            return f"{pages} of {self.scans[0].name}"
         start, end = (each - self.row.spans[self.column][0][0] for each in self.span)
         return f"the part of `{self.column}` from character {start} to {end}"
 

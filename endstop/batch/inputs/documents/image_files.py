@@ -34,7 +34,7 @@ def read_image(file: StampedFile, data: BinaryIO, name: str) -> DocumentContent:
         if not image.getexif().get(_SUBFILE_TYPE, 0) & _PREVIEW:
             pages.append(page)
     return DocumentContent(
-        name, "", tuple(ScannedPage(file, page) for page in pages), "The file is an image."
+        name, "", tuple(ScannedPage(name, file, page) for page in pages), "The file is an image."
     )
 
 
@@ -61,7 +61,7 @@ def from_pil(image: "Image", name: str) -> DocumentContent:
     from endstop.images.decoding import as_seen
 
     as_seen(image.copy()).save(file := BytesIO(), "PNG", compress_level=1)
-    return DocumentContent(name, "", (ScannedPage(file.getvalue()),), "It is an image.")
+    return DocumentContent(name, "", (ScannedPage(name, file.getvalue()),), "It is an image.")
 
 
 def _opened(data: BinaryIO) -> "ImageFile":

@@ -51,7 +51,7 @@ def read_pdf(file: StampedFile, data: BinaryIO, name: str) -> DocumentContent:
     texts, length, scans = list[str](), 0, list[ScannedPage]()
     for index, page in enumerate(pages):
         if page.kind != _Kind.TEXT:
-            scans.append(ScannedPage(file, index, is_pdf=True, offset=length))
+            scans.append(ScannedPage(name, file, index, is_pdf=True, offset=length))
         if page.text and has_text:
             texts.append("\n\n" * bool(texts) + page.text)
             length += len(texts[-1])

@@ -32,7 +32,7 @@ STORED = Path(__file__).parents[1] / "stored"
 
 @pytest.fixture(scope="module")
 def url():
-    limits = ("--limit-mm-per-prompt", '{"image": 2}', "--max-body-bytes", 500_000)
+    limits = ("--limit-mm-per-prompt", '{"image": 2}', "--max-body-bytes", 800_000)
     with serve(tiny_vision_model("smolvlm"), "--cpu-threads", 1, *limits) as server:
         yield server.url
 
@@ -63,10 +63,10 @@ def test_a_folder_of_scans_becomes_a_workbook_within_the_server_s_limits(tmp_pat
     job = job_on(tmp_path, "scans", "--url", url, flags=("--keep", "text"))
     job.output = tmp_path / "out.xlsx"
     assert "5 answered" in job.run(status=3)
-    table = pandas.read_excel(job.output).fillna("").set_index("path")
+    table = pandas.read_excel(job.output, na_filter=False).set_index("path")
     assert list(table.index) == list(files)
     assert list(table["text"]) == ["", "Paid", "", "", "", "Paid"]
-    assert "truncated" in table["error"]["c.jpg"]
+    assert "in c.jpg can't be read: its file is truncated" in table["error"]["c.jpg"]
     job.output = tmp_path / "out.xlsx.jsonl"
     assert [line.get("parts") for line in job.lines()] == [None, 2, None, None, None, None]
     assert job.lines()[0]["fields"][0]["confidence"] == confidence_of_chat(url, noise())
@@ -131,7 +131,7 @@ def test_an_evaluation_scores_the_files_that_a_column_names(tmp_path, url):
     labels = saved(tmp_path / "in.csv", "scan,paid\na.png,true\nb.pdf,false\nc.png,true\n")
     always = PAID | {"properties": {"paid": {"enum": [True]}}}
     schema = saved(tmp_path / "schema.json", json.dumps(always))
-    settings = BatchSettings.read(url=url, image=["scan"], max_tokens=50, review_below=1)
+    settings = BatchSettings.read(url=url, image=["scan"], review_below=1)
     report = evaluate(str(labels), settings, str(schema), None, None)
     assert [(each.row, each.text, each.answered) for each in report.mistakes] == [
         (1, "b.pdf", True)

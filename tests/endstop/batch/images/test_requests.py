@@ -134,7 +134,7 @@ def test_text_between_scans_keeps_its_place_in_parts(tmp_path):
 def test_a_page_that_fails_fails_its_row_by_its_number(tmp_path):
     server = Server(lambda body: at_most(1)(body) or (2 in shown(body) and BadRequest("No.")))
     answer = server.ask(cells_of(tmp_path, "a.pdf", mixed_pdf(1, 2, 3)))
-    assert answer.body["error"]["message"] == "In page 2 of `text`: No."
+    assert answer.body["error"]["message"] == "In page 2 of a.pdf: No."
 
 
 def test_one_image_that_is_too_large_is_scaled_down_until_print_would_be_illegible(tmp_path):
@@ -145,7 +145,7 @@ def test_one_image_that_is_too_large_is_scaled_down_until_print_would_be_illegib
     cells = cells_of(tmp_path, "a.jpg", image_file(3, format="JPEG", size=(1500, 1500)))
     assert json.loads((server := widest(1200)).ask(cells).text) == [3]
     assert image_in(server.first_part).size == (1000, 1000)
-    assert widest(600).ask(cells).body["error"]["message"] == "In page 1 of `text`: Large."
+    assert widest(600).ask(cells).body["error"]["message"] == "In page 1 of a.jpg: Large."
 
 
 def test_rows_wait_to_be_rendered_while_too_many_bytes_are_in_flight(tmp_path, monkeypatch):
