@@ -51,9 +51,11 @@ def asker_for(rows: JobInput, ask: Asker, blindness: str | None) -> Asker:
             f"{first.name}: {first.without_sight} {blindness} No row has text in place of its "
             "images, so use a model that reads them, or run OCR first."
         )
-    paths = rows.source.paths if isinstance(rows.source, Documents) else []
-    if count := sum(path.lower().endswith(IMAGE_SUFFIXES) for path in paths):
-        log.warning("%d of %d files are images, and will fail. %s", count, len(paths), blindness)
+    if not isinstance(rows.source, Documents):
+        log.warning("A row with an image or a scanned page will fail. %s", blindness)
+    elif count := sum(path.lower().endswith(IMAGE_SUFFIXES) for path in rows.source.paths):
+        files = len(rows.source.paths)
+        log.warning("%d of %d files are images, and will fail. %s", count, files, blindness)
     return BlindAsker(ask, blindness)
 
 

@@ -43,7 +43,7 @@ class Documents:
                     document = read_document(self.files[number], path, self.encoding)
                     row.cells["text"] = document.text
                     row = row._replace(documents={"text": document} if document.scans else {})
-                else:
+                else:  # The row still fails if it isn't a regular file.
                     with self.files[number].reading():
                         pass
             except BadRequest as error:

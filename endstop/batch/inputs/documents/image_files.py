@@ -58,10 +58,11 @@ def render_frame(data: BinaryIO, page: int, pixels: int) -> "Image":
 
 
 def from_pil(image: "Image", name: str) -> DocumentContent:
+    """Takes the frame that the image is at."""
     from endstop.images.decoding import as_seen
 
-    as_seen(image.copy()).save(file := BytesIO(), "PNG", compress_level=1)
-    return DocumentContent(name, "", (ScannedPage(name, file.getvalue()),), "It is an image.")
+    as_seen(image).save(file := BytesIO(), "PNG", compress_level=1)
+    return DocumentContent(name, "", (ScannedPage(name, file.getvalue()),), "The item is an image.")
 
 
 def _opened(data: BinaryIO) -> "ImageFile":

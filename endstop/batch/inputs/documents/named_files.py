@@ -13,7 +13,7 @@ from endstop.batch.inputs.stamps import StampedFile, printable
 from endstop.contract.errors import BadRequest
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|data:", re.IGNORECASE)
-_LONGEST_NAME = 200
+_LONGEST_PATH = 1024
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,17 @@ class NamedFiles:
             cell = row.cells[column]
             if cell is None or not (name := str(cell).strip()):
                 continue
-            documents[column] = DocumentContent(name[:4096])
+            if _ADDRESS.match(name) or len(name) > _LONGEST_PATH:
+                faults.append(f"{name[:60]}: --image takes a file's path, and no address or data.")
+                continue
+            # A file that fails is still recorded, so that a later run notices if it is mended.
+            documents[column] = DocumentContent(name)
             try:
                 file = self._file(name)
                 documents[column] = DocumentContent(name, sha256=(digest := file.digest()))
                 documents[column] = replace(read_scans(file, name), sha256=digest)
             except BadRequest as error:
-                faults.append(f"{name[:_LONGEST_NAME]}: {error.message}")
+                faults.append(f"{name}: {error.message}")
         return row._replace(documents=documents, fault=" ".join(faults) or None)
 
     def digest_of(self, name: str) -> str | None:
@@ -47,8 +51,6 @@ class NamedFiles:
             return None
 
     def _file(self, name: str) -> StampedFile:
-        if _ADDRESS.match(name):
-            raise BadRequest("--image takes a file's path, and no address. Save the file first.")
         # A table that was made on Windows has backslashes.
         paths = (self.folder / os.path.expanduser(each) for each in (name, name.replace("\\", "/")))
         if path := next(filter(os.path.lexists, paths), None):

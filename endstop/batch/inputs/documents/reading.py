@@ -82,7 +82,8 @@ def read_scans(file: StampedFile, name: str) -> DocumentContent:
     """Reads a PDF or an image. The content decides which, since such files are often misnamed."""
     with file.reading() as path, path.open("rb") as data:
         _refuse_empty(path)
-        if b"%PDF-" not in data.read(1024):
+        # A PDF may have junk before its header, but an image's comment may mention one too.
+        if b"%PDF-" not in data.read(1024 if format_of(path) == ".pdf" else 8):
             return read_image(file, data, name)
         require("pypdfium2", "Reading .pdf files")
         return read_pdf(file, data, name)

@@ -70,7 +70,7 @@ def test_a_folder_of_scans_becomes_a_workbook_within_the_server_s_limits(tmp_pat
     job.output = tmp_path / "out.xlsx.jsonl"
     assert [line.get("parts") for line in job.lines()] == [None, 2, None, None, None, None]
     assert job.lines()[0]["fields"][0]["confidence"] == confidence_of_chat(url, noise())
-    assert job.output.stat().st_size < 2500
+    assert job.output.stat().st_size < 2500  # No image is in the journal.
 
 
 def test_a_column_s_images_go_before_the_prompt_and_a_resumed_job_notices_a_change(tmp_path, url):
