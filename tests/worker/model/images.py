@@ -44,7 +44,7 @@ def in_images(batch, length):
     ends = np.repeat(batch.positions[batch.bounds[1:] - 1], np.diff(batch.bounds))
     last_seen = np.minimum((batch.positions // length + 1) * length - 1, ends)
     rows, rope_positions = np.empty(0, np.int64), np.tile(batch.positions, (3, 1))
-    return batch._replace(images=SpanImages(rows, torch.empty(0), rope_positions, last_seen))
+    return batch._replace(images=SpanImages(rows, torch.empty(0, 1, 0), rope_positions, last_seen))
 
 
 def image_inputs(config):
@@ -105,8 +105,12 @@ def span_of(prompt, sequence, start, end, groups, outputs):
     rows, embeddings, positions, last_seen = prompt.images
     if not (inside := (rows >= start) & (rows < end)).any():
         return span._replace(rope_shift=int(positions[0, start]) - start)
-    last_seen = np.minimum(last_seen[start:end], end - 1)
-    parts = (rows[inside] - start, embeddings[inside], positions[:, start:end], last_seen)
+    parts = (
+        rows[inside] - start,
+        embeddings[inside],
+        positions[:, start:end],
+        last_seen[start:end],
+    )
     return span._replace(images=SpanImages(*parts))
 
 
