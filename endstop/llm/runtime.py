@@ -93,7 +93,6 @@ class Runtime:
         settings, resources = self._settings, self._resources
         model = open_model(settings)
         self.blindness = blindness_of(model.images)
-        self._images = ImageSender()
         grammars = start_grammars(settings, model)
         resources.push_async_callback(grammars.aclose)
         engine = start_engine(settings, model, grammars)
@@ -106,6 +105,7 @@ class Runtime:
         # This many requests keep the batch full, and never overflow the engine's queue.
         concurrency = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
         self._semaphore = asyncio.Semaphore(concurrency)
+        self._images = ImageSender(concurrency)
         # A process that exits while a daemon thread is inside torch can abort.
         atexit.register(self.close)
         return concurrency

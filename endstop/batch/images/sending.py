@@ -10,12 +10,10 @@ from typing import Any
 from endstop.batch.answers import Answer, Send
 from endstop.batch.inputs.documents.image_files import PHOTO_PIXELS, render_frame, type_if_sendable
 from endstop.batch.inputs.documents.pdfs import PAGE_PIXELS, render_page
-from endstop.batch.inputs.scans import ScannedPage
+from endstop.batch.inputs.scans import MOST_PAGES, ScannedPage
 from endstop.contract.errors import BadRequest, TooLarge
 from endstop.gateway.options import GatewayOptions
 
-MOST_PAGES = 16
-"""The most scans in one request."""
 _MOST_BYTES = GatewayOptions.max_body_bytes
 _MOST_UNCONVERTED_BYTES = _MOST_BYTES * 5 // 8
 """Base64 adds a third, and the rest of a request needs room too."""
@@ -24,10 +22,16 @@ _QUALITY = 90
 
 
 class ImageSender:
-    """Renders one request's scans at a time, and only while few enough bytes are in flight."""
+    """Renders one request's scans at a time, and only while few enough are in flight.
 
-    def __init__(self) -> None:
-        self._in_flight = 0
+    A worker's requests take turns at its tower, an image at a time. If all of a job's requests had
+    several pages, none would end, and be saved, until nearly all of those were encoded.
+    """
+
+    def __init__(self, concurrency: int) -> None:
+        self._most_pages = max(2 * MOST_PAGES, concurrency // 4)
+        self._bytes = self._pages = 0
+        """What is in flight. Only a request with several pages counts them."""
         self._rendering, self._released = asyncio.Lock(), asyncio.Event()
 
     def around(self, send: Send) -> Send:
@@ -39,19 +43,20 @@ class ImageSender:
                 pass
             case _:
                 return await send(route, body)
+        pages = count if (count := _count(parts)) > 1 else 0
         async with self._rendering:
-            while self._in_flight > _BYTES_IN_FLIGHT:
+            while self._bytes > _BYTES_IN_FLIGHT or (pages and self._pages >= self._most_pages):
                 self._released.clear()
                 await self._released.wait()
             try:
                 content, size = await asyncio.to_thread(_rendered, parts)
             except (BadRequest, TooLarge) as error:
                 return Answer.of(error)
-            self._in_flight += size
+            self._bytes, self._pages = self._bytes + size, self._pages + pages
         try:
             answer = await send(route, body | {"messages": [*earlier, last | {"content": content}]})
         finally:
-            self._in_flight -= size
+            self._bytes, self._pages = self._bytes - size, self._pages - pages
             self._released.set()
         return answer if answer.status == 200 else _naming_files(answer, len(earlier), parts)
 

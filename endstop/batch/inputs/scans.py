@@ -8,6 +8,9 @@ from typing import BinaryIO, Self
 
 from endstop.batch.inputs.stamps import StampedFile, unreadable
 
+MOST_PAGES = 16
+"""The most scans in one request."""
+
 
 @dataclass(frozen=True)
 class ScannedPage:

@@ -6,8 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from endstop.batch.answers import Answer, Send
-from endstop.batch.images.sending import MOST_PAGES
-from endstop.batch.inputs.scans import scans_in
+from endstop.batch.inputs.scans import MOST_PAGES, scans_in
 from endstop.batch.parts.layout import RowPart
 from endstop.batch.parts.reading import LONG_CELL, LongRow, split_part
 from endstop.batch.parts.room import MAX_PART, Room, is_too_long
