@@ -151,7 +151,8 @@ class Bill(BaseModel, extra="forbid"):
     paid: bool
 
 
-def test_python_takes_a_path_a_pil_image_or_an_image_part(tmp_path):
+def test_python_takes_a_path_a_pil_image_or_an_image_part(tmp_path, monkeypatch):
+    monkeypatch.setattr("endstop.batch.images.sending.PAGE_PIXELS", 4800)
     path, pdf = saved(tmp_path / "a.png", noise()), saved(tmp_path / "b.pdf", mixed_pdf(*range(17)))
     given = [path, Image.open(io.BytesIO(noise())), Image.open(io.BytesIO(noise(seed=1)))]
     with endstop.LLM(tiny_vision_model("smolvlm"), **SMALL) as llm:
