@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from loadtest.gpu import attention, delta_rule, models, products, server, speed
+from loadtest.gpu import attention, delta_rule, images, models, products, server, speed
 from loadtest.gpu.processes import room_for, run_part
 
 _PART_SECONDS = 450
@@ -31,6 +31,7 @@ def run_tests() -> None:
 PARTS: dict[str, Callable[[], None]] = {
     "start": server.check_start,
     "models": models.check_models,
+    "images": images.check_images,
     "products": products.check_products,
     "attention": attention.check_attention,
     "delta-rule": delta_rule.check_delta_rule,

@@ -16,6 +16,7 @@ from endstop.contract.events import Delta, Finished, Logprob
 from endstop.contract.request import Request, Sampling, Stops
 from endstop.worker.loading import load
 from endstop.worker.options import WorkerOptions
+from endstop.worker.step.core import EngineCore
 from endstop.worker.step.request_table import RequestState
 from loadtest.gpu.processes import in_parallel, room_for
 from loadtest.gpu.speed import checked_step
@@ -43,6 +44,17 @@ class Comparison(NamedTuple):
     theirs: Errors
     summary: str
 
+    @classmethod
+    def of(
+        cls, replies: list[list[Logprob]], exact: torch.Tensor, theirs: torch.Tensor, summary: str
+    ) -> "Comparison":
+        ours = torch.tensor([[value for _, value in at.top] for reply in replies for at in reply])
+        return cls(_errors(ours, exact), _errors(theirs, exact), summary.partition(",")[0])
+
+    def row(self) -> str:
+        errors = [f"{each.median:.4f}, {each.worst:.4f}" for each in (self.ours, self.theirs)]
+        return " | ".join((*errors, "agrees" if self.agrees else "WRONG", self.summary))
+
     @property
     def agrees(self) -> bool:
         return (
@@ -58,10 +70,7 @@ def check_models() -> None:
     configs, wrong = [config_of(**SHAPES[name]) for name in MODELS], []
     results = in_parallel(compare, configs, room_for(10 * 2**30, "cuda"))
     for name, result in zip(MODELS, results, strict=True):
-        errors = " | ".join(f"{each.median:.4f}, {each.worst:.4f}" for each in result[:2])
-        print(
-            f"| {name} | {errors} | {'agrees' if result.agrees else 'WRONG'} | {result.summary} |"
-        )
+        print(f"| {name} | {result.row()} |")
         wrong += [] if result.agrees else [name]
     if wrong:
         raise SystemExit(f"error: these models disagree with transformers: {', '.join(wrong)}")
@@ -78,31 +87,39 @@ def compare(config: Any, device: Any = "cuda") -> Comparison:
             _reference(folder, dtype, device, prompts, replies)
             for dtype in (torch.float32, torch.bfloat16)
         )
-    ours = torch.tensor([[value for _, value in each.top] for reply in replies for each in reply])
-    return Comparison(_errors(ours, exact), _errors(theirs, exact), summary)
+    return Comparison.of(replies, exact, theirs, summary)
 
 
 def _generate(
     folder: Path, vocabulary: int, options: WorkerOptions, prompts: list[list[int]]
 ) -> tuple[list[list[Logprob]], str]:
-    """The replies are sampled, since a random model's greedy reply is one token over and over."""
-    loaded, replies = load(folder, made_up_vocabulary(vocabulary), options), {}
-    for seed, prompt in enumerate(prompts):
-        request = Request(
-            str(seed),
-            tuple(prompt),
-            _REPLY_TOKENS,
-            sampling=Sampling(temperature=2, seed=seed),
-            stops=Stops(ignore_eos=True),
-            logprobs=_ALTERNATIVES,
-        )
-        loaded.core.add(job := RequestState(request))
-        replies[job] = list[Logprob]()
-    while not loaded.core.idle:
-        for job, event in checked_step(loaded.core):
+    loaded = load(folder, made_up_vocabulary(vocabulary), options)
+    jobs = [RequestState(sampled_request(prompt, seed)) for seed, prompt in enumerate(prompts)]
+    for job in jobs:
+        loaded.core.add(job)
+    return finish(loaded.core, jobs), loaded.summary
+
+
+def sampled_request(prompt: list[int], seed: int, *banned: int, **fields: Any) -> Request[Any]:
+    """The reply is sampled, since a random model's greedy reply is one token over and over."""
+    bias = tuple((token, -100.0) for token in banned)
+    return Request(
+        str(seed),
+        tuple(prompt),
+        sampling=Sampling(temperature=2, seed=seed, logit_bias=bias),
+        stops=Stops(ignore_eos=True),
+        logprobs=_ALTERNATIVES,
+        **{"max_tokens": _REPLY_TOKENS} | fields,
+    )
+
+
+def finish(core: EngineCore, jobs: list[RequestState]) -> list[list[Logprob]]:
+    replies = {job: list[Logprob]() for job in jobs}
+    while not core.idle:
+        for job, event in checked_step(core):
             if isinstance(event, Delta | Finished):
                 replies[job] += event.logprobs
-    return list(replies.values()), loaded.summary.partition(",")[0]
+    return list(replies.values())
 
 
 @torch.inference_mode()
@@ -113,16 +130,21 @@ def _reference(
     prompts: list[list[int]],
     replies: list[list[Logprob]],
 ) -> torch.Tensor:
-    """[positions, alternatives]: transformers' logprobs of the tokens that we found likeliest."""
     module: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     module.to(device)
-    tables = []
-    for prompt, reply in zip(prompts, replies, strict=True):
-        tokens = torch.tensor([prompt + [each.token for each in reply[:-1]]], device=device)
-        logits = module(tokens, logits_to_keep=len(reply), use_cache=False).logits[0]
-        likeliest = torch.tensor([[token for token, _ in each.top] for each in reply])
-        tables.append(logits.float().log_softmax(1).cpu().gather(1, likeliest))
-    return torch.cat(tables)
+    pairs = zip(prompts, replies, strict=True)
+    return torch.cat([likeliest_logprobs(module, prompt, reply) for prompt, reply in pairs])
+
+
+def likeliest_logprobs(
+    module: Any, prompt: list[int], reply: list[Logprob], **inputs: torch.Tensor
+) -> torch.Tensor:
+    """[positions, alternatives]: transformers' logprobs of the tokens that we found likeliest."""
+    tokens = torch.tensor([prompt + [each.token for each in reply[:-1]]], device=module.device)
+    output = module(tokens, logits_to_keep=len(reply), use_cache=False, **inputs)
+    likeliest = torch.tensor([[token for token, _ in each.top] for each in reply])
+    logprobs: torch.Tensor = output.logits[0].float().log_softmax(1).cpu()
+    return logprobs.gather(1, likeliest)
 
 
 def _errors(got: torch.Tensor, exact: torch.Tensor) -> Errors:

@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from endstop.worker.cpu.backend import KernelBackend
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.layout import KvShape
-from loadtest.gpu import attention, models, products, server, speed
+from loadtest.gpu import attention, images, models, products, server, speed
 from loadtest.gpu.fitting import fitted_batch, fitted_config
 from loadtest.gpu.processes import in_parallel, run_part
 from loadtest.shapes import SHAPES, config_of
@@ -38,7 +39,7 @@ def tiny(shape, **sizes):
 @pytest.fixture(autouse=True)
 def one_thread(monkeypatch):
     """Tests run two at a time."""
-    for module in (models, speed):
+    for module in (images, models, speed):
         monkeypatch.setattr(module, "WorkerOptions", partial(WorkerOptions, cpu_threads=1))
 
 
@@ -112,6 +113,38 @@ def test_a_model_whose_positions_are_off_by_one_in_its_reply_disagrees(monkeypat
 
     monkeypatch.setattr(KernelBackend, "model", faulty)
     assert not models.compare(tiny("qwen3-0.6b"), "cpu").agrees
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "vision", "fault"),
+    [
+        (
+            "qwen3-vl-2b",
+            {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "deepstack_visual_indexes": [0]},
+            {"mrope_section": ()},
+        ),
+        (
+            "gemma-3-1b with SigLIP",
+            {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 224},
+            {"bidirectional": "none"},
+        ),
+    ],
+)
+def test_a_model_with_images_agrees_unless_it_takes_them_for_text(name, vision, fault, monkeypatch):
+    monkeypatch.setattr(images, "_PROMPTS", (((128, 96),), ((64, 96), (96, 64)), ()))
+    shape, sizes = dict(images.MODELS[name]), {"hidden_size": 128, "intermediate_size": 128}
+    shape["text_config"] = (
+        shape["text_config"] | sizes | {"vocab_size": 999, "num_hidden_layers": 2}
+    )
+    shape["vision_config"] = shape["vision_config"] | sizes | vision
+    if side := vision.get("image_size"):
+        shape["pixels"] = {"size": {"height": side, "width": side}}
+    result, _ = images.compare(shape, "cpu")
+    assert result.agrees
+    assert 0 < result.theirs.median < 0.05
+    monkeypatch.setattr(ImageInputs, "of", lambda *a, of=ImageInputs.of: of(*a)._replace(**fault))
+    assert not images.compare(shape, "cpu")[0].agrees
 
 
 @pytest.mark.usefixtures("interpreter")

@@ -64,6 +64,10 @@ def test_every_kernel_is_launched_and_fits_the_card(kernels, capability):
     kinds = {each["constants"]["KIND"] for each in its if each["name"] == "multiply"}
     others = ("fp8", "mxfp4", "Q8_0", "Q5_K", "Q6_K") if capability == 90 else ()
     assert kinds == {"dense", "int4", "int8", *others}
+    # An argument is a constant where it is None, as these are for a text model.
+    for name, for_images in (("attend", "last_seen"), ("mixed", "rows")):
+        forms = {for_images in each["constants"] for each in its if each["name"] == name}
+        assert forms == {False, True}
     assert max(each["shared_memory"] for each in its) <= SHARED_KIB[capability] * 1024
 
 

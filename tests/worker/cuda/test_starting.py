@@ -13,9 +13,11 @@ from endstop.worker.cuda import card
 from endstop.worker.cuda.backend import TritonBackend
 from endstop.worker.cuda.graphs import GraphCapturer
 from endstop.worker.cuda.inputs import BUCKETS
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.pages import PAGE
 from endstop.worker.step.request_table import RequestState
+from endstop.worker.vision_setup import TextOnly
 from tests.worker.cuda.card import CARD_24, GIB, H100, Card
 from tests.worker.cuda.meta import divert_launches
 from tests.worker.engines import BYTES, greedy
@@ -81,6 +83,14 @@ def test_the_pool_leaves_room_for_a_graph_of_the_longest_default_pass(start, mon
     assert max(start.core.model.graphs) == start.core.scheduler.cache.max_tokens == 2048
     # A token's keys and values take 4 KiB. A pass holds at least its queries, at 8 KiB a token.
     assert 2048 * 8 < (eager - tokens) * 4 < 2**18
+
+
+def test_the_pool_leaves_room_for_a_pass_full_of_image_embeddings(start, monkeypatch):
+    monkeypatch.setattr("tests.worker.cuda.card._ALLOCATOR_WASTE", 1)
+    blind = start("llama-3.1-8b", CARD_24, 1)
+    monkeypatch.setattr(TextOnly, "read", lambda _: ImageInputs(depth=2))
+    # A token's keys and values take 4 KiB, and its two embeddings take 16.
+    assert blind - start("llama-3.1-8b", CARD_24, 1) == pytest.approx(4 * 2048, abs=2 * PAGE)
 
 
 def test_a_seeded_request_is_made_to_repeat(start):

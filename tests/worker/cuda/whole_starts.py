@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 from endstop.contract.constraint import Constraint, Regex
 from endstop.contract.request import Sampling
 from endstop.grammar_cache.compile.compiler import Compiler
+from endstop.images.families import VISION_FAMILIES
 from endstop.worker import loading
 from endstop.worker.cuda.kernels import (
     attention,
@@ -36,6 +37,7 @@ from endstop.worker.cuda.kernels import (
 from endstop.worker.cuda.matmul.products import _TILES
 from endstop.worker.options import WorkerOptions
 from endstop.worker.step.request_table import RequestState
+from endstop.worker.vision_setup import TextOnly
 from endstop.worker.weights.rounding import ROUNDINGS, round_int4
 from loadtest.gpu.products import random_blocks
 from loadtest.shapes import made_up_vocabulary
@@ -44,6 +46,7 @@ from tests.worker.cuda.card import H100, Card
 from tests.worker.cuda.driver import install_driver
 from tests.worker.cuda.scaled_mm import act_as_hopper
 from tests.worker.engines import greedy, run
+from tests.worker.model.images import image_inputs
 from tests.worker.model.outlines import PUBLISHED, published_config, published_weights
 
 # The first four have every kernel and the widest heads. The others add sinks and more formats.
@@ -108,6 +111,9 @@ def start(name, folder, patch):
         patch.setitem(PUBLISHED, name, shallow(name, folder))
         # These have the checkpoint's own tensors, which may be quantised.
         patch.setattr(loading, "open_weights", lambda *_: published_weights(name, _EXPERTS)[0])
+        if (config := published_config(name)).model_type in VISION_FAMILIES:
+            # No tower is read, but the text model has what images need.
+            patch.setattr(TextOnly, "read", lambda _: image_inputs(config))
     return loading.load(folder, VOCABULARY, WorkerOptions(**options))
 
 
