@@ -5,6 +5,7 @@ The errors are judged as in `models.py`.
 
 import json
 import tempfile
+from dataclasses import replace
 from hashlib import sha256
 from io import BytesIO
 from pathlib import Path
@@ -80,7 +81,7 @@ def compare(shape: dict[str, Any], device: Any = "cuda") -> tuple[models.Compari
         loaded = load(folder, made_up_vocabulary(processor.token_id + 2), options)
         requests = [_request(processor, sizes, seed) for seed, sizes in enumerate(_PROMPTS)]
         replies = _generate(loaded, requests)
-        timed = _request(processor, _PROMPTS[0], len(_PROMPTS), max_tokens=1)
+        timed = replace(_request(processor, _PROMPTS[0], len(_PROMPTS)), max_tokens=1)
         started = perf_counter()
         _generate(loaded, [timed])
         seconds, summary = perf_counter() - started, loaded.summary
@@ -109,7 +110,7 @@ def _save_model(shape: dict[str, Any], folder: Path, device: str) -> ImageProces
 
 
 def _request(
-    processor: ImageProcessor, sizes: tuple[tuple[int, int], ...], seed: int, **fields: Any
+    processor: ImageProcessor, sizes: tuple[tuple[int, int], ...], seed: int
 ) -> Request[Any]:
     words, pixels, images = Random(seed), np.random.default_rng(seed), []
     prompt = words.choices(range(processor.token_id), k=_TEXT_TOKENS)
@@ -122,7 +123,7 @@ def _request(
         )
         images.append(PromptImage(data, sha256(data).digest(), start, len(prompt)))
         prompt += words.choices(range(processor.token_id), k=_TEXT_TOKENS)
-    return models.sampled_request(prompt, seed, processor.token_id, images=tuple(images), **fields)
+    return models.sampled_request(prompt, seed, processor.token_id, images=tuple(images))
 
 
 def _generate(loaded: LoadedModel, requests: list[Request[Any]]) -> list[list[Logprob]]:

@@ -106,10 +106,11 @@ def sampled_request(prompt: list[int], seed: int, *banned: int, **fields: Any) -
     return Request(
         str(seed),
         tuple(prompt),
+        _REPLY_TOKENS,
         sampling=Sampling(temperature=2, seed=seed, logit_bias=bias),
         stops=Stops(ignore_eos=True),
         logprobs=_ALTERNATIVES,
-        **{"max_tokens": _REPLY_TOKENS} | fields,
+        **fields,
     )
 
 

@@ -184,7 +184,8 @@ class PackedProgram:
         stride += 16  # An odd number of cache lines spreads the rows over the cache's sets.
 
         records: defaultdict[str, list[Records]] = defaultdict(list)
-        steps, firsts = [], [0, *accumulate(len(each.records) for each in self._packed)]
+        steps: list[tuple[int, int]] = []
+        firsts = [0, *accumulate(len(each.records) for each in self._packed)]
         self.placements: list[tuple[int, ops.PlaceImages]] = []
         """Torch does each of these after that many steps, so a pass of text is still one call."""
         for step in self._steps:

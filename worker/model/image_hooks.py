@@ -47,7 +47,7 @@ class ImageHooks:
         if self._place:
             self._place(hidden[0], level)
 
-    def _rotate(self, axes: torch.Tensor, module: Any, _: Any, cos_sin: Any) -> Any:
+    def _rotate(self, axes: torch.Tensor | None, module: Any, _: Any, cos_sin: Any) -> Any:
         if self._rope_axes is None:
             return cos_sin
         rope = Rope(module.inv_freq.float(), module.attention_scaling, axes)

@@ -11,24 +11,23 @@ from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.state import FP8, AttentionParams, TorchState
 from endstop.worker.options import WorkerOptions
 from endstop.worker.schedule.layout import NO_WINDOW, KvShape, StateLayout
-from tests.vision_models import tiny_vision_model
 from tests.worker.cuda.models import DEVICE, INTERPRETED
 from tests.worker.cuda.test_attention import branching
 from tests.worker.cuda.test_kernels import assert_close, begin, padded, randn
 from tests.worker.cuda.test_models import replaying
-from tests.worker.model.images import in_images, largest_error, read_into
-from tests.worker.model.test_images import ERROR, with_text_config
+from tests.worker.model.images import in_images, largest_error, read_into, save_variant
+from tests.worker.model.test_images import ERROR
 
 pytestmark = INTERPRETED
 # The second pass has placeholders in other rows, and the last has none, so nothing stale may stay.
 PASSES = ([(1, 0, 2), (0, 0, 28)], [(0, 28, 36)], [(0, 36, 37), (1, 2, 3)])
 
 
-def model_of(folder):
+def model_of(folder, **changes):
     options = WorkerOptions(max_num_seqs=3, max_num_batched_tokens=32, max_model_len=64)
     backend = TritonBackend(options)
     backend.device = DEVICE
-    return backend.uncaptured_model(read_into(backend, folder), 36, 3)
+    return backend.uncaptured_model(read_into(backend, folder, **changes), 36, 3)
 
 
 @pytest.mark.parametrize(
@@ -45,11 +44,18 @@ def model_of(folder):
 )
 def test_graphs_replay_with_images_and_match_transformers(name, fields, tmp_path, monkeypatch):
     monkeypatch.setattr("endstop.worker.cuda.graphs.BUCKETS", (2, 8, 32))
-    model = model_of(folder := with_text_config(tiny_vision_model(name), tmp_path / "m", **fields))
+    model = model_of(folder := save_variant(name, tmp_path, **fields))
     model.state.embeddings.fill_(torch.nan)
     model.prepare(replaying(replayed := []))
     assert largest_error(model, folder, PASSES) < ERROR
     assert replayed == [32, 8, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [{"mrope_section": ()}, {"mrope_section": (2, 1, 0)}], ids=str)
+def test_a_model_that_loses_a_feature_disagrees(change, tmp_path):
+    folder = save_variant("qwen3_vl", tmp_path, num_hidden_layers=2)
+    assert largest_error(model_of(folder, **change), folder, PASSES[:1]) > 10 * ERROR
 
 
 # These share prefixes. The first three are short enough to read theirs together.

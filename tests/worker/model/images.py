@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from transformers import AutoConfig
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
 from endstop.images.families import VISION_FAMILIES
@@ -18,7 +19,8 @@ from endstop.worker.model.config import read_config
 from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.schedule.recurrence import NO_STATE, Recurrence
-from tests.vision_models import IMAGE_TOKEN
+from tests.vision_models import FAMILIES, IMAGE_TOKEN
+from tests.worker.engines import save_random_model
 from tests.worker.model.agreement import random_prompts, reference_model
 
 # Each image's first position, rows and columns. The first is longer than the sliding windows.
@@ -50,6 +52,15 @@ def in_images(batch, length):
 def image_inputs(config):
     inputs = ImageInputs.of(VISION_FAMILIES[config.model_type], config)
     return inputs._replace(bidirectional="sliding") if "unified" in config.model_type else inputs
+
+
+def save_variant(name, folder, **text_fields):
+    """Save a tiny model with another text config, and no tokenizer, which would need downloads."""
+    kind, text, vision, fields, *_ = FAMILIES[name]()
+    parts = {"text_config": text | text_fields, "vision_config": dict(vision)}
+    config = AutoConfig.for_model(kind, **parts, **fields)
+    config.image_token_id = IMAGE_TOKEN
+    return save_random_model(folder, config)
 
 
 def read_into(backend, folder, dtype=torch.float32, **changes):

@@ -1,8 +1,5 @@
 """The text model's forward passes over images, against transformers, with no scheduler."""
 
-import json
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +9,7 @@ from endstop.worker.cpu.backend import KernelBackend
 from endstop.worker.model.batch import Batch, SpanImages, TokenSpan
 from endstop.worker.options import WorkerOptions
 from tests.vision_models import tiny_vision_model
-from tests.worker.model.images import LENGTH, largest_error, read_into
+from tests.worker.model.images import LENGTH, largest_error, read_into, save_variant
 
 both_backends = pytest.mark.parametrize("kind", [TorchBackend, KernelBackend])
 ERROR = 5e-4
@@ -77,15 +74,8 @@ def test_a_model_that_loses_a_feature_disagrees(name, change, kind):
     ids=str,
 )
 def test_unusual_text_models_match_transformers(name, fields, kind, tmp_path):
-    folder = with_text_config(tiny_vision_model(name), tmp_path / "changed", **fields)
+    folder = save_variant(name, tmp_path, **fields)
     assert largest_error(model_of(kind, folder), folder) < ERROR
-
-
-def with_text_config(source, folder, **fields):
-    config = json.loads((shutil.copytree(source, folder) / "config.json").read_bytes())
-    config["text_config"] |= fields
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def test_no_token_sees_keys_that_are_not_yet_written():
