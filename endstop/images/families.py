@@ -103,10 +103,8 @@ def _spell_mistral(processor: Any, config: Any, height: int, width: int) -> str:
     return "[IMG_BREAK]".join(["[IMG]" * (width // side)] * (height // side)) + "[IMG_END]"
 
 
-def _if_vision(layers: Bidirectional) -> Callable[[Any], Bidirectional]:
-    return lambda config: (
-        layers if config.text_config.use_bidirectional_attention == "vision" else "none"
-    )
+def _gemma4_bidirectional(config: Any) -> Bidirectional:
+    return "sliding" if config.text_config.use_bidirectional_attention == "vision" else "none"
 
 
 _SMOLVLM = VisionFamily(
@@ -134,7 +132,7 @@ _GEMMA4 = VisionFamily(
     spell=_spell_gemma4,
     tower=("vision_tower", "embed_vision"),
     most_patches=_gemma4_patches,
-    bidirectional=_if_vision("sliding"),
+    bidirectional=_gemma4_bidirectional,
     most_tokens=lambda processor, _: processor.max_soft_tokens,
 )
 
@@ -152,9 +150,7 @@ VISION_FAMILIES = {
         most_tokens=lambda _, config: config.mm_tokens_per_image,
     ),
     "gemma4": _GEMMA4,
-    "gemma4_unified": _GEMMA4._replace(
-        tower=("embed_vision",), settings=_unpooled, bidirectional=_if_vision("all")
-    ),
+    "gemma4_unified": _GEMMA4._replace(tower=("embed_vision",), settings=_unpooled),
     "idefics3": _SMOLVLM,
     "mistral3": VisionFamily(
         "PixtralImageProcessorPil",

@@ -157,9 +157,10 @@ def _join_images(
     rows, embeddings = [], []
     for part, (start, end) in zip(parts, pairwise(bounds.tolist()), strict=True):
         if part:
-            rope_positions[:, start:end] = part.rope_positions
             # The kernels check no bounds, and the keys after the span aren't written yet.
-            last_seen[start:end] = np.minimum(part.last_seen, positions[end - 1])
+            if part.last_seen.max() > positions[end - 1]:
+                raise ValueError("a span ends inside an image that attends in both directions")
+            rope_positions[:, start:end], last_seen[start:end] = part.rope_positions, part.last_seen
             rows.append(part.rows + start)
             embeddings.append(part.embeddings)
     joined = torch.cat(embeddings) if len(embeddings) > 1 else embeddings[0]

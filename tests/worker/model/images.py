@@ -50,8 +50,7 @@ def in_images(batch, length):
 
 
 def image_inputs(config):
-    inputs = ImageInputs.of(VISION_FAMILIES[config.model_type], config)
-    return inputs._replace(bidirectional="sliding") if "unified" in config.model_type else inputs
+    return ImageInputs.of(VISION_FAMILIES[config.model_type], config)
 
 
 def save_variant(name, folder, **text_fields):
@@ -80,7 +79,9 @@ def prompts(folder):
     config, ids, last_seen = model.config, torch.tensor([tokens]), np.arange(LENGTH)
     for start, rows, columns in IMAGES:
         end = start + rows * columns
-        ids[0, start:end], last_seen[start:end] = IMAGE_TOKEN, end - 1
+        ids[0, start:end] = IMAGE_TOKEN
+        if image_inputs(config).bidirectional != "none":
+            last_seen[start:end] = end - 1
     types, inputs = (ids == IMAGE_TOKEN).long(), image_inputs(config)
     shape = (int(types.sum()), inputs.depth, config.text_config.hidden_size)
     embeddings = torch.randn(shape, generator=torch.Generator().manual_seed(0))

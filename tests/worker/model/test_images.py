@@ -78,7 +78,8 @@ def test_unusual_text_models_match_transformers(name, fields, kind, tmp_path):
     assert largest_error(model_of(kind, folder), folder) < ERROR
 
 
-def test_no_token_sees_keys_that_are_not_yet_written():
+def test_a_span_whose_tokens_would_see_unwritten_keys_is_refused():
     images = SpanImages(np.arange(2), torch.zeros(2, 1, 8), np.zeros((3, 2)), np.array([9, 9]))
     spans = [TokenSpan([0, 0], 4, [[0]], 1, images=images), TokenSpan([0, 0], 7, [[1]], 1)]
-    assert Batch.of(spans).last_seen.tolist() == [5, 5, 7, 8]
+    with pytest.raises(ValueError, match="ends inside an image"):
+        Batch.of(spans)

@@ -53,7 +53,14 @@ class Prompt:
     @torch.no_grad()
     def logprobs(self, reference, reply):
         """Return a row for each token of the reply."""
-        logits = reference(**self.inputs(reference, reply), use_cache=False).logits[0]
+        inputs = self.inputs(reference, reply)
+        if reference.config.model_type == "gemma4_unified":
+            # Its `forward` has not had the correction to the masks that this method has.
+            blank = torch.empty(*inputs["input_ids"].shape, 0)
+            types = inputs.get("mm_token_type_ids")
+            make_masks = reference.create_masks_for_generate
+            inputs["attention_mask"] = make_masks(reference.config, blank, None, None, None, types)
+        logits = reference(**inputs, use_cache=False).logits[0]
         return logits[len(self.tokens) - 1 : -1].log_softmax(1)
 
 

@@ -104,6 +104,8 @@ def test_tiny_models_agree_with_transformers(name, options):
     # `generate` builds its own positions and masks, a token at a time.
     banned = list(range(len(BYTES), VOCABULARY))
     settings = {"max_new_tokens": NEW_TOKENS, "suppress_tokens": banned, "eos_token_id": None}
+    if reference.config.model_type == "gemma4_unified":  # Only this cache gets the corrected masks.
+        settings["cache_implementation"] = "static"
     generated = reference.generate(**prompt.inputs(reference), do_sample=False, **settings)
     assert generated[0, len(prompt.tokens) :].tolist() == replies[2]
 
