@@ -15,7 +15,6 @@ from endstop.worker.cpu.kernels.jit import (
     F,
     Floats,
     Records,
-    aligned_zeros,
     as_pointer,
     at,
     call,
@@ -35,6 +34,7 @@ _SOURCE = hashlib.sha256(
     )
 ).hexdigest()[:12]
 _SLICE = 2**30  # A thread does this many multiplications in a slice, which takes about 12 ms.
+_HUGE_PAGE = 2**20  # floats. NumPy asks for huge pages from this size on.
 _PACKING = 256  # Packing a number takes as long as this many multiplications.
 
 
@@ -81,7 +81,7 @@ class Jobs:
     """The scratch memory is this object's own, so `pause` may run the text model's kernels."""
 
     def __init__(self, threads: int, pause: Callable[[], None]) -> None:
-        self._scratch = aligned_zeros((threads, 0), np.float32)
+        self._scratch = _empty(threads, 0)
         self._pause = pause
 
     def pack(self, x: torch.Tensor, bias: torch.Tensor | None = None, padding: float = 0) -> Panels:
@@ -109,8 +109,9 @@ class Jobs:
     ) -> torch.Tensor:
         """Return `second(gelu(first(norm(x)))) + residual`, without the parts that aren't given."""
         rows, width = _rows(x, first.inputs), (second or first).columns
+        block = self._block(len(rows))
         out = _empty(-(-len(rows) // ROWS) * ROWS, chunks_of(width) * COLUMNS)
-        job = record(tasks.PROJECT, x=rows.data_ptr(), x_stride=first.inputs, rows=len(rows))
+        job = record(tasks.PROJECT, x=rows.data_ptr(), rows=len(rows), block=block)
         job["inputs"], job["out"], job["out_stride"] = first.inputs, out.ctypes.data, out.shape[1]
         job["first"], job["first_panels"] = first.address, chunks_of(first.columns)
         weights, widest = first.columns * first.inputs, first.inputs
@@ -124,7 +125,7 @@ class Jobs:
             job["residual"], job["width"] = residual.data_ptr(), width
         chunks = chunks_of(widest)
         floats = BLOCK * (chunks * CHUNK + LINE_WORDS) + BLOCK // ROWS * tile_words(chunks)
-        self._run(tasks.project, job, -(-len(rows) // BLOCK), BLOCK * weights, floats)
+        self._run(tasks.project, job, -(-len(rows) // block), block * weights, floats)
         return torch.from_numpy(out[: len(rows), :width]).contiguous().view(*x.shape[:-1], width)
 
     def attend(
@@ -142,9 +143,14 @@ class Jobs:
         job = record(tasks.ATTEND, q=q.data_ptr(), rows=rows, heads=heads, size=size, scale=scale)
         job["head_stride"], job["row_stride"], job["group"] = *q.stride()[:2], heads // len(k)
         job["parts"], job["part_count"], job["out"] = table.ctypes.data, len(parts), out.ctypes.data
+        job["block"] = block = self._block(rows)
         floats = BLOCK * (3 + 2 * tasks.SCORES_STRIDE + 2 * (size + CHUNK + LINE_WORDS))
-        self._run(tasks.attend, job, heads * -(-rows // BLOCK), BLOCK * keys * size * 3, floats)
+        self._run(tasks.attend, job, heads * -(-rows // block), block * keys * size * 3, floats)
         return torch.from_numpy(out).view(rows, heads, size)
+
+    def _block(self, rows: int) -> int:
+        """Return the rows of a task: whole tiles, and few enough that each thread has some."""
+        return max(ROWS, min(BLOCK, -(-rows // (len(self._scratch) * ROWS)) * ROWS))
 
     def _run(
         self, task: Callable[..., None], job: Records, count: int, cost: int, floats: int
@@ -152,7 +158,7 @@ class Jobs:
         """Run `count` tasks, each of `cost` multiplications, with `floats` of scratch memory."""
         threads, address = len(self._scratch), _compiled(task, job.dtype).address
         if floats > self._scratch.shape[1]:
-            self._scratch = aligned_zeros((threads, floats + -floats % LINE_WORDS), np.float32)
+            self._scratch = _empty(threads, floats + -floats % _HUGE_PAGE)
         step = threads * max(1, _SLICE // cost)
         for start in range(0, count, step):
             _run(

@@ -34,7 +34,7 @@ WINOGRAD = not HAS_VNNI
 ROWS = LANES // 2
 CHUNK = COLUMNS
 """A product's outputs are padded as the next product's inputs must be."""
-BLOCK = 32
+BLOCK = 64
 """The most rows that a thread multiplies at once. They stay in its L2 cache."""
 TILE_HEADER = LINE_WORDS
 """Each row's scale, and then each row's surplus."""
@@ -42,7 +42,8 @@ PANEL_HEADER = 3 * COLUMNS
 """Each column's scale, then each one's bias, and then each one's surplus."""
 SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
-_FETCHED_WORDS = LANES * COLUMNS * ROWS // BLOCK  # A block's tiles share out the next panel.
+_FETCHERS = 32 // ROWS  # This many tiles share out the prefetches of the next panel.
+_FETCHED_WORDS = LANES * COLUMNS // _FETCHERS
 _I64 = ir.IntType(64)
 
 
@@ -56,6 +57,32 @@ def tile_words(chunks: int) -> int:
 
 def panel_words(chunks: int) -> int:
     return PANEL_HEADER + chunks * LANES * COLUMNS
+
+
+def _in_step(builder: Any, values: list[Any]) -> list[Any]:
+    """Make LLVM emit all these values before any that follow. Its own order is 3% slower."""
+    kinds, count = [value.type for value in values], len(values)
+    registers = ",".join(["=v"] * count + list(map(str, range(count))))
+    held = builder.asm(
+        ir.FunctionType(ir.LiteralStructType(kinds), kinds), "", registers, values, True
+    )
+    return [builder.extract_value(held, index) for index in range(count)]
+
+
+def _emit_step(builder: Any, a: Any, b: Any, vs: list[Any], ws: list[Any], sums: Any) -> list[Any]:
+    """Multiply two words of a row by those of each half of the columns."""
+    if not WINOGRAD:
+        return [
+            emit_pair_products(builder, b, w, emit_pair_products(builder, a, v, total))
+            for v, w, total in zip(vs, ws, sums, strict=True)
+        ]
+    terms = _in_step(
+        builder,
+        [builder.add(*pair) for v, w in zip(vs, ws, strict=True) for pair in ((a, w), (b, v))],
+    )
+    zero = WORDS([0] * LANES)
+    products = [emit_pair_products(builder, *terms[half : half + 2], zero) for half in (0, 2)]
+    return _in_step(builder, list(map(builder.add, sums, _in_step(builder, products))))
 
 
 def _emit_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -86,12 +113,9 @@ def _emit_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             firsts, seconds = (of_columns(right, word + each, SHORTS) for each in (0, 1))
             for row, totals in enumerate(sums):
                 a, b = (of_row(left, row * LANES + word + each, SHORTS) for each in (0, 1))
-                for v, w, total in zip(firsts, seconds, totals, strict=True):
-                    pairs = (
-                        [(builder.add(a, w), builder.add(b, v))] if WINOGRAD else [(a, v), (b, w)]
-                    )
-                    for x, y in pairs:
-                        builder.store(emit_pair_products(builder, x, y, builder.load(total)), total)
+                sums_now = _emit_step(builder, a, b, firsts, seconds, map(builder.load, totals))
+                for value, total in zip(sums_now, totals, strict=True):
+                    builder.store(value, total)
 
     scales, biases = of_columns(panel, 0, VECTOR), of_columns(panel, 1, VECTOR)
     for row, totals in enumerate(sums):
@@ -119,5 +143,5 @@ def multiply(
         panel = at(panels, index * each_panel)
         for tile in range((rows + ROWS - 1) // ROWS):
             target = at(out, tile * ROWS * stride + index * COLUMNS)
-            ahead = at(panel, each_panel + tile * chunks * _FETCHED_WORDS)
+            ahead = at(panel, each_panel + tile % _FETCHERS * chunks * _FETCHED_WORDS)
             _tile(at(tiles, tile * each_tile), panel, chunks, target, stride, ahead)

@@ -42,7 +42,7 @@ PACK = record_type(
     "padding",  # the bias of each column that fills the last panel
 )
 PROJECT = record_type(
-    "x x_stride rows inputs"
+    "x rows block inputs"
     " norm"  # a LayerNorm's gains and then its biases, or 0
     " first first_panels second second_panels"  # A GELU and `second` follow, unless that is 0.
     " out out_stride"
@@ -50,7 +50,7 @@ PROJECT = record_type(
     "epsilon",
 )
 ATTEND = record_type(
-    "q head_stride row_stride rows heads size"
+    "q head_stride row_stride rows block heads size"
     " group"  # the query heads for each head of keys
     " parts"  # the address of (keys, values, chunks of keys) for each run of up to KEYS keys
     " part_count out",
@@ -94,14 +94,16 @@ def pack(job: Record, task: int, scratch: Pointer) -> None:
     matrix, first = task // panels, task % panels * COLUMNS
     x = _floats(job.x, matrix * job.matrix_stride + first * job.column_stride)
     columns, across, down = min(COLUMNS, job.columns - first), job.column_stride, job.input_stride
-    for index in range(chunks * CHUNK):
-        target, count = at(scratch, index * COLUMNS), columns if index < job.inputs else 0
-        if count == COLUMNS and across == 1:
+    for index in range(job.inputs * COLUMNS if columns == COLUMNS else 0, chunks * CHUNK * COLUMNS):
+        scratch[index] = 0
+    if across == 1 and columns == COLUMNS:
+        for index in range(job.inputs):
             for lane in range(0, COLUMNS, LANES):
-                store(at(target, lane), load(at(x, index * down + lane)))
-        else:
-            for column in range(COLUMNS):
-                target[column] = x[index * down + column * across] if column < count else 0
+                store(at(scratch, index * COLUMNS + lane), load(at(x, index * down + lane)))
+    else:
+        for column in range(columns):
+            for index in range(job.inputs):
+                scratch[index * COLUMNS + column] = x[column * across + index * down]
     panel = _floats(job.out, task * (PANEL_HEADER + chunks * LANES * COLUMNS))
     round_panel(scratch, chunks, panel)
     for column in range(COLUMNS):
@@ -147,13 +149,13 @@ def _gelu(x: Pointer, count: int) -> None:
 
 def project(job: Record, task: int, scratch: Pointer) -> None:
     """The scratch memory has BLOCK rows of floats, each as wide as any here, and then tiles."""
-    top, chunks = task * BLOCK, (job.inputs + CHUNK - 1) // CHUNK
-    rows, hidden = min(BLOCK, job.rows - top), job.first_panels if job.second else 0
+    top, chunks = task * job.block, (job.inputs + CHUNK - 1) // CHUNK
+    rows, hidden = min(job.block, job.rows - top), job.first_panels if job.second else 0
     stride = max(chunks, hidden) * CHUNK + LINE_WORDS
     tiles, one = at(scratch, BLOCK * stride), np.float32(1)
-    x, out = _floats(job.x, top * job.x_stride), _floats(job.out, top * job.out_stride)
+    x, out = _floats(job.x, top * job.inputs), _floats(job.out, top * job.out_stride)
     for row in range(rows):
-        _copy_row(at(x, row * job.x_stride), job.inputs, scratch)
+        _copy_row(at(x, row * job.inputs), job.inputs, scratch)
         if job.norm:
             _layer_norm(scratch, job.inputs, _floats(job.norm, variable(0)), job.epsilon)
         round_row(scratch, chunks, measure(scratch, chunks), one, tiles, row)
@@ -194,21 +196,22 @@ def _exponentiate(x: Pointer, chunks: int) -> tuple[float, float, float]:
 def attend(job: Record, task: int, scratch: Pointer) -> None:
     """Softmax is online: each part of the keys gives a weighted sum, which is merged into `out`."""
     blocks, size, chunks = (
-        (job.rows + BLOCK - 1) // BLOCK,
+        (job.rows + job.block - 1) // job.block,
         job.size,
         (job.size + CHUNK - 1) // CHUNK,
     )
-    head, top = task // blocks, task % blocks * BLOCK
-    rows, width, one = min(BLOCK, job.rows - top), chunks * CHUNK, np.float32(1)
+    head, top = task // blocks, task % blocks * job.block
+    rows, width, one = min(job.block, job.rows - top), chunks * CHUNK, np.float32(1)
     highests, totals, keeps = scratch, at(scratch, BLOCK), at(scratch, 2 * BLOCK)
     scores = at(scratch, 3 * BLOCK)
     weights = at(scores, BLOCK * SCORES_STRIDE)
     queries = at(weights, BLOCK * SCORES_STRIDE)
     sums = at(queries, BLOCK * (width + LINE_WORDS))
     gain = np.float32(job.scale * math.log2(math.e))
+    q = _floats(job.q, head * job.head_stride + top * job.row_stride)
+    out = _floats(job.out, (top * job.heads + head) * size)
     for row in range(rows):
-        query = _floats(job.q, head * job.head_stride + (top + row) * job.row_stride)
-        _copy_row(query, size, scores)
+        _copy_row(at(q, row * job.row_stride), size, scores)
         round_row(scores, chunks, measure(scores, chunks), gain, queries, row)
         highests[row], totals[row] = -np.inf, 0
         for index in range(0, width, LANES):
@@ -236,6 +239,6 @@ def attend(job: Record, task: int, scratch: Pointer) -> None:
                 )
 
     for row in range(rows):
-        out, factor = _floats(job.out, ((top + row) * job.heads + head) * size), one / totals[row]
+        target, factor = at(out, row * job.heads * size), one / totals[row]
         for index in range(size):
-            out[index] = sums[row * width + index] * factor
+            target[index] = sums[row * width + index] * factor
