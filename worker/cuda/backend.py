@@ -19,6 +19,7 @@ from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
 from endstop.worker.model.architectures import context_length
 from endstop.worker.model.batch import Batch, Model
+from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.translation import can_translate, translate
 from endstop.worker.schedule.layout import StateLayout
@@ -50,19 +51,20 @@ class TritonBackend(TorchBackend):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
-    def read_weights(self, weights: WeightReader) -> None:
+    def read_weights(self, weights: WeightReader, images: ImageInputs | None = None) -> None:
         weights.fill_small_tensors(self.device)
         config, self._layout = weights.module.config, state_layout(weights.module)
         context = context_length(config, self.options.max_model_len)
         self._limits = Limits(self.max_tokens, self.max_sequences, context)
         self._heads, self._vocabulary = config.num_attention_heads, config.vocab_size
+        self._images, self._hidden_size = images, config.hidden_size
         self._linears = linears = TritonLinears(self.device, weights.dtype)
         self._layers: Layers
         rows = padded_size(self.max_tokens)
         if can_translate(config):
-            self._layers = TritonProgram(translate(weights), self._layout, linears, rows)
+            self._layers = TritonProgram(translate(weights, images), self._layout, linears, rows)
         else:
-            self._layers = ModuleLayers(weights, linears, rows)
+            self._layers = ModuleLayers(weights, linears, rows, images)
 
     def default_pool_bytes(self, free: int, one_context: int) -> int:
         """Return our share of the GPU, less the weights, the graphs and the largest step."""
@@ -139,4 +141,5 @@ class TritonBackend(TorchBackend):
         """A model with no graphs, whose kernels are compiled as they are needed."""
         dtype = self._linears.dtype
         like = (self._heads, dtype, self.device, self._limits, self.kv_dtype(dtype))
-        return GraphModel(self._layers, TritonState(layout, pages, slots, *like))
+        state = TritonState(layout, pages, slots, *like, self._images, self._hidden_size)
+        return GraphModel(self._layers, state)
