@@ -1,6 +1,7 @@
 """The products and the attention of a vision tower, in slices between which streams can run."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 from transformers import AttentionInterface
+
+from endstop.worker.vision.large_tensors import SlicedOperations
 
 TOWER_ATTENTION = "endstop_tower"
 Forward = Callable[..., torch.Tensor]
@@ -28,8 +31,14 @@ class TowerLayers:
         self.device, self.dtype = device, dtype
         self.pause: Callable[[], None] = lambda: None
         """This is called after each slice of work. It may run the text model, or raise."""
-        on_cpu = device.type == "cpu"
-        self._slice = _THREAD_SLICE * torch.get_num_threads() if on_cpu else _GPU_SLICE
+        self._on_cpu, self._since_pause = device.type == "cpu", 0
+        self._slice = _THREAD_SLICE * torch.get_num_threads() if self._on_cpu else _GPU_SLICE
+
+    def slices(self, pause: Callable[[], None]) -> AbstractContextManager[Any]:
+        """Return the context in which to run the tower, so that it calls `pause`."""
+        operations = SlicedOperations(pause)
+        self.pause = operations.pause if self._on_cpu else pause
+        return operations if self._on_cpu else nullcontext()
 
     def weight_bytes(self, stored: torch.dtype) -> float:
         """Return the bytes that `adopt` keeps for each weight that was stored in this dtype."""
@@ -74,7 +83,7 @@ class TowerLayers:
                     q[None, some, top : top + rows], keys, values, scale=scale
                 )
                 out[top : top + rows, some] = part[0].transpose(0, 1)
-                self.pause()
+                self._did(2 * patches * part.numel())
         return out
 
     def _fused(self, module: Any) -> Forward | None:
@@ -102,10 +111,17 @@ class TowerLayers:
             first, out = out, out.new_empty(len(rows), out.shape[1])
             out[:step] = first
         for top in range(step, len(rows), step):
-            self.pause()
+            self._did(step * weights)
             out[top : top + step] = forward(rows[top : top + step])
-        self.pause()
+        self._did(min(step, len(rows)) * weights)
         return out.unflatten(0, x.shape[:-1])
+
+    def _did(self, multiplications: int) -> None:
+        """A pause waits for a GPU, so there it comes only after half a slice of work."""
+        self._since_pause += multiplications
+        if self._on_cpu or 2 * self._since_pause >= self._slice:
+            self._since_pause = 0
+            self.pause()
 
 
 def _embed_patches(product: Forward, sides: tuple[int, ...], pixels: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_FIXED = 2**26  # a slice's activations, the kernels' scratch memory, and small tensors
+_FIXED = 2**27  # a slice's activations, the kernels' scratch memory, and small tensors
 
 
 def working_bytes(vision_config: Any, patches: int, itemsize: int) -> int:
@@ -16,8 +16,8 @@ def working_bytes(vision_config: Any, patches: int, itemsize: int) -> int:
     # Qwen keeps features from several layers, and each is copied twice on its way out.
     levels = 1 + len(field("deepstack_visual_indexes") or ())
     features = levels * field("out_hidden_size") // (field("spatial_merge_size") or 1) ** 2
-    # Attention holds the residual, the positions, a norm, Q, K and V. RoPE works in float32.
-    attention = width * (6 * itemsize + (5 if itemsize == 4 else 7) * 4)
+    # Attention holds the embeddings, the residual, a norm, Q, K and V, and RoPE's floats.
+    attention = width * (6 * itemsize + 7 * 4)
     # A CPU runs an MLP in slices, but a GPU's slice can be the whole image.
     mlp = (4 * width + 3 * field("intermediate_size")) * min(itemsize, 2)
     largest = max(attention, mlp, 2 * features * itemsize)

@@ -33,13 +33,14 @@ _SOURCE = hashlib.sha256(
         for name in ("product", "rounding", "tasks")
     )
 ).hexdigest()[:12]
+_TASKS = ((tasks.pack, tasks.PACK), (tasks.project, tasks.PROJECT), (tasks.attend, tasks.ATTEND))
 _SLICE = 2**30  # A thread does this many multiplications in a slice, which takes about 12 ms.
 _HUGE_PAGE = 2**20  # floats. NumPy asks for huge pages from this size on.
 _PACKING = 256  # Packing a number takes as long as this many multiplications.
 
 
 def _versioned(function: F) -> F:
-    """Numba's cache must notice a change to this folder's kernels, as well as to the shared ones."""
+    """Numba's cache must notice a change to these kernels, as well as to the shared ones."""
     function.__qualname__ += f"_{_SOURCE}"
     return function
 
@@ -83,6 +84,8 @@ class Jobs:
     def __init__(self, threads: int, pause: Callable[[], None]) -> None:
         self._scratch = _empty(threads, 0)
         self._pause = pause
+        for task, job in _TASKS:  # Otherwise the first image would hold up every stream.
+            _compiled(task, job)
 
     def pack(self, x: torch.Tensor, bias: torch.Tensor | None = None, padding: float = 0) -> Panels:
         """`x` is [matrices, columns, inputs], with any strides."""

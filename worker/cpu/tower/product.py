@@ -19,6 +19,7 @@ from numba.core import cgutils
 from endstop.worker.cpu.kernels.jit import Pointer, at, primitive, routine
 from endstop.worker.cpu.kernels.tile import COLUMNS, LINE_WORDS, emit_prefetch
 from endstop.worker.cpu.kernels.vectors import (
+    HAS_AVX2,
     HAS_VNNI,
     LANES,
     VECTOR,
@@ -60,7 +61,9 @@ def panel_words(chunks: int) -> int:
 
 
 def _in_step(builder: Any, values: list[Any]) -> list[Any]:
-    """Make LLVM emit all these values before any that follow. Its own order is 3% slower."""
+    """Make LLVM emit all these values before any that follow, since its own order is slower."""
+    if not HAS_AVX2:
+        return values
     kinds, count = [value.type for value in values], len(values)
     registers = ",".join(["=v"] * count + list(map(str, range(count))))
     held = builder.asm(
