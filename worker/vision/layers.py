@@ -95,13 +95,14 @@ class TowerLayers:
         product = partial(functional.linear, weight=weight, bias=bias)
         return partial(self._by_rows, product, weight.numel())
 
-    def _as_product(self, module: nn.Module) -> Forward | None:
-        is_patches = isinstance(module, nn.Conv2d | nn.Conv3d)
-        if not (is_patches or isinstance(module, nn.Linear)):
+    def _as_product(self, module: Any) -> Forward | None:
+        if not isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):
             return None
         bias = None if module.bias is None else module.bias.detach()
         product = self._product(module.weight.detach().flatten(1), bias)
-        return partial(_embed_patches, product, module.kernel_size) if is_patches else product
+        if isinstance(module, nn.Linear):
+            return product
+        return partial(_embed_patches, product, module.kernel_size)
 
     def _by_rows(self, forward: Forward, weights: int, x: torch.Tensor) -> torch.Tensor:
         """Apply a function of each row, which multiplies it by this many weights."""
@@ -114,7 +115,7 @@ class TowerLayers:
             self._did(step * weights)
             out[top : top + step] = forward(rows[top : top + step])
         self._did(min(step, len(rows)) * weights)
-        return out.unflatten(0, x.shape[:-1])
+        return torch.unflatten(out, 0, x.shape[:-1])
 
     def _did(self, multiplications: int) -> None:
         """A pause waits for a GPU, so there it comes only after half a slice of work."""

@@ -12,7 +12,6 @@ import torch
 from numba import types
 
 from endstop.worker.cpu.kernels.jit import (
-    F,
     Floats,
     Records,
     as_pointer,
@@ -35,24 +34,19 @@ _SOURCE = hashlib.sha256(
 ).hexdigest()[:12]
 _TASKS = ((tasks.pack, tasks.PACK), (tasks.project, tasks.PROJECT), (tasks.attend, tasks.ATTEND))
 _SLICE = 2**30  # A thread does this many multiplications in a slice, which takes about 12 ms.
-_HUGE_PAGE = 2**20  # floats. NumPy asks for huge pages from this size on.
+_LEAST_SCRATCH = 2**21  # floats in all, so that NumPy gets huge pages for most of them
 _PACKING = 256  # Packing a number takes as long as this many multiplications.
-
-
-def _versioned(function: F) -> F:
-    """Numba's cache must notice a change to these kernels, as well as to the shared ones."""
-    function.__qualname__ += f"_{_SOURCE}"
-    return function
 
 
 @cache
 def _compiled(task: Callable[..., None], job: "np.dtype[np.void]") -> Any:
+    task.__qualname__ += f"_{_SOURCE}"  # Numba's cache must notice a change to any of those files.
     arguments = numba.from_dtype(job), types.int64, types.CPointer(types.float32)
-    return compile_apart(_versioned(task), *arguments)
+    return compile_apart(task, *arguments)
 
 
 @kernel(parallel=True)
-def _run(task: int, job: int, counter: Any, stop: int, scratch: Floats) -> None:
+def _share_out(task: int, job: int, counter: Any, stop: int, scratch: Floats) -> None:
     """Threads take tasks as they become free, so one that is descheduled holds up only its own."""
     for thread in numba.prange(len(scratch)):
         number = next_ticket(at(counter, 0))
@@ -93,10 +87,8 @@ class Jobs:
         count, columns, inputs = x.shape
         panels, chunks = count * chunks_of(columns), chunks_of(inputs)
         packed = Panels(_empty(panels, panel_words(chunks)), columns, inputs)
-        strides = dict(
-            zip(("matrix_stride", "column_stride", "input_stride"), x.stride(), strict=True)
-        )
-        job = record(tasks.PACK, x=x.data_ptr(), columns=columns, inputs=inputs, **strides)
+        job = record(tasks.PACK, x=x.data_ptr(), columns=columns, inputs=inputs)
+        job["matrix_stride"], job["column_stride"], job["input_stride"] = x.stride()
         job["bias"], job["padding"] = 0 if bias is None else bias.data_ptr(), padding
         job["out"], floats = packed.address, chunks * CHUNK * COLUMNS
         self._run(tasks.pack, job, panels, floats * _PACKING, floats)
@@ -161,12 +153,12 @@ class Jobs:
         """Run `count` tasks, each of `cost` multiplications, with `floats` of scratch memory."""
         threads, address = len(self._scratch), _compiled(task, job.dtype).address
         if floats > self._scratch.shape[1]:
-            self._scratch = _empty(threads, floats + -floats % _HUGE_PAGE)
+            floats = max(floats, _LEAST_SCRATCH // threads)
+            self._scratch = _empty(threads, floats + -floats % LINE_WORDS)
         step = threads * max(1, _SLICE // cost)
         for start in range(0, count, step):
-            _run(
-                address, job.ctypes.data, np.array([start]), min(start + step, count), self._scratch
-            )
+            counter, stop = np.array([start]), min(start + step, count)
+            _share_out(address, job.ctypes.data, counter, stop, self._scratch)
             self._pause()
 
 

@@ -12,7 +12,7 @@ core's ports can run. Sums wrap around, so the result is exact whenever it fits 
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
@@ -72,19 +72,24 @@ def _in_step(builder: Any, values: list[Any]) -> list[Any]:
     return [builder.extract_value(held, index) for index in range(count)]
 
 
+def _emit_vnni(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    """For Intel's CPUs, LLVM would split the intrinsic into a multiplication and an addition."""
+    binding.initialize_native_asmparser()
+    kind = ir.FunctionType(WORDS, [SHORTS, SHORTS, WORDS])
+    return builder.asm(kind, "vpdpwssd $1, $2, $0", "=v,v,v,0", [a, b, sums], False)
+
+
 def _emit_step(builder: Any, a: Any, b: Any, vs: list[Any], ws: list[Any], sums: Any) -> list[Any]:
     """Multiply two words of a row by those of each half of the columns."""
     if not WINOGRAD:
-        return [
-            emit_pair_products(builder, b, w, emit_pair_products(builder, a, v, total))
-            for v, w, total in zip(vs, ws, sums, strict=True)
-        ]
+        halves = zip(vs, ws, sums, strict=True)
+        return [_emit_vnni(builder, b, w, _emit_vnni(builder, a, v, each)) for v, w, each in halves]
     terms = _in_step(
         builder,
         [builder.add(*pair) for v, w in zip(vs, ws, strict=True) for pair in ((a, w), (b, v))],
     )
     zero = WORDS([0] * LANES)
-    products = [emit_pair_products(builder, *terms[half : half + 2], zero) for half in (0, 2)]
+    products = [emit_pair_products(builder, terms[i], terms[i + 1], zero) for i in (0, 2)]
     return _in_step(builder, list(map(builder.add, sums, _in_step(builder, products))))
 
 

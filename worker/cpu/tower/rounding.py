@@ -120,9 +120,12 @@ def measure(x: Pointer, chunks: int) -> tuple[float, float]:
 
 @routine
 def round_row(
-    x: Pointer, chunks: int, measures: tuple[float, float], gain: float, tiles: Pointer, row: int
+    x: Pointer, chunks: int, measures: tuple[Any, Any], gain: Any, tiles: Pointer, row: int
 ) -> None:
-    """Make `gain` times `x`, which is padded with zeros to whole chunks, a row of the tiles."""
+    """Make `gain` times `x`, which is padded with zeros to whole chunks, a row of the tiles.
+
+    `measures` is what `measure` returns for it.
+    """
     tile = at(tiles, row // ROWS * (TILE_HEADER + chunks * ROWS * LANES))
     scale, place = _scale(measures[0], measures[1], chunks), row % ROWS
     factor, surplus = splat(np.float32(1) / scale), splat(0.0)

@@ -52,14 +52,14 @@ PROJECT = record_type(
 ATTEND = record_type(
     "q head_stride row_stride rows block heads size"
     " group"  # the query heads for each head of keys
-    " parts"  # the address of (keys, values, chunks of keys) for each run of up to KEYS keys
+    " parts"  # the address of (keys, values, chunks of keys) for each part of up to KEYS keys
     " part_count out",
     "scale",
 )
 KEYS = 1024
 SCORES_STRIDE = KEYS + LINE_WORDS
 
-# Near 0, these give 2^x to within 4 parts in a million. They are the highest power's first.
+# From -0.5 to 0.5, this polynomial gives 2^x to about five digits. Its highest power comes first.
 _SERIES = np.polynomial.Chebyshev.interpolate(np.exp2, 4, [-0.5, 0.5])
 _TERMS = tuple(_SERIES.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
 _GELU_SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
@@ -90,6 +90,7 @@ def _floats(address: int, offset: int) -> Pointer:
 
 
 def pack(job: Record, task: int, scratch: Pointer) -> None:
+    """Gather a panel's floats in the scratch memory, padded with zeros, and then round them."""
     chunks, panels = (job.inputs + CHUNK - 1) // CHUNK, (job.columns + COLUMNS - 1) // COLUMNS
     matrix, first = task // panels, task % panels * COLUMNS
     x = _floats(job.x, matrix * job.matrix_stride + first * job.column_stride)
@@ -107,10 +108,10 @@ def pack(job: Record, task: int, scratch: Pointer) -> None:
     panel = _floats(job.out, task * (PANEL_HEADER + chunks * LANES * COLUMNS))
     round_panel(scratch, chunks, panel)
     for column in range(COLUMNS):
-        bias = job.padding if column >= columns else np.float32(0)
-        panel[COLUMNS + column] = (
-            _floats(job.bias, first)[column] if job.bias and column < columns else bias
-        )
+        if column >= columns:
+            panel[COLUMNS + column] = job.padding
+        else:
+            panel[COLUMNS + column] = _floats(job.bias, first)[column] if job.bias else 0
 
 
 @routine
@@ -176,7 +177,7 @@ def project(job: Record, task: int, scratch: Pointer) -> None:
 
 @routine
 def _exponentiate(x: Pointer, chunks: int) -> tuple[float, float, float]:
-    """Replace each score by 2^(score - highest). Return the highest, the sum, and the squares'."""
+    """Replace each score by 2^(score - highest). Return the highest, and their sum and squares."""
     highs = others = splat(-1e30)
     for chunk in range(chunks):
         highs = maximum(load(at(x, chunk * CHUNK)), highs)
@@ -195,11 +196,8 @@ def _exponentiate(x: Pointer, chunks: int) -> tuple[float, float, float]:
 
 def attend(job: Record, task: int, scratch: Pointer) -> None:
     """Softmax is online: each part of the keys gives a weighted sum, which is merged into `out`."""
-    blocks, size, chunks = (
-        (job.rows + job.block - 1) // job.block,
-        job.size,
-        (job.size + CHUNK - 1) // CHUNK,
-    )
+    size, chunks = job.size, (job.size + CHUNK - 1) // CHUNK
+    blocks = (job.rows + job.block - 1) // job.block
     head, top = task // blocks, task % blocks * job.block
     rows, width, one = min(job.block, job.rows - top), chunks * CHUNK, np.float32(1)
     highests, totals, keeps = scratch, at(scratch, BLOCK), at(scratch, 2 * BLOCK)
@@ -219,24 +217,22 @@ def attend(job: Record, task: int, scratch: Pointer) -> None:
 
     for part in range(job.part_count):
         fields, shared = at(as_pointer(job.parts, np.int64), 3 * part), head // job.group
-        runs = fields[2]
-        keys = _floats(fields[0], shared * runs * (PANEL_HEADER + chunks * LANES * COLUMNS))
-        values = _floats(fields[1], shared * chunks * (PANEL_HEADER + runs * LANES * COLUMNS))
-        multiply(queries, rows, keys, runs, chunks, scores, variable(SCORES_STRIDE))
+        depth = fields[2]
+        keys = _floats(fields[0], shared * depth * (PANEL_HEADER + chunks * LANES * COLUMNS))
+        values = _floats(fields[1], shared * chunks * (PANEL_HEADER + depth * LANES * COLUMNS))
+        multiply(queries, rows, keys, depth, chunks, scores, variable(SCORES_STRIDE))
         for row in range(rows):
             own = at(scores, row * SCORES_STRIDE)
-            highest, total, squares = _exponentiate(own, runs)
+            highest, total, squares = _exponentiate(own, depth)
             overall = max(highest, highests[row])
             share, keeps[row] = np.exp2(highest - overall), np.exp2(highests[row] - overall)
             highests[row], totals[row] = overall, totals[row] * keeps[row] + total * share
-            round_row(own, runs, (squares, one), share, weights, row)
-        multiply(weights, rows, values, chunks, runs, scores, width)
+            round_row(own, depth, (squares, one), share, weights, row)
+        multiply(weights, rows, values, chunks, depth, scores, width)
         for row in range(rows):
             for index in range(row * width, (row + 1) * width, LANES):
-                store(
-                    at(sums, index),
-                    load(at(sums, index)) * splat(keeps[row]) + load(at(scores, index)),
-                )
+                kept = load(at(sums, index)) * splat(keeps[row])
+                store(at(sums, index), kept + load(at(scores, index)))
 
     for row in range(rows):
         target, factor = at(out, row * job.heads * size), one / totals[row]
