@@ -102,8 +102,8 @@ def pack(job: Record, task: int, scratch: Pointer) -> None:
             for lane in range(0, COLUMNS, LANES):
                 store(at(scratch, index * COLUMNS + lane), load(at(x, index * down + lane)))
     else:
-        for column in range(columns):
-            for index in range(job.inputs):
+        for index in range(job.inputs):
+            for column in range(columns):
                 scratch[index * COLUMNS + column] = x[column * across + index * down]
     panel = _floats(job.out, task * (PANEL_HEADER + chunks * LANES * COLUMNS))
     round_panel(scratch, chunks, panel)
