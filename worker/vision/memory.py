@@ -2,7 +2,8 @@
 
 from typing import Any
 
-_FIXED = 2**27  # a slice's activations, the kernels' scratch memory, and small tensors
+# A slice's activations and the kernels' scratch memory take up to this, and less in a narrow tower.
+_MOST_SCRATCH = 2**27
 
 
 def working_bytes(vision_config: Any, patches: int, itemsize: int) -> int:
@@ -21,4 +22,5 @@ def working_bytes(vision_config: Any, patches: int, itemsize: int) -> int:
     # A CPU runs an MLP in slices, but a GPU's slice can be the whole image.
     mlp = (4 * width + 3 * field("intermediate_size")) * min(itemsize, 2)
     largest = max(attention, mlp, 2 * features * itemsize)
-    return int(_FIXED + patches * (largest + (features + 2 * pixels) * itemsize))
+    scratch = min(_MOST_SCRATCH, (64 + width) * 2**17)
+    return int(scratch + patches * (largest + (features + 2 * pixels) * itemsize))
