@@ -22,5 +22,5 @@ def working_bytes(vision_config: Any, patches: int, itemsize: int) -> int:
     # A CPU runs an MLP in slices, but a GPU's slice can be the whole image.
     mlp = (4 * width + 3 * field("intermediate_size")) * min(itemsize, 2)
     largest = max(attention, mlp, 2 * features * itemsize)
-    scratch = min(_MOST_SCRATCH, (64 + width) * 2**17)
+    scratch = min(_MOST_SCRATCH, (1024 + width) * 2**16)
     return int(scratch + patches * (largest + (features + 2 * pixels) * itemsize))
