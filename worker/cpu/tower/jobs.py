@@ -12,10 +12,8 @@ import torch
 from numba import types
 
 from endstop.worker.cpu.kernels.jit import (
-    F,
     Floats,
     Records,
-    aligned_zeros,
     as_pointer,
     at,
     call,
@@ -34,24 +32,21 @@ _SOURCE = hashlib.sha256(
         for name in ("product", "rounding", "tasks")
     )
 ).hexdigest()[:12]
+_TASKS = ((tasks.pack, tasks.PACK), (tasks.project, tasks.PROJECT), (tasks.attend, tasks.ATTEND))
 _SLICE = 2**30  # A thread does this many multiplications in a slice, which takes about 12 ms.
+_LEAST_SCRATCH = 2**21  # floats in all, so that NumPy gets huge pages for most of them
 _PACKING = 256  # Packing a number takes as long as this many multiplications.
-
-
-def _versioned(function: F) -> F:
-    """Numba's cache must notice a change to this folder's kernels, as well as to the shared ones."""
-    function.__qualname__ += f"_{_SOURCE}"
-    return function
 
 
 @cache
 def _compiled(task: Callable[..., None], job: "np.dtype[np.void]") -> Any:
+    task.__qualname__ += f"_{_SOURCE}"  # Numba's cache must notice a change to any of those files.
     arguments = numba.from_dtype(job), types.int64, types.CPointer(types.float32)
-    return compile_apart(_versioned(task), *arguments)
+    return compile_apart(task, *arguments)
 
 
 @kernel(parallel=True)
-def _run(task: int, job: int, counter: Any, stop: int, scratch: Floats) -> None:
+def _share_out(task: int, job: int, counter: Any, stop: int, scratch: Floats) -> None:
     """Threads take tasks as they become free, so one that is descheduled holds up only its own."""
     for thread in numba.prange(len(scratch)):
         number = next_ticket(at(counter, 0))
@@ -81,8 +76,10 @@ class Jobs:
     """The scratch memory is this object's own, so `pause` may run the text model's kernels."""
 
     def __init__(self, threads: int, pause: Callable[[], None]) -> None:
-        self._scratch = aligned_zeros((threads, 0), np.float32)
+        self._scratch = _empty(threads, 0)
         self._pause = pause
+        for task, job in _TASKS:  # Otherwise the first image would hold up every stream.
+            _compiled(task, job)
 
     def pack(self, x: torch.Tensor, bias: torch.Tensor | None = None, padding: float = 0) -> Panels:
         """`x` is [matrices, columns, inputs], with any strides."""
@@ -90,10 +87,8 @@ class Jobs:
         count, columns, inputs = x.shape
         panels, chunks = count * chunks_of(columns), chunks_of(inputs)
         packed = Panels(_empty(panels, panel_words(chunks)), columns, inputs)
-        strides = dict(
-            zip(("matrix_stride", "column_stride", "input_stride"), x.stride(), strict=True)
-        )
-        job = record(tasks.PACK, x=x.data_ptr(), columns=columns, inputs=inputs, **strides)
+        job = record(tasks.PACK, x=x.data_ptr(), columns=columns, inputs=inputs)
+        job["matrix_stride"], job["column_stride"], job["input_stride"] = x.stride()
         job["bias"], job["padding"] = 0 if bias is None else bias.data_ptr(), padding
         job["out"], floats = packed.address, chunks * CHUNK * COLUMNS
         self._run(tasks.pack, job, panels, floats * _PACKING, floats)
@@ -109,8 +104,9 @@ class Jobs:
     ) -> torch.Tensor:
         """Return `second(gelu(first(norm(x)))) + residual`, without the parts that aren't given."""
         rows, width = _rows(x, first.inputs), (second or first).columns
+        block = self._block(len(rows))
         out = _empty(-(-len(rows) // ROWS) * ROWS, chunks_of(width) * COLUMNS)
-        job = record(tasks.PROJECT, x=rows.data_ptr(), x_stride=first.inputs, rows=len(rows))
+        job = record(tasks.PROJECT, x=rows.data_ptr(), rows=len(rows), block=block)
         job["inputs"], job["out"], job["out_stride"] = first.inputs, out.ctypes.data, out.shape[1]
         job["first"], job["first_panels"] = first.address, chunks_of(first.columns)
         weights, widest = first.columns * first.inputs, first.inputs
@@ -124,7 +120,7 @@ class Jobs:
             job["residual"], job["width"] = residual.data_ptr(), width
         chunks = chunks_of(widest)
         floats = BLOCK * (chunks * CHUNK + LINE_WORDS) + BLOCK // ROWS * tile_words(chunks)
-        self._run(tasks.project, job, -(-len(rows) // BLOCK), BLOCK * weights, floats)
+        self._run(tasks.project, job, -(-len(rows) // block), block * weights, floats)
         return torch.from_numpy(out[: len(rows), :width]).contiguous().view(*x.shape[:-1], width)
 
     def attend(
@@ -142,9 +138,14 @@ class Jobs:
         job = record(tasks.ATTEND, q=q.data_ptr(), rows=rows, heads=heads, size=size, scale=scale)
         job["head_stride"], job["row_stride"], job["group"] = *q.stride()[:2], heads // len(k)
         job["parts"], job["part_count"], job["out"] = table.ctypes.data, len(parts), out.ctypes.data
+        job["block"] = block = self._block(rows)
         floats = BLOCK * (3 + 2 * tasks.SCORES_STRIDE + 2 * (size + CHUNK + LINE_WORDS))
-        self._run(tasks.attend, job, heads * -(-rows // BLOCK), BLOCK * keys * size * 3, floats)
+        self._run(tasks.attend, job, heads * -(-rows // block), block * keys * size * 3, floats)
         return torch.from_numpy(out).view(rows, heads, size)
+
+    def _block(self, rows: int) -> int:
+        """Return the rows of a task: whole tiles, and few enough that each thread has some."""
+        return max(ROWS, min(BLOCK, -(-rows // (len(self._scratch) * ROWS)) * ROWS))
 
     def _run(
         self, task: Callable[..., None], job: Records, count: int, cost: int, floats: int
@@ -152,12 +153,12 @@ class Jobs:
         """Run `count` tasks, each of `cost` multiplications, with `floats` of scratch memory."""
         threads, address = len(self._scratch), _compiled(task, job.dtype).address
         if floats > self._scratch.shape[1]:
-            self._scratch = aligned_zeros((threads, floats + -floats % LINE_WORDS), np.float32)
+            floats = max(floats, _LEAST_SCRATCH // threads)
+            self._scratch = _empty(threads, floats + -floats % LINE_WORDS)
         step = threads * max(1, _SLICE // cost)
         for start in range(0, count, step):
-            _run(
-                address, job.ctypes.data, np.array([start]), min(start + step, count), self._scratch
-            )
+            counter, stop = np.array([start]), min(start + step, count)
+            _share_out(address, job.ctypes.data, counter, stop, self._scratch)
             self._pause()
 
 

@@ -12,13 +12,14 @@ core's ports can run. Sums wrap around, so the result is exact whenever it fits 
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
 from endstop.worker.cpu.kernels.jit import Pointer, at, primitive, routine
 from endstop.worker.cpu.kernels.tile import COLUMNS, LINE_WORDS, emit_prefetch
 from endstop.worker.cpu.kernels.vectors import (
+    HAS_AVX2,
     HAS_VNNI,
     LANES,
     VECTOR,
@@ -34,7 +35,7 @@ WINOGRAD = not HAS_VNNI
 ROWS = LANES // 2
 CHUNK = COLUMNS
 """A product's outputs are padded as the next product's inputs must be."""
-BLOCK = 32
+BLOCK = 64
 """The most rows that a thread multiplies at once. They stay in its L2 cache."""
 TILE_HEADER = LINE_WORDS
 """Each row's scale, and then each row's surplus."""
@@ -42,7 +43,8 @@ PANEL_HEADER = 3 * COLUMNS
 """Each column's scale, then each one's bias, and then each one's surplus."""
 SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
-_FETCHED_WORDS = LANES * COLUMNS * ROWS // BLOCK  # A block's tiles share out the next panel.
+_FETCHERS = 32 // ROWS  # This many tiles share out the prefetches of the next panel.
+_FETCHED_WORDS = LANES * COLUMNS // _FETCHERS
 _I64 = ir.IntType(64)
 
 
@@ -56,6 +58,39 @@ def tile_words(chunks: int) -> int:
 
 def panel_words(chunks: int) -> int:
     return PANEL_HEADER + chunks * LANES * COLUMNS
+
+
+def _in_step(builder: Any, values: list[Any]) -> list[Any]:
+    """Make LLVM emit all these values before any that follow, since its own order is slower."""
+    if not HAS_AVX2:
+        return values
+    kinds, count = [value.type for value in values], len(values)
+    registers = ",".join(["=v"] * count + list(map(str, range(count))))
+    held = builder.asm(
+        ir.FunctionType(ir.LiteralStructType(kinds), kinds), "", registers, values, True
+    )
+    return [builder.extract_value(held, index) for index in range(count)]
+
+
+def _emit_vnni(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    """For Intel's CPUs, LLVM would split the intrinsic into a multiplication and an addition."""
+    binding.initialize_native_asmparser()
+    kind = ir.FunctionType(WORDS, [SHORTS, SHORTS, WORDS])
+    return builder.asm(kind, "vpdpwssd $1, $2, $0", "=v,v,v,0", [a, b, sums], False)
+
+
+def _emit_step(builder: Any, a: Any, b: Any, vs: list[Any], ws: list[Any], sums: Any) -> list[Any]:
+    """Multiply two words of a row by those of each half of the columns."""
+    if not WINOGRAD:
+        halves = zip(vs, ws, sums, strict=True)
+        return [_emit_vnni(builder, b, w, _emit_vnni(builder, a, v, each)) for v, w, each in halves]
+    terms = _in_step(
+        builder,
+        [builder.add(*pair) for v, w in zip(vs, ws, strict=True) for pair in ((a, w), (b, v))],
+    )
+    zero = WORDS([0] * LANES)
+    products = [emit_pair_products(builder, terms[i], terms[i + 1], zero) for i in (0, 2)]
+    return _in_step(builder, list(map(builder.add, sums, _in_step(builder, products))))
 
 
 def _emit_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -86,12 +121,9 @@ def _emit_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             firsts, seconds = (of_columns(right, word + each, SHORTS) for each in (0, 1))
             for row, totals in enumerate(sums):
                 a, b = (of_row(left, row * LANES + word + each, SHORTS) for each in (0, 1))
-                for v, w, total in zip(firsts, seconds, totals, strict=True):
-                    pairs = (
-                        [(builder.add(a, w), builder.add(b, v))] if WINOGRAD else [(a, v), (b, w)]
-                    )
-                    for x, y in pairs:
-                        builder.store(emit_pair_products(builder, x, y, builder.load(total)), total)
+                sums_now = _emit_step(builder, a, b, firsts, seconds, map(builder.load, totals))
+                for value, total in zip(sums_now, totals, strict=True):
+                    builder.store(value, total)
 
     scales, biases = of_columns(panel, 0, VECTOR), of_columns(panel, 1, VECTOR)
     for row, totals in enumerate(sums):
@@ -119,5 +151,5 @@ def multiply(
         panel = at(panels, index * each_panel)
         for tile in range((rows + ROWS - 1) // ROWS):
             target = at(out, tile * ROWS * stride + index * COLUMNS)
-            ahead = at(panel, each_panel + tile * chunks * _FETCHED_WORDS)
+            ahead = at(panel, each_panel + tile % _FETCHERS * chunks * _FETCHED_WORDS)
             _tile(at(tiles, tile * each_tile), panel, chunks, target, stride, ahead)

@@ -42,7 +42,7 @@ PACK = record_type(
     "padding",  # the bias of each column that fills the last panel
 )
 PROJECT = record_type(
-    "x x_stride rows inputs"
+    "x rows block inputs"
     " norm"  # a LayerNorm's gains and then its biases, or 0
     " first first_panels second second_panels"  # A GELU and `second` follow, unless that is 0.
     " out out_stride"
@@ -50,16 +50,16 @@ PROJECT = record_type(
     "epsilon",
 )
 ATTEND = record_type(
-    "q head_stride row_stride rows heads size"
+    "q head_stride row_stride rows block heads size"
     " group"  # the query heads for each head of keys
-    " parts"  # the address of (keys, values, chunks of keys) for each run of up to KEYS keys
+    " parts"  # the address of (keys, values, chunks of keys) for each part of up to KEYS keys
     " part_count out",
     "scale",
 )
 KEYS = 1024
 SCORES_STRIDE = KEYS + LINE_WORDS
 
-# Near 0, these give 2^x to within 4 parts in a million. They are the highest power's first.
+# From -0.5 to 0.5, this polynomial gives 2^x to about five digits. Its highest power comes first.
 _SERIES = np.polynomial.Chebyshev.interpolate(np.exp2, 4, [-0.5, 0.5])
 _TERMS = tuple(_SERIES.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
 _GELU_SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
@@ -90,25 +90,28 @@ def _floats(address: int, offset: int) -> Pointer:
 
 
 def pack(job: Record, task: int, scratch: Pointer) -> None:
+    """Gather a panel's floats in the scratch memory, padded with zeros, and then round them."""
     chunks, panels = (job.inputs + CHUNK - 1) // CHUNK, (job.columns + COLUMNS - 1) // COLUMNS
     matrix, first = task // panels, task % panels * COLUMNS
     x = _floats(job.x, matrix * job.matrix_stride + first * job.column_stride)
     columns, across, down = min(COLUMNS, job.columns - first), job.column_stride, job.input_stride
-    for index in range(chunks * CHUNK):
-        target, count = at(scratch, index * COLUMNS), columns if index < job.inputs else 0
-        if count == COLUMNS and across == 1:
+    for index in range(job.inputs * COLUMNS if columns == COLUMNS else 0, chunks * CHUNK * COLUMNS):
+        scratch[index] = 0
+    if across == 1 and columns == COLUMNS:
+        for index in range(job.inputs):
             for lane in range(0, COLUMNS, LANES):
-                store(at(target, lane), load(at(x, index * down + lane)))
-        else:
-            for column in range(COLUMNS):
-                target[column] = x[index * down + column * across] if column < count else 0
+                store(at(scratch, index * COLUMNS + lane), load(at(x, index * down + lane)))
+    else:
+        for index in range(job.inputs):
+            for column in range(columns):
+                scratch[index * COLUMNS + column] = x[column * across + index * down]
     panel = _floats(job.out, task * (PANEL_HEADER + chunks * LANES * COLUMNS))
     round_panel(scratch, chunks, panel)
     for column in range(COLUMNS):
-        bias = job.padding if column >= columns else np.float32(0)
-        panel[COLUMNS + column] = (
-            _floats(job.bias, first)[column] if job.bias and column < columns else bias
-        )
+        if column >= columns:
+            panel[COLUMNS + column] = job.padding
+        else:
+            panel[COLUMNS + column] = _floats(job.bias, first)[column] if job.bias else 0
 
 
 @routine
@@ -147,13 +150,13 @@ def _gelu(x: Pointer, count: int) -> None:
 
 def project(job: Record, task: int, scratch: Pointer) -> None:
     """The scratch memory has BLOCK rows of floats, each as wide as any here, and then tiles."""
-    top, chunks = task * BLOCK, (job.inputs + CHUNK - 1) // CHUNK
-    rows, hidden = min(BLOCK, job.rows - top), job.first_panels if job.second else 0
+    top, chunks = task * job.block, (job.inputs + CHUNK - 1) // CHUNK
+    rows, hidden = min(job.block, job.rows - top), job.first_panels if job.second else 0
     stride = max(chunks, hidden) * CHUNK + LINE_WORDS
     tiles, one = at(scratch, BLOCK * stride), np.float32(1)
-    x, out = _floats(job.x, top * job.x_stride), _floats(job.out, top * job.out_stride)
+    x, out = _floats(job.x, top * job.inputs), _floats(job.out, top * job.out_stride)
     for row in range(rows):
-        _copy_row(at(x, row * job.x_stride), job.inputs, scratch)
+        _copy_row(at(x, row * job.inputs), job.inputs, scratch)
         if job.norm:
             _layer_norm(scratch, job.inputs, _floats(job.norm, variable(0)), job.epsilon)
         round_row(scratch, chunks, measure(scratch, chunks), one, tiles, row)
@@ -174,7 +177,7 @@ def project(job: Record, task: int, scratch: Pointer) -> None:
 
 @routine
 def _exponentiate(x: Pointer, chunks: int) -> tuple[float, float, float]:
-    """Replace each score by 2^(score - highest). Return the highest, the sum, and the squares'."""
+    """Replace each score by 2^(score - highest). Return the highest, and their sum and squares."""
     highs = others = splat(-1e30)
     for chunk in range(chunks):
         highs = maximum(load(at(x, chunk * CHUNK)), highs)
@@ -193,22 +196,20 @@ def _exponentiate(x: Pointer, chunks: int) -> tuple[float, float, float]:
 
 def attend(job: Record, task: int, scratch: Pointer) -> None:
     """Softmax is online: each part of the keys gives a weighted sum, which is merged into `out`."""
-    blocks, size, chunks = (
-        (job.rows + BLOCK - 1) // BLOCK,
-        job.size,
-        (job.size + CHUNK - 1) // CHUNK,
-    )
-    head, top = task // blocks, task % blocks * BLOCK
-    rows, width, one = min(BLOCK, job.rows - top), chunks * CHUNK, np.float32(1)
+    size, chunks = job.size, (job.size + CHUNK - 1) // CHUNK
+    blocks = (job.rows + job.block - 1) // job.block
+    head, top = task // blocks, task % blocks * job.block
+    rows, width, one = min(job.block, job.rows - top), chunks * CHUNK, np.float32(1)
     highests, totals, keeps = scratch, at(scratch, BLOCK), at(scratch, 2 * BLOCK)
     scores = at(scratch, 3 * BLOCK)
     weights = at(scores, BLOCK * SCORES_STRIDE)
     queries = at(weights, BLOCK * SCORES_STRIDE)
     sums = at(queries, BLOCK * (width + LINE_WORDS))
     gain = np.float32(job.scale * math.log2(math.e))
+    q = _floats(job.q, head * job.head_stride + top * job.row_stride)
+    out = _floats(job.out, (top * job.heads + head) * size)
     for row in range(rows):
-        query = _floats(job.q, head * job.head_stride + (top + row) * job.row_stride)
-        _copy_row(query, size, scores)
+        _copy_row(at(q, row * job.row_stride), size, scores)
         round_row(scores, chunks, measure(scores, chunks), gain, queries, row)
         highests[row], totals[row] = -np.inf, 0
         for index in range(0, width, LANES):
@@ -216,26 +217,24 @@ def attend(job: Record, task: int, scratch: Pointer) -> None:
 
     for part in range(job.part_count):
         fields, shared = at(as_pointer(job.parts, np.int64), 3 * part), head // job.group
-        runs = fields[2]
-        keys = _floats(fields[0], shared * runs * (PANEL_HEADER + chunks * LANES * COLUMNS))
-        values = _floats(fields[1], shared * chunks * (PANEL_HEADER + runs * LANES * COLUMNS))
-        multiply(queries, rows, keys, runs, chunks, scores, variable(SCORES_STRIDE))
+        depth = fields[2]
+        keys = _floats(fields[0], shared * depth * (PANEL_HEADER + chunks * LANES * COLUMNS))
+        values = _floats(fields[1], shared * chunks * (PANEL_HEADER + depth * LANES * COLUMNS))
+        multiply(queries, rows, keys, depth, chunks, scores, variable(SCORES_STRIDE))
         for row in range(rows):
             own = at(scores, row * SCORES_STRIDE)
-            highest, total, squares = _exponentiate(own, runs)
+            highest, total, squares = _exponentiate(own, depth)
             overall = max(highest, highests[row])
             share, keeps[row] = np.exp2(highest - overall), np.exp2(highests[row] - overall)
             highests[row], totals[row] = overall, totals[row] * keeps[row] + total * share
-            round_row(own, runs, (squares, one), share, weights, row)
-        multiply(weights, rows, values, chunks, runs, scores, width)
+            round_row(own, depth, (squares, one), share, weights, row)
+        multiply(weights, rows, values, chunks, depth, scores, width)
         for row in range(rows):
             for index in range(row * width, (row + 1) * width, LANES):
-                store(
-                    at(sums, index),
-                    load(at(sums, index)) * splat(keeps[row]) + load(at(scores, index)),
-                )
+                kept = load(at(sums, index)) * splat(keeps[row])
+                store(at(sums, index), kept + load(at(scores, index)))
 
     for row in range(rows):
-        out, factor = _floats(job.out, ((top + row) * job.heads + head) * size), one / totals[row]
+        target, factor = at(out, row * job.heads * size), one / totals[row]
         for index in range(size):
-            out[index] = sums[row * width + index] * factor
+            target[index] = sums[row * width + index] * factor
