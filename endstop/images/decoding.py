@@ -63,9 +63,7 @@ def upright_size(data: bytes) -> tuple[int, int]:
             _check_scans(data)
         width, height = image.size
         if max(width, height) > _LONGEST_SIDE:
-            raise BadImage(
-                f"it is {width} by {height} pixels, and a side may have {_LONGEST_SIDE}"
-            )
+            raise BadImage(f"it is {width} by {height} pixels, and a side may have {_LONGEST_SIDE}")
         return (height, width) if _orientation(image) >= 5 else (width, height)
 
 

@@ -82,7 +82,8 @@ class ImageProcessor:
         """This uses no torch, and mostly releases the GIL, so any thread may call it."""
         from endstop.images.decoding import decode
 
-        return dict(self._processor([decode(data)], return_tensors="np"))
+        unpadded = {"do_pad": False} if self.family.in_tiles else {}  # Tiles have one size.
+        return dict(self._processor([decode(data)], return_tensors="np", **unpadded))
 
 
 def open_processor(
@@ -118,6 +119,9 @@ def open_processor(
 
 def _saved_settings(folder: Path) -> Settings:
     """Newer checkpoints keep the settings inside processor_config.json."""
-    files = (folder / "processor_config.json", folder / "preprocessor_config.json")
-    outer, own = (json.loads(file.read_bytes()) if file.exists() else {} for file in files)
-    return dict(outer.get("image_processor", own))
+
+    def read(file: Path) -> Settings:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+    nested = read(folder / "processor_config.json").get("image_processor")
+    return nested or read(folder / "preprocessor_config.json")

@@ -80,8 +80,9 @@ class Tower:
     @torch.inference_mode()
     def encode(self, pixels: Pixels, pause: Callable[[], None]) -> ImageFeatures:
         """Call `pause` every few milliseconds."""
-        self._layers.pause = pause
-        embeddings = torch.cat([self._embed(part) for part in self._parts(pixels)])
+        with self._layers.slices(pause):
+            parts = [self._embed(part) for part in self._parts(pixels)]
+            embeddings = torch.cat(parts) if len(parts) > 1 else parts[0]
         if not self.processor.family.mrope:
             return ImageFeatures(embeddings)
         merged = self.processor.config.vision_config.spatial_merge_size
