@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 
-import torch
-
 from endstop.contract.errors import BadRequest
 from endstop.contract.request import Request
 from endstop.images.processor import Pixels
