@@ -38,7 +38,7 @@ async def answer_row(row: InputRow, ask: Asker, send: Send) -> Outcome:
 
 async def run_rows(rows: Iterator[InputRow], ask: Asker, model: BatchModel, record: Record) -> None:
     ready, reading = deque[InputRow](), asyncio.Lock()
-    send = ImageSender(model.concurrency).around(model.answer)
+    send = ImageSender().around(model.answer)
 
     def read_some() -> None:
         deadline = time.monotonic() + _READING_SECONDS

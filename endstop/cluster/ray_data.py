@@ -152,7 +152,7 @@ class BatchReplica:
     def __init__(self, settings: ServeSettings, ask: Asker, in_flight: int) -> None:
         self._ask = ask
         self._model = LocalModel(settings, open_model(settings), in_flight)
-        self._send = ImageSender(in_flight).around(self._model.answer)
+        self._send = ImageSender().around(self._model.answer)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         print(f"A model is ready in process {os.getpid()}", flush=True)

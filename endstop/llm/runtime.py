@@ -105,7 +105,7 @@ class Runtime:
         # This many requests keep the batch full, and never overflow the engine's queue.
         concurrency = min(2 * engine.core.scheduler.max_sequences, engine.capacity)
         self._semaphore = asyncio.Semaphore(concurrency)
-        self._images = ImageSender(concurrency)
+        self._images = ImageSender()
         # A process that exits while a daemon thread is inside torch can abort.
         atexit.register(self.close)
         return concurrency

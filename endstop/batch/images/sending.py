@@ -22,16 +22,10 @@ _QUALITY = 90
 
 
 class ImageSender:
-    """Renders one request's scans at a time, and only while few enough are in flight.
+    """Renders one request's scans at a time, and only while few enough bytes are in flight."""
 
-    A worker's requests take turns at its tower, an image at a time. If all of a job's requests had
-    several pages, none would end, and be saved, until nearly all of those were encoded.
-    """
-
-    def __init__(self, concurrency: int) -> None:
-        self._most_pages = max(2 * MOST_PAGES, concurrency // 4)
-        self._bytes = self._pages = 0
-        """What is in flight. Only a request with several pages counts them."""
+    def __init__(self) -> None:
+        self._bytes = 0
         self._rendering, self._released = asyncio.Lock(), asyncio.Event()
 
     def around(self, send: Send) -> Send:
@@ -43,20 +37,19 @@ class ImageSender:
                 pass
             case _:
                 return await send(route, body)
-        pages = count if (count := _count(parts)) > 1 else 0
         async with self._rendering:
-            while self._bytes > _BYTES_IN_FLIGHT or (pages and self._pages >= self._most_pages):
+            while self._bytes > _BYTES_IN_FLIGHT:
                 self._released.clear()
                 await self._released.wait()
             try:
                 content, size = await asyncio.to_thread(_rendered, parts)
             except (BadRequest, TooLarge) as error:
                 return Answer.of(error)
-            self._bytes, self._pages = self._bytes + size, self._pages + pages
+            self._bytes += size
         try:
             answer = await send(route, body | {"messages": [*earlier, last | {"content": content}]})
         finally:
-            self._bytes, self._pages = self._bytes - size, self._pages - pages
+            self._bytes -= size
             self._released.set()
         return answer if answer.status == 200 else _naming_files(answer, len(earlier), parts)
 

@@ -45,7 +45,7 @@ class Server:
 
     def ask(self, cells, prompt="{text}", schema=None):
         request = row_prompt(schema or array({}), prompt)
-        return asyncio.run(ask(request, cells, sending.ImageSender(64).around(self.send)))
+        return asyncio.run(ask(request, cells, sending.ImageSender().around(self.send)))
 
     @property
     def first_part(self):
@@ -148,10 +148,9 @@ def test_one_image_that_is_too_large_is_scaled_down_until_print_would_be_illegib
     assert widest(600).ask(cells).body["error"]["message"] == "In page 1 of a.jpg: Large."
 
 
-@pytest.mark.parametrize(("pages", "most_bytes"), [(1, 2000), (12, 2**30)])
-def test_rows_wait_while_too_much_is_in_flight(tmp_path, monkeypatch, pages, most_bytes):
-    cells = cells_of(tmp_path, "a.tif", image_file(*range(pages), format="TIFF"))
-    monkeypatch.setattr(sending, "_BYTES_IN_FLIGHT", most_bytes)
+def test_rows_wait_while_too_much_is_in_flight(tmp_path, monkeypatch):
+    cells = cells_of(tmp_path, "a.tif", image_file(0, format="TIFF"))
+    monkeypatch.setattr(sending, "_BYTES_IN_FLIGHT", 2000)
     server, running, counts = Server(), [], []
 
     async def slowly(route, body):
@@ -161,10 +160,10 @@ def test_rows_wait_while_too_much_is_in_flight(tmp_path, monkeypatch, pages, mos
         return await server.send(route, running.pop())
 
     async def many():
-        send, prompt = sending.ImageSender(64).around(slowly), row_prompt(array({}), "{text}")
+        send, prompt = sending.ImageSender().around(slowly), row_prompt(array({}), "{text}")
         return await asyncio.gather(*(ask(prompt, cells, send) for _ in range(12)))
 
-    assert [each.text for each in asyncio.run(many())] == [str([*range(pages)])] * 12
+    assert [each.text for each in asyncio.run(many())] == ["[0]"] * 12
     assert max(counts) <= 3
 
 
