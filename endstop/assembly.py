@@ -35,7 +35,7 @@ from endstop.gateway.tasks.task import Task, fingerprints
 from endstop.grammar_cache.compile.whitespace import check_whitespace
 from endstop.grammar_cache.options import CacheOptions
 from endstop.images.processor import ImageProcessor, NoImages, open_processor
-from endstop.worker.model.architectures import check_supported, context_length
+from endstop.worker.model.configs.architectures import check_supported, context_length
 from endstop.worker.options import WorkerOptions
 
 if TYPE_CHECKING:

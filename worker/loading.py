@@ -17,14 +17,14 @@ from endstop.worker.drafts.costs import measure_passes
 from endstop.worker.drafts.drafter import Drafter
 from endstop.worker.drafts.proposer import Proposer
 from endstop.worker.engine import Engine, LoadedModel
-from endstop.worker.model.architectures import (
+from endstop.worker.model.batch import Batch
+from endstop.worker.model.configs.architectures import (
     check_float16,
     check_supported,
     context_length,
     text_model_config,
 )
-from endstop.worker.model.batch import Batch
-from endstop.worker.model.config import read_config
+from endstop.worker.model.configs.reading import read_config
 from endstop.worker.model.inspection import fill_kv_scales, state_layout
 from endstop.worker.model.modules import ATTENTION
 from endstop.worker.options import WorkerOptions

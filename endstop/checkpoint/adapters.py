@@ -8,7 +8,7 @@ from endstop.checkpoint.hub import GgufCheckpoint, find_checkpoint
 from endstop.config.lora_modules import LoraModule
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
-from endstop.worker.model.architectures import text_model_config
+from endstop.worker.model.configs.architectures import text_model_config
 
 
 def find_adapters(settings: ServeSettings) -> tuple[tuple[str, Path], ...]:

@@ -13,7 +13,7 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 
 from endstop.checkpoint.gguf.names import choose_file, refuse_untagged
 from endstop.contract.errors import StartupError
-from endstop.worker.model.config import read_json
+from endstop.worker.model.configs.reading import read_json
 from endstop.worker.options import LoadFormat
 from endstop.worker.weights.layouts import LAYOUTS, FileLayout, find_layout, gguf_parts
 

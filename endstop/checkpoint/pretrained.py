@@ -9,7 +9,7 @@ from endstop.checkpoint.hub import Checkpoint, GgufCheckpoint, first_line
 from endstop.checkpoint.tokenizers import ModelTokenizer
 from endstop.contract.errors import StartupError, Unservable
 from endstop.contract.vocabulary import Vocabulary
-from endstop.worker.model.config import CONFIG_FILES, config_file, gguf_config, read_config
+from endstop.worker.model.configs.reading import CONFIG_FILES, config_file, gguf_config, read_config
 from endstop.worker.options import ConfigFormat
 
 

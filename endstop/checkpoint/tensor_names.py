@@ -5,7 +5,7 @@ from typing import Any
 from endstop.checkpoint.hub import Checkpoint, GgufCheckpoint
 from endstop.config.settings import ServeSettings
 from endstop.contract.errors import StartupError
-from endstop.worker.model.architectures import text_model_config
+from endstop.worker.model.configs.architectures import text_model_config
 from endstop.worker.weights.layouts import MISTRAL
 
 

@@ -21,8 +21,8 @@ from endstop.worker.cuda.state import TritonState
 from endstop.worker.decode.penalties import Penalties
 from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
-from endstop.worker.model.architectures import context_length
 from endstop.worker.model.batch import Batch, Model
+from endstop.worker.model.configs.architectures import context_length
 from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.transfer import Download
 from endstop.worker.options import DEFAULT_MAX_NUM_BATCHED_TOKENS, WorkerOptions

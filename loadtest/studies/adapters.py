@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from endstop.checkpoint.hub import find_checkpoint
 from endstop.checkpoint.pretrained import load_config
-from endstop.worker.model.architectures import text_model_config
+from endstop.worker.model.configs.architectures import text_model_config
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
 from endstop.worker.weights.reader import WeightReader, meta_model_of, shape_of
 from loadtest.client import drive

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from endstop.contract.errors import StartupError, Unservable
 from endstop.worker import loading
-from endstop.worker.model.architectures import check_supported, context_length
+from endstop.worker.model.configs.architectures import check_supported, context_length
 from endstop.worker.options import WorkerOptions
 from endstop.worker.resources import free_memory, usable_cores
 from tests.worker.engines import BYTES, core_for, greedy, run, tiny_config

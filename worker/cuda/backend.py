@@ -17,8 +17,8 @@ from endstop.worker.cuda.sampler import TritonSampler
 from endstop.worker.cuda.state import TritonState
 from endstop.worker.decode.rows import SamplingRow
 from endstop.worker.decode.sampler import Sampler
-from endstop.worker.model.architectures import context_length
 from endstop.worker.model.batch import Batch, Model
+from endstop.worker.model.configs.architectures import context_length
 from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.model.translation import can_translate, translate

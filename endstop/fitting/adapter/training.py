@@ -18,7 +18,7 @@ from transformers.utils.logging import disable_progress_bar
 from endstop.contract.errors import EndstopError
 from endstop.fitting.adapter.packing import Pack, TokenRow, packs_of
 from endstop.worker.backend import TorchBackend
-from endstop.worker.model.architectures import text_model_config
+from endstop.worker.model.configs.architectures import text_model_config
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.weights.adapters import CONFIG_FILE, WEIGHTS_FILE
 from endstop.worker.weights.files import plain_name

@@ -6,7 +6,7 @@ import torch
 from endstop.worker.backend import TorchBackend
 from endstop.worker.cuda.backend import TritonBackend
 from endstop.worker.loading import open_weights
-from endstop.worker.model.config import read_config
+from endstop.worker.model.configs.reading import read_config
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.options import WorkerOptions
 

@@ -15,7 +15,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDe
 from endstop.images.families import VISION_FAMILIES
 from endstop.worker.loading import open_weights
 from endstop.worker.model.batch import Batch, SpanImages, TokenSpan
-from endstop.worker.model.config import read_config
+from endstop.worker.model.configs.reading import read_config
 from endstop.worker.model.images import ImageInputs
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.schedule.recurrence import NO_STATE, Recurrence

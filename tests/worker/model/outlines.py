@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig
 
-from endstop.worker.model.architectures import text_model_config
+from endstop.worker.model.configs.architectures import text_model_config
 from endstop.worker.model.modules import ATTENTION
 from endstop.worker.weights.files import plain_name
 from endstop.worker.weights.formats import format_of

@@ -11,7 +11,7 @@ from endstop.assembly import open_model
 from endstop.config.settings import ServeSettings
 from endstop.grammar_cache.decode.token_bytes import read_vocabulary
 from endstop.worker.cpu.program import ProgramModel
-from endstop.worker.model.architectures import text_model_config
+from endstop.worker.model.configs.architectures import text_model_config
 from endstop.worker.model.families import FAMILIES
 from tests.conftest import SMOL
 from tests.worker.engines import (

@@ -12,7 +12,7 @@ from transformers import DynamicCache
 from endstop.contract.errors import StartupError
 from endstop.worker.backend import TorchBackend
 from endstop.worker.loading import open_weights
-from endstop.worker.model.config import read_config
+from endstop.worker.model.configs.reading import read_config
 from endstop.worker.model.inspection import state_layout
 from endstop.worker.options import WorkerOptions
 from tests.worker.engines import core_for, greedy, run

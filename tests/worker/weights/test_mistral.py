@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from endstop.contract.errors import StartupError, Unservable
 from endstop.worker.loading import load
-from endstop.worker.model.config import read_config
+from endstop.worker.model.configs.reading import read_config
 from endstop.worker.options import WorkerOptions
 from tests.mistral_files import PARAMS, write_model
 from tests.worker.engines import BYTES, core_for, greedy, run, save_random_model, tiny_config

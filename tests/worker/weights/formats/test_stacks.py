@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from endstop.contract.errors import StartupError
 from endstop.worker.backend import TorchBackend
 from endstop.worker.loading import open_weights
-from endstop.worker.model.config import read_config
+from endstop.worker.model.configs.reading import read_config
 from endstop.worker.options import WorkerOptions
 from tests.worker.engines import save_random_model
 from tests.worker.model.agreement import PATHS

@@ -9,7 +9,7 @@ import torch
 from endstop.contract.vocabulary import Vocabulary
 from endstop.worker.backend import TorchBackend
 from endstop.worker.loading import open_weights
-from endstop.worker.model.config import read_config
+from endstop.worker.model.configs.reading import read_config
 from endstop.worker.options import WorkerOptions
 from endstop.worker.weights.blocks import BLOCK_TYPES
 from tests.worker.engines import core_for

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType, GGUFReader
 from endstop.contract.errors import StartupError
 from endstop.worker.backend import TorchBackend
 from endstop.worker.loading import open_weights
-from endstop.worker.model.config import read_config
+from endstop.worker.model.configs.reading import read_config
 from endstop.worker.options import WorkerOptions
 from endstop.worker.weights.gguf.header import StringArray, read_header
 from tests.worker.weights.gguf.files import edited

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from endstop.contract.errors import StartupError
-from endstop.worker.model.mistral_params import DEFAULT_CONTEXT, config_fields
+from endstop.worker.model.configs.mistral_params import DEFAULT_CONTEXT, config_fields
 from endstop.worker.options import ConfigFormat
 
 if TYPE_CHECKING:
