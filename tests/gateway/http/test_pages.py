@@ -158,7 +158,7 @@ def test_no_text_is_html_and_a_span_counts_characters(page, root):
     expect(page.locator("mark")).to_have_text(MARKUP)
     expect(page.locator(".owner")).to_have_text(f"/{MARKUP}")
     expect(page.locator("#fields")).to_contain_text(str(2**70 + 1))
-    assert page.locator("img").count() == 0
+    assert page.locator("img:not(#preview)").count() == 0
 
 
 def test_a_bad_schema_is_explained_and_a_cut_reply_is_flagged(page, root):

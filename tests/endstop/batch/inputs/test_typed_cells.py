@@ -22,7 +22,7 @@ DAY, MOMENT = dt.date(2031, 7, 9), dt.datetime(2031, 7, 9, 10, 30)
 def test_json_s_nan_is_missing_and_its_long_numbers_are_exact(tmp_path, form):
     row = f'{{"id": {LONG}, "text": "cut \\ud83d", "x": [NaN, {{"y": -Infinity}}, 1e999, 0.5]}}'
     expected = {"id": Decimal(LONG), "text": "cut \ufffd", "x": [None, {"y": None}, None, 0.5]}
-    assert list(opened(saved(tmp_path / "in.json", form.format(row)))) == [(0, expected, None)]
+    assert list(opened(saved(tmp_path / "in.json", form.format(row)))) == [(0, expected, None, {})]
 
 
 def test_parquet_s_cells(tmp_path):
