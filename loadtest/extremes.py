@@ -20,7 +20,7 @@ _HAN = range(0x4E00, 0x9000)
 class Extreme(NamedTuple):
     route: str
     bodies: list[bytes]
-    """These are sent at once."""
+    """The bodies are sent at once."""
     patience: float | None = None
     """The seconds after which the clients leave."""
 

@@ -26,4 +26,3 @@ def precompile() -> None:
     backend.read_weights(WeightReader(meta_model, tensors, torch.float32))
     backend.model(state_layout(meta_model), pages=1, slots=0).forward(Batch.dummy(1))
     backend.sampler(8, ())
-    backend.tower_layers(torch.bfloat16).adopt(torch.nn.Linear(1, 1))

@@ -53,7 +53,7 @@ class TritonState(TorchState):
         self.packing = lru_cache(2 * len(BUCKETS))(packing)
         size = (limits.tokens, images.depth if images else 0, hidden_size)
         self.embeddings = torch.empty(size, dtype=dtype, device=device)
-        """Those of a pass's placeholders, at an address that the graphs know."""
+        """The embeddings of a pass's placeholders, at an address that the graphs know."""
         self.states: dict[int, torch.Tensor] = {}
         self.logs: dict[int, torch.Tensor] = {}
         """Value heads share their queries and keys here, so a slot is within `slot_bytes`."""

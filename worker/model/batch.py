@@ -81,7 +81,7 @@ class Batch(NamedTuple):
     masks: Mapping[int, NDArray[np.int32]] = MappingProxyType({})
     """Token bitmasks by output row. Logits that a mask rules out need only be finite."""
     images: SpanImages | None = None
-    """Those of every span, joined. The arrays by token cover the spans of text too."""
+    """Every span's images, joined. The arrays by token cover the spans of text too."""
 
     @classmethod
     def of(cls, spans: Sequence[TokenSpan], pending: PendingTokens | None = None) -> "Batch":

@@ -58,7 +58,7 @@ def test_a_model_that_loses_a_feature_disagrees(change, tmp_path):
     assert largest_error(model_of(folder, **change), folder, PASSES[:1]) > 10 * ERROR
 
 
-# These share prefixes. The first three are short enough to read theirs together.
+# The spans share prefixes. The first three are short enough to read theirs together.
 SPANS = [("aaaab", 80, 3), ("aaaab", 83, 2), ("aaaab", 81, 1), ("aa", 37, 30), ("", 0, 9)]
 
 
