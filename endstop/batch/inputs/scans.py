@@ -29,7 +29,7 @@ class ScannedPage:
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
-        """Whatever goes wrong in the block becomes a `BadRequest`, unless the file has changed."""
+        """An error in the block becomes a `BadRequest`, unless the file has changed."""
         if isinstance(self.file, StampedFile):
             with self.file.reading() as path, path.open("rb") as data:
                 yield data
